@@ -1,0 +1,98 @@
+//! The `vaddr` command. Results go to stdout and the rest to stderr. It exits with 0 on success, 1
+//! on failure and 2 on wrong usage.
+
+mod check;
+mod devices;
+mod replay;
+mod units;
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use vaddr::{Device, DeviceSpec, ErrorKind};
+
+/// Pointer arithmetic on device memory
+#[derive(Parser)]
+#[command(name = "vaddr", version, after_help = SPEC_HELP)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+const SPEC_HELP: &str = "A device SPEC is KIND[:INDEX][,option=value]..., such as cpu, opencl:0.1 or \
+                         opencl:0,budget=2GiB.\nOptions: budget=SIZE, max-buffer=SIZE, pool=on|off.";
+
+#[derive(Subcommand)]
+enum Command {
+    /// List every device with its spec, and say why a kind is absent
+    Devices {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Run offset kernels and copies on your drivers, and compare every value
+    #[command(after_help = SPEC_HELP)]
+    Check {
+        /// The device to check; may be repeated [default: every device]
+        #[arg(long, value_name = "SPEC")]
+        device: Vec<DeviceSpec>,
+    },
+    /// Replay an allocation log in RMM's format, plain or gzipped
+    #[command(after_help = SPEC_HELP)]
+    Replay {
+        /// The log, or - for standard input
+        file: PathBuf,
+        /// The device to allocate on
+        #[arg(long, value_name = "SPEC")]
+        device: DeviceSpec,
+        /// Write a pattern into each allocation with a kernel, and check it before the free
+        #[arg(long)]
+        verify: bool,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+/// A spec that parses but makes no sense, such as one with an unknown option.
+#[derive(Debug)]
+struct WrongUsage(vaddr::Error);
+
+impl std::fmt::Display for WrongUsage {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl std::error::Error for WrongUsage {}
+
+fn open(spec: &DeviceSpec) -> anyhow::Result<Device> {
+    Device::open(&spec.to_string()).map_err(|error| match error.kind() {
+        ErrorKind::InvalidInput => WrongUsage(error).into(),
+        _ => error.into(),
+    })
+}
+
+fn main() -> ExitCode {
+    let out = &mut io::stdout();
+    let outcome = match Cli::parse().command {
+        Command::Devices { json } => devices::print(out, json),
+        Command::Check { device } => check::run(out, device),
+        Command::Replay { file, device, verify, json } => {
+            open(&device).and_then(|device| replay::run(out, &file, &device, verify, json))
+        }
+    };
+    let Err(error) = outcome else {
+        return ExitCode::SUCCESS;
+    };
+    // A reader such as `head` has left, and needs no message.
+    if error
+        .downcast_ref::<io::Error>()
+        .is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe)
+    {
+        let _ = writeln!(io::stderr(), "vaddr: {error:#}");
+    }
+    ExitCode::from(if error.is::<WrongUsage>() { 2 } else { 1 })
+}

@@ -1,0 +1,71 @@
+//! Reads a file as lines of text, whether it is gzipped, UTF-16, or has any kind of line ending.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use flate2::bufread::MultiGzDecoder;
+
+/// A row is about 60 bytes. The limit makes a file that is no log fail at once.
+const MAX_LINE_BYTES: usize = 64 << 10;
+
+pub struct Lines {
+    reader: Box<dyn BufRead>,
+    number: u64,
+    after_carriage_return: bool,
+}
+
+/// `-` is standard input.
+pub fn open(path: &Path) -> Result<Lines> {
+    if path == Path::new("-") { Lines::new(io::stdin()) } else { Lines::new(File::open(path)?) }
+}
+
+impl Lines {
+    pub fn new(mut raw: impl Read + 'static) -> Result<Self> {
+        let mut magic = Vec::new();
+        raw.by_ref().take(2).read_to_end(&mut magic)?;
+        let is_gzip = magic == [0x1f, 0x8b];
+        let raw = BufReader::new(io::Cursor::new(magic).chain(raw));
+        let plain: Box<dyn Read> =
+            if is_gzip { Box::new(MultiGzDecoder::new(raw)) } else { Box::new(raw) };
+        let utf8 = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(plain);
+        Ok(Self { reader: Box::new(BufReader::new(utf8)), number: 0, after_carriage_return: false })
+    }
+
+    /// The next line with its number, counted from 1.
+    pub fn next_line(&mut self) -> Result<Option<(u64, String)>> {
+        self.number += 1;
+        let (number, mut line) = (self.number, Vec::new());
+        loop {
+            let buffer =
+                self.reader.fill_buf().with_context(|| format!("line {number}: cannot read on"))?;
+            if buffer.is_empty() && line.is_empty() {
+                return Ok(None);
+            }
+            if std::mem::take(&mut self.after_carriage_return) && buffer.starts_with(b"\n") {
+                self.reader.consume(1);
+                continue;
+            }
+            let end = buffer.iter().position(|byte| matches!(byte, b'\n' | b'\r'));
+            line.extend_from_slice(&buffer[..end.unwrap_or(buffer.len())]);
+            self.after_carriage_return = end.is_some_and(|end| buffer[end] == b'\r');
+            let (used, is_whole) =
+                (end.map_or(buffer.len(), |end| end + 1), end.is_some() || buffer.is_empty());
+            self.reader.consume(used);
+            ensure!(
+                !line.contains(&0),
+                "line {number}: this is not text (or is UTF-16 with no byte order mark)"
+            );
+            ensure!(
+                line.len() <= MAX_LINE_BYTES,
+                "line {number}: longer than {MAX_LINE_BYTES} bytes"
+            );
+            if is_whole {
+                // The columns that matter are ASCII, so a title's encoding can be anything.
+                return Ok(Some((number, String::from_utf8_lossy(&line).into_owned())));
+            }
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! Kernels on offset pointers, and the checks of their arguments.
+
+use vaddr::{Access, Arg, ErrorKind, Grid, KernelSupport, VPtr};
+
+use super::kernels::Kernels;
+use super::{Check, Outcome, Rig, Verdict, ramp, refused, same, same_elements};
+
+pub(super) const CHECKS: &[Check] = &[
+    ("a kernel at p + 3 changes exactly elements 3 to 12", offset_kernel),
+    ("an offset is kept when it is the first use of an allocation", offset_first),
+    ("two arguments can share an allocation", aliased_arguments),
+    ("null reaches a kernel as null, on any device", null_arguments),
+    ("grids have one to three dimensions, and may be empty", grids),
+    ("bad arguments are refused before the kernel runs", bad_arguments),
+    ("macro-made, __constant, __local and called OpenCL kernels take offsets", opencl_forms),
+];
+
+fn offset_kernel(rig: &Rig<'_>) -> Verdict {
+    let (kernels, mut expected) = (rig.kernels()?, ramp::<f32>(64));
+    let _neighbour = rig.stream.allocate::<u8>(5)?;
+    let p = rig.stream.upload(&expected)?;
+    // SAFETY: there are ten elements at `p + 3`.
+    unsafe { rig.stream.launch(&kernels.add_one, 10, (&p + 3,)) }?;
+    expected[3..13].iter_mut().for_each(|element| *element += 1.0);
+    same_elements("after the launch", &rig.stream.read_vec(&p, 64)?, &expected)
+}
+
+fn offset_first(rig: &Rig<'_>) -> Verdict {
+    let (stream, kernels) = (&rig.stream, rig.kernels()?);
+    let (p, twos) = (stream.allocate::<f32>(50)?, stream.upload(&[2.0f32; 10])?);
+    let pinned_offset = stream.pin(&p + 40, 10, Access::Write)?.offset();
+    stream.copy(&p + 40, &twos, 10)?;
+    // SAFETY: there are ten elements at `p + 40`.
+    unsafe { stream.launch(&kernels.add_one, 10, (&p + 40,)) }?;
+    same("the pin's offset", pinned_offset, rig.device.resolve(&p)?.offset + 160)?;
+    same_elements("read through p", &stream.read_vec(&p, 50)?[40..], &[3.0; 10])
+}
+
+fn aliased_arguments(rig: &Rig<'_>) -> Verdict {
+    let (kernels, mut expected) = (rig.kernels()?, ramp::<f32>(100));
+    let p = rig.stream.upload(&expected)?;
+    // SAFETY: each pointer has twenty elements, and each work-item uses only its own.
+    unsafe {
+        rig.stream.launch(&kernels.axpy, 20, (2.0f32, &p + 1, &p + 57))?;
+        rig.stream.launch(&kernels.axpy, 20, (3.0f32, &p + 31, &p + 31))?;
+    }
+    for i in 0..20 {
+        expected[57 + i] += 2.0 * expected[1 + i];
+        expected[31 + i] *= 4.0;
+    }
+    same_elements("after both launches", &rig.stream.read_vec(&p, 100)?, &expected)
+}
+
+fn null_arguments(rig: &Rig<'_>) -> Verdict {
+    let other = (rig.open)("")?.stream()?;
+    let (ours, theirs) = (rig.kernels()?, Kernels::new(other.device())?);
+    let values = rig.stream.upload(&[10, 20, 30])?;
+    for (stream, kernels) in [(&rig.stream, ours), (&other, &theirs)] {
+        let out = stream.upload(&[0, 0])?;
+        // SAFETY: the kernel accepts null, and writes one element.
+        unsafe { stream.launch(&kernels.before_or, 1, (-1, VPtr::<i32>::NULL, &out + 1)) }?;
+        same("with null", stream.read_vec(&out, 2)?, vec![0, -1])?;
+    }
+    // SAFETY: the kernel reads the element before the end address.
+    unsafe { rig.stream.launch(&ours.before_or, 1, (-1, &values + 3, &values)) }?;
+    same("with an end address", rig.stream.get(&values)?, 30)?;
+    let (a, b) = (rig.device.to_string(), other.device().to_string());
+    // SAFETY: both launches are refused, and would be in bounds otherwise.
+    let (pointer, kernel) = unsafe {
+        let args = (-1, VPtr::<i32>::NULL, &values);
+        (other.launch(&theirs.before_or, 1, args), rig.stream.launch(&theirs.before_or, 1, args))
+    };
+    refused("a foreign pointer", pointer, ErrorKind::Foreign, &[&a, &b, "argument 2"])?;
+    refused("a foreign kernel", kernel, ErrorKind::Foreign, &[&a, &b, "before_or"])
+}
+
+fn grids(rig: &Rig<'_>) -> Verdict {
+    let (stream, kernel) = (&rig.stream, &rig.kernels()?.coordinates);
+    let out = stream.upload(&[999u32; 26])?;
+    // SAFETY: no grid that is accepted has more than the 24 items that fit.
+    let launch = |grid: Grid| unsafe { stream.launch(kernel, grid, (&out + 1,)) };
+    launch(Grid::new([4, 0, 2]))?;
+    same_elements("after an empty grid", &stream.read_vec(&out, 26)?, &[999; 26])?;
+    launch(Grid::new([4, 3, 2]).with_local([2, 3, 1]))?;
+    let inner = (0..24).map(|i| 100 * (i / 12) + 10 * (i / 4 % 3) + i % 4);
+    let expected: Vec<u32> = [999].into_iter().chain(inner).chain([999]).collect();
+    same_elements("coordinates", &stream.read_vec(&out, 26)?, &expected)?;
+    let bad_grids = [
+        Grid::new([]),
+        Grid::new([1; 4]),
+        Grid::new([usize::MAX, 2]),
+        Grid::new([2, 2]).with_local([2]),
+        Grid::new([2, 2]).with_local([2, 0]),
+    ];
+    bad_grids
+        .into_iter()
+        .try_for_each(|grid| refused("a bad grid", launch(grid), ErrorKind::InvalidInput, &[]))
+}
+
+fn bad_arguments(rig: &Rig<'_>) -> Verdict {
+    use ErrorKind::{Freed, InvalidInput, Misaligned, Null, OutOfBounds};
+    let (stream, axpy) = (&rig.stream, &rig.kernels()?.axpy);
+    let p = stream.upload(&[1.0f32; 8])?;
+    let freed = stream.allocate::<f32>(8)?.ptr();
+    let (a, x) = (Arg::from(1.0f32), Arg::from(&p));
+    let cases: [(&[Arg<'_>], ErrorKind, &str); 10] = [
+        (&[a, x], InvalidInput, "expected 3 arguments"),
+        (&[1.0f64.into(), x, x], InvalidInput, "argument 0"),
+        (&[1i32.into(), x, x], InvalidInput, "argument 0"),
+        (&[x, x, x], InvalidInput, "argument 0"),
+        (&[a, p.addr().get().into(), x], InvalidInput, "argument 1"),
+        (&[a, x, Arg::local::<f32>(4)], InvalidInput, "argument 2"),
+        (&[a, (p.addr() + 2).into(), x], Misaligned, "argument 1"),
+        (&[a, freed.into(), x], Freed, "argument 1"),
+        (&[a, x, Arg::writes(&p + 5, 4)], OutOfBounds, "argument 2"),
+        (&[a, Arg::reads(VPtr::<f32>::NULL, 4), x], Null, "argument 1"),
+    ];
+    for (args, kind, naming) in cases {
+        // SAFETY: the launch is refused.
+        refused("a bad launch", unsafe { stream.launch(axpy, 4, args) }, kind, &["axpy", naming])?;
+    }
+    same_elements("afterwards", &stream.read_vec(&p, 8)?, &[1.0; 8])
+}
+
+const FORMS: &str = "
+#define SIGNATURE(name, T) kernel void name##_##T(constant T *scale, global T *const data, local T *spare)
+typedef struct { float weight; int count; } entry;
+
+SIGNATURE(reverse, int) {
+    local int tile[8];
+    size_t i = get_local_id(0);
+    tile[i] = data[get_global_id(0)];
+    spare[i] = scale[i];
+    barrier(CLK_LOCAL_MEM_FENCE);
+    data[get_global_id(0)] = tile[7 - i] * spare[7 - i];
+}
+
+kernel void count(global entry entries[]) { entries[get_global_id(0)].count += STEP; }
+kernel void count_twice(global entry *entries) { count(entries); count(entries); }";
+
+fn opencl_forms(rig: &Rig<'_>) -> Verdict {
+    if rig.device.properties().kernels != KernelSupport::OpenClC {
+        return Err(Outcome::NotApplicable("the device does not compile OpenCL C"));
+    }
+    let compile = |name| rig.device.compile(FORMS, "-D STEP=5", name);
+    let (stream, before) = (&rig.stream, ramp::<i32>(60));
+    let data = stream.upload(&before)?;
+    let grid = Grid::new([16]).with_local([8]);
+    // SAFETY: `scale` has eight elements, `data` sixteen, and there are three entries at `data + 51`.
+    unsafe {
+        stream.launch(
+            &compile("reverse_int")?,
+            grid,
+            (&data + 1, &data + 19, Arg::local::<i32>(8)),
+        )?;
+        stream.launch(&compile("count_twice")?, 3, (&data + 51,))?;
+    }
+    let mut expected = before.clone();
+    (0..16).for_each(|i| expected[19 + i] = before[19 + (i ^ 7)] * before[1 + 7 - i % 8]);
+    (0..3).for_each(|i| expected[52 + 2 * i] += 10);
+    same_elements("after both launches", &stream.read_vec(&data, 60)?, &expected)
+}

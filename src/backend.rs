@@ -1,0 +1,285 @@
+//! The traits that a driver implements. Implement them in your own crate to add a kind of device,
+//! and open it with [`Device::with_backend`](crate::Device::with_backend).
+//!
+//! The library checks every address and argument, pools memory and orders streams. A backend only
+//! carries out commands, and reports what the library cannot foresee. In return it may rely on this:
+//!
+//! - Every [`Place`] and range lies within a live buffer of this backend, and no range is empty.
+//! - A buffer, a queue or host memory is dropped only once the work that uses it has finished.
+//! - Commands and markers are submitted to one backend by one thread at a time. Waiting is not.
+//! - Two queues never use one buffer at the same time, unless both only read.
+
+use std::any::Any;
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use crate::error::{Error, Result};
+use crate::kernel::{Access, Grid, HostFunction, Param};
+
+/// A driver's own name for an object: a `cl_mem`, a real pointer, a file descriptor.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct RawHandle(pub u64);
+
+impl RawHandle {
+    /// The handle for a pointer or for a driver's pointer-like type.
+    pub fn from_ptr<T>(ptr: *mut T) -> Self {
+        Self(ptr.expose_provenance() as u64)
+    }
+
+    /// The handle as the pointer that OpenCL's types are.
+    pub fn as_ptr(self) -> *mut c_void {
+        std::ptr::with_exposed_provenance_mut(self.0 as usize)
+    }
+}
+
+/// How a device's memory is addressed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Addressing {
+    /// Buffers are opaque, and the library hands out pseudo-pointers.
+    Pseudo,
+    /// A buffer's handle is the address of its first byte, and addresses are real pointers.
+    Real,
+}
+
+/// What a device's kernels are made from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum KernelSupport {
+    /// The device only holds and moves memory.
+    None,
+    /// OpenCL C, through [`Device::compile`](crate::Device::compile).
+    OpenClC,
+    /// Host functions, through [`Device::host_kernel`](crate::Device::host_kernel).
+    Host,
+}
+
+/// The fixed facts of a device.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Properties {
+    /// The name that the driver gives the device.
+    pub name: String,
+    /// The driver or platform, with its version.
+    pub driver: String,
+    /// Real pointers or pseudo-pointers.
+    pub addressing: Addressing,
+    /// What kernels are made from.
+    pub kernels: KernelSupport,
+    /// What buffers are aligned to, and so allocations too. A power of two, up to 64 KiB.
+    pub alignment: u64,
+    /// The largest buffer, and so the largest allocation.
+    pub max_buffer_bytes: u64,
+    /// The device's memory, if known. It is the default budget.
+    pub memory_bytes: Option<u64>,
+    /// Whether [`Queue::copy`] accepts overlapping ranges.
+    pub overlapping_copies: bool,
+    /// The driver's context (`cl_context`), for creating images and samplers; 0 if there is none.
+    pub raw_context: RawHandle,
+    /// The driver's device (`cl_device_id`); 0 if there is none.
+    pub raw_device: RawHandle,
+}
+
+impl Properties {
+    /// A device with no kernels, no limits and 64-byte alignment. Set what differs.
+    pub fn new(name: impl Into<String>, addressing: Addressing) -> Self {
+        Self {
+            name: name.into(),
+            driver: String::new(),
+            addressing,
+            kernels: KernelSupport::None,
+            alignment: 64,
+            max_buffer_bytes: u64::MAX,
+            memory_bytes: None,
+            overlapping_copies: false,
+            raw_context: RawHandle(0),
+            raw_device: RawHandle(0),
+        }
+    }
+}
+
+/// A byte in a driver buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    /// What [`Buffer::handle`] returned.
+    pub buffer: RawHandle,
+    /// The distance from the buffer's start.
+    pub offset: u64,
+}
+
+/// A kernel argument that has been checked and decoded.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum BoundArg<'a> {
+    /// A pointer into device memory.
+    #[non_exhaustive]
+    Pointer {
+        /// Where it points.
+        place: Place,
+        /// How far back the kernel may reach: 0 with a stated extent, else to the allocation's start.
+        behind_bytes: u64,
+        /// The stated extent, or else the rest of the allocation. It can be 0.
+        len_bytes: u64,
+        /// What the kernel does there.
+        access: Access,
+    },
+    /// A null pointer.
+    Null,
+    /// The bytes of a value.
+    Value(&'a [u8]),
+    /// This many bytes of local memory for each work-group.
+    Local(usize),
+    /// An image or a sampler.
+    Handle(RawHandle),
+}
+
+/// An open device of some driver.
+///
+/// # Safety
+///
+/// Safe code reaches host memory through these traits, so all of this must hold:
+///
+/// - A queue runs its commands in order, and each touches only the ranges that it was given.
+/// - A command that returns an error has not been queued.
+/// - Once [`Queue::finish`] or [`Fence::wait`] returns, *even with an error*, or
+///   [`Fence::is_done`] says so, the work before that point no longer touches memory.
+/// - [`Queue::read`] writes only initialised bytes, also from a buffer that was never written.
+/// - With [`Addressing::Real`], buffers have the stated alignment and are disjoint, and the byte
+///   after each one is in no other buffer.
+/// - [`HostMemory`] is valid and stays in place until it is dropped, even after the backend is.
+pub unsafe trait Backend: Any + Send + Sync {
+    /// The device's facts. Read once, when it opens.
+    fn properties(&self) -> Properties;
+
+    /// Creates a buffer of at least one byte. A driver that commits memory lazily should be made
+    /// to do so here, so that a shortage is reported as `OutOfMemory` now.
+    fn create_buffer(&self, len_bytes: u64) -> Result<Box<dyn Buffer>>;
+
+    /// Creates an in-order queue.
+    fn create_queue(&self) -> Result<Box<dyn Queue>>;
+
+    /// Creates page-locked host memory of at least one byte, or returns `None` if there is no
+    /// such thing on this device.
+    fn create_host_memory(&self, len_bytes: usize) -> Result<Option<Box<dyn HostMemory>>> {
+        let _ = len_bytes;
+        Ok(None)
+    }
+
+    /// Compiles source text.
+    fn compile(&self, source: &str, options: &str) -> Result<Box<dyn Program>> {
+        let _ = (source, options);
+        Err(Error::unsupported("this kind of device does not compile kernels"))
+    }
+
+    /// Makes a kernel of a host function.
+    fn host_function(&self, params: Vec<Param>, run: HostFunction) -> Result<Box<dyn Function>> {
+        let _ = (params, run);
+        Err(Error::unsupported("this kind of device does not run host functions"))
+    }
+}
+
+/// A driver buffer, released on drop.
+pub trait Buffer: Send + Sync {
+    /// The handle that commands will name it by.
+    fn handle(&self) -> RawHandle;
+}
+
+/// Host memory for transfers, released on drop.
+pub trait HostMemory: Send + Sync {
+    /// Its first byte.
+    fn as_mut_ptr(&self) -> *mut u8;
+}
+
+/// Compiled source.
+pub trait Program: Send + Sync {
+    /// The kernel of this name. It must keep working after the program is dropped.
+    fn function(&self, name: &str) -> Result<Box<dyn Function>>;
+}
+
+/// A kernel. It may be dropped while launches of it are still queued.
+pub trait Function: Any + Send + Sync {
+    /// The signature that arguments are checked against, if the driver knows it.
+    fn params(&self) -> Option<&[Param]>;
+}
+
+/// A point in a queue.
+pub trait Fence: Any + Send + Sync {
+    /// Whether the work before it has ended, well or badly. Never blocks.
+    fn is_done(&self) -> Result<bool>;
+
+    /// Blocks until the work before it has ended. A failed command is for
+    /// [`Queue::take_failure`] to report.
+    fn wait(&self) -> Result<()>;
+}
+
+/// An in-order queue. Commands return without waiting for earlier ones, and a returned fence must
+/// complete without any further call.
+pub trait Queue: Any + Send + Sync {
+    /// The driver's queue (`cl_command_queue`); 0 if there is none.
+    fn handle(&self) -> RawHandle {
+        RawHandle(0)
+    }
+
+    /// Copies from the host.
+    ///
+    /// # Safety
+    ///
+    /// The [module's rules](self) hold, and `src` stays readable until the fence is done.
+    unsafe fn write(&self, dst: Place, src: *const u8, len_bytes: usize) -> Result<Arc<dyn Fence>>;
+
+    /// Copies to the host.
+    ///
+    /// # Safety
+    ///
+    /// The [module's rules](self) hold, and nothing else touches `dst` until the fence is done.
+    unsafe fn read(&self, dst: *mut u8, src: Place, len_bytes: usize) -> Result<Arc<dyn Fence>>;
+
+    /// Repeats a pattern, whose length is a power of two up to 128 and divides both the offset
+    /// and `len_bytes`.
+    ///
+    /// # Safety
+    ///
+    /// The [module's rules](self) hold.
+    unsafe fn fill(&self, dst: Place, pattern: &[u8], len_bytes: u64) -> Result<()>;
+
+    /// Copies within the device. The ranges overlap only with
+    /// [`Properties::overlapping_copies`].
+    ///
+    /// # Safety
+    ///
+    /// The [module's rules](self) hold.
+    unsafe fn copy(&self, dst: Place, src: Place, len_bytes: u64) -> Result<()>;
+
+    /// Runs one of this backend's kernels over a grid that is not empty.
+    ///
+    /// # Safety
+    ///
+    /// The [module's rules](self) hold, `args` fit [`Function::params`], and the kernel keeps to
+    /// its ranges.
+    unsafe fn launch(
+        &self,
+        kernel: &dyn Function,
+        grid: &Grid,
+        args: &[BoundArg<'_>],
+    ) -> Result<()> {
+        let _ = (kernel, grid, args);
+        Err(Error::unsupported("this kind of device does not run kernels"))
+    }
+
+    /// Marks the end of all that has been queued, also by foreign code.
+    fn mark(&self) -> Result<Arc<dyn Fence>>;
+
+    /// Makes later commands wait for a fence of this backend, without blocking the caller.
+    fn wait_for(&self, fence: &Arc<dyn Fence>) -> Result<()>;
+
+    /// Blocks until all that has been queued has ended.
+    fn finish(&self) -> Result<()>;
+
+    /// Reports the earliest failure among the commands that have ended, and forgets them all.
+    fn take_failure(&self) -> Result<()>;
+
+    /// Whether the caller is the thread that runs this queue, and so must not wait for it.
+    fn runs_on_this_thread(&self) -> bool {
+        false
+    }
+}

@@ -1,0 +1,67 @@
+//! The CPU as a device: real pointers, a thread for each stream, and host functions as kernels.
+
+mod batch;
+mod queue;
+
+use crate::backend::{Addressing, Backend, Buffer, Function, KernelSupport, Properties, Queue};
+use crate::error::{Error, ErrorKind, Result};
+use crate::host_block::HostBlock;
+use crate::kernel::{HostFunction, Param};
+use crate::spec::DeviceSpec;
+
+/// A cache line, and the widest vector register.
+const ALIGNMENT: usize = 64;
+
+/// The backend of `cpu` devices, for a backend of your own to build on.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct CpuBackend;
+
+struct CpuFunction {
+    params: Vec<Param>,
+    run: HostFunction,
+}
+
+pub(crate) fn list() -> Result<Vec<(Properties, usize)>> {
+    Ok(vec![(CpuBackend.properties(), 0)])
+}
+
+pub(crate) fn open(spec: &DeviceSpec) -> Result<Box<dyn Backend>> {
+    match (spec.index(), spec.sub_device()) {
+        (0, None) => Ok(Box::new(CpuBackend)),
+        _ => Err(Error::new(ErrorKind::NoDevice, "the only CPU device is cpu:0")),
+    }
+}
+
+// SAFETY: `HostBlock`s are zeroed, aligned, and own the byte after their end. One thread runs each
+// queue in order, and counts a command as done only after it has returned.
+unsafe impl Backend for CpuBackend {
+    fn properties(&self) -> Properties {
+        Properties {
+            driver: format!("vaddr {}", env!("CARGO_PKG_VERSION")),
+            kernels: KernelSupport::Host,
+            alignment: ALIGNMENT as u64,
+            max_buffer_bytes: isize::MAX as u64,
+            overlapping_copies: true,
+            ..Properties::new(format!("{} host", std::env::consts::ARCH), Addressing::Real)
+        }
+    }
+
+    fn create_buffer(&self, len_bytes: u64) -> Result<Box<dyn Buffer>> {
+        Ok(Box::new(HostBlock::new(len_bytes, ALIGNMENT)?))
+    }
+
+    fn create_queue(&self) -> Result<Box<dyn Queue>> {
+        Ok(Box::new(queue::CpuQueue::start()?))
+    }
+
+    fn host_function(&self, params: Vec<Param>, run: HostFunction) -> Result<Box<dyn Function>> {
+        Ok(Box::new(CpuFunction { params, run }))
+    }
+}
+
+impl Function for CpuFunction {
+    fn params(&self) -> Option<&[Param]> {
+        Some(&self.params)
+    }
+}

@@ -1,0 +1,209 @@
+//! A stream's thread on the CPU. It is a driver of its own, so it uses no primitive of loom's.
+
+use std::any::Any;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+
+use parking_lot::{Condvar, Mutex};
+
+use super::CpuFunction;
+use super::batch::{Batch, Command, Pointer, Values, fill};
+use crate::backend::{BoundArg, Fence, Function, Place, Queue};
+use crate::error::{Error, ErrorKind, Result};
+use crate::kernel::Grid;
+
+/// Up to here, the caller does an idle queue's copy or fill sooner than the thread could wake.
+const DIRECT_BYTES: usize = 64 << 10;
+
+/// A main thread's usual stack, since kernels are the user's code.
+const STACK_BYTES: usize = 8 << 20;
+
+pub(super) struct CpuQueue {
+    shared: Arc<Shared>,
+    worker: Option<JoinHandle<()>>,
+}
+
+#[derive(Default)]
+struct Shared {
+    state: Mutex<State>,
+    submitted: Condvar,
+    completed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    pending: Batch,
+    submitted: u64,
+    completed: u64,
+    failure: Option<Error>,
+    closed: bool,
+}
+
+struct CpuFence {
+    shared: Arc<Shared>,
+    commands: u64,
+}
+
+impl CpuQueue {
+    pub fn start() -> Result<Self> {
+        let shared = Arc::new(Shared::default());
+        let for_worker = shared.clone();
+        let builder = thread::Builder::new().name("vaddr-stream".into()).stack_size(STACK_BYTES);
+        let worker = builder.spawn(move || for_worker.work()).map_err(|error| {
+            Error::new(ErrorKind::OutOfMemory, format!("cannot start a stream's thread: {error}"))
+        })?;
+        Ok(Self { shared, worker: Some(worker) })
+    }
+
+    fn push(&self, command: impl FnOnce(&mut Values) -> Command) {
+        let mut state = self.shared.state.lock();
+        let command = command(&mut state.pending.values);
+        state.pending.commands.push(command);
+        state.submitted += 1;
+        drop(state);
+        self.shared.submitted.notify_one();
+    }
+
+    /// Only one thread submits at a time, so an idle queue stays idle while the caller works.
+    fn can_run_directly(&self, len_bytes: usize) -> bool {
+        let state = self.shared.state.lock();
+        len_bytes <= DIRECT_BYTES && state.completed == state.submitted
+    }
+
+    /// # Safety
+    ///
+    /// Both ranges are as [`Pointer`] describes.
+    unsafe fn copy_bytes(&self, dst: Pointer, src: Pointer, len_bytes: usize) {
+        if self.can_run_directly(len_bytes) {
+            // SAFETY: the caller vouches for the ranges, and all earlier work has ended.
+            unsafe { dst.0.copy_from(src.0, len_bytes) };
+        } else {
+            self.push(|_| Command::Copy { dst, src, len_bytes });
+        }
+    }
+}
+
+impl Shared {
+    fn work(&self) {
+        let (mut batch, mut pointers) = (Batch::default(), Vec::new());
+        loop {
+            let mut state = self.state.lock();
+            self.submitted
+                .wait_while(&mut state, |state| state.pending.commands.is_empty() && !state.closed);
+            if state.pending.commands.is_empty() {
+                return;
+            }
+            std::mem::swap(&mut state.pending, &mut batch);
+            drop(state);
+            for command in batch.commands.drain(..) {
+                // SAFETY: every command came through an unsafe method of `Queue`.
+                let outcome = unsafe { command.run(&batch.values, &mut pointers) };
+                let mut state = self.state.lock();
+                state.completed += 1;
+                state.failure = state.failure.take().or(outcome.err());
+                drop(state);
+                self.completed.notify_all();
+            }
+            batch.values.clear();
+        }
+    }
+
+    fn wait_until(&self, commands: u64) {
+        self.completed.wait_while(&mut self.state.lock(), |state| state.completed < commands);
+    }
+}
+
+impl Queue for CpuQueue {
+    unsafe fn write(&self, dst: Place, src: *const u8, len_bytes: usize) -> Result<Arc<dyn Fence>> {
+        // SAFETY: the caller vouches for both ranges.
+        unsafe { self.copy_bytes(dst.into(), Pointer(src.cast_mut()), len_bytes) };
+        self.mark()
+    }
+
+    unsafe fn read(&self, dst: *mut u8, src: Place, len_bytes: usize) -> Result<Arc<dyn Fence>> {
+        // SAFETY: the caller vouches for both ranges.
+        unsafe { self.copy_bytes(Pointer(dst), src.into(), len_bytes) };
+        self.mark()
+    }
+
+    unsafe fn fill(&self, dst: Place, pattern: &[u8], len_bytes: u64) -> Result<()> {
+        let (dst, len_bytes) = (Pointer::from(dst), len_bytes as usize);
+        if self.can_run_directly(len_bytes) {
+            // SAFETY: the caller vouches for the range, and all earlier work has ended.
+            fill(unsafe { std::slice::from_raw_parts_mut(dst.0, len_bytes) }, pattern);
+        } else {
+            self.push(|values| {
+                let pattern_cell = values.store(pattern);
+                Command::Fill { dst, pattern_cell, pattern_bytes: pattern.len(), len_bytes }
+            });
+        }
+        Ok(())
+    }
+
+    unsafe fn copy(&self, dst: Place, src: Place, len_bytes: u64) -> Result<()> {
+        // SAFETY: the caller vouches for both ranges.
+        unsafe { self.copy_bytes(dst.into(), src.into(), len_bytes as usize) };
+        Ok(())
+    }
+
+    unsafe fn launch(
+        &self,
+        kernel: &dyn Function,
+        grid: &Grid,
+        args: &[BoundArg<'_>],
+    ) -> Result<()> {
+        let kernel: &CpuFunction =
+            (kernel as &dyn Any).downcast_ref().expect("a kernel of this backend");
+        let run = kernel.run.clone();
+        self.push(|values| Command::Launch { run, grid: *grid, args: values.store_args(args) });
+        Ok(())
+    }
+
+    fn mark(&self) -> Result<Arc<dyn Fence>> {
+        let commands = self.shared.state.lock().submitted;
+        Ok(Arc::new(CpuFence { shared: self.shared.clone(), commands }))
+    }
+
+    fn wait_for(&self, fence: &Arc<dyn Fence>) -> Result<()> {
+        if !fence.is_done()? {
+            self.push(|_| Command::Wait(fence.clone()));
+        }
+        Ok(())
+    }
+
+    fn finish(&self) -> Result<()> {
+        let commands = self.shared.state.lock().submitted;
+        self.shared.wait_until(commands);
+        Ok(())
+    }
+
+    fn take_failure(&self) -> Result<()> {
+        self.shared.state.lock().failure.take().map_or(Ok(()), Err)
+    }
+
+    fn runs_on_this_thread(&self) -> bool {
+        self.worker.as_ref().is_some_and(|worker| worker.thread().id() == thread::current().id())
+    }
+}
+
+impl Fence for CpuFence {
+    fn is_done(&self) -> Result<bool> {
+        Ok(self.shared.state.lock().completed >= self.commands)
+    }
+
+    fn wait(&self) -> Result<()> {
+        self.shared.wait_until(self.commands);
+        Ok(())
+    }
+}
+
+impl Drop for CpuQueue {
+    fn drop(&mut self) {
+        self.shared.state.lock().closed = true;
+        self.shared.submitted.notify_one();
+        if !self.runs_on_this_thread() {
+            // The thread is idle, and catches every kernel's panic.
+            let _ = self.worker.take().map(JoinHandle::join);
+        }
+    }
+}

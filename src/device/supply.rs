@@ -1,0 +1,191 @@
+//! Gets blocks from the driver when the pool has no room, and gives empty ones back.
+
+use super::{Request, Shared};
+use crate::error::{Error, ErrorKind, Result};
+use crate::heap::{Demand, Granted, Holder};
+use crate::order::LaneId;
+use crate::pool::{Arena, Plan};
+use crate::space::MAX_ALIGNMENT;
+
+pub(crate) const DEVICE_ARENA: Arena = 0;
+
+/// Streams past the last arena share the device's.
+pub(crate) fn arena_of(lane: LaneId) -> Arena {
+    Arena::try_from(lane + 1).unwrap_or(DEVICE_ARENA)
+}
+
+/// Whether to wait for queued work when only that can make room.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Patience {
+    Wait,
+    Fail,
+}
+
+impl Shared {
+    #[inline]
+    pub(crate) fn allocate(
+        &self,
+        request: Request<'_>,
+        arena: Arena,
+        holder: Holder,
+        patience: Patience,
+    ) -> Result<Granted> {
+        let Request { len_bytes, alignment, label } = request;
+        let slack = alignment.saturating_sub(self.properties.alignment);
+        let room_bytes = len_bytes.saturating_add(slack);
+        let demand = Demand { len_bytes, alignment, room_bytes, arena, holder, label };
+        let aligns = alignment.is_power_of_two() && alignment <= MAX_ALIGNMENT;
+        if !aligns || room_bytes > self.properties.max_buffer_bytes {
+            return Err(self.refuse(&demand, aligns));
+        }
+        match self.heap.allocate(&demand, |pool| pool.place(arena, room_bytes)) {
+            Some(granted) => granted,
+            None => self.grow(&demand, patience),
+        }
+    }
+
+    #[cold]
+    fn refuse(&self, demand: &Demand<'_>, aligns: bool) -> Error {
+        let Demand { len_bytes, alignment, room_bytes, .. } = *demand;
+        if !aligns {
+            let limit = MAX_ALIGNMENT;
+            return Error::invalid(format!(
+                "alignment {alignment} is no power of two up to {limit}"
+            ));
+        }
+        let size = match len_bytes {
+            u64::MAX => format!("{len_bytes} bytes or more"),
+            _ if room_bytes > len_bytes => format!("{len_bytes} bytes aligned to {alignment}"),
+            _ => format!("{len_bytes} bytes"),
+        };
+        let (device, limit) = (&self.heap.device, self.properties.max_buffer_bytes);
+        let message =
+            format!("{size} is too large for {device}, whose largest buffer is {limit} bytes");
+        Error::new(ErrorKind::TooLarge, message)
+    }
+
+    #[cold]
+    fn grow(&self, demand: &Demand<'_>, patience: Patience) -> Result<Granted> {
+        if demand.room_bytes > self.heap.lock().pool.limits.budget_bytes {
+            return Err(self.out_of_memory(demand, None));
+        }
+        loop {
+            let mut refusal = None;
+            let supply = self.supply.lock();
+            if let Some(granted) = self.find_room(demand, &mut refusal) {
+                return granted;
+            }
+            if patience == Patience::Fail || !self.order.lock().has_retiring_blocks() {
+                return Err(self.out_of_memory(demand, refusal));
+            }
+            drop(supply);
+            self.await_retiring_block()?;
+        }
+    }
+
+    /// Tries everything short of waiting. Needs the supply lock.
+    fn find_room(
+        &self,
+        demand: &Demand<'_>,
+        refusal: &mut Option<Error>,
+    ) -> Option<Result<Granted>> {
+        let search =
+            |arena| self.heap.allocate(demand, |pool| pool.search(arena, demand.room_bytes));
+        search(Some(demand.arena))
+            .or_else(|| {
+                // Other streams keep their empty blocks: taking them would make two streams that
+                // allocate in turn call the driver every time.
+                let is_open = self.order.lock().open_lanes();
+                self.give_back(|arena| {
+                    arena == demand.arena
+                        || arena != DEVICE_ARENA && !is_open(LaneId::from(arena - 1))
+                });
+                self.add_block(demand, refusal)
+            })
+            .or_else(|| search(None))
+            .or_else(|| {
+                self.give_back(|_| true);
+                self.add_block(demand, refusal)
+            })
+    }
+
+    /// `None` if the budget or the driver has no room; the driver's word goes to `refusal`.
+    fn add_block(
+        &self,
+        demand: &Demand<'_>,
+        refusal: &mut Option<Error>,
+    ) -> Option<Result<Granted>> {
+        let mut refused: Option<Plan> = None;
+        for roomy in [true, false] {
+            let plan = self.heap.lock().pool.plan(demand.room_bytes, roomy);
+            let plan = plan.filter(|&plan| refused != Some(plan))?;
+            match self.backend.create_buffer(plan.len_bytes) {
+                Ok(buffer) => {
+                    let start = buffer.handle().0;
+                    let id = self.order.lock().add_block(buffer, plan.len_bytes);
+                    return Some(self.heap.allocate_in_new_block(demand, id, start, plan));
+                }
+                Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                    (*refusal, refused) = (Some(error), Some(plan));
+                }
+                Err(error) => return Some(Err(error)),
+            }
+        }
+        None
+    }
+
+    /// Retires the chosen arenas' empty blocks, and releases those whose work is done. Needs the
+    /// supply lock, so that a block on its way out is never mistaken for a shortage.
+    fn give_back(&self, chosen: impl Fn(Arena) -> bool) {
+        let empty = self.heap.take_empty_blocks(chosen);
+        let idle = {
+            let mut order = self.order.lock();
+            order.retire(empty);
+            order.take_idle_buffers()
+        };
+        for (buffer, len_bytes) in idle {
+            drop(buffer);
+            self.heap.lock().pool.note_released(len_bytes);
+        }
+    }
+
+    /// Waits for some of the work that keeps retired blocks, holding no lock.
+    fn await_retiring_block(&self) -> Result<()> {
+        let obstacle = self.order.lock().retirement_obstacle()?;
+        if let Some(fence) = obstacle {
+            fence.wait()?;
+            self.order.lock().note_fence_done(&fence);
+        }
+        Ok(())
+    }
+
+    pub(super) fn trim(&self) -> Result<()> {
+        // Only the first round retires blocks, so other threads' frees cannot keep this going.
+        let mut first_round = true;
+        loop {
+            let supply = self.supply.lock();
+            self.give_back(|_| first_round);
+            if !self.order.lock().has_retiring_blocks() {
+                return Ok(());
+            }
+            drop(supply);
+            self.await_retiring_block()?;
+            first_round = false;
+        }
+    }
+
+    fn out_of_memory(&self, demand: &Demand<'_>, refusal: Option<Error>) -> Error {
+        let heap = self.heap.lock();
+        let mut message = format!(
+            "out of memory on {}: {} bytes requested, with {} live and {} reserved",
+            self.heap.device, demand.len_bytes, heap.live_bytes, heap.pool.reserved_bytes,
+        );
+        if heap.pool.limits.budget_bytes != u64::MAX {
+            message += &format!(" of a budget of {}", heap.pool.limits.budget_bytes);
+        }
+        match refusal {
+            Some(refusal) => refusal.context(message),
+            None => Error::new(ErrorKind::OutOfMemory, message),
+        }
+    }
+}

@@ -1,0 +1,237 @@
+//! The one error type, and the names that its messages use.
+
+use std::fmt;
+
+use crate::addr::VAddr;
+use crate::sync::Arc;
+
+/// The result of every fallible call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, for programs. [`Error`]'s `Display` gives the details.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A spec, grid, kernel argument or other input is malformed or does not fit.
+    InvalidInput,
+    /// The driver or the device is absent.
+    NoDevice,
+    /// The device cannot do this, or cannot do it correctly.
+    Unsupported,
+    /// The budget, the device or the host has no room.
+    OutOfMemory,
+    /// The request exceeds the device's largest buffer; freeing memory will not help.
+    TooLarge,
+    /// The address is null.
+    Null,
+    /// The address was never handed out.
+    Unallocated,
+    /// The address belongs to an allocation that has been freed.
+    Freed,
+    /// The address or handle belongs to another device, open or closed.
+    Foreign,
+    /// The range starts before its allocation or ends after it.
+    OutOfBounds,
+    /// The call needs the start of an allocation, and got an address inside it.
+    Interior,
+    /// An [`Allocation`](crate::Allocation) owns this memory.
+    Owned,
+    /// A pointer argument is not aligned for what the kernel reads through it.
+    Misaligned,
+    /// The kernel source did not compile, or has no kernel of that name.
+    Build,
+    /// Work that was already queued failed.
+    Execution,
+    /// A driver call failed.
+    Driver,
+}
+
+/// A failed call. The message names the cause, with the address, allocation and device if known.
+#[derive(Clone)]
+pub struct Error {
+    kind: ErrorKind,
+    context: Option<Box<str>>,
+    detail: Detail,
+}
+
+#[derive(Clone)]
+enum Detail {
+    Message(Box<str>),
+    Driver { call: &'static str, code: i32, meaning: Box<str> },
+    Address(AddressFault),
+}
+
+/// The facts of a bad address. Building one allocates nothing.
+#[derive(Clone)]
+pub(crate) struct AddressFault {
+    pub addr: VAddr,
+    pub len_bytes: u64,
+    pub device: DeviceName,
+    pub owner: Option<DeviceName>,
+    pub owner_closed: bool,
+    pub allocation: Option<AllocationName>,
+}
+
+/// A device as messages name it, such as `device 2 (opencl:0)`.
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct DeviceName(Arc<(DeviceId, String)>);
+
+/// Tells devices apart, also two that were opened from one spec. Never reused in a process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct DeviceId(pub(crate) u64);
+
+#[derive(Clone)]
+pub(crate) struct AllocationName {
+    pub base: VAddr,
+    pub len_bytes: u64,
+    pub label: Option<Arc<str>>,
+}
+
+impl Error {
+    /// An error with a message of your own, for backends and libraries built on this one.
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, context: None, detail: Detail::Message(message.into().into()) }
+    }
+
+    /// A failed driver call, with the driver's `code` and its name for that code.
+    pub fn driver(kind: ErrorKind, call: &'static str, code: i32, meaning: &str) -> Self {
+        Self { kind, context: None, detail: Detail::Driver { call, code, meaning: meaning.into() } }
+    }
+
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidInput, message)
+    }
+
+    pub(crate) fn unsupported(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Unsupported, message)
+    }
+
+    pub(crate) fn at_address(kind: ErrorKind, fault: AddressFault) -> Self {
+        Self { kind, context: None, detail: Detail::Address(fault) }
+    }
+
+    /// Puts `context` and a colon before the message, and keeps the kind.
+    #[must_use]
+    pub fn context(mut self, context: impl fmt::Display) -> Self {
+        self.context = Some(match self.context {
+            Some(inner) => format!("{context}: {inner}").into(),
+            None => context.to_string().into(),
+        });
+        self
+    }
+
+    /// The kind of failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// The address at fault, if one is.
+    pub fn addr(&self) -> Option<VAddr> {
+        match &self.detail {
+            Detail::Address(fault) => Some(fault.addr),
+            _ => None,
+        }
+    }
+
+    /// The driver function that failed and the code that it returned, if one did.
+    pub fn driver_call(&self) -> Option<(&'static str, i32)> {
+        match self.detail {
+            Detail::Driver { call, code, .. } => Some((call, code)),
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(context) = &self.context {
+            write!(f, "{context}: ")?;
+        }
+        match &self.detail {
+            Detail::Message(message) => f.write_str(message),
+            Detail::Driver { call, code, meaning } => {
+                write!(f, "{call} failed with {meaning} ({code})")
+            }
+            Detail::Address(fault) => fault.describe(self.kind, f),
+        }
+    }
+}
+
+// `main` and `unwrap` print with `Debug`, so it carries the whole message.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind)
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl AddressFault {
+    fn describe(&self, kind: ErrorKind, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { addr, len_bytes, device, .. } = self;
+        let allocation: &dyn fmt::Display = match &self.allocation {
+            Some(allocation) => allocation,
+            None => &"an allocation",
+        };
+        match kind {
+            ErrorKind::Null => write!(f, "null address used on {device}"),
+            ErrorKind::Freed => write!(f, "{addr} is in {allocation} that was freed on {device}"),
+            ErrorKind::Foreign => {
+                write!(f, "{addr} was used on {device} but belongs to ")?;
+                if self.allocation.is_some() {
+                    write!(f, "{allocation} on ")?;
+                }
+                match (&self.owner, self.owner_closed) {
+                    (Some(owner), false) => write!(f, "{owner}"),
+                    (Some(owner), true) => write!(f, "{owner}, which is closed"),
+                    (None, _) => f.write_str("a device that is closed"),
+                }
+            }
+            ErrorKind::OutOfBounds => match len_bytes {
+                0 => write!(f, "{addr} is outside {allocation} on {device}"),
+                _ => write!(f, "{len_bytes} bytes at {addr} overrun {allocation} on {device}"),
+            },
+            ErrorKind::Interior => {
+                write!(f, "{addr} is not the start of {allocation} on {device}")
+            }
+            ErrorKind::Owned => write!(
+                f,
+                "{allocation} on {device} belongs to an `Allocation`; drop that, or call `into_raw`"
+            ),
+            _ if addr.is_pseudo() => write!(f, "{addr} was never allocated on {device}"),
+            _ => write!(f, "{addr} is not in the memory of {device}, or of any open device"),
+        }
+    }
+}
+
+impl DeviceName {
+    pub fn new(id: DeviceId, spec: String) -> Self {
+        Self(Arc::new((id, spec)))
+    }
+
+    pub fn id(&self) -> DeviceId {
+        self.0.0
+    }
+}
+
+impl fmt::Display for DeviceName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({})", self.0.0, self.0.1)
+    }
+}
+
+impl fmt::Display for DeviceId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "device {}", self.0)
+    }
+}
+
+impl fmt::Display for AllocationName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.label {
+            Some(label) => write!(f, "{label:?}")?,
+            None => f.write_str("the allocation")?,
+        }
+        write!(f, " ({}..{}, {} bytes)", self.base, self.base + self.len_bytes, self.len_bytes)
+    }
+}

@@ -1,0 +1,279 @@
+//! A device's allocations: it joins the space, which gives addresses, to the pool, which gives room.
+
+mod directory;
+mod labels;
+mod lookup;
+
+use slab::Slab;
+
+use crate::addr::VAddr;
+use crate::error::{DeviceName, ErrorKind, Result};
+use crate::pool::{Arena, ChunkId, Limits, Plan, Pool};
+use crate::space::{BufferId, Mapping, PseudoSpace, RealSpace, RecordId, Table};
+use crate::sync::{Arc, Mutex, MutexGuard};
+use labels::Labels;
+
+pub(crate) use directory::name_device;
+
+pub(crate) struct Heap {
+    pub device: DeviceName,
+    table: Table,
+    real_pointers: bool,
+    state: Mutex<HeapState>,
+}
+
+pub(crate) struct HeapState {
+    pub pool: Pool,
+    pub live_bytes: u64,
+    pub peak_live_bytes: u64,
+    pub live_allocations: u64,
+    space: Space,
+    records: Slab<Record>,
+    labels: Labels,
+}
+
+enum Space {
+    Pseudo(Box<PseudoSpace>),
+    Real(RealSpace),
+}
+
+/// It outlives its address while pins remain. The chunk is its placement.
+struct Record {
+    base: u64,
+    len_bytes: u64,
+    chunk: ChunkId,
+    pins: u64,
+    holder: Holder,
+    labelled: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Holder {
+    /// An `Allocation`, which alone may free it.
+    Owner,
+    /// Whoever has the address.
+    Raw,
+    /// Freed, and waiting for its last pin.
+    Pins,
+}
+
+/// A validated request.
+#[derive(Clone, Copy)]
+pub(crate) struct Demand<'a> {
+    pub len_bytes: u64,
+    pub alignment: u64,
+    /// The length, and the slack to reach an alignment above the device's.
+    pub room_bytes: u64,
+    pub arena: Arena,
+    pub holder: Holder,
+    pub label: Option<&'a str>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Granted {
+    pub base: VAddr,
+    pub record: RecordId,
+}
+
+impl Heap {
+    pub fn open(device: DeviceName, limits: Limits, real_pointers: bool) -> Result<Arc<Self>> {
+        let (space, window) = if real_pointers {
+            (Space::Real(RealSpace::default()), None)
+        } else {
+            let space = PseudoSpace::new(device.clone())?;
+            let window = space.window();
+            (Space::Pseudo(Box::new(space)), Some(window))
+        };
+        let state = Mutex::new(HeapState {
+            pool: Pool::new(limits),
+            live_bytes: 0,
+            peak_live_bytes: 0,
+            live_allocations: 0,
+            space,
+            records: Slab::new(),
+            labels: Labels::default(),
+        });
+        let heap = Arc::new(Self { device, table: Table::new(), real_pointers, state });
+        directory::register(&heap, window);
+        Ok(heap)
+    }
+
+    #[inline]
+    pub fn lock(&self) -> MutexGuard<'_, HeapState> {
+        self.state.lock()
+    }
+
+    /// Allocates in the chunk that `find` takes from the pool; `None` if it finds none.
+    #[inline]
+    pub fn allocate(
+        &self,
+        demand: &Demand<'_>,
+        find: impl FnOnce(&mut Pool) -> Option<ChunkId>,
+    ) -> Option<Result<Granted>> {
+        let mut state = self.lock();
+        let chunk = find(&mut state.pool)?;
+        Some(state.grant(&self.table, chunk, demand))
+    }
+
+    /// Adds a new block, whose memory starts at `start` if pointers are real, and allocates in it.
+    pub fn allocate_in_new_block(
+        &self,
+        demand: &Demand<'_>,
+        buffer: BufferId,
+        start: u64,
+        plan: Plan,
+    ) -> Result<Granted> {
+        let mut state = self.lock();
+        if let Space::Real(space) = &mut state.space {
+            space.add_buffer(buffer, start, plan.len_bytes);
+        }
+        let chunk = state.pool.add_block(buffer, plan, demand.arena, demand.room_bytes);
+        state.grant(&self.table, chunk, demand)
+    }
+
+    pub fn take_empty_blocks(&self, chosen: impl Fn(Arena) -> bool) -> Vec<BufferId> {
+        let mut state = self.lock();
+        let blocks = state.pool.take_empty_blocks(chosen);
+        if let Space::Real(space) = &mut state.space {
+            blocks.iter().for_each(|&block| space.remove_buffer(block));
+        }
+        blocks
+    }
+
+    /// Frees for the record's owner. Nobody else can free it, so the id cannot be stale.
+    #[inline]
+    pub fn free_owned(&self, record: RecordId) {
+        self.lock().free(&self.table, record);
+    }
+
+    pub fn free_raw(&self, addr: VAddr) -> Result<()> {
+        self.with_raw_record(addr, |state, mapping| state.free(&self.table, mapping.record))
+    }
+
+    pub fn take_ownership(&self, addr: VAddr) -> Result<Mapping> {
+        self.with_raw_record(addr, |state, mapping| {
+            state.records[mapping.record as usize].holder = Holder::Owner;
+            mapping
+        })
+    }
+
+    pub fn give_up_ownership(&self, record: RecordId) {
+        self.lock().records[record as usize].holder = Holder::Raw;
+    }
+
+    /// Keeps the storage of a range from reuse until [`Self::unpin`], even if it is freed.
+    pub fn pin(&self, addr: VAddr, len_bytes: u64) -> Result<Mapping> {
+        self.with_mapping(addr, len_bytes, |state, mapping| {
+            state.records[mapping.record as usize].pins += 1;
+            Ok(mapping)
+        })
+    }
+
+    pub fn unpin(&self, record: RecordId) {
+        let mut state = self.lock();
+        let pinned = &mut state.records[record as usize];
+        pinned.pins -= 1;
+        if pinned.pins == 0 && pinned.holder == Holder::Pins {
+            state.discard(record);
+        }
+    }
+
+    pub fn set_label(&self, addr: VAddr, label: &str) -> Result<()> {
+        self.with_mapping(addr, 0, |state, mapping| {
+            state.records[mapping.record as usize].labelled = true;
+            state.labels.set(mapping.record, label);
+            Ok(())
+        })
+    }
+
+    /// Runs `action` on the allocation that starts at `addr`, which no `Allocation` may own.
+    #[inline]
+    fn with_raw_record<R>(
+        &self,
+        addr: VAddr,
+        action: impl FnOnce(&mut HeapState, Mapping) -> R,
+    ) -> Result<R> {
+        self.with_mapping(addr, 0, |state, mapping| {
+            if mapping.base != addr.get() {
+                Err(ErrorKind::Interior)
+            } else if state.records[mapping.record as usize].holder == Holder::Owner {
+                Err(ErrorKind::Owned)
+            } else {
+                Ok(action(state, mapping))
+            }
+        })
+    }
+}
+
+impl HeapState {
+    #[inline]
+    fn grant(&mut self, table: &Table, chunk: ChunkId, demand: &Demand<'_>) -> Result<Granted> {
+        let Demand { len_bytes, alignment, holder, label, .. } = *demand;
+        let (buffer, offset) = self.pool.locate(chunk);
+        let record = self.records.vacant_key() as RecordId;
+        let mut mapping = Mapping { base: 0, len_bytes, buffer, offset, record };
+        let base = match &mut self.space {
+            Space::Pseudo(space) => {
+                mapping.offset += offset.wrapping_neg() & (alignment - 1);
+                let Some(base) = space.insert(table, mapping) else {
+                    self.pool.release(chunk);
+                    return Err(space.exhausted(len_bytes));
+                };
+                base
+            }
+            Space::Real(space) => {
+                mapping.offset +=
+                    (space.start_of(buffer) + offset).wrapping_neg() & (alignment - 1);
+                space.insert(mapping)
+            }
+        };
+        let labelled = label.is_some();
+        self.records.insert(Record { base, len_bytes, chunk, pins: 0, holder, labelled });
+        if let Some(label) = label {
+            self.labels.set(record, label);
+        }
+        self.live_allocations += 1;
+        self.live_bytes += len_bytes;
+        self.peak_live_bytes = self.peak_live_bytes.max(self.live_bytes);
+        Ok(Granted { base: VAddr::new(base), record })
+    }
+
+    #[inline]
+    fn free(&mut self, table: &Table, id: RecordId) {
+        let record = &mut self.records[id as usize];
+        record.holder = Holder::Pins;
+        match &mut self.space {
+            Space::Pseudo(space) => space.remove(table, record.base),
+            Space::Real(space) => space.remove(self.pool.locate(record.chunk).0, record.base),
+        }
+        if record.labelled {
+            self.labels.note_freed(id, record.base);
+        }
+        self.live_allocations -= 1;
+        self.live_bytes -= record.len_bytes;
+        if record.pins == 0 {
+            self.discard(id);
+        }
+    }
+
+    #[inline]
+    fn discard(&mut self, id: RecordId) {
+        self.pool.release(self.records.remove(id as usize).chunk);
+    }
+}
+
+impl Drop for HeapState {
+    /// Closing frees what is left, so those addresses too must keep their distance from reuse.
+    fn drop(&mut self) {
+        if let Space::Pseudo(space) = &mut self.space {
+            let live = self.records.iter().filter(|(_, record)| record.holder != Holder::Pins);
+            live.for_each(|(_, record)| space.release_slot(record.base));
+        }
+    }
+}
+
+impl Drop for Heap {
+    fn drop(&mut self) {
+        directory::unregister(self);
+    }
+}

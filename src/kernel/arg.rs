@@ -1,0 +1,145 @@
+//! The arguments of a launch.
+
+use bytemuck::Pod;
+
+use super::{Access, ParamKind, ValueClass};
+use crate::addr::{AsVPtr, VAddr, bytes_of};
+use crate::backend::RawHandle;
+
+/// One kernel argument. Pointers and numbers convert by themselves; the constructors cover the rest.
+///
+/// ```
+/// # use vaddr::{Arg, VPtr};
+/// # let (x, y) = (VPtr::<f32>::NULL, VPtr::<f32>::NULL);
+/// // The launch will check that 100 elements lie behind each pointer.
+/// let args = (100u32, Arg::reads(x + 3, 100), Arg::writes(y + 7, 100), Arg::local::<f32>(64));
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct Arg<'a>(pub(crate) Given<'a>);
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Given<'a> {
+    Pointer { addr: VAddr, extent_bytes: Option<u64>, access: Option<Access> },
+    Number { bytes: [u8; 8], len_bytes: u8, class: ValueClass },
+    Bytes(&'a [u8]),
+    Local(usize),
+    Handle(RawHandle),
+}
+
+impl<'a> Arg<'a> {
+    /// A pointer. An extent is checked against the allocation. Without an access, the kernel's
+    /// signature decides: a `const` pointer is a read, and any other a write.
+    #[inline]
+    pub fn pointer(addr: VAddr, extent_bytes: Option<u64>, access: Option<Access>) -> Self {
+        Self(Given::Pointer { addr, extent_bytes, access })
+    }
+
+    /// A pointer through which the kernel only reads, and at most `len` elements.
+    #[inline]
+    pub fn reads(ptr: impl AsVPtr, len: usize) -> Self {
+        Self::range(ptr, len, Access::Read)
+    }
+
+    /// A pointer through which the kernel writes, and may read, at most `len` elements.
+    #[inline]
+    pub fn writes(ptr: impl AsVPtr, len: usize) -> Self {
+        Self::range(ptr, len, Access::ReadWrite)
+    }
+
+    #[inline]
+    fn range<P: AsVPtr>(ptr: P, len: usize, access: Access) -> Self {
+        Self::pointer(ptr.as_vptr().addr(), Some(bytes_of::<P::Element>(len)), Some(access))
+    }
+
+    /// A struct or vector by value. Addresses inside it are not decoded.
+    #[inline]
+    pub fn value<T: Pod>(value: &'a T) -> Self {
+        Self::bytes(bytemuck::bytes_of(value))
+    }
+
+    /// A value as its bytes.
+    #[inline]
+    pub fn bytes(bytes: &'a [u8]) -> Self {
+        Self(Given::Bytes(bytes))
+    }
+
+    /// `len` elements of `__local` memory for each work-group.
+    #[inline]
+    pub fn local<T>(len: usize) -> Self {
+        Self(Given::Local(len.saturating_mul(size_of::<T>())))
+    }
+
+    /// An image or a sampler of the device's context. The library neither keeps nor orders it.
+    #[inline]
+    pub fn handle(handle: RawHandle) -> Self {
+        Self(Given::Handle(handle))
+    }
+
+    /// The parameter that this would fit exactly.
+    #[inline]
+    pub(crate) fn natural_kind(&self) -> ParamKind {
+        match self.0 {
+            Given::Pointer { .. } => ParamKind::Pointer { alignment: 1, access: Access::ReadWrite },
+            Given::Number { len_bytes, class, .. } => {
+                ParamKind::Value { len_bytes: Some(len_bytes.into()), class }
+            }
+            Given::Bytes(bytes) => {
+                ParamKind::Value { len_bytes: Some(bytes.len()), class: ValueClass::Other }
+            }
+            Given::Local(_) => ParamKind::Local,
+            Given::Handle(_) => ParamKind::Handle,
+        }
+    }
+}
+
+impl<P: AsVPtr> From<P> for Arg<'_> {
+    #[inline]
+    fn from(ptr: P) -> Self {
+        Self::pointer(ptr.as_vptr().addr(), None, None)
+    }
+}
+
+macro_rules! number_args {
+    ($class:ident: $($number:ty)*) => {$(
+        impl From<$number> for Arg<'_> {
+            #[inline]
+            fn from(number: $number) -> Self {
+                const LEN: usize = size_of::<$number>();
+                let mut bytes = [0; 8];
+                bytes[..LEN].copy_from_slice(&number.to_ne_bytes());
+                Self(Given::Number { bytes, len_bytes: LEN as u8, class: ValueClass::$class })
+            }
+        }
+    )*};
+}
+
+// No `usize`: its size on the device need not be the host's.
+number_args!(Integer: u8 i8 u16 i16 u32 i32 u64 i64);
+number_args!(Float: f32 f64);
+
+/// All the arguments of a launch: a tuple of up to 16 things that convert to [`Arg`], or a slice.
+pub trait Args<'a> {
+    /// The arguments in order.
+    fn into_args(self) -> impl AsRef<[Arg<'a>]>;
+}
+
+impl<'a> Args<'a> for &[Arg<'a>] {
+    #[inline]
+    fn into_args(self) -> impl AsRef<[Arg<'a>]> {
+        self
+    }
+}
+
+macro_rules! tuple_args {
+    ($($arg:ident: $type:ident),*) => {
+        impl<'a, $($type: Into<Arg<'a>>),*> Args<'a> for ($($type,)*) {
+            #[inline]
+            fn into_args(self) -> impl AsRef<[Arg<'a>]> {
+                let ($($arg,)*) = self;
+                [$(Into::<Arg<'a>>::into($arg)),*]
+            }
+        }
+    };
+}
+
+for_each_arity!(tuple_args);

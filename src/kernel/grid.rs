@@ -1,0 +1,100 @@
+//! The shape of a launch.
+
+use crate::error::{Error, Result};
+
+/// The work-items of a launch in one to three dimensions, and optionally their work-group size.
+///
+/// A launch also takes a plain `usize` or an array where it takes a grid.
+///
+/// ```
+/// let grid = vaddr::Grid::new([640, 480]).with_local([16, 16]);
+/// assert_eq!((grid.global(), grid.items()), (&[640, 480][..], 307_200));
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Grid {
+    global: Sizes,
+    local: Option<Sizes>,
+}
+
+/// Keeps the count of a list that is too long, so that the launch can refuse it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Sizes {
+    dims: usize,
+    sizes: [usize; 3],
+}
+
+impl Sizes {
+    #[inline]
+    fn new(given: &[usize]) -> Self {
+        Self { dims: given.len(), sizes: std::array::from_fn(|dim| *given.get(dim).unwrap_or(&1)) }
+    }
+
+    #[inline]
+    fn as_slice(&self) -> &[usize] {
+        &self.sizes[..self.dims.min(3)]
+    }
+}
+
+impl Grid {
+    /// The number of work-items in each dimension. The driver chooses the work-group size.
+    #[inline]
+    pub fn new(global: impl AsRef<[usize]>) -> Self {
+        Self { global: Sizes::new(global.as_ref()), local: None }
+    }
+
+    /// Sets the work-group size, which needs as many dimensions as the grid.
+    #[inline]
+    pub fn with_local(self, local: impl AsRef<[usize]>) -> Self {
+        Self { local: Some(Sizes::new(local.as_ref())), ..self }
+    }
+
+    /// The work-items in each dimension.
+    #[inline]
+    pub fn global(&self) -> &[usize] {
+        self.global.as_slice()
+    }
+
+    /// The work-group size, if one was set.
+    #[inline]
+    pub fn local(&self) -> Option<&[usize]> {
+        self.local.as_ref().map(Sizes::as_slice)
+    }
+
+    /// The number of work-items in all. It saturates; a launch refuses such a grid.
+    #[inline]
+    pub fn items(&self) -> usize {
+        self.global.sizes.iter().fold(1, |items, &size| items.saturating_mul(size))
+    }
+
+    #[inline]
+    pub(crate) fn validate(&self) -> Result<()> {
+        let dims = self.global.dims;
+        let problem = match self.local {
+            _ if !(1..=3).contains(&dims) => format!("a grid has 1 to 3 dimensions, not {dims}"),
+            _ if self.items() == usize::MAX => format!("the grid {:?} overflows", self.global()),
+            Some(local) if local.dims != dims => {
+                format!("the grid has {dims} dimensions, but its local size has {}", local.dims)
+            }
+            Some(local) if local.sizes.contains(&0) => {
+                format!("the local size {:?} has a zero", local.as_slice())
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::invalid(problem))
+    }
+}
+
+impl From<usize> for Grid {
+    #[inline]
+    fn from(items: usize) -> Self {
+        Self::new([items])
+    }
+}
+
+impl<const DIMS: usize> From<[usize; DIMS]> for Grid {
+    #[inline]
+    fn from(global: [usize; DIMS]) -> Self {
+        Self::new(global)
+    }
+}

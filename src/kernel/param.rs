@@ -1,0 +1,93 @@
+//! A kernel's signature.
+
+use std::fmt;
+
+/// What a command does with the memory that it names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Access {
+    /// It only reads, so it can run beside other readers.
+    Read,
+    /// It writes, and does not read what was there.
+    Write,
+    /// It does both, or nobody knows.
+    ReadWrite,
+}
+
+impl Access {
+    /// Whether the memory can change.
+    #[inline]
+    pub fn writes(self) -> bool {
+        self != Self::Read
+    }
+}
+
+/// How a value's bytes are read. Signedness is left out, as C converts it freely.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ValueClass {
+    /// An integer.
+    Integer,
+    /// A floating-point number.
+    Float,
+    /// A struct, a vector, or unknown. Only its size is checked.
+    Other,
+}
+
+/// What a parameter accepts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ParamKind {
+    /// An address in device memory, or null.
+    Pointer {
+        /// What the address must be a multiple of; a power of two.
+        alignment: u64,
+        /// What the kernel does there, unless the argument says otherwise.
+        access: Access,
+    },
+    /// A value that is copied at the launch.
+    Value {
+        /// Its size, if known.
+        len_bytes: Option<usize>,
+        /// How it is read.
+        class: ValueClass,
+    },
+    /// A size of local memory.
+    Local,
+    /// An image or a sampler.
+    Handle,
+}
+
+/// One parameter of a kernel.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Param {
+    /// Its type and name, for messages: `float* x`.
+    pub declaration: String,
+    /// What it accepts.
+    pub kind: ParamKind,
+}
+
+impl Param {
+    /// A parameter that messages will call `declaration`.
+    pub fn new(declaration: impl Into<String>, kind: ParamKind) -> Self {
+        Self { declaration: declaration.into(), kind }
+    }
+}
+
+impl fmt::Display for ParamKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Pointer { .. } => f.write_str("a pointer"),
+            Self::Local => f.write_str("a size of local memory"),
+            Self::Handle => f.write_str("an image or sampler handle"),
+            Self::Value { len_bytes, class } => {
+                f.write_str(match class {
+                    ValueClass::Integer => "an integer",
+                    ValueClass::Float => "a float",
+                    ValueClass::Other => "a value",
+                })?;
+                len_bytes.map_or(Ok(()), |len_bytes| write!(f, " of {len_bytes} bytes"))
+            }
+        }
+    }
+}

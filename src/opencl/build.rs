@@ -1,0 +1,79 @@
+//! Has the driver compile source text.
+
+use std::ffi::CString;
+use std::ptr;
+use std::sync::Arc;
+
+use opencl3::error_codes::{
+    CL_BUILD_PROGRAM_FAILURE, CL_INVALID_BUILD_OPTIONS, CL_INVALID_KERNEL_NAME,
+};
+use opencl3::kernel::create_kernel;
+use opencl3::program::{self as cl, CL_PROGRAM_BUILD_LOG, CL_PROGRAM_KERNEL_NAMES};
+
+use super::Context;
+use super::raw::{ClKernel, ClProgram, DriverResult, text};
+use crate::error::{Error, ErrorKind, Result};
+
+/// A context, and the user's build options.
+pub(super) struct Builder {
+    pub context: Arc<Context>,
+    options: CString,
+}
+
+impl Builder {
+    pub fn new(context: Arc<Context>, options: &str) -> Result<Self> {
+        // Drivers split options at spaces only, and PoCL keeps no argument info unless asked.
+        let options =
+            format!("{} -cl-kernel-arg-info", options.replace(['\t', '\r', '\n'], " ").trim());
+        let options =
+            CString::new(options).map_err(|_| Error::invalid("the options contain a NUL"))?;
+        Ok(Self { context, options })
+    }
+
+    /// A compiler's refusal has the kind `Build`, and carries its log.
+    pub fn build(&self, source: &str) -> Result<ClProgram> {
+        // A length of 0 would make the driver look for a NUL.
+        let source = if source.is_empty() { "\n" } else { source };
+        let program = cl::create_program_with_source(self.context.handle.0, &[source]);
+        let program = ClProgram(program.called("clCreateProgramWithSource")?);
+        let device = self.context.facts.device.0;
+        match cl::build_program(program.0, &[device], &self.options, None, ptr::null_mut()) {
+            Err(code @ (CL_BUILD_PROGRAM_FAILURE | CL_INVALID_BUILD_OPTIONS)) => {
+                let log = cl::get_program_build_data(program.0, device, CL_PROGRAM_BUILD_LOG);
+                let log = log.map_or_else(|_| "(the driver gave no log)".to_owned(), text);
+                let what = match code {
+                    CL_BUILD_PROGRAM_FAILURE => "the source does not compile",
+                    _ => "the driver refused the build options",
+                };
+                Err(Error::new(ErrorKind::Build, format!("{what}:\n{log}")))
+            }
+            built => built.called("clBuildProgram").map(|()| program),
+        }
+    }
+
+    /// Builds text that this backend wrote. `None` means that it should try something else.
+    pub fn attempt(&self, source: &str) -> Result<Option<ClProgram>> {
+        match self.build(source) {
+            Err(error) if error.kind() == ErrorKind::Build => Ok(None),
+            built => built.map(Some),
+        }
+    }
+}
+
+impl ClProgram {
+    pub fn kernel_names(&self) -> Result<Vec<String>> {
+        let names =
+            text(cl::get_program_data(self.0, CL_PROGRAM_KERNEL_NAMES).called("clGetProgramInfo")?);
+        Ok(names.split(';').filter(|name| !name.is_empty()).map(str::to_owned).collect())
+    }
+
+    pub fn kernel(&self, name: &str) -> Result<Option<ClKernel>> {
+        let Ok(name) = CString::new(name) else {
+            return Ok(None);
+        };
+        match create_kernel(self.0, &name) {
+            Err(CL_INVALID_KERNEL_NAME) => Ok(None),
+            created => created.called("clCreateKernel").map(|kernel| Some(ClKernel(kernel))),
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! Finds the OpenCL devices, once: PoCL's first query is not thread-safe.
+
+use std::sync::OnceLock;
+
+use opencl3::device::{self as cl, Device};
+use opencl3::error_codes::{CL_PLATFORM_NOT_FOUND_KHR, DLOPEN_RUNTIME_LOAD_FAILED};
+use opencl3::platform::{Platform, get_platforms};
+use parking_lot::Mutex;
+
+use super::raw::{DeviceHandle, DriverResult, driver_error};
+use crate::backend::{Addressing, KernelSupport, Properties, RawHandle};
+use crate::error::{Error, ErrorKind, Result};
+
+/// What the backend needs to know of a device.
+#[derive(Clone)]
+pub(super) struct Facts {
+    pub device: DeviceHandle,
+    pub platform: usize,
+    pub properties: Properties,
+    /// Its buffers are host memory, and `__constant` memory is no different from `__global`.
+    pub is_cpu: bool,
+    pub has_32_bit_addresses: bool,
+    pub max_constant_bytes: u64,
+    pub local_memory_bytes: u64,
+    pub sub_devices: usize,
+    version: String,
+}
+
+pub(super) struct Found {
+    pub facts: Facts,
+    /// Made on first use and kept, so that each `opencl:N.M` is the same compute unit every time.
+    partition: Mutex<Vec<DeviceHandle>>,
+}
+
+fn no_device(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::NoDevice, message)
+}
+
+/// Every device of every platform, in the driver's order. It is never empty.
+pub(super) fn all() -> Result<&'static [Found]> {
+    static FOUND: OnceLock<Vec<Found>> = OnceLock::new();
+    static SEARCHING: Mutex<()> = Mutex::new(());
+    let _searching = SEARCHING.lock();
+    match FOUND.get() {
+        Some(found) => Ok(found),
+        // A failure is not kept, since it may pass.
+        None => search().map(|found| FOUND.get_or_init(|| found).as_slice()),
+    }
+}
+
+fn search() -> Result<Vec<Found>> {
+    let platforms = match get_platforms().map_err(|error| error.0) {
+        Err(DLOPEN_RUNTIME_LOAD_FAILED) => {
+            return Err(no_device("the OpenCL library (libOpenCL) is not installed"));
+        }
+        Err(CL_PLATFORM_NOT_FOUND_KHR) => Vec::new(),
+        other => other.called("clGetPlatformIDs")?,
+    };
+    if platforms.is_empty() {
+        return Err(no_device("no OpenCL driver is installed; PoCL is one that runs on any CPU"));
+    }
+    let (mut found, mut failure) = (Vec::new(), None);
+    // One broken driver must not hide the devices of the others.
+    for platform in platforms {
+        match devices_of(platform) {
+            Ok(devices) => found.extend(devices),
+            Err(error) => failure = Some(error),
+        }
+    }
+    if found.is_empty() {
+        return Err(failure.unwrap_or_else(|| no_device("the OpenCL drivers report no device")));
+    }
+    Ok(found)
+}
+
+fn devices_of(platform: Platform) -> Result<Vec<Found>> {
+    let ids = cl::get_device_ids(platform.id(), cl::CL_DEVICE_TYPE_ALL).called("clGetDeviceIDs")?;
+    let driver = platform.name().map_err(|error| error.0).called("clGetPlatformInfo")?;
+    let describe = |id| {
+        let facts = Facts::query(Device::new(id), platform, &driver);
+        let facts = facts.map_err(|error| error.0).called("clGetDeviceInfo")?;
+        Ok(Found { facts, partition: Mutex::default() })
+    };
+    ids.into_iter().map(describe).collect()
+}
+
+impl Facts {
+    fn query(device: Device, platform: Platform, driver: &str) -> opencl3::Result<Self> {
+        let has_32_bit_addresses = device.address_bits()? <= 32;
+        let addressable = if has_32_bit_addresses { u32::MAX.into() } else { usize::MAX as u64 };
+        let properties = Properties {
+            driver: format!("{driver} {}", device.driver_version()?),
+            kernels: KernelSupport::OpenClC,
+            // At least a `long16`, the widest built-in type and fill pattern.
+            alignment: u64::from(device.mem_base_addr_align()? / 8).max(128).next_power_of_two(),
+            max_buffer_bytes: device.max_mem_alloc_size()?.min(addressable),
+            memory_bytes: Some(device.global_mem_size()?),
+            raw_device: RawHandle::from_ptr(device.id()),
+            ..Properties::new(device.name()?.trim(), Addressing::Pseudo)
+        };
+        let version = device.version()?;
+        // A device older than 1.2 does not know these queries.
+        let splits = !is_too_old(&version)
+            && device.partition_properties()?.contains(&cl::CL_DEVICE_PARTITION_EQUALLY);
+        Ok(Self {
+            device: DeviceHandle(device.id()),
+            platform: platform.id().addr(),
+            properties,
+            is_cpu: device.dev_type()? & !cl::CL_DEVICE_TYPE_DEFAULT == cl::CL_DEVICE_TYPE_CPU,
+            has_32_bit_addresses,
+            max_constant_bytes: device.max_constant_buffer_size()?,
+            local_memory_bytes: device.local_mem_size()?,
+            sub_devices: if splits { device.partition_max_sub_devices()? as usize } else { 0 },
+            version,
+        })
+    }
+}
+
+fn is_too_old(version: &str) -> bool {
+    ["OpenCL 1.0", "OpenCL 1.1"].iter().any(|old| version.starts_with(old))
+}
+
+pub(super) fn find(index: usize, sub_device: Option<usize>) -> Result<Facts> {
+    let all = all()?;
+    let Some(Found { facts, partition }) = all.get(index) else {
+        return Err(no_device(format!("the last OpenCL device is opencl:{}", all.len() - 1)));
+    };
+    if is_too_old(&facts.version) {
+        return Err(Error::unsupported(format!("it has {}, and vaddr needs 1.2", facts.version)));
+    }
+    let Some(sub_device) = sub_device else {
+        return Ok(facts.clone());
+    };
+    let mut partition = partition.lock();
+    if partition.is_empty() && sub_device < facts.sub_devices {
+        let equally = [cl::CL_DEVICE_PARTITION_EQUALLY, 1, 0];
+        let ids = cl::create_sub_devices(facts.device.0, &equally);
+        let ids =
+            ids.map_err(|code| driver_error("clCreateSubDevices", code, ErrorKind::NoDevice))?;
+        partition.extend(ids.into_iter().map(DeviceHandle));
+    }
+    let Some(&device) = partition.get(sub_device) else {
+        return Err(no_device(format!("opencl:{index} has {} sub-devices", facts.sub_devices)));
+    };
+    let properties =
+        Properties { raw_device: RawHandle::from_ptr(device.0), ..facts.properties.clone() };
+    Ok(Facts { device, properties, sub_devices: 0, ..facts.clone() })
+}

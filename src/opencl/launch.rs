@@ -1,0 +1,264 @@
+//! Sets a kernel's arguments, and queues it.
+
+use std::ptr;
+
+use opencl3::command_queue::enqueue_nd_range_kernel;
+use opencl3::error_codes::{
+    CL_INVALID_GLOBAL_WORK_SIZE, CL_INVALID_WORK_GROUP_SIZE, CL_INVALID_WORK_ITEM_SIZE,
+};
+use opencl3::kernel::set_kernel_arg;
+use opencl3::memory::{CL_BUFFER_CREATE_TYPE_REGION, CL_MEM_READ_ONLY, create_sub_buffer};
+
+use super::queue::OpenClQueue;
+use super::raw::{ClKernel, ClMem, DriverResult, driver_error};
+use super::signature::{Signature, Space};
+use crate::backend::{BoundArg, Function, Place, Queue, RawHandle};
+use crate::error::{Error, ErrorKind, Result};
+use crate::kernel::{Grid, Param};
+
+/// How a kernel learns its pointers' offsets.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Offsets {
+    /// As extra arguments after its own, one for each pointer.
+    Appended,
+    /// It is unchanged, and gets sub-buffers.
+    SubBuffers,
+}
+
+pub(super) struct OpenClFunction {
+    pub kernel: ClKernel,
+    pub offsets: Offsets,
+    pub signature: Signature,
+    pub params: Vec<Param>,
+}
+
+/// A queue's buffers for `__constant` arguments, with their sizes, by argument index. The queue is
+/// in order, so each launch can overwrite them.
+#[derive(Default)]
+pub(super) struct ConstantCopies(Vec<Option<(ClMem, u64)>>);
+
+impl Function for OpenClFunction {
+    fn params(&self) -> Option<&[Param]> {
+        Some(&self.params)
+    }
+}
+
+impl OpenClFunction {
+    /// # Safety
+    ///
+    /// As [`Queue::launch`].
+    pub unsafe fn launch(
+        &self,
+        queue: &OpenClQueue,
+        grid: &Grid,
+        args: &[BoundArg<'_>],
+    ) -> Result<()> {
+        let facts = &queue.context.facts;
+        let mut sub_buffers = Vec::new();
+        let mut local_bytes = self.signature.own_local_bytes;
+        let mut offset_index = args.len();
+        for (index, arg) in args.iter().enumerate() {
+            let in_arg = |error: Error| {
+                error.context(format_args!(
+                    "argument {index} (`{}`)",
+                    self.params[index].declaration
+                ))
+            };
+            let place = match *arg {
+                BoundArg::Null => Place { buffer: RawHandle(0), offset: 0 },
+                BoundArg::Pointer { .. } if self.offsets == Offsets::SubBuffers => {
+                    let sub_buffer = sub_buffer(queue, args, index).map_err(in_arg)?;
+                    let place = Place { buffer: RawHandle::from_ptr(sub_buffer.0), offset: 0 };
+                    sub_buffers.push(sub_buffer);
+                    place
+                }
+                BoundArg::Pointer { place, behind_bytes, len_bytes, .. } => {
+                    if facts.is_cpu || self.signature.args[index].space != Space::Constant {
+                        place
+                    } else {
+                        // SAFETY: the caller vouches for the range.
+                        unsafe { copy_constant(queue, index, place, behind_bytes, len_bytes) }
+                            .map_err(in_arg)?
+                    }
+                }
+                _ => {
+                    if let BoundArg::Local(len_bytes) = *arg {
+                        local_bytes = local_bytes.saturating_add(len_bytes as u64);
+                        check_local_memory(local_bytes, facts.local_memory_bytes)
+                            .map_err(in_arg)?;
+                    }
+                    // SAFETY: the caller vouches for the argument, and is the only one submitting.
+                    unsafe { self.set_plain_arg(index, arg) }.map_err(in_arg)?;
+                    continue;
+                }
+            };
+            // SAFETY: the buffer is live or null, and the caller is the only one submitting. The
+            // rewrite declared the offsets with the type that is chosen here.
+            unsafe {
+                self.kernel.set_arg(index, &place.buffer.as_ptr())?;
+                match (self.offsets, facts.has_32_bit_addresses) {
+                    (Offsets::SubBuffers, _) => {}
+                    (_, true) => self.kernel.set_arg(offset_index, &(place.offset as u32))?,
+                    (_, false) => self.kernel.set_arg(offset_index, &place.offset)?,
+                }
+            }
+            offset_index += 1;
+        }
+        check_local_memory(local_bytes, facts.local_memory_bytes)?;
+        // SAFETY: every argument has just been set, and the caller vouches for the kernel.
+        unsafe { self.enqueue(queue, grid) }
+    }
+
+    /// # Safety
+    ///
+    /// As [`ClKernel::set_arg`].
+    #[inline]
+    unsafe fn set_plain_arg(&self, index: usize, arg: &BoundArg<'_>) -> Result<()> {
+        // SAFETY: the caller's promises are passed on, and local memory takes no value.
+        unsafe {
+            match *arg {
+                BoundArg::Value(bytes) => self.kernel.set_arg(index, bytes),
+                BoundArg::Handle(handle) => self.kernel.set_arg(index, &handle.as_ptr()),
+                BoundArg::Local(len_bytes) => {
+                    set_kernel_arg(self.kernel.0, index as u32, len_bytes, ptr::null())
+                        .called("clSetKernelArg")
+                }
+                BoundArg::Pointer { .. } | BoundArg::Null => unreachable!("pointers are not plain"),
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The arguments are set, and the kernel is sound with them.
+    #[inline]
+    unsafe fn enqueue(&self, queue: &OpenClQueue, grid: &Grid) -> Result<()> {
+        const CALL: &str = "clEnqueueNDRangeKernel";
+        let (global, required) = (grid.global(), self.signature.required_group.as_ref());
+        let local = grid.local().or(required.map(|required| &required[..global.len()]));
+        let (dims, group, none) =
+            (global.len() as u32, local.map_or(ptr::null(), <[_]>::as_ptr), ptr::null());
+        // SAFETY: both size lists have `dims` entries, and the caller vouches for the rest.
+        let queued = unsafe {
+            enqueue_nd_range_kernel(
+                queue.handle.0,
+                self.kernel.0,
+                dims,
+                none,
+                global.as_ptr(),
+                group,
+                0,
+                ptr::null(),
+            )
+        };
+        match queued {
+            Err(
+                code @ (CL_INVALID_WORK_GROUP_SIZE
+                | CL_INVALID_WORK_ITEM_SIZE
+                | CL_INVALID_GLOBAL_WORK_SIZE),
+            ) => {
+                let groups =
+                    local.map_or(String::new(), |local| format!(" in groups of {local:?}"));
+                let rule = match required {
+                    Some(required) => {
+                        format!("must divide it, and the kernel requires {required:?}")
+                    }
+                    None => "must divide it, and both must fit the device".to_owned(),
+                };
+                let context =
+                    format!("the grid {global:?}{groups} was refused (the group size {rule})");
+                Err(driver_error(CALL, code, ErrorKind::InvalidInput).context(context))
+            }
+            queued => queue.track(CALL, queued),
+        }
+    }
+}
+
+/// PoCL would abort the process instead.
+#[inline]
+fn check_local_memory(needed_bytes: u64, limit_bytes: u64) -> Result<()> {
+    if needed_bytes <= limit_bytes {
+        return Ok(());
+    }
+    Err(Error::invalid(format!(
+        "{needed_bytes} bytes of local memory exceed the device's {limit_bytes}"
+    )))
+}
+
+/// A whole block is usually too large for constant memory, and a sub-buffer may not be used beside
+/// its parent, so a `__constant` argument gets a copy of what the kernel can reach.
+///
+/// # Safety
+///
+/// The range lies in a live buffer.
+unsafe fn copy_constant(
+    queue: &OpenClQueue,
+    index: usize,
+    place: Place,
+    behind_bytes: u64,
+    len_bytes: u64,
+) -> Result<Place> {
+    let (reach_bytes, limit) = (behind_bytes + len_bytes, queue.context.facts.max_constant_bytes);
+    if reach_bytes > limit {
+        return Err(Error::unsupported(format!(
+            "it reaches {reach_bytes} bytes, and the device has {limit} of constant memory; \
+             state the extent that the kernel reads"
+        )));
+    }
+    let copies = &mut queue.constants.lock().0;
+    if copies.len() <= index {
+        copies.resize_with(index + 1, || None);
+    }
+    // Sized exactly, because a launch's constant buffers share one limit.
+    let (copy, _) = match &mut copies[index] {
+        Some(kept) if kept.1 == reach_bytes => kept,
+        other => {
+            let copy =
+                queue.context.create_buffer(CL_MEM_READ_ONLY, reach_bytes.max(1) as usize)?;
+            other.insert((copy, reach_bytes))
+        }
+    };
+    let start = Place { buffer: RawHandle::from_ptr(copy.0), offset: 0 };
+    if reach_bytes > 0 {
+        // SAFETY: the copy is this long, and the caller vouches for the source.
+        unsafe {
+            queue.copy(start, Place { offset: place.offset - behind_bytes, ..place }, reach_bytes)
+        }?;
+    }
+    Ok(Place { offset: behind_bytes, ..start })
+}
+
+/// The last resort, for a kernel that could be neither rewritten nor wrapped.
+fn sub_buffer(queue: &OpenClQueue, args: &[BoundArg<'_>], index: usize) -> Result<ClMem> {
+    let BoundArg::Pointer { place, behind_bytes, len_bytes, access } = args[index] else {
+        unreachable!("only pointers get sub-buffers");
+    };
+    let conflicts = |other: &BoundArg<'_>| {
+        matches!(*other, BoundArg::Pointer { place: at, len_bytes: len, access: theirs, .. }
+            if at.buffer == place.buffer
+                && (access.writes() || theirs.writes())
+                && at.offset < place.offset + len_bytes
+                && place.offset < at.offset + len)
+    };
+    let facts = &queue.context.facts;
+    let alignment = facts.properties.alignment;
+    let need = if place.offset % alignment != 0 {
+        format!("a pointer at a multiple of {alignment} bytes")
+    } else if len_bytes == 0 {
+        "at least one byte behind the pointer".to_owned()
+    } else if behind_bytes > 0 && !facts.is_cpu {
+        "a stated extent for an interior pointer".to_owned()
+    } else if args[..index].iter().any(conflicts) {
+        "arguments that do not overlap where one is written (state their extents)".to_owned()
+    } else {
+        let region = [place.offset as usize, len_bytes as usize];
+        let (parent, kind) = (place.buffer.as_ptr(), CL_BUFFER_CREATE_TYPE_REGION);
+        // SAFETY: `region` has the layout of `cl_buffer_region`, and lies in the live parent.
+        let created = unsafe { create_sub_buffer(parent, 0, kind, region.as_ptr().cast()) };
+        return created.map(ClMem).called("clCreateSubBuffer");
+    };
+    Err(Error::unsupported(format!(
+        "this kernel could be neither rewritten nor wrapped (is it in an #include file, with __local \
+         variables?), so it needs {need}"
+    )))
+}

@@ -1,0 +1,96 @@
+//! Device buffers, and page-locked host memory.
+
+use std::ptr;
+use std::sync::Arc;
+
+use opencl3::command_queue::{
+    enqueue_fill_buffer, enqueue_map_buffer, enqueue_unmap_mem_object, flush,
+};
+use opencl3::memory::{self, CL_MAP_READ, CL_MAP_WRITE, CL_MEM_ALLOC_HOST_PTR, CL_MEM_READ_WRITE};
+use opencl3::types::{CL_TRUE, cl_mem_flags};
+
+use super::Context;
+use super::raw::{ClEvent, ClMem, DriverResult};
+use crate::backend::{Buffer, Fence, HostMemory, RawHandle};
+use crate::error::Result;
+
+impl Context {
+    pub fn create_buffer(&self, flags: cl_mem_flags, len_bytes: usize) -> Result<ClMem> {
+        // SAFETY: no host pointer is passed.
+        let buffer =
+            unsafe { memory::create_buffer(self.handle.0, flags, len_bytes, ptr::null_mut()) };
+        buffer.map(ClMem).called("clCreateBuffer")
+    }
+
+    /// Drivers allocate at first use, where PoCL aborts on a shortage and others fail some later
+    /// call. So a CPU device is asked for host memory, and any other is made to use the buffer.
+    pub fn create_committed_buffer(&self, len_bytes: usize) -> Result<ClMem> {
+        if self.facts.is_cpu {
+            return self.create_buffer(CL_MEM_READ_WRITE | CL_MEM_ALLOC_HOST_PTR, len_bytes);
+        }
+        let buffer = self.create_buffer(CL_MEM_READ_WRITE, len_bytes)?;
+        let zero = ptr::from_ref(&0u8).cast();
+        // SAFETY: the buffer has at least one byte, and the driver copies the pattern at once.
+        let first_use =
+            unsafe { enqueue_fill_buffer(self.service.0, buffer.0, zero, 1, 0, 1, 0, ptr::null()) };
+        let first_use = ClEvent(first_use.called("clEnqueueFillBuffer")?);
+        first_use.wait()?;
+        first_use.outcome("clEnqueueFillBuffer")?.map_or(Ok(buffer), Err)
+    }
+}
+
+impl Buffer for ClMem {
+    fn handle(&self) -> RawHandle {
+        RawHandle::from_ptr(self.0)
+    }
+}
+
+/// A buffer that stays mapped and is never given to a command: OpenCL's way to page-locked memory.
+pub(super) struct Mapped {
+    start: RawHandle,
+    buffer: ClMem,
+    context: Arc<Context>,
+}
+
+impl Mapped {
+    pub fn new(context: Arc<Context>, len_bytes: usize) -> Result<Self> {
+        let buffer = context.create_buffer(CL_MEM_READ_WRITE | CL_MEM_ALLOC_HOST_PTR, len_bytes)?;
+        let (queue, access, mut start) =
+            (context.service.0, CL_MAP_READ | CL_MAP_WRITE, ptr::null_mut());
+        // SAFETY: the range is the whole buffer.
+        let mapped = unsafe {
+            enqueue_map_buffer(
+                queue,
+                buffer.0,
+                CL_TRUE,
+                access,
+                0,
+                len_bytes,
+                &mut start,
+                0,
+                ptr::null(),
+            )
+        };
+        drop(ClEvent(mapped.called("clEnqueueMapBuffer")?));
+        Ok(Self { start: RawHandle::from_ptr(start), buffer, context })
+    }
+}
+
+impl HostMemory for Mapped {
+    fn as_mut_ptr(&self) -> *mut u8 {
+        self.start.as_ptr().cast()
+    }
+}
+
+impl Drop for Mapped {
+    fn drop(&mut self) {
+        let queue = self.context.service.0;
+        // SAFETY: this is the pointer that the map returned, and nothing uses it any more.
+        let unmapped = unsafe {
+            enqueue_unmap_mem_object(queue, self.buffer.0, self.start.as_ptr(), 0, ptr::null())
+        };
+        // The buffer is released next, whether or not these succeed.
+        let _ = flush(queue);
+        drop(unmapped.map(ClEvent));
+    }
+}

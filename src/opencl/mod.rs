@@ -1,0 +1,84 @@
+//! The OpenCL backend, for version 1.2 and later. The driver is loaded at run time.
+
+mod build;
+mod discover;
+mod launch;
+mod layout;
+mod memory;
+mod program;
+mod queue;
+mod raw;
+mod signature;
+mod source;
+
+use std::ptr;
+use std::sync::Arc;
+
+use opencl3::command_queue::create_command_queue;
+use opencl3::context::context::{CL_CONTEXT_PLATFORM, create_context};
+
+use crate::backend::{Backend, Buffer, HostMemory, Program, Properties, Queue, RawHandle};
+use crate::error::Result;
+use crate::spec::DeviceSpec;
+use discover::Facts;
+use raw::{ClContext, ClQueue, DriverResult};
+
+/// One device in a context of its own.
+struct Context {
+    /// For the backend's own commands, which must not wait behind a stream's.
+    service: ClQueue,
+    handle: ClContext,
+    facts: Facts,
+}
+
+struct OpenClBackend(Arc<Context>);
+
+pub(crate) fn list() -> Result<Vec<(Properties, usize)>> {
+    let found = discover::all()?.iter();
+    Ok(found.map(|found| (found.facts.properties.clone(), found.facts.sub_devices)).collect())
+}
+
+pub(crate) fn open(spec: &DeviceSpec) -> Result<Box<dyn Backend>> {
+    let facts = discover::find(spec.index(), spec.sub_device())?;
+    let properties = [CL_CONTEXT_PLATFORM, facts.platform as isize, 0];
+    let handle = create_context(&[facts.device.0], properties.as_ptr(), None, ptr::null_mut());
+    let handle = ClContext(handle.called("clCreateContext")?);
+    let service = create_queue(&handle, &facts)?;
+    Ok(Box::new(OpenClBackend(Arc::new(Context { service, handle, facts }))))
+}
+
+fn create_queue(context: &ClContext, facts: &Facts) -> Result<ClQueue> {
+    // SAFETY: the context was made for this device.
+    let queue = unsafe { create_command_queue(context.0, facts.device.0, 0) };
+    queue.map(ClQueue).called("clCreateCommandQueue")
+}
+
+// SAFETY: queues are in order, and the driver keeps commands to their ranges. Waits fall back on
+// other means until the work has ended or the driver no longer knows the device. What the driver
+// writes to host memory is initialised as far as Rust can tell. Host memory holds its context.
+unsafe impl Backend for OpenClBackend {
+    fn properties(&self) -> Properties {
+        let raw_context = RawHandle::from_ptr(self.0.handle.0);
+        Properties { raw_context, ..self.0.facts.properties.clone() }
+    }
+
+    fn create_buffer(&self, len_bytes: u64) -> Result<Box<dyn Buffer>> {
+        Ok(Box::new(self.0.create_committed_buffer(len_bytes as usize)?))
+    }
+
+    fn create_queue(&self) -> Result<Box<dyn Queue>> {
+        let handle = create_queue(&self.0.handle, &self.0.facts)?;
+        Ok(Box::new(queue::OpenClQueue::new(self.0.clone(), handle)))
+    }
+
+    fn create_host_memory(&self, len_bytes: usize) -> Result<Option<Box<dyn HostMemory>>> {
+        if len_bytes as u64 > self.0.facts.properties.max_buffer_bytes {
+            return Ok(None);
+        }
+        Ok(Some(Box::new(memory::Mapped::new(self.0.clone(), len_bytes)?)))
+    }
+
+    fn compile(&self, source: &str, options: &str) -> Result<Box<dyn Program>> {
+        Ok(Box::new(program::OpenClProgram::new(self.0.clone(), source, options)?))
+    }
+}

@@ -1,0 +1,93 @@
+//! Owned OpenCL handles, and driver codes as errors.
+//!
+//! opencl3's own owners panic when a release fails and want `&mut` for shared buffers, so this
+//! backend calls its raw-handle functions.
+
+use std::ffi::c_void;
+
+use opencl3::error_codes::{
+    CL_MEM_OBJECT_ALLOCATION_FAILURE, CL_OUT_OF_HOST_MEMORY, CL_OUT_OF_RESOURCES, error_text,
+};
+use opencl3::{command_queue, context, event, kernel, memory, program};
+
+use crate::error::{Error, ErrorKind, Result};
+
+pub(super) fn driver_error(call: &'static str, code: i32, otherwise: ErrorKind) -> Error {
+    let kind = match code {
+        CL_MEM_OBJECT_ALLOCATION_FAILURE | CL_OUT_OF_HOST_MEMORY => ErrorKind::OutOfMemory,
+        // From any other call this code usually reports a kernel's fault.
+        CL_OUT_OF_RESOURCES if call == "clCreateBuffer" => ErrorKind::OutOfMemory,
+        _ => otherwise,
+    };
+    Error::driver(kind, call, code, error_text(code))
+}
+
+pub(super) trait DriverResult<T> {
+    /// Names the driver function in its error.
+    fn called(self, call: &'static str) -> Result<T>;
+}
+
+impl<T> DriverResult<T> for Result<T, i32> {
+    #[inline]
+    fn called(self, call: &'static str) -> Result<T> {
+        self.map_err(|code| driver_error(call, code, ErrorKind::Driver))
+    }
+}
+
+/// A string that the driver returned, which ends at its first NUL.
+pub(super) fn text(bytes: Vec<u8>) -> String {
+    let end = bytes.iter().position(|&byte| byte == 0).unwrap_or(bytes.len());
+    String::from_utf8_lossy(&bytes[..end]).trim().to_owned()
+}
+
+/// A `cl_device_id`. Devices stay for the life of the process.
+#[derive(Clone, Copy)]
+pub(super) struct DeviceHandle(pub *mut c_void);
+
+// SAFETY: OpenCL calls on a device are thread-safe.
+unsafe impl Send for DeviceHandle {}
+// SAFETY: as above.
+unsafe impl Sync for DeviceHandle {}
+
+macro_rules! owned_handles {
+    ($($name:ident => $release:path,)*) => {$(
+        /// One reference to a driver object.
+        pub(super) struct $name(pub *mut c_void);
+
+        // SAFETY: OpenCL is thread-safe except for a kernel's arguments, and those are set only
+        // during a submission, which one thread at a time makes.
+        unsafe impl Send for $name {}
+        // SAFETY: as above.
+        unsafe impl Sync for $name {}
+
+        impl Drop for $name {
+            #[inline]
+            fn drop(&mut self) {
+                // SAFETY: this owns one reference. If the release fails, nothing more can be done.
+                let _ = unsafe { $release(self.0) };
+            }
+        }
+    )*};
+}
+
+owned_handles! {
+    ClContext => context::context::release_context,
+    ClQueue => command_queue::release_command_queue,
+    ClMem => memory::release_mem_object,
+    ClEvent => event::release_event,
+    ClProgram => program::release_program,
+    ClKernel => kernel::release_kernel,
+}
+
+impl ClKernel {
+    /// # Safety
+    ///
+    /// No other thread uses the kernel, and a parameter that is a handle gets a valid one.
+    #[inline]
+    pub unsafe fn set_arg<T: ?Sized>(&self, index: usize, value: &T) -> Result<()> {
+        let (len_bytes, value) = (size_of_val(value), std::ptr::from_ref(value).cast());
+        // SAFETY: `value` has `len_bytes`, and the caller vouches for the rest.
+        unsafe { kernel::set_kernel_arg(self.0, index as u32, len_bytes, value) }
+            .called("clSetKernelArg")
+    }
+}

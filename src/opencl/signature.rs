@@ -1,0 +1,165 @@
+//! A kernel's signature as the driver reports it, after all macros and conditionals.
+
+use opencl3::kernel as cl;
+
+use super::layout::Layout;
+use super::raw::{ClKernel, DeviceHandle, DriverResult, text};
+use super::source::{PointerParam, Target};
+use crate::error::Result;
+use crate::kernel::{Access, Param, ParamKind};
+
+/// What a parameter points into, or is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Space {
+    Global,
+    Constant,
+    Local,
+    Value,
+    /// An image, pipe, sampler or queue, with its access qualifier.
+    Handle(&'static str),
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub(super) struct ArgInfo {
+    pub name: String,
+    pub type_name: String,
+    pub space: Space,
+    points_to_const: bool,
+}
+
+#[derive(Clone)]
+pub(super) struct Signature {
+    pub args: Vec<ArgInfo>,
+    /// The `__local` variables of its body. Some drivers add a few bytes to every kernel.
+    pub own_local_bytes: u64,
+    pub required_group: Option<[usize; 3]>,
+}
+
+impl Signature {
+    /// The kernel must be new: arguments that have been set count towards its local memory.
+    pub fn query(kernel: &ClKernel, device: DeviceHandle) -> Result<Self> {
+        let count =
+            cl::get_kernel_info(kernel.0, cl::CL_KERNEL_NUM_ARGS).called("clGetKernelInfo")?;
+        let group_info = |what| {
+            cl::get_kernel_work_group_info(kernel.0, device.0, what)
+                .called("clGetKernelWorkGroupInfo")
+        };
+        let required: Vec<usize> = group_info(cl::CL_KERNEL_COMPILE_WORK_GROUP_SIZE)?.into();
+        Ok(Self {
+            args: (0..count.into())
+                .map(|index| ArgInfo::query(kernel, index))
+                .collect::<Result<_>>()?,
+            own_local_bytes: group_info(cl::CL_KERNEL_LOCAL_MEM_SIZE)?.into(),
+            required_group: required.try_into().ok().filter(|sizes: &[usize; 3]| sizes[0] != 0),
+        })
+    }
+
+    pub fn target(&self, name: &str) -> Target {
+        let pointer = |(index, arg): (usize, &ArgInfo)| {
+            Some(PointerParam { index, name: arg.name.clone(), space: arg.pointer_space()? })
+        };
+        let pointers = self.args.iter().enumerate().filter_map(pointer).collect();
+        Target { name: name.to_owned(), params: self.args.len(), pointers }
+    }
+
+    /// A kernel `name` that shifts the pointers, and calls `original`.
+    pub fn wrapper(&self, name: &str, original: &str, offset_type: &str) -> String {
+        let (mut params, mut offsets, mut call) = (Vec::new(), String::new(), Vec::new());
+        for (index, arg) in self.args.iter().enumerate() {
+            let (param, type_name) = (format!("vaddr_arg_{index}"), &arg.type_name);
+            // Pointers travel as `char*` and `void*`: a reported type is not always valid source.
+            let (declared, passed) = match (arg.pointer_space(), arg.space) {
+                (Some(space), _) => {
+                    offsets += &format!(", {offset_type} vaddr_offset_{index}");
+                    (
+                        format!("{space} char*"),
+                        format!("({space} void*)({param} + vaddr_offset_{index})"),
+                    )
+                }
+                (_, Space::Local) => {
+                    ("__local long16*".to_owned(), format!("(__local void*){param}"))
+                }
+                (_, Space::Handle(access)) => (format!("{access} {type_name}"), param.clone()),
+                _ => (type_name.clone(), param.clone()),
+            };
+            params.push(format!("{declared} {param}"));
+            call.push(passed);
+        }
+        let group = self.required_group.map_or(String::new(), |[x, y, z]| {
+            format!("__attribute__((reqd_work_group_size({x}, {y}, {z})))")
+        });
+        let (params, call) = (params.join(", "), call.join(", "));
+        format!("__kernel {group} void {name}({params}{offsets}) {{ {original}({call}); }}\n")
+    }
+}
+
+impl ArgInfo {
+    fn query(kernel: &ClKernel, index: u32) -> Result<Self> {
+        let number =
+            |what| cl::get_kernel_arg_info(kernel.0, index, what).called("clGetKernelArgInfo");
+        let string =
+            |what| cl::get_kernel_arg_data(kernel.0, index, what).called("clGetKernelArgInfo");
+        let type_name = text(string(cl::CL_KERNEL_ARG_TYPE_NAME)?);
+        let qualifiers: u64 = number(cl::CL_KERNEL_ARG_TYPE_QUALIFIER)?.into();
+        let access: u32 = number(cl::CL_KERNEL_ARG_ACCESS_QUALIFIER)?.into();
+        let address: u32 = number(cl::CL_KERNEL_ARG_ADDRESS_QUALIFIER)?.into();
+        let space = match (access, address) {
+            (cl::CL_KERNEL_ARG_ACCESS_READ_ONLY, _) if !type_name.ends_with('*') => {
+                Space::Handle("__read_only")
+            }
+            (cl::CL_KERNEL_ARG_ACCESS_WRITE_ONLY, _) if !type_name.ends_with('*') => {
+                Space::Handle("__write_only")
+            }
+            (cl::CL_KERNEL_ARG_ACCESS_READ_WRITE, _) if !type_name.ends_with('*') => {
+                Space::Handle("__read_write")
+            }
+            _ if matches!(&*type_name, "sampler_t" | "queue_t") => Space::Handle(""),
+            (_, cl::CL_KERNEL_ARG_ADDRESS_GLOBAL) => Space::Global,
+            (_, cl::CL_KERNEL_ARG_ADDRESS_CONSTANT) => Space::Constant,
+            (_, cl::CL_KERNEL_ARG_ADDRESS_LOCAL) => Space::Local,
+            _ => Space::Value,
+        };
+        let points_to_const = qualifiers & u64::from(cl::CL_KERNEL_ARG_TYPE_CONST) != 0;
+        Ok(Self { name: text(string(cl::CL_KERNEL_ARG_NAME)?), type_name, space, points_to_const })
+    }
+
+    fn pointer_space(&self) -> Option<&'static str> {
+        match self.space {
+            Space::Global => Some("__global"),
+            Space::Constant => Some("__constant"),
+            _ => None,
+        }
+    }
+
+    /// The type whose layout a launch checks: a value's own, or the element that a pointer reaches.
+    pub fn checked_type(&self) -> Option<&str> {
+        let name = self.type_name.as_str();
+        if self.space == Space::Value {
+            return Some(name);
+        }
+        self.pointer_space()?;
+        // A pointer to an array is spelled `T[4]*` or `T(*)[4]`, and is aligned as `T` is.
+        let array = [name.find("(*"), name.find('[')].into_iter().flatten().min();
+        Some(array.map_or(name.strip_suffix('*').unwrap_or(name), |start| &name[..start]).trim())
+    }
+
+    /// A pointee of unknown layout must have `safe_alignment`, which suits any type.
+    pub fn param(&self, layout: Option<Layout>, safe_alignment: u64) -> Param {
+        let kind = match self.space {
+            Space::Global | Space::Constant => {
+                let read_only = self.points_to_const || self.space == Space::Constant;
+                ParamKind::Pointer {
+                    alignment: layout.map_or(safe_alignment, |layout| layout.alignment),
+                    access: if read_only { Access::Read } else { Access::ReadWrite },
+                }
+            }
+            Space::Value => ParamKind::Value {
+                len_bytes: layout.map(|layout| layout.len_bytes),
+                class: layout.map_or(crate::kernel::ValueClass::Other, |layout| layout.class),
+            },
+            Space::Local => ParamKind::Local,
+            Space::Handle(_) => ParamKind::Handle,
+        };
+        Param::new(format!("{} {}", self.type_name, self.name), kind)
+    }
+}

@@ -1,0 +1,156 @@
+//! Splits source into preprocessor tokens, a logical line at a time. Comments are dropped.
+
+use std::ops::Range;
+
+#[derive(Clone, Debug)]
+pub(super) struct Token {
+    pub text: String,
+    pub span: Range<usize>,
+    pub after_space: bool,
+}
+
+pub(super) struct Line {
+    /// Never empty.
+    pub tokens: Vec<Token>,
+    /// Where its line break is.
+    pub end: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Role {
+    Code,
+    If,
+    /// `#else` or any `#elif`.
+    Else,
+    EndIf,
+    Define,
+    Undef,
+    /// Changes macros in ways that cannot be followed here.
+    Opaque,
+    OtherDirective,
+}
+
+impl Role {
+    pub fn is_conditional(self) -> bool {
+        matches!(self, Self::If | Self::Else | Self::EndIf)
+    }
+}
+
+impl Line {
+    pub fn role(&self) -> Role {
+        let word = |index: usize| self.tokens.get(index).map_or("", |token| &token.text);
+        match (word(0), word(1)) {
+            ("#", "if" | "ifdef" | "ifndef") => Role::If,
+            ("#", "else" | "elif" | "elifdef" | "elifndef") => Role::Else,
+            ("#", "endif") => Role::EndIf,
+            ("#", "define") => Role::Define,
+            ("#", "undef") => Role::Undef,
+            ("#", "include" | "include_next" | "import") => Role::Opaque,
+            ("#", "pragma") if word(2) == "pop_macro" => Role::Opaque,
+            ("#", _) => Role::OtherDirective,
+            _ => Role::Code,
+        }
+    }
+}
+
+pub(super) fn is_name_char(c: char) -> bool {
+    c.is_alphanumeric() || c == '_' || c == '$'
+}
+
+pub(super) fn is_name(text: &str) -> bool {
+    text.chars().all(is_name_char) && text.starts_with(|c: char| !c.is_ascii_digit())
+}
+
+pub(super) fn line_breaks(text: &str) -> usize {
+    text.matches(['\n', '\r']).count() - text.matches("\r\n").count()
+}
+
+/// Each character with its position, without the backslash-newline pairs.
+fn splice(source: &str) -> Vec<(usize, char)> {
+    let mut spliced = Vec::with_capacity(source.len());
+    let mut resume = 0;
+    for (position, c) in source.char_indices() {
+        if position < resume {
+            continue;
+        }
+        // Compilers accept spaces between the backslash and the line break.
+        let rest = (c == '\\').then(|| source[position + 1..].trim_start_matches([' ', '\t']));
+        let next_line =
+            rest.and_then(|rest| rest.strip_prefix("\r\n").or(rest.strip_prefix(['\n', '\r'])));
+        match next_line {
+            Some(next_line) => resume = source.len() - next_line.len(),
+            None => spliced.push((position, c)),
+        }
+    }
+    spliced
+}
+
+pub(super) fn lines(source: &str) -> Vec<Line> {
+    let (positions, chars): (Vec<usize>, Vec<char>) = splice(source).into_iter().unzip();
+    let (mut lines, mut tokens) = (Vec::new(), Vec::new());
+    let (mut at, mut after_space) = (0, false);
+    while at < chars.len() {
+        let rest = &chars[at..];
+        if matches!(rest[0], '\n' | '\r') && !tokens.is_empty() {
+            lines.push(Line { tokens: std::mem::take(&mut tokens), end: positions[at] });
+        }
+        if let Some(len) = space_len(rest) {
+            (at, after_space) = (at + len, true);
+            continue;
+        }
+        let last = at + token_len(rest) - 1;
+        let span = positions[at]..positions[last] + chars[last].len_utf8();
+        tokens.push(Token { text: chars[at..=last].iter().collect(), span, after_space });
+        (at, after_space) = (last + 1, false);
+    }
+    if !tokens.is_empty() {
+        lines.push(Line { tokens, end: source.len() });
+    }
+    lines
+}
+
+fn space_len(rest: &[char]) -> Option<usize> {
+    match rest {
+        ['/', '/', ..] => {
+            Some(rest.iter().position(|c| matches!(c, '\n' | '\r')).unwrap_or(rest.len()))
+        }
+        ['/', '*', body @ ..] => Some(
+            body.windows(2).position(|pair| pair == ['*', '/']).map_or(rest.len(), |end| end + 4),
+        ),
+        [c, ..] if c.is_whitespace() => Some(1),
+        _ => None,
+    }
+}
+
+fn token_len(rest: &[char]) -> usize {
+    const OPERATORS: [&str; 23] = [
+        "<<=", ">>=", "...", "->", "++", "--", "<<", ">>", "<=", ">=", "==", "!=", "&&", "||",
+        "+=", "-=", "*=", "/=", "%=", "&=", "|=", "^=", "##",
+    ];
+    match rest {
+        ['0'..='9', ..] | ['.', '0'..='9', ..] => {
+            let continues = |pair: &[char]| {
+                matches!(pair, ['e' | 'E' | 'p' | 'P', '+' | '-'] | [_, '.'])
+                    || is_name_char(pair[1])
+            };
+            1 + rest.windows(2).take_while(|pair| continues(pair)).count()
+        }
+        [c, ..] if is_name_char(*c) => rest.iter().take_while(|&&c| is_name_char(c)).count(),
+        [quote @ ('"' | '\''), ..] => {
+            // An open quote ends with its line, as an apostrophe in `#if 0` prose does.
+            let mut len = 1;
+            while let Some(&c) = rest.get(len).filter(|c| !matches!(c, '\n' | '\r')) {
+                len += if c == '\\' { 2 } else { 1 };
+                if c == *quote {
+                    break;
+                }
+            }
+            len.min(rest.len())
+        }
+        _ => {
+            let starts =
+                |operator: &&&str| operator.chars().eq(rest.iter().copied().take(operator.len()));
+            OPERATORS.iter().find(starts).map_or(1, |operator| operator.len())
+        }
+    }
+}

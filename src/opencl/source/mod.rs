@@ -1,0 +1,116 @@
+//! Reads and rewrites OpenCL C text. It calls no driver.
+//!
+//! Only the driver knows which `#if` branches are taken, so [`with_probes`] makes each taken branch
+//! show up as a kernel name. With those, [`Unit`] expands the macros to find kernels wherever their
+//! parts come from, and edits the user's own text, on the user's own lines.
+
+#![forbid(unsafe_code)]
+
+mod expand;
+mod lex;
+mod macros;
+mod outline;
+mod rewrite;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeSet, HashSet};
+use std::fmt::Write;
+
+use expand::Expansion;
+use lex::{Line, Role};
+use outline::Outline;
+
+pub(super) use rewrite::{PointerParam, Shift, Target};
+
+/// A kernel that does nothing, to compare others with.
+pub(super) const EMPTY_PROBE: &str = "vaddr_empty";
+
+const BRANCH_PROBE: &str = "vaddr_branch_";
+
+/// The source, with an extra kernel for each conditional branch that the driver takes.
+pub(super) fn with_probes(source: &str) -> String {
+    let (mut text, mut kernels) =
+        (String::new(), format!("__kernel void {EMPTY_PROBE}(void) {{}}\n"));
+    let (mut copied, mut line_number, mut branches) = (0, 1, 0);
+    for line in lex::lines(source).iter().filter(|line| line.role().is_conditional()) {
+        let chunk = &source[copied..line.end];
+        (copied, line_number) = (line.end, line_number + lex::line_breaks(chunk));
+        text += chunk;
+        if line.role() != Role::EndIf {
+            let _ = write!(text, "\n#define VADDR_BRANCH_{branches}");
+            let _ = write!(
+                kernels,
+                "#ifdef VADDR_BRANCH_{branches}\n__kernel void {BRANCH_PROBE}{branches}(void) {{}}\n#endif\n"
+            );
+            branches += 1;
+        }
+        let _ = write!(text, "\n#line {}", line_number + 1);
+    }
+    append(&(text + &source[copied..]), [], &kernels)
+}
+
+pub(super) fn is_branch_probe(kernel_name: &str) -> bool {
+    kernel_name.starts_with(BRANCH_PROBE)
+}
+
+/// Adds `code` after `source`. The names in `expanded` came from the driver, after macro expansion,
+/// so they must not be expanded again.
+pub(super) fn append<'a>(
+    source: &str,
+    expanded: impl IntoIterator<Item = &'a str>,
+    code: &str,
+) -> String {
+    let words = expanded.into_iter().flat_map(|text| text.split(|c| !lex::is_name_char(c)));
+    let names: BTreeSet<&str> =
+        words.filter(|word| lex::is_name(word) && !word.starts_with("__")).collect();
+    // Two line breaks, since the source may end in a backslash.
+    let mut text = format!("{source}\n\n");
+    for name in names {
+        let _ = writeln!(text, "#undef {name}");
+    }
+    text + code
+}
+
+/// A source after conditionals and macros, with its functions found.
+pub(super) struct Unit {
+    expansion: Expansion,
+    outline: Outline,
+}
+
+impl Unit {
+    /// `kernel_names` are those of the program built from [`with_probes`]. Returns `None` if the
+    /// macros nest too deeply or expand to too much.
+    pub fn new(source: &str, options: &str, kernel_names: &[String]) -> Option<Self> {
+        let number = |name: &String| name.strip_prefix(BRANCH_PROBE)?.parse().ok();
+        let taken: HashSet<usize> = kernel_names.iter().filter_map(number).collect();
+        let expansion = Expansion::new(active_lines(lex::lines(source), &taken), options)?;
+        let outline = Outline::new(&expansion.words);
+        Some(Self { expansion, outline })
+    }
+
+    /// The functions that `name` calls, directly or not.
+    pub fn reachable_from(&self, name: &str) -> Vec<&str> {
+        self.outline.reachable_from(name)
+    }
+}
+
+/// Drops the code in branches that were not taken. The conditionals themselves stay.
+fn active_lines(mut lines: Vec<Line>, taken: &HashSet<usize>) -> Vec<Line> {
+    let (mut enclosing, mut active, mut branch) = (Vec::new(), true, 0);
+    lines.retain(|line| {
+        match line.role() {
+            Role::If => enclosing.push(active),
+            Role::Else => {}
+            Role::EndIf => {
+                active = enclosing.pop().unwrap_or(true);
+                return true;
+            }
+            _ => return active,
+        }
+        active = taken.contains(&branch);
+        branch += 1;
+        true
+    });
+    lines
+}

@@ -1,0 +1,170 @@
+//! Places allocations in large blocks, within a byte budget. It knows no driver: the device
+//! creates the blocks that the pool plans, and releases those that it gives up.
+
+mod bins;
+mod chunks;
+
+pub(crate) use chunks::{Arena, ChunkId};
+
+use crate::space::BufferId;
+use chunks::Chunks;
+
+/// Smaller blocks mean more driver calls; larger ones strand more memory behind small survivors.
+const MIN_BLOCK_BYTES: u64 = 2 << 20;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Limits {
+    /// A power of two; chunks are multiples of it.
+    pub alignment: u64,
+    /// Whether to leave a unit free after each allocation, as real pointers need.
+    pub gap: bool,
+    pub max_buffer_bytes: u64,
+    pub budget_bytes: u64,
+    pub share_blocks: bool,
+}
+
+/// A block that the pool would like for a request.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Plan {
+    pub len_bytes: u64,
+    /// Whether other allocations may use it, now or later.
+    shared: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Block {
+    first_chunk: ChunkId,
+    arena: Arena,
+    shared: bool,
+    in_emptied: bool,
+}
+
+pub(crate) struct Pool {
+    pub limits: Limits,
+    pub reserved_bytes: u64,
+    pub peak_reserved_bytes: u64,
+    pub blocks_added: u64,
+    pub blocks_released: u64,
+    chunks: Chunks,
+    blocks: Vec<Block>,
+    /// Blocks that have been empty since they were last looked at.
+    emptied: Vec<BufferId>,
+}
+
+impl Pool {
+    pub fn new(limits: Limits) -> Self {
+        Self {
+            limits,
+            reserved_bytes: 0,
+            peak_reserved_bytes: 0,
+            blocks_added: 0,
+            blocks_released: 0,
+            chunks: Chunks::default(),
+            blocks: Vec::new(),
+            emptied: Vec::new(),
+        }
+    }
+
+    /// The chunk size for `len_bytes`; `None` if it is too large to share a block. A block's last
+    /// gap lies past its end, so a block has the units of one allocation of its whole size.
+    #[inline]
+    fn units(&self, len_bytes: u64) -> Option<u32> {
+        let whole = len_bytes.saturating_sub(1) >> self.limits.alignment.trailing_zeros();
+        u32::try_from(whole.saturating_add(1 + u64::from(self.limits.gap))).ok()
+    }
+
+    /// The buffer that holds a chunk, and the chunk's byte offset there.
+    #[inline]
+    pub fn locate(&self, id: ChunkId) -> (BufferId, u64) {
+        let chunk = self.chunks.get(id);
+        (BufferId(chunk.block), u64::from(chunk.offset) * self.limits.alignment)
+    }
+
+    /// Takes room from the arena's blocks in constant time.
+    #[inline]
+    pub fn place(&mut self, arena: Arena, len_bytes: u64) -> Option<ChunkId> {
+        let units = self.units(len_bytes)?;
+        let id = self.chunks.good_fit(arena, units)?;
+        self.chunks.take(id, units);
+        Some(id)
+    }
+
+    /// Takes room if there is any, in `arena` or else in every arena.
+    pub fn search(&mut self, arena: Option<Arena>, len_bytes: u64) -> Option<ChunkId> {
+        let units = self.units(len_bytes)?;
+        let id = match arena {
+            Some(arena) => self.chunks.any_fit(arena, units),
+            None => (0..self.chunks.arenas()).find_map(|a| self.chunks.any_fit(a as Arena, units)),
+        }?;
+        self.chunks.take(id, units);
+        Some(id)
+    }
+
+    #[inline]
+    pub fn release(&mut self, id: ChunkId) {
+        let index = self.chunks.get(id).block;
+        let block = &mut self.blocks[index as usize];
+        let empty = !block.shared || {
+            let merged = self.chunks.release(id);
+            self.chunks.is_empty_block(merged)
+        };
+        if empty && !block.in_emptied {
+            block.in_emptied = true;
+            self.emptied.push(BufferId(index));
+        }
+    }
+
+    /// The block to create for `len_bytes`, if the budget allows one. With `roomy`, a small request
+    /// gets a block with room for more.
+    pub fn plan(&self, len_bytes: u64, roomy: bool) -> Option<Plan> {
+        let Limits { alignment, max_buffer_bytes, budget_bytes, share_blocks, .. } = self.limits;
+        let most = max_buffer_bytes.min(budget_bytes - self.reserved_bytes);
+        let needed = len_bytes.max(1);
+        // One small survivor keeps a whole block, so a small budget gets small blocks.
+        let wanted = if roomy { MIN_BLOCK_BYTES.min(budget_bytes / 16) } else { 0 };
+        let size = needed.max(wanted).next_multiple_of(alignment).min(most & !(alignment - 1));
+        if share_blocks && size >= needed && self.units(size).is_some() {
+            return Some(Plan { len_bytes: size, shared: true });
+        }
+        (needed <= most).then_some(Plan { len_bytes: needed, shared: false })
+    }
+
+    /// Adds a planned block, and takes room in it for the request that it was planned for.
+    pub fn add_block(&mut self, id: BufferId, plan: Plan, arena: Arena, len_bytes: u64) -> ChunkId {
+        let units = |len_bytes| self.units(len_bytes).filter(|_| plan.shared).unwrap_or(1);
+        let (block_units, used_units) = (units(plan.len_bytes), units(len_bytes));
+        let first_chunk = self.chunks.add_block(id.0, arena, block_units);
+        self.chunks.shrink(first_chunk, used_units);
+        let index = id.0 as usize;
+        if self.blocks.len() <= index {
+            self.blocks.resize(index + 1, Block::default());
+        }
+        self.blocks[index] = Block { first_chunk, arena, shared: plan.shared, in_emptied: false };
+        self.reserved_bytes += plan.len_bytes;
+        self.peak_reserved_bytes = self.peak_reserved_bytes.max(self.reserved_bytes);
+        self.blocks_added += 1;
+        first_chunk
+    }
+
+    /// Gives up the empty blocks of the chosen arenas, and all that cannot be used again. They
+    /// count as reserved until [`Self::note_released`].
+    pub fn take_empty_blocks(&mut self, chosen: impl Fn(Arena) -> bool) -> Vec<BufferId> {
+        let mut taken = Vec::new();
+        self.emptied.retain(|&id| {
+            let block = &mut self.blocks[id.0 as usize];
+            let empty = !block.shared || self.chunks.is_empty_block(block.first_chunk);
+            block.in_emptied = empty && block.shared && !chosen(block.arena);
+            if empty && !block.in_emptied {
+                self.chunks.remove_block(block.first_chunk);
+                taken.push(id);
+            }
+            block.in_emptied
+        });
+        taken
+    }
+
+    pub fn note_released(&mut self, len_bytes: u64) {
+        self.reserved_bytes -= len_bytes;
+        self.blocks_released += 1;
+    }
+}

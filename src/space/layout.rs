@@ -1,0 +1,110 @@
+//! The bits of a pseudo-pointer.
+//!
+//! ```text
+//!  63 62 61..57  56 55 54..51  50..48  47 ........ s | s-1 ........ 0
+//!   1  0 window   1  1 window   class    slot number | place in slot      s = 21 + 3 * class
+//!
+//!  one slot:  | guard, 1/4 | allocation, up to 1/2 | guard, 1/4 or more |
+//! ```
+//!
+//! A window has one span for each size class, so the split between slot and offset follows the size.
+
+use crate::addr::{PSEUDO_BITS, VAddr};
+
+pub(super) const WINDOWS: usize = 512;
+pub(super) const CLASSES: usize = 8;
+
+const SPAN_SHIFT: u32 = 48;
+const SMALLEST_SLOT_SHIFT: u32 = 21;
+const CLASS_STEP: u32 = 3;
+
+/// The largest allocation, 2 TiB.
+pub(crate) const MAX_LEN_BYTES: u64 = Class(CLASSES - 1).max_len_bytes();
+
+/// What every allocation's base is aligned to, 512 KiB.
+pub(crate) const MAX_ALIGNMENT: u64 = Class(0).guard_bytes();
+
+pub(super) fn window_start(window: usize) -> u64 {
+    let window = window as u64;
+    PSEUDO_BITS | (window >> 4) << 57 | (window & 0xf) << 51
+}
+
+pub(crate) fn window_of(addr: u64) -> Option<usize> {
+    VAddr::new(addr).is_pseudo().then_some(((addr >> 57 & 0x1f) << 4 | addr >> 51 & 0xf) as usize)
+}
+
+/// A size class: the allocations that share one slot size.
+#[derive(Clone, Copy)]
+pub(super) struct Class(pub usize);
+
+impl Class {
+    #[inline]
+    pub fn of_addr(addr: u64) -> Self {
+        Self((addr >> SPAN_SHIFT) as usize % CLASSES)
+    }
+
+    /// The smallest class that holds `len_bytes`, which must not exceed [`MAX_LEN_BYTES`].
+    #[inline]
+    pub fn for_len(len_bytes: u64) -> Self {
+        let excess = len_bytes.saturating_sub(1) >> (SMALLEST_SLOT_SHIFT - 1);
+        Self((u64::BITS - excess.leading_zeros()).div_ceil(CLASS_STEP) as usize)
+    }
+
+    #[inline]
+    pub const fn slot_shift(self) -> u32 {
+        SMALLEST_SLOT_SHIFT + CLASS_STEP * self.0 as u32
+    }
+
+    #[inline]
+    pub const fn slots(self) -> u64 {
+        1 << (SPAN_SHIFT - self.slot_shift())
+    }
+
+    pub const fn max_len_bytes(self) -> u64 {
+        1 << (self.slot_shift() - 1)
+    }
+
+    #[inline]
+    pub const fn guard_bytes(self) -> u64 {
+        1 << (self.slot_shift() - 2)
+    }
+
+    #[inline]
+    pub fn slot_of(self, addr: u64) -> u64 {
+        addr >> self.slot_shift() & (self.slots() - 1)
+    }
+
+    /// The first address of `slot`, which may be one past the span's last.
+    #[inline]
+    pub fn slot_start(self, window_start: u64, slot: u64) -> u64 {
+        window_start + ((self.0 as u64) << SPAN_SHIFT) + (slot << self.slot_shift())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_window_holds_an_address_that_a_process_can_use() {
+        for window in 0..WINDOWS {
+            let first = window_start(window);
+            for addr in [first, first + (1 << 51) - 1] {
+                assert_eq!(window_of(addr), Some(window));
+                assert_eq!(addr >> 62, 0b10, "x86-64: not canonical with 48 or 57 bits");
+                assert_ne!(addr & 1 << 55, 0, "AArch64: the kernel's half, top byte ignored");
+            }
+        }
+    }
+
+    #[test]
+    fn each_length_gets_the_smallest_class_that_holds_it() {
+        assert_eq!(Class::for_len(0).0, 0);
+        for class in 0..CLASSES {
+            let most = Class(class).max_len_bytes();
+            assert_eq!(Class::for_len(most).0, class);
+            assert_eq!(Class::for_len(most + 1).0, class + 1);
+        }
+        assert_eq!((Class(0).max_len_bytes(), MAX_LEN_BYTES), (1 << 20, 2 << 40));
+    }
+}

@@ -1,0 +1,122 @@
+//! The writing side of a space of pseudo-pointers. [`Table`] is its reading side.
+
+use std::mem;
+
+use super::layout::{self, CLASSES, Class};
+use super::span::Span;
+use super::table::Table;
+use super::window::Window;
+use super::{Finding, Mapping};
+use crate::error::{DeviceName, Error, ErrorKind, Result};
+
+pub(crate) struct PseudoSpace {
+    start: u64,
+    spans: [Span; CLASSES],
+    /// How far each cursor had come when `window.issued` was last brought up to date.
+    recorded: [u64; CLASSES],
+    window: Window,
+    device: DeviceName,
+}
+
+impl PseudoSpace {
+    pub fn new(device: DeviceName) -> Result<Self> {
+        let mut window = Window::claim()?;
+        let spans: [Span; CLASSES] = std::array::from_fn(|class| {
+            Span::new(Class(class), mem::take(&mut window.cursors[class]))
+        });
+        let recorded = std::array::from_fn(|class| spans[class].cursor.passed);
+        Ok(Self { start: layout::window_start(window.index), spans, recorded, window, device })
+    }
+
+    pub fn window(&self) -> usize {
+        self.window.index
+    }
+
+    /// Gives `mapping` a base address and publishes it. `None` means [`Self::exhausted`].
+    #[inline]
+    pub fn insert(&mut self, table: &Table, mut mapping: Mapping) -> Option<u64> {
+        let class = Class::for_len(mapping.len_bytes);
+        let slot = self.spans[class.0].take(table)?;
+        mapping.base = class.slot_start(self.start, slot) + class.guard_bytes();
+        table.publish(&mapping);
+        Some(mapping.base)
+    }
+
+    #[inline]
+    pub fn remove(&mut self, table: &Table, base: u64) {
+        table.retract(base);
+        self.release_slot(base);
+    }
+
+    /// Ends an allocation without touching the table, which is enough when the device closes.
+    #[inline]
+    pub fn release_slot(&mut self, base: u64) {
+        let class = Class::of_addr(base);
+        self.spans[class.0].release(class.slot_of(base));
+    }
+
+    pub fn exhausted(&self, len_bytes: u64) -> Error {
+        let span = &self.spans[Class::for_len(len_bytes).0];
+        let message = format!(
+            "{} has no room to track another allocation of up to {} bytes; the limit is {} at once",
+            self.device,
+            span.class.max_len_bytes(),
+            span.max_live()
+        );
+        Error::new(ErrorKind::OutOfMemory, message)
+    }
+
+    pub fn find(&mut self, table: &Table, addr: u64) -> Finding {
+        if layout::window_of(addr) != Some(self.window.index) {
+            return Finding::Outside;
+        }
+        let class = Class::of_addr(addr);
+        let (span, slot) = (&self.spans[class.0], class.slot_of(addr));
+        let mut skipped = false;
+        if let Some((mapping, live)) = table.occupant(addr) {
+            let occupant_slot = class.slot_of(mapping.base);
+            match (occupant_slot == slot, live) {
+                (true, true) => return Finding::Near(mapping),
+                (true, false) => return Finding::Freed(Some((mapping.base, mapping.len_bytes))),
+                // The entry was already taken when the cursor came by.
+                (false, true) => skipped = span.age(occupant_slot) > span.age(slot),
+                (false, false) => {}
+            }
+        }
+        self.record_issued(class);
+        match self.window.issued.get(&addr) {
+            None => Finding::Unallocated,
+            Some(issuer) if issuer.as_ref() != Some(&self.device) => {
+                Finding::Inherited(issuer.clone())
+            }
+            Some(_) if skipped => Finding::Unallocated,
+            Some(_) => Finding::Freed(None),
+        }
+    }
+
+    /// Enters what the cursor has passed into the range map. Doing that on demand keeps the map
+    /// off the path of `insert`.
+    fn record_issued(&mut self, class: Class) {
+        let passed = self.spans[class.0].cursor.passed;
+        let count = (passed - mem::replace(&mut self.recorded[class.0], passed)).min(class.slots());
+        let first = (passed - count) % class.slots();
+        let before_wrap = count.min(class.slots() - first);
+        for slots in [first..first + before_wrap, 0..count - before_wrap] {
+            if !slots.is_empty() {
+                let [start, end] =
+                    [slots.start, slots.end].map(|s| class.slot_start(self.start, s));
+                self.window.issued.insert(start..end, Some(self.device.clone()));
+            }
+        }
+    }
+}
+
+impl Drop for PseudoSpace {
+    fn drop(&mut self) {
+        for class in 0..CLASSES {
+            self.record_issued(Class(class));
+            self.window.cursors[class] = mem::take(&mut self.spans[class].cursor);
+        }
+        mem::take(&mut self.window).give_back(&self.device);
+    }
+}

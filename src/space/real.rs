@@ -1,0 +1,73 @@
+//! A space of real pointers: the driver chose the addresses, and this only looks them up.
+
+use std::collections::BTreeMap;
+
+use rangemap::RangeMap;
+
+use super::{BufferId, Finding, Mapping, RecordId};
+
+#[derive(Default)]
+pub(crate) struct RealSpace {
+    /// Changes only when a buffer comes or goes, which keeps it off the path of `insert`.
+    ranges: RangeMap<u64, BufferId>,
+    buffers: Vec<BufferIndex>,
+}
+
+#[derive(Default)]
+struct BufferIndex {
+    start: u64,
+    /// Length and record by offset.
+    allocations: BTreeMap<u64, (u64, RecordId)>,
+}
+
+impl RealSpace {
+    /// The range takes in the end address, which the backend keeps clear of other buffers.
+    pub fn add_buffer(&mut self, buffer: BufferId, start: u64, len_bytes: u64) {
+        self.ranges.insert(start..start + len_bytes + 1, buffer);
+        let index = buffer.0 as usize;
+        if self.buffers.len() <= index {
+            self.buffers.resize_with(index + 1, BufferIndex::default);
+        }
+        self.buffers[index].start = start;
+    }
+
+    pub fn remove_buffer(&mut self, buffer: BufferId) {
+        let start = self.start_of(buffer);
+        let (range, _) = self.ranges.get_key_value(&start).expect("the buffer was added");
+        self.ranges.remove(range.clone());
+    }
+
+    #[inline]
+    pub fn start_of(&self, buffer: BufferId) -> u64 {
+        self.buffers[buffer.0 as usize].start
+    }
+
+    /// Returns the base address.
+    pub fn insert(&mut self, mapping: Mapping) -> u64 {
+        let index = &mut self.buffers[mapping.buffer.0 as usize];
+        index.allocations.insert(mapping.offset, (mapping.len_bytes, mapping.record));
+        index.start + mapping.offset
+    }
+
+    pub fn remove(&mut self, buffer: BufferId, base: u64) {
+        let index = &mut self.buffers[buffer.0 as usize];
+        index.allocations.remove(&(base - index.start));
+    }
+
+    /// `gap_bytes` is how far past its end an address surely belongs to no other allocation.
+    pub fn find(&self, addr: u64, gap_bytes: u64) -> Finding {
+        let Some(&buffer) = self.ranges.get(&addr) else {
+            return Finding::Outside;
+        };
+        let index = &self.buffers[buffer.0 as usize];
+        match index.allocations.range(..=addr - index.start).next_back() {
+            Some((&offset, &(len_bytes, record)))
+                if addr - index.start - offset < len_bytes + gap_bytes =>
+            {
+                let base = index.start + offset;
+                Finding::Near(Mapping { base, len_bytes, buffer, offset, record })
+            }
+            _ => Finding::Freed(None),
+        }
+    }
+}

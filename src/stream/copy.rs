@@ -1,0 +1,191 @@
+//! Fills and copies. Only the last command of each call changes the destination, so a call that
+//! fails leaves it as it was.
+
+use super::transfer::Host;
+use super::{Decoded, Stream};
+use crate::addr::{AsVPtr, VAddr, bytes_of};
+use crate::backend::HostMemory;
+use crate::device::{Patience, arena_of};
+use crate::error::{ErrorKind, Result};
+use crate::host_block::HostBlock;
+use crate::kernel::Access;
+use crate::order::Order;
+
+/// The longest pattern that drivers repeat.
+const MAX_PATTERN_BYTES: usize = 128;
+
+impl Stream {
+    /// Queues setting `len` elements to `value`.
+    ///
+    /// Drivers repeat patterns of 1, 2, 4 ... 128 bytes at a multiple of that size. Any other fill
+    /// is built in host memory and written.
+    ///
+    /// # Errors
+    ///
+    /// A bad range, or a driver failure.
+    pub fn fill<P: AsVPtr>(&self, dst: P, value: P::Element, len: usize) -> Result<()> {
+        let len_bytes = bytes_of::<P::Element>(len);
+        self.fill_bytes(
+            dst.as_vptr().addr(),
+            shortest_period(bytemuck::bytes_of(&value)),
+            len_bytes,
+        )
+    }
+
+    fn fill_bytes(&self, dst: VAddr, pattern: &[u8], len_bytes: u64) -> Result<()> {
+        let mut order = self.order();
+        let Some(Decoded { block, place }) = self.decode(&order, dst, len_bytes)? else {
+            return Ok(());
+        };
+        let period = pattern.len();
+        if period.is_power_of_two()
+            && period <= MAX_PATTERN_BYTES
+            && place.offset % period as u64 == 0
+        {
+            // SAFETY: the range was decoded under this lock (O1), and the pattern was just checked.
+            let fill = || unsafe { self.0.queue.fill(place, pattern, len_bytes) };
+            return order.submit(self.0.lane, &[(block, Access::Write)], fill);
+        }
+        drop(order);
+        let staging = HostBlock::new(len_bytes, 1)?;
+        // SAFETY: the block is new, zeroed and this long.
+        let bytes =
+            unsafe { std::slice::from_raw_parts_mut(staging.as_mut_ptr(), len_bytes as usize) };
+        bytes.chunks_exact_mut(period).for_each(|element| element.copy_from_slice(pattern));
+        self.write_staged(dst, staging, len_bytes)
+    }
+
+    /// Queues a copy of `len` elements within the device. The ranges may overlap, as for `memmove`.
+    ///
+    /// Where the driver cannot overlap them, the copy goes through a temporary allocation, or
+    /// through the host if the device has no room for one.
+    ///
+    /// # Errors
+    ///
+    /// A bad range, or a driver failure.
+    pub fn copy<D, S>(&self, dst: D, src: S, len: usize) -> Result<()>
+    where
+        D: AsVPtr,
+        S: AsVPtr<Element = D::Element>,
+    {
+        self.copy_bytes(dst.as_vptr().addr(), src.as_vptr().addr(), bytes_of::<D::Element>(len))
+    }
+
+    fn copy_bytes(&self, dst: VAddr, src: VAddr, len_bytes: u64) -> Result<()> {
+        let mut order = self.order();
+        let Some((to, from)) = self.decode_pair(&order, dst, src, len_bytes)? else {
+            return Ok(());
+        };
+        let overlaps =
+            to.block == from.block && to.place.offset.abs_diff(from.place.offset) < len_bytes;
+        if overlaps && !self.device().properties().overlapping_copies {
+            drop(order);
+            return self.copy_overlapping(dst, src, len_bytes);
+        }
+        // SAFETY: both ranges were decoded under this lock (O1), and overlap only where allowed.
+        let copy = || unsafe { self.0.queue.copy(to.place, from.place, len_bytes) };
+        order.submit(self.0.lane, &[(from.block, Access::Read), (to.block, Access::Write)], copy)
+    }
+
+    /// `None` if there is nothing to copy.
+    fn decode_pair(
+        &self,
+        order: &Order,
+        dst: VAddr,
+        src: VAddr,
+        len_bytes: u64,
+    ) -> Result<Option<(Decoded, Decoded)>> {
+        let to =
+            self.decode(order, dst, len_bytes).map_err(|error| error.context("destination"))?;
+        let from = self.decode(order, src, len_bytes).map_err(|error| error.context("source"))?;
+        Ok(to.zip(from).filter(|_| dst != src))
+    }
+
+    #[cold]
+    fn copy_overlapping(&self, dst: VAddr, src: VAddr, len_bytes: u64) -> Result<()> {
+        let (queue, lane) = (&self.0.queue, self.0.lane);
+        let len = usize::try_from(len_bytes).unwrap_or(usize::MAX);
+        let temporary = match self.device().allocate_in::<u8>(arena_of(lane), len, Patience::Fail) {
+            Ok(temporary) => Some(temporary),
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => None,
+            Err(error) => return Err(error),
+        };
+        let mut order = self.order();
+        let Some((to, from)) = self.decode_pair(&order, dst, src, len_bytes)? else {
+            return Ok(());
+        };
+        let mut touches = vec![(from.block, Access::Read), (to.block, Access::Write)];
+        if let Some(temporary) = &temporary {
+            let via = self.decode(&order, temporary.addr(), len_bytes)?.expect("it is not empty");
+            touches.push((via.block, Access::ReadWrite));
+            // SAFETY: all three were decoded under this lock (O1), and the temporary was live
+            // before that, so it overlaps neither of the others.
+            return order.submit(lane, &touches, || unsafe {
+                queue.copy(via.place, from.place, len_bytes)?;
+                queue.copy(to.place, via.place, len_bytes)
+            });
+        }
+        let staging = HostBlock::new(len_bytes, 1)?;
+        let mut last = None;
+        // SAFETY: both ranges were decoded under this lock (O1). The queue is in order, and the
+        // staging memory is parked behind the last command that was queued (O2).
+        let copied = order.submit(lane, &touches, || unsafe {
+            last = Some(queue.read(staging.as_mut_ptr(), from.place, len)?);
+            last = Some(queue.write(to.place, staging.as_mut_ptr(), len)?);
+            Ok(())
+        });
+        if let Some(fence) = last {
+            order.park(fence, Box::new(staging));
+        }
+        copied
+    }
+
+    /// Copies `len` elements from the device of `src_stream` to this stream's device.
+    ///
+    /// Between two devices the whole range goes through host memory: the call waits for the read
+    /// on `src_stream`, and queues the write. On one device it is [`Stream::copy`].
+    ///
+    /// # Errors
+    ///
+    /// A bad range on either side, a driver failure, or a failure of earlier work on `src_stream`.
+    pub fn copy_from<D, S>(&self, dst: D, src_stream: &Stream, src: S, len: usize) -> Result<()>
+    where
+        D: AsVPtr,
+        S: AsVPtr<Element = D::Element>,
+    {
+        if src_stream.device() == self.device() {
+            return self.copy(dst, src, len);
+        }
+        let (dst, src) = (dst.as_vptr().addr(), src.as_vptr().addr());
+        let len_bytes = bytes_of::<D::Element>(len);
+        self.check(dst, len_bytes).map_err(|error| error.context("destination"))?;
+        src_stream.check(src, len_bytes).map_err(|error| error.context("source"))?;
+        let staging = HostBlock::new(len_bytes, 1)?;
+        let host = Host::Destination(staging.as_mut_ptr());
+        // SAFETY: the block is this long, and is not touched until `complete` has waited.
+        if let Some(read) = unsafe { src_stream.start(src, host, len_bytes as usize) }? {
+            src_stream.complete(&read)?;
+        }
+        self.write_staged(dst, staging, len_bytes)
+    }
+
+    /// Queues a write from a block that was made with `len_bytes`.
+    fn write_staged(&self, dst: VAddr, staging: HostBlock, len_bytes: u64) -> Result<()> {
+        let host = Host::Source(staging.as_mut_ptr());
+        // SAFETY: the block is this long, and is parked until the write is done (O2).
+        if let Some(write) = unsafe { self.start(dst, host, len_bytes as usize) }? {
+            self.order().park(write.fence, Box::new(staging));
+        }
+        Ok(())
+    }
+}
+
+/// The shortest power-of-two prefix that repeats to `element`, or else all of it. Zeros so become
+/// one byte, which a driver can repeat anywhere.
+fn shortest_period(element: &[u8]) -> &[u8] {
+    let periods = (0..=MAX_PATTERN_BYTES.ilog2()).map(|bit| 1 << bit);
+    let mut divisors =
+        periods.filter(|period| *period < element.len() && element.len() % period == 0);
+    let period = divisors.find(|&period| element[period..] == element[..element.len() - period]);
+    &element[..period.unwrap_or(element.len())]
+}

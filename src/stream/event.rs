@@ -1,0 +1,67 @@
+//! Points in a stream that the host or another stream can wait for.
+
+use std::fmt;
+
+use super::Stream;
+use crate::backend::Fence;
+use crate::device::Device;
+use crate::error::Result;
+use crate::sync::Arc;
+
+/// A point in a stream. Memory is ordered without events; use them to order anything else.
+#[derive(Clone)]
+pub struct Event {
+    fence: Arc<dyn Fence>,
+    device: Device,
+}
+
+impl Stream {
+    /// Marks the end of the work submitted so far, and has the driver start it.
+    ///
+    /// # Errors
+    ///
+    /// If the driver fails.
+    pub fn record(&self) -> Result<Event> {
+        Ok(Event { fence: self.order().mark(self.0.lane)?, device: self.device().clone() })
+    }
+
+    /// Makes this stream's later work wait for `event`. For another device's event, the calling
+    /// thread waits.
+    ///
+    /// # Errors
+    ///
+    /// If the driver fails.
+    pub fn wait_for(&self, event: &Event) -> Result<()> {
+        if event.device != *self.device() {
+            return event.wait();
+        }
+        self.order().submit(self.0.lane, &[], || self.0.queue.wait_for(&event.fence))
+    }
+}
+
+impl Event {
+    /// Whether the work before the event has ended. Never blocks.
+    ///
+    /// # Errors
+    ///
+    /// If the driver fails to answer.
+    pub fn is_done(&self) -> Result<bool> {
+        self.fence.is_done()
+    }
+
+    /// Blocks until the work before the event has ended. A failure of that work is reported by its
+    /// stream's next sync or read.
+    ///
+    /// # Errors
+    ///
+    /// If the driver fails to wait.
+    pub fn wait(&self) -> Result<()> {
+        self.fence.wait()
+    }
+}
+
+impl fmt::Debug for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Event").field("device", &self.device).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,87 @@
+//! Host memory that a transfer can own.
+
+use std::fmt;
+use std::ops::{Deref, DerefMut};
+
+use bytemuck::Pod;
+
+use crate::addr::bytes_of;
+use crate::backend::HostMemory;
+use crate::device::Device;
+use crate::error::{ErrorKind, Result};
+use crate::host_block::{HostBlock, no_host_memory};
+
+/// A slice of host memory for [`write_async`](crate::Stream::write_async) and
+/// [`read_async`](crate::Stream::read_async). It works with any device, and may outlive its own.
+pub struct HostBuffer<T> {
+    /// Owned by `memory`, aligned, and initialised for `len` elements.
+    pub(super) elements: *mut T,
+    len: usize,
+    page_locked: bool,
+    pub(super) memory: Box<dyn HostMemory>,
+}
+
+// SAFETY: it owns its elements as a `Box<[T]>` would, and `HostMemory` is `Send`.
+unsafe impl<T: Send> Send for HostBuffer<T> {}
+// SAFETY: a shared reference gives only `&[T]`.
+unsafe impl<T: Sync> Sync for HostBuffer<T> {}
+
+impl Device {
+    /// Allocates `len` zeroed elements on the host, page-locked where the driver offers that.
+    ///
+    /// # Errors
+    ///
+    /// `OutOfMemory` if the host has no room.
+    pub fn host_buffer<T: Pod>(&self, len: usize) -> Result<HostBuffer<T>> {
+        let len_bytes = bytes_of::<T>(len);
+        let size = isize::try_from(len_bytes).map_err(|_| no_host_memory(len_bytes))? as usize;
+        let locked = match (size > 0).then(|| self.0.backend.create_host_memory(size)) {
+            Some(Ok(memory)) => {
+                memory.filter(|memory| memory.as_mut_ptr().cast::<T>().is_aligned())
+            }
+            // Page-locked memory is scarce, and ordinary memory is only slower.
+            Some(Err(error)) if error.kind() != ErrorKind::OutOfMemory => return Err(error),
+            _ => None,
+        };
+        let page_locked = locked.is_some();
+        let memory = match locked {
+            Some(memory) => {
+                // SAFETY: the backend vouches for `size` bytes, which nothing else uses yet.
+                unsafe { memory.as_mut_ptr().write_bytes(0, size) };
+                memory
+            }
+            None => Box::new(HostBlock::new(len_bytes, align_of::<T>())?),
+        };
+        Ok(HostBuffer { elements: memory.as_mut_ptr().cast(), len, page_locked, memory })
+    }
+}
+
+impl<T> HostBuffer<T> {
+    /// Whether the driver provided the memory, as page-locked memory that it can transfer directly.
+    pub fn is_page_locked(&self) -> bool {
+        self.page_locked
+    }
+}
+
+impl<T> Deref for HostBuffer<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        // SAFETY: see `elements`. A transfer takes the buffer by value, so none is in flight.
+        unsafe { std::slice::from_raw_parts(self.elements, self.len) }
+    }
+}
+
+impl<T> DerefMut for HostBuffer<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        // SAFETY: as in `deref`, and `&mut self` makes this the only reference.
+        unsafe { std::slice::from_raw_parts_mut(self.elements, self.len) }
+    }
+}
+
+impl<T> fmt::Debug for HostBuffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { len, page_locked, .. } = self;
+        f.debug_struct("HostBuffer").field("len", len).field("page_locked", page_locked).finish()
+    }
+}

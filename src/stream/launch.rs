@@ -1,0 +1,164 @@
+//! Checks a launch's arguments against the kernel's signature, and decodes its pointers.
+
+use smallvec::SmallVec;
+
+use super::Stream;
+use crate::addr::VAddr;
+use crate::backend::BoundArg;
+use crate::device::Kernel;
+use crate::error::{Error, ErrorKind, Result};
+use crate::kernel::{Access, Arg, Args, Given, Grid, ParamKind, ValueClass};
+use crate::order::{Order, Touch};
+
+/// A launch with more arguments than this allocates.
+const INLINE_ARGS: usize = 64;
+
+type Touches = SmallVec<[Touch; INLINE_ARGS]>;
+
+impl Stream {
+    /// Queues a kernel. Pointer arguments may point anywhere inside an allocation, or be null.
+    ///
+    /// `args` is a tuple, such as `(n, 2.0f32, &x + 3, &y + 7)`, or a slice of [`Arg`]. An empty
+    /// grid is checked like any other, and then makes no driver call.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` for a bad grid or the wrong number, kind or size of arguments; `Misaligned`;
+    /// the errors of [`Device::resolve`](crate::Device::resolve); `Foreign` for another device's
+    /// kernel; or a driver failure. Nothing is queued then.
+    ///
+    /// # Safety
+    ///
+    /// The kernel must have no undefined behaviour of its own. It must stay within each pointer's
+    /// stated extent, or else its allocation, and must not write through a pointer that is `const`
+    /// or was passed as a read. Handles must be valid objects of the device's context.
+    #[inline]
+    pub unsafe fn launch<'a>(
+        &self,
+        kernel: &Kernel,
+        grid: impl Into<Grid>,
+        args: impl Args<'a>,
+    ) -> Result<()> {
+        // SAFETY: the caller's promises are passed on.
+        unsafe { self.launch_args(kernel, &grid.into(), args.into_args().as_ref()) }
+    }
+
+    /// # Safety
+    ///
+    /// As [`Stream::launch`].
+    unsafe fn launch_args(&self, kernel: &Kernel, grid: &Grid, args: &[Arg<'_>]) -> Result<()> {
+        let name = kernel.name();
+        let in_kernel = |error: Error| error.context(format_args!("kernel `{name}`"));
+        self.device().check_owns(kernel.device(), format_args!("kernel `{name}`"))?;
+        grid.validate().map_err(in_kernel)?;
+        let params = kernel.params();
+        if let Some(params) = params.filter(|params| params.len() != args.len()) {
+            let declared: Vec<&str> = params.iter().map(|param| &*param.declaration).collect();
+            let (expected, declared, found) = (params.len(), declared.join(", "), args.len());
+            let message = format!("expected {expected} arguments ({declared}), found {found}");
+            return Err(in_kernel(Error::invalid(message)));
+        }
+
+        let mut bound: SmallVec<[BoundArg<'_>; INLINE_ARGS]> = SmallVec::new();
+        let mut touches = Touches::new();
+        let mut order = self.order();
+        for (index, arg) in args.iter().enumerate() {
+            let param = params.map(|params| &params[index]);
+            let kind = param.map_or_else(|| arg.natural_kind(), |param| param.kind);
+            bound.push(self.bind(&order, arg, kind, &mut touches).map_err(|error| {
+                in_kernel(match param {
+                    Some(param) => {
+                        error.context(format_args!("argument {index} (`{}`)", param.declaration))
+                    }
+                    None => error.context(format_args!("argument {index}")),
+                })
+            })?);
+        }
+        if grid.items() == 0 {
+            return Ok(());
+        }
+        // SAFETY: the kernel is this backend's, its arguments were checked and decoded under this
+        // lock (O1), and the caller vouches for what it does with them.
+        let launch = || unsafe { self.0.queue.launch(&*kernel.function, grid, &bound) };
+        order.submit(self.0.lane, &touches, launch).map_err(in_kernel)
+    }
+
+    #[inline]
+    fn bind<'a>(
+        &self,
+        order: &Order,
+        arg: &'a Arg<'_>,
+        kind: ParamKind,
+        touches: &mut Touches,
+    ) -> Result<BoundArg<'a>> {
+        match (&arg.0, kind) {
+            (
+                Given::Pointer { addr: VAddr::NULL, extent_bytes: None | Some(0), .. },
+                ParamKind::Pointer { .. },
+            ) => Ok(BoundArg::Null),
+            (
+                &Given::Pointer { addr, extent_bytes, access },
+                ParamKind::Pointer { alignment, access: declared },
+            ) => self.bind_pointer(
+                order,
+                addr,
+                extent_bytes,
+                alignment,
+                access.unwrap_or(declared),
+                touches,
+            ),
+            (Given::Number { bytes, len_bytes, class }, _)
+                if accepts(kind, (*len_bytes).into(), *class) =>
+            {
+                Ok(BoundArg::Value(&bytes[..usize::from(*len_bytes)]))
+            }
+            (Given::Bytes(bytes), _) if accepts(kind, bytes.len(), ValueClass::Other) => {
+                Ok(BoundArg::Value(bytes))
+            }
+            (Given::Local(0), ParamKind::Local) => {
+                Err(Error::invalid("local memory cannot be empty"))
+            }
+            (&Given::Local(len_bytes), ParamKind::Local) => Ok(BoundArg::Local(len_bytes)),
+            (&Given::Handle(handle), ParamKind::Handle) => Ok(BoundArg::Handle(handle)),
+            _ => Err(Error::invalid(format!("expected {kind}, found {}", arg.natural_kind()))),
+        }
+    }
+
+    #[inline]
+    fn bind_pointer(
+        &self,
+        order: &Order,
+        addr: VAddr,
+        extent_bytes: Option<u64>,
+        alignment: u64,
+        access: Access,
+        touches: &mut Touches,
+    ) -> Result<BoundArg<'static>> {
+        let mapping = self.device().0.heap.decode(addr, extent_bytes.unwrap_or(0))?;
+        let place = order.place(mapping.buffer, mapping.offset_of(addr.get()));
+        // A real pointer's own value counts. An opaque buffer is aligned, so its offset does.
+        let position = if addr.is_pseudo() { place.offset } else { addr.get() };
+        let inset = addr.get() - mapping.base;
+        if position & (alignment - 1) != 0 {
+            let base = VAddr::new(mapping.base);
+            let message =
+                format!("{addr} ({base} + {inset} bytes) is not aligned to {alignment} bytes");
+            return Err(Error::new(ErrorKind::Misaligned, message));
+        }
+        touches.push((mapping.buffer, access));
+        let (behind_bytes, len_bytes) = match extent_bytes {
+            Some(extent_bytes) => (0, extent_bytes),
+            None => (inset, mapping.len_bytes - inset),
+        };
+        Ok(BoundArg::Pointer { place, behind_bytes, len_bytes, access })
+    }
+}
+
+#[inline]
+fn accepts(kind: ParamKind, given_bytes: usize, given: ValueClass) -> bool {
+    let ParamKind::Value { len_bytes, class } = kind else {
+        return false;
+    };
+    let unknown = class == ValueClass::Other || given == ValueClass::Other;
+    len_bytes.is_none_or(|len_bytes| len_bytes == given_bytes) && (unknown || class == given)
+}

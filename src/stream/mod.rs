@@ -1,0 +1,156 @@
+//! Streams: the queues that move memory and run kernels.
+
+mod copy;
+mod event;
+mod host_buffer;
+mod launch;
+mod pin;
+mod transfer;
+
+use std::fmt;
+
+use bytemuck::Pod;
+
+use crate::addr::VAddr;
+use crate::backend::{Place, Queue, RawHandle};
+use crate::device::{Allocation, Device, Patience, Request, arena_of};
+use crate::error::Result;
+use crate::heap::Holder;
+use crate::order::{LaneId, Order};
+use crate::space::BufferId;
+use crate::sync::{Arc, MutexGuard};
+
+pub use event::Event;
+pub use host_buffer::HostBuffer;
+pub use pin::Pinned;
+pub use transfer::{Transfer, TransferError};
+
+/// An in-order queue of work on one device. Clones share it, and any thread may use it.
+///
+/// Calls that name the same memory run in the order they were submitted, also on different
+/// streams. Every call checks its whole range first, and fails with the errors of
+/// [`Device::resolve`]. A range of length 0 may be null, and makes no driver call.
+///
+/// Dropping a stream does not wait; its work still runs, but a failure in it goes unreported.
+///
+/// ```
+/// let stream = vaddr::Device::open("cpu")?.stream()?;
+/// let x = stream.upload(&[1, 2, 3, 4, 5])?;
+/// stream.copy(&x + 1, &x, 3)?;
+/// stream.set(&x + 4, 9)?;
+/// assert_eq!(stream.read_vec(&x, 5)?, [1, 1, 2, 3, 9]);
+/// # Ok::<(), vaddr::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Stream(Arc<Inner>);
+
+struct Inner {
+    queue: Arc<dyn Queue>,
+    lane: LaneId,
+    device: Device,
+}
+
+/// A range that was decoded under the order lock, and is good for as long as that is held (O1).
+#[derive(Clone, Copy)]
+struct Decoded {
+    block: BufferId,
+    place: Place,
+}
+
+impl Device {
+    /// Creates a stream.
+    ///
+    /// # Errors
+    ///
+    /// If the driver cannot create a queue.
+    pub fn stream(&self) -> Result<Stream> {
+        let queue: Arc<dyn Queue> = self.0.backend.create_queue()?.into();
+        let lane = self.0.order.lock().open_lane(queue.clone());
+        Ok(Stream(Arc::new(Inner { queue, lane, device: self.clone() })))
+    }
+}
+
+impl Stream {
+    /// The device that it runs on.
+    #[inline]
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// The `cl_command_queue`; 0 on the CPU. Work that you queue there runs in order with the
+    /// stream's own, and may use the library's memory only under a [pin](Stream::pin).
+    pub fn raw_queue(&self) -> RawHandle {
+        self.0.queue.handle()
+    }
+
+    /// Like [`Device::allocate`], but from blocks of this stream's own while the budget allows.
+    /// Streams are ordered by block, so this keeps independent streams from waiting for each other.
+    ///
+    /// # Errors
+    ///
+    /// As [`Device::allocate`].
+    #[inline]
+    pub fn allocate<T: Pod>(&self, len: usize) -> Result<Allocation<T>> {
+        self.device().allocate_in(arena_of(self.0.lane), len, Patience::Wait)
+    }
+
+    /// Like [`Device::allocate_raw`], from the blocks that [`Stream::allocate`] uses.
+    ///
+    /// # Errors
+    ///
+    /// As [`Device::allocate_raw`].
+    pub fn allocate_raw(&self, request: Request<'_>) -> Result<VAddr> {
+        let arena = arena_of(self.0.lane);
+        Ok(self.device().0.allocate(request, arena, Holder::Raw, Patience::Wait)?.base)
+    }
+
+    /// Waits for all the work submitted so far.
+    ///
+    /// # Errors
+    ///
+    /// The first failure of queued work since the last sync or read. The stream stays usable.
+    pub fn sync(&self) -> Result<()> {
+        let submitted = self.order().now();
+        self.await_work(submitted, || self.0.queue.finish())
+    }
+
+    /// Blocks in `wait` with no lock held, then reports the stream's failures.
+    fn await_work(&self, submitted: u64, wait: impl FnOnce() -> Result<()>) -> Result<()> {
+        let waited = wait();
+        self.order().note_done(self.0.lane, submitted);
+        self.0.queue.take_failure().and(waited)
+    }
+
+    #[inline]
+    fn order(&self) -> MutexGuard<'_, Order> {
+        self.0.device.0.order.lock()
+    }
+
+    /// Checks a range; `None` if it is empty.
+    #[inline]
+    fn decode(&self, order: &Order, addr: VAddr, len_bytes: u64) -> Result<Option<Decoded>> {
+        if len_bytes == 0 && addr.is_null() {
+            return Ok(None);
+        }
+        let mapping = self.0.device.0.heap.decode(addr, len_bytes)?;
+        let place = order.place(mapping.buffer, mapping.offset_of(addr.get()));
+        Ok((len_bytes > 0).then_some(Decoded { block: mapping.buffer, place }))
+    }
+
+    /// Checks a range early, before host memory is set aside for it.
+    fn check(&self, addr: VAddr, len_bytes: u64) -> Result<()> {
+        self.decode(&self.order(), addr, len_bytes).map(drop)
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.device.0.order.lock().close_lane(self.lane);
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Stream").field("device", self.device()).finish_non_exhaustive()
+    }
+}

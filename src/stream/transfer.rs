@@ -1,0 +1,257 @@
+//! Moves data between the host and a device.
+
+use std::fmt;
+
+use bytemuck::Pod;
+
+use super::{HostBuffer, Stream};
+use crate::addr::{AsVPtr, VAddr, bytes_of};
+use crate::backend::Fence;
+use crate::device::Allocation;
+use crate::error::{Error, Result};
+use crate::host_block::no_host_memory;
+use crate::kernel::Access;
+use crate::sync::Arc;
+
+/// The host's side of a transfer.
+#[derive(Clone, Copy)]
+pub(super) enum Host {
+    Source(*const u8),
+    Destination(*mut u8),
+}
+
+/// A transfer that has been queued.
+pub(super) struct InFlight {
+    pub fence: Arc<dyn Fence>,
+    submitted: u64,
+}
+
+impl Stream {
+    /// Copies `src` to the device, and waits until that is done.
+    ///
+    /// # Errors
+    ///
+    /// A bad range, or a failure of this or earlier work on the stream.
+    pub fn write<P: AsVPtr>(&self, dst: P, src: &[P::Element]) -> Result<()> {
+        let host = Host::Source(src.as_ptr().cast());
+        // SAFETY: `src` is borrowed until `complete` has waited.
+        let started = unsafe { self.start(dst.as_vptr().addr(), host, size_of_val(src)) }?;
+        started.map_or(Ok(()), |transfer| self.complete(&transfer))
+    }
+
+    /// Fills `dst` from the device, after all earlier work on that memory.
+    ///
+    /// # Errors
+    ///
+    /// A bad range, or a failure of this or earlier work on the stream.
+    pub fn read<P: AsVPtr>(&self, dst: &mut [P::Element], src: P) -> Result<()> {
+        let (len_bytes, host) = (size_of_val(dst), Host::Destination(dst.as_mut_ptr().cast()));
+        // SAFETY: `dst` is borrowed until `complete` has waited, and any bytes are a valid `Pod`.
+        let started = unsafe { self.start(src.as_vptr().addr(), host, len_bytes) }?;
+        started.map_or(Ok(()), |transfer| self.complete(&transfer))
+    }
+
+    /// Reads `len` elements into a new vector.
+    ///
+    /// # Errors
+    ///
+    /// As [`Stream::read`], and `OutOfMemory` if the host has no room.
+    pub fn read_vec<P: AsVPtr>(&self, src: P, len: usize) -> Result<Vec<P::Element>> {
+        let len_bytes = bytes_of::<P::Element>(len);
+        self.check(src.as_vptr().addr(), len_bytes)?;
+        let mut elements = bytemuck::try_zeroed_vec(len).map_err(|()| no_host_memory(len_bytes))?;
+        self.read(&mut elements, src)?;
+        Ok(elements)
+    }
+
+    /// Allocates through this stream, and writes `src` there.
+    ///
+    /// # Errors
+    ///
+    /// As [`Stream::allocate`] and [`Stream::write`].
+    pub fn upload<T: Pod>(&self, src: &[T]) -> Result<Allocation<T>> {
+        let allocation = self.allocate(src.len())?;
+        self.write(&allocation, src)?;
+        Ok(allocation)
+    }
+
+    /// Reads one element: the stand-in for `*src`.
+    ///
+    /// # Errors
+    ///
+    /// As [`Stream::read`].
+    pub fn get<P: AsVPtr>(&self, src: P) -> Result<P::Element> {
+        let mut element = [bytemuck::Zeroable::zeroed()];
+        self.read(&mut element, src)?;
+        Ok(element[0])
+    }
+
+    /// Writes one element without waiting: the stand-in for `*dst = value`.
+    ///
+    /// # Errors
+    ///
+    /// As [`Stream::fill`].
+    pub fn set<P: AsVPtr>(&self, dst: P, value: P::Element) -> Result<()> {
+        self.fill(dst, value, 1)
+    }
+
+    /// Queues a write of all of `src`. The transfer holds the buffer meanwhile.
+    ///
+    /// # Errors
+    ///
+    /// A bad range or a driver failure. The error gives the buffer back.
+    pub fn write_async<P: AsVPtr>(
+        &self,
+        dst: P,
+        src: HostBuffer<P::Element>,
+    ) -> Result<Transfer<P::Element>, TransferError<P::Element>> {
+        self.start_owned(dst.as_vptr().addr(), Host::Source(src.elements.cast()), src)
+    }
+
+    /// Queues a read into all of `dst`. The transfer holds the buffer meanwhile.
+    ///
+    /// ```
+    /// let device = vaddr::Device::open("cpu")?;
+    /// let stream = device.stream()?;
+    /// let x = stream.upload(&[1u8, 2, 3])?;
+    /// let transfer = stream.read_async(device.host_buffer(2)?, &x + 1)?;
+    /// drop(x);
+    /// assert_eq!(*transfer.wait()?, [2, 3]);
+    /// # Ok::<(), vaddr::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As [`Stream::write_async`].
+    pub fn read_async<P: AsVPtr>(
+        &self,
+        dst: HostBuffer<P::Element>,
+        src: P,
+    ) -> Result<Transfer<P::Element>, TransferError<P::Element>> {
+        self.start_owned(src.as_vptr().addr(), Host::Destination(dst.elements.cast()), dst)
+    }
+
+    fn start_owned<T>(
+        &self,
+        addr: VAddr,
+        host: Host,
+        buffer: HostBuffer<T>,
+    ) -> Result<Transfer<T>, TransferError<T>> {
+        // SAFETY: the transfer gives the buffer up only when done; on drop it is parked (O2).
+        match unsafe { self.start(addr, host, size_of_val(&*buffer)) } {
+            Ok(in_flight) => Ok(Transfer { buffer: Some(buffer), in_flight, stream: self.clone() }),
+            Err(error) => Err(TransferError(Box::new((error, buffer)))),
+        }
+    }
+
+    /// Queues a transfer; `None` if it is empty.
+    ///
+    /// # Safety
+    ///
+    /// `host` has `len_bytes`, which nothing else writes (or, for a destination, reads) until the
+    /// fence is done.
+    pub(super) unsafe fn start(
+        &self,
+        addr: VAddr,
+        host: Host,
+        len_bytes: usize,
+    ) -> Result<Option<InFlight>> {
+        let mut order = self.order();
+        let Some(range) = self.decode(&order, addr, len_bytes as u64)? else {
+            return Ok(None);
+        };
+        let (queue, place) = (&self.0.queue, range.place);
+        let access = if matches!(host, Host::Source(_)) { Access::Write } else { Access::Read };
+        // SAFETY: the range was decoded under this lock (O1), and the caller vouches for `host`.
+        let fence = order.submit(self.0.lane, &[(range.block, access)], || unsafe {
+            match host {
+                Host::Source(src) => queue.write(place, src, len_bytes),
+                Host::Destination(dst) => queue.read(dst, place, len_bytes),
+            }
+        })?;
+        Ok(Some(InFlight { fence, submitted: order.now() }))
+    }
+
+    pub(super) fn complete(&self, transfer: &InFlight) -> Result<()> {
+        self.await_work(transfer.submitted, || transfer.fence.wait())
+    }
+}
+
+/// A queued transfer that holds its host buffer. Dropping it does not wait or cancel: the buffer
+/// is released once the transfer is done.
+#[must_use = "only `wait` gives the buffer back"]
+pub struct Transfer<T> {
+    buffer: Option<HostBuffer<T>>,
+    in_flight: Option<InFlight>,
+    stream: Stream,
+}
+
+impl<T> Transfer<T> {
+    /// Whether [`Transfer::wait`] would return at once.
+    ///
+    /// # Errors
+    ///
+    /// If the driver fails to answer.
+    pub fn is_done(&self) -> Result<bool> {
+        self.in_flight.as_ref().map_or(Ok(true), |transfer| transfer.fence.is_done())
+    }
+
+    /// Waits for the transfer, and gives the buffer back.
+    ///
+    /// # Errors
+    ///
+    /// A failure of this or earlier work on the stream. The error gives the buffer back.
+    pub fn wait(mut self) -> Result<HostBuffer<T>, TransferError<T>> {
+        let done =
+            self.in_flight.as_ref().map_or(Ok(()), |transfer| self.stream.complete(transfer));
+        let buffer = self.buffer.take().expect("only `wait` and `drop` take it");
+        match done {
+            Ok(()) => Ok(buffer),
+            Err(error) => Err(TransferError(Box::new((error, buffer)))),
+        }
+    }
+}
+
+impl<T> Drop for Transfer<T> {
+    fn drop(&mut self) {
+        if let (Some(buffer), Some(transfer)) = (self.buffer.take(), self.in_flight.take()) {
+            self.stream.order().park(transfer.fence, buffer.memory);
+        }
+    }
+}
+
+impl<T> fmt::Debug for Transfer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Transfer").field("stream", &self.stream).finish_non_exhaustive()
+    }
+}
+
+/// A failed transfer, with its host buffer. `?` turns it into an [`Error`].
+pub struct TransferError<T>(Box<(Error, HostBuffer<T>)>);
+
+impl<T> TransferError<T> {
+    /// The cause and the buffer.
+    pub fn into_parts(self) -> (Error, HostBuffer<T>) {
+        *self.0
+    }
+}
+
+impl<T> From<TransferError<T>> for Error {
+    fn from(failed: TransferError<T>) -> Self {
+        failed.0.0
+    }
+}
+
+impl<T> fmt::Display for TransferError<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.0.0, f)
+    }
+}
+
+impl<T> fmt::Debug for TransferError<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.0.0, f)
+    }
+}
+
+impl<T> std::error::Error for TransferError<T> {}
