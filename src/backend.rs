@@ -144,8 +144,8 @@ pub enum BoundArg<'a> {
 /// - Once [`Queue::finish`] or [`Fence::wait`] returns, *even with an error*, or
 ///   [`Fence::is_done`] says so, the work before that point no longer touches memory.
 /// - [`Queue::read`] writes only initialised bytes, also from a buffer that was never written.
-/// - With [`Addressing::Real`], buffers have the stated alignment and are disjoint, and the byte
-///   after each one is in no other buffer.
+/// - With [`Addressing::Real`], buffers have the stated alignment and are disjoint, and that many
+///   bytes after each one are in no other buffer.
 /// - [`HostMemory`] is valid and stays in place until it is dropped, even after the backend is.
 pub unsafe trait Backend: Any + Send + Sync {
     /// The device's facts. Read once, when it opens.

@@ -18,10 +18,10 @@ unsafe impl Send for HostBlock {}
 unsafe impl Sync for HostBlock {}
 
 impl HostBlock {
-    /// The byte after the block belongs to it too, so that no other block starts there.
+    /// The `alignment` bytes after the block belong to it too, so that no other block starts there.
     pub fn new(len_bytes: u64, alignment: usize) -> Result<Self> {
         // Aligned by hand: an over-aligned request would be zeroed page by page instead of lazily.
-        let size = usize::try_from(len_bytes).ok().and_then(|len| len.checked_add(alignment));
+        let size = usize::try_from(len_bytes).ok().and_then(|len| len.checked_add(2 * alignment));
         let layout = size.and_then(|size| Layout::from_size_align(size, 1).ok());
         let block = layout.and_then(|layout| {
             // SAFETY: the size is at least `alignment`, which is not zero.

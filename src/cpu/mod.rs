@@ -33,7 +33,7 @@ pub(crate) fn open(spec: &DeviceSpec) -> Result<Box<dyn Backend>> {
     }
 }
 
-// SAFETY: `HostBlock`s are zeroed, aligned, and own the byte after their end. One thread runs each
+// SAFETY: `HostBlock`s are zeroed, aligned, and own the gap after their end. One thread runs each
 // queue in order, and counts a command as done only after it has returned.
 unsafe impl Backend for CpuBackend {
     fn properties(&self) -> Properties {

@@ -124,8 +124,9 @@ impl Heap {
         plan: Plan,
     ) -> Result<Granted> {
         let mut state = self.lock();
+        let gap_bytes = state.pool.limits.alignment;
         if let Space::Real(space) = &mut state.space {
-            space.add_buffer(buffer, start, plan.len_bytes);
+            space.add_buffer(buffer, start, plan.len_bytes + gap_bytes);
         }
         let chunk = state.pool.add_block(buffer, plan, demand.arena, demand.room_bytes);
         state.grant(&self.table, chunk, demand)

@@ -21,9 +21,9 @@ struct BufferIndex {
 }
 
 impl RealSpace {
-    /// The range takes in the end address, which the backend keeps clear of other buffers.
+    /// `len_bytes` takes in the gap after the buffer, which the backend keeps clear of others.
     pub fn add_buffer(&mut self, buffer: BufferId, start: u64, len_bytes: u64) {
-        self.ranges.insert(start..start + len_bytes + 1, buffer);
+        self.ranges.insert(start..start + len_bytes, buffer);
         let index = buffer.0 as usize;
         if self.buffers.len() <= index {
             self.buffers.resize_with(index + 1, BufferIndex::default);
