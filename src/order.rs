@@ -8,6 +8,8 @@
 //!   can be named again only by a later submission, which the block's history orders after this one.
 //! - O2: a block, a queue or parked host memory is released only once its work is known to be done.
 
+use std::collections::VecDeque;
+
 use slab::Slab;
 use smallvec::SmallVec;
 
@@ -18,7 +20,10 @@ use crate::space::BufferId;
 use crate::sync::Arc;
 
 pub(crate) type LaneId = usize;
-type Tick = u64;
+pub(crate) type Tick = u64;
+
+/// A fence after all that its lane submitted up to the tick.
+type Marker = (Tick, Arc<dyn Fence>);
 
 /// A block that a command uses, and how.
 pub(crate) type Touch = (BufferId, Access);
@@ -26,8 +31,7 @@ pub(crate) type Touch = (BufferId, Access);
 #[derive(Default)]
 pub(crate) struct Order {
     now: Tick,
-    /// Host memory that queued work still uses, and that no caller holds.
-    parked: Vec<(Arc<dyn Fence>, Box<dyn HostMemory>)>,
+
     blocks: Slab<Block>,
     /// Blocks that the pool has given up.
     retiring: Vec<BufferId>,
@@ -42,7 +46,12 @@ struct Lane {
     queue: Arc<dyn Queue>,
     last_used: Tick,
     done: Tick,
-    marker: Option<(Tick, Arc<dyn Fence>)>,
+    /// The newest marker.
+    marker: Option<Marker>,
+    /// The marker being polled. Polling the newest would never end on a busy stream.
+    polled: Option<Marker>,
+    /// Host memory that queued work still uses, and that no caller holds. Oldest first.
+    parked: VecDeque<(Arc<dyn Fence>, Box<dyn HostMemory>)>,
     /// For each other lane, the latest tick that this one already waits for.
     awaited: Vec<Tick>,
 }
@@ -82,6 +91,8 @@ impl Order {
             last_used: now,
             done: now,
             marker: None,
+            polled: None,
+            parked: VecDeque::new(),
             awaited: Vec::new(),
         })
     }
@@ -157,13 +168,14 @@ impl Order {
 
     /// Notes that the host has seen `lane` finish all that was submitted up to `tick`.
     pub fn note_done(&mut self, lane: LaneId, tick: Tick) {
-        let lane = &mut self.lanes[lane];
-        lane.done = lane.done.max(tick);
+        if let Some(lane) = self.lanes.get_mut(lane) {
+            lane.done = lane.done.max(tick);
+        }
         self.reap();
     }
 
-    pub fn park(&mut self, fence: Arc<dyn Fence>, memory: Box<dyn HostMemory>) {
-        self.parked.push((fence, memory));
+    pub fn park(&mut self, lane: LaneId, fence: Arc<dyn Fence>, memory: Box<dyn HostMemory>) {
+        self.lanes[lane].parked.push_back((fence, memory));
         self.reap();
     }
 
@@ -187,28 +199,20 @@ impl Order {
         idle
     }
 
-    /// A fence to wait for, outside the lock, before another retired block can be released.
-    pub fn retirement_obstacle(&mut self) -> Result<Option<Arc<dyn Fence>>> {
+    /// What to wait for, outside the lock, to release a retired block that was used by `cutoff`.
+    pub fn retirement_obstacle(&mut self, cutoff: Tick) -> Result<Option<(LaneId, Marker)>> {
         let uses = self.retiring.iter().flat_map(|id| &self.blocks[id.0 as usize].uses);
-        let busy = uses.filter(|earlier| !self.known_done(earlier.lane, earlier.used));
-        let Some(oldest) = busy.min_by_key(|earlier| earlier.used).copied() else {
+        let busy = uses.filter(|earlier| {
+            earlier.used <= cutoff && !self.known_done(earlier.lane, earlier.used)
+        });
+        let Some(&Use { lane, used, .. }) = busy.min_by_key(|earlier| earlier.used) else {
             return Ok(None);
         };
-        self.marker_after(oldest.lane, oldest.used).map(|(_, fence)| Some(fence))
+        Ok(Some((lane, self.marker_after(lane, used)?)))
     }
 
     pub fn has_retiring_blocks(&self) -> bool {
         !self.retiring.is_empty()
-    }
-
-    /// Notes that the host has waited for `fence`, so that progress needs no further driver call.
-    pub fn note_fence_done(&mut self, fence: &Arc<dyn Fence>) {
-        for (_, lane) in &mut self.lanes {
-            if let Some((tick, _)) = lane.marker.as_ref().filter(|(_, own)| Arc::ptr_eq(own, fence))
-            {
-                lane.done = lane.done.max(*tick);
-            }
-        }
     }
 
     #[inline]
@@ -282,7 +286,7 @@ impl Order {
         Ok(())
     }
 
-    fn marker_after(&mut self, lane: LaneId, tick: Tick) -> Result<(Tick, Arc<dyn Fence>)> {
+    fn marker_after(&mut self, lane: LaneId, tick: Tick) -> Result<Marker> {
         let lane = &mut self.lanes[lane];
         match &lane.marker {
             Some(marker) if marker.0 >= tick => Ok(marker.clone()),
@@ -296,18 +300,27 @@ impl Order {
 
     /// Asks the driver. If it fails to answer, the work counts as unfinished (O2).
     fn has_finished(&mut self, lane: LaneId, tick: Tick) -> bool {
-        if !self.known_done(lane, tick)
-            && let Ok((marked, fence)) = self.marker_after(lane, tick)
-            && fence.is_done().unwrap_or(false)
-        {
-            self.lanes[lane].done = marked;
+        while !self.known_done(lane, tick) {
+            let polled =
+                self.lanes[lane].polled.take().map_or_else(|| self.marker_after(lane, tick), Ok);
+            let Ok((marked, fence)) = polled else { return false };
+            let lane = &mut self.lanes[lane];
+            if !fence.is_done().unwrap_or(false) {
+                lane.polled = Some((marked, fence));
+                return false;
+            }
+            lane.done = lane.done.max(marked);
         }
-        self.known_done(lane, tick)
+        true
     }
 
     /// Releases the parked memory and closed lanes whose work is done. Never waits.
     fn reap(&mut self) {
-        self.parked.retain(|(fence, _)| !fence.is_done().unwrap_or(false));
+        for (_, Lane { parked, .. }) in &mut self.lanes {
+            while parked.front().is_some_and(|(fence, _)| fence.is_done().unwrap_or(false)) {
+                parked.pop_front();
+            }
+        }
         for lane in std::mem::take(&mut self.closing) {
             if self.has_finished(lane, self.lanes[lane].last_used) {
                 self.lanes.remove(lane);

@@ -1,6 +1,7 @@
 //! The CPU's commands, and how each one runs. A batch keeps its capacity, so queueing a command
 //! allocates nothing once the queue has been that deep.
 
+use std::any::Any;
 use std::ffi::c_void;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -109,17 +110,22 @@ impl Command {
                 // SAFETY: `store_args` laid out arguments that the launch had checked. The function
                 // moves into the closure, so that a panic in its destructor is caught as well.
                 let call = move || unsafe { { run }.call(&grid, pointers) };
-                return catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|panic| {
-                    let text = panic.downcast_ref::<String>().map(String::as_str);
-                    let text =
-                        text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
-                    Err(Error::new(ErrorKind::Execution, format!("a host kernel panicked: {text}")))
-                });
+                return catch_unwind(AssertUnwindSafe(call))
+                    .unwrap_or_else(|panic| Err(describe(panic)));
             }
             Self::Wait(fence) => return fence.wait(),
         }
         Ok(())
     }
+}
+
+fn describe(panic: Box<dyn Any + Send>) -> Error {
+    let text = panic.downcast_ref::<String>().map(String::as_str);
+    let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
+    let error = Error::new(ErrorKind::Execution, format!("a host kernel panicked: {text}"));
+    // The payload's own destructor may panic, which must not end the stream's thread.
+    let _ = catch_unwind(AssertUnwindSafe(|| drop(panic))).map_err(std::mem::forget);
+    error
 }
 
 pub(super) fn fill(bytes: &mut [u8], pattern: &[u8]) {

@@ -3,6 +3,8 @@
 mod batch;
 mod queue;
 
+use std::sync::Arc;
+
 use crate::backend::{Addressing, Backend, Buffer, Function, KernelSupport, Properties, Queue};
 use crate::error::{Error, ErrorKind, Result};
 use crate::host_block::HostBlock;
@@ -13,9 +15,10 @@ use crate::spec::DeviceSpec;
 const ALIGNMENT: usize = 64;
 
 /// The backend of `cpu` devices, for a backend of your own to build on.
-#[derive(Clone, Copy, Debug, Default)]
-#[non_exhaustive]
-pub struct CpuBackend;
+#[derive(Debug, Default)]
+pub struct CpuBackend {
+    workers: Arc<queue::Workers>,
+}
 
 struct CpuFunction {
     params: Vec<Param>,
@@ -23,12 +26,12 @@ struct CpuFunction {
 }
 
 pub(crate) fn list() -> Result<Vec<(Properties, usize)>> {
-    Ok(vec![(CpuBackend.properties(), 0)])
+    Ok(vec![(CpuBackend::default().properties(), 0)])
 }
 
 pub(crate) fn open(spec: &DeviceSpec) -> Result<Box<dyn Backend>> {
     match (spec.index(), spec.sub_device()) {
-        (0, None) => Ok(Box::new(CpuBackend)),
+        (0, None) => Ok(Box::new(CpuBackend::default())),
         _ => Err(Error::new(ErrorKind::NoDevice, "the only CPU device is cpu:0")),
     }
 }
@@ -52,7 +55,7 @@ unsafe impl Backend for CpuBackend {
     }
 
     fn create_queue(&self) -> Result<Box<dyn Queue>> {
-        Ok(Box::new(queue::CpuQueue::start()?))
+        Ok(Box::new(queue::CpuQueue::start(&self.workers)?))
     }
 
     fn host_function(&self, params: Vec<Param>, run: HostFunction) -> Result<Box<dyn Function>> {

@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
+use std::thread::{self, JoinHandle, ThreadId};
 
 use parking_lot::{Condvar, Mutex};
 
@@ -20,7 +20,25 @@ const STACK_BYTES: usize = 8 << 20;
 
 pub(super) struct CpuQueue {
     shared: Arc<Shared>,
-    worker: Option<JoinHandle<()>>,
+    worker: ThreadId,
+    _workers: Arc<Workers>,
+}
+
+/// A device's threads. They are joined when it closes: a queue is dropped under the order lock,
+/// which a kernel's thread-local values may need when their thread ends.
+#[derive(Debug, Default)]
+pub(super) struct Workers(Mutex<Vec<JoinHandle<()>>>);
+
+impl Drop for Workers {
+    fn drop(&mut self) {
+        let others = self
+            .0
+            .get_mut()
+            .drain(..)
+            .filter(|worker| worker.thread().id() != thread::current().id());
+        // Each has been told to stop, and catches every kernel's panic.
+        others.for_each(|worker| drop(worker.join()));
+    }
 }
 
 #[derive(Default)]
@@ -45,14 +63,18 @@ struct CpuFence {
 }
 
 impl CpuQueue {
-    pub fn start() -> Result<Self> {
+    pub fn start(workers: &Arc<Workers>) -> Result<Self> {
         let shared = Arc::new(Shared::default());
         let for_worker = shared.clone();
         let builder = thread::Builder::new().name("vaddr-stream".into()).stack_size(STACK_BYTES);
         let worker = builder.spawn(move || for_worker.work()).map_err(|error| {
             Error::new(ErrorKind::OutOfMemory, format!("cannot start a stream's thread: {error}"))
         })?;
-        Ok(Self { shared, worker: Some(worker) })
+        let queue = Self { shared, worker: worker.thread().id(), _workers: workers.clone() };
+        let mut running = workers.0.lock();
+        running.retain(|earlier| !earlier.is_finished());
+        running.push(worker);
+        Ok(queue)
     }
 
     fn push(&self, command: impl FnOnce(&mut Values) -> Command) {
@@ -182,7 +204,7 @@ impl Queue for CpuQueue {
     }
 
     fn runs_on_this_thread(&self) -> bool {
-        self.worker.as_ref().is_some_and(|worker| worker.thread().id() == thread::current().id())
+        self.worker == thread::current().id()
     }
 }
 
@@ -201,9 +223,5 @@ impl Drop for CpuQueue {
     fn drop(&mut self) {
         self.shared.state.lock().closed = true;
         self.shared.submitted.notify_one();
-        if !self.runs_on_this_thread() {
-            // The thread is idle, and catches every kernel's panic.
-            let _ = self.worker.take().map(JoinHandle::join);
-        }
     }
 }

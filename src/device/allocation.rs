@@ -43,7 +43,7 @@ impl<'a> Request<'a> {
 
 /// Device memory that is freed on drop. `&allocation + n` is a pointer to its element `n`.
 ///
-/// Dropping never waits, and work that is already queued is not affected.
+/// Dropping does not wait, unless that [closes the device](Device). Queued work is not affected.
 pub struct Allocation<T> {
     device: Device,
     ptr: VPtr<T>,

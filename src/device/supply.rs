@@ -3,8 +3,8 @@
 use super::{Request, Shared};
 use crate::error::{Error, ErrorKind, Result};
 use crate::heap::{Demand, Granted, Holder};
-use crate::order::LaneId;
-use crate::pool::{Arena, Plan};
+use crate::order::{LaneId, Tick};
+use crate::pool::{Arena, Plan, Search};
 use crate::space::MAX_ALIGNMENT;
 
 pub(crate) const DEVICE_ARENA: Arena = 0;
@@ -79,7 +79,7 @@ impl Shared {
                 return Err(self.out_of_memory(demand, refusal));
             }
             drop(supply);
-            self.await_retiring_block()?;
+            self.await_retiring_block(Tick::MAX)?;
         }
     }
 
@@ -90,8 +90,10 @@ impl Shared {
         refusal: &mut Option<Error>,
     ) -> Option<Result<Granted>> {
         let search =
-            |arena| self.heap.allocate(demand, |pool| pool.search(arena, demand.room_bytes));
-        search(Some(demand.arena))
+            |scope| self.heap.allocate(demand, |pool| pool.search(scope, demand.room_bytes));
+        let is_wasteful = || self.heap.lock().is_wasteful();
+        search(Search::Arena(demand.arena))
+            .or_else(|| is_wasteful().then(|| search(Search::Everywhere))?)
             .or_else(|| {
                 // Other streams keep their empty blocks: taking them would make two streams that
                 // allocate in turn call the driver every time.
@@ -102,7 +104,7 @@ impl Shared {
                 });
                 self.add_block(demand, refusal)
             })
-            .or_else(|| search(None))
+            .or_else(|| search(Search::LastResort))
             .or_else(|| {
                 self.give_back(|_| true);
                 self.add_block(demand, refusal)
@@ -149,29 +151,29 @@ impl Shared {
         }
     }
 
-    /// Waits for some of the work that keeps retired blocks, holding no lock.
-    fn await_retiring_block(&self) -> Result<()> {
-        let obstacle = self.order.lock().retirement_obstacle()?;
-        if let Some(fence) = obstacle {
-            fence.wait()?;
-            self.order.lock().note_fence_done(&fence);
-        }
-        Ok(())
+    /// Waits, holding no lock, for some of the work up to `cutoff` that keeps retired blocks.
+    /// Returns whether there was any.
+    fn await_retiring_block(&self, cutoff: Tick) -> Result<bool> {
+        let obstacle = self.order.lock().retirement_obstacle(cutoff)?;
+        let Some((lane, (marked, fence))) = obstacle else {
+            return Ok(false);
+        };
+        fence.wait()?;
+        self.order.lock().note_done(lane, marked);
+        Ok(true)
     }
 
     pub(super) fn trim(&self) -> Result<()> {
-        // Only the first round retires blocks, so other threads' frees cannot keep this going.
-        let mut first_round = true;
-        loop {
-            let supply = self.supply.lock();
-            self.give_back(|_| first_round);
-            if !self.order.lock().has_retiring_blocks() {
-                return Ok(());
-            }
-            drop(supply);
-            self.await_retiring_block()?;
-            first_round = false;
-        }
+        let give_back = |all| {
+            let _supply = self.supply.lock();
+            self.give_back(|_| all);
+        };
+        give_back(true);
+        // Work that other threads submit from here on cannot keep this going.
+        let cutoff = self.order.lock().now();
+        while self.await_retiring_block(cutoff)? {}
+        give_back(false);
+        Ok(())
     }
 
     fn out_of_memory(&self, demand: &Demand<'_>, refusal: Option<Error>) -> Error {

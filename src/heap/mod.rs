@@ -207,6 +207,10 @@ impl Heap {
 }
 
 impl HeapState {
+    /// Whether so much of the budget lies unused in blocks that streams should share them.
+    pub fn is_wasteful(&self) -> bool {
+        self.pool.reserved_bytes - self.live_bytes > self.pool.limits.budget_bytes / 4
+    }
     #[inline]
     fn grant(&mut self, table: &Table, chunk: ChunkId, demand: &Demand<'_>) -> Result<Granted> {
         let Demand { len_bytes, alignment, holder, label, .. } = *demand;

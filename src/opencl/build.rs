@@ -12,6 +12,7 @@ use opencl3::program::{self as cl, CL_PROGRAM_BUILD_LOG, CL_PROGRAM_KERNEL_NAMES
 
 use super::Context;
 use super::raw::{ClKernel, ClProgram, DriverResult, text};
+use super::source::with_prelude;
 use crate::error::{Error, ErrorKind, Result};
 
 /// A context, and the user's build options.
@@ -53,7 +54,7 @@ impl Builder {
 
     /// Builds text that this backend wrote. `None` means that it should try something else.
     pub fn attempt(&self, source: &str) -> Result<Option<ClProgram>> {
-        match self.build(source) {
+        match self.build(&with_prelude(source, self.context.facts.has_32_bit_addresses)) {
             Err(error) if error.kind() == ErrorKind::Build => Ok(None),
             built => built.map(Some),
         }

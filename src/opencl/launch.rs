@@ -135,6 +135,13 @@ impl OpenClFunction {
     unsafe fn enqueue(&self, queue: &OpenClQueue, grid: &Grid) -> Result<()> {
         const CALL: &str = "clEnqueueNDRangeKernel";
         let (global, required) = (grid.global(), self.signature.required_group.as_ref());
+        if let Some(required) =
+            required.filter(|required| required[global.len()..].iter().any(|&size| size != 1))
+        {
+            return Err(Error::invalid(format!(
+                "the grid {global:?} has too few dimensions for the required group {required:?}"
+            )));
+        }
         let local = grid.local().or(required.map(|required| &required[..global.len()]));
         let (dims, group, none) =
             (global.len() as u32, local.map_or(ptr::null(), <[_]>::as_ptr), ptr::null());
@@ -258,7 +265,7 @@ fn sub_buffer(queue: &OpenClQueue, args: &[BoundArg<'_>], index: usize) -> Resul
         return created.map(ClMem).called("clCreateSubBuffer");
     };
     Err(Error::unsupported(format!(
-        "this kernel could be neither rewritten nor wrapped (is it in an #include file, with __local \
-         variables?), so it needs {need}"
+        "this kernel has __local variables, and its signature comes from an #include or a macro that \
+         cannot be followed, so it needs {need}"
     )))
 }

@@ -7,11 +7,11 @@ use opencl3::command_queue::{
     enqueue_fill_buffer, enqueue_map_buffer, enqueue_unmap_mem_object, flush,
 };
 use opencl3::memory::{self, CL_MAP_READ, CL_MAP_WRITE, CL_MEM_ALLOC_HOST_PTR, CL_MEM_READ_WRITE};
-use opencl3::types::{CL_TRUE, cl_mem_flags};
+use opencl3::types::{CL_FALSE, cl_mem_flags};
 
 use super::Context;
 use super::raw::{ClEvent, ClMem, DriverResult};
-use crate::backend::{Buffer, Fence, HostMemory, RawHandle};
+use crate::backend::{Buffer, HostMemory, RawHandle};
 use crate::error::Result;
 
 impl Context {
@@ -31,11 +31,11 @@ impl Context {
         let buffer = self.create_buffer(CL_MEM_READ_WRITE, len_bytes)?;
         let zero = ptr::from_ref(&0u8).cast();
         // SAFETY: the buffer has at least one byte, and the driver copies the pattern at once.
-        let first_use =
-            unsafe { enqueue_fill_buffer(self.service.0, buffer.0, zero, 1, 0, 1, 0, ptr::null()) };
+        let first_use = unsafe {
+            enqueue_fill_buffer(self.service.lock().0, buffer.0, zero, 1, 0, 1, 0, ptr::null())
+        };
         let first_use = ClEvent(first_use.called("clEnqueueFillBuffer")?);
-        first_use.wait()?;
-        first_use.outcome("clEnqueueFillBuffer")?.map_or(Ok(buffer), Err)
+        first_use.complete("clEnqueueFillBuffer").map(|()| buffer)
     }
 }
 
@@ -55,14 +55,14 @@ pub(super) struct Mapped {
 impl Mapped {
     pub fn new(context: Arc<Context>, len_bytes: usize) -> Result<Self> {
         let buffer = context.create_buffer(CL_MEM_READ_WRITE | CL_MEM_ALLOC_HOST_PTR, len_bytes)?;
-        let (queue, access, mut start) =
-            (context.service.0, CL_MAP_READ | CL_MAP_WRITE, ptr::null_mut());
-        // SAFETY: the range is the whole buffer.
-        let mapped = unsafe {
+        let (access, mut start) = (CL_MAP_READ | CL_MAP_WRITE, ptr::null_mut());
+        // SAFETY: the range is the whole buffer, and the pointer is not used before the wait.
+        let mapping = unsafe {
+            let service = context.service.lock();
             enqueue_map_buffer(
-                queue,
+                service.0,
                 buffer.0,
-                CL_TRUE,
+                CL_FALSE,
                 access,
                 0,
                 len_bytes,
@@ -71,8 +71,9 @@ impl Mapped {
                 ptr::null(),
             )
         };
-        drop(ClEvent(mapped.called("clEnqueueMapBuffer")?));
-        Ok(Self { start: RawHandle::from_ptr(start), buffer, context })
+        let mapping = ClEvent(mapping.called("clEnqueueMapBuffer")?);
+        let mapped = Self { start: RawHandle::from_ptr(start), buffer, context };
+        mapping.complete("clEnqueueMapBuffer").map(|()| mapped)
     }
 }
 
@@ -84,7 +85,8 @@ impl HostMemory for Mapped {
 
 impl Drop for Mapped {
     fn drop(&mut self) {
-        let queue = self.context.service.0;
+        let service = self.context.service.lock();
+        let queue = service.0;
         // SAFETY: this is the pointer that the map returned, and nothing uses it any more.
         let unmapped = unsafe {
             enqueue_unmap_mem_object(queue, self.buffer.0, self.start.as_ptr(), 0, ptr::null())

@@ -16,6 +16,7 @@ use std::sync::Arc;
 
 use opencl3::command_queue::create_command_queue;
 use opencl3::context::context::{CL_CONTEXT_PLATFORM, create_context};
+use parking_lot::Mutex;
 
 use crate::backend::{Backend, Buffer, HostMemory, Program, Properties, Queue, RawHandle};
 use crate::error::Result;
@@ -25,8 +26,9 @@ use raw::{ClContext, ClQueue, DriverResult};
 
 /// One device in a context of its own.
 struct Context {
-    /// For the backend's own commands, which must not wait behind a stream's.
-    service: ClQueue,
+    /// For the backend's own commands, which must not wait behind a stream's. Locked for each
+    /// enqueue, since PoCL's `basic` device hangs if threads share a queue.
+    service: Mutex<ClQueue>,
     handle: ClContext,
     facts: Facts,
 }
@@ -43,7 +45,7 @@ pub(crate) fn open(spec: &DeviceSpec) -> Result<Box<dyn Backend>> {
     let properties = [CL_CONTEXT_PLATFORM, facts.platform as isize, 0];
     let handle = create_context(&[facts.device.0], properties.as_ptr(), None, ptr::null_mut());
     let handle = ClContext(handle.called("clCreateContext")?);
-    let service = create_queue(&handle, &facts)?;
+    let service = Mutex::new(create_queue(&handle, &facts)?);
     Ok(Box::new(OpenClBackend(Arc::new(Context { service, handle, facts }))))
 }
 

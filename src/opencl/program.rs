@@ -17,7 +17,7 @@ use super::build::Builder;
 use super::launch::{Offsets, OpenClFunction};
 use super::layout::Layout;
 use super::raw::{ClKernel, ClProgram};
-use super::signature::Signature;
+use super::signature::{Signature, source_name};
 use super::source::{self, EMPTY_PROBE, Shift, Target, Unit};
 use crate::backend::{Function, Program};
 use crate::error::{Error, ErrorKind, Result};
@@ -27,7 +27,8 @@ const WRAPPER: &str = "vaddr_wrapper";
 pub(super) struct OpenClProgram {
     builder: Builder,
     source: String,
-    kernels: BTreeMap<String, Signature>,
+    /// By the name that the source uses, with the name that the driver does.
+    kernels: BTreeMap<String, (String, Signature)>,
     /// What the driver reports for a kernel with no `__local` variable.
     base_local_bytes: u64,
     /// `None` if the macros were too many to follow.
@@ -48,9 +49,10 @@ impl OpenClProgram {
             ));
         }
         let builder = Builder::new(context, options)?;
-        let Some(probed) = builder.attempt(&source::with_probes(source))? else {
+        let (given, source) = (source, source::with_includes(source, options));
+        let Some(probed) = builder.attempt(&source::with_probes(&source))? else {
             // For the log, with the user's own lines.
-            builder.build(source)?;
+            builder.build(given)?;
             return Err(Error::unsupported(
                 "the source uses a name that starts with `vaddr_` or `VADDR_`",
             ));
@@ -62,28 +64,23 @@ impl OpenClProgram {
             let signature = Signature::query(&kernel, builder.context.facts.device)?;
             match name.as_str() {
                 EMPTY_PROBE => base_local_bytes = signature.own_local_bytes,
-                _ => drop(kernels.insert(name.clone(), signature)),
+                _ => drop(kernels.insert(source_name(name).to_owned(), (name.clone(), signature))),
             }
         }
-        let (unit, source) = (Unit::new(source, options, &names), source.to_owned());
+        let unit = Unit::new(&source, options, &names);
         let layouts = Mutex::default();
         let mut program =
             Self { builder, source, kernels, base_local_bytes, unit, rewritten: None, layouts };
         let targets: Vec<Target> =
-            program.kernels.iter().map(|(name, kernel)| kernel.target(name)).collect();
+            program.kernels.iter().map(|(name, (_, kernel))| kernel.target(name)).collect();
         if let Some(text) = program.rewrite(&targets, Shift::Assign) {
             program.rewritten = program.builder.attempt(&text)?;
         }
         Ok(program)
     }
 
-    fn offset_type(&self) -> &'static str {
-        // A 32-bit device need not have `ulong` at all.
-        if self.builder.context.facts.has_32_bit_addresses { "uint" } else { "ulong" }
-    }
-
     fn rewrite(&self, targets: &[Target], shift: Shift) -> Option<String> {
-        self.unit.as_ref()?.rewrite(&self.source, targets, shift, self.offset_type())
+        self.unit.as_ref()?.rewrite(&self.source, targets, shift)
     }
 
     fn has_local_variables(&self, kernel: &Signature) -> bool {
@@ -115,7 +112,7 @@ impl OpenClProgram {
         {
             return Ok(Some(kernel));
         }
-        let target = [original.target(name)];
+        let target = [original.target(source_name(name))];
         let shifts = [Shift::Assign, Shift::Redeclare];
         let mut attempts: Vec<(String, &str)> = shifts
             .iter()
@@ -124,7 +121,7 @@ impl OpenClProgram {
         attempts.dedup();
         if !self.has_local_variables(original) {
             let used = original.args.iter().map(|arg| arg.type_name.as_str()).chain([name]);
-            let wrapper = original.wrapper(WRAPPER, name, self.offset_type());
+            let wrapper = original.wrapper(WRAPPER, name);
             attempts.push((source::append(&self.source, used, &wrapper), WRAPPER));
         }
         for (text, entry) in attempts {
@@ -139,16 +136,26 @@ impl OpenClProgram {
 
     /// OpenCL leaves this to the implementation, and PoCL silently gets it wrong.
     fn refuse_calls_to_local_variables(&self, name: &str) -> Result<()> {
-        let callees = self.unit.as_ref().map(|unit| unit.reachable_from(name)).unwrap_or_default();
-        let is_unsafe =
-            |callee: &&str| self.kernels.get(*callee).is_some_and(|k| self.has_local_variables(k));
-        match callees.into_iter().find(is_unsafe) {
-            None => Ok(()),
-            Some(callee) => Err(Error::unsupported(format!(
+        let callees = self.unit.as_ref().and_then(|unit| unit.reachable_from(name));
+        let may_call = |other: &str| {
+            callees.as_ref().map_or(other != name, |callees| callees.contains(&other))
+        };
+        let mut kernels = self.kernels.iter();
+        let Some((callee, _)) = kernels
+            .find(|(other, (_, kernel))| self.has_local_variables(kernel) && may_call(other))
+        else {
+            return Ok(());
+        };
+        Err(Error::unsupported(match callees {
+            Some(_) => format!(
                 "it calls the kernel `{callee}`, which declares __local variables, and drivers get that \
                  wrong; declare them in `{name}`, and pass pointers to a plain function"
-            ))),
-        }
+            ),
+            None => format!(
+                "not all of its source can be followed, so it may call the kernel `{callee}`, which \
+                 declares __local variables, and drivers get that wrong; compile the two apart"
+            ),
+        }))
     }
 
     /// Each parameter's layout. One build measures the types of all kernels, unless one spoils it.
@@ -162,7 +169,8 @@ impl OpenClProgram {
                 .collect()
         };
         let needed = unknown(kernel);
-        let mut all: Vec<&str> = self.kernels.values().flat_map(unknown).collect();
+        let mut all: Vec<&str> =
+            self.kernels.values().flat_map(|(_, kernel)| unknown(kernel)).collect();
         all.sort_unstable();
         all.dedup();
         if !needed.is_empty() {
@@ -193,8 +201,9 @@ impl OpenClProgram {
 
 impl Program for OpenClProgram {
     fn function(&self, name: &str) -> Result<Box<dyn Function>> {
-        let signature = self.kernels.get(name).ok_or_else(|| self.no_such_kernel())?;
-        self.refuse_calls_to_local_variables(name)?;
+        let found = self.kernels.get_key_value(source_name(name));
+        let (in_source, (name, signature)) = found.ok_or_else(|| self.no_such_kernel())?;
+        self.refuse_calls_to_local_variables(in_source)?;
         let (kernel, offsets) = match self.with_appended_offsets(name, signature)? {
             Some(kernel) => (kernel, Offsets::Appended),
             None => {
@@ -204,7 +213,9 @@ impl Program for OpenClProgram {
         };
         let alignment = self.builder.context.facts.properties.alignment;
         let with_layouts = signature.args.iter().zip(self.layouts(signature)?);
-        let params = with_layouts.map(|(arg, layout)| arg.param(layout, alignment)).collect();
+        let params = with_layouts
+            .map(|(arg, layout)| arg.param(layout, alignment))
+            .collect::<Result<_>>()?;
         Ok(Box::new(OpenClFunction { kernel, offsets, signature: signature.clone(), params }))
     }
 }

@@ -236,9 +236,10 @@ impl ClEvent {
             .called("clGetEventInfo")
     }
 
-    /// The failure of a command that has ended, if it failed.
-    pub fn outcome(&self, call: &'static str) -> Result<Option<Error>> {
-        Ok(failure_of(call, self.status()?))
+    /// Waits for the command that `call` queued, and reports its failure.
+    pub fn complete(&self, call: &'static str) -> Result<()> {
+        self.wait()?;
+        failure_of(call, self.status()?).map_or(Ok(()), Err)
     }
 }
 

@@ -5,8 +5,8 @@ use opencl3::kernel as cl;
 use super::layout::Layout;
 use super::raw::{ClKernel, DeviceHandle, DriverResult, text};
 use super::source::{PointerParam, Target};
-use crate::error::Result;
-use crate::kernel::{Access, Param, ParamKind};
+use crate::error::{Error, Result};
+use crate::kernel::{Access, Param, ParamKind, ValueClass};
 
 /// What a parameter points into, or is.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -33,6 +33,11 @@ pub(super) struct Signature {
     /// The `__local` variables of its body. Some drivers add a few bytes to every kernel.
     pub own_local_bytes: u64,
     pub required_group: Option<[usize; 3]>,
+}
+
+/// PoCL renames built-in functions with macros, which also hit a kernel or parameter of that name.
+pub(super) fn source_name(reported: &str) -> &str {
+    reported.strip_prefix("_cl_").unwrap_or(reported)
 }
 
 impl Signature {
@@ -63,16 +68,16 @@ impl Signature {
     }
 
     /// A kernel `name` that shifts the pointers, and calls `original`.
-    pub fn wrapper(&self, name: &str, original: &str, offset_type: &str) -> String {
+    pub fn wrapper(&self, name: &str, original: &str) -> String {
         let (mut params, mut offsets, mut call) = (Vec::new(), String::new(), Vec::new());
         for (index, arg) in self.args.iter().enumerate() {
             let (param, type_name) = (format!("vaddr_arg_{index}"), &arg.type_name);
             // Pointers travel as `char*` and `void*`: a reported type is not always valid source.
             let (declared, passed) = match (arg.pointer_space(), arg.space) {
                 (Some(space), _) => {
-                    offsets += &format!(", {offset_type} vaddr_offset_{index}");
+                    offsets += &format!(", vaddr_offset vaddr_offset_{index}");
                     (
-                        format!("{space} char*"),
+                        format!("{space} vaddr_byte*"),
                         format!("({space} void*)({param} + vaddr_offset_{index})"),
                     )
                 }
@@ -120,7 +125,12 @@ impl ArgInfo {
             _ => Space::Value,
         };
         let points_to_const = qualifiers & u64::from(cl::CL_KERNEL_ARG_TYPE_CONST) != 0;
-        Ok(Self { name: text(string(cl::CL_KERNEL_ARG_NAME)?), type_name, space, points_to_const })
+        Ok(Self {
+            name: source_name(&text(string(cl::CL_KERNEL_ARG_NAME)?)).to_owned(),
+            type_name,
+            space,
+            points_to_const,
+        })
     }
 
     fn pointer_space(&self) -> Option<&'static str> {
@@ -133,7 +143,10 @@ impl ArgInfo {
 
     /// The type whose layout a launch checks: a value's own, or the element that a pointer reaches.
     pub fn checked_type(&self) -> Option<&str> {
-        let name = self.type_name.as_str();
+        let spaces = ["__global ", "__constant ", "const ", "volatile "];
+        let name =
+            spaces.iter().fold(self.type_name.as_str(), |name, word| name.trim_start_matches(word));
+        let name = name.trim_start_matches(spaces[0]).trim_start_matches(spaces[1]);
         if self.space == Space::Value {
             return Some(name);
         }
@@ -144,7 +157,7 @@ impl ArgInfo {
     }
 
     /// A pointee of unknown layout must have `safe_alignment`, which suits any type.
-    pub fn param(&self, layout: Option<Layout>, safe_alignment: u64) -> Param {
+    pub fn param(&self, layout: Option<Layout>, safe_alignment: u64) -> Result<Param> {
         let kind = match self.space {
             Space::Global | Space::Constant => {
                 let read_only = self.points_to_const || self.space == Space::Constant;
@@ -153,13 +166,22 @@ impl ArgInfo {
                     access: if read_only { Access::Read } else { Access::ReadWrite },
                 }
             }
+            // No struct can hold a sampler, so a typedef of one ends up here. PoCL crashes on those.
+            Space::Value if layout.is_none() && !self.type_name.contains(' ') => {
+                return Err(Error::unsupported(format!(
+                    "the type of `{} {}` cannot be measured; if it is a sampler, spell it `sampler_t`",
+                    self.type_name, self.name
+                )));
+            }
             Space::Value => ParamKind::Value {
                 len_bytes: layout.map(|layout| layout.len_bytes),
-                class: layout.map_or(crate::kernel::ValueClass::Other, |layout| layout.class),
+                class: layout.map_or(ValueClass::Other, |layout| layout.class),
             },
             Space::Local => ParamKind::Local,
             Space::Handle(_) => ParamKind::Handle,
         };
-        Param::new(format!("{} {}", self.type_name, self.name), kind)
+        let unknown = layout.is_none() && self.pointer_space().is_some();
+        let remark = if unknown { " /* alignment unknown */" } else { "" };
+        Ok(Param::new(format!("{} {}{remark}", self.type_name, self.name), kind))
     }
 }

@@ -31,6 +31,14 @@ pub(crate) struct Plan {
     shared: bool,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Search {
+    Arena(Arena),
+    Everywhere,
+    /// Everywhere, and in any block however large.
+    LastResort,
+}
+
 #[derive(Clone, Copy, Default)]
 struct Block {
     first_chunk: ChunkId,
@@ -84,18 +92,29 @@ impl Pool {
     #[inline]
     pub fn place(&mut self, arena: Arena, len_bytes: u64) -> Option<ChunkId> {
         let units = self.units(len_bytes)?;
-        let id = self.chunks.good_fit(arena, units)?;
+        let id = self.chunks.good_fit(arena, units).filter(|&id| !self.would_strand(id, units))?;
         self.chunks.take(id, units);
         Some(id)
     }
 
-    /// Takes room if there is any, in `arena` or else in every arena.
-    pub fn search(&mut self, arena: Option<Arena>, len_bytes: u64) -> Option<ChunkId> {
+    /// Whether a small allocation would keep an empty block that is much of the budget.
+    #[inline]
+    fn would_strand(&self, id: ChunkId, units: u32) -> bool {
+        let free_units = self.chunks.get(id).units;
+        u64::from(free_units) * self.limits.alignment > self.limits.budget_bytes / 4
+            && units < free_units / 16
+            && self.chunks.is_empty_block(id)
+    }
+
+    /// Takes room with a more thorough search than [`Self::place`].
+    pub fn search(&mut self, scope: Search, len_bytes: u64) -> Option<ChunkId> {
         let units = self.units(len_bytes)?;
-        let id = match arena {
-            Some(arena) => self.chunks.any_fit(arena, units),
-            None => (0..self.chunks.arenas()).find_map(|a| self.chunks.any_fit(a as Arena, units)),
-        }?;
+        let arenas = match scope {
+            Search::Arena(arena) => usize::from(arena)..usize::from(arena) + 1,
+            _ => 0..self.chunks.arenas(),
+        };
+        let mut fits = arenas.filter_map(|arena| self.chunks.any_fit(arena as Arena, units));
+        let id = fits.find(|&id| scope == Search::LastResort || !self.would_strand(id, units))?;
         self.chunks.take(id, units);
         Some(id)
     }

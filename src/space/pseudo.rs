@@ -36,9 +36,11 @@ impl PseudoSpace {
     #[inline]
     pub fn insert(&mut self, table: &Table, mut mapping: Mapping) -> Option<u64> {
         let class = Class::for_len(mapping.len_bytes);
-        let slot = self.spans[class.0].take(table)?;
+        let position = self.spans[class.0].take(table)?;
+        let (lap, slot) =
+            (position >> class.slots().trailing_zeros(), position & (class.slots() - 1));
         mapping.base = class.slot_start(self.start, slot) + class.guard_bytes();
-        table.publish(&mapping);
+        table.publish(&mapping, lap);
         Some(mapping.base)
     }
 

@@ -53,7 +53,8 @@ impl Span {
         self.class.slots() / 8
     }
 
-    /// Takes a slot, or returns `None` at [`Self::max_live`] or if the table cannot grow.
+    /// Takes a slot, and returns how many the cursor passed before it. `None` at
+    /// [`Self::max_live`] or if the table cannot grow.
     #[inline]
     pub fn take(&mut self, table: &Table) -> Option<u64> {
         if self.live * 2 >= self.capacity {
@@ -72,7 +73,7 @@ impl Span {
             if self.cursor.resting.is_empty() || !self.cursor.must_skip(position) {
                 *word |= 1 << (entry % 64);
                 self.live += 1;
-                return Some(position & (self.class.slots() - 1));
+                return Some(position);
             }
         }
     }

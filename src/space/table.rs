@@ -2,23 +2,27 @@
 //!
 //! ```text
 //!  pages[class] -> Page { entries[slot number % entries.len()] } -> the smaller page before it
-//!  Entry { tag: base address, top bit cleared once freed | len_bytes | offset | buffer, record }
+//!  Entry { tag | len_bytes | offset | buffer, record }
+//!  tag = base address + the cursor's lap in the low 19 bits; the top bit is cleared once freed
 //! ```
 //!
 //! - R1: only the holder of the heap lock writes. Readers take no lock and write nothing.
 //! - R2: an entry's other words change only while its tag is not live, and it comes back to life
-//!   under another base. So a reader that sees one live tag before and after read one allocation.
+//!   under another tag. So a reader that sees one live tag before and after read one allocation.
 //! - R3: a page is replaced by a larger copy, is never written again, and is freed only with the
 //!   table. A reader that still holds it sees a state that was current during its call.
 
 use std::ptr;
 
-use super::layout::{CLASSES, Class};
+use super::layout::{CLASSES, Class, MAX_ALIGNMENT};
 use super::{BufferId, Mapping};
 use crate::sync::{AtomicPtr, AtomicU64, Ordering, fence};
 
-/// Set in every pseudo-pointer, so a live tag is just the base.
+/// Set in every pseudo-pointer.
 const LIVE: u64 = 1 << 63;
+
+/// Clear in every base. A large class's bases recur soon, and the lap keeps their tags apart.
+const LAP: u64 = MAX_ALIGNMENT - 1;
 
 /// Aligned so that the lines which every reader loads are never shared with anything written.
 #[repr(align(128))]
@@ -46,10 +50,10 @@ struct Entry {
 impl Entry {
     /// Relaxed: the caller holds the heap lock, or checks the tag again afterwards (R2).
     #[inline]
-    fn mapping(&self, base: u64) -> Mapping {
+    fn mapping(&self, tag: u64) -> Mapping {
         let ids = self.buffer_and_record.load(Ordering::Relaxed);
         Mapping {
-            base,
+            base: tag & !LAP,
             len_bytes: self.len_bytes.load(Ordering::Relaxed),
             offset: self.offset.load(Ordering::Relaxed),
             buffer: BufferId(ids as u32),
@@ -121,8 +125,10 @@ impl Table {
 
     /// Makes an allocation decodable. Its entry must exist, and must not be live.
     #[inline]
-    pub(super) fn publish(&self, mapping: &Mapping) {
-        self.entry(mapping.base).expect("the span grew its page").store(mapping.base, mapping);
+    pub(super) fn publish(&self, mapping: &Mapping, lap: u64) {
+        self.entry(mapping.base)
+            .expect("the span grew its page")
+            .store(mapping.base | lap & LAP, mapping);
     }
 
     /// Ends an allocation, and leaves its words for error messages until the entry is reused.

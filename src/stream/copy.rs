@@ -57,8 +57,8 @@ impl Stream {
 
     /// Queues a copy of `len` elements within the device. The ranges may overlap, as for `memmove`.
     ///
-    /// Where the driver cannot overlap them, the copy goes through a temporary allocation, or
-    /// through the host if the device has no room for one.
+    /// Where the driver cannot overlap them, the copy goes through a temporary allocation. If the
+    /// device has no room for one it goes through the host, and then the call waits for the stream.
     ///
     /// # Errors
     ///
@@ -126,18 +126,15 @@ impl Stream {
             });
         }
         let staging = HostBlock::new(len_bytes, 1)?;
-        let mut last = None;
-        // SAFETY: both ranges were decoded under this lock (O1). The queue is in order, and the
-        // staging memory is parked behind the last command that was queued (O2).
-        let copied = order.submit(lane, &touches, || unsafe {
-            last = Some(queue.read(staging.as_mut_ptr(), from.place, len)?);
-            last = Some(queue.write(to.place, staging.as_mut_ptr(), len)?);
-            Ok(())
-        });
-        if let Some(fence) = last {
-            order.park(fence, Box::new(staging));
-        }
-        copied
+        // SAFETY: both ranges were decoded under this lock (O1). The read is waited for, and the
+        // staging memory is parked behind the write (O2).
+        let written = order.submit(lane, &touches, || unsafe {
+            // A driver may take a write's bytes at once. The lock is kept, so the copy stays whole.
+            queue.read(staging.as_mut_ptr(), from.place, len)?.wait()?;
+            queue.write(to.place, staging.as_mut_ptr(), len)
+        })?;
+        order.park(lane, written, Box::new(staging));
+        Ok(())
     }
 
     /// Copies `len` elements from the device of `src_stream` to this stream's device.
@@ -174,7 +171,7 @@ impl Stream {
         let host = Host::Source(staging.as_mut_ptr());
         // SAFETY: the block is this long, and is parked until the write is done (O2).
         if let Some(write) = unsafe { self.start(dst, host, len_bytes as usize) }? {
-            self.order().park(write.fence, Box::new(staging));
+            self.order().park(self.0.lane, write.fence, Box::new(staging));
         }
         Ok(())
     }

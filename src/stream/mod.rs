@@ -16,7 +16,7 @@ use crate::backend::{Place, Queue, RawHandle};
 use crate::device::{Allocation, Device, Patience, Request, arena_of};
 use crate::error::Result;
 use crate::heap::Holder;
-use crate::order::{LaneId, Order};
+use crate::order::{LaneId, Order, Tick};
 use crate::space::BufferId;
 use crate::sync::{Arc, MutexGuard};
 
@@ -31,7 +31,8 @@ pub use transfer::{Transfer, TransferError};
 /// streams. Every call checks its whole range first, and fails with the errors of
 /// [`Device::resolve`]. A range of length 0 may be null, and makes no driver call.
 ///
-/// Dropping a stream does not wait; its work still runs, but a failure in it goes unreported.
+/// Dropping a stream does not wait, unless that [closes the device](Device). Its work still runs,
+/// but a failure in it goes unreported.
 ///
 /// ```
 /// let stream = vaddr::Device::open("cpu")?.stream()?;
@@ -111,14 +112,15 @@ impl Stream {
     /// The first failure of queued work since the last sync or read. The stream stays usable.
     pub fn sync(&self) -> Result<()> {
         let submitted = self.order().now();
-        self.await_work(submitted, || self.0.queue.finish())
+        let waited = self.await_work(submitted, || self.0.queue.finish());
+        self.0.queue.take_failure().and(waited)
     }
 
-    /// Blocks in `wait` with no lock held, then reports the stream's failures.
-    fn await_work(&self, submitted: u64, wait: impl FnOnce() -> Result<()>) -> Result<()> {
+    /// Blocks in `wait` with no lock held, and notes that the work up to `submitted` has ended.
+    fn await_work(&self, submitted: Tick, wait: impl FnOnce() -> Result<()>) -> Result<()> {
         let waited = wait();
         self.order().note_done(self.0.lane, submitted);
-        self.0.queue.take_failure().and(waited)
+        waited
     }
 
     #[inline]

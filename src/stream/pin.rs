@@ -39,7 +39,7 @@ impl Stream {
     ///
     /// # Errors
     ///
-    /// A bad range, or a driver failure.
+    /// A bad range, null even for a length of 0, or a driver failure.
     pub fn pin<P: AsVPtr>(&self, ptr: P, len: usize, access: Access) -> Result<Pinned> {
         let (addr, heap) = (ptr.as_vptr().addr(), &self.device().0.heap);
         let mut order = self.order();

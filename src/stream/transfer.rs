@@ -31,12 +31,12 @@ impl Stream {
     ///
     /// # Errors
     ///
-    /// A bad range, or a failure of this or earlier work on the stream.
+    /// A bad range, or a driver failure. If it is the wait that fails, the data may have arrived.
     pub fn write<P: AsVPtr>(&self, dst: P, src: &[P::Element]) -> Result<()> {
         let host = Host::Source(src.as_ptr().cast());
-        // SAFETY: `src` is borrowed until `complete` has waited.
+        // SAFETY: `src` is borrowed until `await_work` has waited.
         let started = unsafe { self.start(dst.as_vptr().addr(), host, size_of_val(src)) }?;
-        started.map_or(Ok(()), |transfer| self.complete(&transfer))
+        started.map_or(Ok(()), |write| self.await_work(write.submitted, || write.fence.wait()))
     }
 
     /// Fills `dst` from the device, after all earlier work on that memory.
@@ -172,8 +172,10 @@ impl Stream {
         Ok(Some(InFlight { fence, submitted: order.now() }))
     }
 
+    /// Waits for a transfer, and reports the stream's failures.
     pub(super) fn complete(&self, transfer: &InFlight) -> Result<()> {
-        self.await_work(transfer.submitted, || transfer.fence.wait())
+        let waited = self.await_work(transfer.submitted, || transfer.fence.wait());
+        self.0.queue.take_failure().and(waited)
     }
 }
 
@@ -215,7 +217,7 @@ impl<T> Transfer<T> {
 impl<T> Drop for Transfer<T> {
     fn drop(&mut self) {
         if let (Some(buffer), Some(transfer)) = (self.buffer.take(), self.in_flight.take()) {
-            self.stream.order().park(transfer.fence, buffer.memory);
+            self.stream.order().park(self.stream.0.lane, transfer.fence, buffer.memory);
         }
     }
 }

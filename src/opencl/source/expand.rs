@@ -15,6 +15,8 @@ pub(super) struct Expansion {
     pub words: Vec<String>,
     /// In source order. Each word belongs to exactly one.
     pub sites: Vec<Site>,
+    /// Whether there may be macros or code that were not seen.
+    pub incomplete: bool,
 }
 
 /// One token of the source, or one whole macro invocation.
@@ -79,21 +81,25 @@ impl Expansion {
             site_end: 0,
             site_is_doubtful: false,
         };
-        let mut expansion = Self { words: Vec::new(), sites: Vec::new() };
+        let mut expansion = Self { words: Vec::new(), sites: Vec::new(), incomplete: false };
         while let Some(token) = expander.next_token() {
             expander.site_is_doubtful = false;
             let words = expander.scan(vec![Word::new(token.text)], Scope::Source)?;
             // The driver would expand a macro's name that is left over, if it were written out.
             let leftover = words.iter().any(|word| expander.macros.get(&word.text).is_some());
+            // Their values depend on where, and how often, they are expanded.
+            let placed = words.iter().any(|word| matches!(&*word.text, "__LINE__" | "__COUNTER__"));
+            expander.macros.incomplete |=
+                words.iter().any(|word| word.text.starts_with("\"pop_macro"));
             let first = expansion.words.len();
             expansion.words.extend(words.into_iter().map(|word| word.text));
             expansion.sites.push(Site {
                 span: token.span.start..expander.site_end,
                 words: first..expansion.words.len(),
-                can_spell_out: !expander.site_is_doubtful && !leftover,
+                can_spell_out: !expander.site_is_doubtful && !leftover && !placed,
             });
         }
-        Some(expansion)
+        Some(Self { incomplete: expander.macros.incomplete, ..expansion })
     }
 
     pub fn site_of(&self, word: usize) -> usize {
@@ -121,7 +127,7 @@ impl Expander {
             // If this is among a macro's arguments, spelling the macro out would erase it.
             self.site_is_doubtful = true;
             match (line.role(), line.tokens.get(2)) {
-                (Role::Define, _) => self.macros.define(&line.tokens[2..]),
+                (Role::Define, _) => self.macros.define(&line.tokens[2..], false),
                 (Role::Undef, Some(name)) => self.macros.undefine(&name.text),
                 (Role::Opaque, _) => self.macros.incomplete = true,
                 _ => {}
@@ -154,7 +160,7 @@ impl Expander {
             if self.made_words > MAX_MADE_WORDS || self.open.len() > MAX_DEPTH {
                 return None;
             }
-            self.site_is_doubtful |= self.macros.incomplete;
+            self.site_is_doubtful |= self.macros.incomplete || definition.doubtful;
             self.open.push(word.text);
             pending.push(Pending::EndOfMacro);
             pending.extend(replacement.into_iter().rev().map(Pending::Word));
@@ -258,11 +264,11 @@ impl Expander {
         let Some(last) = left.pop() else { return };
         match right.first_mut() {
             // The GNU form `, ## __VA_ARGS__` keeps its comma only before an argument.
-            None if last.text == "," => self.site_is_doubtful = true,
+            None if last.text == "," => {}
             Some(first) if last.text != "," => {
-                // The driver would have replaced a macro of its own, such as `__LINE__`, first.
+                // The driver would have replaced a macro of its own first.
                 self.site_is_doubtful |=
-                    last.text.starts_with("__") || first.text.starts_with("__");
+                    may_be_predefined(&last.text) || may_be_predefined(&first.text);
                 *first = Word::new(last.text + &first.text);
             }
             _ => left.push(last),
@@ -276,5 +282,18 @@ impl Expander {
         let expanded = within_limits.then(|| self.scan(words, Scope::Argument))?;
         self.depth -= 1;
         expanded
+    }
+}
+
+/// Whether a name has the form of one of OpenCL C's predefined macros.
+fn may_be_predefined(name: &str) -> bool {
+    const FAMILIES: [&str; 18] = [
+        "CHAR", "SCHAR", "UCHAR", "SHRT", "USHRT", "INT", "UINT", "LONG", "ULONG", "FLT", "DBL",
+        "HALF", "HUGE", "M", "FP", "CL", "CLK", "cl",
+    ];
+    match name.split_once('_') {
+        Some(("", rest)) => rest.len() > 1,
+        Some((family, rest)) => FAMILIES.contains(&family) && !rest.is_empty(),
+        None => matches!(name, "MAXFLOAT" | "INFINITY" | "NAN" | "NULL"),
     }
 }

@@ -37,17 +37,23 @@ impl Role {
 }
 
 impl Line {
+    /// Empty past the end.
+    pub fn word(&self, index: usize) -> &str {
+        self.tokens.get(index).map_or("", |token| &token.text)
+    }
+
     pub fn role(&self) -> Role {
-        let word = |index: usize| self.tokens.get(index).map_or("", |token| &token.text);
-        match (word(0), word(1)) {
+        match (self.word(0), self.word(1)) {
             ("#", "if" | "ifdef" | "ifndef") => Role::If,
             ("#", "else" | "elif" | "elifdef" | "elifndef") => Role::Else,
             ("#", "endif") => Role::EndIf,
             ("#", "define") => Role::Define,
             ("#", "undef") => Role::Undef,
             ("#", "include" | "include_next" | "import") => Role::Opaque,
-            ("#", "pragma") if word(2) == "pop_macro" => Role::Opaque,
+            ("#", "pragma") if self.word(2) == "pop_macro" => Role::Opaque,
             ("#", _) => Role::OtherDirective,
+            // The digraph for `#`.
+            ("%", ":") => Role::Opaque,
             _ => Role::Code,
         }
     }
@@ -107,6 +113,19 @@ pub(super) fn lines(source: &str) -> Vec<Line> {
         lines.push(Line { tokens, end: source.len() });
     }
     lines
+}
+
+/// Each line, with what `__LINE__` is on the line after it.
+pub(super) fn numbered_lines(source: &str) -> impl Iterator<Item = (Line, usize)> {
+    let (mut counted, mut next_number) = (0, 2);
+    lines(source).into_iter().map(move |line| {
+        next_number = line_breaks(&source[counted..line.end]).saturating_add(next_number);
+        counted = line.end;
+        if (line.word(0), line.word(1)) == ("#", "line") {
+            next_number = line.word(2).parse().unwrap_or(next_number);
+        }
+        (line, next_number)
+    })
 }
 
 fn space_len(rest: &[char]) -> Option<usize> {

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use super::lex::{self, Token};
+use super::options::Options;
 
 pub(super) struct Macro {
     /// `None` for a macro without parentheses.
@@ -11,6 +12,8 @@ pub(super) struct Macro {
     /// Whether the last parameter takes all the remaining arguments.
     pub variadic: bool,
     pub body: Vec<String>,
+    /// Whether the driver may have read the body differently.
+    pub doubtful: bool,
 }
 
 #[derive(Default)]
@@ -22,26 +25,18 @@ pub(super) struct Macros {
 
 impl Macros {
     pub fn from_options(options: &str) -> Self {
-        // Drivers differ in how they read quotes.
-        let mut macros =
-            Self { incomplete: options.contains(['"', '\'', '\\']), ..Self::default() };
-        let mut words = options.split_whitespace();
-        while let Some(word) = words.next() {
-            let mut operand = |flag| {
-                word.strip_prefix(flag).map(|rest: &str| match rest {
-                    "" => words.next().unwrap_or_default(),
-                    rest => rest,
-                })
+        let options = Options::parse(options);
+        let mut macros = Self { incomplete: options.reads_files, ..Self::default() };
+        for (name, value) in options.macros {
+            let Some(value) = value else {
+                macros.undefine(&name);
+                continue;
             };
-            if let Some(definition) = operand("-D") {
-                let (name, value) = definition.split_once('=').unwrap_or((definition, "1"));
-                for line in lex::lines(&format!("{name} {value}")) {
-                    macros.define(&line.tokens);
-                }
-            } else if let Some(name) = operand("-U") {
-                macros.undefine(name);
-            } else if word.starts_with("-include") || word.starts_with("-imacros") {
-                macros.incomplete = true;
+            // Drivers differ in how they read quotes.
+            let doubtful = value.contains(['"', '\'', '\\']);
+            macros.incomplete |= name.contains(['"', '\'', '\\']);
+            for line in lex::lines(&format!("{name} {value}")) {
+                macros.define(&line.tokens, doubtful);
             }
         }
         macros
@@ -52,7 +47,7 @@ impl Macros {
     }
 
     /// `tokens` are what follows `#define`.
-    pub fn define(&mut self, tokens: &[Token]) {
+    pub fn define(&mut self, tokens: &[Token], doubtful: bool) {
         let [name, rest @ ..] = tokens else { return };
         let texts = |tokens: &[Token]| tokens.iter().map(|token| token.text.clone()).collect();
         let definition = match rest {
@@ -65,9 +60,10 @@ impl Macros {
                     params: Some(list.map(name_of).collect()),
                     variadic: rest[..close].last().is_some_and(|token| token.text == "..."),
                     body: texts(&rest[close + 1..]),
+                    doubtful,
                 }
             }
-            body => Macro { params: None, variadic: false, body: texts(body) },
+            body => Macro { params: None, variadic: false, body: texts(body), doubtful },
         };
         self.defined.insert(name.text.clone(), Rc::new(definition));
     }

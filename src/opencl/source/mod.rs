@@ -7,8 +7,10 @@
 #![forbid(unsafe_code)]
 
 mod expand;
+mod include;
 mod lex;
 mod macros;
+mod options;
 mod outline;
 mod rewrite;
 #[cfg(test)]
@@ -19,9 +21,19 @@ use std::fmt::Write;
 
 use expand::Expansion;
 use lex::{Line, Role};
-use outline::Outline;
+use outline::{MentionKind, Outline};
 
+pub(super) use include::with_includes;
 pub(super) use rewrite::{PointerParam, Shift, Target};
+
+/// Declares the types that generated code uses, before the user's macros can redefine their names.
+pub(super) fn with_prelude(source: &str, has_32_bit_addresses: bool) -> String {
+    // A 32-bit device need not have `ulong` at all.
+    let offset = if has_32_bit_addresses { "uint" } else { "ulong" };
+    format!(
+        "typedef {offset} vaddr_offset; typedef char vaddr_byte; typedef uint vaddr_word;\n#line 1\n{source}"
+    )
+}
 
 /// A kernel that does nothing, to compare others with.
 pub(super) const EMPTY_PROBE: &str = "vaddr_empty";
@@ -32,11 +44,12 @@ const BRANCH_PROBE: &str = "vaddr_branch_";
 pub(super) fn with_probes(source: &str) -> String {
     let (mut text, mut kernels) =
         (String::new(), format!("__kernel void {EMPTY_PROBE}(void) {{}}\n"));
-    let (mut copied, mut line_number, mut branches) = (0, 1, 0);
-    for line in lex::lines(source).iter().filter(|line| line.role().is_conditional()) {
-        let chunk = &source[copied..line.end];
-        (copied, line_number) = (line.end, line_number + lex::line_breaks(chunk));
-        text += chunk;
+    let (mut copied, mut branches) = (0, 0);
+    for (line, next_number) in
+        lex::numbered_lines(source).filter(|(line, _)| line.role().is_conditional())
+    {
+        text += &source[copied..line.end];
+        copied = line.end;
         if line.role() != Role::EndIf {
             let _ = write!(text, "\n#define VADDR_BRANCH_{branches}");
             let _ = write!(
@@ -45,7 +58,7 @@ pub(super) fn with_probes(source: &str) -> String {
             );
             branches += 1;
         }
-        let _ = write!(text, "\n#line {}", line_number + 1);
+        let _ = write!(text, "\n#line {next_number}");
     }
     append(&(text + &source[copied..]), [], &kernels)
 }
@@ -80,8 +93,11 @@ pub(super) struct Unit {
 
 impl Unit {
     /// `kernel_names` are those of the program built from [`with_probes`]. Returns `None` if the
-    /// macros nest too deeply or expand to too much.
+    /// macros nest too deeply or expand to too much, or if trigraphs may hide a directive.
     pub fn new(source: &str, options: &str, kernel_names: &[String]) -> Option<Self> {
+        if source.contains("??/") || source.contains("??=") {
+            return None;
+        }
         let number = |name: &String| name.strip_prefix(BRANCH_PROBE)?.parse().ok();
         let taken: HashSet<usize> = kernel_names.iter().filter_map(number).collect();
         let expansion = Expansion::new(active_lines(lex::lines(source), &taken), options)?;
@@ -89,9 +105,11 @@ impl Unit {
         Some(Self { expansion, outline })
     }
 
-    /// The functions that `name` calls, directly or not.
-    pub fn reachable_from(&self, name: &str) -> Vec<&str> {
-        self.outline.reachable_from(name)
+    /// The functions that `name` calls, directly or not. `None` if some calls may be out of sight.
+    pub fn reachable_from(&self, name: &str) -> Option<Vec<&str>> {
+        let mut mentions = self.outline.mentions(name).iter();
+        let is_defined = mentions.any(|mention| matches!(mention.kind, MentionKind::Definition(_)));
+        (is_defined && !self.expansion.incomplete).then(|| self.outline.reachable_from(name))
     }
 }
 

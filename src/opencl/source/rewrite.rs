@@ -2,7 +2,7 @@
 //!
 //! ```text
 //!  kernel void k(global T *p) {
-//!  kernel void k(global T *p, ulong vaddr_offset_0) { p = (global void*)((global char*)p + vaddr_offset_0);
+//!  kernel void k(global T *p, ulong offset) { p = (global void*)((global char*)p + offset);
 //! ```
 //!
 //! Prototypes get the same parameters, and calls from other kernels pass zeros. A macro is spelled
@@ -48,29 +48,23 @@ type Edits = BTreeMap<usize, String>;
 
 impl Unit {
     /// The source with every target rewritten that can be. `None` if none can, although some need it.
-    pub fn rewrite(
-        &self,
-        source: &str,
-        targets: &[Target],
-        shift: Shift,
-        offset_type: &str,
-    ) -> Option<String> {
+    pub fn rewrite(&self, source: &str, targets: &[Target], shift: Shift) -> Option<String> {
         let mut edits = Edits::new();
         let mut any_fit = false;
         for target in targets {
-            let planned = self.plan(target, shift, offset_type);
+            let planned = self.plan(target, shift);
             any_fit |= planned.is_some();
             edits.extend(planned.into_iter().flatten());
         }
         any_fit.then(|| self.apply(source, &edits))
     }
 
-    fn plan(&self, target: &Target, shift: Shift, offset_type: &str) -> Option<Edits> {
+    fn plan(&self, target: &Target, shift: Shift) -> Option<Edits> {
         let mut edits = Edits::new();
         if target.pointers.is_empty() {
             return Some(edits);
         }
-        let declare = |pointer: &PointerParam| format!(", {offset_type} {}", pointer.offset_name());
+        let declare = |pointer: &PointerParam| format!(", vaddr_offset {}", pointer.offset_name());
         let declared: String = target.pointers.iter().map(declare).collect();
         let mut definitions = 0;
         for mention in self.outline.mentions(&target.name) {
@@ -106,7 +100,7 @@ impl Unit {
                 .without_attributes(params.get(*index).filter(|_| params.len() == target.params)?);
             let name_at = *param.iter().rfind(|&&at| words[at] == *name)?;
             let shifted = |from: &str| {
-                format!("({space} void*)(({space} char*){from} + {})", pointer.offset_name())
+                format!("({space} void*)(({space} vaddr_byte*){from} + {})", pointer.offset_name())
             };
             if !self.can_spell_out(name_at) {
                 return None;

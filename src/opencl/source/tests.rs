@@ -1,1 +1,155 @@
+//! The rewriter without a driver. `tests/opencl` runs its output.
 
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+
+fn expanded(source: &str, options: &str) -> String {
+    Unit::new(source, options, &[]).unwrap().expansion.words.join(" ")
+}
+
+fn target(names: &[&str]) -> [Target; 1] {
+    let pointer = |(index, name): (usize, &&str)| PointerParam {
+        index,
+        name: (*name).to_owned(),
+        space: "__global",
+    };
+    [Target {
+        name: "k".to_owned(),
+        params: names.len(),
+        pointers: names.iter().enumerate().map(pointer).collect(),
+    }]
+}
+
+fn rewritten(source: &str, names: &[&str]) -> Option<String> {
+    Unit::new(source, "", &[])?.rewrite(source, &target(names), Shift::Assign)
+}
+
+#[test]
+fn macros_expand_as_in_c() {
+    for (source, expected) in [
+        ("#define A B\n#define B A\nA B", "A B"),
+        ("#define F(x) x + F(x)\nF(F(1))", "1 + F ( 1 ) + F ( 1 + F ( 1 ) )"),
+        ("#define F(x) [x]\n#define G F\nG (1) G; F", "[ 1 ] F ; F"),
+        (
+            "#define P(a, b) a##b\n#define Q(a, b) P(a, b)\n#define N 4\nP(x, N) Q(x, N) P(,y) P(,)",
+            "xN x4 y",
+        ),
+        ("#define T(a, b, c) < a##b##c >\nT(1,,3) T(,,3) T(,,)", "< 13 > < 3 > < >"),
+        ("#define V(a, ...) a(__VA_ARGS__)\nV(f, 1, (2, 3)) V(g)", "f ( 1 , ( 2 , 3 ) ) g ( )"),
+        ("#define O (x)\nO\n#undef O\nO", "( x ) O"),
+        ("a<<=1e+3f/**/'\\''\"//\"--.5", "a <<= 1e+3f '\\'' \"//\" -- .5"),
+    ] {
+        assert_eq!(expanded(source, ""), expected, "{source}");
+    }
+    assert_eq!(expanded("A B C F(2)", "-DA -D B=x+1 -DC=3 -UC -DF(n)=n*n"), "1 x + 1 C 2 * 2");
+}
+
+#[test]
+fn only_the_taken_branches_count() {
+    let source = "#if A\na\n#if B\nb\n#endif\n#elif C\n#define D d\n#if E\ne\n#else\nD\n#endif\n#else\nf\n#endif\nz";
+    assert_eq!(with_probes(source).matches("__kernel void vaddr_branch_").count(), 6);
+    let taken = ["vaddr_branch_2", "vaddr_branch_4"].map(str::to_owned);
+    assert_eq!(Unit::new(source, "", &taken).unwrap().expansion.words, ["d", "z"]);
+}
+
+#[test]
+fn doubtful_macros_are_never_spelled_out() {
+    let make = |prelude: &str, body: &str| {
+        format!("{prelude}\n#define K(n) kernel void n(global int *p) {{ {body} }}\nK(k)")
+    };
+    assert!(rewritten(&make("", "*p = 1;"), &["p"]).is_some());
+    for (prelude, body) in [
+        ("#define one (one + 1)", "*p = one;"),
+        ("#include \"types.h\"", "*p = 1;"),
+        ("", "printf(#n);"),
+        ("", "*p = __COUNTER__;"),
+        ("_Pragma(\"pop_macro(\\\"V\\\")\")", "*p = V;"),
+        ("%:define V 2", "*p = V;"),
+        ("// what??/\n#define V 2", "*p = V;"),
+        ("#define CAT(a, b) a##b\n#define J(a, b) CAT(a, b)", "*p = J(v, CHAR_BIT);"),
+        ("#define CAT(a, b) a##b\n#define J(a, b) CAT(a, b)", "*p = J(1, __LINE__);"),
+    ] {
+        assert_eq!(rewritten(&make(prelude, body), &["p"]), None, "{prelude} {body}");
+    }
+}
+
+#[test]
+fn runaway_macros_are_given_up_quickly() {
+    let doubling: String = (0..60).map(|n| format!("#define M{n} M{0} M{0}\n", n + 1)).collect();
+    let nested = format!("#define F(x) x\n{}1{}", "F(".repeat(5000), ")".repeat(5000));
+    assert!(Unit::new(&(doubling + "M0"), "", &[]).is_none());
+    assert!(Unit::new(&nested, "", &[]).is_none());
+}
+
+fn gap() -> impl Strategy<Value = &'static str> {
+    prop::sample::select(vec![
+        " ",
+        "\n",
+        "\r\n",
+        "/*)\n{*/",
+        "//,\n",
+        " \\\n ",
+        " NIL ",
+        "\n#if 0\n){\n#endif\n",
+    ])
+}
+
+fn param() -> impl Strategy<Value = &'static str> {
+    prop::sample::select(vec![
+        "global T *@",
+        "global T @[2]",
+        "global T *const @",
+        "PTR(@)",
+        "PTR(const\n@)",
+        "P @",
+    ])
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn a_rewrite_adds_one_offset_and_one_shift_for_each_pointer(
+        params in prop::collection::vec((gap(), param(), gap()), 1..6),
+        name in prop::sample::select(vec!["k", "ID(k)", "ID(\nID(k))"]),
+        before_body in gap(),
+    ) {
+        let names: Vec<String> = (0..params.len()).map(|index| format!("p{index}")).collect();
+        let list = params.iter().zip(&names).map(|((before, param, after), name)| format!("{before}{}{after}", param.replace('@', name)));
+        let list = list.collect::<Vec<_>>().join(",");
+        let source = format!(
+            "#define NIL\n#define ID(x) x\n#define PTR(n) global T *n\nkernel void {name}({list}){before_body}{{ work(); }}\nvoid user() {{ k({}); }}",
+            names.join(",")
+        );
+        let text = rewritten(&source, &names.iter().map(String::as_str).collect::<Vec<_>>()).unwrap();
+        prop_assert_eq!(lex::line_breaks(&text), lex::line_breaks(&source));
+
+        let unit = Unit::new(&text, "", &[]).unwrap();
+        let (words, mentions) = (&unit.expansion.words, unit.outline.mentions("k"));
+        prop_assert!(mentions.len() == 2 && mentions.iter().all(|m| unit.outline.entries(words, m).len() == 2 * names.len()));
+        let MentionKind::Definition(brace) = mentions[0].kind else { panic!("{text}") };
+        let body = words[brace..].join(" ");
+        let prologue = body.split(" work ").next().unwrap();
+        for (index, name) in names.iter().enumerate() {
+            let base = if params[index].1.contains("const") { format!("vaddr_base_{index}") } else { name.clone() };
+            let shift = format!("{name} = ( __global void * ) ( ( __global vaddr_byte * ) {base} + vaddr_offset_{index} ) ;");
+            prop_assert_eq!(prologue.matches(&shift).count(), 1, "{}", text);
+        }
+    }
+
+    #[test]
+    fn any_text_keeps_its_lines_and_causes_no_panic(parts in prop::collection::vec(prop::sample::select(vec![
+        "k", "p", "F", "(", ")", "{", "}", "[", "]", ",", "*", "const", "#", "##", "...", "\"", "'", "\\", "/*", "*/", "//",
+        "\n", "\r", " ", "é", "1.", "__attribute__", "\n#define F", "\n#define F(p)", "\n#if 1\n", "\n#else\n", "\n#endif\n",
+        "\n#undef ", "void k(global int *p) {", "void k(int *const p) {}",
+    ]), 0..40)) {
+        let source = parts.concat();
+        prop_assert!(with_probes(&source).contains(EMPTY_PROBE));
+        if let Some(text) = rewritten(&source, &["p"]) {
+            prop_assert!(text.contains("vaddr_offset_0"));
+            prop_assert_eq!(lex::line_breaks(&text), lex::line_breaks(&source));
+        }
+    }
+}

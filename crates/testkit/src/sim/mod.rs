@@ -59,7 +59,10 @@ impl Sim {
     ///
     /// As [`Device::with_backend`].
     pub fn open(&self, options: &str) -> Result<Device> {
-        Device::with_backend(&format!("sim,{options}").parse()?, Box::new(SimBackend(self.clone())))
+        Device::with_backend(
+            &format!("sim,{options}").parse()?,
+            Box::new(SimBackend(self.clone(), CpuBackend::default())),
+        )
     }
 
     /// Makes one driver call fail with `kind`, after `skipped` more have succeeded.
@@ -139,7 +142,7 @@ impl Drop for Object {
     }
 }
 
-struct SimBackend(Sim);
+struct SimBackend(Sim, CpuBackend);
 
 struct SimBuffer(Object);
 
@@ -184,10 +187,7 @@ unsafe impl Backend for SimBackend {
 
     fn create_queue(&self) -> Result<Box<dyn Queue>> {
         self.0.call("create_queue")?;
-        Ok(Box::new(queue::SimQueue::new(
-            CpuBackend::default().create_queue()?,
-            self.0.new_object(),
-        )))
+        Ok(Box::new(queue::SimQueue::new(self.1.create_queue()?, self.0.new_object())))
     }
 
     fn create_host_memory(&self, len_bytes: usize) -> Result<Option<Box<dyn HostMemory>>> {
@@ -200,7 +200,7 @@ unsafe impl Backend for SimBackend {
 
     fn host_function(&self, params: Vec<Param>, run: HostFunction) -> Result<Box<dyn Function>> {
         self.0.call("host_function")?;
-        let inner = CpuBackend::default().host_function(params, run)?;
+        let inner = self.1.host_function(params, run)?;
         Ok(Box::new(SimFunction { inner, _counted: self.0.new_object() }))
     }
 }

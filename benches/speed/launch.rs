@@ -1,0 +1,89 @@
+//! An empty kernel with three offset pointers, 1,000 launches to one finish.
+//!
+//! The peer calls the OpenCL library directly, asks for no events, and passes a buffer and an offset
+//! for each pointer, as runtimes do by hand. It uses the same context and queue.
+
+use std::ffi::c_void;
+use std::ptr;
+
+use opencl3::{command_queue, kernel, memory, program};
+use vaddr::Grid;
+
+use crate::open;
+use crate::table::{Peer, Table, Target, timed};
+
+const LAUNCHES: usize = 1000;
+
+const SOURCE: &str = "kernel void empty(global float *a, global float *b, global float *c) {}";
+
+const BY_HAND: &str = "kernel void empty(global float *a, ulong i, global float *b, ulong j, global float *c, ulong k) {
+    a += i; b += j; c += k;
+}";
+
+type Handle = *mut c_void;
+
+pub fn run(table: &mut Table) {
+    let device = open("opencl");
+    let (stream, empty) = (device.stream().unwrap(), device.compile(SOURCE, "", "empty").unwrap());
+    let [a, b, c] = [(); 3].map(|()| device.allocate::<f32>(2000).unwrap());
+    let ours = || {
+        for i in 0..LAUNCHES {
+            let args = (&a + i, &b + (i + 3), &c + (i + 7));
+            // SAFETY: the kernel touches no memory.
+            unsafe { stream.launch(&empty, Grid::new([1]).with_local([1]), args) }.unwrap();
+        }
+        stream.sync().unwrap();
+    };
+
+    let (context, queue) = (device.properties().raw_context.as_ptr(), stream.raw_queue().as_ptr());
+    let source = program::create_program_with_source(context, &[BY_HAND]).unwrap();
+    program::build_program(
+        source,
+        &[device.properties().raw_device.as_ptr()],
+        c"",
+        None,
+        ptr::null_mut(),
+    )
+    .unwrap();
+    let by_hand = kernel::create_kernel(source, c"empty").unwrap();
+    // One buffer for all three, as in the pool: PoCL's launch costs more for each distinct one.
+    // SAFETY: no host pointer is passed.
+    let buffer = unsafe {
+        memory::create_buffer(context, memory::CL_MEM_ALLOC_HOST_PTR, 32_000, ptr::null_mut())
+    }
+    .unwrap();
+    let library = cl3::load_library().as_ref().unwrap();
+    let raw = || {
+        for i in 0..LAUNCHES as u64 {
+            for (index, offset) in [(0, i), (2, i + 2003), (4, i + 4007)] {
+                // SAFETY: each value has the size given, and the kind that the kernel declares.
+                unsafe {
+                    kernel::set_kernel_arg(
+                        by_hand,
+                        index,
+                        size_of::<Handle>(),
+                        ptr::from_ref(&buffer).cast(),
+                    )
+                    .unwrap();
+                    kernel::set_kernel_arg(by_hand, index + 1, 8, ptr::from_ref(&offset).cast())
+                        .unwrap();
+                }
+            }
+            let queued = library.clEnqueueNDRangeKernel(
+                queue,
+                by_hand,
+                1,
+                ptr::null(),
+                &1,
+                &1,
+                0,
+                ptr::null(),
+                ptr::null_mut(),
+            );
+            assert_eq!(queued, Some(0));
+        }
+        command_queue::finish(queue).unwrap();
+    };
+    let peers = &mut [Peer("raw OpenCL", Target::TimeAtMost(1.1), &mut || timed(raw))];
+    table.compare("launch", LAUNCHES, &mut || timed(ours), peers);
+}

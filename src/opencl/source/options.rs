@@ -1,0 +1,43 @@
+//! The build options that affect the preprocessor.
+
+use std::path::PathBuf;
+
+#[derive(Default)]
+pub(super) struct Options {
+    /// `-D` and `-U` in order: a name, with its value if it is defined.
+    pub macros: Vec<(String, Option<String>)>,
+    pub include_folders: Vec<PathBuf>,
+    /// Whether some option brings in macros from a file.
+    pub reads_files: bool,
+}
+
+impl Options {
+    pub fn parse(text: &str) -> Self {
+        let mut in_quotes = false;
+        let mut words = text
+            .split(|c: char| {
+                in_quotes ^= c == '"';
+                c.is_whitespace() && !in_quotes
+            })
+            .filter(|word| !word.is_empty());
+        let mut options = Self::default();
+        while let Some(word) = words.next() {
+            let mut operand = |flag| {
+                word.strip_prefix(flag).map(|rest: &str| match rest {
+                    "" => words.next().unwrap_or_default(),
+                    rest => rest,
+                })
+            };
+            if let Some(definition) = operand("-D") {
+                let (name, value) = definition.split_once('=').unwrap_or((definition, "1"));
+                options.macros.push((name.to_owned(), Some(value.to_owned())));
+            } else if let Some(name) = operand("-U") {
+                options.macros.push((name.to_owned(), None));
+            } else if let Some(folder) = operand("-I") {
+                options.include_folders.push(folder.trim_matches('"').into());
+            }
+            options.reads_files |= word.starts_with("-include") || word.starts_with("-imacros");
+        }
+        options
+    }
+}

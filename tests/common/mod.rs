@@ -1,0 +1,64 @@
+//! What the test programs share.
+
+pub mod faults;
+pub mod model;
+pub mod stress;
+
+use proptest::test_runner::{Config, RngSeed};
+use vaddr::{Device, ErrorKind, Grid, Kernel, KernelSupport, Result};
+use vaddr_testkit::conformance::{self, Open, Outcome};
+
+/// `PROPTEST_RNG_SEED` and `PROPTEST_CASES` override these for a longer search.
+pub fn seeded(cases: u32) -> Config {
+    let mut config = Config { failure_persistence: None, ..Config::default() };
+    if config.rng_seed == RngSeed::Random {
+        config.rng_seed = RngSeed::Fixed(0x5eed);
+    }
+    if std::env::var_os("PROPTEST_CASES").is_none() {
+        config.cases = cases;
+    }
+    config
+}
+
+/// Runs the conformance suite. Exactly `not_applicable` of its checks may be left out.
+pub fn assert_conforms(open: Open<'_>, not_applicable: usize) {
+    let outcomes = conformance::run(open).unwrap().filter(|(_, outcome)| *outcome != Outcome::Held);
+    let (failed, left_out): (Vec<_>, Vec<_>) =
+        outcomes.partition(|(_, o)| matches!(o, Outcome::Failed(_)));
+    assert!(failed.is_empty(), "{failed:#?}");
+    assert_eq!(left_out.len(), not_applicable, "{left_out:#?}");
+}
+
+/// Joins two option lists; the second wins.
+pub fn merged(base: &str, extra: &str) -> String {
+    let name = |option: &str| option.split('=').next().map(str::to_owned);
+    let kept =
+        base.split(',').filter(|option| extra.split(',').all(|other| name(other) != name(option)));
+    kept.chain([extra]).collect::<Vec<_>>().join(",")
+}
+
+#[track_caller]
+pub fn assert_refused<T>(result: Result<T>, kind: ErrorKind, naming: &str) {
+    let Err(error) = result else { panic!("expected {kind:?}, but it succeeded") };
+    assert_eq!(error.kind(), kind, "{error}");
+    assert!(error.to_string().contains(naming), "`{error}` does not name `{naming}`");
+}
+
+/// A kernel `(amount: u8, bytes)` that adds to one byte for each work-item, wrapping.
+pub fn add_kernel(device: &Device) -> Result<Kernel> {
+    if device.properties().kernels == KernelSupport::OpenClC {
+        let source =
+            "kernel void add(uchar amount, global uchar *p) { p[get_global_id(0)] += amount; }";
+        return device.compile(source, "", "add");
+    }
+    device.host_kernel("add", |grid: &Grid, amount: u8, bytes: *mut u8| {
+        // SAFETY: every launch of this gives it a byte for each work-item.
+        let bytes = unsafe { std::slice::from_raw_parts_mut(bytes, grid.items()) };
+        bytes.iter_mut().for_each(|byte| *byte = byte.wrapping_add(amount));
+    })
+}
+
+/// One work-item a group, since PoCL compiles again for each new group size.
+pub fn items(count: usize) -> Grid {
+    Grid::new([count]).with_local([1])
+}

@@ -1,0 +1,144 @@
+//! The OpenCL backend on PoCL behind `shim.c`, which fails calls and counts references.
+
+use std::process::Command;
+
+use libloading::Library;
+use vaddr::{Device, ErrorKind};
+
+use crate::common::faults::{Faulty, Retry, every_operation, fail_each_call};
+use crate::common::{add_kernel, assert_conforms, assert_refused};
+use crate::{in_child, is_child, open, specs, try_open};
+
+const CL_MEM_OBJECT_ALLOCATION_FAILURE: i64 = -4;
+const CL_OUT_OF_RESOURCES: i64 = -5;
+
+struct Shim(Library);
+
+impl Shim {
+    fn variable(&self, name: &str) -> *mut i64 {
+        // SAFETY: the shim's variables are all `int64_t`.
+        unsafe { *self.0.get::<*mut i64>(format!("shim_{name}").as_bytes()).unwrap() }
+    }
+
+    fn set(&self, name: &str, value: i64) -> i64 {
+        // SAFETY: only this thread uses the shim.
+        unsafe { self.variable(name).replace(value) }
+    }
+}
+
+impl Faulty for Shim {
+    fn fail_call(&self, skipped: u64) {
+        self.set("failure_code", CL_OUT_OF_RESOURCES);
+        self.set("calls_until_failure", skipped as i64);
+    }
+
+    fn cancel_failure(&self) -> bool {
+        self.set("calls_until_failure", -1) >= 0
+    }
+
+    fn live_objects(&self) -> u64 {
+        // SAFETY: only this thread uses the shim.
+        unsafe { *self.variable("live_objects") }.try_into().expect("something was released twice")
+    }
+}
+
+/// Runs `body` in a process whose OpenCL library is the shim. Afterwards nothing may be left.
+fn behind_shim(as_32_bit_gpu: bool, body: impl FnOnce(&Shim)) {
+    let folder = tempfile::tempdir().unwrap();
+    let library = folder.path().join("shim.so");
+    if !is_child() {
+        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/opencl/shim.c");
+        let flags = ["-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", source, "-ldl", "-o"];
+        assert!(Command::new("cc").args(flags).arg(&library).status().unwrap().success());
+    }
+    in_child(&[("OPENCL_DYLIB_PATH", library.as_os_str())], || {
+        // SAFETY: the shim runs no code when it is loaded.
+        let shim =
+            Shim(unsafe { Library::new(std::env::var_os("OPENCL_DYLIB_PATH").unwrap()) }.unwrap());
+        shim.set("pose_as_32_bit_gpu", as_32_bit_gpu.into());
+        body(&shim);
+        assert_eq!(shim.live_objects(), 0);
+    });
+}
+
+#[test]
+fn every_call_of_opening_and_compiling_can_fail() {
+    behind_shim(false, |shim| {
+        let source = "typedef int number; kernel void k(global number *p) { *p = 7; }";
+        // The process keeps its first good list of devices, so this part needs no second try.
+        let listed = (0..).find(|&call| {
+            shim.fail_call(call);
+            let listed = vaddr::devices()[1].devices.is_ok();
+            shim.cancel_failure();
+            listed
+        });
+        assert!(listed > Some(10));
+        let spec = specs().remove(0);
+        let scenario = |retry: &Retry| {
+            let device = retry.run(|| Device::open(&spec));
+            assert_eq!(retry.run(|| device.compile(source, "", "k")).params().unwrap().len(), 1);
+        };
+        let (calls, errors) = fail_each_call(shim, scenario, || {});
+        assert!(calls > 40 && errors == calls, "{calls} calls and {errors} errors");
+    });
+}
+
+fn fail_every_operation(shim: &Shim) {
+    let device = open("budget=64KiB");
+    let add = add_kernel(&device).unwrap();
+    let settle = || device.trim().unwrap();
+    let (calls, errors) =
+        fail_each_call(shim, |retry| every_operation(&device, &add, retry), settle);
+    assert!(calls > 100 && errors > 50, "only {calls} calls and {errors} errors");
+}
+
+#[test]
+fn every_call_of_every_operation_can_fail_on_a_cpu() {
+    behind_shim(false, fail_every_operation);
+}
+
+#[test]
+fn every_call_of_every_operation_can_fail_on_a_gpu() {
+    behind_shim(true, fail_every_operation);
+}
+
+#[test]
+fn a_32_bit_device_conforms() {
+    behind_shim(true, |_| {
+        assert_conforms(&try_open, 0);
+        assert_refused(open("").allocate::<u8>(1 << 32), ErrorKind::TooLarge, "largest buffer");
+    });
+}
+
+#[test]
+fn a_buffer_that_fails_at_first_use_is_out_of_memory() {
+    behind_shim(true, |shim| {
+        let stream = open("").stream().unwrap();
+        let before = shim.live_objects();
+        shim.set("command_status", CL_MEM_OBJECT_ALLOCATION_FAILURE);
+        assert_refused(
+            stream.allocate::<u8>(4 << 20),
+            ErrorKind::OutOfMemory,
+            "ALLOCATION_FAILURE",
+        );
+        shim.set("command_status", 0);
+        assert_eq!((shim.live_objects(), stream.device().stats().reserved_bytes), (before, 0));
+        assert_eq!(stream.get(&stream.upload(&[3]).unwrap()).unwrap(), 3);
+    });
+}
+
+#[test]
+fn a_queued_failure_surfaces_once_however_much_follows_it() {
+    behind_shim(false, |shim| {
+        let stream = open("").stream().unwrap();
+        let x = stream.allocate::<u8>(8).unwrap();
+        for following in [0, 5000] {
+            shim.set("command_status", CL_OUT_OF_RESOURCES);
+            stream.copy(&x, &x + 4, 4).unwrap();
+            shim.set("command_status", 0);
+            (0..following).for_each(|_| stream.fill(&x, 1, 8).unwrap());
+            assert_refused(stream.sync(), ErrorKind::Execution, "clEnqueueCopyBuffer");
+            stream.sync().unwrap();
+        }
+    });
+}

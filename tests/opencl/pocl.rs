@@ -1,0 +1,160 @@
+//! Tests that need PoCL's speed, threads or devices.
+
+use std::thread;
+
+use opencl3::command_queue::enqueue_barrier_with_wait_list;
+use opencl3::event::{CL_COMPLETE, create_user_event, release_event, set_user_event_status};
+use proptest::test_runner::TestRunner;
+use vaddr::{Arg, Device, ErrorKind, Grid};
+
+use crate::common::{add_kernel, assert_conforms, assert_refused, items, model, seeded, stress};
+use crate::{in_child, open, specs};
+
+#[test]
+fn two_devices_and_their_sub_devices_conform() {
+    in_child(
+        &[("POCL_DEVICES", "pthread pthread".as_ref()), ("POCL_MAX_PTHREAD_COUNT", "2".as_ref())],
+        || {
+            // The first query of the process, from several threads at once.
+            let found = thread::scope(|scope| {
+                [(); 4].map(|()| scope.spawn(specs)).map(|query| query.join().unwrap())
+            });
+            assert!(found.iter().all(|specs| specs.len() == 2), "{found:?}");
+            let [first, second] = [&found[0][0], &found[0][1]];
+            for pair in
+                [[first.clone(), second.clone()], [format!("{first}.1"), format!("{first}.0")]]
+            {
+                // The suite's first device is one of the pair, and its other devices are the other.
+                let opened = std::cell::Cell::new(0);
+                let open =
+                    |options: &str| Device::open(&format!("{},{options}", pair[opened.replace(1)]));
+                assert_conforms(&open, 0);
+            }
+            assert_refused(
+                Device::open(&format!("{first}.2")),
+                ErrorKind::NoDevice,
+                "has 2 sub-devices",
+            );
+            assert_refused(
+                Device::open("opencl:99"),
+                ErrorKind::NoDevice,
+                "the last OpenCL device",
+            );
+        },
+    );
+}
+
+#[test]
+fn follows_the_model() {
+    for options in ["", "budget=200KiB,max-buffer=100000"] {
+        let device = open(options);
+        let add = add_kernel(&device).unwrap();
+        let run = |steps| Ok(model::run(&device, &add, steps));
+        TestRunner::new(seeded(40)).run(&model::steps(150), run).unwrap();
+    }
+}
+
+#[test]
+fn threads_share_a_device() {
+    stress::run(&open("budget=256KiB"), 500);
+}
+
+/// A wrapper around such a kernel goes wrong only with many items on several workers.
+#[test]
+fn local_arrays_are_right_for_millions_of_items() {
+    const LEN: usize = 1 << 22;
+    let source = "
+        #define REVERSE(T) kernel void reverse_##T(global const T *in, global T *const out, local T *spare) { \
+            local T tile[64]; size_t l = get_local_id(0), i = get_global_id(0); \
+            tile[l] = in[i]; barrier(CLK_LOCAL_MEM_FENCE); \
+            spare[l] = tile[63 - l]; barrier(CLK_LOCAL_MEM_FENCE); out[i] = spare[l ^ 1]; }
+        REVERSE(uint)";
+    let device = open("");
+    let (stream, kernel) =
+        (device.stream().unwrap(), device.compile(source, "", "reverse_uint").unwrap());
+    let input = stream.upload(&(0..=LEN as u32).collect::<Vec<_>>()).unwrap();
+    let output = stream.allocate::<u32>(LEN + 3).unwrap();
+    for _ in 0..3 {
+        stream.fill(&output, 0, LEN + 3).unwrap();
+        let args = (&input + 1, &output + 3, Arg::local::<u32>(64));
+        // SAFETY: both pointers have `LEN` elements.
+        unsafe { stream.launch(&kernel, Grid::new([LEN]).with_local([64]), args) }.unwrap();
+        let found = stream.read_vec(&output + 3, LEN).unwrap();
+        assert_eq!((0..LEN).filter(|&i| found[i] != 1 + (i as u32 ^ 62)).count(), 0);
+    }
+}
+
+#[test]
+fn offsets_beyond_four_gibibytes_reach_the_kernel() {
+    const FAR: usize = (1 << 32) + 13;
+    // Only the pages that are touched cost memory.
+    in_child(&[], || {
+        let device = open("budget=8GiB");
+        let (stream, add) = (device.stream().unwrap(), add_kernel(&device).unwrap());
+        let x = device.allocate::<u8>(FAR + 4).expect("this needs a machine with over 16 GiB");
+        stream.write(&x + 13, &[1, 2, 3, 4]).unwrap();
+        stream.copy(&x + FAR, &x + 13, 4).unwrap();
+        stream.fill(&x + FAR + 3, 9, 1).unwrap();
+        // SAFETY: there are four bytes.
+        unsafe { stream.launch(&add, items(4), (10u8, &x + FAR)) }.unwrap();
+        assert_eq!(stream.read_vec(&x + FAR, 4).unwrap(), [11, 12, 13, 19]);
+        assert_eq!(stream.read_vec(&x + 13, 4).unwrap(), [1, 2, 3, 4]);
+    });
+}
+
+#[test]
+fn a_stalled_read_sees_the_old_data_after_free_and_reuse() {
+    let device = open("");
+    let (first, second) = (device.stream().unwrap(), device.stream().unwrap());
+    let (old, buffer) = (device.allocate::<u32>(100).unwrap(), device.host_buffer(100).unwrap());
+    first.fill(&old, 1, 100).unwrap();
+    let gate = create_user_event(device.properties().raw_context.as_ptr()).unwrap();
+    // SAFETY: the queue and the event are live, and the barrier's event is released once.
+    unsafe {
+        release_event(enqueue_barrier_with_wait_list(first.raw_queue().as_ptr(), 1, &gate).unwrap())
+    }
+    .unwrap();
+    let read = first.read_async(buffer, &old).unwrap();
+    drop(old);
+    let new = device.allocate::<u32>(100).unwrap();
+    second.fill(&new, 2, 100).unwrap();
+    let filled = second.record().unwrap();
+    thread::sleep(std::time::Duration::from_millis(50));
+    let overtook = filled.is_done().unwrap();
+    set_user_event_status(gate, CL_COMPLETE).unwrap();
+    assert!(!overtook);
+    assert_eq!(*read.wait().unwrap(), [1; 100]);
+    assert_eq!(second.read_vec(&new, 100).unwrap(), [2; 100]);
+    // SAFETY: this is the one reference.
+    unsafe { release_event(gate) }.unwrap();
+}
+
+#[test]
+fn build_errors_have_the_users_line_numbers() {
+    let source =
+        "#if 1\n#define A\n#endif\nkernel void k(global int *p) {\n  p[0] = undeclared;\n}";
+    assert_refused(open("").compile(source, "", "k"), ErrorKind::Build, ":5:10: use of undeclared");
+    assert_refused(
+        open("").compile("kernel void k() {}", "-no-such-option", "k"),
+        ErrorKind::Build,
+        "options",
+    );
+}
+
+#[test]
+fn threads_share_the_basic_device() {
+    in_child(&[("POCL_DEVICES", "basic".as_ref())], || {
+        let device = open("");
+        let churn = || (0..2000).all(|_| device.host_buffer::<u8>(64).unwrap().is_page_locked());
+        assert_eq!(
+            thread::scope(|scope| [(); 4].map(|()| scope.spawn(churn)).map(|t| t.join().unwrap())),
+            [true; 4]
+        );
+    });
+}
+
+#[test]
+fn a_sampler_behind_a_typedef_is_refused() {
+    let source = "typedef sampler_t S; kernel void k(S s) {}";
+    assert_refused(open("").compile(source, "", "k"), ErrorKind::Unsupported, "`sampler_t`");
+}

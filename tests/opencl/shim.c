@@ -1,0 +1,124 @@
+/* Stands between the tests and the real OpenCL library. It counts calls and references, fails the
+ * call that it is told to, and can make the device pose as a 32-bit GPU. One thread uses it.
+ * Every argument of these functions is an integer or a pointer, so each is passed on as a word. */
+#include <dlfcn.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef uintptr_t word;
+
+int64_t shim_calls_until_failure = -1;
+int64_t shim_failure_code;
+int64_t shim_live_objects;
+int64_t shim_pose_as_32_bit_gpu;
+/* While set, the newest command's event reports this status once it has ended. */
+int64_t shim_command_status;
+
+static word doomed_event;
+static int32_t doomed_status;
+
+static void *real(const char *name) {
+    static void *library;
+    if (!library) library = dlopen("libOpenCL.so.1", RTLD_NOW);
+    return dlsym(library, name);
+}
+
+static int fails(void) { return shim_calls_until_failure >= 0 && shim_calls_until_failure-- == 0; }
+
+static void note_event(word out) {
+    if (!out) return;
+    shim_live_objects++;
+    if (shim_command_status) {
+        doomed_event = *(word *)out;
+        doomed_status = (int32_t)shim_command_status;
+    }
+}
+
+#define LIST1(T) T a1
+#define LIST2(T) LIST1(T), T a2
+#define LIST3(T) LIST2(T), T a3
+#define LIST4(T) LIST3(T), T a4
+#define LIST5(T) LIST4(T), T a5
+#define LIST6(T) LIST5(T), T a6
+#define LIST7(T) LIST6(T), T a7
+#define LIST8(T) LIST7(T), T a8
+#define LIST9(T) LIST8(T), T a9
+#define LIST10(T) LIST9(T), T a10
+#define FORWARD(R, name, n) (__extension__(R(*)(LIST##n(word))) real(#name))(LIST##n())
+
+/* Returns a status, and runs `after` if that is success. */
+#define STATUS(name, n, after)                            \
+    int32_t name(LIST##n(word)) {                         \
+        if (fails()) return (int32_t)shim_failure_code;   \
+        int32_t status = FORWARD(int32_t, name, n);       \
+        if (status == 0) { after; }                       \
+        return status;                                    \
+    }
+
+/* Returns an object, and a status through its last argument. */
+#define OBJECT(name, n, after)                                                   \
+    word name(LIST##n(word)) {                                                   \
+        if (fails()) { *(int32_t *)a##n = (int32_t)shim_failure_code; return 0; } \
+        word object = FORWARD(word, name, n);                                    \
+        if (object) { after; }                                                   \
+        return object;                                                           \
+    }
+
+#define CREATE(name, n) OBJECT(name, n, shim_live_objects++)
+#define ENQUEUE(name, n) STATUS(name, n, note_event(a##n))
+#define RELEASE(name)                         \
+    int32_t name(word a1) {                   \
+        shim_live_objects--;                  \
+        if (a1 == doomed_event) doomed_event = 0; \
+        return FORWARD(int32_t, name, 1);     \
+    }
+
+enum { DEVICE_TYPE = 0x1000, DEVICE_ADDRESS_BITS = 0x100D, GPU = 4, EXECUTION_STATUS = 0x11D3 };
+
+static void pose(uint32_t what, word value) {
+    if (!shim_pose_as_32_bit_gpu || !value) return;
+    if (what == DEVICE_TYPE) *(uint64_t *)value = GPU;
+    if (what == DEVICE_ADDRESS_BITS) *(uint32_t *)value = 32;
+}
+
+static void doom(word event, uint32_t what, word value) {
+    if (event == doomed_event && what == EXECUTION_STATUS && *(int32_t *)value == 0)
+        *(int32_t *)value = doomed_status;
+}
+
+STATUS(clGetPlatformIDs, 3, )
+STATUS(clGetPlatformInfo, 5, )
+STATUS(clGetDeviceIDs, 5, )
+STATUS(clGetDeviceInfo, 5, pose((uint32_t)a2, a4))
+STATUS(clGetEventInfo, 5, doom(a1, (uint32_t)a2, a4))
+STATUS(clBuildProgram, 6, )
+STATUS(clGetProgramInfo, 5, )
+STATUS(clGetProgramBuildInfo, 6, )
+STATUS(clGetKernelInfo, 5, )
+STATUS(clGetKernelArgInfo, 6, )
+STATUS(clGetKernelWorkGroupInfo, 6, )
+STATUS(clSetKernelArg, 4, )
+STATUS(clFlush, 1, )
+STATUS(clFinish, 1, )
+STATUS(clWaitForEvents, 2, )
+CREATE(clCreateContext, 6)
+CREATE(clCreateCommandQueue, 4)
+CREATE(clCreateBuffer, 5)
+CREATE(clCreateSubBuffer, 5)
+CREATE(clCreateProgramWithSource, 5)
+CREATE(clCreateKernel, 3)
+ENQUEUE(clEnqueueWriteBuffer, 9)
+ENQUEUE(clEnqueueReadBuffer, 9)
+ENQUEUE(clEnqueueFillBuffer, 9)
+ENQUEUE(clEnqueueCopyBuffer, 9)
+ENQUEUE(clEnqueueNDRangeKernel, 9)
+ENQUEUE(clEnqueueMarkerWithWaitList, 4)
+ENQUEUE(clEnqueueBarrierWithWaitList, 4)
+ENQUEUE(clEnqueueUnmapMemObject, 6)
+OBJECT(clEnqueueMapBuffer, 10, note_event(a9))
+RELEASE(clReleaseContext)
+RELEASE(clReleaseCommandQueue)
+RELEASE(clReleaseMemObject)
+RELEASE(clReleaseEvent)
+RELEASE(clReleaseProgram)
+RELEASE(clReleaseKernel)
