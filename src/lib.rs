@@ -1,4 +1,23 @@
 //! Pointer arithmetic on device memory, with one address type for OpenCL and the CPU.
+//!
+//! A [`Device`] hands out addresses ([`VAddr`], or the typed [`VPtr`]) that you may offset freely.
+//! On the CPU they are real pointers. On OpenCL they are pseudo-pointers, which a [`Stream`] decodes
+//! to a `cl_mem` and an offset when it moves memory or launches a [`Kernel`].
+//!
+//! ```
+//! let device = vaddr::Device::open("opencl")?;
+//! let source = "kernel void twice(global float *p) { p[get_global_id(0)] *= 2; }";
+//! let (twice, stream) = (device.compile(source, "", "twice")?, device.stream()?);
+//!
+//! let a = stream.upload(&[1.0f32; 6])?;
+//! // SAFETY: there are two elements at `a + 3`.
+//! unsafe { stream.launch(&twice, 2, (&a + 3,)) }?;
+//! assert_eq!(stream.read_vec(&a, 6)?, [1.0, 1.0, 1.0, 2.0, 2.0, 1.0]);
+//! # Ok::<(), vaddr::Error>(())
+//! ```
+//!
+//! Every call checks its addresses, so safe code cannot corrupt memory whatever it forges or races.
+//! To add a kind of device, see [`backend`].
 
 pub mod backend;
 
@@ -31,3 +50,11 @@ pub use kernel::{
 pub use space::BufferId;
 pub use spec::DeviceSpec;
 pub use stream::{Event, HostBuffer, Pinned, Stream, Transfer, TransferError};
+
+/// Runs the manual's examples.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/memory.md")]
+#[doc = include_str!("../docs/streams.md")]
+#[doc = include_str!("../docs/kernels.md")]
+struct Manual;

@@ -46,7 +46,13 @@ fn compare(
     let peer = Mutex::new(Allocator::<u32>::new(1 << 30));
     let mut theirs =
         churn(script, |size| peer.lock().allocate(size).unwrap(), |old| peer.lock().free(old));
-    (0..40).for_each(|_| ours());
+    // Warm means that the pool has seen its peak. Fragmentation wanders, so the peak gets a margin.
+    let margin: Vec<_> = script[..LIVE / 20]
+        .iter()
+        .map(|&(_, size)| device.allocate::<u8>(size as usize).unwrap())
+        .collect();
+    (0..10).for_each(|_| ours());
+    drop(margin);
     let warm = device.stats();
     let peers =
         &mut [Peer("`Mutex<offset_allocator::Allocator>`", target, &mut || timed(&mut theirs))];
@@ -54,7 +60,8 @@ fn compare(
     let after = device.stats();
     assert_eq!(
         (after.driver_allocations, after.driver_frees),
-        (warm.driver_allocations, warm.driver_frees)
+        (warm.driver_allocations, warm.driver_frees),
+        "a warm pool called the driver"
     );
 }
 

@@ -2,7 +2,7 @@
 
 use super::{Request, Shared};
 use crate::error::{Error, ErrorKind, Result};
-use crate::heap::{Demand, Granted, Holder};
+use crate::heap::{Demand, Granted, Holder, Lack};
 use crate::order::{LaneId, Tick};
 use crate::pool::{Arena, Plan, Search};
 use crate::space::MAX_ALIGNMENT;
@@ -39,8 +39,9 @@ impl Shared {
             return Err(self.refuse(&demand, aligns));
         }
         match self.heap.allocate(&demand, |pool| pool.place(arena, room_bytes)) {
-            Some(granted) => granted,
-            None => self.grow(&demand, patience),
+            Ok(granted) => Ok(granted),
+            Err(Lack::Addresses) => Err(self.heap.out_of_addresses(&demand)),
+            Err(Lack::Room) => self.grow(&demand, patience),
         }
     }
 
@@ -89,8 +90,14 @@ impl Shared {
         demand: &Demand<'_>,
         refusal: &mut Option<Error>,
     ) -> Option<Result<Granted>> {
-        let search =
-            |scope| self.heap.allocate(demand, |pool| pool.search(scope, demand.room_bytes));
+        let search = |scope| match self
+            .heap
+            .allocate(demand, |pool| pool.search(scope, demand.room_bytes))
+        {
+            Ok(granted) => Some(Ok(granted)),
+            Err(Lack::Addresses) => Some(Err(self.heap.out_of_addresses(demand))),
+            Err(Lack::Room) => None,
+        };
         let is_wasteful = || self.heap.lock().is_wasteful();
         search(Search::Arena(demand.arena))
             .or_else(|| is_wasteful().then(|| search(Search::Everywhere))?)

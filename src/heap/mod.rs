@@ -7,7 +7,7 @@ mod lookup;
 use slab::Slab;
 
 use crate::addr::VAddr;
-use crate::error::{DeviceName, ErrorKind, Result};
+use crate::error::{DeviceName, Error, ErrorKind, Result};
 use crate::pool::{Arena, ChunkId, Limits, Plan, Pool};
 use crate::space::{BufferId, Mapping, PseudoSpace, RealSpace, RecordId, Table};
 use crate::sync::{Arc, Mutex, MutexGuard};
@@ -75,6 +75,11 @@ pub(crate) struct Granted {
     pub record: RecordId,
 }
 
+pub(crate) enum Lack {
+    Room,
+    Addresses,
+}
+
 impl Heap {
     pub fn open(device: DeviceName, limits: Limits, real_pointers: bool) -> Result<Arc<Self>> {
         let (space, window) = if real_pointers {
@@ -103,16 +108,22 @@ impl Heap {
         self.state.lock()
     }
 
-    /// Allocates in the chunk that `find` takes from the pool; `None` if it finds none.
+    /// Allocates in the chunk that `find` takes from the pool. The error is small on purpose:
+    /// moving a whole `Error`'s worth of bytes took a tenth of an allocation's time.
     #[inline]
     pub fn allocate(
         &self,
         demand: &Demand<'_>,
         find: impl FnOnce(&mut Pool) -> Option<ChunkId>,
-    ) -> Option<Result<Granted>> {
+    ) -> Result<Granted, Lack> {
         let mut state = self.lock();
-        let chunk = find(&mut state.pool)?;
-        Some(state.grant(&self.table, chunk, demand))
+        let chunk = find(&mut state.pool).ok_or(Lack::Room)?;
+        state.grant(&self.table, chunk, demand).ok_or(Lack::Addresses)
+    }
+
+    /// The error for [`Lack::Addresses`].
+    pub fn out_of_addresses(&self, demand: &Demand<'_>) -> Error {
+        PseudoSpace::exhausted(&self.device, demand.len_bytes)
     }
 
     /// Adds a new block, whose memory starts at `start` if pointers are real, and allocates in it.
@@ -129,7 +140,7 @@ impl Heap {
             space.add_buffer(buffer, start, plan.len_bytes + gap_bytes);
         }
         let chunk = state.pool.add_block(buffer, plan, demand.arena, demand.room_bytes);
-        state.grant(&self.table, chunk, demand)
+        state.grant(&self.table, chunk, demand).ok_or_else(|| self.out_of_addresses(demand))
     }
 
     pub fn take_empty_blocks(&self, chosen: impl Fn(Arena) -> bool) -> Vec<BufferId> {
@@ -212,7 +223,7 @@ impl HeapState {
         self.pool.reserved_bytes - self.live_bytes > self.pool.limits.budget_bytes / 4
     }
     #[inline]
-    fn grant(&mut self, table: &Table, chunk: ChunkId, demand: &Demand<'_>) -> Result<Granted> {
+    fn grant(&mut self, table: &Table, chunk: ChunkId, demand: &Demand<'_>) -> Option<Granted> {
         let Demand { len_bytes, alignment, holder, label, .. } = *demand;
         let (buffer, offset) = self.pool.locate(chunk);
         let record = self.records.vacant_key() as RecordId;
@@ -222,7 +233,7 @@ impl HeapState {
                 mapping.offset += offset.wrapping_neg() & (alignment - 1);
                 let Some(base) = space.insert(table, mapping) else {
                     self.pool.release(chunk);
-                    return Err(space.exhausted(len_bytes));
+                    return None;
                 };
                 base
             }
@@ -240,7 +251,7 @@ impl HeapState {
         self.live_allocations += 1;
         self.live_bytes += len_bytes;
         self.peak_live_bytes = self.peak_live_bytes.max(self.live_bytes);
-        Ok(Granted { base: VAddr::new(base), record })
+        Some(Granted { base: VAddr::new(base), record })
     }
 
     #[inline]

@@ -60,6 +60,10 @@ impl Class {
         1 << (SPAN_SHIFT - self.slot_shift())
     }
 
+    pub const fn max_live(self) -> u64 {
+        self.slots() / 8
+    }
+
     pub const fn max_len_bytes(self) -> u64 {
         1 << (self.slot_shift() - 1)
     }

@@ -57,13 +57,12 @@ impl PseudoSpace {
         self.spans[class.0].release(class.slot_of(base));
     }
 
-    pub fn exhausted(&self, len_bytes: u64) -> Error {
-        let span = &self.spans[Class::for_len(len_bytes).0];
+    pub fn exhausted(device: &DeviceName, len_bytes: u64) -> Error {
+        let class = Class::for_len(len_bytes);
         let message = format!(
-            "{} has no room to track another allocation of up to {} bytes; the limit is {} at once",
-            self.device,
-            span.class.max_len_bytes(),
-            span.max_live()
+            "{device} has no room to track another allocation of up to {} bytes; the limit is {} at once",
+            class.max_len_bytes(),
+            class.max_live()
         );
         Error::new(ErrorKind::OutOfMemory, message)
     }

@@ -49,12 +49,8 @@ impl Span {
         Self { class, cursor, live: 0, capacity: 0, occupied: Vec::new() }
     }
 
-    pub fn max_live(&self) -> u64 {
-        self.class.slots() / 8
-    }
-
     /// Takes a slot, and returns how many the cursor passed before it. `None` at
-    /// [`Self::max_live`] or if the table cannot grow.
+    /// [`Class::max_live`] or if the table cannot grow.
     #[inline]
     pub fn take(&mut self, table: &Table) -> Option<u64> {
         if self.live * 2 >= self.capacity {
@@ -97,10 +93,10 @@ impl Span {
 
     #[cold]
     fn grow(&mut self, table: &Table) -> Option<()> {
-        if self.live >= self.max_live() {
+        if self.live >= self.class.max_live() {
             return None;
         }
-        let capacity = (self.capacity * 2).max(FIRST_CAPACITY).min(self.max_live() * 2);
+        let capacity = (self.capacity * 2).max(FIRST_CAPACITY).min(self.class.max_live() * 2);
         let mut occupied = vec![0; capacity.div_ceil(64) as usize];
         table.grow(self.class, capacity as usize, |base| {
             let entry = self.class.slot_of(base) & (capacity - 1);

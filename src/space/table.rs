@@ -62,14 +62,19 @@ impl Entry {
     }
 
     #[inline]
-    fn store(&self, tag: u64, mapping: &Mapping) {
-        // Release: pairs with the fence in `lookup`. A reader that sees any word below also sees
-        // that the previous tag was retracted.
-        fence(Ordering::Release);
+    fn store_words(&self, mapping: &Mapping) {
         let ids = u64::from(mapping.buffer.0) | u64::from(mapping.record) << 32;
         self.buffer_and_record.store(ids, Ordering::Relaxed);
         self.len_bytes.store(mapping.len_bytes, Ordering::Relaxed);
         self.offset.store(mapping.offset, Ordering::Relaxed);
+    }
+
+    #[inline]
+    fn store(&self, tag: u64, mapping: &Mapping) {
+        // Release: pairs with the fence in `lookup`. A reader that sees any word below also sees
+        // that the previous tag was retracted.
+        fence(Ordering::Release);
+        self.store_words(mapping);
         // Release: pairs with the first tag load in `lookup`; makes the words above visible.
         self.tag.store(tag, Ordering::Release);
     }
@@ -160,14 +165,17 @@ impl Table {
         for entry in self.page(class).iter().flat_map(|old| &old.entries) {
             let tag = entry.tag.load(Ordering::Relaxed);
             if tag != 0 {
-                page.entry(tag).store(tag, &entry.mapping(tag));
+                // Relaxed: no reader has the new page before the swap below.
+                let copy = page.entry(tag);
+                copy.store_words(&entry.mapping(tag));
+                copy.tag.store(tag, Ordering::Relaxed);
             }
             if tag & LIVE != 0 {
                 live(tag);
             }
         }
-        // Release: pairs with the load in `page`.
         let replaced = page.replaced;
+        // Release: pairs with the load in `page`.
         let previous = self.pages[class.0].swap(Box::into_raw(Box::new(page)), Ordering::Release);
         assert_eq!(previous, replaced, "R1: two writers");
         Some(())

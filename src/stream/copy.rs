@@ -182,7 +182,7 @@ impl Stream {
 fn shortest_period(element: &[u8]) -> &[u8] {
     let periods = (0..=MAX_PATTERN_BYTES.ilog2()).map(|bit| 1 << bit);
     let mut divisors =
-        periods.filter(|period| *period < element.len() && element.len() % period == 0);
+        periods.filter(|period| *period < element.len() && element.len().is_multiple_of(*period));
     let period = divisors.find(|&period| element[period..] == element[..element.len() - period]);
     &element[..period.unwrap_or(element.len())]
 }

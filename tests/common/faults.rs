@@ -100,7 +100,7 @@ pub fn every_operation(device: &Device, add: &Kernel, retry: &Retry) {
     let read =
         retry.run(|| Ok::<_, Error>(first.read_async(device.host_buffer(LEN)?, &x)?.wait()?));
     assert!(*read == *expected, "a failed call changed the data");
-    retry.run(|| Ok(drop(second.write_async(&x, device.host_buffer(8)?)?)));
+    drop(retry.run(|| Ok(second.write_async(&x, device.host_buffer(8)?)?)));
     retry.run(|| device.trim());
     retry.run(|| first.sync());
     retry.run(|| second.sync());

@@ -4,7 +4,7 @@ use vaddr::{Device, ErrorKind, Grid, VAddr};
 use vaddr_testkit::{Sim, Stall};
 
 use crate::assert_clean;
-use crate::common::faults::{Faulty, every_operation, fail_each_call};
+use crate::common::faults::{Faulty, Retry, every_operation, fail_each_call};
 use crate::common::{add_kernel, assert_refused, items};
 
 struct Failing(Sim, ErrorKind);
@@ -27,9 +27,9 @@ impl Faulty for Failing {
 fn every_driver_call_can_fail() {
     for kind in [ErrorKind::Driver, ErrorKind::OutOfMemory] {
         let driver = Failing(Sim::new(), kind);
-        let scenario = |retry: &_| {
+        let scenario = |retry: &Retry| {
             let device = driver.0.open("budget=64KiB").unwrap();
-            let add = crate::common::faults::Retry::run(retry, || add_kernel(&device));
+            let add = retry.run(|| add_kernel(&device));
             every_operation(&device, &add, retry);
         };
         let (calls, errors) = fail_each_call(&driver, scenario, || {});
@@ -72,7 +72,7 @@ fn a_queued_failure_surfaces_once_on_its_own_stream() {
     let x = failing.upload(&[1u8; 8]).unwrap();
     let observers: [&dyn Fn() -> vaddr::Result<()>; 3] =
         [&|| failing.sync(), &|| failing.get(&x).map(drop), &|| {
-            Ok(drop(failing.read_async(device.host_buffer(1)?, &x)?.wait()?))
+            Ok(failing.read_async(device.host_buffer(1)?, &x)?.wait().map(drop)?)
         }];
     for observe in observers {
         sim.fail_next_command_later();
@@ -121,7 +121,7 @@ fn handles_drop_in_any_order_on_any_thread() {
             Box::new(stream.pin(&x, 64, vaddr::Access::Write).unwrap()),
             Box::new(stream.record().unwrap()),
             Box::new(device.host_buffer::<u8>(1).unwrap()),
-            Box::new((x, ())),
+            Box::new(x),
             Box::new(add),
             Box::new(stream),
             Box::new(device),

@@ -49,7 +49,10 @@ fn follows_the_model() {
     for options in ["", "budget=200KiB,max-buffer=100000"] {
         let device = open(options);
         let add = add_kernel(&device).unwrap();
-        let run = |steps| Ok(model::run(&device, &add, steps));
+        let run = |steps| {
+            model::run(&device, &add, steps);
+            Ok(())
+        };
         TestRunner::new(seeded(40)).run(&model::steps(150), run).unwrap();
     }
 }

@@ -9,48 +9,81 @@ mod driver;
 #[path = "../../../crates/testkit/src/sim/hazards.rs"]
 mod hazards;
 
+use std::rc::Rc;
+
 use loom::thread;
 use vaddr::backend::Place;
-use vaddr::{Access, Device, ErrorKind, Grid, Kernel, Request, VAddr};
+use vaddr::{Access, Device, ErrorKind, Grid, Kernel, Request, Result, Stream, VAddr};
 
 use driver::{Driver, KERNEL};
 
 /// The distance between neighbouring slots of small allocations.
 const SLOT: u64 = 2 << 20;
 
-fn allocate(device: &Device, len_bytes: u64) -> VAddr {
-    device.allocate_raw(Request::bytes(len_bytes)).unwrap()
+struct Rig {
+    driver: Driver,
+    device: Device,
+    streams: [Stream; 2],
+    kernel: Kernel,
+    swapped: bool,
 }
 
-fn writer(device: &Device) -> Kernel {
-    device.host_kernel("writer", |_: &Grid, _: *mut u8| {}).unwrap()
+/// Explores a model twice, with either side of its race on the main thread. Loom remembers only the
+/// last access to an atomic, so a writer that loads before it stores hides an earlier reader.
+fn model(options: &'static str, body: fn(&Rc<Rig>)) {
+    for swapped in [false, true] {
+        loom::model(move || {
+            let (driver, device) = Driver::open(options);
+            let streams = [(); 2].map(|()| device.stream().unwrap());
+            let kernel = device.host_kernel("writer", |_: &Grid, _: *mut u8| {}).unwrap();
+            let rig = Rc::new(Rig { driver, device, streams, kernel, swapped });
+            body(&rig);
+            rig.driver.assert_no_hazard();
+        });
+    }
 }
 
-/// Runs `there` on another thread and `here` on this one.
-fn race<T: 'static, U>(
-    device: &Device,
-    there: impl FnOnce(&Device) -> T + 'static,
-    here: impl FnOnce() -> U,
-) -> (T, U) {
-    let device = device.clone();
-    let other = thread::spawn(move || there(&device));
-    let ours = here();
-    (other.join().unwrap(), ours)
+impl Rig {
+    fn race<A: 'static, B: 'static>(
+        self: &Rc<Self>,
+        first: impl FnOnce(&Self) -> A + 'static,
+        second: impl FnOnce(&Self) -> B + 'static,
+    ) -> (A, B) {
+        let rig = self.clone();
+        if self.swapped {
+            let (other, own) = (thread::spawn(move || second(&rig)), first(self));
+            (own, other.join().unwrap())
+        } else {
+            let (other, own) = (thread::spawn(move || first(&rig)), second(self));
+            (other.join().unwrap(), own)
+        }
+    }
+
+    fn allocate(&self, len_bytes: u64) -> VAddr {
+        self.device.allocate_raw(Request::bytes(len_bytes)).unwrap()
+    }
+
+    /// Frees `old`, and allocates `len_bytes` in its room.
+    fn replace(&self, old: VAddr, len_bytes: u64) -> VAddr {
+        self.device.free(old).unwrap();
+        self.allocate(len_bytes)
+    }
+
+    fn launch(&self, addr: VAddr) -> Result<()> {
+        // SAFETY: the kernel never runs.
+        unsafe { self.streams[0].launch(&self.kernel, 1, (addr,)) }
+    }
 }
 
 /// Fails without either fence of the table, or without the second look at the tag.
 #[test]
 fn resolve_racing_free_and_reuse_never_sees_the_next_owner() {
-    loom::model(|| {
-        let (_, device) = Driver::open("");
-        let old = allocate(&device, 10);
-        let reuse = move |device: &Device| {
-            device.free(old).unwrap();
-            device.free(allocate(device, 20)).unwrap();
-            // The table has two entries under loom, so this takes the first one's.
-            assert_eq!(allocate(device, 30), old + 2 * SLOT);
-        };
-        match race(&device, reuse, || device.resolve(old + 5)).1 {
+    model("", |rig| {
+        let old = rig.allocate(10);
+        // The table has two entries under loom, so the third allocation takes the first one's.
+        let reuse =
+            move |rig: &Rig| assert_eq!(rig.replace(rig.replace(old, 20), 30), old + 2 * SLOT);
+        match rig.race(reuse, move |rig| rig.device.resolve(old + 5)).1 {
             Ok(found) => assert_eq!((found.base, found.len_bytes, found.offset), (old, 10, 5)),
             Err(error) => assert_eq!(error.kind(), ErrorKind::Freed),
         }
@@ -60,11 +93,10 @@ fn resolve_racing_free_and_reuse_never_sees_the_next_owner() {
 /// Fails if the tag's store is not Release, or its first load not Acquire.
 #[test]
 fn resolve_of_a_guessed_address_never_sees_half_an_entry() {
-    loom::model(|| {
-        let (_, device) = Driver::open("");
-        let first = allocate(&device, 10);
-        device.free(first).unwrap();
-        match race(&device, |device| allocate(device, 20), || device.resolve(first + SLOT)) {
+    model("", |rig| {
+        let first = rig.allocate(10);
+        rig.device.free(first).unwrap();
+        match rig.race(|rig| rig.allocate(20), move |rig| rig.device.resolve(first + SLOT)) {
             (base, Ok(found)) => assert_eq!((found.base, found.len_bytes), (base, 20)),
             (_, Err(error)) => assert_eq!(error.kind(), ErrorKind::Unallocated),
         }
@@ -74,145 +106,126 @@ fn resolve_of_a_guessed_address_never_sees_half_an_entry() {
 /// Fails if the page's swap is not Release, or its load not Acquire.
 #[test]
 fn resolve_racing_table_growth_always_finds_a_live_allocation() {
-    loom::model(|| {
-        let (_, device) = Driver::open("");
-        let live = allocate(&device, 10);
-        let grow_twice = |device: &Device| [20, 30].map(|len_bytes| allocate(device, len_bytes));
-        let found = race(&device, grow_twice, || device.resolve(live + 10)).1.unwrap();
+    model("", |rig| {
+        let live = rig.allocate(10);
+        let grow_twice = |rig: &Rig| [20, 30].map(|len_bytes| rig.allocate(len_bytes));
+        let found = rig.race(grow_twice, move |rig| rig.device.resolve(live + 10)).1.unwrap();
         assert_eq!((found.base, found.len_bytes, found.offset), (live, 10, 10));
     });
 }
 
 /// Fails without the supply lock: both threads then create a block.
 #[test]
-fn racing_allocations_share_one_block_and_keep_the_budget() {
-    loom::model(|| {
-        let (_, device) = Driver::open("budget=2KiB");
-        let (theirs, ours) = race(&device, |device| allocate(device, 64), || allocate(&device, 64));
-        let [theirs, ours] = [theirs, ours].map(|addr| device.resolve(addr).unwrap());
-        assert!(theirs.base != ours.base && theirs.offset.abs_diff(ours.offset) >= 64);
-        assert_eq!((device.stats().driver_allocations, device.stats().live_bytes), (1, 128));
-
-        let rest = |device: &Device| device.allocate_raw(Request::bytes(1900)).is_ok();
-        let (theirs, ours) = race(&device, rest, || rest(&device));
-        assert!(theirs != ours && device.stats().peak_reserved_bytes <= 2048);
+fn racing_allocations_share_one_block() {
+    model("budget=2KiB", |rig| {
+        let both: [VAddr; 2] = rig.race(|rig| rig.allocate(64), |rig| rig.allocate(64)).into();
+        let [first, second] = both.map(|addr| rig.device.resolve(addr).unwrap());
+        assert!(first.base != second.base && first.offset.abs_diff(second.offset) >= 64);
+        let stats = rig.device.stats();
+        assert_eq!((stats.driver_allocations, stats.live_bytes), (1, 128));
     });
 }
 
-/// Fails if free looks the address up before it takes the heap lock.
+/// Fails without the supply lock too.
+#[test]
+fn racing_allocations_keep_the_budget() {
+    model("budget=2KiB", |rig| {
+        let most = |rig: &Rig| rig.device.allocate_raw(Request::bytes(1900)).is_ok();
+        let (first, second) = rig.race(most, most);
+        assert!(first != second && rig.device.stats().peak_reserved_bytes <= 2048);
+    });
+}
+
+/// Fails if the heap lock is let go between finding the allocation and freeing it.
 #[test]
 fn of_two_racing_frees_exactly_one_succeeds() {
-    loom::model(|| {
-        let (_, device) = Driver::open("");
-        let addr = allocate(&device, 10);
-        let free_and_reuse = move |device: &Device| (device.free(addr), allocate(device, 20));
-        let ((theirs, next), ours) = race(&device, free_and_reuse, || device.free(addr));
-        assert!(theirs.is_ok() != ours.is_ok());
-        assert_eq!(theirs.and(ours).unwrap_err().kind(), ErrorKind::Freed);
-        assert_eq!((device.resolve(next).unwrap().len_bytes, device.stats().live_bytes), (20, 20));
+    model("", |rig| {
+        let addr = rig.allocate(10);
+        let free_and_reuse = move |rig: &Rig| (rig.device.free(addr), rig.allocate(20));
+        let ((first, next), second) = rig.race(free_and_reuse, move |rig| rig.device.free(addr));
+        assert!(first.is_ok() != second.is_ok());
+        assert_eq!(first.and(second).unwrap_err().kind(), ErrorKind::Freed);
+        assert_eq!(
+            (rig.device.resolve(next).unwrap().len_bytes, rig.device.stats().live_bytes),
+            (20, 20)
+        );
     });
 }
 
 /// Fails if the order lock is let go between decode and enqueue.
 #[test]
 fn launch_racing_free_never_overwrites_the_next_owner() {
-    loom::model(|| {
-        let (driver, device) = Driver::open("");
-        let (ours, theirs, kernel) =
-            (device.stream().unwrap(), device.stream().unwrap(), writer(&device));
-        let old = allocate(&device, 10);
-        let reuse = move |device: &Device| {
-            device.free(old).unwrap();
-            theirs.fill(allocate(device, 10), 1, 10).unwrap();
-        };
-        // SAFETY: the kernel never runs.
-        let launched = race(&device, reuse, || unsafe { ours.launch(&kernel, 1, (old,)) }).1;
-        match launched {
-            Ok(()) => assert!(driver.was_overwritten(KERNEL), "the model must reuse the storage"),
+    model("", |rig| {
+        let old = rig.allocate(10);
+        let reuse = move |rig: &Rig| rig.streams[1].fill(rig.replace(old, 10), 1, 10).unwrap();
+        match rig.race(reuse, move |rig| rig.launch(old)).1 {
+            Ok(()) => assert!(rig.driver.was_overwritten(KERNEL)),
             Err(error) => assert_eq!(error.kind(), ErrorKind::Freed),
         }
-        assert!(!driver.was_overwritten(1));
-        driver.assert_no_hazard();
+        assert!(!rig.driver.was_overwritten(1));
     });
 }
 
 /// Fails if a retired block is released without regard to its work.
 #[test]
 fn launch_racing_free_and_trim_never_loses_its_buffer() {
-    loom::model(|| {
-        let (driver, device) = Driver::open("");
-        let (stream, kernel, old) =
-            (device.stream().unwrap(), writer(&device), allocate(&device, 10));
-        let release = move |device: &Device| device.free(old).and_then(|()| device.trim()).unwrap();
-        // SAFETY: the kernel never runs.
-        let launched = race(&device, release, || unsafe { stream.launch(&kernel, 1, (old,)) }).1;
+    model("", |rig| {
+        let old = rig.allocate(10);
+        let release =
+            move |rig: &Rig| rig.device.free(old).and_then(|()| rig.device.trim()).unwrap();
+        let launched = rig.race(release, move |rig| rig.launch(old)).1;
         assert!(launched.err().is_none_or(|error| error.kind() == ErrorKind::Freed));
-        assert_eq!(device.stats().reserved_bytes, 0);
-        driver.assert_no_hazard();
+        assert_eq!(rig.device.stats().reserved_bytes, 0);
     });
 }
 
 /// Fails if free ignores pins, or if dropping a pin leaves no trace in the block's history.
 #[test]
 fn pin_racing_free_keeps_its_storage_and_its_order() {
-    loom::model(|| {
-        let (driver, device) = Driver::open("");
-        let (ours, theirs, old) =
-            (device.stream().unwrap(), device.stream().unwrap(), allocate(&device, 10));
-        let reuse = move |device: &Device| {
-            device.free(old).unwrap();
-            allocate(device, 10)
-        };
-        // A marker from before the foreign work must not be taken to cover it.
-        let use_pinned = || {
-            let pinned = ours.pin(old, 10, Access::Write).ok()?;
-            ours.record().unwrap();
-            driver.queue_write(
-                pinned.queue(),
-                Place { buffer: pinned.buffer(), offset: pinned.offset() },
-                2,
-            );
+    model("", |rig| {
+        let old = rig.allocate(10);
+        let use_pinned = move |rig: &Rig| {
+            let pinned = rig.streams[0].pin(old, 10, Access::Write).ok()?;
+            // A marker from before the foreign work must not be taken to cover it.
+            rig.streams[0].record().unwrap();
+            let place = Place { buffer: pinned.buffer(), offset: pinned.offset() };
+            rig.driver.queue_write(pinned.queue(), place, 2);
             Some(pinned)
         };
-        let (next, pinned) = race(&device, reuse, use_pinned);
+        let (next, pinned) = rig.race(move |rig| rig.replace(old, 10), use_pinned);
         if let Some(pinned) = pinned {
-            assert_ne!(device.resolve(next).unwrap().offset, pinned.offset());
+            assert_ne!(rig.device.resolve(next).unwrap().offset, pinned.offset());
         }
-        theirs.fill(next, 1, 10).unwrap();
-        driver.assert_no_hazard();
+        rig.streams[1].fill(next, 1, 10).unwrap();
     });
 }
 
 /// Fails if a stream does not wait for another's write, or a writer not for another's read.
 #[test]
 fn streams_that_race_on_a_block_are_ordered() {
-    loom::model(|| {
-        let (driver, device) = Driver::open("pool=off");
-        let (ours, theirs) = (device.stream().unwrap(), device.stream().unwrap());
-        let [shared, our_copy, their_copy] = [(); 3].map(|()| allocate(&device, 10));
-        let there = move |_: &Device| {
-            theirs.copy(their_copy, shared, 10).unwrap();
-            theirs.fill(shared, 1, 10).unwrap();
+    model("pool=off", |rig| {
+        let [shared, first_copy, second_copy] = [(); 3].map(|()| rig.allocate(10));
+        let read_then_write = move |rig: &Rig| {
+            rig.streams[0].copy(first_copy, shared, 10).unwrap();
+            rig.streams[0].fill(shared, 1, 10).unwrap();
         };
-        let here = || {
-            ours.fill(shared, 2, 10).unwrap();
-            ours.copy(our_copy, shared, 10).unwrap();
+        let write_then_read = move |rig: &Rig| {
+            rig.streams[1].fill(shared, 2, 10).unwrap();
+            rig.streams[1].copy(second_copy, shared, 10).unwrap();
         };
-        race(&device, there, here);
-        driver.assert_no_hazard();
+        rig.race(read_then_write, write_then_read);
     });
 }
 
 /// Fails if a sync takes work that was submitted during its wait as done.
 #[test]
 fn sync_racing_a_submission_does_not_hide_it() {
-    loom::model(|| {
-        let (driver, device) = Driver::open("");
-        let (stream, other, addr) =
-            (device.stream().unwrap(), device.stream().unwrap(), allocate(&device, 10));
-        let same_stream = stream.clone();
-        race(&device, move |_| same_stream.fill(addr, 1, 10).unwrap(), || stream.sync().unwrap());
-        other.fill(addr, 2, 10).unwrap();
-        driver.assert_no_hazard();
+    model("", |rig| {
+        let addr = rig.allocate(10);
+        rig.race(
+            move |rig| rig.streams[0].fill(addr, 1, 10).unwrap(),
+            |rig| rig.streams[0].sync().unwrap(),
+        );
+        rig.streams[1].fill(addr, 2, 10).unwrap();
     });
 }

@@ -103,8 +103,8 @@ fn constant_arguments_work_in_large_blocks_and_reach_backwards() {
     drop(stream.allocate::<u8>(8 << 20).unwrap());
     let large = stream.upload(&(0..1 << 20).collect::<Vec<i32>>()).unwrap();
     let (small, out) = (stream.upload(&[10, 20, 30]).unwrap(), stream.upload(&[0]).unwrap());
-    // SAFETY: every launch below stays within its allocations and extents.
     let run = |a: Arg<'_>, at: i32| {
+        // SAFETY: every launch below stays within its allocations and extents.
         unsafe { stream.launch(&kernel, 1, (a, &small + 1, at, &out)) }
             .and_then(|()| stream.get(&out))
     };

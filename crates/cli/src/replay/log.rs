@@ -7,6 +7,10 @@ use super::text::Lines;
 
 const SEPARATORS: [u8; 5] = [b',', b';', b'\t', b'|', b' '];
 
+/// A row may start with one of these, and is no comment then.
+const SPREADSHEET_ERRORS: [&str; 7] =
+    ["#N/A", "#VALUE!", "#REF!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!"];
+
 /// Lines that may come before the header or the first row.
 const MAX_TITLE_LINES: u64 = 100;
 
@@ -36,54 +40,69 @@ struct Columns {
 pub struct Log {
     lines: Lines,
     columns: Option<Columns>,
-    title_lines: u64,
 }
 
 impl Log {
     pub fn new(lines: Lines) -> Self {
-        Self { lines, columns: None, title_lines: 0 }
+        Self { lines, columns: None }
     }
 
-    fn next_event(&mut self) -> Result<Option<Event>> {
-        const NO_LOG: &str =
-            "found no header or row of an RMM log (Thread,Time,Action,Pointer,Size,Stream)";
+    /// The next line that is neither blank nor a comment.
+    fn next_line(&mut self) -> Result<Option<(u64, String)>> {
         while let Some((line, text)) = self.lines.next_line()? {
             // Logs that were joined end to end repeat the byte order mark and the header.
             let text = text.trim_start_matches('\u{feff}');
-            let is_padding = |c: char| c.is_whitespace() || ",;|\"\u{1a}".contains(c);
-            if text.chars().all(is_padding) || text.trim_start().starts_with('#') {
-                continue;
+            let is_blank = text.chars().all(|c| c.is_whitespace() || ",;|\"\u{1a}".contains(c));
+            let is_comment = text.starts_with('#')
+                && !SPREADSHEET_ERRORS.iter().any(|cell| text.starts_with(cell));
+            if !is_blank && !is_comment {
+                return Ok(Some((line, text.to_owned())));
             }
-            let known = self.columns.map(|columns| columns.parse(text));
-            let parsed = match known {
-                Some(Ok(action)) => Ok(action),
-                _ if adopt_header(&mut self.columns, text) => continue,
-                Some(broken) => broken,
-                None => match Columns::of_row(text) {
-                    Some(columns) => self.columns.insert(columns).parse(text),
-                    None => {
-                        self.title_lines += 1;
-                        ensure!(
-                            self.title_lines <= MAX_TITLE_LINES,
-                            "line {line}: {NO_LOG} so far"
-                        );
-                        continue;
-                    }
-                },
-            };
-            return Ok(Some(Event {
-                line,
-                action: parsed.with_context(|| format!("line {line}"))?,
-            }));
         }
-        ensure!(self.columns.is_some(), NO_LOG);
         Ok(None)
     }
-}
 
-/// Takes the columns from `text` if it is a header, and says whether it was.
-fn adopt_header(columns: &mut Option<Columns>, text: &str) -> bool {
-    Columns::of_header(text).map(|found| *columns = Some(found)).is_some()
+    fn next_event(&mut self) -> Result<Option<Event>> {
+        let Some(mut columns) = self.columns else {
+            return self.first_event();
+        };
+        while let Some((line, text)) = self.next_line()? {
+            match columns.parse(&text) {
+                Ok(action) => return Ok(Some(Event { line, action })),
+                Err(error) => {
+                    columns = Columns::of_header(&text)
+                        .ok_or(error)
+                        .with_context(|| format!("line {line}"))?
+                }
+            }
+            self.columns = Some(columns);
+        }
+        Ok(None)
+    }
+
+    /// Skips titles up to the header, or up to the first row of a log that has none.
+    fn first_event(&mut self) -> Result<Option<Event>> {
+        // What looks like a broken row is a title only if a header follows.
+        let mut broken = None;
+        for _ in 0..=MAX_TITLE_LINES {
+            let Some((line, text)) = self.next_line()? else { break };
+            if let Some(columns) = Columns::of_header(&text) {
+                self.columns = Some(columns);
+                return self.next_event();
+            }
+            let Some(columns) = Columns::of_row(&text) else { continue };
+            match columns.parse(&text) {
+                Ok(action) => {
+                    self.columns = Some(columns);
+                    return broken.map_or(Ok(Some(Event { line, action })), Err);
+                }
+                Err(error) => broken = broken.or(Some(error.context(format!("line {line}")))),
+            }
+        }
+        Err(broken.unwrap_or_else(|| {
+            anyhow!("its first {MAX_TITLE_LINES} lines have no header or row of an RMM log (Thread,Time,Action,Pointer,Size,Stream)")
+        }))
+    }
 }
 
 impl Iterator for Log {
@@ -135,11 +154,13 @@ impl Columns {
             let by_action = fields
                 .iter()
                 .position(|field| matches!(&**field, "allocate" | "free") || is_failure(field));
-            let by_pointer = || fields.iter().skip(1).position(|field| field.starts_with("0x"));
-            let is_prose = separator == b' ' && !fields.iter().any(|field| field.starts_with("0x"));
-            let action = by_action
-                .or_else(|| by_pointer().filter(|_| fields.len() >= 4))
-                .filter(|_| fields.len() >= 3 && !is_prose)?;
+            let by_pointer = fields.iter().skip(1).position(|field| field.starts_with("0x"));
+            let action = match separator {
+                // Prose has spaces too, so there it takes both.
+                b' ' => by_action.filter(|_| by_pointer.is_some()),
+                _ => by_action.or(by_pointer.filter(|_| fields.len() >= 4)),
+            };
+            let action = action.filter(|_| fields.len() >= 3)?;
             Some(Self {
                 separator,
                 action,

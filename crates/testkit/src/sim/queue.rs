@@ -102,7 +102,7 @@ impl Queue for SimQueue {
             "a pattern has a size that OpenCL allows",
         )?;
         self.require(
-            len_bytes > 0 && (dst.offset | len_bytes) % period == 0,
+            len_bytes > 0 && (dst.offset | len_bytes).is_multiple_of(period),
             "a pattern divides its range",
         )?;
         let places = self.accept("fill", &[(dst, len_bytes, true)])?;
