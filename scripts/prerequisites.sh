@@ -15,13 +15,17 @@ need() {
 
 has_library() { PATH=$PATH:/sbin:/usr/sbin ldconfig -p | grep -F "$1"; }
 
-need_rust_and_pocl() {
+need_rust() {
     if ! command -v cargo >/dev/null; then
         echo "Rust 1.88 or later is missing. Install it from https://rustup.rs and run this again." >&2
         exit 1
     fi
     need gcc "a C compiler" command -v cc
     need libc6-dev "the C library's headers" sh -c 'echo "#include <stdio.h>" | cc -E -'
+}
+
+need_rust_and_pocl() {
+    need_rust
     need ocl-icd-libopencl1 "the OpenCL loader" has_library libOpenCL.so.1
     need pocl-opencl-icd "PoCL, an OpenCL driver" grep -rq pocl /etc/OpenCL/vendors
 }

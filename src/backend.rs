@@ -11,6 +11,7 @@
 
 use std::any::Any;
 use std::ffi::c_void;
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::error::{Error, Result};
@@ -107,6 +108,42 @@ pub struct Place {
     pub offset: u64,
 }
 
+/// Memory that the caller owns, for [`Device::adopt`](crate::Device::adopt).
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Foreign {
+    /// A whole OpenCL buffer or sub-buffer.
+    ClMem(RawHandle),
+    /// Host memory, for the CPU.
+    Host {
+        /// Its first byte, which becomes its address.
+        start: *mut u8,
+        /// Its size.
+        len_bytes: usize,
+    },
+}
+
+/// A caller's memory as a buffer.
+pub struct Adopted {
+    pub(crate) buffer: Box<dyn Buffer>,
+    pub(crate) root: RawHandle,
+    pub(crate) range: Range<u64>,
+}
+
+impl Adopted {
+    /// `buffer` is the non-empty `range` of `root`, which tells the library what overlaps. With real
+    /// pointers, `root` is 0 and `range` holds addresses.
+    pub fn new(buffer: Box<dyn Buffer>, root: RawHandle, range: Range<u64>) -> Self {
+        Self { buffer, root, range }
+    }
+}
+
+impl std::fmt::Debug for Adopted {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Adopted").field("root", &self.root).field("range", &self.range).finish()
+    }
+}
+
 /// A kernel argument that has been checked and decoded.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -144,7 +181,7 @@ pub enum BoundArg<'a> {
 /// - Once [`Queue::finish`] or [`Fence::wait`] returns, *even with an error*, or
 ///   [`Fence::is_done`] says so, the work before that point no longer touches memory.
 /// - [`Queue::read`] writes only initialised bytes, also from a buffer that was never written.
-/// - With [`Addressing::Real`], buffers have the stated alignment and are disjoint, and that many
+/// - With [`Addressing::Real`], created buffers have the stated alignment and are disjoint, and that many
 ///   bytes after each one are in no other buffer.
 /// - [`HostMemory`] is valid and stays in place until it is dropped, even after the backend is.
 pub unsafe trait Backend: Any + Send + Sync {
@@ -163,6 +200,26 @@ pub unsafe trait Backend: Any + Send + Sync {
     fn create_host_memory(&self, len_bytes: usize) -> Result<Option<Box<dyn HostMemory>>> {
         let _ = len_bytes;
         Ok(None)
+    }
+
+    /// Takes a reference to the caller's memory.
+    ///
+    /// # Safety
+    ///
+    /// As [`Device::adopt`](crate::Device::adopt).
+    unsafe fn adopt_buffer(&self, memory: Foreign) -> Result<Adopted> {
+        let _ = memory;
+        Err(Error::unsupported("this kind of device adopts no memory"))
+    }
+
+    /// Takes a reference to the caller's in-order queue.
+    ///
+    /// # Safety
+    ///
+    /// As [`Device::adopt_stream`](crate::Device::adopt_stream).
+    unsafe fn adopt_queue(&self, queue: RawHandle) -> Result<Box<dyn Queue>> {
+        let _ = queue;
+        Err(Error::unsupported("this kind of device adopts no queue"))
     }
 
     /// Compiles source text.

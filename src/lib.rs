@@ -37,7 +37,7 @@ mod stream;
 mod sync;
 
 pub use addr::{AsVPtr, VAddr, VPtr};
-pub use backend::{Addressing, KernelSupport, Properties, RawHandle};
+pub use backend::{Addressing, Foreign, KernelSupport, Properties, RawHandle};
 pub use cpu::CpuBackend;
 pub use device::{
     Allocation, Device, DeviceListing, Kernel, KindListing, Request, Resolved, Stats, devices,

@@ -9,11 +9,12 @@
 //! - O2: a block, a queue or parked host memory is released only once its work is known to be done.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use slab::Slab;
 use smallvec::SmallVec;
 
-use crate::backend::{Buffer, Fence, HostMemory, Place, Queue, RawHandle};
+use crate::backend::{Adopted, Buffer, Fence, HostMemory, Place, Queue, RawHandle};
 use crate::error::Result;
 use crate::kernel::Access;
 use crate::space::BufferId;
@@ -59,7 +60,10 @@ struct Lane {
 struct Block {
     buffer: Box<dyn Buffer>,
     handle: RawHandle,
+    /// What it takes of the budget.
     len_bytes: u64,
+    /// Which part of which driver object it is, if it is the caller's.
+    adopted: Option<(RawHandle, Range<u64>)>,
     uses: SmallVec<[Use; 2]>,
     pins: Vec<(LaneId, Access)>,
 }
@@ -71,11 +75,48 @@ struct Use {
     written: Tick,
 }
 
+impl Block {
+    fn overlaps(&self, memory: &Adopted) -> bool {
+        match &self.adopted {
+            Some((root, range)) => {
+                *root == memory.root
+                    && range.start < memory.range.end
+                    && memory.range.start < range.end
+            }
+            None => self.handle == memory.root,
+        }
+    }
+}
+
 impl Order {
     pub fn add_block(&mut self, buffer: Box<dyn Buffer>, len_bytes: u64) -> BufferId {
         let handle = buffer.handle();
-        let block = Block { buffer, handle, len_bytes, uses: SmallVec::new(), pins: Vec::new() };
+        let block = Block {
+            buffer,
+            handle,
+            len_bytes,
+            adopted: None,
+            uses: SmallVec::new(),
+            pins: Vec::new(),
+        };
         BufferId(self.blocks.insert(block) as u32)
+    }
+
+    /// Whether a block that is still in use covers some of this memory.
+    pub fn overlaps(&self, memory: &Adopted) -> bool {
+        self.blocks.iter().any(|(id, block)| {
+            block.overlaps(memory) && !self.retiring.contains(&BufferId(id as u32))
+        })
+    }
+
+    /// Memory that is adopted again keeps the history of its earlier addresses.
+    pub fn add_adopted_block(&mut self, memory: Adopted) -> BufferId {
+        let earlier = self.blocks.iter().filter(|(_, block)| block.overlaps(&memory));
+        let uses = earlier.flat_map(|(_, block)| block.uses.iter().copied()).collect();
+        let id = self.add_block(memory.buffer, 0);
+        let block = &mut self.blocks[id.0 as usize];
+        (block.adopted, block.uses) = (Some((memory.root, memory.range)), uses);
+        id
     }
 
     #[inline]

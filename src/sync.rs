@@ -4,7 +4,7 @@
 //!
 //! 1. `supply`: one thread at a time creates or releases a device's blocks.
 //! 2. `order`: held from decode to enqueue.
-//! 3. `heap`: records, space and pool. It is the only lock that `free` takes, so nothing may wait
+//! 3. `heap`: records, space and pool. It is the only lock that `free` waits for, so nothing may wait
 //!    or call a driver under it. Two devices' heaps are never held together.
 
 // Loom's `Arc` has no `Weak` and no unsized coercion, and no ordering here rests on its counts.
@@ -30,6 +30,10 @@ pub(crate) struct Mutex<T>(loom::sync::Mutex<T>);
 impl<T> Mutex<T> {
     pub(crate) fn new(value: T) -> Self {
         Self(loom::sync::Mutex::new(value))
+    }
+
+    pub(crate) fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
+        self.0.try_lock().ok()
     }
 
     pub(crate) fn lock(&self) -> MutexGuard<'_, T> {

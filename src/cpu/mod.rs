@@ -5,7 +5,11 @@ mod queue;
 
 use std::sync::Arc;
 
-use crate::backend::{Addressing, Backend, Buffer, Function, KernelSupport, Properties, Queue};
+use crate::addr::VAddr;
+use crate::backend::{
+    Addressing, Adopted, Backend, Buffer, Foreign, Function, KernelSupport, Properties, Queue,
+    RawHandle,
+};
 use crate::error::{Error, ErrorKind, Result};
 use crate::host_block::HostBlock;
 use crate::kernel::{HostFunction, Param};
@@ -15,9 +19,24 @@ use crate::spec::DeviceSpec;
 const ALIGNMENT: usize = 64;
 
 /// The backend of `cpu` devices, for a backend of your own to build on.
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct CpuBackend {
     workers: Arc<queue::Workers>,
+}
+
+impl std::fmt::Debug for CpuBackend {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("CpuBackend").finish_non_exhaustive()
+    }
+}
+
+/// The caller's memory, which is never released here.
+struct Borrowed(RawHandle);
+
+impl Buffer for Borrowed {
+    fn handle(&self) -> RawHandle {
+        self.0
+    }
 }
 
 struct CpuFunction {
@@ -56,6 +75,22 @@ unsafe impl Backend for CpuBackend {
 
     fn create_queue(&self) -> Result<Box<dyn Queue>> {
         Ok(Box::new(queue::CpuQueue::start(&self.workers)?))
+    }
+
+    unsafe fn adopt_buffer(&self, memory: Foreign) -> Result<Adopted> {
+        let Foreign::Host { start, len_bytes } = memory else {
+            return Err(Error::unsupported("the CPU adopts only host memory"));
+        };
+        let start = RawHandle::from_ptr(start);
+        match start.0.checked_add(len_bytes as u64) {
+            Some(end) if start.0 != 0 && len_bytes > 0 && !VAddr::new(start.0).is_pseudo() => {
+                Ok(Adopted::new(Box::new(Borrowed(start)), RawHandle(0), start.0..end))
+            }
+            _ => Err(Error::invalid(format!(
+                "{len_bytes} bytes at {:#x} are no host memory",
+                start.0
+            ))),
+        }
     }
 
     fn host_function(&self, params: Vec<Param>, run: HostFunction) -> Result<Box<dyn Function>> {

@@ -1,8 +1,9 @@
 //! A stream's thread on the CPU. It is a driver of its own, so it uses no primitive of loom's.
 
 use std::any::Any;
+use std::cell::Cell;
 use std::sync::Arc;
-use std::thread::{self, JoinHandle, ThreadId};
+use std::thread::{self, JoinHandle};
 
 use parking_lot::{Condvar, Mutex};
 
@@ -18,26 +19,27 @@ const DIRECT_BYTES: usize = 64 << 10;
 /// A main thread's usual stack, since kernels are the user's code.
 const STACK_BYTES: usize = 8 << 20;
 
+thread_local! {
+    /// The queue that this thread runs. Unlike `thread::current`, it works in `atexit` handlers.
+    static RUNNING: Cell<*const Shared> = const { Cell::new(std::ptr::null()) };
+}
+
 pub(super) struct CpuQueue {
     shared: Arc<Shared>,
-    worker: ThreadId,
+
     _workers: Arc<Workers>,
 }
 
 /// A device's threads. They are joined when it closes: a queue is dropped under the order lock,
 /// which a kernel's thread-local values may need when their thread ends.
-#[derive(Debug, Default)]
-pub(super) struct Workers(Mutex<Vec<JoinHandle<()>>>);
+#[derive(Default)]
+pub(super) struct Workers(Mutex<Vec<(Arc<Shared>, JoinHandle<()>)>>);
 
 impl Drop for Workers {
     fn drop(&mut self) {
-        let others = self
-            .0
-            .get_mut()
-            .drain(..)
-            .filter(|worker| worker.thread().id() != thread::current().id());
+        let others = self.0.get_mut().drain(..).filter(|(queue, _)| !queue.runs_on_this_thread());
         // Each has been told to stop, and catches every kernel's panic.
-        others.for_each(|worker| drop(worker.join()));
+        others.for_each(|(_, worker)| drop(worker.join()));
     }
 }
 
@@ -70,11 +72,11 @@ impl CpuQueue {
         let worker = builder.spawn(move || for_worker.work()).map_err(|error| {
             Error::new(ErrorKind::OutOfMemory, format!("cannot start a stream's thread: {error}"))
         })?;
-        let queue = Self { shared, worker: worker.thread().id(), _workers: workers.clone() };
+
         let mut running = workers.0.lock();
-        running.retain(|earlier| !earlier.is_finished());
-        running.push(worker);
-        Ok(queue)
+        running.retain(|(_, earlier)| !earlier.is_finished());
+        running.push((shared.clone(), worker));
+        Ok(Self { shared, _workers: workers.clone() })
     }
 
     fn push(&self, command: impl FnOnce(&mut Values) -> Command) {
@@ -106,7 +108,12 @@ impl CpuQueue {
 }
 
 impl Shared {
+    fn runs_on_this_thread(&self) -> bool {
+        std::ptr::eq(RUNNING.get(), self)
+    }
+
     fn work(&self) {
+        RUNNING.set(self);
         let (mut batch, mut pointers) = (Batch::default(), Vec::new());
         loop {
             let mut state = self.state.lock();
@@ -204,7 +211,7 @@ impl Queue for CpuQueue {
     }
 
     fn runs_on_this_thread(&self) -> bool {
-        self.worker == thread::current().id()
+        self.shared.runs_on_this_thread()
     }
 }
 

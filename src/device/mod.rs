@@ -1,5 +1,6 @@
 //! An open device: its memory, and the source of its streams and kernels.
 
+mod adopt;
 mod allocation;
 mod kernel;
 mod open;
@@ -99,6 +100,8 @@ pub struct Stats {
     pub peak_reserved_bytes: u64,
     /// The limit on `reserved_bytes`.
     pub budget_bytes: u64,
+    /// The sizes of adopted memory, which the other counts leave out.
+    pub adopted_bytes: u64,
     /// Driver buffers created so far.
     pub driver_allocations: u64,
     /// Driver buffers released so far.
@@ -146,7 +149,7 @@ impl Device {
         Ok(self.0.allocate(request, DEVICE_ARENA, Holder::Raw, Patience::Wait)?.base)
     }
 
-    /// Frees raw memory. It never waits, and work that is already queued is not affected. Freeing
+    /// Frees raw or adopted memory. It never waits, and work that is already queued is not affected. Freeing
     /// null does nothing.
     ///
     /// # Errors
@@ -155,10 +158,11 @@ impl Device {
     /// those of [`Device::resolve`].
     #[inline]
     pub fn free(&self, ptr: impl AsVPtr) -> Result<()> {
-        match ptr.as_vptr().addr() {
-            VAddr::NULL => Ok(()),
-            addr => self.0.heap.free_raw(addr),
+        let addr = ptr.as_vptr().addr();
+        if !addr.is_null() && self.0.heap.free_raw(addr)? {
+            self.0.release_spent_blocks();
         }
+        Ok(())
     }
 
     /// Decodes an address inside an allocation, or at its end. For a good pseudo-pointer this takes
@@ -213,6 +217,7 @@ impl Device {
             reserved_bytes: heap.pool.reserved_bytes,
             peak_reserved_bytes: heap.pool.peak_reserved_bytes,
             budget_bytes: heap.pool.limits.budget_bytes,
+            adopted_bytes: heap.adopted_bytes,
             driver_allocations: heap.pool.blocks_added,
             driver_frees: heap.pool.blocks_released,
         }

@@ -3,9 +3,10 @@
 use super::{Request, Shared};
 use crate::error::{Error, ErrorKind, Result};
 use crate::heap::{Demand, Granted, Holder, Lack};
-use crate::order::{LaneId, Tick};
+use crate::order::{LaneId, Order, Tick};
 use crate::pool::{Arena, Plan, Search};
 use crate::space::MAX_ALIGNMENT;
+use crate::sync::MutexGuard;
 
 pub(crate) const DEVICE_ARENA: Arena = 0;
 
@@ -33,7 +34,8 @@ impl Shared {
         let Request { len_bytes, alignment, label } = request;
         let slack = alignment.saturating_sub(self.properties.alignment);
         let room_bytes = len_bytes.saturating_add(slack);
-        let demand = Demand { len_bytes, alignment, room_bytes, arena, holder, label };
+        let demand =
+            Demand { len_bytes, alignment, room_bytes, arena, holder, label, adopted: false };
         let aligns = alignment.is_power_of_two() && alignment <= MAX_ALIGNMENT;
         if !aligns || room_bytes > self.properties.max_buffer_bytes {
             return Err(self.refuse(&demand, aligns));
@@ -145,13 +147,24 @@ impl Shared {
 
     /// Retires the chosen arenas' empty blocks, and releases those whose work is done. Needs the
     /// supply lock, so that a block on its way out is never mistaken for a shortage.
-    fn give_back(&self, chosen: impl Fn(Arena) -> bool) {
-        let empty = self.heap.take_empty_blocks(chosen);
-        let idle = {
-            let mut order = self.order.lock();
-            order.retire(empty);
-            order.take_idle_buffers()
-        };
+    pub(super) fn give_back(&self, chosen: impl Fn(Arena) -> bool) {
+        self.give_back_under(self.order.lock(), chosen);
+    }
+
+    /// Lets go of adopted and unpooled blocks that have been freed, unless that would mean waiting.
+    pub(crate) fn release_spent_blocks(&self) {
+        if let Some(_supply) = self.supply.try_lock()
+            && let Some(order) = self.order.try_lock()
+            && (order.has_retiring_blocks() || self.heap.lock().pool.has_spent_blocks())
+        {
+            self.give_back_under(order, |_| false);
+        }
+    }
+
+    fn give_back_under(&self, mut order: MutexGuard<'_, Order>, chosen: impl Fn(Arena) -> bool) {
+        order.retire(self.heap.take_empty_blocks(chosen));
+        let idle = order.take_idle_buffers();
+        drop(order);
         for (buffer, len_bytes) in idle {
             drop(buffer);
             self.heap.lock().pool.note_released(len_bytes);

@@ -1,4 +1,4 @@
-//! The process's devices, to say whose a foreign address is. A successful decode never comes here.
+//! The process's open devices, to say whose a foreign address is. A good decode never comes here.
 
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -8,13 +8,16 @@ use dashmap::DashMap;
 use super::Heap;
 use crate::addr::VAddr;
 use crate::error::{DeviceId, DeviceName};
-use crate::space::window_of;
+use crate::space::{closed_issuer, window_of};
 use crate::sync::{Arc, Weak};
 
-/// The latest device of each window. A closed one stays until its window is reused.
-static BY_WINDOW: LazyLock<DashMap<usize, (DeviceName, Weak<Heap>)>> = LazyLock::new(DashMap::new);
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Key {
+    Window(usize),
+    RealPointers(DeviceId),
+}
 
-static WITH_REAL_POINTERS: LazyLock<DashMap<DeviceId, Weak<Heap>>> = LazyLock::new(DashMap::new);
+static OPEN: LazyLock<DashMap<Key, (DeviceName, Weak<Heap>)>> = LazyLock::new(DashMap::new);
 
 pub(crate) fn name_device(spec: String) -> DeviceName {
     static NEXT_ID: AtomicU64 = AtomicU64::new(1);
@@ -22,29 +25,46 @@ pub(crate) fn name_device(spec: String) -> DeviceName {
     DeviceName::new(DeviceId(NEXT_ID.fetch_add(1, Ordering::Relaxed)), spec)
 }
 
-pub(super) fn register(heap: &Arc<Heap>, window: Option<usize>) {
-    let weak = Arc::downgrade(heap);
-    match window {
-        Some(window) => drop(BY_WINDOW.insert(window, (heap.device.clone(), weak))),
-        None => drop(WITH_REAL_POINTERS.insert(heap.device.id(), weak)),
+/// A device's entry, removed on drop.
+pub(super) struct Listing(Key, DeviceId);
+
+impl Listing {
+    pub fn new(device: &DeviceName, window: Option<usize>, heap: Weak<Heap>) -> Self {
+        let key = window.map_or(Key::RealPointers(device.id()), Key::Window);
+        OPEN.insert(key, (device.clone(), heap));
+        Self(key, device.id())
     }
 }
 
-pub(super) fn unregister(heap: &Heap) {
-    if heap.real_pointers {
-        WITH_REAL_POINTERS.remove(&heap.device.id());
+impl Drop for Listing {
+    fn drop(&mut self) {
+        // The window may have its next device already.
+        OPEN.remove_if(&self.0, |_, (device, _)| device.id() == self.1);
+        // Valgrind reports a hash table that is left at exit as possibly lost.
+        OPEN.shrink_to_fit();
     }
 }
 
-/// The device that `addr` belongs to, and its heap if it is still open.
-pub(super) fn owner_of(addr: VAddr, asker: &Heap) -> Option<(DeviceName, Option<Arc<Heap>>)> {
+pub(super) enum Owner {
+    Open(Arc<Heap>),
+    /// With its name, while that is known.
+    Closed(Option<DeviceName>),
+}
+
+pub(super) fn owner_of(addr: VAddr, asker: &Heap) -> Option<Owner> {
     if let Some(window) = window_of(addr.get()) {
-        let (name, heap) = BY_WINDOW.get(&window)?.clone();
-        return Some((name, heap.upgrade()));
+        let listed = OPEN.get(&Key::Window(window)).map(|entry| entry.clone());
+        return match listed {
+            Some((name, heap)) => {
+                Some(heap.upgrade().map_or(Owner::Closed(Some(name)), Owner::Open))
+            }
+            None => closed_issuer(addr.get()).map(Owner::Closed),
+        };
     }
     // Copied out first: dropping the last reference to a heap would lock the map again.
-    let candidates: Vec<Weak<Heap>> = WITH_REAL_POINTERS.iter().map(|heap| heap.clone()).collect();
-    let mut others =
-        candidates.iter().filter_map(Weak::upgrade).filter(|h| h.device != asker.device);
-    others.find(|heap| heap.contains(addr)).map(|heap| (heap.device.clone(), Some(heap)))
+    let real = OPEN
+        .iter()
+        .filter(|entry| matches!(*entry.key(), Key::RealPointers(id) if id != asker.device.id()));
+    let candidates: Vec<Weak<Heap>> = real.map(|entry| entry.1.clone()).collect();
+    candidates.iter().filter_map(Weak::upgrade).find(|heap| heap.contains(addr)).map(Owner::Open)
 }

@@ -1,6 +1,7 @@
 //! Finds the allocation behind an address, or says exactly why there is none.
 
-use super::{Heap, HeapState, Space, directory};
+use super::directory::{self, Owner};
+use super::{Heap, HeapState, Space};
 use crate::addr::VAddr;
 use crate::error::{AddressFault, AllocationName, Error, ErrorKind, Result};
 use crate::space::{Finding, Mapping};
@@ -97,17 +98,17 @@ impl Heap {
     }
 
     fn blame_other_device(&self, fault: &mut AddressFault) -> ErrorKind {
-        let Some((owner, heap)) = directory::owner_of(fault.addr, self) else {
-            return ErrorKind::Unallocated;
-        };
-        fault.owner = Some(owner);
-        if let Some(heap) = heap {
-            let mut state = heap.lock();
-            match heap.find(&mut state, fault.addr) {
-                Finding::Inherited(earlier) => fault.owner = earlier,
-                finding => {
-                    fault.owner_closed = false;
-                    fault.allocation = state.name_allocation(&finding);
+        match directory::owner_of(fault.addr, self) {
+            None => return ErrorKind::Unallocated,
+            Some(Owner::Closed(name)) => fault.owner = name,
+            Some(Owner::Open(heap)) => {
+                let mut state = heap.lock();
+                match heap.find(&mut state, fault.addr) {
+                    Finding::Inherited(earlier) => fault.owner = earlier,
+                    finding => {
+                        (fault.owner, fault.owner_closed) = (Some(heap.device.clone()), false);
+                        fault.allocation = state.name_allocation(&finding);
+                    }
                 }
             }
         }

@@ -4,6 +4,8 @@ mod directory;
 mod labels;
 mod lookup;
 
+use std::ops::Range;
+
 use slab::Slab;
 
 use crate::addr::VAddr;
@@ -18,8 +20,9 @@ pub(crate) use directory::name_device;
 pub(crate) struct Heap {
     pub device: DeviceName,
     table: Table,
-    real_pointers: bool,
     state: Mutex<HeapState>,
+    /// Last, so that the window is known as closed before the device stops being listed.
+    _listing: directory::Listing,
 }
 
 pub(crate) struct HeapState {
@@ -27,6 +30,7 @@ pub(crate) struct HeapState {
     pub live_bytes: u64,
     pub peak_live_bytes: u64,
     pub live_allocations: u64,
+    pub adopted_bytes: u64,
     space: Space,
     records: Slab<Record>,
     labels: Labels,
@@ -45,6 +49,7 @@ struct Record {
     pins: u64,
     holder: Holder,
     labelled: bool,
+    adopted: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -67,6 +72,7 @@ pub(crate) struct Demand<'a> {
     pub arena: Arena,
     pub holder: Holder,
     pub label: Option<&'a str>,
+    pub adopted: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -94,13 +100,15 @@ impl Heap {
             live_bytes: 0,
             peak_live_bytes: 0,
             live_allocations: 0,
+            adopted_bytes: 0,
             space,
             records: Slab::new(),
             labels: Labels::default(),
         });
-        let heap = Arc::new(Self { device, table: Table::new(), real_pointers, state });
-        directory::register(&heap, window);
-        Ok(heap)
+        Ok(Arc::new_cyclic(|heap| {
+            let _listing = directory::Listing::new(&device, window, heap.clone());
+            Self { device, table: Table::new(), state, _listing }
+        }))
     }
 
     #[inline]
@@ -143,6 +151,30 @@ impl Heap {
         state.grant(&self.table, chunk, demand).ok_or_else(|| self.out_of_addresses(demand))
     }
 
+    pub fn has_real_memory_in(&self, range: &Range<u64>) -> bool {
+        matches!(&self.lock().space, Space::Real(space) if space.overlaps(range))
+    }
+
+    /// Gives an address to a block that is the caller's.
+    pub fn adopt(&self, buffer: BufferId, start: u64, len_bytes: u64) -> Result<VAddr> {
+        let demand = Demand {
+            len_bytes,
+            alignment: 1,
+            room_bytes: len_bytes,
+            arena: 0,
+            holder: Holder::Raw,
+            label: None,
+            adopted: true,
+        };
+        let mut state = self.lock();
+        if let Space::Real(space) = &mut state.space {
+            space.add_buffer(buffer, start, len_bytes);
+        }
+        let chunk = state.pool.add_adopted_block(buffer);
+        let granted = state.grant(&self.table, chunk, &demand);
+        granted.map(|granted| granted.base).ok_or_else(|| self.out_of_addresses(&demand))
+    }
+
     pub fn take_empty_blocks(&self, chosen: impl Fn(Arena) -> bool) -> Vec<BufferId> {
         let mut state = self.lock();
         let blocks = state.pool.take_empty_blocks(chosen);
@@ -158,8 +190,13 @@ impl Heap {
         self.lock().free(&self.table, record);
     }
 
-    pub fn free_raw(&self, addr: VAddr) -> Result<()> {
-        self.with_raw_record(addr, |state, mapping| state.free(&self.table, mapping.record))
+    /// Returns whether the memory was adopted.
+    pub fn free_raw(&self, addr: VAddr) -> Result<bool> {
+        self.with_raw_record(addr, |state, mapping| {
+            let adopted = state.records[mapping.record as usize].adopted;
+            state.free(&self.table, mapping.record);
+            adopted
+        })
     }
 
     pub fn take_ownership(&self, addr: VAddr) -> Result<Mapping> {
@@ -224,7 +261,7 @@ impl HeapState {
     }
     #[inline]
     fn grant(&mut self, table: &Table, chunk: ChunkId, demand: &Demand<'_>) -> Option<Granted> {
-        let Demand { len_bytes, alignment, holder, label, .. } = *demand;
+        let Demand { len_bytes, alignment, holder, label, adopted, .. } = *demand;
         let (buffer, offset) = self.pool.locate(chunk);
         let record = self.records.vacant_key() as RecordId;
         let mut mapping = Mapping { base: 0, len_bytes, buffer, offset, record };
@@ -244,13 +281,17 @@ impl HeapState {
             }
         };
         let labelled = label.is_some();
-        self.records.insert(Record { base, len_bytes, chunk, pins: 0, holder, labelled });
+        self.records.insert(Record { base, len_bytes, chunk, pins: 0, holder, labelled, adopted });
         if let Some(label) = label {
             self.labels.set(record, label);
         }
-        self.live_allocations += 1;
-        self.live_bytes += len_bytes;
-        self.peak_live_bytes = self.peak_live_bytes.max(self.live_bytes);
+        if adopted {
+            self.adopted_bytes += len_bytes;
+        } else {
+            self.live_allocations += 1;
+            self.live_bytes += len_bytes;
+            self.peak_live_bytes = self.peak_live_bytes.max(self.live_bytes);
+        }
         Some(Granted { base: VAddr::new(base), record })
     }
 
@@ -265,8 +306,12 @@ impl HeapState {
         if record.labelled {
             self.labels.note_freed(id, record.base);
         }
-        self.live_allocations -= 1;
-        self.live_bytes -= record.len_bytes;
+        if record.adopted {
+            self.adopted_bytes -= record.len_bytes;
+        } else {
+            self.live_allocations -= 1;
+            self.live_bytes -= record.len_bytes;
+        }
         if record.pins == 0 {
             self.discard(id);
         }
@@ -285,11 +330,5 @@ impl Drop for HeapState {
             let live = self.records.iter().filter(|(_, record)| record.holder != Holder::Pins);
             live.for_each(|(_, record)| space.release_slot(record.base));
         }
-    }
-}
-
-impl Drop for Heap {
-    fn drop(&mut self) {
-        directory::unregister(self);
     }
 }

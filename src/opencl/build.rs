@@ -38,7 +38,11 @@ impl Builder {
         let program = cl::create_program_with_source(self.context.handle.0, &[source]);
         let program = ClProgram(program.called("clCreateProgramWithSource")?);
         let device = self.context.facts.device.0;
-        match cl::build_program(program.0, &[device], &self.options, None, ptr::null_mut()) {
+        let built = cl::build_program(program.0, &[device], &self.options, None, ptr::null_mut());
+        if self.context.facts.is_cpu {
+            super::exit::note_build();
+        }
+        match built {
             Err(code @ (CL_BUILD_PROGRAM_FAILURE | CL_INVALID_BUILD_OPTIONS)) => {
                 let log = cl::get_program_build_data(program.0, device, CL_PROGRAM_BUILD_LOG);
                 let log = log.map_or_else(|_| "(the driver gave no log)".to_owned(), text);

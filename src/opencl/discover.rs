@@ -5,6 +5,7 @@ use std::sync::OnceLock;
 use opencl3::device::{self as cl, Device};
 use opencl3::error_codes::{CL_PLATFORM_NOT_FOUND_KHR, DLOPEN_RUNTIME_LOAD_FAILED};
 use opencl3::platform::{Platform, get_platforms};
+use opencl3::types::cl_device_id;
 use parking_lot::Mutex;
 
 use super::raw::{DeviceHandle, DriverResult, driver_error};
@@ -75,16 +76,35 @@ fn search() -> Result<Vec<Found>> {
 
 fn devices_of(platform: Platform) -> Result<Vec<Found>> {
     let ids = cl::get_device_ids(platform.id(), cl::CL_DEVICE_TYPE_ALL).called("clGetDeviceIDs")?;
+    let found = |id| Ok(Found { facts: query(id, platform)?, partition: Mutex::default() });
+    ids.into_iter().map(found).collect()
+}
+
+fn query(device: cl_device_id, platform: Platform) -> Result<Facts> {
     let driver = platform.name().map_err(|error| error.0).called("clGetPlatformInfo")?;
-    let describe = |id| {
-        let facts = Facts::query(Device::new(id), platform, &driver);
-        let facts = facts.map_err(|error| error.0).called("clGetDeviceInfo")?;
-        Ok(Found { facts, partition: Mutex::default() })
-    };
-    ids.into_iter().map(describe).collect()
+    Facts::query(Device::new(device), platform, &driver)
+        .map_err(|error| error.0)
+        .called("clGetDeviceInfo")
+}
+
+/// The facts of a caller's device.
+pub(super) fn describe(device: cl_device_id) -> Result<Facts> {
+    let platform =
+        Device::new(device).platform().map_err(|error| error.0).called("clGetDeviceInfo")?;
+    let facts = query(device, Platform::new(platform))?;
+    facts.check_version().map(|()| facts)
 }
 
 impl Facts {
+    fn check_version(&self) -> Result<()> {
+        if is_too_old(&self.version) {
+            return Err(Error::unsupported(format!(
+                "it has {}, and vaddr needs 1.2",
+                self.version
+            )));
+        }
+        Ok(())
+    }
     fn query(device: Device, platform: Platform, driver: &str) -> opencl3::Result<Self> {
         let has_32_bit_addresses = device.address_bits()? <= 32;
         let addressable = if has_32_bit_addresses { u32::MAX.into() } else { usize::MAX as u64 };
@@ -125,9 +145,7 @@ pub(super) fn find(index: usize, sub_device: Option<usize>) -> Result<Facts> {
     let Some(Found { facts, partition }) = all.get(index) else {
         return Err(no_device(format!("the last OpenCL device is opencl:{}", all.len() - 1)));
     };
-    if is_too_old(&facts.version) {
-        return Err(Error::unsupported(format!("it has {}, and vaddr needs 1.2", facts.version)));
-    }
+    facts.check_version()?;
     let Some(sub_device) = sub_device else {
         return Ok(facts.clone());
     };

@@ -1,7 +1,9 @@
 //! The OpenCL backend, for version 1.2 and later. The driver is loaded at run time.
 
+mod adopt;
 mod build;
 mod discover;
+mod exit;
 mod launch;
 mod layout;
 mod memory;
@@ -18,19 +20,32 @@ use opencl3::command_queue::create_command_queue;
 use opencl3::context::context::{CL_CONTEXT_PLATFORM, create_context};
 use parking_lot::Mutex;
 
-use crate::backend::{Backend, Buffer, HostMemory, Program, Properties, Queue, RawHandle};
-use crate::error::Result;
+use crate::backend::{
+    Adopted, Backend, Buffer, Foreign, HostMemory, Program, Properties, Queue, RawHandle,
+};
+use crate::error::{Error, Result};
 use crate::spec::DeviceSpec;
 use discover::Facts;
-use raw::{ClContext, ClQueue, DriverResult};
+use raw::{ClContext, ClDevice, ClQueue, DriverResult};
 
-/// One device in a context of its own.
+pub(crate) use adopt::adopt;
+
+/// One device, and the context that it works in.
 struct Context {
     /// For the backend's own commands, which must not wait behind a stream's. Locked for each
     /// enqueue, since PoCL's `basic` device hangs if threads share a queue.
     service: Mutex<ClQueue>,
     handle: ClContext,
     facts: Facts,
+    /// A caller's sub-device lives only while it is referred to.
+    _adopted_device: Option<ClDevice>,
+}
+
+impl Context {
+    fn new(handle: ClContext, facts: Facts, _adopted_device: Option<ClDevice>) -> Result<Self> {
+        let service = Mutex::new(create_queue(&handle, &facts)?);
+        Ok(Self { service, handle, facts, _adopted_device })
+    }
 }
 
 struct OpenClBackend(Arc<Context>);
@@ -45,8 +60,7 @@ pub(crate) fn open(spec: &DeviceSpec) -> Result<Box<dyn Backend>> {
     let properties = [CL_CONTEXT_PLATFORM, facts.platform as isize, 0];
     let handle = create_context(&[facts.device.0], properties.as_ptr(), None, ptr::null_mut());
     let handle = ClContext(handle.called("clCreateContext")?);
-    let service = Mutex::new(create_queue(&handle, &facts)?);
-    Ok(Box::new(OpenClBackend(Arc::new(Context { service, handle, facts }))))
+    Ok(Box::new(OpenClBackend(Arc::new(Context::new(handle, facts, None)?))))
 }
 
 fn create_queue(context: &ClContext, facts: &Facts) -> Result<ClQueue> {
@@ -78,6 +92,22 @@ unsafe impl Backend for OpenClBackend {
             return Ok(None);
         }
         Ok(Some(Box::new(memory::Mapped::new(self.0.clone(), len_bytes)?)))
+    }
+
+    unsafe fn adopt_buffer(&self, memory: Foreign) -> Result<Adopted> {
+        match memory {
+            // SAFETY: the caller's promises are passed on.
+            Foreign::ClMem(buffer) => unsafe { self.0.adopt_buffer(buffer) },
+            _ => Err(Error::unsupported(
+                "an OpenCL device adopts a cl_mem; host memory needs the cpu device",
+            )),
+        }
+    }
+
+    unsafe fn adopt_queue(&self, queue: RawHandle) -> Result<Box<dyn Queue>> {
+        // SAFETY: the caller's promises are passed on.
+        let handle = unsafe { self.0.adopt_queue(queue) }?;
+        Ok(Box::new(queue::OpenClQueue::new(self.0.clone(), handle)))
     }
 
     fn compile(&self, source: &str, options: &str) -> Result<Box<dyn Program>> {

@@ -11,10 +11,11 @@ use opencl3::error_codes::CL_EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST;
 use opencl3::event::{
     CL_COMPLETE, CL_EVENT_COMMAND_EXECUTION_STATUS, get_event_info, wait_for_events,
 };
-use opencl3::types::{CL_FALSE, cl_event};
+use opencl3::types::{CL_FALSE, cl_command_queue, cl_event};
 use parking_lot::Mutex;
 
 use super::Context;
+use super::exit::Watch;
 use super::launch::{ConstantCopies, OpenClFunction};
 use super::raw::{ClEvent, ClQueue, DriverResult, driver_error};
 use crate::backend::{BoundArg, Fence, Function, Place, Queue, RawHandle};
@@ -27,6 +28,7 @@ const FIRST_DEPTH: usize = 2048;
 pub(super) struct OpenClQueue {
     history: Mutex<History>,
     pub constants: Mutex<ConstantCopies>,
+    _watch: Option<Watch>,
     pub handle: ClQueue,
     pub context: Arc<Context>,
 }
@@ -74,10 +76,22 @@ fn failure_of(call: &'static str, status: i32) -> Option<Error> {
     (status < 0).then(|| driver_error(call, status, ErrorKind::Execution).context("queued work"))
 }
 
+/// # Safety
+///
+/// `queue` is live.
+pub(super) unsafe fn mark(queue: cl_command_queue) -> Result<ClEvent> {
+    // SAFETY: the caller vouches for the queue, and the wait list is empty.
+    let marker = unsafe { cl::enqueue_marker_with_wait_list(queue, 0, ptr::null()) };
+    let marker = ClEvent(marker.called("clEnqueueMarkerWithWaitList")?);
+    // Another queue may wait for it only once it has been flushed.
+    cl::flush(queue).called("clFlush").map(|()| marker)
+}
+
 impl OpenClQueue {
     pub fn new(context: Arc<Context>, handle: ClQueue) -> Self {
         let history = History { unfinished: VecDeque::with_capacity(FIRST_DEPTH), failure: None };
-        Self { history: Mutex::new(history), constants: Mutex::default(), handle, context }
+        let _watch = context.facts.is_cpu.then(|| Watch::new(&handle));
+        Self { history: Mutex::new(history), constants: Mutex::default(), _watch, handle, context }
     }
 
     #[inline]
@@ -192,12 +206,8 @@ impl Queue for OpenClQueue {
     }
 
     fn mark(&self) -> Result<Arc<dyn Fence>> {
-        // SAFETY: the wait list is empty.
-        let marker = unsafe { cl::enqueue_marker_with_wait_list(self.handle.0, 0, ptr::null()) };
-        let marker = ClEvent(marker.called("clEnqueueMarkerWithWaitList")?);
-        // Another queue may wait for it only once it has been flushed.
-        cl::flush(self.handle.0).called("clFlush")?;
-        Ok(Arc::new(marker))
+        // SAFETY: the queue is live.
+        Ok(Arc::new(unsafe { mark(self.handle.0) }?))
     }
 
     fn wait_for(&self, fence: &Arc<dyn Fence>) -> Result<()> {

@@ -8,7 +8,7 @@ use std::ffi::c_void;
 use opencl3::error_codes::{
     CL_MEM_OBJECT_ALLOCATION_FAILURE, CL_OUT_OF_HOST_MEMORY, CL_OUT_OF_RESOURCES, error_text,
 };
-use opencl3::{command_queue, context, event, kernel, memory, program};
+use opencl3::{command_queue, context, device, event, kernel, memory, program};
 
 use crate::error::{Error, ErrorKind, Result};
 
@@ -40,7 +40,7 @@ pub(super) fn text(bytes: Vec<u8>) -> String {
     String::from_utf8_lossy(&bytes[..end]).trim().to_owned()
 }
 
-/// A `cl_device_id`. Devices stay for the life of the process.
+/// A `cl_device_id`. Those that were discovered stay for the life of the process.
 #[derive(Clone, Copy)]
 pub(super) struct DeviceHandle(pub *mut c_void);
 
@@ -72,6 +72,7 @@ macro_rules! owned_handles {
 
 owned_handles! {
     ClContext => context::context::release_context,
+    ClDevice => device::release_device,
     ClQueue => command_queue::release_command_queue,
     ClMem => memory::release_mem_object,
     ClEvent => event::release_event,

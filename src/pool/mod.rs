@@ -57,6 +57,8 @@ pub(crate) struct Pool {
     blocks: Vec<Block>,
     /// Blocks that have been empty since they were last looked at.
     emptied: Vec<BufferId>,
+    /// How many of those are not shared.
+    spent_blocks: usize,
 }
 
 impl Pool {
@@ -70,6 +72,7 @@ impl Pool {
             chunks: Chunks::default(),
             blocks: Vec::new(),
             emptied: Vec::new(),
+            spent_blocks: 0,
         }
     }
 
@@ -129,6 +132,7 @@ impl Pool {
         };
         if empty && !block.in_emptied {
             block.in_emptied = true;
+            self.spent_blocks += usize::from(!block.shared);
             self.emptied.push(BufferId(index));
         }
     }
@@ -154,21 +158,38 @@ impl Pool {
         let (block_units, used_units) = (units(plan.len_bytes), units(len_bytes));
         let first_chunk = self.chunks.add_block(id.0, arena, block_units);
         self.chunks.shrink(first_chunk, used_units);
-        let index = id.0 as usize;
-        if self.blocks.len() <= index {
-            self.blocks.resize(index + 1, Block::default());
-        }
-        self.blocks[index] = Block { first_chunk, arena, shared: plan.shared, in_emptied: false };
+        self.enter_block(id, Block { first_chunk, arena, shared: plan.shared, in_emptied: false });
         self.reserved_bytes += plan.len_bytes;
         self.peak_reserved_bytes = self.peak_reserved_bytes.max(self.reserved_bytes);
         self.blocks_added += 1;
         first_chunk
     }
 
+    /// Adds a block that is the caller's, and is neither shared nor counted.
+    pub fn add_adopted_block(&mut self, id: BufferId) -> ChunkId {
+        let first_chunk = self.chunks.add_block(id.0, 0, 1);
+        self.enter_block(id, Block { first_chunk, ..Block::default() });
+        first_chunk
+    }
+
+    fn enter_block(&mut self, id: BufferId, block: Block) {
+        let index = id.0 as usize;
+        if self.blocks.len() <= index {
+            self.blocks.resize(index + 1, Block::default());
+        }
+        self.blocks[index] = block;
+    }
+
+    /// Whether some block is empty and cannot be used again.
+    pub fn has_spent_blocks(&self) -> bool {
+        self.spent_blocks > 0
+    }
+
     /// Gives up the empty blocks of the chosen arenas, and all that cannot be used again. They
     /// count as reserved until [`Self::note_released`].
     pub fn take_empty_blocks(&mut self, chosen: impl Fn(Arena) -> bool) -> Vec<BufferId> {
         let mut taken = Vec::new();
+        self.spent_blocks = 0;
         self.emptied.retain(|&id| {
             let block = &mut self.blocks[id.0 as usize];
             let empty = !block.shared || self.chunks.is_empty_block(block.first_chunk);
@@ -184,6 +205,7 @@ impl Pool {
 
     pub fn note_released(&mut self, len_bytes: u64) {
         self.reserved_bytes -= len_bytes;
-        self.blocks_released += 1;
+        // An adopted block takes no bytes, and was never counted.
+        self.blocks_released += u64::from(len_bytes > 0);
     }
 }

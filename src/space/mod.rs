@@ -13,6 +13,7 @@ pub(crate) use layout::{MAX_ALIGNMENT, MAX_LEN_BYTES, window_of};
 pub(crate) use pseudo::PseudoSpace;
 pub(crate) use real::RealSpace;
 pub(crate) use table::Table;
+pub(crate) use window::closed_issuer;
 
 use crate::error::DeviceName;
 

@@ -1,6 +1,7 @@
 //! A space of real pointers: the driver chose the addresses, and this only looks them up.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use rangemap::RangeMap;
 
@@ -21,7 +22,7 @@ struct BufferIndex {
 }
 
 impl RealSpace {
-    /// `len_bytes` takes in the gap after the buffer, which the backend keeps clear of others.
+    /// `len_bytes` takes in the gap after a created buffer, which the backend keeps clear of others.
     pub fn add_buffer(&mut self, buffer: BufferId, start: u64, len_bytes: u64) {
         self.ranges.insert(start..start + len_bytes, buffer);
         let index = buffer.0 as usize;
@@ -29,6 +30,10 @@ impl RealSpace {
             self.buffers.resize_with(index + 1, BufferIndex::default);
         }
         self.buffers[index].start = start;
+    }
+
+    pub fn overlaps(&self, range: &Range<u64>) -> bool {
+        self.ranges.overlaps(range)
     }
 
     pub fn remove_buffer(&mut self, buffer: BufferId) {
@@ -56,7 +61,10 @@ impl RealSpace {
 
     /// `gap_bytes` is how far past its end an address surely belongs to no other allocation.
     pub fn find(&self, addr: u64, gap_bytes: u64) -> Finding {
-        let Some(&buffer) = self.ranges.get(&addr) else {
+        // Adopted memory has no gap, so its end address lies just outside its range.
+        let Some(&buffer) =
+            self.ranges.get(&addr).or_else(|| self.ranges.get(&addr.wrapping_sub(1)))
+        else {
             return Finding::Outside;
         };
         let index = &self.buffers[buffer.0 as usize];

@@ -1,4 +1,4 @@
-//! The process's windows of pseudo-addresses. Only opening and closing a device come here.
+//! The process's windows of pseudo-addresses. A good decode never comes here.
 
 use std::collections::VecDeque;
 
@@ -26,6 +26,11 @@ struct Vacant {
 // Not from `crate::sync`: loom's mutex cannot be a static, and nothing that loom sees runs under it.
 static VACANT: parking_lot::Mutex<Vacant> =
     parking_lot::Mutex::new(Vacant { never_used_from: 0, closed: VecDeque::new() });
+
+/// Who handed out `addr`, if its window has no device now and it ever was handed out.
+pub(crate) fn closed_issuer(addr: u64) -> Option<Option<DeviceName>> {
+    VACANT.lock().closed.iter().find_map(|window| window.issued.get(&addr)).cloned()
+}
 
 impl Window {
     /// Takes the window that has been out of use for longest.

@@ -6,7 +6,7 @@ use super::{Decoded, Stream};
 use crate::addr::{AsVPtr, VAddr, bytes_of};
 use crate::backend::HostMemory;
 use crate::device::{Patience, arena_of};
-use crate::error::{ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::host_block::HostBlock;
 use crate::kernel::Access;
 use crate::order::Order;
@@ -25,18 +25,26 @@ impl Stream {
     /// A bad range, or a driver failure.
     pub fn fill<P: AsVPtr>(&self, dst: P, value: P::Element, len: usize) -> Result<()> {
         let len_bytes = bytes_of::<P::Element>(len);
-        self.fill_bytes(
-            dst.as_vptr().addr(),
-            shortest_period(bytemuck::bytes_of(&value)),
-            len_bytes,
-        )
+        self.fill_bytes(dst.as_vptr().addr(), bytemuck::bytes_of(&value), len_bytes)
     }
 
-    fn fill_bytes(&self, dst: VAddr, pattern: &[u8], len_bytes: u64) -> Result<()> {
+    /// Like [`Stream::fill`], for a pattern whose size is known only at run time.
+    ///
+    /// # Errors
+    ///
+    /// Also `InvalidInput` unless the pattern divides `len_bytes`.
+    pub fn fill_bytes(&self, dst: VAddr, pattern: &[u8], len_bytes: u64) -> Result<()> {
         let mut order = self.order();
         let Some(Decoded { block, place }) = self.decode(&order, dst, len_bytes)? else {
             return Ok(());
         };
+        if !len_bytes.is_multiple_of(pattern.len() as u64) {
+            return Err(Error::invalid(format!(
+                "a pattern of {} bytes does not divide {len_bytes} bytes",
+                pattern.len()
+            )));
+        }
+        let pattern = shortest_period(pattern);
         let period = pattern.len();
         if period.is_power_of_two()
             && period <= MAX_PATTERN_BYTES

@@ -8,15 +8,16 @@ use bytemuck::Pod;
 use crate::addr::bytes_of;
 use crate::backend::HostMemory;
 use crate::device::Device;
-use crate::error::{ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::host_block::{HostBlock, no_host_memory};
 
 /// A slice of host memory for [`write_async`](crate::Stream::write_async) and
 /// [`read_async`](crate::Stream::read_async). It works with any device, and may outlive its own.
 pub struct HostBuffer<T> {
-    /// Owned by `memory`, aligned, and initialised for `len` elements.
+    /// Owned by `memory`, aligned, and initialised for `capacity` elements.
     pub(super) elements: *mut T,
     len: usize,
+    capacity: usize,
     page_locked: bool,
     pub(super) memory: Box<dyn HostMemory>,
 }
@@ -27,17 +28,18 @@ unsafe impl<T: Send> Send for HostBuffer<T> {}
 unsafe impl<T: Sync> Sync for HostBuffer<T> {}
 
 impl Device {
-    /// Allocates `len` zeroed elements on the host, page-locked where the driver offers that.
+    /// Allocates `len` zeroed elements on the host, page-locked where the driver offers that. They
+    /// are aligned to at least 64 bytes.
     ///
     /// # Errors
     ///
     /// `OutOfMemory` if the host has no room.
     pub fn host_buffer<T: Pod>(&self, len: usize) -> Result<HostBuffer<T>> {
-        let len_bytes = bytes_of::<T>(len);
+        let (len_bytes, alignment) = (bytes_of::<T>(len), align_of::<T>().max(64));
         let size = isize::try_from(len_bytes).map_err(|_| no_host_memory(len_bytes))? as usize;
         let locked = match (size > 0).then(|| self.0.backend.create_host_memory(size)) {
             Some(Ok(memory)) => {
-                memory.filter(|memory| memory.as_mut_ptr().cast::<T>().is_aligned())
+                memory.filter(|memory| memory.as_mut_ptr().addr().is_multiple_of(alignment))
             }
             // Page-locked memory is scarce, and ordinary memory is only slower.
             Some(Err(error)) if error.kind() != ErrorKind::OutOfMemory => return Err(error),
@@ -50,13 +52,35 @@ impl Device {
                 unsafe { memory.as_mut_ptr().write_bytes(0, size) };
                 memory
             }
-            None => Box::new(HostBlock::new(len_bytes, align_of::<T>())?),
+            None => Box::new(HostBlock::new(len_bytes, alignment)?),
         };
-        Ok(HostBuffer { elements: memory.as_mut_ptr().cast(), len, page_locked, memory })
+        Ok(HostBuffer {
+            elements: memory.as_mut_ptr().cast(),
+            len,
+            capacity: len,
+            page_locked,
+            memory,
+        })
     }
 }
 
 impl<T> HostBuffer<T> {
+    /// Shortens the slice, and so the next transfers, or restores it. Nothing moves or is cleared.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` beyond the length that it was made with.
+    pub fn set_len(&mut self, len: usize) -> Result<()> {
+        if len > self.capacity {
+            return Err(Error::invalid(format!(
+                "the host buffer holds {} elements, not {len}",
+                self.capacity
+            )));
+        }
+        self.len = len;
+        Ok(())
+    }
+
     /// Whether the driver provided the memory, as page-locked memory that it can transfer directly.
     pub fn is_page_locked(&self) -> bool {
         self.page_locked

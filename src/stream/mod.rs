@@ -65,9 +65,31 @@ impl Device {
     ///
     /// If the driver cannot create a queue.
     pub fn stream(&self) -> Result<Stream> {
-        let queue: Arc<dyn Queue> = self.0.backend.create_queue()?.into();
+        Ok(self.stream_on(self.0.backend.create_queue()?.into()))
+    }
+
+    /// Wraps the caller's `cl_command_queue` as a stream, and holds a reference to it until the
+    /// stream's work has ended. The caller may go on using the queue.
+    ///
+    /// # Errors
+    ///
+    /// `Unsupported` for an out-of-order queue or on the CPU, `Foreign` for a queue of another
+    /// context or device.
+    ///
+    /// # Safety
+    ///
+    /// `queue` is null or a live command queue.
+    pub unsafe fn adopt_stream(&self, queue: RawHandle) -> Result<Stream> {
+        // SAFETY: the caller's promises are passed on.
+        let queue = unsafe { self.0.backend.adopt_queue(queue) };
+        let queue =
+            queue.map_err(|error| error.context(format_args!("cannot adopt a queue on {self}")))?;
+        Ok(self.stream_on(queue.into()))
+    }
+
+    fn stream_on(&self, queue: Arc<dyn Queue>) -> Stream {
         let lane = self.0.order.lock().open_lane(queue.clone());
-        Ok(Stream(Arc::new(Inner { queue, lane, device: self.clone() })))
+        Stream(Arc::new(Inner { queue, lane, device: self.clone() }))
     }
 }
 
@@ -113,6 +135,7 @@ impl Stream {
     pub fn sync(&self) -> Result<()> {
         let submitted = self.order().now();
         let waited = self.await_work(submitted, || self.0.queue.finish());
+        self.device().0.release_spent_blocks();
         self.0.queue.take_failure().and(waited)
     }
 

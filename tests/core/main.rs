@@ -3,6 +3,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+mod adoption;
 mod failures;
 mod host_kernels;
 mod limits;

@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use libloading::Library;
-use vaddr::{Device, ErrorKind};
+use vaddr::{Access, Device, ErrorKind, Foreign, Properties};
 
 use crate::common::faults::{Faulty, Retry, every_operation, fail_each_call};
 use crate::common::{add_kernel, assert_conforms, assert_refused};
@@ -140,5 +140,24 @@ fn a_queued_failure_surfaces_once_however_much_follows_it() {
             assert_refused(stream.sync(), ErrorKind::Execution, "clEnqueueCopyBuffer");
             stream.sync().unwrap();
         }
+    });
+}
+
+#[test]
+fn every_call_of_adoption_can_fail() {
+    behind_shim(false, |shim| {
+        let owner = open("").stream().unwrap();
+        let x = owner.upload(&[5u8]).unwrap();
+        let pinned = owner.pin(&x, 1, Access::Read).unwrap();
+        let Properties { raw_context, raw_device, .. } = *owner.device().properties();
+        // SAFETY: the owner keeps all four objects alive, and does nothing meanwhile.
+        let scenario = |retry: &Retry| unsafe {
+            let device = retry.run(|| Device::adopt_opencl(raw_context, raw_device, ""));
+            let stream = retry.run(|| device.adopt_stream(pinned.queue()));
+            let addr = retry.run(|| device.adopt(Foreign::ClMem(pinned.buffer())));
+            assert_eq!(retry.run(|| stream.get(addr + pinned.offset())), 5);
+        };
+        let (calls, errors) = fail_each_call(shim, scenario, || {});
+        assert!(calls > 30 && errors > 30, "only {calls} calls and {errors} errors");
     });
 }

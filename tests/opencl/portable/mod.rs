@@ -1,5 +1,6 @@
 //! Tests that run on PoCL, and again on Oclgrind.
 
+mod adoption;
 mod arguments;
 mod forms;
 mod generated;

@@ -1,0 +1,426 @@
+// vaddr: pointer arithmetic on device memory. cbindgen writes this file from crates/capi/src.
+//
+// - A function that returns int gives VADDR_OK (0), or another status and a message in
+//   vaddr_last_error(). It writes its outputs only on success.
+// - A null argument is an error unless its comment allows one. Releasing null succeeds, and so does
+//   a null host pointer for 0 bytes.
+// - Any thread may use any handle, and several at once, except a vaddr_host_buffer. Release each
+//   handle once, in any order, when no other call is using it.
+// - Calls that name the same memory run in the order submitted, on whatever streams.
+// - Status numbers and struct layouts never change. A struct grows into its reserved fields.
+
+#ifndef VADDR_H
+#define VADDR_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+// The device runs no kernels.
+#define VADDR_KERNELS_NONE 0
+
+// Kernels come from vaddr_kernel_create.
+#define VADDR_KERNELS_OPENCL_C 1
+
+// Kernels come from vaddr_kernel_create_host.
+#define VADDR_KERNELS_HOST 2
+
+// Whatever the kernel's signature declares.
+#define VADDR_ARG_AUTO 0
+
+// A value, of which only the size is checked.
+#define VADDR_ARG_SCALAR 1
+
+// __local memory.
+#define VADDR_ARG_LOCAL 2
+
+// A pointer that the kernel only reads through.
+#define VADDR_ARG_READ 3
+
+// A pointer that the kernel only writes through.
+#define VADDR_ARG_WRITE 4
+
+// A pointer that the kernel reads and writes through.
+#define VADDR_ARG_READ_WRITE 5
+
+// A pointer, which is a read if the signature says const, and else a write.
+#define VADDR_ARG_POINTER 6
+
+// An image or a sampler; `value` points at its handle.
+#define VADDR_ARG_HANDLE 7
+
+// An integer, which is refused for a floating-point parameter.
+#define VADDR_ARG_INTEGER 8
+
+// A float or a double, which is refused for an integer parameter.
+#define VADDR_ARG_FLOAT 9
+
+// Success.
+#define VADDR_OK 0
+
+// A null argument, or a malformed spec, grid or kernel argument.
+#define VADDR_ERROR_INVALID_INPUT 1
+
+// The driver or the device is absent.
+#define VADDR_ERROR_NO_DEVICE 2
+
+// The device cannot do this, or cannot do it correctly.
+#define VADDR_ERROR_UNSUPPORTED 3
+
+// The budget, the device or the host has no room.
+#define VADDR_ERROR_OUT_OF_MEMORY 4
+
+// The request exceeds the device's largest buffer.
+#define VADDR_ERROR_TOO_LARGE 5
+
+// The device address is 0.
+#define VADDR_ERROR_NULL 6
+
+// The address was never handed out.
+#define VADDR_ERROR_UNALLOCATED 7
+
+// The address has been freed.
+#define VADDR_ERROR_FREED 8
+
+// The address or handle belongs to another device.
+#define VADDR_ERROR_FOREIGN 9
+
+// The range starts before its allocation or ends after it.
+#define VADDR_ERROR_OUT_OF_BOUNDS 10
+
+// The call needs the start of an allocation.
+#define VADDR_ERROR_INTERIOR 11
+
+// Rust code owns the allocation.
+#define VADDR_ERROR_OWNED 12
+
+// A pointer argument is not aligned for its pointee.
+#define VADDR_ERROR_MISALIGNED 13
+
+// The kernel source did not compile, or has no kernel of that name.
+#define VADDR_ERROR_BUILD 14
+
+// Work that was already queued failed.
+#define VADDR_ERROR_EXECUTION 15
+
+// A driver call failed.
+#define VADDR_ERROR_DRIVER 16
+
+// A fault in vaddr itself.
+#define VADDR_ERROR_INTERNAL 17
+
+// A device with its own address space and pool.
+typedef struct vaddr_device vaddr_device;
+
+// A point in a stream. Memory is ordered without events; use them for anything else.
+typedef struct vaddr_event vaddr_event;
+
+// Host memory for one transfer at a time, page-locked where the driver offers that. One thread
+// at a time may use the handle.
+typedef struct vaddr_host_buffer vaddr_host_buffer;
+
+// A kernel of one device.
+typedef struct vaddr_kernel vaddr_kernel;
+
+// Keeps a range in place, and orders the foreign work on it.
+typedef struct vaddr_pin vaddr_pin;
+
+// An in-order queue of work on one device.
+typedef struct vaddr_stream vaddr_stream;
+
+// The fixed facts of a device.
+typedef struct vaddr_properties {
+  // Valid until the device handle is closed.
+  const char *name;
+  // The cl_context, or NULL. No reference is taken for the caller.
+  void *raw_context;
+  // The cl_device_id, or NULL.
+  void *raw_device;
+  // 1 for pseudo-pointers, 0 for real ones.
+  uint32_t pseudo_pointers;
+  // One of VADDR_KERNELS_*.
+  uint32_t kernels;
+  // What every allocation is aligned to.
+  uint64_t alignment;
+  // The largest allocation.
+  uint64_t max_buffer_bytes;
+  uint64_t reserved[8];
+} vaddr_properties;
+
+// A device's counts at one moment.
+typedef struct vaddr_stats {
+  uint64_t live_allocations;
+  // As requested.
+  uint64_t live_bytes;
+  uint64_t peak_live_bytes;
+  // Held from the driver.
+  uint64_t reserved_bytes;
+  uint64_t peak_reserved_bytes;
+  uint64_t budget_bytes;
+  // Adopted memory, which the other counts leave out.
+  uint64_t adopted_bytes;
+  uint64_t driver_allocations;
+  uint64_t driver_frees;
+  uint64_t reserved[15];
+} vaddr_stats;
+
+// A launch's shape, as a host function gets it.
+typedef struct vaddr_grid {
+  uint32_t dims;
+  // 1 beyond `dims`.
+  size_t global[3];
+  // All 0 if none was given, and else 1 beyond `dims`.
+  size_t local[3];
+} vaddr_grid;
+
+// Runs a whole launch, on the stream's thread. `args[i]` points at argument i: a host pointer, a
+// value's bytes, or a size_t for local memory. It returns NULL, or a failure's message for the
+// stream's next sync. It must not throw, and must not wait for its own device.
+typedef const char *(*vaddr_host_function)(void *user,
+                                           const struct vaddr_grid *grid,
+                                           const void *const *args);
+
+// Releases a host function's `user` pointer, on any thread.
+typedef void (*vaddr_release_function)(void *user);
+
+// One parameter of a host function.
+typedef struct vaddr_param {
+  // VADDR_ARG_SCALAR, _INTEGER, _FLOAT, _LOCAL, _READ, _WRITE or _READ_WRITE.
+  uint32_t kind;
+  // A value's size; for a pointer, the alignment that it needs, or 0.
+  size_t size;
+} vaddr_param;
+
+// One kernel argument.
+typedef struct vaddr_arg {
+  // Points at a vaddr_t or at a scalar's bytes, or is NULL for __local memory.
+  const void *value;
+  // The size of what `value` points at, or of the __local memory.
+  size_t size;
+  // One of VADDR_ARG_*.
+  uint32_t kind;
+  // The bytes used behind a pointer, which are then checked; or 0 if not stated.
+  uint64_t extent;
+} vaddr_arg;
+
+// An address. On the CPU it is the real pointer; on OpenCL the host cannot dereference it.
+// Arithmetic is in bytes, and 0 is null.
+typedef uint64_t vaddr_t;
+
+// A whole allocation.
+typedef struct vaddr_range {
+  vaddr_t base;
+  uint64_t size;
+} vaddr_range;
+
+// Where a pinned range is. The handles are good until the pin is destroyed.
+typedef struct vaddr_place {
+  // The cl_mem; on the CPU, a host pointer.
+  void *buffer;
+  // The pinned address's distance from the start of `buffer`, in bytes.
+  uint64_t offset;
+  // The cl_command_queue to enqueue on; NULL on the CPU.
+  void *queue;
+} vaddr_place;
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+// Opens KIND[:INDEX][,option=value]..., such as "cpu" or "opencl:0,budget=2GiB".
+int vaddr_device_open(const char *spec, struct vaddr_device **out);
+
+// Opens a device on the caller's cl_context and cl_device_id, and holds a reference to each until
+// it closes. `options` are a spec's, or NULL.
+int vaddr_device_adopt_opencl(void *context,
+                              void *device,
+                              const char *options,
+                              struct vaddr_device **out);
+
+// Releases the handle. The device closes once its streams, kernels, events and pins are released
+// too; that last release waits for queued work, and frees what is still allocated.
+int vaddr_device_close(struct vaddr_device *device);
+
+// The device's name, limits and raw handles.
+int vaddr_device_properties(struct vaddr_device *device, struct vaddr_properties *out);
+
+// The current counts.
+int vaddr_device_stats(struct vaddr_device *device, struct vaddr_stats *out);
+
+// Gives every empty block back to the driver, waiting for its queued work.
+int vaddr_device_trim(struct vaddr_device *device);
+
+// Marks the end of the work submitted so far, and has the driver start it.
+int vaddr_event_record(struct vaddr_stream *stream, struct vaddr_event **out);
+
+// Gives 1 if the work before the event has ended, else 0. Never blocks.
+int vaddr_event_is_done(struct vaddr_event *event, int *out);
+
+// Blocks until the work before the event has ended.
+int vaddr_event_wait(struct vaddr_event *event);
+
+// Makes the stream's later work wait for the event. For another device's event, the caller waits.
+int vaddr_stream_wait_for(struct vaddr_stream *stream, struct vaddr_event *event);
+
+// Releases the event.
+int vaddr_event_destroy(struct vaddr_event *event);
+
+// Makes a kernel of a function, for a CPU device. `user` may be NULL. `release` may be NULL, and
+// else is called once the kernel is destroyed and its launches have run; not if this call fails.
+int vaddr_kernel_create_host(struct vaddr_device *device,
+                             const char *name,
+                             vaddr_host_function function,
+                             void *user,
+                             vaddr_release_function release,
+                             uint32_t param_count,
+                             const struct vaddr_param *params,
+                             struct vaddr_kernel **out);
+
+// Compiles the kernel `name` from unmodified OpenCL C. `options` may be NULL.
+int vaddr_kernel_create(struct vaddr_device *device,
+                        const char *source,
+                        const char *options,
+                        const char *name,
+                        struct vaddr_kernel **out);
+
+// Releases the kernel. Launches that are already queued still run.
+int vaddr_kernel_destroy(struct vaddr_kernel *kernel);
+
+// Queues a kernel over `dims` (1 to 3) dimensions. `local` may be NULL, and so may `args` if `argc`
+// is 0. The arguments are checked and copied; the kernel itself must keep within its memory.
+int vaddr_launch(struct vaddr_stream *stream,
+                 struct vaddr_kernel *kernel,
+                 uint32_t dims,
+                 const size_t *global,
+                 const size_t *local,
+                 uint32_t argc,
+                 const struct vaddr_arg *args);
+
+// Allocates memory with unspecified contents. 0 bytes get a unique address too.
+int vaddr_malloc(struct vaddr_device *device, uint64_t bytes, vaddr_t *out);
+
+// `alignment` is a power of two up to 512 KiB, or 0 for the device's.
+int vaddr_malloc_aligned(struct vaddr_device *device,
+                         uint64_t bytes,
+                         uint64_t alignment,
+                         vaddr_t *out);
+
+// Like vaddr_malloc_aligned, from the stream's own blocks, so that independent streams do not wait
+// for each other. Any stream may use the memory.
+int vaddr_stream_malloc(struct vaddr_stream *stream,
+                        uint64_t bytes,
+                        uint64_t alignment,
+                        vaddr_t *out);
+
+// Gives the caller's cl_mem an address, and holds a reference until it is freed and its queued
+// work has ended. Use the cl_mem itself only under a pin, while no stream has work on it, or on
+// the queue of the one stream that has.
+int vaddr_adopt_cl_mem(struct vaddr_device *device, void *buffer, vaddr_t *out);
+
+// Gives the caller's host memory an address on a CPU device; the address is `start` itself. Keep
+// the memory until the address is freed and the streams that used it are synced.
+int vaddr_adopt_host(struct vaddr_device *device, void *start, uint64_t bytes, vaddr_t *out);
+
+// Frees allocated or adopted memory by its start; 0 does nothing. It never waits, and queued work
+// is not affected.
+int vaddr_free(struct vaddr_device *device, vaddr_t addr);
+
+// The allocation that holds `addr`, or ends at it. Lock-free for a good pseudo-pointer.
+int vaddr_range_of(struct vaddr_device *device, vaddr_t addr, struct vaddr_range *out);
+
+// Names the allocation that holds `addr`, for error messages. The text is copied.
+int vaddr_set_label(struct vaddr_device *device, vaddr_t addr, const char *label);
+
+// Pins a range for VADDR_ARG_READ, VADDR_ARG_WRITE or VADDR_ARG_READ_WRITE. Work that is enqueued
+// on the place's queue until the pin is destroyed is ordered like vaddr's own. On the CPU, sync the
+// stream before you dereference.
+int vaddr_pin_create(struct vaddr_stream *stream,
+                     vaddr_t addr,
+                     uint64_t bytes,
+                     uint32_t access,
+                     struct vaddr_pin **out);
+
+// The pinned range's buffer, offset and queue.
+int vaddr_pin_place(struct vaddr_pin *pin, struct vaddr_place *out);
+
+// Ends the pin. The foreign work must have been enqueued, and need not have finished.
+int vaddr_pin_destroy(struct vaddr_pin *pin);
+
+// The message of this thread's last failure, or "". It stays valid until the thread's next one.
+const char *vaddr_last_error(void);
+
+// Creates a stream.
+int vaddr_stream_create(struct vaddr_device *device, struct vaddr_stream **out);
+
+// Wraps the caller's cl_command_queue, and holds a reference until the stream is destroyed and
+// its work has ended. The caller may go on using it. An out-of-order queue is refused.
+int vaddr_stream_adopt(struct vaddr_device *device, void *queue, struct vaddr_stream **out);
+
+// The stream's cl_command_queue, or NULL on the CPU. No reference is taken for the caller.
+int vaddr_stream_raw_queue(struct vaddr_stream *stream, void **out);
+
+// Waits for all the work submitted so far, and reports its first failure, once.
+int vaddr_stream_sync(struct vaddr_stream *stream);
+
+// Releases the stream without waiting. Its queued work still runs.
+int vaddr_stream_destroy(struct vaddr_stream *stream);
+
+// Copies to the device. It is done with `src` when it returns.
+int vaddr_write(struct vaddr_stream *stream, vaddr_t dst, const void *src, uint64_t bytes);
+
+// Copies from the device. `dst` holds the data when it returns. It reports queued failures too.
+int vaddr_read(struct vaddr_stream *stream, void *dst, vaddr_t src, uint64_t bytes);
+
+// Queues a copy within the device. The ranges may overlap.
+int vaddr_copy(struct vaddr_stream *stream, vaddr_t dst, vaddr_t src, uint64_t bytes);
+
+// Copies from the device of `src_stream` to that of `stream`. Between two devices it waits for the
+// read, and queues the write.
+int vaddr_copy_from(struct vaddr_stream *stream,
+                    vaddr_t dst,
+                    struct vaddr_stream *src_stream,
+                    vaddr_t src,
+                    uint64_t bytes);
+
+// Queues repeating a pattern of any size that divides `bytes`. The pattern is copied.
+int vaddr_fill(struct vaddr_stream *stream,
+               vaddr_t dst,
+               const void *pattern,
+               size_t pattern_bytes,
+               uint64_t bytes);
+
+// Allocates zeroed host memory. It works with any device, and may outlive this one.
+int vaddr_host_buffer_create(struct vaddr_device *device,
+                             uint64_t bytes,
+                             struct vaddr_host_buffer **out);
+
+// The memory, aligned to 64 bytes. It never moves. Leave it alone from the start of a transfer
+// until vaddr_host_buffer_wait.
+int vaddr_host_buffer_data(struct vaddr_host_buffer *buffer, void **out);
+
+// Queues a write of the buffer's first `bytes`.
+int vaddr_write_async(struct vaddr_stream *stream,
+                      vaddr_t dst,
+                      struct vaddr_host_buffer *buffer,
+                      uint64_t bytes);
+
+// Queues a read into the buffer's first `bytes`.
+int vaddr_read_async(struct vaddr_stream *stream,
+                     struct vaddr_host_buffer *buffer,
+                     vaddr_t src,
+                     uint64_t bytes);
+
+// Gives 1 if vaddr_host_buffer_wait would return at once, else 0.
+int vaddr_host_buffer_is_done(struct vaddr_host_buffer *buffer, int *out);
+
+// Waits for the buffer's transfer, if it has one, and reports its stream's queued failures. The
+// buffer is idle afterwards, also on failure.
+int vaddr_host_buffer_wait(struct vaddr_host_buffer *buffer);
+
+// Releases the buffer without waiting. A transfer in flight still completes.
+int vaddr_host_buffer_destroy(struct vaddr_host_buffer *buffer);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* VADDR_H */

@@ -1,0 +1,294 @@
+// vaddr for C++17, over vaddr.h, which describes each call. Failures are thrown as vaddr::error.
+// Handles are shared: a copy names the same object, which is released with the last copy. Counts are
+// in elements. Wherever a device pointer is taken, vaddr::ptr<T> and a plain T* both work.
+#pragma once
+
+#include <vaddr/arguments.hpp>
+#include <vaddr/pointer.hpp>
+
+#include <memory>
+#include <vector>
+
+namespace vaddr {
+namespace detail {
+
+// Calls a C function whose last parameter is its output.
+template <class Out, class Function, class... Args>
+Out output(Function function, Args... args) {
+  Out out;
+  check(function(args..., &out));
+  return out;
+}
+
+template <class Raw, int (*Release)(Raw*)>
+class shared_handle {
+ public:
+  // Empty: every call on it throws.
+  shared_handle() noexcept = default;
+  // Takes over a handle from the C interface.
+  explicit shared_handle(Raw* raw) : raw_(raw, Release) {}
+
+  Raw* raw() const noexcept { return raw_.get(); }
+  explicit operator bool() const noexcept { return raw() != nullptr; }
+
+ private:
+  std::shared_ptr<Raw> raw_;
+};
+
+}  // namespace detail
+
+class kernel : public detail::shared_handle<vaddr_kernel, vaddr_kernel_destroy> {
+ public:
+  using shared_handle::shared_handle;
+};
+
+class event : public detail::shared_handle<vaddr_event, vaddr_event_destroy> {
+ public:
+  using shared_handle::shared_handle;
+  bool is_done() const { return detail::output<int>(vaddr_event_is_done, raw()) != 0; }
+  void wait() const { check(vaddr_event_wait(raw())); }
+};
+
+enum class access : std::uint32_t { read = VADDR_ARG_READ, write = VADDR_ARG_WRITE, read_write = VADDR_ARG_READ_WRITE };
+
+// A range that foreign code may use, on queue(), while this lives.
+template <class T>
+class pinned {
+ public:
+  explicit pinned(vaddr_pin* raw) : pin_(raw), place_(detail::output<vaddr_place>(vaddr_pin_place, raw)) {
+    if (place_.offset % sizeof(T) != 0) throw error(VADDR_ERROR_MISALIGNED, "the pinned offset is no whole number of elements");
+  }
+
+  // As in buffer<cl_mem>() and queue<cl_command_queue>().
+  template <class Handle = void*>
+  Handle buffer() const noexcept {
+    return static_cast<Handle>(place_.buffer);
+  }
+  template <class Handle = void*>
+  Handle queue() const noexcept {
+    return static_cast<Handle>(place_.queue);
+  }
+  std::uint64_t offset_bytes() const noexcept { return place_.offset; }
+  // In elements, as BLAS libraries want it.
+  std::size_t offset() const noexcept { return static_cast<std::size_t>(place_.offset / sizeof(T)); }
+
+ private:
+  detail::shared_handle<vaddr_pin, vaddr_pin_destroy> pin_;
+  vaddr_place place_;
+};
+
+// Leave its elements alone from the start of a transfer until wait().
+template <class T>
+class host_buffer : public detail::shared_handle<vaddr_host_buffer, vaddr_host_buffer_destroy> {
+ public:
+  host_buffer() noexcept = default;
+  host_buffer(vaddr_host_buffer* raw, std::size_t count) : shared_handle(raw), size_(count) {}
+
+  T* data() const { return static_cast<T*>(detail::output<void*>(vaddr_host_buffer_data, raw())); }
+  std::size_t size() const noexcept { return size_; }
+  T* begin() const { return data(); }
+  T* end() const { return data() + size_; }
+  bool is_done() const { return detail::output<int>(vaddr_host_buffer_is_done, raw()) != 0; }
+  void wait() const { check(vaddr_host_buffer_wait(raw())); }
+
+ private:
+  std::size_t size_ = 0;
+};
+
+template <class T>
+class allocation;
+class stream;
+
+class device : public detail::shared_handle<vaddr_device, vaddr_device_close> {
+ public:
+  using shared_handle::shared_handle;
+  device() noexcept = default;
+  explicit device(const std::string& spec) : shared_handle(detail::output<vaddr_device*>(vaddr_device_open, spec.c_str())) {}
+
+  static device adopt_opencl(void* context, void* device_id, const std::string& options = "") {
+    return device(detail::output<vaddr_device*>(vaddr_device_adopt_opencl, context, device_id, options.c_str()));
+  }
+
+  vaddr_properties properties() const { return detail::output<vaddr_properties>(vaddr_device_properties, raw()); }
+  vaddr_stats stats() const { return detail::output<vaddr_stats>(vaddr_device_stats, raw()); }
+  void trim() const { check(vaddr_device_trim(raw())); }
+
+  vaddr::stream create_stream() const;
+  vaddr::stream adopt_stream(void* queue) const;
+
+  template <class T>
+  allocation<T> allocate(std::uint64_t count, std::uint64_t alignment = alignof(T)) const {
+    return {*this, detail::output<vaddr_t>(vaddr_malloc_aligned, raw(), detail::bytes_of<T>(count), alignment)};
+  }
+  template <class T>
+  allocation<T> adopt_cl_mem(void* buffer) const {
+    return {*this, detail::output<vaddr_t>(vaddr_adopt_cl_mem, raw(), buffer)};
+  }
+  template <class T>
+  allocation<T> adopt_host(T* start, std::size_t count) const {
+    return {*this, detail::output<vaddr_t>(vaddr_adopt_host, raw(), start, detail::bytes_of<T>(count))};
+  }
+  // For what allocation::release() gave up.
+  template <class P>
+  void free(P pointer) const {
+    check(vaddr_free(raw(), detail::source(pointer)));
+  }
+  template <class P>
+  vaddr_range range_of(P pointer) const {
+    return detail::output<vaddr_range>(vaddr_range_of, raw(), detail::source(pointer));
+  }
+  template <class P>
+  void set_label(P pointer, const std::string& label) const {
+    check(vaddr_set_label(raw(), detail::source(pointer), label.c_str()));
+  }
+  template <class T>
+  host_buffer<T> create_host_buffer(std::size_t count) const {
+    static_assert(alignof(T) <= 64, "a host buffer is aligned to 64 bytes");
+    return {detail::output<vaddr_host_buffer*>(vaddr_host_buffer_create, raw(), detail::bytes_of<T>(count)), count};
+  }
+
+  kernel compile(const std::string& source, const std::string& options, const std::string& name) const {
+    return kernel(detail::output<vaddr_kernel*>(vaddr_kernel_create, raw(), source.c_str(), options.c_str(), name.c_str()));
+  }
+  // `function` takes a const grid& and then numbers, structs, pointers or local_bytes.
+  template <class Function>
+  kernel host_kernel(const std::string& name, Function function) const {
+    using adapted = decltype(detail::adapt(std::function(function)));
+    auto user = std::make_unique<adapted>(adapted{std::move(function)});
+    const auto count = static_cast<std::uint32_t>(adapted::params.size());
+    auto* made = detail::output<vaddr_kernel*>(vaddr_kernel_create_host, raw(), name.c_str(), adapted::run, user.get(),
+                                               adapted::release, count, adapted::params.data());
+    user.release();
+    return kernel(made);
+  }
+};
+
+// Device memory with one owner, freed on destruction.
+template <class T>
+class allocation {
+ public:
+  allocation() noexcept = default;
+  allocation(device owner, vaddr_t addr) noexcept : device_(std::move(owner)), ptr_(addr) {}
+  allocation(allocation&& other) noexcept : device_(std::move(other.device_)), ptr_(other.release()) {}
+  allocation& operator=(allocation other) noexcept {
+    std::swap(device_, other.device_);
+    std::swap(ptr_, other.ptr_);
+    return *this;
+  }
+  ~allocation() {
+    if (ptr_) vaddr_free(device_.raw(), ptr_.addr());
+  }
+
+  vaddr::ptr<T> ptr() const noexcept { return ptr_; }
+  T* get() const noexcept { return ptr_.get(); }
+  vaddr::ptr<T> operator+(std::int64_t n) const noexcept { return ptr_ + n; }
+  std::uint64_t size() const { return ptr_ ? device_.range_of(ptr_).size / sizeof(T) : 0; }
+  // The memory stays until device::free, or until the device closes.
+  [[nodiscard]] vaddr::ptr<T> release() noexcept { return std::exchange(ptr_, nullptr); }
+
+ private:
+  device device_;
+  vaddr::ptr<T> ptr_;
+};
+
+class stream : public detail::shared_handle<vaddr_stream, vaddr_stream_destroy> {
+ public:
+  stream() noexcept = default;
+  stream(vaddr::device owner, vaddr_stream* raw) : shared_handle(raw), device_(std::move(owner)) {}
+
+  const vaddr::device& device() const noexcept { return device_; }
+  void* raw_queue() const { return detail::output<void*>(vaddr_stream_raw_queue, raw()); }
+  void sync() const { check(vaddr_stream_sync(raw())); }
+  event record() const { return event(detail::output<vaddr_event*>(vaddr_event_record, raw())); }
+  void wait_for(const event& point) const { check(vaddr_stream_wait_for(raw(), point.raw())); }
+
+  template <class T>
+  allocation<T> allocate(std::uint64_t count, std::uint64_t alignment = alignof(T)) const {
+    return {device_, detail::output<vaddr_t>(vaddr_stream_malloc, raw(), detail::bytes_of<T>(count), alignment)};
+  }
+  template <class T>
+  allocation<T> upload(const std::vector<T>& values) const {
+    auto memory = allocate<T>(values.size());
+    write(memory.ptr(), values.data(), values.size());
+    return memory;
+  }
+
+  template <class P>
+  void write(P dst, const detail::element<P>* src, std::size_t count) const {
+    check(vaddr_write(raw(), detail::destination(dst), src, bytes<P>(count)));
+  }
+  template <class P>
+  void read(detail::element<P>* dst, P src, std::size_t count) const {
+    check(vaddr_read(raw(), dst, detail::source(src), bytes<P>(count)));
+  }
+  template <class P>
+  std::vector<detail::element<P>> read_vector(P src, std::size_t count) const {
+    std::vector<detail::element<P>> values(count);
+    read(values.data(), src, count);
+    return values;
+  }
+  template <class P>
+  detail::element<P> get(P src) const {
+    detail::element<P> value;
+    read(&value, src, 1);
+    return value;
+  }
+  template <class P>
+  void set(P dst, const detail::element<P>& value) const {
+    fill(dst, value, 1);
+  }
+  template <class P>
+  void fill(P dst, const detail::element<P>& value, std::uint64_t count) const {
+    check(vaddr_fill(raw(), detail::destination(dst), &value, sizeof value, bytes<P>(count)));
+  }
+  template <class P>
+  void copy(P dst, ptr<const detail::element<P>> src, std::uint64_t count) const {
+    check(vaddr_copy(raw(), detail::destination(dst), src.addr(), bytes<P>(count)));
+  }
+  template <class P>
+  void copy_from(P dst, const stream& src_stream, ptr<const detail::element<P>> src, std::uint64_t count) const {
+    check(vaddr_copy_from(raw(), detail::destination(dst), src_stream.raw(), src.addr(), bytes<P>(count)));
+  }
+  template <class P>
+  void write_async(P dst, const host_buffer<detail::element<P>>& src, std::size_t count) const {
+    check(vaddr_write_async(raw(), detail::destination(dst), src.raw(), bytes<P>(count)));
+  }
+  template <class P>
+  void read_async(const host_buffer<detail::element<P>>& dst, P src, std::size_t count) const {
+    check(vaddr_read_async(raw(), dst.raw(), detail::source(src), bytes<P>(count)));
+  }
+  template <class P>
+  [[nodiscard]] pinned<detail::element<P>> pin(P pointer, std::uint64_t count, access mode) const {
+    const auto kind = static_cast<std::uint32_t>(mode);
+    return pinned<detail::element<P>>(detail::output<vaddr_pin*>(vaddr_pin_create, raw(), detail::source(pointer), bytes<P>(count), kind));
+  }
+
+  // Takes numbers and structs of the kernel's exact types, pointers, nullptr, reads(), writes(),
+  // local<T>() and handle{}.
+  template <class... Args>
+  void launch(const kernel& function, const grid& shape, const Args&... args) const {
+    // The staged values live until the end of this statement.
+    submit(function, shape, std::array<vaddr_arg, sizeof...(Args)>{detail::describe(detail::stage(args))...});
+  }
+
+ private:
+  template <class P>
+  static std::uint64_t bytes(std::uint64_t count) noexcept {
+    return detail::bytes_of<detail::element<P>>(count);
+  }
+
+  template <std::size_t Count>
+  void submit(const kernel& function, const grid& shape, const std::array<vaddr_arg, Count>& args) const {
+    check(vaddr_launch(raw(), function.raw(), shape.dims(), shape.global(), shape.local(), Count, args.data()));
+  }
+
+  vaddr::device device_;
+};
+
+inline stream device::create_stream() const { return {*this, detail::output<vaddr_stream*>(vaddr_stream_create, raw())}; }
+
+inline stream device::adopt_stream(void* queue) const {
+  return {*this, detail::output<vaddr_stream*>(vaddr_stream_adopt, raw(), queue)};
+}
+
+}  // namespace vaddr

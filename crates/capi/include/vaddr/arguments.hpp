@@ -1,0 +1,167 @@
+// Grids, kernel arguments, and C++ functions as kernels. Include <vaddr.hpp>.
+#pragma once
+
+#include <vaddr/pointer.hpp>
+
+#include <array>
+#include <cstring>
+#include <functional>
+#include <string>
+#include <utility>
+
+namespace vaddr {
+
+// The work-items of a launch in all, not CUDA's number of blocks.
+class grid {
+ public:
+  grid(std::size_t x) noexcept : shape_{1, {x, 1, 1}, {}} {}
+  grid(std::size_t x, std::size_t y) noexcept : shape_{2, {x, y, 1}, {}} {}
+  grid(std::size_t x, std::size_t y, std::size_t z) noexcept : shape_{3, {x, y, z}, {}} {}
+  explicit grid(const vaddr_grid& shape) noexcept : shape_(shape), has_local_(shape.local[0] != 0) {}
+
+  grid with_local(std::size_t x, std::size_t y = 1, std::size_t z = 1) const noexcept {
+    grid result(vaddr_grid{shape_.dims, {shape_.global[0], shape_.global[1], shape_.global[2]}, {x, y, z}});
+    result.has_local_ = true;
+    return result;
+  }
+
+  std::uint32_t dims() const noexcept { return shape_.dims; }
+  const std::size_t* global() const noexcept { return shape_.global; }
+  // Null if the driver chooses.
+  const std::size_t* local() const noexcept { return has_local_ ? shape_.local : nullptr; }
+  std::size_t items() const noexcept { return shape_.global[0] * shape_.global[1] * shape_.global[2]; }
+
+ private:
+  vaddr_grid shape_;
+  bool has_local_ = false;
+};
+
+// __local memory, as an argument and as a host function's parameter.
+struct local_bytes {
+  std::size_t size;
+};
+
+template <class T>
+local_bytes local(std::size_t count) noexcept {
+  constexpr auto most = std::numeric_limits<std::size_t>::max();
+  return {count > most / sizeof(T) ? most : count * sizeof(T)};
+}
+
+// An image or a sampler.
+struct handle {
+  void* raw;
+};
+
+// A pointer argument whose extent the launch checks.
+struct extent {
+  vaddr_t addr;
+  std::uint64_t bytes;
+  std::uint32_t access;
+};
+
+template <class P>
+extent reads(P pointer, std::uint64_t count) noexcept {
+  return {detail::source(pointer), detail::bytes_of<detail::element<P>>(count), VADDR_ARG_READ};
+}
+
+template <class P>
+extent writes(P pointer, std::uint64_t count) noexcept {
+  return {detail::destination(pointer), detail::bytes_of<detail::element<P>>(count), VADDR_ARG_READ_WRITE};
+}
+
+namespace detail {
+
+template <class T>
+constexpr std::uint32_t value_kind() noexcept {
+  static_assert(std::is_trivially_copyable_v<T>, "a kernel takes plain data; pass an allocation's ptr()");
+  if constexpr (std::is_floating_point_v<T>) return VADDR_ARG_FLOAT;
+  return std::is_integral_v<T> || std::is_enum_v<T> ? VADDR_ARG_INTEGER : VADDR_ARG_SCALAR;
+}
+
+// Every kind of pointer becomes an extent, which holds the vaddr_t that the C argument points at.
+template <class T>
+extent stage(ptr<T> typed) noexcept {
+  return {typed.addr(), 0, VADDR_ARG_POINTER};
+}
+
+inline extent stage(std::nullptr_t) noexcept { return {0, 0, VADDR_ARG_POINTER}; }
+
+template <class T>
+decltype(auto) stage(const T& other) noexcept {
+  static_assert(!std::is_array_v<T>, "a host array is no kernel argument");
+  if constexpr (std::is_pointer_v<T>) {
+    return stage(as_ptr(other));
+  } else {
+    return (other);
+  }
+}
+
+inline vaddr_arg describe(const extent& pointer) noexcept {
+  return {&pointer.addr, sizeof pointer.addr, pointer.access, pointer.bytes};
+}
+
+inline vaddr_arg describe(const local_bytes& memory) noexcept { return {nullptr, memory.size, VADDR_ARG_LOCAL, 0}; }
+
+inline vaddr_arg describe(const handle& object) noexcept { return {&object.raw, sizeof object.raw, VADDR_ARG_HANDLE, 0}; }
+
+template <class T>
+vaddr_arg describe(const T& value) noexcept {
+  return {&value, sizeof value, value_kind<T>(), 0};
+}
+
+template <class T>
+constexpr vaddr_param param_of() noexcept {
+  if constexpr (std::is_pointer_v<T>) {
+    using target = std::remove_pointer_t<T>;
+    return {std::is_const_v<target> ? std::uint32_t{VADDR_ARG_READ} : std::uint32_t{VADDR_ARG_READ_WRITE},
+            alignof(std::conditional_t<std::is_void_v<target>, char, target>)};
+  } else if constexpr (std::is_same_v<T, local_bytes>) {
+    return {VADDR_ARG_LOCAL, 0};
+  } else {
+    return {value_kind<T>(), sizeof(T)};
+  }
+}
+
+template <class T>
+T load(const void* bytes) noexcept {
+  T value;
+  std::memcpy(&value, bytes, sizeof value);
+  return value;
+}
+
+// Adapts a function of a grid and typed parameters to vaddr_kernel_create_host.
+template <class... Params>
+struct host_function {
+  std::function<void(const grid&, Params...)> function;
+
+  static constexpr std::array<vaddr_param, sizeof...(Params)> params{param_of<std::decay_t<Params>>()...};
+
+  static const char* run(void* user, const vaddr_grid* shape, const void* const* args) noexcept {
+    // The message must outlive the exception.
+    thread_local std::array<char, 512> message;
+    try {
+      static_cast<host_function*>(user)->call(grid(*shape), args, std::index_sequence_for<Params...>());
+      return nullptr;
+    } catch (const std::exception& failure) {
+      message.fill(0);
+      return std::strncpy(message.data(), failure.what(), message.size() - 1);
+    } catch (...) {
+      return "an exception that is no std::exception";
+    }
+  }
+
+  static void release(void* user) noexcept { delete static_cast<host_function*>(user); }
+
+  template <std::size_t... Index>
+  void call(const grid& shape, [[maybe_unused]] const void* const* args, std::index_sequence<Index...>) {
+    function(shape, load<std::decay_t<Params>>(args[Index])...);
+  }
+};
+
+template <class... Params>
+host_function<Params...> adapt(std::function<void(const grid&, Params...)> function) {
+  return {std::move(function)};
+}
+
+}  // namespace detail
+}  // namespace vaddr

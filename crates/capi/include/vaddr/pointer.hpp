@@ -1,0 +1,119 @@
+// Errors and typed pointers. Include <vaddr.hpp>.
+#pragma once
+
+#include <vaddr.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <stdexcept>
+#include <type_traits>
+
+namespace vaddr {
+
+// A failed call. status() is one of VADDR_ERROR_*.
+class error : public std::runtime_error {
+ public:
+  error(int status, const char* message) : std::runtime_error(message), status_(status) {}
+  int status() const noexcept { return status_; }
+
+ private:
+  int status_;
+};
+
+// Throws if a C call failed.
+inline void check(int status) {
+  if (status != VADDR_OK) throw error(status, vaddr_last_error());
+}
+
+// A device address that steps by elements, and cannot be dereferenced by mistake. On 64-bit hosts
+// get() gives the same address as a plain T*, and every call here takes either.
+template <class T>
+class ptr {
+ public:
+  constexpr ptr() noexcept = default;
+  constexpr ptr(std::nullptr_t) noexcept {}
+  constexpr explicit ptr(vaddr_t addr) noexcept : addr_(addr) {}
+
+  template <class U, std::enable_if_t<std::is_same_v<const U, T>, int> = 0>
+  constexpr ptr(ptr<U> other) noexcept : addr_(other.addr()) {}
+
+  template <class U, std::enable_if_t<std::is_same_v<const U, const T> && std::is_convertible_v<U*, T*>, int> = 0>
+  ptr(U* plain) noexcept : addr_(reinterpret_cast<std::uintptr_t>(plain)) {
+    static_assert(sizeof(U*) == sizeof(vaddr_t), "a plain pointer is too narrow here; use vaddr::ptr");
+  }
+
+  T* get() const noexcept {
+    static_assert(sizeof(T*) == sizeof(vaddr_t), "a plain pointer is too narrow here; use vaddr::ptr");
+    return reinterpret_cast<T*>(static_cast<std::uintptr_t>(addr_));
+  }
+
+  constexpr vaddr_t addr() const noexcept { return addr_; }
+  constexpr explicit operator bool() const noexcept { return addr_ != 0; }
+
+  template <class U>
+  constexpr ptr<U> cast() const noexcept {
+    return ptr<U>(addr_);
+  }
+
+  constexpr ptr operator+(std::int64_t n) const noexcept { return ptr(addr_ + step(n)); }
+  constexpr ptr operator-(std::int64_t n) const noexcept { return ptr(addr_ - step(n)); }
+  constexpr ptr& operator+=(std::int64_t n) noexcept { return *this = *this + n; }
+  constexpr ptr& operator-=(std::int64_t n) noexcept { return *this = *this - n; }
+
+  friend constexpr std::int64_t operator-(ptr a, ptr b) noexcept {
+    return static_cast<std::int64_t>(a.addr_ - b.addr_) / static_cast<std::int64_t>(sizeof(T));
+  }
+  friend constexpr bool operator==(ptr a, ptr b) noexcept { return a.addr_ == b.addr_; }
+  friend constexpr bool operator!=(ptr a, ptr b) noexcept { return a.addr_ != b.addr_; }
+  friend constexpr bool operator<(ptr a, ptr b) noexcept { return a.addr_ < b.addr_; }
+
+ private:
+  static constexpr vaddr_t step(std::int64_t n) noexcept { return static_cast<vaddr_t>(n) * sizeof(T); }
+
+  vaddr_t addr_ = 0;
+};
+
+namespace detail {
+
+template <class T>
+ptr<T> as_ptr(ptr<T> typed) noexcept {
+  return typed;
+}
+
+template <class T>
+ptr<T> as_ptr(T* plain) noexcept {
+  return plain;
+}
+
+template <class T>
+T* element_of(ptr<T>);
+
+// What a ptr<T> or a T* points at, with its const.
+template <class P>
+using pointee = std::remove_pointer_t<decltype(element_of(as_ptr(std::declval<P>())))>;
+
+template <class P>
+using element = std::remove_const_t<pointee<P>>;
+
+// It saturates, so that an overflow fails the call's bounds check.
+template <class T>
+constexpr std::uint64_t bytes_of(std::uint64_t count) noexcept {
+  static_assert(std::is_trivially_copyable_v<T>, "device memory holds plain data");
+  constexpr auto most = std::numeric_limits<std::uint64_t>::max();
+  return count > most / sizeof(T) ? most : count * sizeof(T);
+}
+
+template <class P>
+vaddr_t source(P pointer) noexcept {
+  return as_ptr(pointer).addr();
+}
+
+template <class P>
+vaddr_t destination(P pointer) noexcept {
+  static_assert(!std::is_const_v<pointee<P>>, "cannot write through a pointer to const");
+  return source(pointer);
+}
+
+}  // namespace detail
+}  // namespace vaddr

@@ -1,0 +1,159 @@
+//! Opening devices, and asking about them.
+
+use std::ffi::{CString, c_char, c_int, c_void};
+use std::mem::MaybeUninit;
+
+use vaddr::{Addressing, Device, KernelSupport, RawHandle};
+
+use crate::status::{c_string, guard, optional_text, produce, release, required, text};
+
+/// A device with its own address space and pool.
+pub struct vaddr_device {
+    pub(crate) device: Device,
+    name: CString,
+}
+
+/// The device runs no kernels.
+pub const VADDR_KERNELS_NONE: u32 = 0;
+/// Kernels come from vaddr_kernel_create.
+pub const VADDR_KERNELS_OPENCL_C: u32 = 1;
+/// Kernels come from vaddr_kernel_create_host.
+pub const VADDR_KERNELS_HOST: u32 = 2;
+
+/// The fixed facts of a device.
+#[repr(C)]
+pub struct vaddr_properties {
+    /// Valid until the device handle is closed.
+    pub name: *const c_char,
+    /// The cl_context, or NULL. No reference is taken for the caller.
+    pub raw_context: *mut c_void,
+    /// The cl_device_id, or NULL.
+    pub raw_device: *mut c_void,
+    /// 1 for pseudo-pointers, 0 for real ones.
+    pub pseudo_pointers: u32,
+    /// One of VADDR_KERNELS_*.
+    pub kernels: u32,
+    /// What every allocation is aligned to.
+    pub alignment: u64,
+    /// The largest allocation.
+    pub max_buffer_bytes: u64,
+    pub reserved: [u64; 8],
+}
+
+/// A device's counts at one moment.
+#[repr(C)]
+pub struct vaddr_stats {
+    pub live_allocations: u64,
+    /// As requested.
+    pub live_bytes: u64,
+    pub peak_live_bytes: u64,
+    /// Held from the driver.
+    pub reserved_bytes: u64,
+    pub peak_reserved_bytes: u64,
+    pub budget_bytes: u64,
+    /// Adopted memory, which the other counts leave out.
+    pub adopted_bytes: u64,
+    pub driver_allocations: u64,
+    pub driver_frees: u64,
+    pub reserved: [u64; 15],
+}
+
+fn handle(device: Device) -> Box<vaddr_device> {
+    Box::new(vaddr_device { name: c_string(&device.properties().name), device })
+}
+
+#[inline]
+pub(crate) fn device_of(device: Option<&vaddr_device>) -> vaddr::Result<&Device> {
+    Ok(&required(device, "device")?.device)
+}
+
+/// Opens KIND[:INDEX][,option=value]..., such as "cpu" or "opencl:0,budget=2GiB".
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vaddr_device_open(
+    spec: *const c_char,
+    out: Option<&mut MaybeUninit<Box<vaddr_device>>>,
+) -> c_int {
+    // SAFETY: the caller vouches for the string.
+    produce(out, || Device::open(&unsafe { text(spec, "spec") }?).map(handle))
+}
+
+/// Opens a device on the caller's cl_context and cl_device_id, and holds a reference to each until
+/// it closes. `options` are a spec's, or NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vaddr_device_adopt_opencl(
+    context: *mut c_void,
+    device: *mut c_void,
+    options: *const c_char,
+    out: Option<&mut MaybeUninit<Box<vaddr_device>>>,
+) -> c_int {
+    let [context, device] = [context, device].map(RawHandle::from_ptr);
+    // SAFETY: the caller vouches for the string and for both handles.
+    produce(out, || {
+        unsafe {
+            Device::adopt_opencl(context, device, &optional_text(options).unwrap_or_default())
+        }
+        .map(handle)
+    })
+}
+
+/// Releases the handle. The device closes once its streams, kernels, events and pins are released
+/// too; that last release waits for queued work, and frees what is still allocated.
+#[unsafe(no_mangle)]
+pub extern "C" fn vaddr_device_close(device: Option<Box<vaddr_device>>) -> c_int {
+    release(device)
+}
+
+/// The device's name, limits and raw handles.
+#[unsafe(no_mangle)]
+pub extern "C" fn vaddr_device_properties(
+    device: Option<&vaddr_device>,
+    out: Option<&mut MaybeUninit<vaddr_properties>>,
+) -> c_int {
+    produce(out, || {
+        let vaddr_device { device, name } = required(device, "device")?;
+        let properties = device.properties();
+        Ok(vaddr_properties {
+            name: name.as_ptr(),
+            raw_context: properties.raw_context.as_ptr(),
+            raw_device: properties.raw_device.as_ptr(),
+            pseudo_pointers: (properties.addressing == Addressing::Pseudo).into(),
+            kernels: match properties.kernels {
+                KernelSupport::OpenClC => VADDR_KERNELS_OPENCL_C,
+                KernelSupport::Host => VADDR_KERNELS_HOST,
+                _ => VADDR_KERNELS_NONE,
+            },
+            alignment: properties.alignment,
+            max_buffer_bytes: properties.max_buffer_bytes,
+            reserved: [0; 8],
+        })
+    })
+}
+
+/// The current counts.
+#[unsafe(no_mangle)]
+pub extern "C" fn vaddr_device_stats(
+    device: Option<&vaddr_device>,
+    out: Option<&mut MaybeUninit<vaddr_stats>>,
+) -> c_int {
+    produce(out, || {
+        let stats = device_of(device)?.stats();
+        Ok(vaddr_stats {
+            live_allocations: stats.live_allocations,
+            live_bytes: stats.live_bytes,
+            peak_live_bytes: stats.peak_live_bytes,
+            reserved_bytes: stats.reserved_bytes,
+            peak_reserved_bytes: stats.peak_reserved_bytes,
+            budget_bytes: stats.budget_bytes,
+            adopted_bytes: stats.adopted_bytes,
+            driver_allocations: stats.driver_allocations,
+            driver_frees: stats.driver_frees,
+            reserved: [0; 15],
+        })
+    })
+}
+
+/// Gives every empty block back to the driver, waiting for its queued work.
+#[unsafe(no_mangle)]
+pub extern "C" fn vaddr_device_trim(device: Option<&vaddr_device>) -> c_int {
+    guard(|| device_of(device)?.trim())
+}

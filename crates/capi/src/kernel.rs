@@ -1,0 +1,175 @@
+//! Compiling and launching kernels.
+
+use std::ffi::{c_char, c_int, c_void};
+use std::mem::MaybeUninit;
+
+use smallvec::SmallVec;
+use vaddr::{Access, Arg, Grid, Kernel, ParamKind, RawHandle, Result, VAddr};
+
+use crate::device::{device_of, vaddr_device};
+use crate::status::{array, guard, invalid, optional_text, produce, release, required, text};
+use crate::stream::{stream_of, vaddr_stream};
+
+/// A kernel of one device.
+pub struct vaddr_kernel(pub(crate) Kernel);
+
+/// Whatever the kernel's signature declares.
+pub const VADDR_ARG_AUTO: u32 = 0;
+/// A value, of which only the size is checked.
+pub const VADDR_ARG_SCALAR: u32 = 1;
+/// __local memory.
+pub const VADDR_ARG_LOCAL: u32 = 2;
+/// A pointer that the kernel only reads through.
+pub const VADDR_ARG_READ: u32 = 3;
+/// A pointer that the kernel only writes through.
+pub const VADDR_ARG_WRITE: u32 = 4;
+/// A pointer that the kernel reads and writes through.
+pub const VADDR_ARG_READ_WRITE: u32 = 5;
+/// A pointer, which is a read if the signature says const, and else a write.
+pub const VADDR_ARG_POINTER: u32 = 6;
+/// An image or a sampler; `value` points at its handle.
+pub const VADDR_ARG_HANDLE: u32 = 7;
+/// An integer, which is refused for a floating-point parameter.
+pub const VADDR_ARG_INTEGER: u32 = 8;
+/// A float or a double, which is refused for an integer parameter.
+pub const VADDR_ARG_FLOAT: u32 = 9;
+
+/// One kernel argument.
+#[repr(C)]
+pub struct vaddr_arg {
+    /// Points at a vaddr_t or at a scalar's bytes, or is NULL for __local memory.
+    pub value: *const c_void,
+    /// The size of what `value` points at, or of the __local memory.
+    pub size: usize,
+    /// One of VADDR_ARG_*.
+    pub kind: u32,
+    /// The bytes used behind a pointer, which are then checked; or 0 if not stated.
+    pub extent: u64,
+}
+
+pub(crate) fn access_of(kind: u32) -> Option<Access> {
+    match kind {
+        VADDR_ARG_READ => Some(Access::Read),
+        VADDR_ARG_WRITE => Some(Access::Write),
+        VADDR_ARG_READ_WRITE => Some(Access::ReadWrite),
+        _ => None,
+    }
+}
+
+fn exactly<const LEN: usize>(bytes: &[u8], what: &str) -> Result<[u8; LEN]> {
+    bytes.try_into().map_err(|_| {
+        invalid(format!("expected {what} of {LEN} bytes, found {} bytes", bytes.len()))
+    })
+}
+
+impl vaddr_arg {
+    /// # Safety
+    ///
+    /// `value` is null, or has `size` bytes.
+    unsafe fn convert(&self, declared: Option<ParamKind>) -> Result<Arg<'_>> {
+        let kind = match (self.kind, declared) {
+            (VADDR_ARG_AUTO, None) => {
+                return Err(invalid("the signature is unknown, so state the kind"));
+            }
+            (VADDR_ARG_AUTO, Some(ParamKind::Pointer { .. })) => VADDR_ARG_POINTER,
+            (VADDR_ARG_AUTO, Some(ParamKind::Local)) => VADDR_ARG_LOCAL,
+            (VADDR_ARG_AUTO, Some(ParamKind::Handle)) => VADDR_ARG_HANDLE,
+            (VADDR_ARG_AUTO, Some(_)) => VADDR_ARG_SCALAR,
+            (kind, _) => kind,
+        };
+        if kind == VADDR_ARG_LOCAL {
+            let local = self.value.is_null().then(|| Arg::local::<u8>(self.size));
+            return local.ok_or_else(|| invalid("`value` must be NULL for local memory"));
+        }
+        // SAFETY: the caller vouches for the bytes.
+        let bytes = unsafe { &*array(self.value.cast::<u8>(), self.size as u64, "value")? };
+        Ok(match (kind, bytes.len()) {
+            (VADDR_ARG_READ..=VADDR_ARG_POINTER, _) => {
+                let addr = VAddr::new(u64::from_ne_bytes(exactly(bytes, "a vaddr_t")?));
+                Arg::pointer(addr, (self.extent > 0).then_some(self.extent), access_of(kind))
+            }
+            (VADDR_ARG_HANDLE, _) => {
+                Arg::handle(RawHandle(usize::from_ne_bytes(exactly(bytes, "a handle")?) as u64))
+            }
+            (VADDR_ARG_INTEGER, 1) => bytes[0].into(),
+            (VADDR_ARG_INTEGER, 2) => u16::from_ne_bytes(exactly(bytes, "an integer")?).into(),
+            (VADDR_ARG_INTEGER, 4) => u32::from_ne_bytes(exactly(bytes, "an integer")?).into(),
+            (VADDR_ARG_INTEGER, _) => u64::from_ne_bytes(exactly(bytes, "an integer")?).into(),
+            (VADDR_ARG_FLOAT, 4) => f32::from_ne_bytes(exactly(bytes, "a float")?).into(),
+            (VADDR_ARG_FLOAT, _) => f64::from_ne_bytes(exactly(bytes, "a float")?).into(),
+            (VADDR_ARG_SCALAR, _) => Arg::bytes(bytes),
+            _ => return Err(invalid(format!("{kind} is no kind of argument"))),
+        })
+    }
+}
+
+/// Compiles the kernel `name` from unmodified OpenCL C. `options` may be NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vaddr_kernel_create(
+    device: Option<&vaddr_device>,
+    source: *const c_char,
+    options: *const c_char,
+    name: *const c_char,
+    out: Option<&mut MaybeUninit<Box<vaddr_kernel>>>,
+) -> c_int {
+    produce(out, || {
+        // SAFETY: the caller vouches for the strings.
+        let (source, options, name) =
+            unsafe { (text(source, "source")?, optional_text(options), text(name, "name")?) };
+        Ok(Box::new(vaddr_kernel(device_of(device)?.compile(
+            &source,
+            &options.unwrap_or_default(),
+            &name,
+        )?)))
+    })
+}
+
+/// Releases the kernel. Launches that are already queued still run.
+#[unsafe(no_mangle)]
+pub extern "C" fn vaddr_kernel_destroy(kernel: Option<Box<vaddr_kernel>>) -> c_int {
+    release(kernel)
+}
+
+/// Queues a kernel over `dims` (1 to 3) dimensions. `local` may be NULL, and so may `args` if `argc`
+/// is 0. The arguments are checked and copied; the kernel itself must keep within its memory.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vaddr_launch(
+    stream: Option<&vaddr_stream>,
+    kernel: Option<&vaddr_kernel>,
+    dims: u32,
+    global: *const usize,
+    local: *const usize,
+    argc: u32,
+    args: *const vaddr_arg,
+) -> c_int {
+    guard(|| {
+        let (stream, kernel) = (stream_of(stream)?, &required(kernel, "kernel")?.0);
+        let (name, params) = (kernel.name(), kernel.params());
+        if !(1..=3).contains(&dims) {
+            return Err(invalid(format!(
+                "kernel `{name}`: a grid has 1 to 3 dimensions, not {dims}"
+            )));
+        }
+        if let Some(expected) = params.map(<[_]>::len).filter(|&expected| expected != argc as usize)
+        {
+            return Err(invalid(format!(
+                "kernel `{name}`: expected {expected} arguments, found {argc}"
+            )));
+        }
+        // SAFETY: the caller vouches for the arrays, for what the arguments point at, and for the kernel.
+        unsafe {
+            let mut grid = Grid::new(&*array(global, dims.into(), "global")?);
+            if !local.is_null() {
+                grid = grid.with_local(&*array(local, dims.into(), "local")?);
+            }
+            let mut converted: SmallVec<[Arg<'_>; 64]> = SmallVec::new();
+            for (index, arg) in (*array(args, argc.into(), "args")?).iter().enumerate() {
+                let arg = arg.convert(params.map(|params| params[index].kind));
+                converted.push(arg.map_err(|error| {
+                    error.context(format_args!("kernel `{name}`: argument {index}"))
+                })?);
+            }
+            stream.launch(kernel, grid, &converted[..])
+        }
+    })
+}

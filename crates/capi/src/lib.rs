@@ -1,0 +1,21 @@
+//! The C ABI. `include/vaddr.h` is generated from this crate, and states the conventions.
+//!
+//! Every function has the same contract: each pointer is null, or valid for what the header says.
+//! Handles and outputs arrive as `Option`s of references and boxes, which have a pointer's layout.
+
+#![allow(non_camel_case_types, reason = "these are the C names")]
+#![allow(clippy::missing_safety_doc, reason = "the header states the one contract")]
+
+mod device;
+mod event;
+mod host_kernel;
+mod kernel;
+mod memory;
+mod pin;
+mod status;
+mod stream;
+mod transfer;
+
+/// An address. On the CPU it is the real pointer; on OpenCL the host cannot dereference it.
+/// Arithmetic is in bytes, and 0 is null.
+pub type vaddr_t = u64;

@@ -1,0 +1,120 @@
+//! Allocating, adopting, naming and freeing memory.
+
+use std::ffi::{c_char, c_int, c_void};
+use std::mem::MaybeUninit;
+
+use vaddr::{Foreign, RawHandle, Request, VAddr};
+
+use crate::device::{device_of, vaddr_device};
+use crate::status::{array, guard, produce, text};
+use crate::stream::{stream_of, vaddr_stream};
+use crate::vaddr_t;
+
+/// A whole allocation.
+#[repr(C)]
+pub struct vaddr_range {
+    pub base: vaddr_t,
+    pub size: u64,
+}
+
+fn request(bytes: u64, alignment: u64) -> Request<'static> {
+    Request::bytes(bytes).aligned(alignment.max(1))
+}
+
+/// Allocates memory with unspecified contents. 0 bytes get a unique address too.
+#[unsafe(no_mangle)]
+pub extern "C" fn vaddr_malloc(
+    device: Option<&vaddr_device>,
+    bytes: u64,
+    out: Option<&mut MaybeUninit<vaddr_t>>,
+) -> c_int {
+    vaddr_malloc_aligned(device, bytes, 0, out)
+}
+
+/// `alignment` is a power of two up to 512 KiB, or 0 for the device's.
+#[unsafe(no_mangle)]
+pub extern "C" fn vaddr_malloc_aligned(
+    device: Option<&vaddr_device>,
+    bytes: u64,
+    alignment: u64,
+    out: Option<&mut MaybeUninit<vaddr_t>>,
+) -> c_int {
+    produce(out, || Ok(device_of(device)?.allocate_raw(request(bytes, alignment))?.get()))
+}
+
+/// Like vaddr_malloc_aligned, from the stream's own blocks, so that independent streams do not wait
+/// for each other. Any stream may use the memory.
+#[unsafe(no_mangle)]
+pub extern "C" fn vaddr_stream_malloc(
+    stream: Option<&vaddr_stream>,
+    bytes: u64,
+    alignment: u64,
+    out: Option<&mut MaybeUninit<vaddr_t>>,
+) -> c_int {
+    produce(out, || Ok(stream_of(stream)?.allocate_raw(request(bytes, alignment))?.get()))
+}
+
+/// Gives the caller's cl_mem an address, and holds a reference until it is freed and its queued
+/// work has ended. Use the cl_mem itself only under a pin, while no stream has work on it, or on
+/// the queue of the one stream that has.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vaddr_adopt_cl_mem(
+    device: Option<&vaddr_device>,
+    buffer: *mut c_void,
+    out: Option<&mut MaybeUninit<vaddr_t>>,
+) -> c_int {
+    // SAFETY: the caller vouches for the buffer.
+    produce(out, || {
+        Ok(unsafe { device_of(device)?.adopt(Foreign::ClMem(RawHandle::from_ptr(buffer))) }?.get())
+    })
+}
+
+/// Gives the caller's host memory an address on a CPU device; the address is `start` itself. Keep
+/// the memory until the address is freed and the streams that used it are synced.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vaddr_adopt_host(
+    device: Option<&vaddr_device>,
+    start: *mut c_void,
+    bytes: u64,
+    out: Option<&mut MaybeUninit<vaddr_t>>,
+) -> c_int {
+    produce(out, || {
+        let memory = Foreign::Host {
+            start: start.cast(),
+            len_bytes: array(start.cast::<u8>(), bytes, "start")?.len(),
+        };
+        // SAFETY: the caller vouches for the memory.
+        Ok(unsafe { device_of(device)?.adopt(memory) }?.get())
+    })
+}
+
+/// Frees allocated or adopted memory by its start; 0 does nothing. It never waits, and queued work
+/// is not affected.
+#[unsafe(no_mangle)]
+pub extern "C" fn vaddr_free(device: Option<&vaddr_device>, addr: vaddr_t) -> c_int {
+    guard(|| device_of(device)?.free(VAddr::new(addr)))
+}
+
+/// The allocation that holds `addr`, or ends at it. Lock-free for a good pseudo-pointer.
+#[unsafe(no_mangle)]
+pub extern "C" fn vaddr_range_of(
+    device: Option<&vaddr_device>,
+    addr: vaddr_t,
+    out: Option<&mut MaybeUninit<vaddr_range>>,
+) -> c_int {
+    produce(out, || {
+        let found = device_of(device)?.resolve(VAddr::new(addr))?;
+        Ok(vaddr_range { base: found.base.get(), size: found.len_bytes })
+    })
+}
+
+/// Names the allocation that holds `addr`, for error messages. The text is copied.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vaddr_set_label(
+    device: Option<&vaddr_device>,
+    addr: vaddr_t,
+    label: *const c_char,
+) -> c_int {
+    // SAFETY: the caller vouches for the string.
+    guard(|| device_of(device)?.set_label(VAddr::new(addr), &unsafe { text(label, "label") }?))
+}

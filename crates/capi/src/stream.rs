@@ -1,0 +1,151 @@
+//! Streams, and the calls that move memory on them.
+
+use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
+
+use vaddr::{RawHandle, Result, Stream, VAddr};
+
+use crate::device::{device_of, vaddr_device};
+use crate::status::{array, guard, invalid, produce, release, required};
+use crate::vaddr_t;
+
+/// An in-order queue of work on one device.
+pub struct vaddr_stream(Stream);
+
+#[inline]
+pub(crate) fn stream_of(stream: Option<&vaddr_stream>) -> Result<&Stream> {
+    Ok(&required(stream, "stream")?.0)
+}
+
+pub(crate) fn count(bytes: u64) -> Result<usize> {
+    usize::try_from(bytes)
+        .map_err(|_| invalid(format!("{bytes} bytes are too many for one call on this host")))
+}
+
+/// Refuses a bad device range before a host range of that length is taken on trust.
+fn checked(stream: Option<&vaddr_stream>, addr: vaddr_t, bytes: u64) -> Result<&Stream> {
+    let stream = stream_of(stream)?;
+    if bytes > 0 {
+        stream.device().check_range(VAddr::new(addr), count(bytes)?)?;
+    }
+    Ok(stream)
+}
+
+/// Creates a stream.
+#[unsafe(no_mangle)]
+pub extern "C" fn vaddr_stream_create(
+    device: Option<&vaddr_device>,
+    out: Option<&mut MaybeUninit<Box<vaddr_stream>>>,
+) -> c_int {
+    produce(out, || Ok(Box::new(vaddr_stream(device_of(device)?.stream()?))))
+}
+
+/// Wraps the caller's cl_command_queue, and holds a reference until the stream is destroyed and
+/// its work has ended. The caller may go on using it. An out-of-order queue is refused.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vaddr_stream_adopt(
+    device: Option<&vaddr_device>,
+    queue: *mut c_void,
+    out: Option<&mut MaybeUninit<Box<vaddr_stream>>>,
+) -> c_int {
+    // SAFETY: the caller vouches for the queue.
+    produce(out, || {
+        Ok(Box::new(vaddr_stream(unsafe {
+            device_of(device)?.adopt_stream(RawHandle::from_ptr(queue))
+        }?)))
+    })
+}
+
+/// The stream's cl_command_queue, or NULL on the CPU. No reference is taken for the caller.
+#[unsafe(no_mangle)]
+pub extern "C" fn vaddr_stream_raw_queue(
+    stream: Option<&vaddr_stream>,
+    out: Option<&mut MaybeUninit<*mut c_void>>,
+) -> c_int {
+    produce(out, || Ok(stream_of(stream)?.raw_queue().as_ptr()))
+}
+
+/// Waits for all the work submitted so far, and reports its first failure, once.
+#[unsafe(no_mangle)]
+pub extern "C" fn vaddr_stream_sync(stream: Option<&vaddr_stream>) -> c_int {
+    guard(|| stream_of(stream)?.sync())
+}
+
+/// Releases the stream without waiting. Its queued work still runs.
+#[unsafe(no_mangle)]
+pub extern "C" fn vaddr_stream_destroy(stream: Option<Box<vaddr_stream>>) -> c_int {
+    release(stream)
+}
+
+/// Copies to the device. It is done with `src` when it returns.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vaddr_write(
+    stream: Option<&vaddr_stream>,
+    dst: vaddr_t,
+    src: *const c_void,
+    bytes: u64,
+) -> c_int {
+    // SAFETY: the caller vouches for `bytes` at `src`.
+    guard(|| {
+        checked(stream, dst, bytes)?
+            .write(VAddr::new(dst), unsafe { &*array(src.cast::<u8>(), bytes, "src")? })
+    })
+}
+
+/// Copies from the device. `dst` holds the data when it returns. It reports queued failures too.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vaddr_read(
+    stream: Option<&vaddr_stream>,
+    dst: *mut c_void,
+    src: vaddr_t,
+    bytes: u64,
+) -> c_int {
+    // SAFETY: the caller vouches for `bytes` at `dst`, which are only written.
+    guard(|| {
+        checked(stream, src, bytes)?
+            .read(unsafe { &mut *array(dst.cast::<u8>(), bytes, "dst")? }, VAddr::new(src))
+    })
+}
+
+/// Queues a copy within the device. The ranges may overlap.
+#[unsafe(no_mangle)]
+pub extern "C" fn vaddr_copy(
+    stream: Option<&vaddr_stream>,
+    dst: vaddr_t,
+    src: vaddr_t,
+    bytes: u64,
+) -> c_int {
+    guard(|| stream_of(stream)?.copy(VAddr::new(dst), VAddr::new(src), count(bytes)?))
+}
+
+/// Copies from the device of `src_stream` to that of `stream`. Between two devices it waits for the
+/// read, and queues the write.
+#[unsafe(no_mangle)]
+pub extern "C" fn vaddr_copy_from(
+    stream: Option<&vaddr_stream>,
+    dst: vaddr_t,
+    src_stream: Option<&vaddr_stream>,
+    src: vaddr_t,
+    bytes: u64,
+) -> c_int {
+    guard(|| {
+        let src_stream = &required(src_stream, "src_stream")?.0;
+        stream_of(stream)?.copy_from(VAddr::new(dst), src_stream, VAddr::new(src), count(bytes)?)
+    })
+}
+
+/// Queues repeating a pattern of any size that divides `bytes`. The pattern is copied.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vaddr_fill(
+    stream: Option<&vaddr_stream>,
+    dst: vaddr_t,
+    pattern: *const c_void,
+    pattern_bytes: usize,
+    bytes: u64,
+) -> c_int {
+    guard(|| {
+        // SAFETY: the caller vouches for the pattern.
+        let pattern = unsafe { &*array(pattern.cast::<u8>(), pattern_bytes as u64, "pattern")? };
+        stream_of(stream)?.fill_bytes(VAddr::new(dst), pattern, bytes)
+    })
+}

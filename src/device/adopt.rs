@@ -1,0 +1,92 @@
+//! Takes in a runtime's own context and memory, so that it can move over one call site at a time.
+
+use super::{Device, Shared};
+use crate::addr::VAddr;
+use crate::backend::{Adopted, Foreign, RawHandle};
+use crate::error::{Error, ErrorKind, Result};
+use crate::opencl;
+use crate::space::MAX_LEN_BYTES;
+use crate::spec::DeviceSpec;
+
+impl Device {
+    /// Opens a device on the caller's `cl_context` and `cl_device_id`, and holds a reference to
+    /// each until it closes. `options` are those of [`Device::open`], and may be empty.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` for a null handle, a bad option, or a device that is not in the context.
+    ///
+    /// # Safety
+    ///
+    /// Each handle is null, or a live OpenCL object of its kind.
+    pub unsafe fn adopt_opencl(
+        context: RawHandle,
+        device: RawHandle,
+        options: &str,
+    ) -> Result<Self> {
+        let spec: DeviceSpec = format!("adopted-opencl,{options}").parse()?;
+        // SAFETY: the caller's promises are passed on.
+        Self::with_backend(&spec, unsafe { opencl::adopt(context, device) }?)
+    }
+
+    /// Gives the caller's memory an address: a `cl_mem` on OpenCL, host memory on the CPU. It counts
+    /// towards neither the budget nor the live bytes.
+    ///
+    /// [`Device::free`] ends the address. The reference to a `cl_mem` is released then, or if work
+    /// on it is still queued, by a later sync or trim.
+    ///
+    /// ```
+    /// # use vaddr::{Device, Foreign};
+    /// let stream = Device::open("cpu")?.stream()?;
+    /// let mut own = [0u8; 4];
+    /// // SAFETY: `own` is left alone until the address is freed and the stream is idle.
+    /// let addr = unsafe { stream.device().adopt(Foreign::Host { start: own.as_mut_ptr(), len_bytes: 4 }) }?;
+    /// stream.fill(addr + 1, 7, 2)?;
+    /// stream.device().free(addr)?;
+    /// stream.sync()?;
+    /// assert_eq!(own, [0, 7, 7, 0]);
+    /// # Ok::<(), vaddr::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `Unsupported` for memory of another kind of device, `Foreign` for another context's buffer,
+    /// `InvalidInput` if it is null or empty, or overlaps memory that already has an address.
+    ///
+    /// # Safety
+    ///
+    /// A handle is null or a live OpenCL memory object. Host memory is initialised, and stays valid
+    /// until its address is freed and its queued work has ended. Meanwhile other code uses the
+    /// memory only under a [pin](crate::Stream::pin), while no stream has work on it, or on the
+    /// queue of the one stream that has.
+    pub unsafe fn adopt(&self, memory: Foreign) -> Result<VAddr> {
+        // SAFETY: the caller's promises are passed on.
+        let adopted = unsafe { self.0.backend.adopt_buffer(memory) };
+        let addr = adopted.and_then(|adopted| self.0.add_adopted(adopted));
+        addr.map_err(|error| error.context(format_args!("cannot adopt memory on {self}")))
+    }
+}
+
+impl Shared {
+    fn add_adopted(&self, adopted: Adopted) -> Result<VAddr> {
+        let (start, len_bytes) =
+            (adopted.buffer.handle().0, adopted.range.end - adopted.range.start);
+        if len_bytes > MAX_LEN_BYTES {
+            return Err(Error::new(
+                ErrorKind::TooLarge,
+                format!("{len_bytes} bytes exceed {MAX_LEN_BYTES}"),
+            ));
+        }
+        let _supply = self.supply.lock();
+        // Memory that was adopted and freed may be coming back.
+        self.give_back(|_| false);
+        // Two names for one byte would not be ordered against each other.
+        let mut order = self.order.lock();
+        if order.overlaps(&adopted) || self.heap.has_real_memory_in(&adopted.range) {
+            return Err(Error::invalid("some of it already has an address"));
+        }
+        let id = order.add_adopted_block(adopted);
+        drop(order);
+        self.heap.adopt(id, start, len_bytes)
+    }
+}

@@ -1,0 +1,103 @@
+//! Checks a caller's own OpenCL objects, and takes a reference to each.
+
+use std::sync::Arc;
+
+use opencl3::context::context::{CL_CONTEXT_DEVICES, get_context_info, retain_context};
+use opencl3::{command_queue, device, memory};
+
+use super::raw::{ClContext, ClDevice, ClMem, ClQueue, DriverResult};
+use super::{Context, OpenClBackend, discover};
+use crate::backend::{Adopted, Backend, RawHandle};
+use crate::error::{Error, ErrorKind, Result};
+
+fn not_null(handle: RawHandle, what: &str) -> Result<*mut std::ffi::c_void> {
+    (handle.0 != 0)
+        .then(|| handle.as_ptr())
+        .ok_or_else(|| Error::invalid(format!("the {what} is null")))
+}
+
+fn foreign(what: &str) -> Error {
+    Error::new(
+        ErrorKind::Foreign,
+        format!("the {what} belongs to another OpenCL context or device"),
+    )
+}
+
+/// # Safety
+///
+/// Each handle is null, or a live OpenCL object of its kind.
+pub(crate) unsafe fn adopt(context: RawHandle, device: RawHandle) -> Result<Box<dyn Backend>> {
+    let (context, device) = (not_null(context, "cl_context")?, not_null(device, "cl_device_id")?);
+    let members: Vec<isize> =
+        get_context_info(context, CL_CONTEXT_DEVICES).called("clGetContextInfo")?.into();
+    // PoCL lists a sub-device's parent in its place.
+    let mut family = std::iter::successors(Some(device as isize), |&child| {
+        let parent = device::get_device_info(child as _, device::CL_DEVICE_PARENT_DEVICE);
+        parent.ok().map(isize::from).filter(|&parent| parent != 0)
+    });
+    if !family.any(|member| members.contains(&member)) {
+        return Err(Error::invalid("the cl_device_id is not in the cl_context"));
+    }
+    let facts = discover::describe(device)?;
+    // SAFETY: the caller vouches for both, and each reference goes straight to its owner.
+    let (device, context) = unsafe {
+        let device =
+            device::retain_device(device).map(|()| ClDevice(device)).called("clRetainDevice")?;
+        (device, retain_context(context).map(|()| ClContext(context)).called("clRetainContext")?)
+    };
+    Ok(Box::new(OpenClBackend(Arc::new(Context::new(context, facts, Some(device))?))))
+}
+
+impl Context {
+    /// # Safety
+    ///
+    /// `queue` is null or a live command queue.
+    pub unsafe fn adopt_queue(&self, queue: RawHandle) -> Result<ClQueue> {
+        use command_queue::{
+            CL_QUEUE_CONTEXT, CL_QUEUE_DEVICE, CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE,
+            CL_QUEUE_PROPERTIES,
+        };
+        let queue = not_null(queue, "cl_command_queue")?;
+        let info = |what| {
+            command_queue::get_command_queue_info(queue, what).called("clGetCommandQueueInfo")
+        };
+        let owners: [isize; 2] = [info(CL_QUEUE_CONTEXT)?.into(), info(CL_QUEUE_DEVICE)?.into()];
+        if owners != [self.handle.0 as isize, self.facts.device.0 as isize] {
+            return Err(foreign("cl_command_queue"));
+        }
+        if u64::from(info(CL_QUEUE_PROPERTIES)?) & CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE != 0 {
+            return Err(Error::unsupported(
+                "the queue is out-of-order, and a stream needs an in-order one",
+            ));
+        }
+        // SAFETY: the caller vouches for the queue.
+        unsafe { command_queue::retain_command_queue(queue) }
+            .map(|()| ClQueue(queue))
+            .called("clRetainCommandQueue")
+    }
+
+    /// # Safety
+    ///
+    /// `buffer` is null or a live memory object.
+    pub unsafe fn adopt_buffer(&self, buffer: RawHandle) -> Result<Adopted> {
+        let handle = not_null(buffer, "cl_mem")?;
+        let info = |what| memory::get_mem_object_info(handle, what).called("clGetMemObjectInfo");
+        if isize::from(info(memory::CL_MEM_CONTEXT)?) != self.handle.0 as isize {
+            return Err(foreign("cl_mem"));
+        }
+        if u32::from(info(memory::CL_MEM_TYPE)?) != memory::CL_MEM_OBJECT_BUFFER {
+            return Err(Error::invalid(
+                "the cl_mem is no buffer; pass an image to a kernel as a handle",
+            ));
+        }
+        let root = match isize::from(info(memory::CL_MEM_ASSOCIATED_MEMOBJECT)?) {
+            0 => buffer,
+            parent => RawHandle(parent as usize as u64),
+        };
+        let start = usize::from(info(memory::CL_MEM_OFFSET)?) as u64;
+        let end = start + usize::from(info(memory::CL_MEM_SIZE)?) as u64;
+        // SAFETY: the caller vouches for the buffer.
+        unsafe { memory::retain_mem_object(handle) }.called("clRetainMemObject")?;
+        Ok(Adopted::new(Box::new(ClMem(handle)), root, start..end))
+    }
+}

@@ -1,0 +1,96 @@
+//! Lets a CPU driver's work end before the process tears that driver down.
+//!
+//! PoCL compiles a kernel on its own threads at the first launch, and crashes if `exit` destroys
+//! the compiler's statics meanwhile. `exit` destroys its own thread's variables before any static,
+//! so the main thread gets one that waits. For `exit` on another thread there is only an exit
+//! handler. Those run newest first, and the compiler adds its own as it goes, so that one is added
+//! again after each of the first builds.
+
+use std::ffi::c_int;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::raw::ClQueue;
+use crate::backend::{Fence, RawHandle};
+
+/// A stalled queue must not keep the process for good.
+const MAX_WAIT: Duration = Duration::from_secs(10);
+
+/// The compiler has made its statics long before this many builds.
+const MAX_HANDLERS: u32 = 16;
+
+/// Each queue with the process that made it, since a forked child has no driver threads.
+static QUEUES: Mutex<Vec<(RawHandle, u32)>> = Mutex::new(Vec::new());
+
+unsafe extern "C" {
+    safe fn atexit(handler: extern "C" fn()) -> c_int;
+}
+
+/// Runs when the library is loaded, since the main thread may never call it.
+#[cfg(target_os = "linux")]
+#[used]
+// SAFETY: the section holds function pointers, and this one needs nothing that `main` sets up.
+#[unsafe(link_section = ".init_array")]
+static WATCH_MAIN_THREAD: extern "C" fn() = {
+    struct DrainOnDrop;
+    impl Drop for DrainOnDrop {
+        fn drop(&mut self) {
+            drain();
+        }
+    }
+    thread_local!(static GUARD: DrainOnDrop = const { DrainOnDrop });
+    unsafe extern "C" {
+        safe fn gettid() -> c_int;
+    }
+    extern "C" fn watch() {
+        if gettid() as u32 == std::process::id() {
+            GUARD.with(|_| {});
+        }
+    }
+    watch
+};
+
+/// Has `exit` wait for a queue. It must be dropped before the queue is.
+pub(super) struct Watch(RawHandle);
+
+impl Watch {
+    pub fn new(queue: &ClQueue) -> Self {
+        let handle = RawHandle::from_ptr(queue.0);
+        QUEUES.lock().push((handle, std::process::id()));
+        Self(handle)
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        let mut queues = QUEUES.lock();
+        if let Some(position) = queues.iter().position(|(queue, _)| *queue == self.0) {
+            queues.swap_remove(position);
+        }
+    }
+}
+
+pub(super) fn note_build() {
+    static HANDLERS: AtomicU32 = AtomicU32::new(0);
+    let one_more = |count| (count < MAX_HANDLERS).then_some(count + 1);
+    // Relaxed: it only counts. If the handler cannot be added, exit is as it is without vaddr.
+    if HANDLERS.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_more).is_ok() {
+        atexit(drain);
+    }
+}
+
+extern "C" fn drain() {
+    let deadline = Instant::now() + MAX_WAIT;
+    // A forked child may have inherited the lock while it was held.
+    let Some(mut queues) = QUEUES.try_lock_for(Duration::from_secs(1)) else { return };
+    // Taking them all leaves nothing for the older handlers to wait for again.
+    for (queue, _) in queues.drain(..).filter(|&(_, process)| process == std::process::id()) {
+        // SAFETY: its `Watch` has not been dropped, and cannot be while the lock is held.
+        let Ok(marker) = (unsafe { super::queue::mark(queue.as_ptr()) }) else { continue };
+        while matches!(marker.is_done(), Ok(false)) && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+}
