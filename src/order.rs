@@ -8,9 +8,10 @@
 //!   can be named again only by a later submission, which the block's history orders after this one.
 //! - O2: a block, a queue or parked host memory is released only once its work is known to be done.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
 
+use rangemap::RangeSet;
 use slab::Slab;
 use smallvec::SmallVec;
 
@@ -34,6 +35,8 @@ pub(crate) struct Order {
     now: Tick,
 
     blocks: Slab<Block>,
+    /// The extents of the blocks that are not retiring.
+    extents: RangeSet<(u64, u64)>,
     /// Blocks that the pool has given up.
     retiring: Vec<BufferId>,
     lanes: Slab<Lane>,
@@ -45,6 +48,8 @@ pub(crate) struct Order {
 /// blocks still mention the lane before it.
 struct Lane {
     queue: Arc<dyn Queue>,
+    /// Whether the queue is the caller's, who may use it unseen.
+    adopted: bool,
     last_used: Tick,
     done: Tick,
     /// The newest marker.
@@ -57,13 +62,19 @@ struct Lane {
     awaited: Vec<Tick>,
 }
 
+/// Which part of which driver object a block is.
+type Extent = Range<(u64, u64)>;
+
+fn extent_of(memory: &Adopted) -> Extent {
+    (memory.root.0, memory.range.start)..(memory.root.0, memory.range.end)
+}
+
 struct Block {
     buffer: Box<dyn Buffer>,
     handle: RawHandle,
     /// What it takes of the budget.
     len_bytes: u64,
-    /// Which part of which driver object it is, if it is the caller's.
-    adopted: Option<(RawHandle, Range<u64>)>,
+    extent: Extent,
     uses: SmallVec<[Use; 2]>,
     pins: Vec<(LaneId, Access)>,
 }
@@ -75,47 +86,47 @@ struct Use {
     written: Tick,
 }
 
-impl Block {
-    fn overlaps(&self, memory: &Adopted) -> bool {
-        match &self.adopted {
-            Some((root, range)) => {
-                *root == memory.root
-                    && range.start < memory.range.end
-                    && memory.range.start < range.end
-            }
-            None => self.handle == memory.root,
-        }
-    }
-}
-
 impl Order {
     pub fn add_block(&mut self, buffer: Box<dyn Buffer>, len_bytes: u64) -> BufferId {
+        let root = buffer.handle().0;
+        self.insert_block(buffer, len_bytes, (root, 0)..(root, len_bytes))
+    }
+
+    fn insert_block(
+        &mut self,
+        buffer: Box<dyn Buffer>,
+        len_bytes: u64,
+        extent: Extent,
+    ) -> BufferId {
+        self.extents.insert(extent.clone());
         let handle = buffer.handle();
-        let block = Block {
-            buffer,
-            handle,
-            len_bytes,
-            adopted: None,
-            uses: SmallVec::new(),
-            pins: Vec::new(),
-        };
+        let block =
+            Block { buffer, handle, len_bytes, extent, uses: SmallVec::new(), pins: Vec::new() };
         BufferId(self.blocks.insert(block) as u32)
     }
 
     /// Whether a block that is still in use covers some of this memory.
     pub fn overlaps(&self, memory: &Adopted) -> bool {
-        self.blocks.iter().any(|(id, block)| {
-            block.overlaps(memory) && !self.retiring.contains(&BufferId(id as u32))
-        })
+        self.extents.overlaps(&extent_of(memory))
     }
 
-    /// Memory that is adopted again keeps the history of its earlier addresses.
+    /// The block counts as written by whatever may have used its memory before: the caller's own
+    /// queues, and the streams that used it under an earlier address.
     pub fn add_adopted_block(&mut self, memory: Adopted) -> BufferId {
-        let earlier = self.blocks.iter().filter(|(_, block)| block.overlaps(&memory));
-        let uses = earlier.flat_map(|(_, block)| block.uses.iter().copied()).collect();
-        let id = self.add_block(memory.buffer, 0);
-        let block = &mut self.blocks[id.0 as usize];
-        (block.adopted, block.uses) = (Some((memory.root, memory.range)), uses);
+        let extent = extent_of(&memory);
+        let retiring = self.retiring.iter().map(|id| &self.blocks[id.0 as usize]);
+        let earlier = retiring
+            .filter(|block| block.extent.start < extent.end && extent.start < block.extent.end);
+        let busy = earlier
+            .flat_map(|block| &block.uses)
+            .filter(|past| !self.known_done(past.lane, past.used));
+        let callers = self.lanes.iter().filter(|(_, lane)| lane.adopted).map(|(lane, _)| lane);
+        let users: BTreeSet<LaneId> = busy.map(|past| past.lane).chain(callers).collect();
+        let id = self.insert_block(memory.buffer, 0, extent);
+        for lane in users {
+            self.advance(lane);
+            self.note_use(lane, id, Access::Write);
+        }
         id
     }
 
@@ -124,11 +135,12 @@ impl Order {
         Place { buffer: self.blocks[block.0 as usize].handle, offset }
     }
 
-    pub fn open_lane(&mut self, queue: Arc<dyn Queue>) -> LaneId {
+    pub fn open_lane(&mut self, queue: Arc<dyn Queue>, adopted: bool) -> LaneId {
         self.reap();
         let now = self.now;
         self.lanes.insert(Lane {
             queue,
+            adopted,
             last_used: now,
             done: now,
             marker: None,
@@ -139,6 +151,7 @@ impl Order {
     }
 
     pub fn close_lane(&mut self, lane: LaneId) {
+        self.lanes[lane].adopted = false;
         self.closing.push(lane);
         self.reap();
     }
@@ -221,6 +234,9 @@ impl Order {
     }
 
     pub fn retire(&mut self, blocks: Vec<BufferId>) {
+        for id in &blocks {
+            self.extents.remove(self.blocks[id.0 as usize].extent.clone());
+        }
         self.retiring.extend(blocks);
     }
 

@@ -32,8 +32,11 @@ impl Device {
     /// Gives the caller's memory an address: a `cl_mem` on OpenCL, host memory on the CPU. It counts
     /// towards neither the budget nor the live bytes.
     ///
+    /// Work that is already queued on an adopted stream's queue is ordered before any use of the
+    /// address. Work on other queues must have finished.
+    ///
     /// [`Device::free`] ends the address. The reference to a `cl_mem` is released then, or if work
-    /// on it is still queued, by a later sync or trim.
+    /// on it may still be queued, by a later sync or trim.
     ///
     /// ```
     /// # use vaddr::{Device, Foreign};

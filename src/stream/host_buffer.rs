@@ -36,11 +36,11 @@ impl Device {
     /// `OutOfMemory` if the host has no room.
     pub fn host_buffer<T: Pod>(&self, len: usize) -> Result<HostBuffer<T>> {
         let (len_bytes, alignment) = (bytes_of::<T>(len), align_of::<T>().max(64));
-        let size = isize::try_from(len_bytes).map_err(|_| no_host_memory(len_bytes))? as usize;
-        let locked = match (size > 0).then(|| self.0.backend.create_host_memory(size)) {
-            Some(Ok(memory)) => {
-                memory.filter(|memory| memory.as_mut_ptr().addr().is_multiple_of(alignment))
-            }
+        // With room to align it by hand, since drivers promise little.
+        let size = isize::try_from(len_bytes.saturating_add(alignment as u64));
+        let size = size.map_err(|_| no_host_memory(len_bytes))? as usize;
+        let locked = match (len_bytes > 0).then(|| self.0.backend.create_host_memory(size)) {
+            Some(Ok(memory)) => memory,
             // Page-locked memory is scarce, and ordinary memory is only slower.
             Some(Err(error)) if error.kind() != ErrorKind::OutOfMemory => return Err(error),
             _ => None,
@@ -54,13 +54,9 @@ impl Device {
             }
             None => Box::new(HostBlock::new(len_bytes, alignment)?),
         };
-        Ok(HostBuffer {
-            elements: memory.as_mut_ptr().cast(),
-            len,
-            capacity: len,
-            page_locked,
-            memory,
-        })
+        let start = memory.as_mut_ptr();
+        let elements = start.wrapping_add(start.addr().wrapping_neg() % alignment).cast();
+        Ok(HostBuffer { elements, len, capacity: len, page_locked, memory })
     }
 }
 

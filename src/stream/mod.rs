@@ -65,7 +65,7 @@ impl Device {
     ///
     /// If the driver cannot create a queue.
     pub fn stream(&self) -> Result<Stream> {
-        Ok(self.stream_on(self.0.backend.create_queue()?.into()))
+        Ok(self.stream_on(self.0.backend.create_queue()?.into(), false))
     }
 
     /// Wraps the caller's `cl_command_queue` as a stream, and holds a reference to it until the
@@ -84,11 +84,11 @@ impl Device {
         let queue = unsafe { self.0.backend.adopt_queue(queue) };
         let queue =
             queue.map_err(|error| error.context(format_args!("cannot adopt a queue on {self}")))?;
-        Ok(self.stream_on(queue.into()))
+        Ok(self.stream_on(queue.into(), true))
     }
 
-    fn stream_on(&self, queue: Arc<dyn Queue>) -> Stream {
-        let lane = self.0.order.lock().open_lane(queue.clone());
+    fn stream_on(&self, queue: Arc<dyn Queue>, adopted: bool) -> Stream {
+        let lane = self.0.order.lock().open_lane(queue.clone(), adopted);
         Stream(Arc::new(Inner { queue, lane, device: self.clone() }))
     }
 }

@@ -48,6 +48,10 @@ fn memory_that_is_adopted_again_keeps_its_order() {
     device.free(addr).unwrap();
     assert_refused(adopt(&device, start, 8), ErrorKind::InvalidInput, "already has an address");
     drop(pinned);
+    for _ in 0..300 {
+        let addr = adopt(&device, start, 8).unwrap();
+        first.fill(addr, 1, 8).and(device.free(addr)).unwrap();
+    }
     let again = adopt(&device, start.wrapping_add(4), 4).unwrap();
     second.fill(again, 2, 4).unwrap();
     drop(stall);

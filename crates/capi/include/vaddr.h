@@ -313,7 +313,8 @@ int vaddr_stream_malloc(struct vaddr_stream *stream,
 
 // Gives the caller's cl_mem an address, and holds a reference until it is freed and its queued
 // work has ended. Use the cl_mem itself only under a pin, while no stream has work on it, or on
-// the queue of the one stream that has.
+// the queue of the one stream that has. Earlier work on it must have finished, or be on a queue
+// that is already adopted.
 int vaddr_adopt_cl_mem(struct vaddr_device *device, void *buffer, vaddr_t *out);
 
 // Gives the caller's host memory an address on a CPU device; the address is `start` itself. Keep
@@ -367,7 +368,8 @@ int vaddr_stream_destroy(struct vaddr_stream *stream);
 // Copies to the device. It is done with `src` when it returns.
 int vaddr_write(struct vaddr_stream *stream, vaddr_t dst, const void *src, uint64_t bytes);
 
-// Copies from the device. `dst` holds the data when it returns. It reports queued failures too.
+// Copies from the device. `dst` holds the data when it returns. It reports queued failures too,
+// and that is the one case in which a failed call has written its output.
 int vaddr_read(struct vaddr_stream *stream, void *dst, vaddr_t src, uint64_t bytes);
 
 // Queues a copy within the device. The ranges may overlap.

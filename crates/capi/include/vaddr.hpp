@@ -1,6 +1,7 @@
 // vaddr for C++17, over vaddr.h, which describes each call. Failures are thrown as vaddr::error.
 // Handles are shared: a copy names the same object, which is released with the last copy. Counts are
-// in elements. Wherever a device pointer is taken, vaddr::ptr<T> and a plain T* both work.
+// in elements, or in bytes for a void*. Wherever a device pointer is taken, vaddr::ptr<T> and a plain
+// T* both work.
 #pragma once
 
 #include <vaddr/arguments.hpp>
@@ -55,9 +56,7 @@ enum class access : std::uint32_t { read = VADDR_ARG_READ, write = VADDR_ARG_WRI
 template <class T>
 class pinned {
  public:
-  explicit pinned(vaddr_pin* raw) : pin_(raw), place_(detail::output<vaddr_place>(vaddr_pin_place, raw)) {
-    if (place_.offset % sizeof(T) != 0) throw error(VADDR_ERROR_MISALIGNED, "the pinned offset is no whole number of elements");
-  }
+  explicit pinned(vaddr_pin* raw) : pin_(raw), place_(detail::output<vaddr_place>(vaddr_pin_place, raw)) {}
 
   // As in buffer<cl_mem>() and queue<cl_command_queue>().
   template <class Handle = void*>
@@ -70,7 +69,10 @@ class pinned {
   }
   std::uint64_t offset_bytes() const noexcept { return place_.offset; }
   // In elements, as BLAS libraries want it.
-  std::size_t offset() const noexcept { return static_cast<std::size_t>(place_.offset / sizeof(T)); }
+  std::size_t offset() const {
+    if (place_.offset % sizeof(T) != 0) throw error(VADDR_ERROR_MISALIGNED, "the offset is no whole number of elements");
+    return static_cast<std::size_t>(place_.offset / sizeof(T));
+  }
 
  private:
   detail::shared_handle<vaddr_pin, vaddr_pin_destroy> pin_;
@@ -214,11 +216,11 @@ class stream : public detail::shared_handle<vaddr_stream, vaddr_stream_destroy> 
   }
 
   template <class P>
-  void write(P dst, const detail::element<P>* src, std::size_t count) const {
+  void write(P dst, const detail::host<P>* src, std::size_t count) const {
     check(vaddr_write(raw(), detail::destination(dst), src, bytes<P>(count)));
   }
   template <class P>
-  void read(detail::element<P>* dst, P src, std::size_t count) const {
+  void read(detail::host<P>* dst, P src, std::size_t count) const {
     check(vaddr_read(raw(), dst, detail::source(src), bytes<P>(count)));
   }
   template <class P>
@@ -241,13 +243,14 @@ class stream : public detail::shared_handle<vaddr_stream, vaddr_stream_destroy> 
   void fill(P dst, const detail::element<P>& value, std::uint64_t count) const {
     check(vaddr_fill(raw(), detail::destination(dst), &value, sizeof value, bytes<P>(count)));
   }
-  template <class P>
-  void copy(P dst, ptr<const detail::element<P>> src, std::uint64_t count) const {
-    check(vaddr_copy(raw(), detail::destination(dst), src.addr(), bytes<P>(count)));
+  template <class P, class Q>
+  void copy(P dst, Q src, std::uint64_t count) const {
+    copy_from(dst, *this, src, count);
   }
-  template <class P>
-  void copy_from(P dst, const stream& src_stream, ptr<const detail::element<P>> src, std::uint64_t count) const {
-    check(vaddr_copy_from(raw(), detail::destination(dst), src_stream.raw(), src.addr(), bytes<P>(count)));
+  template <class P, class Q>
+  void copy_from(P dst, const stream& src_stream, Q src, std::uint64_t count) const {
+    static_assert(detail::can_copy<P, Q>, "the two pointers have different elements");
+    check(vaddr_copy_from(raw(), detail::destination(dst), src_stream.raw(), detail::source(src), bytes<P>(count)));
   }
   template <class P>
   void write_async(P dst, const host_buffer<detail::element<P>>& src, std::size_t count) const {

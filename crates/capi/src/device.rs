@@ -87,8 +87,8 @@ pub unsafe extern "C" fn vaddr_device_adopt_opencl(
     out: Option<&mut MaybeUninit<Box<vaddr_device>>>,
 ) -> c_int {
     let [context, device] = [context, device].map(RawHandle::from_ptr);
-    // SAFETY: the caller vouches for the string and for both handles.
     produce(out, || {
+        // SAFETY: the caller vouches for the string and for both handles.
         unsafe {
             Device::adopt_opencl(context, device, &optional_text(options).unwrap_or_default())
         }

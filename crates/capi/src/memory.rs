@@ -56,15 +56,16 @@ pub extern "C" fn vaddr_stream_malloc(
 
 /// Gives the caller's cl_mem an address, and holds a reference until it is freed and its queued
 /// work has ended. Use the cl_mem itself only under a pin, while no stream has work on it, or on
-/// the queue of the one stream that has.
+/// the queue of the one stream that has. Earlier work on it must have finished, or be on a queue
+/// that is already adopted.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vaddr_adopt_cl_mem(
     device: Option<&vaddr_device>,
     buffer: *mut c_void,
     out: Option<&mut MaybeUninit<vaddr_t>>,
 ) -> c_int {
-    // SAFETY: the caller vouches for the buffer.
     produce(out, || {
+        // SAFETY: the caller vouches for the buffer.
         Ok(unsafe { device_of(device)?.adopt(Foreign::ClMem(RawHandle::from_ptr(buffer))) }?.get())
     })
 }

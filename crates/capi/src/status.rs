@@ -5,7 +5,7 @@ use std::ffi::{CStr, CString, c_char, c_int};
 use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use vaddr::{Error, ErrorKind, Result};
+use vaddr::{Error, ErrorKind, Result, VAddr};
 
 /// Success.
 pub const VADDR_OK: c_int = 0;
@@ -151,6 +151,9 @@ pub(crate) unsafe fn text<'a>(
 
 /// Checks what can be checked of a C array. An empty one may be null.
 pub(crate) fn array<T>(start: *const T, len: u64, name: &str) -> Result<*mut [T]> {
+    if VAddr::new(start.addr() as u64).is_pseudo() {
+        return Err(invalid(format!("`{name}` is a device address, where host memory is needed")));
+    }
     let fits = |len: &usize| {
         len.checked_mul(size_of::<T>()).is_some_and(|bytes| bytes <= isize::MAX as usize)
     };

@@ -48,11 +48,10 @@ pub unsafe extern "C" fn vaddr_stream_adopt(
     queue: *mut c_void,
     out: Option<&mut MaybeUninit<Box<vaddr_stream>>>,
 ) -> c_int {
-    // SAFETY: the caller vouches for the queue.
     produce(out, || {
-        Ok(Box::new(vaddr_stream(unsafe {
-            device_of(device)?.adopt_stream(RawHandle::from_ptr(queue))
-        }?)))
+        // SAFETY: the caller vouches for the queue.
+        let stream = unsafe { device_of(device)?.adopt_stream(RawHandle::from_ptr(queue)) };
+        Ok(Box::new(vaddr_stream(stream?)))
     })
 }
 
@@ -85,14 +84,15 @@ pub unsafe extern "C" fn vaddr_write(
     src: *const c_void,
     bytes: u64,
 ) -> c_int {
-    // SAFETY: the caller vouches for `bytes` at `src`.
     guard(|| {
-        checked(stream, dst, bytes)?
-            .write(VAddr::new(dst), unsafe { &*array(src.cast::<u8>(), bytes, "src")? })
+        let stream = checked(stream, dst, bytes)?;
+        // SAFETY: the caller vouches for `bytes` at `src`.
+        stream.write(VAddr::new(dst), unsafe { &*array(src.cast::<u8>(), bytes, "src")? })
     })
 }
 
-/// Copies from the device. `dst` holds the data when it returns. It reports queued failures too.
+/// Copies from the device. `dst` holds the data when it returns. It reports queued failures too,
+/// and that is the one case in which a failed call has written its output.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vaddr_read(
     stream: Option<&vaddr_stream>,
@@ -100,10 +100,10 @@ pub unsafe extern "C" fn vaddr_read(
     src: vaddr_t,
     bytes: u64,
 ) -> c_int {
-    // SAFETY: the caller vouches for `bytes` at `dst`, which are only written.
     guard(|| {
-        checked(stream, src, bytes)?
-            .read(unsafe { &mut *array(dst.cast::<u8>(), bytes, "dst")? }, VAddr::new(src))
+        let stream = checked(stream, src, bytes)?;
+        // SAFETY: the caller vouches for `bytes` at `dst`, which are only written.
+        stream.read(unsafe { &mut *array(dst.cast::<u8>(), bytes, "dst")? }, VAddr::new(src))
     })
 }
 

@@ -16,6 +16,7 @@ using floats = std::vector<float>;
 
 static_assert(sizeof(vaddr::ptr<float>) == 8 && std::is_trivially_copyable_v<vaddr::ptr<float>>);
 static_assert((vaddr::ptr<double>(64) + 3 - 1).addr() == 80 && vaddr::ptr<int>(8) - vaddr::ptr<int>(20) == -3);
+static_assert((1 + vaddr::ptr<int>(8))++ >= --vaddr::ptr<int>(16) && vaddr::ptr<int>(8) <= vaddr::ptr<int>(8));
 static_assert(std::is_convertible_v<float*, vaddr::ptr<const float>> && !std::is_convertible_v<const float*, vaddr::ptr<float>>);
 static_assert(!std::is_convertible_v<vaddr::ptr<const int>, vaddr::ptr<int>> && !std::is_convertible_v<int*, vaddr::ptr<float>>);
 static_assert(!std::is_copy_constructible_v<vaddr::allocation<int>> && std::is_nothrow_move_constructible_v<vaddr::allocation<int>>);
@@ -52,6 +53,8 @@ static void test_launches(const vaddr::stream& stream) {
   THROWS(stream.launch(axpy, 1, 1, 1, x, y, Shift{}, scratch), INVALID_INPUT, "found an integer")
   THROWS(stream.launch(axpy, 1, 1, 1.0f, vaddr::reads(x + 3, 4), y, Shift{}, scratch), OUT_OF_BOUNDS, "argument 2")
   THROWS(stream.launch(axpy, vaddr::grid(1).with_local(0), 1, 1.0f, x, y, Shift{}, scratch), INVALID_INPUT, "zero")
+  THROWS(vaddr::grid(64).with_local(8, 8), INVALID_INPUT, "more dimensions")
+  THROWS(vaddr::grid(2, -1), INVALID_INPUT, "negative")
   THROWS(stream.launch(axpy, 1), INVALID_INPUT, "expected 6")
 }
 
@@ -77,6 +80,18 @@ static void test_memory(const vaddr::stream& stream) {
   other.copy_from(copy.ptr(), stream, first.ptr(), 2);
   EXPECT(other.read_vector(copy.ptr(), 2) == (floats{7, 1}));
   EXPECT(stream.pin(first + 5, 1, vaddr::access::read).offset() == stream.pin(first.get(), 1, vaddr::access::read).offset() + 5);
+
+  void* untyped = first.get();
+  float host[2] = {3, 4};
+  stream.write(untyped, host, sizeof host);
+  stream.copy(static_cast<void*>(first.get() + 2), first.get(), sizeof host);
+  stream.fill(untyped, 0, sizeof(float));
+  stream.read(host, static_cast<const void*>(first.get() + 2), sizeof host);
+  EXPECT(host[1] == 4 && stream.get(first.ptr()) == 0);
+  if (device.properties().pseudo_pointers) THROWS(stream.write(untyped, untyped, 4), INVALID_INPUT, "device address")
+  const auto odd = stream.pin((first + 1).cast<Shift>(), 1, vaddr::access::read);
+  EXPECT(odd.offset_bytes() % 64 == 4);
+  device.free(nullptr);
 
   auto second = std::move(first);
   second = device.allocate<float>(1);

@@ -78,6 +78,24 @@ fn old_and_new_call_sites_share_a_queue_and_a_buffer() {
 }
 
 #[test]
+fn work_queued_before_adoption_is_ordered() {
+    let mut runtime = Runtime::new();
+    let device = runtime.adopt();
+    // SAFETY: the queue is live, and both ranges lie in the buffer.
+    let _theirs = unsafe {
+        runtime.queue.enqueue_write_buffer(&mut runtime.buffer, CL_TRUE, 0, &[0], &[]).unwrap();
+        (1..=200).for_each(|byte| {
+            drop(runtime.queue.enqueue_fill_buffer(&mut runtime.buffer, &[byte], 0, 1024, &[]))
+        });
+        device.adopt_stream(RawHandle::from_ptr(runtime.queue.get())).unwrap()
+    };
+    assert_eq!(
+        device.stream().unwrap().get(adopt(&device, &runtime.buffer).unwrap()).unwrap(),
+        200
+    );
+}
+
+#[test]
 fn references_are_taken_and_given_back() {
     let runtime = Runtime::new();
     let before = runtime.references();
@@ -87,10 +105,20 @@ fn references_are_taken_and_given_back() {
     let addr = adopt(&device, &runtime.buffer).unwrap();
     assert!(runtime.references().iter().zip(before).all(|(now, before)| *now > before));
     device.free(addr).unwrap();
+    stream.sync().unwrap();
     assert_eq!(runtime.references()[2], before[2]);
     adopt(&device, &runtime.buffer).unwrap();
     drop((stream, device));
-    assert_eq!(runtime.references(), before);
+    // PoCL's queue keeps its last event, which holds the queue and the context, until the queue goes.
+    assert_eq!(runtime.references()[2], before[2]);
+    let Runtime { buffer, queue, context } = runtime;
+    drop((buffer, queue));
+    // Its threads let go of a finished command a moment later.
+    let is_last = |_| {
+        std::thread::sleep(std::time::Duration::from_millis(2));
+        context.reference_count().unwrap() == 1
+    };
+    assert!((0..1000).any(is_last), "something still holds the context");
 }
 
 #[test]
@@ -112,8 +140,8 @@ fn objects_that_do_not_fit_are_refused() {
             "null",
         );
     }
-    // SAFETY: each part lies in the buffer.
     let part = |origin| {
+        // SAFETY: each part lies in the buffer.
         unsafe { runtime.buffer.create_sub_buffer(CL_MEM_READ_WRITE, origin, 256) }.unwrap()
     };
     let (first, second, straddling) = (part(0), part(256), part(128));

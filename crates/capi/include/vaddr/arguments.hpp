@@ -6,6 +6,7 @@
 #include <array>
 #include <cstring>
 #include <functional>
+#include <new>
 #include <string>
 #include <utility>
 
@@ -14,12 +15,18 @@ namespace vaddr {
 // The work-items of a launch in all, not CUDA's number of blocks.
 class grid {
  public:
-  grid(std::size_t x) noexcept : shape_{1, {x, 1, 1}, {}} {}
-  grid(std::size_t x, std::size_t y) noexcept : shape_{2, {x, y, 1}, {}} {}
-  grid(std::size_t x, std::size_t y, std::size_t z) noexcept : shape_{3, {x, y, z}, {}} {}
+  // One to three integers of any type.
+  template <class... Sizes, std::enable_if_t<(std::is_integral_v<Sizes> && ...) && sizeof...(Sizes) - 1 < 3, int> = 0>
+  grid(Sizes... sizes) : shape_{sizeof...(Sizes), {1, 1, 1}, {}} {
+    std::size_t* next = shape_.global;
+    ((*next++ = checked(sizes)), ...);
+  }
   explicit grid(const vaddr_grid& shape) noexcept : shape_(shape), has_local_(shape.local[0] != 0) {}
 
-  grid with_local(std::size_t x, std::size_t y = 1, std::size_t z = 1) const noexcept {
+  grid with_local(std::size_t x, std::size_t y = 1, std::size_t z = 1) const {
+    if ((dims() < 2 && y != 1) || (dims() < 3 && z != 1)) {
+      throw error(VADDR_ERROR_INVALID_INPUT, "the local size has more dimensions than the grid");
+    }
     grid result(vaddr_grid{shape_.dims, {shape_.global[0], shape_.global[1], shape_.global[2]}, {x, y, z}});
     result.has_local_ = true;
     return result;
@@ -32,6 +39,14 @@ class grid {
   std::size_t items() const noexcept { return shape_.global[0] * shape_.global[1] * shape_.global[2]; }
 
  private:
+  template <class Size>
+  static std::size_t checked(Size size) {
+    if constexpr (std::is_signed_v<Size>) {
+      if (size < 0) throw error(VADDR_ERROR_INVALID_INPUT, "a grid size is negative");
+    }
+    return static_cast<std::size_t>(size);
+  }
+
   vaddr_grid shape_;
   bool has_local_ = false;
 };
@@ -124,9 +139,9 @@ constexpr vaddr_param param_of() noexcept {
 
 template <class T>
 T load(const void* bytes) noexcept {
-  T value;
-  std::memcpy(&value, bytes, sizeof value);
-  return value;
+  alignas(T) unsigned char value[sizeof(T)];
+  std::memcpy(value, bytes, sizeof value);
+  return *std::launder(reinterpret_cast<T*>(value));
 }
 
 // Adapts a function of a grid and typed parameters to vaddr_kernel_create_host.

@@ -60,13 +60,21 @@ class ptr {
   constexpr ptr operator-(std::int64_t n) const noexcept { return ptr(addr_ - step(n)); }
   constexpr ptr& operator+=(std::int64_t n) noexcept { return *this = *this + n; }
   constexpr ptr& operator-=(std::int64_t n) noexcept { return *this = *this - n; }
+  constexpr ptr& operator++() noexcept { return *this += 1; }
+  constexpr ptr& operator--() noexcept { return *this -= 1; }
+  constexpr ptr operator++(int) noexcept { return ++*this - 1; }
+  constexpr ptr operator--(int) noexcept { return --*this + 1; }
 
+  friend constexpr ptr operator+(std::int64_t n, ptr p) noexcept { return p + n; }
   friend constexpr std::int64_t operator-(ptr a, ptr b) noexcept {
     return static_cast<std::int64_t>(a.addr_ - b.addr_) / static_cast<std::int64_t>(sizeof(T));
   }
   friend constexpr bool operator==(ptr a, ptr b) noexcept { return a.addr_ == b.addr_; }
   friend constexpr bool operator!=(ptr a, ptr b) noexcept { return a.addr_ != b.addr_; }
   friend constexpr bool operator<(ptr a, ptr b) noexcept { return a.addr_ < b.addr_; }
+  friend constexpr bool operator>(ptr a, ptr b) noexcept { return b < a; }
+  friend constexpr bool operator<=(ptr a, ptr b) noexcept { return !(b < a); }
+  friend constexpr bool operator>=(ptr a, ptr b) noexcept { return !(a < b); }
 
  private:
   static constexpr vaddr_t step(std::int64_t n) noexcept { return static_cast<vaddr_t>(n) * sizeof(T); }
@@ -81,10 +89,15 @@ ptr<T> as_ptr(ptr<T> typed) noexcept {
   return typed;
 }
 
+// A void* counts in bytes.
 template <class T>
-ptr<T> as_ptr(T* plain) noexcept {
-  return plain;
+auto as_ptr(T* plain) noexcept {
+  using byte = std::conditional_t<std::is_const_v<T>, const unsigned char, unsigned char>;
+  using counted = std::conditional_t<std::is_void_v<T>, byte, T>;
+  return ptr<counted>(static_cast<counted*>(plain));
 }
+
+inline ptr<unsigned char> as_ptr(std::nullptr_t) noexcept { return nullptr; }
 
 template <class T>
 T* element_of(ptr<T>);
@@ -95,6 +108,13 @@ using pointee = std::remove_pointer_t<decltype(element_of(as_ptr(std::declval<P>
 
 template <class P>
 using element = std::remove_const_t<pointee<P>>;
+
+// The host's side of a transfer: the same element, or anything beside a void*.
+template <class P>
+using host = std::conditional_t<std::is_void_v<std::remove_pointer_t<P>>, void, element<P>>;
+
+template <class Dst, class Src>
+constexpr bool can_copy = std::is_void_v<host<Dst>> || std::is_same_v<element<Dst>, element<Src>>;
 
 // It saturates, so that an overflow fails the call's bounds check.
 template <class T>
