@@ -104,15 +104,15 @@ fn meet(arrived: &AtomicUsize) {
 }
 
 /// Half the time until both threads have done the work of one.
-fn on_two_threads(work: &Workload) -> Duration {
+fn on_two_threads(first: &Workload, second: &Workload) -> Duration {
     let arrived = AtomicUsize::new(0);
-    let run = || {
+    let run = |work| {
         meet(&arrived);
         timed(|| decode_passes(work))
     };
     thread::scope(|scope| {
-        let other = scope.spawn(run);
-        run().max(other.join().unwrap()) / 2
+        let other = scope.spawn(|| run(second));
+        run(first).max(other.join().unwrap()) / 2
     })
 }
 
@@ -145,16 +145,24 @@ pub fn run(table: &mut Table) {
         Target::Report,
     );
 
-    let many = Workload::new("opencl", 10_000);
-    type Arrangement = fn(&Workload) -> Duration;
-    let cases: [(&str, &Workload, Arrangement, f64); 3] = [
-        ("decode on two threads, 10000 live", &many, on_two_threads, 1.7),
-        ("decode on two threads, 1 live", &Workload::new("opencl", 1), on_two_threads, 1.7),
-        ("decode beside an allocating thread, 10000 live", &many, beside_an_allocator, 0.7),
-    ];
-    for (name, work, arrangement, least) in cases {
-        let alone = &mut || timed(|| decode_passes(work));
-        let peers = &mut [Peer("one thread alone", Target::FasterBy(least), alone)];
-        table.compare(name, PASSES * ADDRESSES, &mut || arrangement(work), peers);
+    for count in [10_000, 1] {
+        let [work, twin] = &[(); 2].map(|()| Workload::new("opencl", count));
+        let (alone, apart) =
+            (&mut || timed(|| decode_passes(work)), &mut || on_two_threads(work, twin));
+        // Two devices share nothing, so they show what the machine's two threads can do.
+        let peers = &mut [
+            Peer("one thread alone", Target::FasterBy(1.7), alone),
+            Peer("a device for each thread", Target::Report, apart),
+        ];
+        let name = format!("decode on two threads, {count} live");
+        table.compare(&name, PASSES * ADDRESSES, &mut || on_two_threads(work, work), peers);
     }
+
+    let work = &Workload::new("opencl", 10_000);
+    let alone = &mut || timed(|| decode_passes(work));
+    let (name, peer) = (
+        "decode beside an allocating thread, 10000 live",
+        Peer("one thread alone", Target::FasterBy(0.7), alone),
+    );
+    table.compare(name, PASSES * ADDRESSES, &mut || beside_an_allocator(work), &mut [peer]);
 }

@@ -1,6 +1,7 @@
 //! Sets a kernel's arguments, and queues it.
 
 use std::ptr;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use opencl3::command_queue::enqueue_nd_range_kernel;
 use opencl3::error_codes::{
@@ -10,7 +11,7 @@ use opencl3::kernel::set_kernel_arg;
 use opencl3::memory::{CL_BUFFER_CREATE_TYPE_REGION, CL_MEM_READ_ONLY, create_sub_buffer};
 
 use super::queue::OpenClQueue;
-use super::raw::{ClKernel, ClMem, DriverResult, driver_error};
+use super::raw::{ClKernel, ClMem, DriverResult, buffer_epoch, driver_error};
 use super::signature::{Signature, Space};
 use crate::backend::{BoundArg, Function, Place, Queue, RawHandle};
 use crate::error::{Error, ErrorKind, Result};
@@ -30,6 +31,45 @@ pub(super) struct OpenClFunction {
     pub offsets: Offsets,
     pub signature: Signature,
     pub params: Vec<Param>,
+    pub bound: BoundBuffers,
+}
+
+/// The buffer that each argument was last set to. With pooling that rarely changes, and setting it
+/// again costs PoCL a heap allocation. Relaxed throughout: one thread at a time submits.
+pub(super) struct BoundBuffers {
+    epoch: AtomicU64,
+    handles: Box<[AtomicU64]>,
+}
+
+impl BoundBuffers {
+    const UNKNOWN: u64 = u64::MAX;
+
+    pub fn new(args: usize) -> Self {
+        Self {
+            epoch: AtomicU64::new(0),
+            handles: (0..args).map(|_| AtomicU64::new(Self::UNKNOWN)).collect(),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As [`ClKernel::set_arg`], and `buffer` is null or a live [`ClMem`].
+    #[inline]
+    unsafe fn set(&self, kernel: &ClKernel, index: usize, buffer: RawHandle) -> Result<()> {
+        let epoch = buffer_epoch();
+        if self.epoch.load(Relaxed) != epoch {
+            self.epoch.store(epoch, Relaxed);
+            self.handles.iter().for_each(|handle| handle.store(Self::UNKNOWN, Relaxed));
+        }
+        let handle = &self.handles[index];
+        if handle.load(Relaxed) != buffer.0 {
+            handle.store(Self::UNKNOWN, Relaxed);
+            // SAFETY: the caller's promises are passed on.
+            unsafe { kernel.set_arg(index, &buffer.as_ptr()) }?;
+            handle.store(buffer.0, Relaxed);
+        }
+        Ok(())
+    }
 }
 
 /// A queue's buffers for `__constant` arguments, with their sizes, by argument index. The queue is
@@ -95,7 +135,7 @@ impl OpenClFunction {
             // SAFETY: the buffer is live or null, and the caller is the only one submitting. The
             // rewrite declared the offsets with the type that is chosen here.
             unsafe {
-                self.kernel.set_arg(index, &place.buffer.as_ptr())?;
+                self.bound.set(&self.kernel, index, place.buffer)?;
                 match (self.offsets, facts.has_32_bit_addresses) {
                     (Offsets::SubBuffers, _) => {}
                     (_, true) => self.kernel.set_arg(offset_index, &(place.offset as u32))?,

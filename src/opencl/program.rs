@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 use super::Context;
 use super::build::Builder;
-use super::launch::{Offsets, OpenClFunction};
+use super::launch::{BoundBuffers, Offsets, OpenClFunction};
 use super::layout::Layout;
 use super::raw::{ClKernel, ClProgram};
 use super::signature::{Signature, source_name};
@@ -216,6 +216,13 @@ impl Program for OpenClProgram {
         let params = with_layouts
             .map(|(arg, layout)| arg.param(layout, alignment))
             .collect::<Result<_>>()?;
-        Ok(Box::new(OpenClFunction { kernel, offsets, signature: signature.clone(), params }))
+        let bound = BoundBuffers::new(signature.args.len());
+        Ok(Box::new(OpenClFunction {
+            kernel,
+            offsets,
+            signature: signature.clone(),
+            params,
+            bound,
+        }))
     }
 }

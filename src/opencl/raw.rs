@@ -4,6 +4,7 @@
 //! backend calls its raw-handle functions.
 
 use std::ffi::c_void;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use opencl3::error_codes::{
     CL_MEM_OBJECT_ALLOCATION_FAILURE, CL_OUT_OF_HOST_MEMORY, CL_OUT_OF_RESOURCES, error_text,
@@ -49,6 +50,23 @@ unsafe impl Send for DeviceHandle {}
 // SAFETY: as above.
 unsafe impl Sync for DeviceHandle {}
 
+/// Counts releases of buffers. While it stands still, equal handles are the same buffer.
+static BUFFER_EPOCH: AtomicU64 = AtomicU64::new(0);
+
+pub(super) fn buffer_epoch() -> u64 {
+    // Relaxed: whoever holds a handle that was reused got it after the release that counted.
+    BUFFER_EPOCH.load(Ordering::Relaxed)
+}
+
+/// # Safety
+///
+/// The caller owns a reference to `buffer`.
+unsafe fn release_buffer(buffer: *mut c_void) -> Result<(), i32> {
+    BUFFER_EPOCH.fetch_add(1, Ordering::Relaxed);
+    // SAFETY: the caller's promise is passed on.
+    unsafe { memory::release_mem_object(buffer) }
+}
+
 macro_rules! owned_handles {
     ($($name:ident => $release:path,)*) => {$(
         /// One reference to a driver object.
@@ -74,7 +92,7 @@ owned_handles! {
     ClContext => context::context::release_context,
     ClDevice => device::release_device,
     ClQueue => command_queue::release_command_queue,
-    ClMem => memory::release_mem_object,
+    ClMem => release_buffer,
     ClEvent => event::release_event,
     ClProgram => program::release_program,
     ClKernel => kernel::release_kernel,

@@ -46,7 +46,7 @@ fn two_devices_and_their_sub_devices_conform() {
 
 #[test]
 fn follows_the_model() {
-    for options in ["", "budget=200KiB,max-buffer=100000"] {
+    for options in ["", "pool=off", "budget=200KiB,max-buffer=100000"] {
         let device = open(options);
         let add = add_kernel(&device).unwrap();
         let run = |steps| {
