@@ -10,8 +10,8 @@ use bytemuck::Pod;
 
 /// A byte address in device memory.
 ///
-/// On the CPU its value is the real pointer. On OpenCL it is a pseudo-pointer that the host cannot
-/// dereference. Operators step by bytes, wrap, and never panic.
+/// On CUDA and the CPU its value is the real pointer. On OpenCL it is a pseudo-pointer that the host
+/// cannot dereference. Operators step by bytes, wrap, and never panic.
 ///
 /// ```
 /// let addr = vaddr::VAddr::new(0x1000);

@@ -14,6 +14,7 @@ use std::ffi::c_void;
 use std::ops::Range;
 use std::sync::Arc;
 
+use crate::addr::VAddr;
 use crate::error::{Error, Result};
 use crate::kernel::{Access, Grid, HostFunction, Param};
 
@@ -53,6 +54,9 @@ pub enum KernelSupport {
     OpenClC,
     /// Host functions, through [`Device::host_kernel`](crate::Device::host_kernel).
     Host,
+    /// The portable subset of OpenCL C, CUDA C and PTX, through
+    /// [`Device::compile`](crate::Device::compile).
+    Cuda,
 }
 
 /// The fixed facts of a device.
@@ -73,11 +77,17 @@ pub struct Properties {
     pub max_buffer_bytes: u64,
     /// The device's memory, if known. It is the default budget.
     pub memory_bytes: Option<u64>,
+    /// The size of the buffers that small allocations share, unless the budget is small.
+    pub block_bytes: u64,
+    /// Whether [`Queue::write`] and [`Queue::read`] may wait for the queue, given ordinary host memory.
+    pub blocking_transfers: bool,
+    /// Whether kernels take real pointers that no device knows, as [`BoundArg::Unknown`].
+    pub unknown_pointers: bool,
     /// Whether [`Queue::copy`] accepts overlapping ranges.
     pub overlapping_copies: bool,
-    /// The driver's context (`cl_context`), for creating images and samplers; 0 if there is none.
+    /// The driver's context (`cl_context`, `CUcontext`); 0 if there is none.
     pub raw_context: RawHandle,
-    /// The driver's device (`cl_device_id`); 0 if there is none.
+    /// The driver's device (`cl_device_id`, `CUdevice`); 0 if there is none.
     pub raw_device: RawHandle,
 }
 
@@ -92,6 +102,10 @@ impl Properties {
             alignment: 64,
             max_buffer_bytes: u64::MAX,
             memory_bytes: None,
+            // Smaller blocks mean more driver calls; larger ones strand more behind small survivors.
+            block_bytes: 2 << 20,
+            blocking_transfers: false,
+            unknown_pointers: false,
             overlapping_copies: false,
             raw_context: RawHandle(0),
             raw_device: RawHandle(0),
@@ -121,6 +135,13 @@ pub enum Foreign {
         /// Its size.
         len_bytes: usize,
     },
+    /// Device or managed memory of the device's GPU: all or part of one allocation of the driver's.
+    Cuda {
+        /// Its `CUdeviceptr`, which becomes its address.
+        start: VAddr,
+        /// Its size.
+        len_bytes: u64,
+    },
 }
 
 /// A caller's memory as a buffer.
@@ -135,6 +156,17 @@ impl Adopted {
     /// pointers, `root` is 0 and `range` holds addresses.
     pub fn new(buffer: Box<dyn Buffer>, root: RawHandle, range: Range<u64>) -> Self {
         Self { buffer, root, range }
+    }
+
+    /// A non-empty range of real pointers, to which no reference is held.
+    pub fn borrowed(addresses: Range<u64>) -> Self {
+        struct Borrowed(RawHandle);
+        impl Buffer for Borrowed {
+            fn handle(&self) -> RawHandle {
+                self.0
+            }
+        }
+        Self::new(Box::new(Borrowed(RawHandle(addresses.start))), RawHandle(0), addresses)
     }
 }
 
@@ -160,6 +192,8 @@ pub enum BoundArg<'a> {
         /// What the kernel does there.
         access: Access,
     },
+    /// A real pointer that is neither checked nor ordered; see [`Properties::unknown_pointers`].
+    Unknown(VAddr),
     /// A null pointer.
     Null,
     /// The bytes of a value.
@@ -233,6 +267,13 @@ pub unsafe trait Backend: Any + Send + Sync {
         let _ = (params, run);
         Err(Error::unsupported("this kind of device does not run host functions"))
     }
+
+    /// Whether this backend's queues can wait for the fences of `other`, and the reverse, and can
+    /// [copy from](Queue::copy_from_peer) its buffers.
+    fn is_peer(&self, other: &dyn Backend) -> bool {
+        let _ = other;
+        false
+    }
 }
 
 /// A driver buffer, released on drop.
@@ -257,6 +298,11 @@ pub trait Program: Send + Sync {
 pub trait Function: Any + Send + Sync {
     /// The signature that arguments are checked against, if the driver knows it.
     fn params(&self) -> Option<&[Param]>;
+
+    /// Whether a size of local memory may follow the arguments, as CUDA's dynamic shared memory.
+    fn takes_trailing_local(&self) -> bool {
+        false
+    }
 }
 
 /// A point in a queue.
@@ -272,7 +318,7 @@ pub trait Fence: Any + Send + Sync {
 /// An in-order queue. Commands return without waiting for earlier ones, and a returned fence must
 /// complete without any further call.
 pub trait Queue: Any + Send + Sync {
-    /// The driver's queue (`cl_command_queue`); 0 if there is none.
+    /// The driver's queue (`cl_command_queue`, `CUstream`); 0 if there is none.
     fn handle(&self) -> RawHandle {
         RawHandle(0)
     }
@@ -291,8 +337,8 @@ pub trait Queue: Any + Send + Sync {
     /// The [module's rules](self) hold, and nothing else touches `dst` until the fence is done.
     unsafe fn read(&self, dst: *mut u8, src: Place, len_bytes: usize) -> Result<Arc<dyn Fence>>;
 
-    /// Repeats a pattern, whose length is a power of two up to 128 and divides both the offset
-    /// and `len_bytes`.
+    /// Repeats a pattern, whose length is a power of two up to 128 and divides `len_bytes`, and
+    /// the offset or, with real pointers, the address.
     ///
     /// # Safety
     ///
@@ -306,6 +352,22 @@ pub trait Queue: Any + Send + Sync {
     ///
     /// The [module's rules](self) hold.
     unsafe fn copy(&self, dst: Place, src: Place, len_bytes: u64) -> Result<()>;
+
+    /// Copies from a buffer of another backend, for which [`Backend::is_peer`] holds.
+    ///
+    /// # Safety
+    ///
+    /// The [module's rules](self) hold, for `src` as if this were a queue of `peer`.
+    unsafe fn copy_from_peer(
+        &self,
+        dst: Place,
+        peer: &dyn Backend,
+        src: Place,
+        len_bytes: u64,
+    ) -> Result<()> {
+        let _ = (dst, peer, src, len_bytes);
+        Err(Error::unsupported("this kind of device has no peers"))
+    }
 
     /// Runs one of this backend's kernels over a grid that is not empty.
     ///
@@ -326,7 +388,7 @@ pub trait Queue: Any + Send + Sync {
     /// Marks the end of all that has been queued, also by foreign code.
     fn mark(&self) -> Result<Arc<dyn Fence>>;
 
-    /// Makes later commands wait for a fence of this backend, without blocking the caller.
+    /// Makes later commands wait for a fence of this backend or a peer, without blocking the caller.
     fn wait_for(&self, fence: &Arc<dyn Fence>) -> Result<()>;
 
     /// Blocks until all that has been queued has ended.
@@ -334,6 +396,9 @@ pub trait Queue: Any + Send + Sync {
 
     /// Reports the earliest failure among the commands that have ended, and forgets them all.
     fn take_failure(&self) -> Result<()>;
+
+    /// Says that the queue's stream has been dropped. Only marks and waits of the host follow.
+    fn close(&self) {}
 
     /// Whether the caller is the thread that runs this queue, and so must not wait for it.
     fn runs_on_this_thread(&self) -> bool {

@@ -1,8 +1,8 @@
-//! Pointer arithmetic on device memory, with one address type for OpenCL and the CPU.
+//! Pointer arithmetic on device memory, with one address type for OpenCL, CUDA and the CPU.
 //!
 //! A [`Device`] hands out addresses ([`VAddr`], or the typed [`VPtr`]) that you may offset freely.
-//! On the CPU they are real pointers. On OpenCL they are pseudo-pointers, which a [`Stream`] decodes
-//! to a `cl_mem` and an offset when it moves memory or launches a [`Kernel`].
+//! On CUDA and the CPU they are real pointers. On OpenCL they are pseudo-pointers, which a [`Stream`]
+//! decodes to a `cl_mem` and an offset when it moves memory or launches a [`Kernel`].
 //!
 //! ```
 //! let device = vaddr::Device::open("opencl")?;
@@ -23,6 +23,8 @@ pub mod backend;
 
 mod addr;
 mod cpu;
+#[cfg(feature = "cuda")]
+mod cuda;
 mod device;
 mod error;
 mod heap;
@@ -31,6 +33,7 @@ mod kernel;
 mod opencl;
 mod order;
 mod pool;
+mod source;
 mod space;
 mod spec;
 mod stream;

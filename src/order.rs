@@ -152,6 +152,7 @@ impl Order {
 
     pub fn close_lane(&mut self, lane: LaneId) {
         self.lanes[lane].adopted = false;
+        self.lanes[lane].queue.close();
         self.closing.push(lane);
         self.reap();
     }

@@ -3,7 +3,7 @@
 //! Locks are taken in this order, and no code of the user's runs under any of them:
 //!
 //! 1. `supply`: one thread at a time creates or releases a device's blocks.
-//! 2. `order`: held from decode to enqueue.
+//! 2. `order`: held from decode to enqueue. A peer copy takes two, the older device's first.
 //! 3. `heap`: records, space and pool. It is the only lock that `free` waits for, so nothing may wait
 //!    or call a driver under it. Two devices' heaps are never held together.
 

@@ -8,10 +8,6 @@ mod decode;
 mod launch;
 mod table;
 
-use std::time::Duration;
-
-use criterion::Criterion;
-
 use table::Table;
 
 /// Sizes from 16 bytes to `1 << top_bit`, with each power of two equally likely.
@@ -25,12 +21,7 @@ fn open(spec: &str) -> vaddr::Device {
 }
 
 fn main() {
-    let criterion = Criterion::default()
-        .sample_size(40)
-        .warm_up_time(Duration::from_secs(1))
-        .measurement_time(Duration::from_secs(4))
-        .configure_from_args();
-    let mut table = Table::new(criterion);
+    let mut table = Table::from_args();
     decode::run(&mut table);
     allocate::run(&mut table);
     launch::run(&mut table);

@@ -38,7 +38,12 @@ fn spread(values: impl Iterator<Item = f64>) -> [f64; 3] {
 }
 
 impl Table {
-    pub fn new(criterion: Criterion) -> Self {
+    pub fn from_args() -> Self {
+        let criterion = Criterion::default()
+            .sample_size(40)
+            .warm_up_time(Duration::from_secs(1))
+            .measurement_time(Duration::from_secs(4))
+            .configure_from_args();
         Self { criterion, rows: Vec::new(), notes: Vec::new() }
     }
 

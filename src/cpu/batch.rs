@@ -71,6 +71,7 @@ impl Values {
             let word = match *arg {
                 BoundArg::Value(bytes) => Err(bytes),
                 BoundArg::Pointer { place, .. } => Ok(Pointer::from(place).0.expose_provenance()),
+                BoundArg::Unknown(addr) => Ok(addr.get() as usize),
                 BoundArg::Null => Ok(0),
                 BoundArg::Local(len_bytes) => Ok(len_bytes),
                 BoundArg::Handle(handle) => Ok(handle.0 as usize),

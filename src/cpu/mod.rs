@@ -30,15 +30,6 @@ impl std::fmt::Debug for CpuBackend {
     }
 }
 
-/// The caller's memory, which is never released here.
-struct Borrowed(RawHandle);
-
-impl Buffer for Borrowed {
-    fn handle(&self) -> RawHandle {
-        self.0
-    }
-}
-
 struct CpuFunction {
     params: Vec<Param>,
     run: HostFunction,
@@ -84,7 +75,7 @@ unsafe impl Backend for CpuBackend {
         let start = RawHandle::from_ptr(start);
         match start.0.checked_add(len_bytes as u64) {
             Some(end) if start.0 != 0 && len_bytes > 0 && !VAddr::new(start.0).is_pseudo() => {
-                Ok(Adopted::new(Box::new(Borrowed(start)), RawHandle(0), start.0..end))
+                Ok(Adopted::borrowed(start.0..end))
             }
             _ => Err(Error::invalid(format!(
                 "{len_bytes} bytes at {:#x} are no host memory",

@@ -29,8 +29,8 @@ impl Device {
         Self::with_backend(&spec, unsafe { opencl::adopt(context, device) }?)
     }
 
-    /// Gives the caller's memory an address: a `cl_mem` on OpenCL, host memory on the CPU. It counts
-    /// towards neither the budget nor the live bytes.
+    /// Gives the caller's memory an address: a `cl_mem` on OpenCL, a device pointer on CUDA, host
+    /// memory on the CPU. It counts towards neither the budget nor the live bytes.
     ///
     /// Work that is already queued on an adopted stream's queue is ordered before any use of the
     /// address. Work on other queues must have finished.
@@ -54,13 +54,14 @@ impl Device {
     /// # Errors
     ///
     /// `Unsupported` for memory of another kind of device, `Foreign` for another context's buffer,
-    /// `InvalidInput` if it is null or empty, or overlaps memory that already has an address.
+    /// `OutOfBounds` beyond the CUDA driver's allocation, `InvalidInput` if it is null or empty, or
+    /// overlaps memory that already has an address.
     ///
     /// # Safety
     ///
-    /// A handle is null or a live OpenCL memory object. Host memory is initialised, and stays valid
-    /// until its address is freed and its queued work has ended. Meanwhile other code uses the
-    /// memory only under a [pin](crate::Stream::pin), while no stream has work on it, or on the
+    /// A handle is null or a live OpenCL memory object. Host memory is initialised. It and CUDA
+    /// memory stay valid until the address is freed and its queued work has ended. Meanwhile other
+    /// code uses the memory only under a [pin](crate::Stream::pin), while no stream has work on it, or on the
     /// queue of the one stream that has.
     pub unsafe fn adopt(&self, memory: Foreign) -> Result<VAddr> {
         // SAFETY: the caller's promises are passed on.

@@ -30,7 +30,8 @@ pub struct Kernel {
 }
 
 impl Device {
-    /// Compiles the kernel `name` from unmodified OpenCL C, with the driver's build `options`.
+    /// Compiles the kernel `name` from unmodified OpenCL C, with the driver's build `options`. On
+    /// CUDA the source is a subset of OpenCL C, or CUDA C, or PTX.
     ///
     /// The result is cached by source and options, so a changed `#include` file is not noticed.
     ///

@@ -159,7 +159,8 @@ impl Device {
     #[inline]
     pub fn free(&self, ptr: impl AsVPtr) -> Result<()> {
         let addr = ptr.as_vptr().addr();
-        if !addr.is_null() && self.0.heap.free_raw(addr)? {
+        // Only an adopted buffer has a reference to drop, and releasing CUDA memory would wait.
+        if !addr.is_null() && self.0.heap.free_raw(addr)? && addr.is_pseudo() {
             self.0.release_spent_blocks();
         }
         Ok(())

@@ -42,6 +42,9 @@ struct Kind {
 const KINDS: [Kind; 4] = [
     Kind { name: "cpu", list: cpu::list, open: cpu::open },
     Kind { name: "opencl", list: opencl::list, open: opencl::open },
+    #[cfg(feature = "cuda")]
+    Kind { name: "cuda", list: crate::cuda::list, open: crate::cuda::open },
+    #[cfg(not(feature = "cuda"))]
     Kind { name: "cuda", list: || Err(no_backend("CUDA")), open: |_| Err(no_backend("CUDA")) },
     Kind {
         name: "dmabuf",
@@ -51,7 +54,7 @@ const KINDS: [Kind; 4] = [
 ];
 
 fn no_backend(name: &str) -> Error {
-    Error::new(ErrorKind::NoDevice, format!("this version of vaddr has no {name} backend"))
+    Error::new(ErrorKind::NoDevice, format!("this build of vaddr has no {name} backend"))
 }
 
 /// Every kind of device, with its devices or the reason for their absence.
@@ -122,6 +125,7 @@ impl Device {
         let limits = Limits {
             alignment,
             gap: real_pointers,
+            block_bytes: properties.block_bytes,
             max_buffer_bytes,
             budget_bytes: options.budget_bytes.or(properties.memory_bytes).unwrap_or(u64::MAX),
             share_blocks: options.pool,

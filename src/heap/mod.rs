@@ -301,7 +301,14 @@ impl HeapState {
         record.holder = Holder::Pins;
         match &mut self.space {
             Space::Pseudo(space) => space.remove(table, record.base),
-            Space::Real(space) => space.remove(self.pool.locate(record.chunk).0, record.base),
+            Space::Real(space) => {
+                let buffer = self.pool.locate(record.chunk).0;
+                space.remove(buffer, record.base);
+                if record.adopted {
+                    // The caller may release it now, and the driver may hand it out again.
+                    space.remove_buffer(buffer);
+                }
+            }
         }
         if record.labelled {
             self.labels.note_freed(id, record.base);

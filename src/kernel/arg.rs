@@ -63,7 +63,8 @@ impl<'a> Arg<'a> {
         Self(Given::Bytes(bytes))
     }
 
-    /// `len` elements of `__local` memory for each work-group.
+    /// `len` elements of `__local` memory for each work-group. After the arguments of a CUDA C or
+    /// PTX kernel, it is the dynamic shared memory.
     #[inline]
     pub fn local<T>(len: usize) -> Self {
         Self(Given::Local(len.saturating_mul(size_of::<T>())))

@@ -37,7 +37,7 @@ impl Sizes {
 }
 
 impl Grid {
-    /// The number of work-items in each dimension. The driver chooses the work-group size.
+    /// The number of work-items in each dimension. The backend chooses the work-group size.
     #[inline]
     pub fn new(global: impl AsRef<[usize]>) -> Self {
         Self { global: Sizes::new(global.as_ref()), local: None }

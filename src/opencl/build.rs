@@ -12,8 +12,8 @@ use opencl3::program::{self as cl, CL_PROGRAM_BUILD_LOG, CL_PROGRAM_KERNEL_NAMES
 
 use super::Context;
 use super::raw::{ClKernel, ClProgram, DriverResult, text};
-use super::source::with_prelude;
 use crate::error::{Error, ErrorKind, Result};
+use crate::source::with_prelude;
 
 /// A context, and the user's build options.
 pub(super) struct Builder {

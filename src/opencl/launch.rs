@@ -163,7 +163,9 @@ impl OpenClFunction {
                     set_kernel_arg(self.kernel.0, index as u32, len_bytes, ptr::null())
                         .called("clSetKernelArg")
                 }
-                BoundArg::Pointer { .. } | BoundArg::Null => unreachable!("pointers are not plain"),
+                BoundArg::Pointer { .. } | BoundArg::Unknown(_) | BoundArg::Null => {
+                    unreachable!("pointers are not plain")
+                }
             }
         }
     }

@@ -8,7 +8,7 @@ use opencl3::types::CL_FALSE;
 
 use super::build::Builder;
 use super::raw::{ClEvent, DriverResult};
-use super::source::append;
+use crate::source::append;
 
 use crate::error::Result;
 use crate::kernel::ValueClass;

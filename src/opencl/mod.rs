@@ -11,7 +11,6 @@ mod program;
 mod queue;
 mod raw;
 mod signature;
-mod source;
 
 use std::ptr;
 use std::sync::Arc;

@@ -18,9 +18,9 @@ use super::launch::{BoundBuffers, Offsets, OpenClFunction};
 use super::layout::Layout;
 use super::raw::{ClKernel, ClProgram};
 use super::signature::{Signature, source_name};
-use super::source::{self, EMPTY_PROBE, Shift, Target, Unit};
 use crate::backend::{Function, Program};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
+use crate::source::{self, EMPTY_PROBE, Shift, Target, Unit};
 
 const WRAPPER: &str = "vaddr_wrapper";
 
@@ -40,14 +40,7 @@ pub(super) struct OpenClProgram {
 
 impl OpenClProgram {
     pub fn new(context: Arc<Context>, source: &str, options: &str) -> Result<Self> {
-        let source = source.trim_start_matches('\u{feff}').trim_end_matches('\0');
-        if let Some(position) = source.find('\0') {
-            let line = source[..=position].lines().count();
-            return Err(Error::new(
-                ErrorKind::Build,
-                format!("line {line} of the source contains a NUL"),
-            ));
-        }
+        let source = source::cleaned(source)?;
         let builder = Builder::new(context, options)?;
         let (given, source) = (source, source::with_includes(source, options));
         let Some(probed) = builder.attempt(&source::with_probes(&source))? else {
@@ -190,12 +183,7 @@ impl OpenClProgram {
     }
 
     fn no_such_kernel(&self) -> Error {
-        let names: Vec<&str> = self.kernels.keys().map(String::as_str).collect();
-        let found = if names.is_empty() { "none".to_owned() } else { names.join(", ") };
-        Error::new(
-            ErrorKind::Build,
-            format!("the source has no kernel of that name; it has {found}"),
-        )
+        source::no_such_kernel(self.kernels.keys())
     }
 }
 

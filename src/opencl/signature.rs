@@ -4,9 +4,9 @@ use opencl3::kernel as cl;
 
 use super::layout::Layout;
 use super::raw::{ClKernel, DeviceHandle, DriverResult, text};
-use super::source::{PointerParam, Target};
 use crate::error::{Error, Result};
 use crate::kernel::{Access, Param, ParamKind, ValueClass};
+use crate::source::{PointerParam, Target};
 
 /// What a parameter points into, or is.
 #[derive(Clone, Copy, PartialEq, Eq)]

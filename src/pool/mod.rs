@@ -9,15 +9,13 @@ pub(crate) use chunks::{Arena, ChunkId};
 use crate::space::BufferId;
 use chunks::Chunks;
 
-/// Smaller blocks mean more driver calls; larger ones strand more memory behind small survivors.
-const MIN_BLOCK_BYTES: u64 = 2 << 20;
-
 #[derive(Clone, Copy)]
 pub(crate) struct Limits {
     /// A power of two; chunks are multiples of it.
     pub alignment: u64,
     /// Whether to leave a unit free after each allocation, as real pointers need.
     pub gap: bool,
+    pub block_bytes: u64,
     pub max_buffer_bytes: u64,
     pub budget_bytes: u64,
     pub share_blocks: bool,
@@ -144,7 +142,7 @@ impl Pool {
         let most = max_buffer_bytes.min(budget_bytes - self.reserved_bytes);
         let needed = len_bytes.max(1);
         // One small survivor keeps a whole block, so a small budget gets small blocks.
-        let wanted = if roomy { MIN_BLOCK_BYTES.min(budget_bytes / 16) } else { 0 };
+        let wanted = if roomy { self.limits.block_bytes.min(budget_bytes / 16) } else { 0 };
         let size = needed.max(wanted).next_multiple_of(alignment).min(most & !(alignment - 1));
         if share_blocks && size >= needed && self.units(size).is_some() {
             return Some(Plan { len_bytes: size, shared: true });

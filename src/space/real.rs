@@ -17,6 +17,8 @@ pub(crate) struct RealSpace {
 #[derive(Default)]
 struct BufferIndex {
     start: u64,
+    /// Whether its range is in `ranges`.
+    listed: bool,
     /// Length and record by offset.
     allocations: BTreeMap<u64, (u64, RecordId)>,
 }
@@ -29,14 +31,18 @@ impl RealSpace {
         if self.buffers.len() <= index {
             self.buffers.resize_with(index + 1, BufferIndex::default);
         }
-        self.buffers[index].start = start;
+        (self.buffers[index].start, self.buffers[index].listed) = (start, true);
     }
 
     pub fn overlaps(&self, range: &Range<u64>) -> bool {
         self.ranges.overlaps(range)
     }
 
+    /// Does nothing the second time.
     pub fn remove_buffer(&mut self, buffer: BufferId) {
+        if !std::mem::take(&mut self.buffers[buffer.0 as usize].listed) {
+            return;
+        }
         let start = self.start_of(buffer);
         let (range, _) = self.ranges.get_key_value(&start).expect("the buffer was added");
         self.ranges.remove(range.clone());
@@ -61,10 +67,9 @@ impl RealSpace {
 
     /// `gap_bytes` is how far past its end an address surely belongs to no other allocation.
     pub fn find(&self, addr: u64, gap_bytes: u64) -> Finding {
+        let inside = self.ranges.get(&addr);
         // Adopted memory has no gap, so its end address lies just outside its range.
-        let Some(&buffer) =
-            self.ranges.get(&addr).or_else(|| self.ranges.get(&addr.wrapping_sub(1)))
-        else {
+        let Some(&buffer) = inside.or_else(|| self.ranges.get(&addr.wrapping_sub(1))) else {
             return Finding::Outside;
         };
         let index = &self.buffers[buffer.0 as usize];
@@ -75,6 +80,7 @@ impl RealSpace {
                 let base = index.start + offset;
                 Finding::Near(Mapping { base, len_bytes, buffer, offset, record })
             }
+            _ if inside.is_none() => Finding::Outside,
             _ => Finding::Freed(None),
         }
     }

@@ -2,7 +2,7 @@
 //! fails leaves it as it was.
 
 use super::transfer::Host;
-use super::{Decoded, Stream};
+use super::{Decoded, Stream, position};
 use crate::addr::{AsVPtr, VAddr, bytes_of};
 use crate::backend::HostMemory;
 use crate::device::{Patience, arena_of};
@@ -48,7 +48,7 @@ impl Stream {
         let period = pattern.len();
         if period.is_power_of_two()
             && period <= MAX_PATTERN_BYTES
-            && place.offset % period as u64 == 0
+            && position(dst, place).is_multiple_of(period as u64)
         {
             // SAFETY: the range was decoded under this lock (O1), and the pattern was just checked.
             let fill = || unsafe { self.0.queue.fill(place, pattern, len_bytes) };
@@ -145,37 +145,13 @@ impl Stream {
         Ok(())
     }
 
-    /// Copies `len` elements from the device of `src_stream` to this stream's device.
-    ///
-    /// Between two devices the whole range goes through host memory: the call waits for the read
-    /// on `src_stream`, and queues the write. On one device it is [`Stream::copy`].
-    ///
-    /// # Errors
-    ///
-    /// A bad range on either side, a driver failure, or a failure of earlier work on `src_stream`.
-    pub fn copy_from<D, S>(&self, dst: D, src_stream: &Stream, src: S, len: usize) -> Result<()>
-    where
-        D: AsVPtr,
-        S: AsVPtr<Element = D::Element>,
-    {
-        if src_stream.device() == self.device() {
-            return self.copy(dst, src, len);
-        }
-        let (dst, src) = (dst.as_vptr().addr(), src.as_vptr().addr());
-        let len_bytes = bytes_of::<D::Element>(len);
-        self.check(dst, len_bytes).map_err(|error| error.context("destination"))?;
-        src_stream.check(src, len_bytes).map_err(|error| error.context("source"))?;
-        let staging = HostBlock::new(len_bytes, 1)?;
-        let host = Host::Destination(staging.as_mut_ptr());
-        // SAFETY: the block is this long, and is not touched until `complete` has waited.
-        if let Some(read) = unsafe { src_stream.start(src, host, len_bytes as usize) }? {
-            src_stream.complete(&read)?;
-        }
-        self.write_staged(dst, staging, len_bytes)
-    }
-
     /// Queues a write from a block that was made with `len_bytes`.
-    fn write_staged(&self, dst: VAddr, staging: HostBlock, len_bytes: u64) -> Result<()> {
+    pub(super) fn write_staged(
+        &self,
+        dst: VAddr,
+        staging: HostBlock,
+        len_bytes: u64,
+    ) -> Result<()> {
         let host = Host::Source(staging.as_mut_ptr());
         // SAFETY: the block is this long, and is parked until the write is done (O2).
         if let Some(write) = unsafe { self.start(dst, host, len_bytes as usize) }? {

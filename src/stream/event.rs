@@ -25,14 +25,14 @@ impl Stream {
         Ok(Event { fence: self.order().mark(self.0.lane)?, device: self.device().clone() })
     }
 
-    /// Makes this stream's later work wait for `event`. For another device's event, the calling
-    /// thread waits.
+    /// Makes this stream's later work wait for `event`. For another device's event the calling
+    /// thread waits, unless both devices are CUDA's.
     ///
     /// # Errors
     ///
     /// If the driver fails.
     pub fn wait_for(&self, event: &Event) -> Result<()> {
-        if event.device != *self.device() {
+        if event.device != *self.device() && !self.is_peer_of(&event.device) {
             return event.wait();
         }
         self.order().submit(self.0.lane, &[], || self.0.queue.wait_for(&event.fence))

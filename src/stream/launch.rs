@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::Stream;
+use super::{Stream, position};
 use crate::addr::VAddr;
 use crate::backend::BoundArg;
 use crate::device::Kernel;
@@ -21,6 +21,9 @@ impl Stream {
     /// `args` is a tuple, such as `(n, 2.0f32, &x + 3, &y + 7)`, or a slice of [`Arg`]. An empty
     /// grid is checked like any other, and then makes no driver call.
     ///
+    /// On CUDA, a pointer that no open device knows is passed on as it is, unless it has a stated
+    /// extent. Nothing checks or orders its use.
+    ///
     /// # Errors
     ///
     /// `InvalidInput` for a bad grid or the wrong number, kind or size of arguments; `Misaligned`;
@@ -31,7 +34,8 @@ impl Stream {
     ///
     /// The kernel must have no undefined behaviour of its own. It must stay within each pointer's
     /// stated extent, or else its allocation, and must not write through a pointer that is `const`
-    /// or was passed as a read. Handles must be valid objects of the device's context.
+    /// or was passed as a read. Handles must be valid objects of the device's context, and unknown
+    /// pointers must stay valid until the kernel has ended.
     #[inline]
     pub unsafe fn launch<'a>(
         &self,
@@ -52,7 +56,13 @@ impl Stream {
         self.device().check_owns(kernel.device(), format_args!("kernel `{name}`"))?;
         grid.validate().map_err(in_kernel)?;
         let params = kernel.params();
-        if let Some(params) = params.filter(|params| params.len() != args.len()) {
+        let has_trailing_local = |declared: usize| {
+            matches!(args.get(declared..), Some([Arg(Given::Local(_))]))
+                && kernel.function.takes_trailing_local()
+        };
+        if let Some(params) =
+            params.filter(|params| params.len() != args.len() && !has_trailing_local(params.len()))
+        {
             let declared: Vec<&str> = params.iter().map(|param| &*param.declaration).collect();
             let (expected, declared, found) = (params.len(), declared.join(", "), args.len());
             let message = format!("expected {expected} arguments ({declared}), found {found}");
@@ -63,7 +73,7 @@ impl Stream {
         let mut touches = Touches::new();
         let mut order = self.order();
         for (index, arg) in args.iter().enumerate() {
-            let param = params.map(|params| &params[index]);
+            let param = params.and_then(|params| params.get(index));
             let kind = param.map_or_else(|| arg.natural_kind(), |param| param.kind);
             bound.push(self.bind(&order, arg, kind, &mut touches).map_err(|error| {
                 in_kernel(match param {
@@ -134,12 +144,13 @@ impl Stream {
         access: Access,
         touches: &mut Touches,
     ) -> Result<BoundArg<'static>> {
-        let mapping = self.device().0.heap.decode(addr, extent_bytes.unwrap_or(0))?;
+        let mapping = match self.device().0.heap.decode(addr, extent_bytes.unwrap_or(0)) {
+            Ok(mapping) => mapping,
+            Err(error) => return self.bind_unknown(error, addr, extent_bytes, alignment),
+        };
         let place = order.place(mapping.buffer, mapping.offset_of(addr.get()));
-        // A real pointer's own value counts. An opaque buffer is aligned, so its offset does.
-        let position = if addr.is_pseudo() { place.offset } else { addr.get() };
         let inset = addr.get() - mapping.base;
-        if position & (alignment - 1) != 0 {
+        if position(addr, place) & (alignment - 1) != 0 {
             let base = VAddr::new(mapping.base);
             let message =
                 format!("{addr} ({base} + {inset} bytes) is not aligned to {alignment} bytes");
@@ -151,6 +162,31 @@ impl Stream {
             None => (inset, mapping.len_bytes - inset),
         };
         Ok(BoundArg::Pointer { place, behind_bytes, len_bytes, access })
+    }
+
+    /// `error` says why `addr` did not decode.
+    fn bind_unknown(
+        &self,
+        error: Error,
+        addr: VAddr,
+        extent_bytes: Option<u64>,
+        alignment: u64,
+    ) -> Result<BoundArg<'static>> {
+        if !self.device().properties().unknown_pointers {
+            Err(error)
+        } else if addr.is_pseudo() {
+            Err(error.context("the device cannot decode a pseudo-pointer"))
+        } else if error.kind() != ErrorKind::Unallocated {
+            Err(error)
+        } else if extent_bytes.is_some() {
+            // Safe wrappers rest on stated extents.
+            Err(error.context("an extent can be checked only in allocated or adopted memory"))
+        } else if !addr.get().is_multiple_of(alignment) {
+            let message = format!("{addr} is not aligned to {alignment} bytes");
+            Err(Error::new(ErrorKind::Misaligned, message))
+        } else {
+            Ok(BoundArg::Unknown(addr))
+        }
     }
 }
 

@@ -4,6 +4,7 @@ mod copy;
 mod event;
 mod host_buffer;
 mod launch;
+mod peer;
 mod pin;
 mod transfer;
 
@@ -68,17 +69,19 @@ impl Device {
         Ok(self.stream_on(self.0.backend.create_queue()?.into(), false))
     }
 
-    /// Wraps the caller's `cl_command_queue` as a stream, and holds a reference to it until the
-    /// stream's work has ended. The caller may go on using the queue.
+    /// Wraps the caller's `cl_command_queue` or `CUstream` as a stream. The caller may go on using
+    /// it. On OpenCL a reference is held until the stream's work has ended. On CUDA 0 is the legacy
+    /// default stream.
     ///
     /// # Errors
     ///
-    /// `Unsupported` for an out-of-order queue or on the CPU, `Foreign` for a queue of another
-    /// context or device.
+    /// `Unsupported` for an out-of-order queue, for CUDA's per-thread stream, or on the CPU; `Foreign`
+    /// for a queue of another context or device.
     ///
     /// # Safety
     ///
-    /// `queue` is null or a live command queue.
+    /// `queue` is null or live. A `CUstream` stays so until this stream is dropped, with its clones,
+    /// pins and transfers.
     pub unsafe fn adopt_stream(&self, queue: RawHandle) -> Result<Stream> {
         // SAFETY: the caller's promises are passed on.
         let queue = unsafe { self.0.backend.adopt_queue(queue) };
@@ -100,8 +103,8 @@ impl Stream {
         &self.0.device
     }
 
-    /// The `cl_command_queue`; 0 on the CPU. Work that you queue there runs in order with the
-    /// stream's own, and may use the library's memory only under a [pin](Stream::pin).
+    /// The `cl_command_queue` or `CUstream`; 0 on the CPU. Work that you queue there runs in order
+    /// with the stream's own, and may use the library's memory only under a [pin](Stream::pin).
     pub fn raw_queue(&self) -> RawHandle {
         self.0.queue.handle()
     }
@@ -166,6 +169,13 @@ impl Stream {
     fn check(&self, addr: VAddr, len_bytes: u64) -> Result<()> {
         self.decode(&self.order(), addr, len_bytes).map(drop)
     }
+}
+
+/// What must be aligned: a real pointer's own value, or the offset in an opaque buffer, which is
+/// aligned itself.
+#[inline]
+fn position(addr: VAddr, place: Place) -> u64 {
+    if addr.is_pseudo() { place.offset } else { addr.get() }
 }
 
 impl Drop for Inner {

@@ -52,7 +52,7 @@ impl Stream {
 }
 
 impl Pinned {
-    /// The `cl_mem`; on the CPU, the start of the block.
+    /// The `cl_mem`; with real pointers, the start of the block.
     pub fn buffer(&self) -> RawHandle {
         self.place.buffer
     }
@@ -62,7 +62,7 @@ impl Pinned {
         self.place.offset
     }
 
-    /// The stream's `cl_command_queue`; 0 on the CPU.
+    /// The stream's `cl_command_queue` or `CUstream`; 0 on the CPU.
     pub fn queue(&self) -> RawHandle {
         self.stream.raw_queue()
     }

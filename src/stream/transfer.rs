@@ -35,7 +35,7 @@ impl Stream {
     pub fn write<P: AsVPtr>(&self, dst: P, src: &[P::Element]) -> Result<()> {
         let host = Host::Source(src.as_ptr().cast());
         // SAFETY: `src` is borrowed until `await_work` has waited.
-        let started = unsafe { self.start(dst.as_vptr().addr(), host, size_of_val(src)) }?;
+        let started = unsafe { self.start_blocking(dst.as_vptr().addr(), host, size_of_val(src)) }?;
         started.map_or(Ok(()), |write| self.await_work(write.submitted, || write.fence.wait()))
     }
 
@@ -47,7 +47,7 @@ impl Stream {
     pub fn read<P: AsVPtr>(&self, dst: &mut [P::Element], src: P) -> Result<()> {
         let (len_bytes, host) = (size_of_val(dst), Host::Destination(dst.as_mut_ptr().cast()));
         // SAFETY: `dst` is borrowed until `complete` has waited, and any bytes are a valid `Pod`.
-        let started = unsafe { self.start(src.as_vptr().addr(), host, len_bytes) }?;
+        let started = unsafe { self.start_blocking(src.as_vptr().addr(), host, len_bytes) }?;
         started.map_or(Ok(()), |transfer| self.complete(&transfer))
     }
 
@@ -142,6 +142,26 @@ impl Stream {
             Ok(in_flight) => Ok(Transfer { buffer: Some(buffer), in_flight, stream: self.clone() }),
             Err(error) => Err(TransferError(Box::new((error, buffer)))),
         }
+    }
+
+    /// Like [`Self::start`], for a caller that is going to wait.
+    ///
+    /// # Safety
+    ///
+    /// As [`Self::start`].
+    pub(super) unsafe fn start_blocking(
+        &self,
+        addr: VAddr,
+        host: Host,
+        len_bytes: usize,
+    ) -> Result<Option<InFlight>> {
+        if self.device().properties().blocking_transfers && len_bytes > 0 {
+            // Waiting here keeps the driver from waiting under the lock that other streams need.
+            self.check(addr, len_bytes as u64)?;
+            self.0.queue.finish()?;
+        }
+        // SAFETY: the caller's promises are passed on.
+        unsafe { self.start(addr, host, len_bytes) }
     }
 
     /// Queues a transfer; `None` if it is empty.

@@ -46,7 +46,7 @@ pub fn assert_refused<T>(result: Result<T>, kind: ErrorKind, naming: &str) {
 
 /// A kernel `(amount: u8, bytes)` that adds to one byte for each work-item, wrapping.
 pub fn add_kernel(device: &Device) -> Result<Kernel> {
-    if device.properties().kernels == KernelSupport::OpenClC {
+    if device.properties().kernels != KernelSupport::Host {
         let source =
             "kernel void add(uchar amount, global uchar *p) { p[get_global_id(0)] += amount; }";
         return device.compile(source, "", "add");

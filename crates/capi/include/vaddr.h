@@ -24,13 +24,16 @@
 // Kernels come from vaddr_kernel_create_host.
 #define VADDR_KERNELS_HOST 2
 
+// Kernels come from vaddr_kernel_create: a subset of OpenCL C, CUDA C or PTX.
+#define VADDR_KERNELS_CUDA 3
+
 // Whatever the kernel's signature declares.
 #define VADDR_ARG_AUTO 0
 
 // A value, of which only the size is checked.
 #define VADDR_ARG_SCALAR 1
 
-// __local memory.
+// __local memory; after the arguments of a CUDA C or PTX kernel, its dynamic shared memory.
 #define VADDR_ARG_LOCAL 2
 
 // A pointer that the kernel only reads through.
@@ -131,9 +134,9 @@ typedef struct vaddr_stream vaddr_stream;
 typedef struct vaddr_properties {
   // Valid until the device handle is closed.
   const char *name;
-  // The cl_context, or NULL. No reference is taken for the caller.
+  // The cl_context or CUcontext, or NULL. No reference is taken for the caller.
   void *raw_context;
-  // The cl_device_id, or NULL.
+  // The cl_device_id, or the CUdevice as a pointer, or NULL.
   void *raw_device;
   // 1 for pseudo-pointers, 0 for real ones.
   uint32_t pseudo_pointers;
@@ -275,7 +278,8 @@ int vaddr_kernel_create_host(struct vaddr_device *device,
                              const struct vaddr_param *params,
                              struct vaddr_kernel **out);
 
-// Compiles the kernel `name` from unmodified OpenCL C. `options` may be NULL.
+// Compiles the kernel `name` from unmodified OpenCL C; on CUDA, from a subset of that, CUDA C or
+// PTX. `options` may be NULL.
 int vaddr_kernel_create(struct vaddr_device *device,
                         const char *source,
                         const char *options,
@@ -321,6 +325,14 @@ int vaddr_adopt_cl_mem(struct vaddr_device *device, void *buffer, vaddr_t *out);
 // the memory until the address is freed and the streams that used it are synced.
 int vaddr_adopt_host(struct vaddr_device *device, void *start, uint64_t bytes, vaddr_t *out);
 
+// Makes the caller's device memory known to a CUDA device, which then checks and orders its use; the
+// address is `start` itself. Keep the memory until the address is freed and the streams that used it
+// are synced.
+int vaddr_adopt_cuda(struct vaddr_device *device,
+                     vaddr_t start,
+                     uint64_t bytes,
+                     vaddr_t *out);
+
 // Frees allocated or adopted memory by its start; 0 does nothing. It never waits, and queued work
 // is not affected.
 int vaddr_free(struct vaddr_device *device, vaddr_t addr);
@@ -354,10 +366,13 @@ int vaddr_stream_create(struct vaddr_device *device, struct vaddr_stream **out);
 
 // Wraps the caller's cl_command_queue, and holds a reference until the stream is destroyed and
 // its work has ended. The caller may go on using it. An out-of-order queue is refused.
+// On CUDA it wraps a CUstream or cudaStream_t, or NULL for the legacy default stream; keep that
+// until this stream, its pins and its transfers are destroyed.
 int vaddr_stream_adopt(struct vaddr_device *device, void *queue, struct vaddr_stream **out);
 
-// The stream's cl_command_queue, or NULL on the CPU. No reference is taken for the caller.
-int vaddr_stream_raw_queue(struct vaddr_stream *stream, void **out);
+// The stream's cl_command_queue or CUstream, or NULL on the CPU. No reference is taken for the caller.
+int vaddr_stream_raw_queue(struct vaddr_stream *stream,
+                           void **out);
 
 // Waits for all the work submitted so far, and reports its first failure, once.
 int vaddr_stream_sync(struct vaddr_stream *stream);

@@ -130,6 +130,10 @@ class device : public detail::shared_handle<vaddr_device, vaddr_device_close> {
   allocation<T> adopt_host(T* start, std::size_t count) const {
     return {*this, detail::output<vaddr_t>(vaddr_adopt_host, raw(), start, detail::bytes_of<T>(count))};
   }
+    template <class T>
+  allocation<T> adopt_cuda(T* start, std::size_t count) const {
+    return {*this, detail::output<vaddr_t>(vaddr_adopt_cuda, raw(), detail::source(start), detail::bytes_of<T>(count))};
+  }
   // For what allocation::release() gave up.
   template <class P>
   void free(P pointer) const {

@@ -19,15 +19,17 @@ pub const VADDR_KERNELS_NONE: u32 = 0;
 pub const VADDR_KERNELS_OPENCL_C: u32 = 1;
 /// Kernels come from vaddr_kernel_create_host.
 pub const VADDR_KERNELS_HOST: u32 = 2;
+/// Kernels come from vaddr_kernel_create: a subset of OpenCL C, CUDA C or PTX.
+pub const VADDR_KERNELS_CUDA: u32 = 3;
 
 /// The fixed facts of a device.
 #[repr(C)]
 pub struct vaddr_properties {
     /// Valid until the device handle is closed.
     pub name: *const c_char,
-    /// The cl_context, or NULL. No reference is taken for the caller.
+    /// The cl_context or CUcontext, or NULL. No reference is taken for the caller.
     pub raw_context: *mut c_void,
-    /// The cl_device_id, or NULL.
+    /// The cl_device_id, or the CUdevice as a pointer, or NULL.
     pub raw_device: *mut c_void,
     /// 1 for pseudo-pointers, 0 for real ones.
     pub pseudo_pointers: u32,
@@ -120,6 +122,7 @@ pub extern "C" fn vaddr_device_properties(
             kernels: match properties.kernels {
                 KernelSupport::OpenClC => VADDR_KERNELS_OPENCL_C,
                 KernelSupport::Host => VADDR_KERNELS_HOST,
+                KernelSupport::Cuda => VADDR_KERNELS_CUDA,
                 _ => VADDR_KERNELS_NONE,
             },
             alignment: properties.alignment,

@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 
 use smallvec::SmallVec;
-use vaddr::{Access, Arg, Grid, Kernel, ParamKind, RawHandle, Result, VAddr};
+use vaddr::{Access, Arg, Grid, Kernel, Param, ParamKind, RawHandle, Result, VAddr};
 
 use crate::device::{device_of, vaddr_device};
 use crate::status::{array, guard, invalid, optional_text, produce, release, required, text};
@@ -17,7 +17,7 @@ pub struct vaddr_kernel(pub(crate) Kernel);
 pub const VADDR_ARG_AUTO: u32 = 0;
 /// A value, of which only the size is checked.
 pub const VADDR_ARG_SCALAR: u32 = 1;
-/// __local memory.
+/// __local memory; after the arguments of a CUDA C or PTX kernel, its dynamic shared memory.
 pub const VADDR_ARG_LOCAL: u32 = 2;
 /// A pointer that the kernel only reads through.
 pub const VADDR_ARG_READ: u32 = 3;
@@ -103,7 +103,8 @@ impl vaddr_arg {
     }
 }
 
-/// Compiles the kernel `name` from unmodified OpenCL C. `options` may be NULL.
+/// Compiles the kernel `name` from unmodified OpenCL C; on CUDA, from a subset of that, CUDA C or
+/// PTX. `options` may be NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vaddr_kernel_create(
     device: Option<&vaddr_device>,
@@ -150,8 +151,13 @@ pub unsafe extern "C" fn vaddr_launch(
                 "kernel `{name}`: a grid has 1 to 3 dimensions, not {dims}"
             )));
         }
-        if let Some(expected) = params.map(<[_]>::len).filter(|&expected| expected != argc as usize)
-        {
+        // One more may be dynamic shared memory. Whether the kernel takes that is for the launch to say.
+        let fits = |count| {
+            // SAFETY: the caller vouches for `argc` arguments.
+            let is_local = || unsafe { !args.is_null() && (*args.add(count)).value.is_null() };
+            argc as usize == count || (argc as usize == count + 1 && is_local())
+        };
+        if let Some(expected) = params.map(<[_]>::len).filter(|&count| !fits(count)) {
             return Err(invalid(format!(
                 "kernel `{name}`: expected {expected} arguments, found {argc}"
             )));
@@ -163,8 +169,12 @@ pub unsafe extern "C" fn vaddr_launch(
                 grid = grid.with_local(&*array(local, dims.into(), "local")?);
             }
             let mut converted: SmallVec<[Arg<'_>; 64]> = SmallVec::new();
-            for (index, arg) in (*array(args, argc.into(), "args")?).iter().enumerate() {
-                let arg = arg.convert(params.map(|params| params[index].kind));
+            let args = &*array(args, argc.into(), "args")?;
+            for (index, arg) in args.iter().enumerate() {
+                let declared = |params: &[Param]| {
+                    params.get(index).map_or(ParamKind::Local, |param| param.kind)
+                };
+                let arg = arg.convert(params.map(declared));
                 converted.push(arg.map_err(|error| {
                     error.context(format_args!("kernel `{name}`: argument {index}"))
                 })?);

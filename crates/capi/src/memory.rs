@@ -89,6 +89,21 @@ pub unsafe extern "C" fn vaddr_adopt_host(
     })
 }
 
+/// Makes the caller's device memory known to a CUDA device, which then checks and orders its use; the
+/// address is `start` itself. Keep the memory until the address is freed and the streams that used it
+/// are synced.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vaddr_adopt_cuda(
+    device: Option<&vaddr_device>,
+    start: vaddr_t,
+    bytes: u64,
+    out: Option<&mut MaybeUninit<vaddr_t>>,
+) -> c_int {
+    let memory = Foreign::Cuda { start: VAddr::new(start), len_bytes: bytes };
+    // SAFETY: the caller vouches for the memory.
+    produce(out, || Ok(unsafe { device_of(device)?.adopt(memory) }?.get()))
+}
+
 /// Frees allocated or adopted memory by its start; 0 does nothing. It never waits, and queued work
 /// is not affected.
 #[unsafe(no_mangle)]

@@ -42,6 +42,8 @@ pub extern "C" fn vaddr_stream_create(
 
 /// Wraps the caller's cl_command_queue, and holds a reference until the stream is destroyed and
 /// its work has ended. The caller may go on using it. An out-of-order queue is refused.
+/// On CUDA it wraps a CUstream or cudaStream_t, or NULL for the legacy default stream; keep that
+/// until this stream, its pins and its transfers are destroyed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vaddr_stream_adopt(
     device: Option<&vaddr_device>,
@@ -55,7 +57,7 @@ pub unsafe extern "C" fn vaddr_stream_adopt(
     })
 }
 
-/// The stream's cl_command_queue, or NULL on the CPU. No reference is taken for the caller.
+/// The stream's cl_command_queue or CUstream, or NULL on the CPU. No reference is taken for the caller.
 #[unsafe(no_mangle)]
 pub extern "C" fn vaddr_stream_raw_queue(
     stream: Option<&vaddr_stream>,

@@ -21,7 +21,7 @@ struct Cli {
     command: Command,
 }
 
-const SPEC_HELP: &str = "A device SPEC is KIND[:INDEX][,option=value]..., such as cpu, opencl:0.1 or \
+const SPEC_HELP: &str = "A device SPEC is KIND[:INDEX][,option=value]..., such as cpu, cuda:1, opencl:0.1 or \
                          opencl:0,budget=2GiB.\nOptions: budget=SIZE, max-buffer=SIZE, pool=on|off.";
 
 #[derive(Subcommand)]

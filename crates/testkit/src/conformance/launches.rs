@@ -139,7 +139,7 @@ kernel void count(global entry entries[]) { entries[get_global_id(0)].count += S
 kernel void count_twice(global entry *entries) { count(entries); count(entries); }";
 
 fn opencl_forms(rig: &Rig<'_>) -> Verdict {
-    if rig.device.properties().kernels != KernelSupport::OpenClC {
+    if !matches!(rig.device.properties().kernels, KernelSupport::OpenClC | KernelSupport::Cuda) {
         return Err(Outcome::NotApplicable("the device does not compile OpenCL C"));
     }
     let compile = |name| rig.device.compile(FORMS, "-D STEP=5", name);

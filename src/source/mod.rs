@@ -6,7 +6,10 @@
 
 #![forbid(unsafe_code)]
 
+mod edit;
 mod expand;
+#[cfg(feature = "cuda")]
+mod for_cuda;
 mod include;
 mod lex;
 mod macros;
@@ -23,11 +26,32 @@ use expand::Expansion;
 use lex::{Line, Role};
 use outline::{MentionKind, Outline};
 
-pub(super) use include::with_includes;
-pub(super) use rewrite::{PointerParam, Shift, Target};
+use crate::error::{Error, ErrorKind, Result};
+
+pub(crate) use include::with_includes;
+pub(crate) use rewrite::{PointerParam, Shift, Target};
+#[cfg(feature = "cuda")]
+pub(crate) use {
+    for_cuda::{KernelOutline, definitions, directives_with_probes, words},
+    options::Options,
+};
+
+/// Without a byte order mark, or the NULs that end a C array.
+pub(crate) fn cleaned(source: &str) -> Result<&str> {
+    let source = source.trim_start_matches('\u{feff}').trim_end_matches('\0');
+    let Some(position) = source.find('\0') else { return Ok(source) };
+    let line = source[..=position].lines().count();
+    Err(Error::new(ErrorKind::Build, format!("line {line} of the source contains a NUL")))
+}
+
+pub(crate) fn no_such_kernel<'a>(names: impl Iterator<Item = &'a String>) -> Error {
+    let names: Vec<&str> = names.map(String::as_str).collect();
+    let found = if names.is_empty() { "none".to_owned() } else { names.join(", ") };
+    Error::new(ErrorKind::Build, format!("the source has no kernel of that name; it has {found}"))
+}
 
 /// Declares the types that generated code uses, before the user's macros can redefine their names.
-pub(super) fn with_prelude(source: &str, has_32_bit_addresses: bool) -> String {
+pub(crate) fn with_prelude(source: &str, has_32_bit_addresses: bool) -> String {
     // A 32-bit device need not have `ulong` at all.
     let offset = if has_32_bit_addresses { "uint" } else { "ulong" };
     format!(
@@ -36,12 +60,18 @@ pub(super) fn with_prelude(source: &str, has_32_bit_addresses: bool) -> String {
 }
 
 /// A kernel that does nothing, to compare others with.
-pub(super) const EMPTY_PROBE: &str = "vaddr_empty";
+pub(crate) const EMPTY_PROBE: &str = "vaddr_empty";
 
 const BRANCH_PROBE: &str = "vaddr_branch_";
 
 /// The source, with an extra kernel for each conditional branch that the driver takes.
-pub(super) fn with_probes(source: &str) -> String {
+pub(crate) fn with_probes(source: &str) -> String {
+    let (text, kernels) = probes(source);
+    append(&text, [], &kernels)
+}
+
+/// The source with a macro defined in each branch, and the kernels that depend on those macros.
+fn probes(source: &str) -> (String, String) {
     let (mut text, mut kernels) =
         (String::new(), format!("__kernel void {EMPTY_PROBE}(void) {{}}\n"));
     let (mut copied, mut branches) = (0, 0);
@@ -60,16 +90,16 @@ pub(super) fn with_probes(source: &str) -> String {
         }
         let _ = write!(text, "\n#line {next_number}");
     }
-    append(&(text + &source[copied..]), [], &kernels)
+    (text + &source[copied..], kernels)
 }
 
-pub(super) fn is_branch_probe(kernel_name: &str) -> bool {
+pub(crate) fn is_branch_probe(kernel_name: &str) -> bool {
     kernel_name.starts_with(BRANCH_PROBE)
 }
 
 /// Adds `code` after `source`. The names in `expanded` came from the driver, after macro expansion,
 /// so they must not be expanded again.
-pub(super) fn append<'a>(
+pub(crate) fn append<'a>(
     source: &str,
     expanded: impl IntoIterator<Item = &'a str>,
     code: &str,
@@ -86,7 +116,7 @@ pub(super) fn append<'a>(
 }
 
 /// A source after conditionals and macros, with its functions found.
-pub(super) struct Unit {
+pub(crate) struct Unit {
     expansion: Expansion,
     outline: Outline,
 }

@@ -22,7 +22,7 @@ struct Includer {
     bytes_left: u64,
 }
 
-pub(in crate::opencl) fn with_includes(source: &str, options: &str) -> String {
+pub(crate) fn with_includes(source: &str, options: &str) -> String {
     let folders = Options::parse(options).include_folders.into_iter().chain([".".into()]).collect();
     Includer { folders, open: Vec::new(), once: Vec::new(), bytes_left: MAX_TOTAL_BYTES }
         .flatten(source)

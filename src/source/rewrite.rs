@@ -5,24 +5,20 @@
 //!  kernel void k(global T *p, ulong offset) { p = (global void*)((global char*)p + offset);
 //! ```
 //!
-//! Prototypes get the same parameters, and calls from other kernels pass zeros. A macro is spelled
-//! out only where an edit falls inside it. No line moves.
-
-use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Range;
+//! Prototypes get the same parameters, and calls from other kernels pass zeros.
 
 use super::Unit;
-use super::lex::line_breaks;
+use super::edit::Edits;
 use super::outline::{Mention, MentionKind};
 
 /// A kernel as the driver reports it.
-pub(in crate::opencl) struct Target {
+pub(crate) struct Target {
     pub name: String,
     pub params: usize,
     pub pointers: Vec<PointerParam>,
 }
 
-pub(in crate::opencl) struct PointerParam {
+pub(crate) struct PointerParam {
     pub index: usize,
     pub name: String,
     pub space: &'static str,
@@ -36,15 +32,12 @@ impl PointerParam {
 
 /// How to shift a pointer whose type is a typedef, which may hide a `const` or an array.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(in crate::opencl) enum Shift {
+pub(crate) enum Shift {
     /// Assign to the parameter. That fails for `T *const p`.
     Assign,
     /// Rename the parameter, and declare its name in the body. That fails for `T p[]`.
     Redeclare,
 }
-
-/// What to write in place of a word.
-type Edits = BTreeMap<usize, String>;
 
 impl Unit {
     /// The source with every target rewritten that can be. `None` if none can, although some need it.
@@ -131,33 +124,5 @@ impl Unit {
         let is_const =
             qualifiers.iter().any(|at| matches!(word(at), "const" | "__const" | "__const__"));
         Some(if is_const { Shift::Redeclare } else { Shift::Assign })
-    }
-
-    fn without_attributes(&self, words: &Range<usize>) -> Vec<usize> {
-        let skip = |at| self.outline.skip_attributes(&self.expansion.words, at);
-        std::iter::successors(Some(skip(words.start)), |at| Some(skip(at + 1)))
-            .take_while(|at| *at < words.end)
-            .collect()
-    }
-
-    fn can_spell_out(&self, word: usize) -> bool {
-        self.expansion.sites[self.expansion.site_of(word)].can_spell_out
-    }
-
-    fn apply(&self, source: &str, edits: &Edits) -> String {
-        let sites: BTreeSet<usize> =
-            edits.keys().map(|&word| self.expansion.site_of(word)).collect();
-        let (mut text, mut copied) = (String::new(), 0);
-        for site in sites.into_iter().map(|site| &self.expansion.sites[site]) {
-            text += &source[copied..site.span.start];
-            for word in site.words.clone() {
-                text.push(' ');
-                text += edits.get(&word).unwrap_or(&self.expansion.words[word]);
-            }
-            text.push(' ');
-            text += &"\n".repeat(line_breaks(&source[site.span.clone()]));
-            copied = site.span.end;
-        }
-        text + &source[copied..]
     }
 }

@@ -87,7 +87,7 @@ impl Outline {
                 entries.push(start..at);
                 start = at + 1;
             }
-            at = self.partners.get(&at).unwrap_or(&at) + 1;
+            at = self.end_of(at) + 1;
         }
         entries.push(start..mention.close);
         entries
@@ -101,6 +101,11 @@ impl Outline {
             at = close + 1;
         }
         at
+    }
+
+    /// Where the bracket at `at` closes, or `at` if none opens there.
+    pub fn end_of(&self, at: usize) -> usize {
+        self.partners.get(&at).copied().unwrap_or(at)
     }
 
     fn partner(&self, words: &[String], at: usize, bracket: &str) -> Option<usize> {

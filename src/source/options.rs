@@ -1,14 +1,16 @@
-//! The build options that affect the preprocessor.
+//! Build options, with those of the preprocessor picked out.
 
 use std::path::PathBuf;
 
 #[derive(Default)]
-pub(super) struct Options {
+pub(crate) struct Options {
     /// `-D` and `-U` in order: a name, with its value if it is defined.
     pub macros: Vec<(String, Option<String>)>,
     pub include_folders: Vec<PathBuf>,
     /// Whether some option brings in macros from a file.
     pub reads_files: bool,
+    /// All but `-D`, `-U` and `-I`.
+    pub others: Vec<String>,
 }
 
 impl Options {
@@ -35,6 +37,8 @@ impl Options {
                 options.macros.push((name.to_owned(), None));
             } else if let Some(folder) = operand("-I") {
                 options.include_folders.push(folder.trim_matches('"').into());
+            } else {
+                options.others.push(word.to_owned());
             }
             options.reads_files |= word.starts_with("-include") || word.starts_with("-imacros");
         }

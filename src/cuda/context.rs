@@ -1,0 +1,144 @@
+//! A device's facts and its primary context, which is current only for the length of a call.
+
+use std::ffi::CStr;
+use std::ptr;
+
+use cudarc::driver::sys::{CUcontext, CUdevice, CUdevice_attribute};
+use parking_lot::Mutex;
+
+use super::driver;
+use crate::backend::{Addressing, KernelSupport, Properties, RawHandle};
+use crate::error::Result;
+
+/// What `cuMemAlloc` aligns to.
+pub(super) const ALIGNMENT: u64 = 256;
+
+/// The driver rounds up to 2 MiB, so a block and its gap together are a multiple of that.
+const BLOCK_BYTES: u64 = (32 << 20) - ALIGNMENT;
+
+/// The shared memory that a block has without asking.
+pub(super) const DEFAULT_SHARED_BYTES: usize = 48 << 10;
+
+pub(super) struct Facts {
+    pub index: i32,
+    device: CUdevice,
+    pub properties: Properties,
+    /// As in `90` for compute capability 9.0.
+    pub architecture: i32,
+    pub max_shared_bytes: usize,
+}
+
+impl Facts {
+    pub fn query(index: i32) -> Result<Self> {
+        use CUdevice_attribute::*;
+        let (mut device, mut name, mut memory_bytes) = (0, [0u8; 256], 0);
+        // SAFETY: each output has the size that is given or declared. The name keeps its last NUL.
+        unsafe {
+            cu!(cuDeviceGet(&mut device, index))?;
+            cu!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32 - 1, device))?;
+            cu!(cuDeviceTotalMem_v2(&mut memory_bytes, device))?;
+        }
+        let attribute = |which| {
+            let mut value = 0;
+            // SAFETY: it writes one integer.
+            unsafe { cu!(cuDeviceGetAttribute(&mut value, which, device)) }.map(|()| value)
+        };
+        let major = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let minor = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let shared_bytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
+        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
+        let properties = Properties {
+            driver: format!("{}, compute capability {major}.{minor}", driver::load()?.name()),
+            kernels: KernelSupport::Cuda,
+            alignment: ALIGNMENT,
+            max_buffer_bytes: memory_bytes as u64,
+            memory_bytes: Some(memory_bytes as u64),
+            block_bytes: BLOCK_BYTES,
+            blocking_transfers: true,
+            unknown_pointers: true,
+            raw_device: RawHandle(device as u64),
+            ..Properties::new(name, Addressing::Real)
+        };
+        let max_shared_bytes = DEFAULT_SHARED_BYTES.max(shared_bytes as usize);
+        Ok(Self { index, device, properties, architecture: 10 * major + minor, max_shared_bytes })
+    }
+}
+
+/// A reference to the primary context, which the CUDA runtime and its users share.
+pub(super) struct Context {
+    pub handle: CUcontext,
+    pub facts: Facts,
+    /// The devices for which direct access has been tried.
+    peers: Mutex<Vec<CUdevice>>,
+}
+
+// SAFETY: the driver lets any thread use a context.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+impl Context {
+    pub fn retain(facts: Facts) -> Result<Self> {
+        let mut handle = ptr::null_mut();
+        // SAFETY: it writes one handle.
+        unsafe { cu!(cuDevicePrimaryCtxRetain(&mut handle, facts.device)) }?;
+        Ok(Self { handle, facts, peers: Mutex::default() })
+    }
+
+    /// Runs `calls` with this context current, and leaves the thread's as it was.
+    #[inline]
+    pub fn run<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
+        struct PopOnDrop;
+        impl Drop for PopOnDrop {
+            fn drop(&mut self) {
+                // SAFETY: it writes one handle. It fails only once the driver has shut down.
+                let _ = unsafe { cu!(cuCtxPopCurrent_v2(&mut ptr::null_mut())) };
+            }
+        }
+        let mut current = ptr::null_mut();
+        // SAFETY: it writes one handle.
+        unsafe { cu!(cuCtxGetCurrent(&mut current)) }?;
+        let _pushed = match current == self.handle {
+            true => None,
+            // SAFETY: the context is retained.
+            false => Some(unsafe { cu!(cuCtxPushCurrent_v2(self.handle)) }.map(|()| PopOnDrop)?),
+        };
+        calls()
+    }
+
+    /// Runs a call that waits. Even if it fails, the work that it was for has ended.
+    pub fn wait(&self, call: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.run(call).inspect_err(|_| self.finish())
+    }
+
+    /// Waits for all of the context's work. If that fails, the context runs nothing any more.
+    pub fn finish(&self) {
+        // SAFETY: it takes no arguments.
+        let _ = self.run(|| unsafe { cu!(cuCtxSynchronize()) });
+    }
+
+    /// Lets copies from `peer` go over the bus, where that is possible. Otherwise the driver sends
+    /// them through the host, so a failure here costs only speed. This context must be current.
+    pub fn try_direct_access(&self, peer: &Self) {
+        let mut tried = self.peers.lock();
+        if tried.contains(&peer.facts.device) {
+            return;
+        }
+        tried.push(peer.facts.device);
+        let mut possible = 0;
+        // SAFETY: the first writes one integer, and `peer` is retained.
+        unsafe {
+            let _ = cu!(cuDeviceCanAccessPeer(&mut possible, self.facts.device, peer.facts.device));
+            if possible != 0 {
+                let _ = cu!(cuCtxEnablePeerAccess(peer.handle, 0));
+            }
+        }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: this is the reference that `retain` took. Nobody is left to hear of a failure.
+        let _ = unsafe { cu!(cuDevicePrimaryCtxRelease_v2(self.facts.device)) };
+    }
+}

@@ -1,0 +1,175 @@
+//! Loads the driver once, and turns its results into errors.
+
+use std::ffi::CStr;
+use std::ptr;
+use std::sync::OnceLock;
+
+use cudarc::driver::sys::{self, CUresult};
+
+use crate::error::{Error, ErrorKind, Result};
+
+/// Calls a driver function, in an `unsafe` block of the caller's, and checks its result.
+macro_rules! cu {
+    ($function:ident($($arg:expr),* $(,)?)) => {
+        $crate::cuda::driver::check(
+            stringify!($function),
+            cudarc::driver::sys::$function($($arg),*),
+        )
+    };
+}
+
+/// CUDA 11.4, the oldest that cudarc has bindings for.
+const MIN_VERSION: i32 = 11040;
+
+/// Every function that the backend calls. cudarc panics on one that is missing, so each is looked up
+/// first. A test checks this list against the source.
+const FUNCTIONS: &str = "cuCtxEnablePeerAccess cuCtxGetCurrent cuCtxPopCurrent_v2 \
+    cuCtxPushCurrent_v2 cuCtxSynchronize cuDeviceCanAccessPeer cuDeviceGet cuDeviceGetAttribute \
+    cuDeviceGetCount cuDeviceGetName cuDevicePrimaryCtxRelease_v2 cuDevicePrimaryCtxRetain \
+    cuDeviceTotalMem_v2 cuEventCreate cuEventDestroy_v2 cuEventQuery cuEventRecord \
+    cuEventSynchronize cuFuncGetAttribute cuFuncSetAttribute cuInit cuLaunchKernel cuMemAlloc_v2 \
+    cuMemFree_v2 cuMemFreeHost cuMemHostAlloc cuMemcpyDtoDAsync_v2 cuMemcpyDtoHAsync_v2 \
+    cuMemcpyHtoDAsync_v2 cuMemcpyPeerAsync cuMemsetD16Async cuMemsetD2D32Async cuMemsetD32Async \
+    cuMemsetD8Async cuModuleGetFunction cuModuleLoadDataEx cuModuleUnload cuPointerGetAttributes \
+    cuStreamCreate cuStreamDestroy_v2 cuStreamGetCtx cuStreamSynchronize cuStreamWaitEvent";
+
+/// The functions that tell how old a driver is.
+const FIRST_FUNCTIONS: &str = "cuDriverGetVersion cuGetErrorName";
+
+#[derive(Clone, Copy)]
+pub(super) struct Driver {
+    /// As in `12040`.
+    version: i32,
+    /// At least one.
+    pub devices: i32,
+}
+
+impl Driver {
+    pub fn name(self) -> String {
+        name_version(self.version)
+    }
+}
+
+fn name_version(version: i32) -> String {
+    format!("CUDA {}.{}", version / 1000, version % 1000 / 10)
+}
+
+pub(super) fn load() -> Result<Driver> {
+    static LOADED: OnceLock<Result<Driver>> = OnceLock::new();
+    let absent = |error: Error| Error::new(ErrorKind::NoDevice, error.to_string());
+    LOADED.get_or_init(|| start().map_err(absent)).clone()
+}
+
+fn start() -> Result<Driver> {
+    let refuse = |reason: String| Err(Error::new(ErrorKind::NoDevice, reason));
+    // SAFETY: loading NVIDIA's library runs only its own initialisers.
+    if cfg!(not(target_pointer_width = "64")) || !unsafe { sys::is_culib_present() } {
+        return refuse("no CUDA driver is installed: libcuda did not load".into());
+    }
+    let require = |functions: &str| {
+        // SAFETY: the library is present, and a symbol's address is not used.
+        let is_missing = |name: &&str| unsafe { sys::culib().get::<*const ()>(*name).is_err() };
+        functions.split_whitespace().find(is_missing).map_or(Ok(()), |name| {
+            Err(Error::new(ErrorKind::NoDevice, format!("the CUDA driver is too old: no {name}")))
+        })
+    };
+    require(FIRST_FUNCTIONS)?;
+    let (mut version, mut devices) = (0, 0);
+    // SAFETY: it writes one integer.
+    unsafe { cu!(cuDriverGetVersion(&mut version)) }?;
+    if version < MIN_VERSION {
+        let (found, needed) = (name_version(version), name_version(MIN_VERSION));
+        return refuse(format!("the driver is too old: it has {found}, and {needed} is needed"));
+    }
+    require(FUNCTIONS)?;
+    // SAFETY: the flags must be 0, and the count is one integer.
+    unsafe {
+        cu!(cuInit(0)).map_err(|error| error.context("the CUDA driver does not start"))?;
+        cu!(cuDeviceGetCount(&mut devices))?;
+    }
+    if devices < 1 {
+        return refuse("the CUDA driver has no device".into());
+    }
+    Ok(Driver { version, devices })
+}
+
+#[inline]
+pub(super) fn check(call: &'static str, result: CUresult) -> Result<()> {
+    match result {
+        CUresult::CUDA_SUCCESS => Ok(()),
+        failure => Err(describe(call, failure)),
+    }
+}
+
+/// Whether a call failed with exactly this result.
+pub(super) fn is(error: &Error, result: CUresult) -> bool {
+    error.driver_call().is_some_and(|(_, code)| code == result as i32)
+}
+
+#[cold]
+fn describe(call: &'static str, failure: CUresult) -> Error {
+    let mut name = ptr::null();
+    // SAFETY: on success the driver leaves a static string.
+    let name = unsafe {
+        let named = sys::cuGetErrorName(failure, &mut name) == CUresult::CUDA_SUCCESS;
+        (named && !name.is_null()).then(|| CStr::from_ptr(name).to_string_lossy())
+    };
+    let kind = kind_of(failure);
+    let error = Error::driver(kind, call, failure as i32, name.as_deref().unwrap_or("an error"));
+    match kind {
+        ErrorKind::Execution => error.context("the CUDA context is lost until the process ends"),
+        _ => error,
+    }
+}
+
+/// `Execution` stands for the results after which the context runs nothing more.
+fn kind_of(failure: CUresult) -> ErrorKind {
+    use CUresult::*;
+    match failure {
+        CUDA_ERROR_OUT_OF_MEMORY => ErrorKind::OutOfMemory,
+        CUDA_ERROR_DEINITIALIZED
+        | CUDA_ERROR_CONTEXT_IS_DESTROYED
+        | CUDA_ERROR_ECC_UNCORRECTABLE
+        | CUDA_ERROR_NVLINK_UNCORRECTABLE
+        | CUDA_ERROR_CONTAINED
+        | CUDA_ERROR_ILLEGAL_ADDRESS
+        | CUDA_ERROR_LAUNCH_TIMEOUT
+        | CUDA_ERROR_ASSERT
+        | CUDA_ERROR_HARDWARE_STACK_ERROR
+        | CUDA_ERROR_ILLEGAL_INSTRUCTION
+        | CUDA_ERROR_MISALIGNED_ADDRESS
+        | CUDA_ERROR_INVALID_ADDRESS_SPACE
+        | CUDA_ERROR_INVALID_PC
+        | CUDA_ERROR_LAUNCH_FAILED => ErrorKind::Execution,
+        _ => ErrorKind::Driver,
+    }
+}
+
+/// The names that follow `marker` in some source files.
+#[cfg(test)]
+pub(super) fn names_after(marker: &str, files: &[&str]) -> std::collections::BTreeSet<String> {
+    let calls = files.iter().flat_map(|file| file.split(marker).skip(1));
+    let name = |rest: &str| rest.trim_start().split(['(', '"']).next().unwrap().to_owned();
+    calls.map(name).filter(|name| !name.is_empty()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_function_that_is_called_is_looked_up_first() {
+        let files = [
+            include_str!("context.rs"),
+            include_str!("driver.rs"),
+            include_str!("launch.rs"),
+            include_str!("memory.rs"),
+            include_str!("program.rs"),
+            include_str!("queue.rs"),
+        ];
+        let mut called = names_after("cu!(", &files);
+        called.insert("cuGetErrorName".into());
+        let listed = FUNCTIONS.split_whitespace().chain(FIRST_FUNCTIONS.split_whitespace());
+        assert_eq!(called, listed.map(str::to_owned).collect());
+    }
+}

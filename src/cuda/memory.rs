@@ -1,0 +1,109 @@
+//! Device memory, page-locked host memory, and the caller's own device pointers.
+
+use std::ffi::c_void;
+use std::ptr;
+use std::sync::Arc;
+
+use cudarc::driver::sys::{CU_MEMHOSTALLOC_PORTABLE, CUmemorytype, CUpointer_attribute};
+
+use super::context::{ALIGNMENT, Context};
+use crate::addr::VAddr;
+use crate::backend::{Adopted, Buffer, HostMemory, RawHandle};
+use crate::error::{Error, ErrorKind, Result};
+
+pub(super) struct DeviceMemory {
+    start: u64,
+    context: Arc<Context>,
+}
+
+impl DeviceMemory {
+    /// The driver packs allocations end to end, so the gap is allocated too.
+    pub fn new(context: Arc<Context>, len_bytes: u64) -> Result<Self> {
+        let (mut start, with_gap) = (0, (len_bytes + ALIGNMENT) as usize);
+        // SAFETY: it writes one address.
+        context.run(|| unsafe { cu!(cuMemAlloc_v2(&mut start, with_gap)) })?;
+        Ok(Self { start, context })
+    }
+}
+
+impl Buffer for DeviceMemory {
+    fn handle(&self) -> RawHandle {
+        RawHandle(self.start)
+    }
+}
+
+impl Drop for DeviceMemory {
+    fn drop(&mut self) {
+        // SAFETY: it is ours, and its work has ended. Nobody is left to hear of a failure.
+        let _ = self.context.run(|| unsafe { cu!(cuMemFree_v2(self.start)) });
+    }
+}
+
+pub(super) struct PageLocked {
+    start: RawHandle,
+    context: Arc<Context>,
+}
+
+impl PageLocked {
+    pub fn new(context: Arc<Context>, len_bytes: usize) -> Result<Self> {
+        let mut start = ptr::null_mut();
+        // SAFETY: it writes one pointer. Portable memory counts as locked for every device.
+        context.run(|| unsafe {
+            cu!(cuMemHostAlloc(&mut start, len_bytes, CU_MEMHOSTALLOC_PORTABLE))
+        })?;
+        Ok(Self { start: RawHandle::from_ptr(start), context })
+    }
+}
+
+impl HostMemory for PageLocked {
+    fn as_mut_ptr(&self) -> *mut u8 {
+        self.start.as_ptr().cast()
+    }
+}
+
+impl Drop for PageLocked {
+    fn drop(&mut self) {
+        // SAFETY: it is ours, and its work has ended. Nobody is left to hear of a failure.
+        let _ = self.context.run(|| unsafe { cu!(cuMemFreeHost(self.start.as_ptr())) });
+    }
+}
+
+/// Asks the driver whether the range lies in one allocation of this device.
+pub(super) fn adopt(context: &Context, start: VAddr, len_bytes: u64) -> Result<Adopted> {
+    use CUpointer_attribute::*;
+    let not_memory =
+        || Error::invalid(format!("{len_bytes} bytes at {start} are no device memory"));
+    let end = start.checked_add(len_bytes).filter(|_| len_bytes > 0 && !start.is_null());
+    let end = end.ok_or_else(not_memory)?.get();
+
+    let (mut kind, mut index, mut base, mut size) = (0u32, 0i32, 0u64, 0usize);
+    let mut asked = [
+        CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+        CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+        CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+        CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+    ];
+    let mut answers: [*mut c_void; 4] = [
+        (&raw mut kind).cast(),
+        (&raw mut index).cast(),
+        (&raw mut base).cast(),
+        (&raw mut size).cast(),
+    ];
+    // SAFETY: each answer has its attribute's type. An unknown address leaves them all zero.
+    context.run(|| unsafe {
+        cu!(cuPointerGetAttributes(4, asked.as_mut_ptr(), answers.as_mut_ptr(), start.get()))
+    })?;
+    if kind != CUmemorytype::CU_MEMORYTYPE_DEVICE as u32 {
+        return Err(not_memory());
+    }
+    if index != context.facts.index {
+        return Err(Error::new(ErrorKind::Foreign, format!("{start} is memory of cuda:{index}")));
+    }
+    if end > base + size as u64 {
+        let message = format!(
+            "{len_bytes} bytes at {start} overrun the driver's allocation of {size} bytes at {base:#x}"
+        );
+        return Err(Error::new(ErrorKind::OutOfBounds, message));
+    }
+    Ok(Adopted::borrowed(start.get()..end))
+}

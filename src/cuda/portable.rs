@@ -1,0 +1,160 @@
+//! Compiles the portable subset of OpenCL C.
+//!
+//! The user's kernels become device functions, behind the built-ins of `opencl.cuh`. Each kernel
+//! that is asked for gets a module with one entry, which stops the threads outside the grid, turns
+//! offsets into pointers to local memory, and calls it.
+
+use std::fmt::Write;
+use std::sync::Arc;
+
+use super::context::Context;
+use super::launch::Signature;
+use super::nvrtc::Compiled;
+use super::program::Module;
+use super::{ptx, signature};
+use crate::backend::{Function, Program};
+use crate::error::{Error, Result};
+use crate::kernel::{Param, ParamKind};
+use crate::source::{self, KernelOutline, Options, Unit, no_such_kernel};
+
+const BUILT_INS: &str = include_str!("opencl.cuh");
+const MACROS: &str = include_str!("opencl_macros.cuh");
+
+const ENTRY: &str = "vaddr_entry";
+
+pub(super) struct Portable {
+    compiler: Compiler,
+    /// With `__shared__` on its local variables.
+    source: String,
+    kernels: Vec<KernelOutline>,
+}
+
+struct Compiler {
+    context: Arc<Context>,
+    definitions: String,
+    options: Vec<String>,
+}
+
+/// NVRTC's word for one of OpenCL's build options, if it needs one. Others are NVRTC's own.
+fn translate_option(option: String) -> Result<Option<String>> {
+    Ok(match option.as_str() {
+        "-cl-fast-relaxed-math" => Some("--use_fast_math".into()),
+        "-cl-denorms-are-zero" => Some("--ftz=true".into()),
+        "-cl-single-precision-constant" => {
+            return Err(Error::unsupported(format!("CUDA has nothing like {option}")));
+        }
+        "-Werror" | "-g" => None,
+        _ if option.starts_with("-cl-") => None,
+        _ => Some(option),
+    })
+}
+
+impl Compiler {
+    fn new(context: Arc<Context>, options: &str) -> Result<Self> {
+        let Options { macros, others, .. } = Options::parse(options);
+        let mut options = vec!["-default-device".to_owned(), "-w".to_owned()];
+        for option in others.into_iter().filter(|option| option != "-w") {
+            options.extend(translate_option(option)?);
+        }
+        Ok(Self { context, definitions: source::definitions(&macros), options })
+    }
+
+    /// `after` follows the user's code. It cannot rely on any name that a user might define.
+    fn compile(&self, source: &str, after: &str, names: &[&str]) -> Result<Compiled> {
+        let (prelude, definitions) = (signature::PRELUDE, &self.definitions);
+        let text = format!(
+            "{prelude}{BUILT_INS}namespace vaddr_cl {{ namespace vaddr_user {{\n\
+             {MACROS}{definitions}#line 1\n{source}\n\n}} }}\n#undef global\n{after}"
+        );
+        Compiled::new(&text, self.context.facts.architecture, &self.options, names)
+    }
+
+    /// The names of the probes in the `#if` branches that are taken.
+    fn taken_branches(&self, source: &str) -> Result<Vec<String>> {
+        let Some((directives, probes)) = source::directives_with_probes(source) else {
+            return Ok(Vec::new());
+        };
+        let after = format!("#undef __kernel\n#define __kernel extern \"C\" __global__\n{probes}");
+        let ptx = self.compile(&directives, &after, &[])?.ptx()?;
+        Ok(ptx::entries(&String::from_utf8_lossy(&ptx))
+            .into_iter()
+            .map(|entry| entry.name)
+            .collect())
+    }
+
+    /// A mistake in the source is the likelier cause, so the compiler's word on that comes first.
+    fn blame(&self, source: &str, otherwise: Error) -> Error {
+        self.compile(source, "", &[]).err().unwrap_or(otherwise)
+    }
+}
+
+impl Portable {
+    /// `source` has its `#include` files in place.
+    pub fn new(context: Arc<Context>, source: String, options: &str) -> Result<Self> {
+        let compiler = Compiler::new(context, options)?;
+        let unit = Unit::new(&source, options, &compiler.taken_branches(&source)?);
+        let Some(unit) = unit.filter(Unit::is_complete) else {
+            let reason = "not all of its macros and #include files can be followed, as CUDA needs";
+            return Err(compiler.blame(&source, Error::unsupported(reason)));
+        };
+        Ok(Self { source: unit.for_cuda(&source)?, kernels: unit.kernels(), compiler })
+    }
+}
+
+/// The entry for a kernel, and the name of its signature.
+fn entry(kernel: &KernelOutline) -> (String, String) {
+    let (mut params, mut args) = (String::new(), Vec::new());
+    for (index, param) in kernel.params.iter().enumerate() {
+        let (name, declared) =
+            (format!("vaddr_{index}"), format!("vaddr_param<{index}, vaddr_kernel>"));
+        if param.is_local {
+            let _ = write!(params, ", vaddr_offset {name}");
+            args.push(format!("({declared})(vaddr_local + {name})"));
+        } else {
+            let _ = write!(params, ", {declared} {name}");
+            args.push(name);
+        }
+    }
+    let (name, args) = (&kernel.name, args.join(", "));
+    let required = kernel.required_group.as_deref().unwrap_or("0, 0, 0");
+    // In the user's namespace, since the required size may name their constants.
+    let code = format!(
+        "namespace vaddr_cl {{ namespace vaddr_user {{
+           typedef decltype(&{name}) vaddr_kernel;
+           typedef decltype(vaddr_describe<{required}>(&{name})) vaddr_facts;
+           extern \"C\" __global__ void {ENTRY}(vaddr_range vaddr_grid{params}) {{
+             if (vaddr_enter(vaddr_grid)) vaddr_user::{name}({args});
+           }}
+         }} }}\n"
+    );
+    let expanded = [name.as_str(), required];
+    (
+        source::append("", expanded, &code),
+        "vaddr_signature<vaddr_cl::vaddr_user::vaddr_facts>".into(),
+    )
+}
+
+impl Program for Portable {
+    fn function(&self, name: &str) -> Result<Box<dyn Function>> {
+        let Some(kernel) = self.kernels.iter().find(|kernel| kernel.name == name) else {
+            let missing = no_such_kernel(self.kernels.iter().map(|kernel| &kernel.name));
+            return Err(self.compiler.blame(&self.source, missing));
+        };
+        let (code, described) = entry(kernel);
+        let compiled = self.compiler.compile(&self.source, &code, &[&described]);
+        // Alone, the source gives a log without the entry's errors.
+        let compiled = compiled.map_err(|error| self.compiler.blame(&self.source, error))?;
+        let numbers = signature::numbers(&compiled, &described)?;
+        let (required, kinds) = numbers.split_first_chunk::<3>().expect("`entry` gave three");
+        let params = kernel.params.iter().zip(kinds).map(|(param, &number)| {
+            let kind = if param.is_local { ParamKind::Local } else { signature::kind_of(number) };
+            Param::new(&param.declaration, kind)
+        });
+        let signature = Signature::Portable {
+            params: params.collect(),
+            required: (!required.contains(&0)).then(|| required.map(|size| size as usize)),
+            uses_groups: kernel.uses_groups,
+        };
+        Module::load(self.compiler.context.clone(), &compiled.image()?)?.function(ENTRY, signature)
+    }
+}

@@ -1,0 +1,293 @@
+//! Streams and events.
+
+use std::any::Any;
+use std::ptr;
+use std::sync::{Arc, OnceLock};
+
+use cudarc::driver::sys::{CUevent_flags, CUresult, CUstream, CUstream_flags};
+use parking_lot::Mutex;
+
+use super::context::Context;
+use super::launch::CudaFunction;
+use super::{CudaBackend, driver};
+use crate::backend::{Backend, BoundArg, Fence, Function, Place, Queue, RawHandle};
+use crate::error::{Error, ErrorKind, Result};
+use crate::kernel::Grid;
+
+/// `CU_STREAM_PER_THREAD`, which names another stream on each thread.
+const PER_THREAD: RawHandle = RawHandle(2);
+
+pub(super) struct CudaQueue {
+    handle: RawHandle,
+    ownership: Ownership,
+    /// A failure that came too late for its call to return.
+    failure: Mutex<Option<Error>>,
+    context: Arc<Context>,
+}
+
+enum Ownership {
+    Own,
+    /// CUDA counts no references to a stream, so the caller may destroy it once ours is closed. From
+    /// then on its last fence stands for it.
+    Callers(OnceLock<Arc<dyn Fence>>),
+}
+
+struct CudaEvent {
+    handle: RawHandle,
+    context: Arc<Context>,
+}
+
+/// The fence for work that has been waited for.
+struct Done;
+
+fn pointer(place: Place) -> u64 {
+    place.buffer.0 + place.offset
+}
+
+impl CudaQueue {
+    /// The stream does not wait for the legacy default stream, nor that for it.
+    pub fn create(context: Arc<Context>) -> Result<Self> {
+        let (mut stream, flags) = (ptr::null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING);
+        // SAFETY: it writes one handle.
+        context.run(|| unsafe { cu!(cuStreamCreate(&mut stream, flags as u32)) })?;
+        let handle = RawHandle::from_ptr(stream);
+        Ok(Self { handle, ownership: Ownership::Own, failure: Mutex::default(), context })
+    }
+
+    /// # Safety
+    ///
+    /// `handle` is a default stream, or a stream that lives until [`Queue::close`].
+    pub unsafe fn adopt(context: Arc<Context>, handle: RawHandle) -> Result<Self> {
+        if handle == PER_THREAD {
+            return Err(Error::unsupported(
+                "the per-thread default stream differs on each thread; create a stream instead",
+            ));
+        }
+        let mut owner = ptr::null_mut();
+        // SAFETY: the caller vouches for the stream, and it writes one handle.
+        context.run(|| unsafe { cu!(cuStreamGetCtx(handle.as_ptr().cast(), &mut owner)) })?;
+        if owner != context.handle {
+            let message = "the stream is not of this device's primary context";
+            return Err(Error::new(ErrorKind::Foreign, message));
+        }
+        let ownership = Ownership::Callers(OnceLock::new());
+        Ok(Self { handle, ownership, failure: Mutex::default(), context })
+    }
+
+    fn stream(&self) -> CUstream {
+        self.handle.as_ptr().cast()
+    }
+
+    fn last_fence(&self) -> Option<&Arc<dyn Fence>> {
+        match &self.ownership {
+            Ownership::Own => None,
+            Ownership::Callers(last) => last.get(),
+        }
+    }
+
+    /// Runs `enqueue`, and returns a fence after it. Nothing fails once that has succeeded.
+    fn fenced(&self, enqueue: impl FnOnce() -> Result<()>) -> Result<Arc<dyn Fence>> {
+        self.context.run(|| {
+            let event = CudaEvent::new(&self.context)?;
+            enqueue()?;
+            // SAFETY: both handles are live, and of the current context.
+            match unsafe { cu!(cuEventRecord(event.handle.as_ptr().cast(), self.stream())) } {
+                Ok(()) => Ok(Arc::new(event) as Arc<dyn Fence>),
+                Err(_) => Ok(self.finished()),
+            }
+        })
+    }
+
+    /// Waiting takes the place of an event that could not be had.
+    fn finished(&self) -> Arc<dyn Fence> {
+        if let Err(error) = self.finish() {
+            self.failure.lock().get_or_insert(error);
+        }
+        Arc::new(Done)
+    }
+
+    /// The driver repeats at most four bytes. So a longer pattern is a table with a row for each
+    /// repeat, and each column of words is set in turn.
+    ///
+    /// # Safety
+    ///
+    /// As [`Queue::fill`], and the context is current.
+    unsafe fn fill_columns(&self, start: u64, words: &[[u8; 4]], rows: usize) -> Result<()> {
+        let (pitch, stream) = (size_of_val(words), self.stream());
+        let set = |column: usize| {
+            let (first, word) = (start + 4 * column as u64, u32::from_ne_bytes(words[column]));
+            // SAFETY: the column lies in the range that the caller vouches for.
+            unsafe { cu!(cuMemsetD2D32Async(first, pitch, word, 1, rows, stream)) }
+        };
+        set(0)?;
+        // The fill has begun, so from here on it fails as queued work does.
+        if let Err(error) = (1..words.len()).try_for_each(set) {
+            let error = Error::new(ErrorKind::Execution, format!("a fill broke off: {error}"));
+            self.failure.lock().get_or_insert(error);
+        }
+        Ok(())
+    }
+}
+
+impl Queue for CudaQueue {
+    fn handle(&self) -> RawHandle {
+        self.handle
+    }
+
+    unsafe fn write(&self, dst: Place, src: *const u8, len_bytes: usize) -> Result<Arc<dyn Fence>> {
+        // SAFETY: the caller vouches for both ranges.
+        self.fenced(|| unsafe {
+            cu!(cuMemcpyHtoDAsync_v2(pointer(dst), src.cast(), len_bytes, self.stream()))
+        })
+    }
+
+    unsafe fn read(&self, dst: *mut u8, src: Place, len_bytes: usize) -> Result<Arc<dyn Fence>> {
+        // SAFETY: the caller vouches for both ranges.
+        self.fenced(|| unsafe {
+            cu!(cuMemcpyDtoHAsync_v2(dst.cast(), pointer(src), len_bytes, self.stream()))
+        })
+    }
+
+    unsafe fn fill(&self, dst: Place, pattern: &[u8], len_bytes: u64) -> Result<()> {
+        let (start, repeats) = (pointer(dst), len_bytes as usize / pattern.len());
+        let stream = self.stream();
+        // SAFETY: the caller vouches for the range, and that it is aligned for the pattern.
+        self.context.run(|| unsafe {
+            match *pattern {
+                [byte] => cu!(cuMemsetD8Async(start, byte, repeats, stream)),
+                [a, b] => cu!(cuMemsetD16Async(start, u16::from_ne_bytes([a, b]), repeats, stream)),
+                [a, b, c, d] => {
+                    cu!(cuMemsetD32Async(start, u32::from_ne_bytes([a, b, c, d]), repeats, stream))
+                }
+                _ => self.fill_columns(start, pattern.as_chunks().0, repeats),
+            }
+        })
+    }
+
+    unsafe fn copy(&self, dst: Place, src: Place, len_bytes: u64) -> Result<()> {
+        let (dst, src) = (pointer(dst), pointer(src));
+        // SAFETY: the caller vouches for both ranges, which do not overlap.
+        self.context.run(|| unsafe {
+            cu!(cuMemcpyDtoDAsync_v2(dst, src, len_bytes as usize, self.stream()))
+        })
+    }
+
+    unsafe fn copy_from_peer(
+        &self,
+        dst: Place,
+        peer: &dyn Backend,
+        src: Place,
+        len_bytes: u64,
+    ) -> Result<()> {
+        let (ours, theirs) = (&self.context, &CudaBackend::of(peer).expect("it is a peer").0);
+        if ours.handle == theirs.handle {
+            // SAFETY: the caller's promises are passed on; both devices are one GPU.
+            return unsafe { self.copy(dst, src, len_bytes) };
+        }
+        let (dst, src, len) = (pointer(dst), pointer(src), len_bytes as usize);
+        ours.run(|| {
+            ours.try_direct_access(theirs);
+            // SAFETY: the caller vouches for both ranges, each in its own context.
+            unsafe {
+                cu!(cuMemcpyPeerAsync(dst, ours.handle, src, theirs.handle, len, self.stream()))
+            }
+        })
+    }
+
+    unsafe fn launch(
+        &self,
+        kernel: &dyn Function,
+        grid: &Grid,
+        args: &[BoundArg<'_>],
+    ) -> Result<()> {
+        let kernel: &CudaFunction =
+            (kernel as &dyn Any).downcast_ref().expect("a kernel of this backend");
+        // SAFETY: the caller's promises are passed on.
+        unsafe { kernel.launch(self.stream(), grid, args) }
+    }
+
+    fn mark(&self) -> Result<Arc<dyn Fence>> {
+        self.last_fence().map_or_else(|| self.fenced(|| Ok(())), |last| Ok(last.clone()))
+    }
+
+    fn wait_for(&self, fence: &Arc<dyn Fence>) -> Result<()> {
+        let Some(event) = (&**fence as &dyn Any).downcast_ref::<CudaEvent>() else {
+            return fence.wait();
+        };
+        // SAFETY: both handles are live. The event may be another context's, and may be destroyed
+        // before the wait is over.
+        self.context.run(|| unsafe {
+            cu!(cuStreamWaitEvent(self.stream(), event.handle.as_ptr().cast(), 0))
+        })
+    }
+
+    fn finish(&self) -> Result<()> {
+        match self.last_fence() {
+            Some(last) => last.wait(),
+            // SAFETY: the stream is live.
+            None => self.context.wait(|| unsafe { cu!(cuStreamSynchronize(self.stream())) }),
+        }
+    }
+
+    fn take_failure(&self) -> Result<()> {
+        self.failure.lock().take().map_or(Ok(()), Err)
+    }
+
+    fn close(&self) {
+        if let Ownership::Callers(last) = &self.ownership {
+            let _ = last.set(self.mark().unwrap_or_else(|_| self.finished()));
+        }
+    }
+}
+
+impl Drop for CudaQueue {
+    fn drop(&mut self) {
+        if let Ownership::Own = self.ownership {
+            // SAFETY: it is ours. Nobody is left to hear of a failure.
+            let _ = self.context.run(|| unsafe { cu!(cuStreamDestroy_v2(self.stream())) });
+        }
+    }
+}
+
+impl CudaEvent {
+    /// `context` must be current.
+    fn new(context: &Arc<Context>) -> Result<Self> {
+        let (mut event, flags) = (ptr::null_mut(), CUevent_flags::CU_EVENT_DISABLE_TIMING);
+        // SAFETY: it writes one handle.
+        unsafe { cu!(cuEventCreate(&mut event, flags as u32)) }?;
+        Ok(Self { handle: RawHandle::from_ptr(event), context: context.clone() })
+    }
+}
+
+impl Fence for CudaEvent {
+    fn is_done(&self) -> Result<bool> {
+        // SAFETY: the event is live.
+        match self.context.run(|| unsafe { cu!(cuEventQuery(self.handle.as_ptr().cast())) }) {
+            Err(error) if driver::is(&error, CUresult::CUDA_ERROR_NOT_READY) => Ok(false),
+            Err(error) if error.kind() != ErrorKind::Execution => Err(error),
+            _ => Ok(true),
+        }
+    }
+
+    fn wait(&self) -> Result<()> {
+        // SAFETY: the event is live.
+        self.context.wait(|| unsafe { cu!(cuEventSynchronize(self.handle.as_ptr().cast())) })
+    }
+}
+
+impl Drop for CudaEvent {
+    fn drop(&mut self) {
+        // SAFETY: it is ours, and the driver keeps it for as long as a stream needs it.
+        let _ = self.context.run(|| unsafe { cu!(cuEventDestroy_v2(self.handle.as_ptr().cast())) });
+    }
+}
+
+impl Fence for Done {
+    fn is_done(&self) -> Result<bool> {
+        Ok(true)
+    }
+
+    fn wait(&self) -> Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,34 @@
+//! Learns a kernel's parameters from the compiler, which no driver call would tell.
+
+use super::nvrtc::Compiled;
+use crate::error::{Error, ErrorKind, Result};
+use crate::kernel::{Access, ParamKind, ValueClass};
+
+/// It must come before the user's macros.
+pub(super) const PRELUDE: &str = include_str!("signature.cuh");
+
+/// A name expression whose symbol holds the constant expressions `first`, and then a number for
+/// each parameter of `function`.
+pub(super) fn expression(function: &str, first: &str) -> String {
+    format!("vaddr_signature<decltype(vaddr_describe<{first}>(&{function}))>")
+}
+
+pub(super) fn numbers(compiled: &Compiled, expression: &str) -> Result<Vec<u64>> {
+    let symbol = compiled.lowered_name(expression)?;
+    // The C++ ABI spells an `unsigned long long` as in `Ly35E`.
+    let parse = |rest: &str| rest.split('E').next()?.parse().ok();
+    let numbers: Option<Vec<u64>> = symbol.split("Ly").skip(1).map(parse).collect();
+    numbers.ok_or_else(|| Error::new(ErrorKind::Driver, format!("cannot read the symbol {symbol}")))
+}
+
+pub(super) fn kind_of(number: u64) -> ParamKind {
+    let size = number >> 3;
+    let value = |class| ParamKind::Value { len_bytes: Some(size as usize), class };
+    match number & 7 {
+        1 => value(ValueClass::Integer),
+        2 => value(ValueClass::Float),
+        3 => ParamKind::Pointer { alignment: size, access: Access::ReadWrite },
+        4 => ParamKind::Pointer { alignment: size, access: Access::Read },
+        _ => value(ValueClass::Other),
+    }
+}

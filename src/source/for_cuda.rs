@@ -1,0 +1,213 @@
+//! Finds what CUDA C++ must be told about OpenCL C text. Macros can translate all the rest.
+
+use std::fmt::Write;
+use std::ops::Range;
+
+use super::Unit;
+use super::edit::Edits;
+use super::lex::{self, Role};
+use super::outline::{Mention, MentionKind};
+use crate::error::{Error, Result};
+
+/// The built-ins that show a kernel how its work-items are grouped.
+const GROUP_FUNCTIONS: [&str; 7] = [
+    "barrier",
+    "work_group_barrier",
+    "get_enqueued_local_size",
+    "get_group_id",
+    "get_local_id",
+    "get_local_size",
+    "get_num_groups",
+];
+
+pub(crate) struct KernelOutline {
+    pub name: String,
+    pub params: Vec<ParamOutline>,
+    /// The arguments of `reqd_work_group_size`.
+    pub required_group: Option<String>,
+    pub uses_groups: bool,
+}
+
+pub(crate) struct ParamOutline {
+    pub declaration: String,
+    pub is_local: bool,
+}
+
+/// The tokens of all lines, without comments.
+pub(crate) fn words(source: &str) -> Vec<String> {
+    lex::lines(source).into_iter().flat_map(|line| line.tokens).map(|token| token.text).collect()
+}
+
+/// `-D` and `-U` options as lines of source.
+pub(crate) fn definitions(macros: &[(String, Option<String>)]) -> String {
+    macros.iter().fold(String::new(), |mut text, (name, value)| {
+        let _ = match value {
+            // The blank line ends a value whose last character is a backslash.
+            Some(value) => writeln!(text, "#define {name} {value}\n"),
+            None => writeln!(text, "#undef {name}"),
+        };
+        text
+    })
+}
+
+/// Like [`with_probes`](super::with_probes), in two parts and without the user's code. `None` if
+/// there is no conditional.
+pub(crate) fn directives_with_probes(source: &str) -> Option<(String, String)> {
+    let lines = lex::lines(source);
+    lines.iter().find(|line| line.role().is_conditional())?;
+    let (mut text, mut copied) = (String::new(), 0);
+    for line in lines.iter().filter(|line| line.role() != Role::Code) {
+        let start = line.tokens[0].span.start;
+        text += &"\n".repeat(lex::line_breaks(&source[copied..start]));
+        text += &source[start..line.end];
+        copied = line.end;
+    }
+    Some(super::probes(&text))
+}
+
+fn is_local(word: &str) -> bool {
+    matches!(word, "local" | "__local")
+}
+
+/// Whether it names a type that CUDA lacks, or lays out differently.
+fn is_outside_subset(word: &str) -> bool {
+    let scalar = word.trim_end_matches(|c: char| c.is_ascii_digit());
+    match (scalar.strip_prefix('u').unwrap_or(scalar), &word[scalar.len()..]) {
+        ("char" | "short" | "int" | "float", "3" | "8" | "16") => true,
+        ("long" | "double", "3" | "4" | "8" | "16") => true,
+        ("half", "" | "2" | "3" | "4" | "8" | "16") => true,
+        _ => word == "sampler_t" || (word.starts_with("image") && word.ends_with("d_t")),
+    }
+}
+
+impl Unit {
+    /// Whether all macros and code were seen.
+    pub fn is_complete(&self) -> bool {
+        !self.expansion.incomplete
+    }
+
+    /// The source, with `__shared__` on each variable in local memory.
+    pub fn for_cuda(&self, source: &str) -> Result<String> {
+        let words = &self.expansion.words;
+        let refuse = |at: usize, what: &str| {
+            let start = self.expansion.sites[self.expansion.site_of(at)].span.start;
+            let lines = lex::numbered_lines(source).take_while(|(line, _)| line.end < start).last();
+            let (after, number) = lines.map_or((0, 0), |(line, next)| (line.end, next - 2));
+            let line = number + lex::line_breaks(&source[after..start]) + 1;
+            Err(Error::unsupported(format!("line {line}: {what} is outside the subset for CUDA")))
+        };
+        if let Some(at) = words.iter().position(|word| is_outside_subset(word)) {
+            return refuse(at, &format!("the type `{}`", words[at]));
+        }
+        let (mut edits, mut at) = (Edits::new(), 0);
+        while at < words.len() {
+            if is_local(&words[at]) {
+                let mut before =
+                    words[..at].iter().rev().take_while(|word| lex::is_name(word) || *word == "*");
+                if before.any(|word| word == "typedef" || word == "*") {
+                    return refuse(at, "`local` in a typedef or after a `*`");
+                }
+                match self.declarators(at) {
+                    (_, 0) => {}
+                    (0, _) if self.can_spell_out(at) => drop(edits.insert(at, "__shared__".into())),
+                    (0, _) => {
+                        return refuse(
+                            at,
+                            "a local variable in a macro that cannot be spelled out",
+                        );
+                    }
+                    _ => return refuse(at, "one declaration of local variables and pointers"),
+                }
+            }
+            if let Some((definition, brace)) = self.definition_at(at) {
+                // C++ allows none after a definition's parameters. They are only hints.
+                let attributes = (definition.close + 1..brace).filter(|&at| self.can_spell_out(at));
+                edits.extend(attributes.map(|at| (at, String::new())));
+            }
+            // In parentheses are only parameters and casts, where `local` describes a pointer.
+            at = if words[at] == "(" { self.outline.end_of(at) } else { at } + 1;
+        }
+        Ok(self.apply(source, &edits))
+    }
+
+    /// How many pointers, and how many other things, are declared from `start` to the semicolon.
+    fn declarators(&self, start: usize) -> (usize, usize) {
+        let words = &self.expansion.words;
+        let (mut pointers, mut others) = (0, 0);
+        let (mut at, mut is_pointer, mut in_initialiser) = (start, false, false);
+        loop {
+            let word = words.get(at).map_or(";", String::as_str);
+            match word {
+                "*" if !in_initialiser => is_pointer = true,
+                "=" => in_initialiser = true,
+                // A function that returns a pointer.
+                "(" if self.definition_at(at).is_some() => return (1, 0),
+                "," | ";" => {
+                    *(if is_pointer { &mut pointers } else { &mut others }) += 1;
+                    if word == ";" {
+                        return (pointers, others);
+                    }
+                    (is_pointer, in_initialiser) = (false, false);
+                }
+                // As in `(*rows)[4]`.
+                "(" if !in_initialiser && !is_pointer => {}
+                _ => at = self.outline.end_of(at),
+            }
+            at = self.outline.skip_attributes(words, at + 1);
+        }
+    }
+
+    /// The function whose parameters start at `open`, with the position of its body.
+    fn definition_at(&self, open: usize) -> Option<(&Mention, usize)> {
+        let words = &self.expansion.words;
+        let name = words[..open].last().filter(|_| words[open] == "(")?;
+        let mention = self.outline.mentions(name).iter().find(|mention| mention.open == open)?;
+        match mention.kind {
+            MentionKind::Definition(brace) => Some((mention, brace)),
+            _ => None,
+        }
+    }
+
+    /// The kernels that are defined, in source order.
+    pub fn kernels(&self) -> Vec<KernelOutline> {
+        let definitions = (0..self.expansion.words.len()).filter_map(|at| self.definition_at(at));
+        definitions.filter_map(|(definition, brace)| self.kernel(definition, brace)).collect()
+    }
+
+    fn kernel(&self, definition: &Mention, brace: usize) -> Option<KernelOutline> {
+        let words = &self.expansion.words;
+        let name = &words[definition.open - 1];
+        let start = words[..definition.open]
+            .iter()
+            .rposition(|word| is_boundary(word))
+            .map_or(0, |at| at + 1);
+        words[start..definition.open]
+            .iter()
+            .find(|word| matches!(word.as_str(), "kernel" | "__kernel"))?;
+        let required = (start..brace).find(|&at| words[at] == "reqd_work_group_size");
+        let param = |entry: Range<usize>| {
+            let kept: Vec<&str> =
+                self.without_attributes(&entry).into_iter().map(|at| &*words[at]).collect();
+            let is_local = kept.iter().any(|word| is_local(word));
+            let declaration =
+                kept.join(" ").replace("* ", "*").replace(" [ ", "[").replace(" ]", "]");
+            (!matches!(kept[..], [] | ["void"])).then_some(ParamOutline { declaration, is_local })
+        };
+        Some(KernelOutline {
+            name: name.to_owned(),
+            params: self.outline.entries(words, definition).into_iter().filter_map(param).collect(),
+            required_group: required
+                .and_then(|at| words.get(at + 2..self.outline.end_of(at + 1)))
+                .map(|arguments| arguments.join(" ")),
+            uses_groups: self
+                .outline
+                .reachable_from(name)
+                .iter()
+                .any(|callee| GROUP_FUNCTIONS.contains(callee)),
+        })
+    }
+}
+
+fn is_boundary(word: &str) -> bool {
+    matches!(word, ";" | "{" | "}")
+}
