@@ -41,10 +41,10 @@ enum Space {
     Real(RealSpace),
 }
 
-/// It outlives its address while pins remain. The chunk is its placement.
+/// It outlives its address while pins remain. The chunk is its placement. Whoever frees knows the
+/// base and length already; leaving them out keeps more records in cache, and lets the table's entry
+/// be fetched beside this one.
 struct Record {
-    base: u64,
-    len_bytes: u64,
     chunk: ChunkId,
     pins: u64,
     holder: Holder,
@@ -186,15 +186,15 @@ impl Heap {
 
     /// Frees for the record's owner. Nobody else can free it, so the id cannot be stale.
     #[inline]
-    pub fn free_owned(&self, record: RecordId) {
-        self.lock().free(&self.table, record);
+    pub fn free_owned(&self, record: RecordId, base: VAddr, len_bytes: u64) {
+        self.lock().free(&self.table, record, base.get(), len_bytes);
     }
 
     /// Returns whether the memory was adopted.
     pub fn free_raw(&self, addr: VAddr) -> Result<bool> {
         self.with_raw_record(addr, |state, mapping| {
             let adopted = state.records[mapping.record as usize].adopted;
-            state.free(&self.table, mapping.record);
+            state.free(&self.table, mapping.record, mapping.base, mapping.len_bytes);
             adopted
         })
     }
@@ -281,7 +281,7 @@ impl HeapState {
             }
         };
         let labelled = label.is_some();
-        self.records.insert(Record { base, len_bytes, chunk, pins: 0, holder, labelled, adopted });
+        self.records.insert(Record { chunk, pins: 0, holder, labelled, adopted });
         if let Some(label) = label {
             self.labels.set(record, label);
         }
@@ -296,14 +296,14 @@ impl HeapState {
     }
 
     #[inline]
-    fn free(&mut self, table: &Table, id: RecordId) {
+    fn free(&mut self, table: &Table, id: RecordId, base: u64, len_bytes: u64) {
         let record = &mut self.records[id as usize];
         record.holder = Holder::Pins;
         match &mut self.space {
-            Space::Pseudo(space) => space.remove(table, record.base),
+            Space::Pseudo(space) => space.remove(table, base),
             Space::Real(space) => {
                 let buffer = self.pool.locate(record.chunk).0;
-                space.remove(buffer, record.base);
+                space.remove(buffer, base);
                 if record.adopted {
                     // The caller may release it now, and the driver may hand it out again.
                     space.remove_buffer(buffer);
@@ -311,13 +311,13 @@ impl HeapState {
             }
         }
         if record.labelled {
-            self.labels.note_freed(id, record.base);
+            self.labels.note_freed(id, base);
         }
         if record.adopted {
-            self.adopted_bytes -= record.len_bytes;
+            self.adopted_bytes -= len_bytes;
         } else {
             self.live_allocations -= 1;
-            self.live_bytes -= record.len_bytes;
+            self.live_bytes -= len_bytes;
         }
         if record.pins == 0 {
             self.discard(id);
@@ -330,12 +330,11 @@ impl HeapState {
     }
 }
 
-impl Drop for HeapState {
+impl Drop for Heap {
     /// Closing frees what is left, so those addresses too must keep their distance from reuse.
     fn drop(&mut self) {
-        if let Space::Pseudo(space) = &mut self.space {
-            let live = self.records.iter().filter(|(_, record)| record.holder != Holder::Pins);
-            live.for_each(|(_, record)| space.release_slot(record.base));
+        if let Space::Pseudo(space) = &mut self.state.lock().space {
+            self.table.live_bases().for_each(|base| space.release_slot(base));
         }
     }
 }

@@ -128,6 +128,14 @@ impl Table {
         (tag != 0).then(|| (entry.mapping(tag | LIVE), tag & LIVE != 0))
     }
 
+    /// Relaxed: it is for the writer.
+    pub fn live_bases(&self) -> impl Iterator<Item = u64> {
+        let pages = (0..CLASSES).filter_map(|class| self.page(Class(class)));
+        let tags =
+            pages.flat_map(|page| &page.entries).map(|entry| entry.tag.load(Ordering::Relaxed));
+        tags.filter(|tag| tag & LIVE != 0).map(|tag| tag & !LAP)
+    }
+
     /// Makes an allocation decodable. Its entry must exist, and must not be live.
     #[inline]
     pub(super) fn publish(&self, mapping: &Mapping, lap: u64) {
