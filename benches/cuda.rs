@@ -1,6 +1,6 @@
 //! vaddr beside the CUDA driver's own calls, on `cuda:0`. `scripts/gpu-check` takes it to a GPU.
 
-#[expect(dead_code, reason = "the other benchmark uses the rest")]
+#[expect(dead_code, reason = "the other benchmarks use the rest")]
 #[path = "speed/table.rs"]
 mod table;
 

@@ -71,6 +71,8 @@ pub struct Properties {
     pub addressing: Addressing,
     /// What kernels are made from.
     pub kernels: KernelSupport,
+    /// Whether kernels run on CPU cores, which want other kernels than a GPU does.
+    pub is_cpu: bool,
     /// What buffers are aligned to, and so allocations too. A power of two, up to 64 KiB.
     pub alignment: u64,
     /// The largest buffer, and so the largest allocation.
@@ -99,6 +101,7 @@ impl Properties {
             driver: String::new(),
             addressing,
             kernels: KernelSupport::None,
+            is_cpu: false,
             alignment: 64,
             max_buffer_bytes: u64::MAX,
             memory_bytes: None,

@@ -6,6 +6,7 @@
 mod allocate;
 mod decode;
 mod launch;
+#[expect(dead_code, reason = "the other benchmarks use the rest")]
 mod table;
 
 use table::Table;

@@ -39,12 +39,24 @@ fn spread(values: impl Iterator<Item = f64>) -> [f64; 3] {
 
 impl Table {
     pub fn from_args() -> Self {
-        let criterion = Criterion::default()
-            .sample_size(40)
-            .warm_up_time(Duration::from_secs(1))
-            .measurement_time(Duration::from_secs(4))
-            .configure_from_args();
+        Self::sampling(40, Duration::from_secs(4))
+    }
+
+    /// For many measures, or slow ones.
+    pub fn brief() -> Self {
+        Self::sampling(15, Duration::from_millis(800))
+    }
+
+    fn sampling(samples: usize, time: Duration) -> Self {
+        let criterion = Criterion::default().sample_size(samples).warm_up_time(time / 4);
+        let criterion = criterion.measurement_time(time).configure_from_args();
         Self { criterion, rows: Vec::new(), notes: Vec::new() }
+    }
+
+    /// Whether the command line's filter, as plain text, leaves a measure in.
+    pub fn wants(&self, name: &str) -> bool {
+        let filter = std::env::args().skip(1).find(|arg| !arg.starts_with('-'));
+        filter.is_none_or(|filter| name.contains(&filter))
     }
 
     /// Each batch does `operations`.
@@ -102,8 +114,7 @@ impl Table {
 
     /// Runs `measure` once, unless a filter leaves it out, and keeps what it says.
     pub fn once(&mut self, name: &str, measure: impl FnOnce() -> String) {
-        let filter = std::env::args().skip(1).find(|arg| !arg.starts_with('-'));
-        if filter.is_none_or(|filter| name.contains(&filter)) {
+        if self.wants(name) {
             self.notes.push(format!("{name}: {}", measure()));
         }
     }

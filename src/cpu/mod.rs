@@ -53,6 +53,7 @@ unsafe impl Backend for CpuBackend {
         Properties {
             driver: format!("vaddr {}", env!("CARGO_PKG_VERSION")),
             kernels: KernelSupport::Host,
+            is_cpu: true,
             alignment: ALIGNMENT as u64,
             max_buffer_bytes: isize::MAX as u64,
             overlapping_copies: true,

@@ -39,7 +39,7 @@ impl Builder {
         let program = ClProgram(program.called("clCreateProgramWithSource")?);
         let device = self.context.facts.device.0;
         let built = cl::build_program(program.0, &[device], &self.options, None, ptr::null_mut());
-        if self.context.facts.is_cpu {
+        if self.context.facts.properties.is_cpu {
             super::exit::note_build();
         }
         match built {

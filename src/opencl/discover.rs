@@ -18,8 +18,6 @@ pub(super) struct Facts {
     pub device: DeviceHandle,
     pub platform: usize,
     pub properties: Properties,
-    /// Its buffers are host memory, and `__constant` memory is no different from `__global`.
-    pub is_cpu: bool,
     pub has_32_bit_addresses: bool,
     pub max_constant_bytes: u64,
     pub local_memory_bytes: u64,
@@ -111,6 +109,7 @@ impl Facts {
         let properties = Properties {
             driver: format!("{driver} {}", device.driver_version()?),
             kernels: KernelSupport::OpenClC,
+            is_cpu: device.dev_type()? & !cl::CL_DEVICE_TYPE_DEFAULT == cl::CL_DEVICE_TYPE_CPU,
             // At least a `long16`, the widest built-in type and fill pattern.
             alignment: u64::from(device.mem_base_addr_align()? / 8).max(128).next_power_of_two(),
             max_buffer_bytes: device.max_mem_alloc_size()?.min(addressable),
@@ -126,7 +125,7 @@ impl Facts {
             device: DeviceHandle(device.id()),
             platform: platform.id().addr(),
             properties,
-            is_cpu: device.dev_type()? & !cl::CL_DEVICE_TYPE_DEFAULT == cl::CL_DEVICE_TYPE_CPU,
+
             has_32_bit_addresses,
             max_constant_bytes: device.max_constant_buffer_size()?,
             local_memory_bytes: device.local_mem_size()?,

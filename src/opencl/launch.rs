@@ -113,7 +113,9 @@ impl OpenClFunction {
                     place
                 }
                 BoundArg::Pointer { place, behind_bytes, len_bytes, .. } => {
-                    if facts.is_cpu || self.signature.args[index].space != Space::Constant {
+                    if facts.properties.is_cpu
+                        || self.signature.args[index].space != Space::Constant
+                    {
                         place
                     } else {
                         // SAFETY: the caller vouches for the range.
@@ -295,7 +297,7 @@ fn sub_buffer(queue: &OpenClQueue, args: &[BoundArg<'_>], index: usize) -> Resul
         format!("a pointer at a multiple of {alignment} bytes")
     } else if len_bytes == 0 {
         "at least one byte behind the pointer".to_owned()
-    } else if behind_bytes > 0 && !facts.is_cpu {
+    } else if behind_bytes > 0 && !facts.properties.is_cpu {
         "a stated extent for an interior pointer".to_owned()
     } else if args[..index].iter().any(conflicts) {
         "arguments that do not overlap where one is written (state their extents)".to_owned()

@@ -25,7 +25,7 @@ impl Context {
     /// Drivers allocate at first use, where PoCL aborts on a shortage and others fail some later
     /// call. So a CPU device is asked for host memory, and any other is made to use the buffer.
     pub fn create_committed_buffer(&self, len_bytes: usize) -> Result<ClMem> {
-        if self.facts.is_cpu {
+        if self.facts.properties.is_cpu {
             return self.create_buffer(CL_MEM_READ_WRITE | CL_MEM_ALLOC_HOST_PTR, len_bytes);
         }
         let buffer = self.create_buffer(CL_MEM_READ_WRITE, len_bytes)?;

@@ -90,7 +90,7 @@ pub(super) unsafe fn mark(queue: cl_command_queue) -> Result<ClEvent> {
 impl OpenClQueue {
     pub fn new(context: Arc<Context>, handle: ClQueue) -> Self {
         let history = History { unfinished: VecDeque::with_capacity(FIRST_DEPTH), failure: None };
-        let _watch = context.facts.is_cpu.then(|| Watch::new(&handle));
+        let _watch = context.facts.properties.is_cpu.then(|| Watch::new(&handle));
         Self { history: Mutex::new(history), constants: Mutex::default(), _watch, handle, context }
     }
 

@@ -1,0 +1,15 @@
+// The start of each source of matrix products, for elements of type T.
+#ifdef DOUBLE
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+#endif
+
+typedef struct {
+    ulong batch, row, column;
+} Strides;
+
+// c is m by n, and the sums have k terms. Its columns are neighbours, as are the rows or the columns of a and b.
+typedef struct {
+    ulong count, m, n, k;
+    Strides a, b, c;
+} Shape;
+

@@ -1,0 +1,123 @@
+//! The kernels of `strided.cl` as host functions. They use raw pointers, since operands may alias.
+//!
+//! Only `mod.rs` launches them, with a walk that stays within each pointer's checked extent.
+
+use vaddr::{ByValue, Grid};
+
+use super::{Along, Walk};
+use crate::element::Element;
+
+impl Walk {
+    /// The three offsets of element `i`.
+    fn locate(&self, mut i: u64) -> [isize; 3] {
+        let mut at = self.first;
+        for (len, strides) in self.lens.iter().zip(self.strides).take(self.rank as usize) {
+            (0..3).for_each(|which| at[which] += (i % len) as i64 * strides[which]);
+            i /= len;
+        }
+        at.map(|offset| offset as isize)
+    }
+}
+
+fn larger<T: Element>(a: T, b: T) -> T {
+    if b > a || b.is_nan() { b } else { a }
+}
+
+fn smaller<T: Element>(a: T, b: T) -> T {
+    if b < a || b.is_nan() { b } else { a }
+}
+
+pub(super) fn map<T: Element>(
+    _: &Grid,
+    op: u32,
+    ByValue(walk): ByValue<Walk>,
+    out: *mut T,
+    a: *const T,
+    b: *const T,
+    scalar: T,
+) {
+    macro_rules! rows {
+        ($combine:expr) => {
+            // SAFETY: see above.
+            unsafe { map_rows(&walk, out, a, b, scalar, $combine) }
+        };
+    }
+    match op {
+        0 => rows!(|_, b| b),
+        1 => rows!(T::plus),
+        2 => rows!(T::minus),
+        3 => rows!(T::times),
+        4 => rows!(T::over),
+        5 => rows!(larger),
+        6 => rows!(smaller),
+        _ => rows!(|a, b| a.plus(scalar.times(b))),
+    }
+}
+
+/// # Safety
+///
+/// The walk stays within the memory of `out`, `a` and, unless it is null, `b`.
+unsafe fn map_rows<T: Element>(
+    walk: &Walk,
+    out: *mut T,
+    a: *const T,
+    b: *const T,
+    scalar: T,
+    combine: impl Fn(T, T) -> T,
+) {
+    let (len, [out_step, a_step, b_step]) =
+        (walk.lens[0] as isize, walk.strides[0].map(|step| step as isize));
+    for first in (0..walk.count).step_by(len as usize) {
+        let at = walk.locate(first);
+        // SAFETY: the caller vouches for each row. The cases differ only in what the compiler knows,
+        // which lets it use vector instructions.
+        unsafe {
+            let (out, a) = (out.offset(at[0]), a.offset(at[1]));
+            let (b, b_step) =
+                if b.is_null() { (&raw const scalar, 0) } else { (b.offset(at[2]), b_step) };
+            let row = |a: *const T, [out_step, a_step, b_step]: [isize; 3]| {
+                for i in 0..len {
+                    *out.offset(i * out_step) =
+                        combine(*a.offset(i * a_step), *b.offset(i * b_step));
+                }
+            };
+            match ([out_step, a_step, b_step], a == out) {
+                ([1, 1, 1], true) => row(out, [1, 1, 1]),
+                ([1, 1, 0], true) => row(out, [1, 1, 0]),
+                ([1, 1, 1], false) => row(a, [1, 1, 1]),
+                ([1, 1, 0], false) => row(a, [1, 1, 0]),
+                (steps, _) => row(a, steps),
+            }
+        }
+    }
+}
+
+pub(super) fn reduce<T: Element>(
+    _: &Grid,
+    op: u32,
+    ByValue(walk): ByValue<Walk>,
+    ByValue(along): ByValue<Along>,
+    out: *mut T,
+    a: *const T,
+    b: *const T,
+) {
+    let [a_step, b_step] = along.strides.map(|step| step as isize);
+    for (part, start) in (0..along.len).step_by(along.branches as usize).enumerate() {
+        let steps = start as isize..along.len.min(start + along.branches) as isize;
+        for result in 0..walk.count {
+            let at = walk.locate(result);
+            // SAFETY: see above.
+            unsafe {
+                let x = |step: isize| *a.offset(at[1] + step * a_step);
+                let y = |step: isize| *b.offset(at[2] + step * b_step);
+                let steps = steps.clone();
+                *out.add(part * walk.count as usize + result as usize) = match op {
+                    0 => steps.map(x).fold(T::ZERO, T::plus),
+                    1 => steps.map(x).fold(x(start as isize), larger),
+                    2 => steps.map(|step| x(step).magnitude()).fold(T::ZERO, T::plus),
+                    _ => steps.map(|step| x(step).times(y(step))).fold(T::ZERO, T::plus),
+                };
+            }
+        }
+    }
+}

@@ -1,0 +1,233 @@
+//! The strided kernels under all but matrix products: an elementwise map, and a reduction.
+//!
+//! Each exists in portable OpenCL C and as a host function. Every operand is passed with its whole
+//! extent, which the launch checks, so these functions are safe whatever the pointers are.
+
+mod host;
+
+use bytemuck::{Pod, Zeroable};
+use vaddr::{Arg, Grid, HostKernel, Kernel, Result, VPtr};
+
+use crate::context::Context;
+use crate::element::Element;
+use crate::layout::{Layout, MAX_RANK, merged};
+
+const SOURCE: &str = include_str!("strided.cl");
+
+/// Fixed, since PoCL compiles again for each new size.
+const GROUP: usize = 128;
+
+/// A reduction is a tree with this many branches at each level, which keeps rounding errors small.
+const BRANCHES: usize = 256;
+
+/// Elements of device memory.
+#[derive(Clone, Copy)]
+pub(crate) struct Strided<T> {
+    pub start: VPtr<T>,
+    pub layout: Layout,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Source<T> {
+    Elements(Strided<T>),
+    Scalar(T),
+}
+
+/// `out = f(a, b)`. The numbers are those of `strided.cl`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Map<T> {
+    Second,
+    Add,
+    Subtract,
+    Multiply,
+    Divide,
+    Maximum,
+    Minimum,
+    /// `a + factor * b`, where `b` is no scalar.
+    AddScaled(T),
+}
+
+/// The numbers are those of `strided.cl`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Reduce {
+    Sum,
+    Maximum,
+    SumOfMagnitudes,
+    SumOfProducts,
+}
+
+/// How a kernel finds element `i` of three operands, from the start of each one's extent.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Walk {
+    count: u64,
+    rank: u64,
+    first: [i64; 3],
+    /// Innermost first.
+    lens: [u64; MAX_RANK],
+    strides: [[i64; 3]; MAX_RANK],
+}
+
+/// The axis that a reduction runs along.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Along {
+    len: u64,
+    /// Of the two inputs.
+    strides: [i64; 2],
+    branches: u64,
+}
+
+impl<T: Element> Strided<T> {
+    /// It must not be empty.
+    pub fn extent(&self) -> (VPtr<T>, usize) {
+        let span = self.layout.span();
+        (self.start.offset(span.start as i64), span.len())
+    }
+
+    pub fn reads(&self) -> Arg<'static> {
+        let (lowest, len) = self.extent();
+        Arg::reads(lowest, len)
+    }
+
+    pub fn writes(&self) -> Arg<'static> {
+        let (lowest, len) = self.extent();
+        Arg::writes(lowest, len)
+    }
+
+    /// With its offset counted from the start of its extent.
+    fn relative(&self) -> Layout {
+        let mut layout = self.layout;
+        layout.offset -= layout.span().start;
+        layout
+    }
+}
+
+impl<T> Map<T> {
+    fn code(&self) -> u32 {
+        match self {
+            Self::Second => 0,
+            Self::Add => 1,
+            Self::Subtract => 2,
+            Self::Multiply => 3,
+            Self::Divide => 4,
+            Self::Maximum => 5,
+            Self::Minimum => 6,
+            Self::AddScaled(_) => 7,
+        }
+    }
+}
+
+impl Walk {
+    /// The layouts have one shape, which is not empty.
+    fn new(layouts: [Layout; 3]) -> Self {
+        assert!(layouts.iter().all(|layout| layout.shape() == layouts[0].shape()));
+        let layouts = merged(layouts);
+        let (count, rank) = (layouts[0].len() as u64, layouts[0].shape().len());
+        let first = layouts.map(|layout| layout.offset as i64);
+        let mut walk =
+            Self { count, rank: rank.max(1) as u64, first, lens: [1; MAX_RANK], ..Self::zeroed() };
+        for (inner, axis) in (0..rank).rev().enumerate() {
+            walk.lens[inner] = layouts[0].shape()[axis] as u64;
+            walk.strides[inner] = layouts.map(|layout| layout.strides()[axis] as i64);
+        }
+        walk
+    }
+
+    fn is_dense(&self) -> bool {
+        self.rank == 1 && self.strides[0] == [1; 3]
+    }
+}
+
+fn grid(items: usize) -> Grid {
+    Grid::new([items.next_multiple_of(GROUP)]).with_local([GROUP])
+}
+
+impl Context {
+    fn strided_kernel<T: Element, Params>(
+        &self,
+        name: &'static str,
+        on_host: impl HostKernel<Params>,
+    ) -> Result<Kernel> {
+        self.kernel::<T>(name, |device| match self.is_host() {
+            true => device.host_kernel(name, on_host),
+            false => device.compile(SOURCE, T::OPTIONS, name),
+        })
+    }
+
+    /// All three have one shape. `out` repeats no element, and overlaps an input only by being it.
+    pub(crate) fn map<T: Element>(
+        &self,
+        out: Strided<T>,
+        op: Map<T>,
+        a: Strided<T>,
+        b: Source<T>,
+    ) -> Result<()> {
+        let count = out.layout.len();
+        if count == 0 {
+            return Ok(());
+        }
+        let (b_arg, b_layout, scalar) = match (b, op) {
+            (Source::Elements(b), Map::AddScaled(factor)) => (b.reads(), b.relative(), factor),
+            (Source::Elements(b), _) => (b.reads(), b.relative(), T::ZERO),
+            (Source::Scalar(scalar), _) => (VPtr::<T>::NULL.into(), out.relative(), scalar),
+        };
+        let walk = Walk::new([out.relative(), a.relative(), b_layout]);
+        let name = if walk.is_dense() { "map_dense" } else { "map" };
+        let kernel = self.strided_kernel::<T, _>(name, host::map::<T>)?;
+        let args =
+            (op.code(), Arg::value(&walk), out.writes(), a.reads(), b_arg, scalar.into_arg());
+        // SAFETY: the walk stays within the three extents, and each element of `out` has one writer.
+        unsafe { self.stream().launch(&kernel, grid(count), args) }
+    }
+
+    /// `out` repeats no element, and does not overlap `from`.
+    pub(crate) fn assign<T: Element>(&self, out: Strided<T>, from: Source<T>) -> Result<()> {
+        let (len, first) =
+            (out.layout.len(), |of: Strided<T>| of.start.offset(of.layout.offset as i64));
+        match from {
+            _ if len == 0 => Ok(()),
+            _ if !out.layout.is_contiguous() => self.map(out, Map::Second, out, from),
+            Source::Scalar(value) => self.stream().fill(first(out), value, len),
+            Source::Elements(from) if from.layout.is_contiguous() => {
+                self.stream().copy(first(out), first(from), len)
+            }
+            Source::Elements(_) => self.map(out, Map::Second, out, from),
+        }
+    }
+
+    /// Reduces `a` and `b`, of one shape that is not empty, along `axis` into dense memory at `out`.
+    /// Only [`Reduce::SumOfProducts`] uses `b`.
+    pub(crate) fn reduce<T: Element>(
+        &self,
+        out: VPtr<T>,
+        op: Reduce,
+        [a, b]: [Strided<T>; 2],
+        axis: usize,
+    ) -> Result<()> {
+        let kept = Layout::dense(a.layout.without(axis).shape())?;
+        let (len, results) = (a.layout.shape()[axis], kept.len());
+        let parts = len.div_ceil(BRANCHES);
+        let partial =
+            (parts > 1).then(|| self.stream().allocate::<T>(parts * results)).transpose()?;
+        let into = partial.as_ref().map_or(out, |partial| partial.ptr());
+
+        let walk = Walk::new([kept, a.relative().without(axis), b.relative().without(axis)]);
+        let strides = [a, b].map(|input| input.layout.strides()[axis] as i64);
+        let along = Along { len: len as u64, strides, branches: BRANCHES as u64 };
+        let kernel = self.strided_kernel::<T, _>("reduce", host::reduce::<T>)?;
+        let (walk, along, written) =
+            (Arg::value(&walk), Arg::value(&along), Arg::writes(into, parts * results));
+        // SAFETY: the walk and the axis together stay within the inputs' extents, and each of the
+        // `parts * results` outputs has one writer.
+        unsafe {
+            let args = (op as u32, walk, along, written, a.reads(), b.reads());
+            self.stream().launch(&kernel, grid(parts * results), args)?;
+        }
+        if parts == 1 {
+            return Ok(());
+        }
+        let partial = Strided { start: into, layout: Layout::dense(&[parts, results])? };
+        self.reduce(out, if op == Reduce::Maximum { op } else { Reduce::Sum }, [partial; 2], 0)
+    }
+}

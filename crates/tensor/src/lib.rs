@@ -1,0 +1,45 @@
+//! BLAS on [`VPtr`](vaddr::VPtr)s, and copy-on-write tensors, with one call for every device.
+//!
+//! A [`Context`] is a stream with its kernels. Its methods are the BLAS routines, and every
+//! [`Tensor`] queues its work on one.
+//!
+//! ```
+//! use vaddr_tensor::{Context, Tensor};
+//!
+//! let context = Context::open("cpu")?;
+//! let a = Tensor::from_slice(&context, &[2, 3], &[1.0f32, 2.0, 3.0, 4.0, 5.0, 6.0])?;
+//! let mut b = a.transpose(0, 1)?; // moves no data
+//! b.mul_assign(10.0)?; // the first write copies, so `a` keeps its values
+//! assert_eq!(a.matmul(&b)?.to_vec()?, [140.0, 320.0, 320.0, 770.0]);
+//! assert_eq!(context.detaching_copies(), 1);
+//! # Ok::<(), vaddr::Error>(())
+//! ```
+
+#[cfg(loom)]
+extern crate loom_tests as vaddr;
+
+mod blas;
+mod context;
+mod element;
+mod kernels;
+mod layout;
+mod tensor;
+
+#[cfg(loom)]
+#[path = "../../../loom-tests/tests/tensor/models.rs"]
+mod models;
+
+pub use blas::{GemmEngine, Matrix, Vector};
+pub use context::Context;
+pub use element::{Element, Real};
+pub use layout::MAX_RANK;
+pub use tensor::{Operand, Tensor, ViewMut};
+
+fn invalid(message: impl Into<String>) -> vaddr::Error {
+    vaddr::Error::new(vaddr::ErrorKind::InvalidInput, message)
+}
+
+/// Runs the manual's examples.
+#[cfg(all(doctest, not(loom)))]
+#[doc = include_str!("../../../docs/tensors.md")]
+struct Manual;

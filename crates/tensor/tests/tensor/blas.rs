@@ -1,0 +1,367 @@
+//! Every routine against plain loops. All operands stand at odd offsets in one allocation, and all of
+//! that is compared, so whatever is no result is a canary. Small integers keep every sum exact.
+
+use std::fmt::Debug;
+
+use vaddr::{Allocation, ErrorKind, KernelSupport, VPtr};
+use vaddr_tensor::{Context, GemmEngine, Matrix, Real, Vector};
+
+use crate::{assert_refused, contexts};
+
+trait Number: Real + From<f32> + Into<f64> + Debug {
+    fn of(value: f64) -> Self;
+}
+
+impl Number for f32 {
+    fn of(value: f64) -> Self {
+        value as f32
+    }
+}
+
+impl Number for f64 {
+    fn of(value: f64) -> Self {
+        value
+    }
+}
+
+struct Arena<T> {
+    context: Context,
+    device: Allocation<T>,
+    host: Vec<f64>,
+}
+
+impl<T: Number> Arena<T> {
+    fn new(context: &Context, len: usize, prepare: impl FnOnce(&mut [f64])) -> Self {
+        let mut random = fastrand::Rng::with_seed(len as u64);
+        let mut host: Vec<f64> = (0..len).map(|_| random.i8(-4..=4).into()).collect();
+        prepare(&mut host);
+        let device =
+            context.stream().upload(&host.iter().map(|&value| T::of(value)).collect::<Vec<_>>());
+        Self { context: context.clone(), device: device.unwrap(), host }
+    }
+
+    #[track_caller]
+    fn compare(&self, what: impl Debug) {
+        let found = self.context.stream().read_vec(&self.device, self.host.len()).unwrap();
+        let wrong =
+            found.iter().zip(&self.host).position(|(&found, &expected)| found.into() != expected);
+        assert_eq!(wrong, None, "{what:?} in {} on {:?}", std::any::type_name::<T>(), self.context);
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Placed {
+    start: usize,
+    /// After any transposition.
+    shape: [usize; 2],
+    transposed: bool,
+    leading: usize,
+    batch_stride: usize,
+}
+
+impl Placed {
+    fn new(start: usize, shape: [usize; 2], transposed: bool, padding: usize) -> Self {
+        let [rows, columns] = if transposed { [shape[1], shape[0]] } else { shape };
+        Self {
+            start,
+            shape,
+            transposed,
+            leading: columns + padding,
+            batch_stride: rows * (columns + padding) + padding,
+        }
+    }
+
+    fn at(&self, batch: usize, row: usize, column: usize) -> usize {
+        let (row, column) = if self.transposed { (column, row) } else { (row, column) };
+        self.start + batch * self.batch_stride + row * self.leading + column
+    }
+
+    fn matrix<T>(&self, base: VPtr<T>) -> Matrix<T> {
+        let [rows, columns] =
+            if self.transposed { [self.shape[1], self.shape[0]] } else { self.shape };
+        let matrix =
+            Matrix::new(base + self.start, rows, columns).with_leading_dimension(self.leading);
+        let matrix = matrix.with_batch_stride(self.batch_stride);
+        if self.transposed { matrix.transposed() } else { matrix }
+    }
+}
+
+fn check_product<T: Number>(
+    context: &Context,
+    count: usize,
+    [alpha, beta]: [f64; 2],
+    [a, b, c]: [Placed; 3],
+) {
+    let ([m, k], n) = (a.shape, b.shape[1]);
+    let results = || (0..count * m * n).map(|i| (i / (m * n), i / n % m, i % n));
+    let len =
+        [a, b, c].iter().map(|placed| placed.at(count, m.max(k), n.max(k)) + 9).max().unwrap();
+    let is_apart = c.start > a.start.max(b.start) + 2;
+    let mut arena = Arena::<T>::new(context, len, |host| {
+        if beta == 0.0 && is_apart {
+            results().for_each(|(batch, i, j)| host[c.at(batch, i, j)] = f64::NAN);
+        }
+    });
+    let before = arena.host.clone();
+    for (batch, i, j) in results() {
+        let sum: f64 = (0..k).map(|p| before[a.at(batch, i, p)] * before[b.at(batch, p, j)]).sum();
+        let old = if beta == 0.0 { 0.0 } else { beta * before[c.at(batch, i, j)] };
+        arena.host[c.at(batch, i, j)] = alpha * sum + old;
+    }
+    let [left, right, out] = [a, b, c].map(|placed| placed.matrix(arena.device.ptr()));
+    context.gemm_batched(count, T::of(alpha), left, right, T::of(beta), out).unwrap();
+    arena.compare((count, alpha, beta, a, b, c));
+}
+
+/// Each shape with all eight transposes. Counts, scalars and padding vary along the way.
+fn check_shapes<T: Number>(context: &Context, shapes: &[[usize; 3]]) {
+    let mut random = fastrand::Rng::with_seed(1);
+    for (&[m, n, k], form) in shapes.iter().flat_map(|shape| (0..8).map(move |form| (shape, form)))
+    {
+        let (count, padding) = (random.choice([1, 1, 3]).unwrap(), random.choice([0, 3]).unwrap());
+        let mut a = Placed::new(3, [m, k], form & 1 != 0, padding);
+        let b =
+            Placed::new((a.start + count * a.batch_stride + 6) | 1, [k, n], form & 2 != 0, padding);
+        let c =
+            Placed::new((b.start + count * b.batch_stride + 6) | 1, [m, n], form & 4 != 0, padding);
+        if random.u8(..4) == 0 {
+            a.batch_stride = 0;
+        }
+        let scalars = random.choice([[1.0, 0.0], [2.0, 0.0], [-1.0, 1.0], [0.5, -2.0]]).unwrap();
+        check_product::<T>(context, count, scalars, [a, b, c]);
+    }
+}
+
+fn with_engines(with_libraries: bool) -> impl Iterator<Item = Context> {
+    use GemmEngine::*;
+    contexts().flat_map(move |context| {
+        let engines = match context.device().properties().kernels {
+            KernelSupport::Host => vec![Host],
+            KernelSupport::OpenClC => vec![RegisterTiled, LocalTiled, ClBlast],
+            _ => vec![LocalTiled, CuBlas],
+        };
+        let wanted = engines
+            .into_iter()
+            .filter(move |engine| with_libraries || !matches!(engine, ClBlast | CuBlas));
+        // A machine with a GPU need not have the libraries. Here they must be there.
+        let is_elsewhere =
+            std::env::var_os("VADDR_TEST_CUDA").is_some_and(|driver| driver == "hardware");
+        wanted.filter_map(move |engine| match Context::with_engine(context.stream(), engine) {
+            Err(error) if is_elsewhere && matches!(engine, ClBlast | CuBlas) => {
+                let _ = std::io::Write::write_all(
+                    &mut std::io::stderr(),
+                    format!("NOT RUN: {error}\n").as_bytes(),
+                );
+                None
+            }
+            made => Some(made.unwrap()),
+        })
+    })
+}
+
+#[test]
+fn products_of_every_form_on_every_engine() {
+    let shapes = [
+        [1, 1, 1],
+        [1, 37, 5],
+        [29, 1, 300],
+        [2, 2, 1],
+        [7, 17, 33],
+        [8, 47, 16],
+        [13, 64, 129],
+        [66, 131, 40],
+        [521, 20, 3],
+    ];
+    for context in with_engines(true) {
+        check_shapes::<f32>(&context, &shapes);
+        check_shapes::<f64>(&context, &shapes[1..8]);
+    }
+}
+
+/// Few enough for Oclgrind, with each operand an allocation's whole.
+#[test]
+fn small_products_stay_inside_their_allocations() {
+    for (context, form) in
+        with_engines(false).flat_map(|context| (0..4).map(move |form| (context.clone(), form)))
+    {
+        for [m, n, k] in [[7, 19, 18], [1, 5, 3]] {
+            let [a, b, c] = [m * k, k * n, m * n]
+                .map(|len| context.stream().upload(&vec![1.0f32; len]).unwrap());
+            let matrix = |of: &Allocation<f32>, shape, transposed| {
+                Placed::new(0, shape, transposed, 0).matrix(of.ptr())
+            };
+            let (a, b) = (matrix(&a, [m, k], form & 1 != 0), matrix(&b, [k, n], form & 2 != 0));
+            context.gemm(1.0, a, b, 2.0, matrix(&c, [m, n], false)).unwrap();
+            assert_eq!(context.stream().read_vec(&c, m * n).unwrap(), vec![k as f32 + 2.0; m * n]);
+        }
+    }
+}
+
+#[test]
+fn the_default_engine_suits_the_device() {
+    for context in contexts() {
+        let properties = context.device().properties();
+        let installed = |engine| Context::with_engine(context.stream(), engine).is_ok();
+        let expected = match properties.kernels {
+            KernelSupport::Host => GemmEngine::Host,
+            KernelSupport::OpenClC if properties.is_cpu => GemmEngine::RegisterTiled,
+            _ => [GemmEngine::CuBlas, GemmEngine::ClBlast, GemmEngine::LocalTiled]
+                .into_iter()
+                .find(|&engine| installed(engine))
+                .unwrap(),
+        };
+        assert_eq!(context.engine(), expected);
+        let unfit =
+            if expected == GemmEngine::Host { GemmEngine::ClBlast } else { GemmEngine::Host };
+        assert_refused(
+            Context::with_engine(context.stream(), unfit),
+            ErrorKind::Unsupported,
+            &["engine"],
+        );
+    }
+}
+
+#[test]
+fn empty_sums_overlaps_and_interleaved_results() {
+    for context in with_engines(true) {
+        let place = |start, shape| Placed::new(start, shape, false, 1);
+        let check = |count, scalars, placed| check_product::<f32>(&context, count, scalars, placed);
+        for scalars in [[1.0, 0.0], [1.0, 3.0]] {
+            check(2, scalars, [place(1, [3, 0]), place(31, [0, 4]), place(61, [3, 4])]);
+            check(2, [0.0, scalars[1]], [place(1, [3, 2]), place(31, [2, 4]), place(61, [3, 4])]);
+            check(1, scalars, [place(1, [9, 9]); 3]);
+            check(
+                2,
+                scalars,
+                [place(1, [9, 9]), Placed::new(2, [9, 9], true, 0), place(3, [9, 9])],
+            );
+        }
+        check(0, [1.0, 0.0], [place(1, [3, 2]), place(31, [2, 4]), place(61, [3, 4])]);
+        check(1, [1.0, 0.0], [place(1, [0, 2]), place(31, [2, 4]), place(61, [0, 4])]);
+        let side_by_side = Placed { leading: 13, batch_stride: 4, ..place(91, [3, 4]) };
+        check(3, [1.0, 1.0], [place(1, [3, 2]), place(41, [2, 4]), side_by_side]);
+    }
+}
+
+fn check_vectors<T: Number>(context: &Context) {
+    for (len, x_step, y_step) in [(0, 1, 1), (1, 1, 5), (300, 1, 1), (257, 3, 2), (70_000, 1, 1)] {
+        let (x_start, y_start) = (1, (len * x_step + 4) | 1);
+        let mut arena = Arena::<T>::new(context, y_start + len * y_step + 7, |_| {});
+        let (xs, ys) = (|i: usize| x_start + i * x_step, |i: usize| y_start + i * y_step);
+        let x = Vector::new(&arena.device + x_start, len).with_step(x_step);
+        let y = Vector::new(&arena.device + y_start, len).with_step(y_step);
+        let host = &mut arena.host;
+        assert_eq!(
+            context.dot(x, y).unwrap().into(),
+            (0..len).map(|i| host[xs(i)] * host[ys(i)]).sum::<f64>()
+        );
+        assert_eq!(
+            context.asum(y).unwrap().into(),
+            (0..len).map(|i| host[ys(i)].abs()).sum::<f64>()
+        );
+        context.axpy(T::of(0.5), x, y).unwrap();
+        (0..len).for_each(|i| host[ys(i)] += 0.5 * host[xs(i)]);
+        context.scal(T::of(-3.0), x).unwrap();
+        (0..len).for_each(|i| host[xs(i)] *= -3.0);
+        // Shifted by one, so that it overlaps.
+        context.axpy(T::of(1.0), x, Vector::new(&arena.device + 2, len)).unwrap();
+        let before = host.clone();
+        (0..len).for_each(|i| host[2 + i] += before[xs(i)]);
+        arena.compare((len, x_step, y_step));
+    }
+}
+
+#[test]
+fn vector_routines_with_steps() {
+    for context in contexts() {
+        check_vectors::<f32>(&context);
+        check_vectors::<f64>(&context);
+    }
+}
+
+#[test]
+fn gemv_with_steps_and_a_transpose() {
+    for (context, transposed) in
+        with_engines(true).flat_map(|context| [(context.clone(), false), (context, true)])
+    {
+        let (a, mut arena) =
+            (Placed::new(1, [5, 7], transposed, 2), Arena::<f64>::new(&context, 130, |_| {}));
+        let (x, y) = (
+            Vector::new(&arena.device + 71, 7).with_step(3),
+            Vector::new(&arena.device + 101, 5).with_step(2),
+        );
+        context.gemv(2.0, a.matrix(arena.device.ptr()), x, -1.0, y).unwrap();
+        for i in 0..5 {
+            let sum: f64 = (0..7).map(|p| arena.host[a.at(0, i, p)] * arena.host[71 + 3 * p]).sum();
+            arena.host[101 + 2 * i] = 2.0 * sum - arena.host[101 + 2 * i];
+        }
+        arena.compare(transposed);
+    }
+}
+
+#[test]
+fn a_long_sum_keeps_its_precision() {
+    for context in contexts() {
+        let x = context.stream().upload(&vec![0.1f32; 3_000_000]).unwrap();
+        let total = context.asum(Vector::new(x.ptr(), x.len())).unwrap();
+        assert!((total / 300_000.0 - 1.0).abs() < 1e-5, "{total}");
+    }
+}
+
+#[test]
+fn every_extent_is_checked_before_anything_runs() {
+    use ErrorKind::{Foreign, InvalidInput, Misaligned, Null, OutOfBounds, TooLarge};
+    for context in with_engines(true) {
+        let arena = Arena::<f32>::new(&context, 40, |_| {});
+        let at = |start, rows, columns| Matrix::new(&arena.device + start, rows, columns);
+        let (a, b, c) = (at(0, 2, 3), at(6, 3, 4), at(20, 2, 4));
+        let gemm = |count, a, b, c| context.gemm_batched(count, 1.0, a, b, 0.0, c);
+        assert_refused(gemm(1, at(35, 2, 3), b, c), OutOfBounds, &["matrix a"]);
+        assert_refused(gemm(1, a, b.with_leading_dimension(16), c), OutOfBounds, &["matrix b"]);
+        assert_refused(gemm(3, a, b.with_batch_stride(0), c), OutOfBounds, &["matrix c"]);
+        assert_refused(gemm(1, a, a, c), InvalidInput, &["[2, 3] and [2, 3]", "[2, 4]"]);
+        assert_refused(gemm(1, a, b, c.transposed()), InvalidInput, &["[4, 2]"]);
+        assert_refused(
+            gemm(1, a.with_leading_dimension(2), b, c),
+            InvalidInput,
+            &["matrix a", "3 elements", "2 apart"],
+        );
+        assert_refused(gemm(2, a, b, c.with_batch_stride(7)), InvalidInput, &["overlap"]);
+        assert_refused(
+            gemm(1, a.with_leading_dimension(usize::MAX), b, c),
+            TooLarge,
+            &["matrix a"],
+        );
+        assert_refused(gemm(usize::MAX, a, b, c), TooLarge, &["matrix a"]);
+        assert_refused(
+            gemm(1, a.with_leading_dimension(1 << 62), b, c),
+            OutOfBounds,
+            &["matrix a"],
+        );
+        assert_refused(gemm(1, Matrix::new(VPtr::NULL, 2, 3), b, c), Null, &["matrix a"]);
+        assert_refused(
+            gemm(1, Matrix::new((arena.device.addr() + 1).cast(), 2, 3), b, c),
+            Misaligned,
+            &["matrix a"],
+        );
+        let elsewhere = vaddr::Device::open("cpu").unwrap().allocate::<f32>(6).unwrap();
+        assert_refused(gemm(1, Matrix::new(elsewhere.ptr(), 2, 3), b, c), Foreign, &["matrix a"]);
+
+        let vector = |start, len| Vector::new(&arena.device + start, len);
+        assert_refused(context.axpy(1.0, vector(0, 3), vector(9, 4)), InvalidInput, &["3", "4"]);
+        assert_refused(
+            context.axpy(1.0, vector(0, 3), vector(30, 3).with_step(5)),
+            OutOfBounds,
+            &["vector y"],
+        );
+        assert_refused(context.scal(2.0, vector(0, 3).with_step(0)), InvalidInput, &["step"]);
+        assert_refused(context.dot(vector(38, 3), vector(0, 3)), OutOfBounds, &["vector x"]);
+        assert_refused(context.asum(vector(0, usize::MAX)), TooLarge, &["vector x"]);
+        assert_refused(
+            context.gemv(1.0, a, vector(9, 2), 0.0, vector(20, 2)),
+            InvalidInput,
+            &["[2, 3] and [2]"],
+        );
+        arena.compare("refused calls");
+    }
+}
