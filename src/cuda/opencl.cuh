@@ -17,6 +17,8 @@ template <int Index, class First, class... Rest>
 struct vaddr_nth<Index, void (*)(First, Rest...)> : vaddr_nth<Index - 1, void (*)(Rest...)> {};
 template <int Index, class Kernel> using vaddr_param = typename vaddr_nth<Index, Kernel>::type;
 
+constexpr unsigned vaddr_product(unsigned x, unsigned y, unsigned z) { return x * y * z; }
+
 extern __shared__ __align__(16) char vaddr_local[];
 
 // Where any function can find the grid. Each thread stores the same values before it reads them, so
@@ -27,6 +29,7 @@ static __shared__ unsigned vaddr_group_x, vaddr_group_y, vaddr_group_z, vaddr_di
 namespace vaddr_cl {
 
 typedef unsigned char uchar;
+typedef signed char vaddr_schar;  // The members of CUDA's char2 and char4.
 typedef unsigned short ushort;
 typedef unsigned int uint;
 typedef unsigned long ulong;
@@ -68,7 +71,9 @@ VADDR_INLINE void mem_fence(uint) { __threadfence(); }
 VADDR_INLINE void read_mem_fence(uint) { __threadfence(); }
 VADDR_INLINE void write_mem_fence(uint) { __threadfence(); }
 
-#define VADDR_REAL(T)                                                                         \
+#define VADDR_COMPARE(T, name, op) VADDR_INLINE int name(T a, T b) { return a op b; }
+
+#define VADDR_REAL(T, least)                                                                  \
   VADDR_INLINE T mad(T a, T b, T c) { return a * b + c; }                                     \
   VADDR_INLINE T min(T a, T b) { return ::fmin(a, b); }                                       \
   VADDR_INLINE T max(T a, T b) { return ::fmax(a, b); }                                       \
@@ -77,7 +82,14 @@ VADDR_INLINE void write_mem_fence(uint) { __threadfence(); }
   VADDR_INLINE T step(T edge, T x) { return x < edge ? 0 : 1; }                               \
   VADDR_INLINE T sign(T x) { return x > 0 ? 1 : x < 0 ? -1 : x == 0 ? x : 0; }                \
   VADDR_INLINE T pown(T x, int n) { return ::pow(x, (T)n); }                                  \
-  VADDR_INLINE T powr(T x, T y) { return ::pow(x, y); }                                       \
+  VADDR_INLINE T powr(T x, T y) { return x < 0 ? ::log(x) : ::pow(x, y); } \
+  VADDR_INLINE T copysign(T x, T y) { return ::copysign(x, y); }                              \
+  VADDR_INLINE int isnormal(T x) { return isfinite(x) && ::fabs(x) >= least; }                \
+  VADDR_INLINE int isunordered(T a, T b) { return a != a || b != b; }                         \
+  VADDR_INLINE int islessgreater(T a, T b) { return a < b || a > b; }                         \
+  VADDR_COMPARE(T, isless, <) VADDR_COMPARE(T, islessequal, <=) VADDR_COMPARE(T, isequal, ==) \
+  VADDR_COMPARE(T, isgreater, >) VADDR_COMPARE(T, isgreaterequal, >=)                         \
+  VADDR_COMPARE(T, isnotequal, !=)                                                            \
   VADDR_INLINE T degrees(T x) { return x * (T)57.295779513082320877; }                        \
   VADDR_INLINE T radians(T x) { return x * (T)0.017453292519943295769; }                      \
   VADDR_INLINE T smoothstep(T low, T high, T x) {                                             \
@@ -93,6 +105,10 @@ VADDR_INLINE void write_mem_fence(uint) { __threadfence(); }
   VADDR_INLINE T max(T a, T b) { return a < b ? b : a; }                                      \
   VADDR_INLINE T clamp(T x, T low, T high) { return min(max(x, low), high); }                 \
   VADDR_INLINE Unsigned abs(T x) { return x > 0 ? (Unsigned)x : -(Unsigned)x; }               \
+  VADDR_INLINE T mul_hi(T a, T b) {                                                           \
+    if (sizeof(T) == 8) return (T)-1 < 0 ? __mul64hi(a, b) : __umul64hi(a, b);                \
+    return (ulong)a * b >> 8 * sizeof(T) % 64;                                                \
+  }                                                                                           \
   VADDR_INLINE T popcount(T x) { return __popcll((Unsigned)x); }                              \
   VADDR_INLINE T clz(T x) { return __clzll((Unsigned)x) - (64 - 8 * sizeof(T)); }             \
   VADDR_INLINE T rotate(T x, T by) {                                                          \
@@ -106,10 +122,9 @@ VADDR_INLINE void write_mem_fence(uint) { __threadfence(); }
 #define VADDR_ATOMIC(T, name, cuda) \
   VADDR_INLINE T atomic_##name(volatile T *p, T x) { return cuda((T *)p, x); }
 
-#define VADDR_WORD(T, Wide)                                                                   \
+#define VADDR_WORD(T)                                                                         \
   VADDR_INLINE T mul24(T a, T b) { return a * b; }                                            \
   VADDR_INLINE T mad24(T a, T b, T c) { return a * b + c; }                                   \
-  VADDR_INLINE T mul_hi(T a, T b) { return (Wide)a * b >> 32; }                               \
   VADDR_ATOMIC(T, add, atomicAdd) VADDR_ATOMIC(T, sub, atomicSub) VADDR_ATOMIC(T, xchg, atomicExch) \
   VADDR_ATOMIC(T, min, atomicMin) VADDR_ATOMIC(T, max, atomicMax) VADDR_ATOMIC(T, and, atomicAnd)   \
   VADDR_ATOMIC(T, or, atomicOr) VADDR_ATOMIC(T, xor, atomicXor)                               \
@@ -129,13 +144,13 @@ template <class To, class From> VADDR_INLINE To vaddr_bits(From from) {
   return to;
 }
 
-VADDR_REAL(float) VADDR_REAL(double)
-VADDR_WHOLE(char, uchar) VADDR_WHOLE(short, ushort) VADDR_WHOLE(int, uint) VADDR_WHOLE(long, ulong)
+VADDR_REAL(float, 0x1p-126f) VADDR_REAL(double, 0x1p-1022)
+VADDR_WHOLE(vaddr_schar, uchar) VADDR_WHOLE(char, uchar) VADDR_WHOLE(short, ushort) VADDR_WHOLE(int, uint) VADDR_WHOLE(long, ulong)
 VADDR_WHOLE(uchar, uchar) VADDR_WHOLE(ushort, ushort) VADDR_WHOLE(uint, uint) VADDR_WHOLE(ulong, ulong)
-VADDR_WORD(int, long) VADDR_WORD(uint, ulong) VADDR_ATOMIC(float, xchg, atomicExch)
+VADDR_WORD(int) VADDR_WORD(uint) VADDR_ATOMIC(float, xchg, atomicExch)
 VADDR_QUICK_1(sqrt) VADDR_QUICK_1(rsqrt) VADDR_QUICK_1(sin) VADDR_QUICK_1(cos) VADDR_QUICK_1(tan)
 VADDR_QUICK_1(exp) VADDR_QUICK_1(exp2) VADDR_QUICK_1(exp10) VADDR_QUICK_1(log) VADDR_QUICK_1(log2) VADDR_QUICK_1(log10)
 VADDR_QUICK(recip, (float x), 1 / x) VADDR_QUICK(divide, (float x, float y), x / y)
-VADDR_QUICK(powr, (float x, float y), ::powf(x, y))
+VADDR_QUICK(powr, (float x, float y), powr(x, y))
 
 }  // namespace vaddr_cl

@@ -91,13 +91,20 @@ impl Compiler {
 impl Portable {
     /// `source` has its `#include` files in place.
     pub fn new(context: Arc<Context>, source: String, options: &str) -> Result<Self> {
-        let compiler = Compiler::new(context, options)?;
+        let mut compiler = Compiler::new(context, options)?;
+        if source::words(&source).windows(2).any(|pair| pair == ["FP_CONTRACT", "OFF"]) {
+            compiler.options.push("--fmad=false".into());
+        }
         let unit = Unit::new(&source, options, &compiler.taken_branches(&source)?);
         let Some(unit) = unit.filter(Unit::is_complete) else {
             let reason = "not all of its macros and #include files can be followed, as CUDA needs";
             return Err(compiler.blame(&source, Error::unsupported(reason)));
         };
-        Ok(Self { source: unit.for_cuda(&source)?, kernels: unit.kernels(), compiler })
+        Ok(Self {
+            source: unit.for_cuda(&source, &compiler.definitions)?,
+            kernels: unit.kernels(),
+            compiler,
+        })
     }
 }
 
@@ -117,12 +124,18 @@ fn entry(kernel: &KernelOutline) -> (String, String) {
     }
     let (name, args) = (&kernel.name, args.join(", "));
     let required = kernel.required_group.as_deref().unwrap_or("0, 0, 0");
+    // Otherwise the kernel might get too many registers for that many threads.
+    let bounds = kernel
+        .required_group
+        .as_ref()
+        .map(|sizes| format!("__launch_bounds__(vaddr_product({sizes}))"));
+    let bounds = bounds.unwrap_or_default();
     // In the user's namespace, since the required size may name their constants.
     let code = format!(
         "namespace vaddr_cl {{ namespace vaddr_user {{
            typedef decltype(&{name}) vaddr_kernel;
            typedef decltype(vaddr_describe<{required}>(&{name})) vaddr_facts;
-           extern \"C\" __global__ void {ENTRY}(vaddr_range vaddr_grid{params}) {{
+           extern \"C\" __global__ void {bounds} {ENTRY}(vaddr_range vaddr_grid{params}) {{
              if (vaddr_enter(vaddr_grid)) vaddr_user::{name}({args});
            }}
          }} }}\n"

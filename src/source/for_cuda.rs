@@ -76,7 +76,12 @@ fn is_outside_subset(word: &str) -> bool {
         ("char" | "short" | "int" | "float", "3" | "8" | "16") => true,
         ("long" | "double", "3" | "4" | "8" | "16") => true,
         ("half", "" | "2" | "3" | "4" | "8" | "16") => true,
-        _ => word == "sampler_t" || (word.starts_with("image") && word.ends_with("d_t")),
+        _ => {
+            let image =
+                word.strip_prefix("image").and_then(|rest| rest.strip_prefix(['1', '2', '3']));
+            image.is_some_and(|rest| rest.starts_with("d_") && rest.ends_with("_t"))
+                || matches!(word, "sampler_t" | "ext_vector_type" | "vector_size")
+        }
     }
 }
 
@@ -87,7 +92,14 @@ impl Unit {
     }
 
     /// The source, with `__shared__` on each variable in local memory.
-    pub fn for_cuda(&self, source: &str) -> Result<String> {
+    pub fn for_cuda(&self, source: &str, definitions: &str) -> Result<String> {
+        // `__shared__` is itself a macro, made of these names.
+        let hijacks = |line: &lex::Line| {
+            line.role() == Role::Define
+                && matches!(line.word(2), "shared" | "__shared__" | "__location__" | "__annotate__")
+        };
+        let is_hijacked =
+            [source, definitions].iter().any(|text| lex::lines(text).iter().any(hijacks));
         let words = &self.expansion.words;
         let refuse = |at: usize, what: &str| {
             let start = self.expansion.sites[self.expansion.site_of(at)].span.start;
@@ -109,6 +121,12 @@ impl Unit {
                 }
                 match self.declarators(at) {
                     (_, 0) => {}
+                    _ if is_hijacked => {
+                        return refuse(
+                            at,
+                            "a local variable beside a macro named `shared` or `__shared__`",
+                        );
+                    }
                     (0, _) if self.can_spell_out(at) => drop(edits.insert(at, "__shared__".into())),
                     (0, _) => {
                         return refuse(

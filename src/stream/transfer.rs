@@ -20,6 +20,13 @@ pub(super) enum Host {
     Destination(*mut u8),
 }
 
+impl Host {
+    /// What the transfer does to the device's memory.
+    fn access(self) -> Access {
+        if matches!(self, Self::Source(_)) { Access::Write } else { Access::Read }
+    }
+}
+
 /// A transfer that has been queued.
 pub(super) struct InFlight {
     pub fence: Arc<dyn Fence>,
@@ -157,7 +164,11 @@ impl Stream {
     ) -> Result<Option<InFlight>> {
         if self.device().properties().blocking_transfers && len_bytes > 0 {
             // Waiting here keeps the driver from waiting under the lock that other streams need.
-            self.check(addr, len_bytes as u64)?;
+            let mut order = self.order();
+            let block =
+                self.decode(&order, addr, len_bytes as u64)?.expect("it is not empty").block;
+            order.submit(self.0.lane, &[(block, host.access())], || Ok(()))?;
+            drop(order);
             self.0.queue.finish()?;
         }
         // SAFETY: the caller's promises are passed on.
@@ -181,9 +192,9 @@ impl Stream {
             return Ok(None);
         };
         let (queue, place) = (&self.0.queue, range.place);
-        let access = if matches!(host, Host::Source(_)) { Access::Write } else { Access::Read };
+
         // SAFETY: the range was decoded under this lock (O1), and the caller vouches for `host`.
-        let fence = order.submit(self.0.lane, &[(range.block, access)], || unsafe {
+        let fence = order.submit(self.0.lane, &[(range.block, host.access())], || unsafe {
             match host {
                 Host::Source(src) => queue.write(place, src, len_bytes),
                 Host::Destination(dst) => queue.read(dst, place, len_bytes),

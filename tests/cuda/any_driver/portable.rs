@@ -116,7 +116,7 @@ fn local_memory_is_shared_however_it_is_declared() {
 #[test]
 fn the_required_group_size_is_used_and_enforced() {
     with_driver(|| {
-        let source = "enum { SIDE = 3 };
+        let source = "enum { SIDE = 3 }; typedef int image_id_t;
             kernel void k(global int *p) __attribute__((reqd_work_group_size(SIDE, 2, 1))) {
                 p[get_global_id(1) * 6 + get_global_id(0)] = 10 * get_local_size(0) + get_local_size(1);
             }";
@@ -173,6 +173,10 @@ fn real_cases() -> Vec<(&'static str, f64)> {
             15.0,
         ),
         (
+            "isnormal(x) + 2 * isless(y, x) + 4 * isgreater(y, x) + 8 * isunordered(x, powr(y, (T)2)) + 16 * copysign(x, -1)",
+            -1.0,
+        ),
+        (
             "M_PI + M_E + M_SQRT2 + M_LN2",
             std::f64::consts::PI + 1f64.exp() + 2f64.sqrt() + 2f64.ln(),
         ),
@@ -218,7 +222,19 @@ fn maths_agrees_with_the_host_in_float_and_double() {
 
 #[test]
 fn integer_built_ins_agree_with_the_host() {
-    let cases: [(&str, i64); 14] = [
+    let cases: [(&str, i64); 17] = [
+        (
+            "mul_hi((short)(4000 * i), (short)(4000 * i)) + 100000 * mul_hi((uchar)i, (uchar)i)",
+            24_211_962,
+        ),
+        (
+            "mul_hi((ulong)i, 16UL) + 100 * mul_hi((long)i, 16L) + 1000 * mul_hi((char)i, (char)100)",
+            15 - 100 - 3000,
+        ),
+        (
+            "popcount(((global char2 *)cell)->y) + clz(((global char2 *)cell)->x) + FLT_MANT_DIG",
+            8 + 24,
+        ),
         ("min(i, 3) + 100 * max(i, 3) + 10000 * clamp(i, -2, 2)", -7 + 300 - 20_000),
         ("min(u, 3u) + (long)max(get_global_id(0), (size_t)5)", 8),
         (
@@ -250,7 +266,7 @@ fn integer_built_ins_agree_with_the_host() {
         let (source, cell) =
             (assigning(&cases, "int i, uint u, global int *cell"), stream.upload(&[0]).unwrap());
         let args = [(-7).into(), 0x8000_0001u32.into(), Arg::from(&cell)];
-        let found = run(stream, (&source, "-D T=long"), 1, &[0i64; 14], &args);
+        let found = run(stream, (&source, "-D T=long"), 1, &[0i64; 17], &args);
         cases.iter().zip(found).for_each(|((text, expected), found)| {
             assert_eq!(found, *expected, "{text} on {}", stream.device());
         });
@@ -281,7 +297,7 @@ fn conditionals_includes_and_users_macros_are_followed() {
 #[test]
 fn signatures_are_read_as_on_opencl() {
     let source = "typedef struct { double a; char b; } pair; typedef global const short *shorts;
-        kernel void k(shorts a, constant pair *b, global void *c, global float4 *d, volatile global long e[],
+        kernel void k(shorts a, const __constant pair *b, global void *c, global float4 *d, volatile global long e[],
                       pair f, uchar g, double h, local int *i) {}";
     on_both(|stream| {
         use vaddr::{Access::*, ParamKind::*, ValueClass::*};
@@ -312,6 +328,16 @@ fn what_is_outside_the_subset_is_refused_with_its_line() {
         for (body, kind, naming) in [
             ("float3 v;", Unsupported, "line 3: the type `float3`"),
             ("double4 v;", Unsupported, "line 3: the type `double4`"),
+            (
+                "typedef float v __attribute__((ext_vector_type(4)));",
+                Unsupported,
+                "ext_vector_type",
+            ),
+            (
+                "\n#define shared local\nshared int t[2];",
+                Unsupported,
+                "line 5: a local variable beside",
+            ),
             ("half h;", Unsupported, "line 3: the type `half`"),
             ("typedef local int tile[4];", Unsupported, "line 3: `local` in a typedef"),
             ("global int *local q;", Unsupported, "line 3: `local` in a typedef or after"),

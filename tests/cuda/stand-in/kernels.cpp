@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstring>
 #include <filesystem>
 #include <fstream>
 #include <memory>
@@ -28,6 +29,13 @@ std::string for_host(const std::string& source) {
   for (size_t at; (at = text.find("extern __shared__")) != text.npos;) {
     text.insert(text.find("[]", at) + 2, " asm(\"stand_in_dynamic_shared\")");
     text.replace(at, 17, "extern");
+  }
+    // The host's compiler refuses `const const`, and NVRTC has checked the qualifiers already.
+  for (const char* pair : {"const __constant ", "const constant ", "constant const "}) {
+    for (size_t at = text.find("#line 1"); (at = text.find(pair, at)) != text.npos;) {
+      const size_t start = text.rfind("__", at) == at - 2 ? at - 2 : at;
+      text.replace(start, at - start + strlen(pair), "const ");
+    }
   }
   return text;
 }
