@@ -1,6 +1,7 @@
 //! The `vaddr` command. Results go to stdout and the rest to stderr. It exits with 0 on success, 1
 //! on failure and 2 on wrong usage.
 
+mod caffe;
 mod check;
 mod devices;
 mod replay;
@@ -10,7 +11,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use vaddr::{Device, DeviceSpec, ErrorKind};
 
 /// Pointer arithmetic on device memory
@@ -54,11 +55,22 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Train a Caffe net on one device or several
+    #[command(after_help = SPEC_HELP)]
+    Train(caffe::TrainArgs),
+    /// Score a Caffe net in its TEST phase
+    #[command(after_help = SPEC_HELP)]
+    Test(caffe::TestArgs),
+    /// Time each layer of a Caffe net
+    #[command(after_help = SPEC_HELP)]
+    Time(caffe::TimeArgs),
+    /// Make an LMDB database for Data layers from IDX files, such as MNIST's
+    Convert(caffe::ConvertArgs),
 }
 
-/// A spec that parses but makes no sense, such as one with an unknown option.
+/// Arguments that parse but make no sense, such as a spec with an unknown option.
 #[derive(Debug)]
-struct WrongUsage(vaddr::Error);
+struct WrongUsage(String);
 
 impl std::fmt::Display for WrongUsage {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -70,14 +82,19 @@ impl std::error::Error for WrongUsage {}
 
 fn open(spec: &DeviceSpec) -> anyhow::Result<Device> {
     Device::open(&spec.to_string()).map_err(|error| match error.kind() {
-        ErrorKind::InvalidInput => WrongUsage(error).into(),
+        ErrorKind::InvalidInput => WrongUsage(error.to_string()).into(),
         _ => error.into(),
     })
 }
 
 fn main() -> ExitCode {
     let out = &mut io::stdout();
-    let outcome = match Cli::parse().command {
+    let args = caffe::with_double_dashes(std::env::args_os().collect(), &Cli::command());
+    let outcome = match Cli::parse_from(args).command {
+        Command::Train(args) => caffe::train(out, args),
+        Command::Test(args) => caffe::test(out, args),
+        Command::Time(args) => caffe::time(out, args),
+        Command::Convert(args) => caffe::convert(out, args),
         Command::Devices { json } => devices::print(out, json),
         Command::Check { device } => check::run(out, device),
         Command::Replay { file, device, verify, json } => {

@@ -1,0 +1,46 @@
+//! Folders of `.npy` files, named after blobs.
+
+use std::path::{Path, PathBuf};
+
+use vaddr::Result;
+use vaddr_tensor::{Context, Tensor};
+
+use super::{folder_of, in_file};
+use crate::invalid;
+
+/// A slash in `name` makes a folder, as names like `conv1/7x7` suggest. No name leaves `folder`.
+pub fn array_path(folder: &Path, name: &str) -> PathBuf {
+    let escaped = |part: &str| match part {
+        "" => "%".to_owned(),
+        "." | ".." => part.replace('.', "%2E"),
+        _ => part.chars().fold(String::new(), |mut text, letter| {
+            let is_special = "%\\".contains(letter) || (cfg!(windows) && letter == ':');
+            match is_special || letter.is_control() {
+                true => text.push_str(&format!("%{:02X}", letter as u32)),
+                false => text.push(letter),
+            }
+            text
+        }),
+    };
+    format!("{name}.npy").split('/').fold(folder.to_owned(), |path, part| path.join(escaped(part)))
+}
+
+/// The shape and the elements.
+pub fn read_array(path: &Path) -> Result<(Vec<usize>, Vec<f32>)> {
+    let array = Tensor::read_npy(&Context::open("cpu")?, path)?;
+    Ok((array.shape().to_vec(), array.to_vec()?))
+}
+
+/// Writes each array as `<name>.npy` in `folder`, which is created if need be.
+///
+/// # Errors
+///
+/// `InvalidInput` with the path that could not be written.
+pub fn write_arrays(folder: impl AsRef<Path>, arrays: &[(String, Tensor<f32>)]) -> Result<()> {
+    arrays.iter().try_for_each(|(name, array)| {
+        let path = array_path(folder.as_ref(), name);
+        let folder = folder_of(&path);
+        std::fs::create_dir_all(folder).map_err(invalid).map_err(in_file(folder))?;
+        array.write_npy(path)
+    })
+}

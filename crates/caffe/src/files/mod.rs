@@ -1,0 +1,84 @@
+//! Caffe's files: text definitions, binary weights, and folders of arrays.
+
+mod arrays;
+mod definition;
+mod text;
+mod weights;
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::path::Path;
+
+use prost::Message;
+use tempfile::{Builder, NamedTempFile};
+use vaddr::{Error, Result};
+
+pub use arrays::{array_path, read_array, write_arrays};
+pub use definition::{read_net, upgraded};
+pub use text::read_text;
+pub use weights::{blob_of, read_weights, shape_of, values_of};
+
+use crate::{invalid, not_implemented, require};
+
+#[allow(clippy::all, reason = "generated")]
+pub mod proto {
+    include!(concat!(env!("OUT_DIR"), "/caffe.rs"));
+}
+
+/// Protobuf's own limit, and so Caffe's.
+const MAX_BINARY_BYTES: u64 = i32::MAX as u64;
+
+/// Names `path` in an error.
+pub fn in_file(path: &Path) -> impl Fn(Error) -> Error {
+    move |error| error.context(path.display())
+}
+
+fn read_bytes(path: &Path, most_bytes: u64) -> Result<Vec<u8>> {
+    let (file, mut bytes) = (File::open(path).map_err(invalid)?, Vec::new());
+    let mut len_bytes = file.metadata().map_err(invalid)?.len();
+    if len_bytes <= most_bytes {
+        // A pipe states no size.
+        len_bytes = file.take(most_bytes + 1).read_to_end(&mut bytes).map_err(invalid)? as u64;
+    }
+    require!(len_bytes <= most_bytes, "it is larger than the limit of {most_bytes} bytes");
+    Ok(bytes)
+}
+
+/// `kind` is what the file should be, such as `.caffemodel`.
+pub fn read_binary<M: Message + Default>(path: &Path, kind: &str) -> Result<M> {
+    let read = || {
+        let bytes = read_bytes(path, MAX_BINARY_BYTES)?;
+        if bytes.starts_with(b"\x89HDF") {
+            return Err(not_implemented("the HDF5 format"));
+        }
+        M::decode(&bytes[..]).map_err(|error| {
+            invalid(format_args!("it is truncated, damaged or no {kind} file ({error})"))
+        })
+    };
+    read().map_err(in_file(path))
+}
+
+pub fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// A new file that can be renamed to `path`, with the permissions of an ordinary one.
+pub fn temporary_beside(path: &Path) -> Result<NamedTempFile> {
+    let create = |path: &Path| File::options().write(true).create_new(true).open(path);
+    Builder::new().prefix(".vaddr-").make_in(folder_of(path), create).map_err(|error| {
+        invalid(format_args!("cannot write in {}: {error}", folder_of(path).display()))
+    })
+}
+
+/// Whatever happens, `path` holds either what it did before or the whole message.
+pub fn write_binary(path: &Path, message: &impl Message) -> Result<()> {
+    let write = || {
+        let len_bytes = message.encoded_len() as u64;
+        require!(len_bytes <= MAX_BINARY_BYTES, "{len_bytes} bytes are more than protobuf allows");
+        let mut file = temporary_beside(path)?;
+        file.write_all(&message.encode_to_vec()).map_err(invalid)?;
+        file.as_file().sync_all().map_err(invalid)?;
+        file.persist(path).map(drop).map_err(|error| invalid(error.error))
+    };
+    write().map_err(in_file(path))
+}

@@ -1,0 +1,8 @@
+// What layers.cl needs as OpenCL C, and so on CUDA. Each work-item takes one turn of a loop.
+#pragma OPENCL FP_CONTRACT OFF
+
+#define KERNEL(name) kernel void name
+#define TURN(i, number) for (int i = number, turn_ = number < (size_t)count; turn_; turn_ = 0)
+#define EACH(i) TURN(i, get_global_id(0))
+#define EACH_ROW(row) TURN(row, get_global_id(0) / LANES)
+#define LANE ((int)(get_global_id(0) % LANES))

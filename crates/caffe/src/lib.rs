@@ -1,0 +1,63 @@
+//! A Caffe-style runtime. Each layer is written once, with pointer arithmetic, and runs on every device.
+//!
+//! A [`Net`] runs one net on one device, and a [`Solver`] trains it on several. Both read Caffe's own
+//! files, and write Caffe's log lines to the [`log`] crate.
+//!
+//! ```no_run
+//! use vaddr::Device;
+//! use vaddr_caffe::{Action, Solver, TrainOptions};
+//!
+//! let devices = [Device::open("opencl:0")?, Device::open("cpu")?];
+//! let solver = Solver::open("examples/lenet/solver.prototxt")?;
+//! let trained = solver.train(&devices, TrainOptions::default(), |_| Action::Continue)?;
+//! trained.net.save_weights("lenet.caffemodel")?;
+//! # Ok::<(), vaddr::Error>(())
+//! ```
+
+mod data;
+mod files;
+mod kernels;
+mod layers;
+#[cfg(feature = "mpi")]
+mod mpi;
+mod net;
+mod report;
+mod shape;
+mod solver;
+
+use std::fmt::Display;
+
+use vaddr::{Error, ErrorKind};
+
+pub use data::convert_idx;
+pub use files::write_arrays;
+#[cfg(feature = "mpi")]
+pub use mpi::Mpi;
+pub use net::{LayerTime, Net, NetOptions, Phase};
+pub use report::Output;
+pub use solver::{Action, Cluster, Progress, Solver, TrainOptions, Trained};
+
+fn invalid(cause: impl Display) -> Error {
+    Error::new(ErrorKind::InvalidInput, cause.to_string())
+}
+
+fn not_implemented(what: impl Display) -> Error {
+    Error::new(ErrorKind::Unsupported, format!("{what} is not implemented"))
+}
+
+/// Returns `InvalidInput` with the message unless the condition holds.
+macro_rules! require {
+    ($condition:expr, $($message:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::invalid(format_args!($($message)+)));
+        }
+    };
+}
+use require;
+
+/// Mixes two numbers into a seed. Every random stream is named so, which leaves no state to save.
+fn seed_from(seed: u64, name: u64) -> u64 {
+    let mixed = fastrand::Rng::with_seed(seed).u64(..);
+    fastrand::Rng::with_seed(mixed ^ name).u64(..)
+}

@@ -1,0 +1,298 @@
+//! One net on one device.
+
+mod filler;
+mod memory;
+mod parameters;
+mod plan;
+mod timing;
+mod weights;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use vaddr::{Result, VPtr};
+use vaddr_tensor::{Context, Tensor};
+
+pub use timing::LayerTime;
+pub(crate) use weights::load_into;
+
+use crate::files::proto::{self, NetParameter, NetState};
+use crate::files::{in_file, read_net};
+use crate::kernels::Kernels;
+use crate::layers::{Blob, Pass};
+use crate::report::Output;
+use crate::shape::Shape;
+use crate::{invalid, require};
+use memory::Memory;
+use plan::{Plan, Value, describe};
+
+/// Which of a definition's layers a net has, and whether it drops, crops and mirrors at random.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    /// Caffe's `TRAIN`.
+    Train,
+    /// Caffe's `TEST`.
+    Test,
+}
+
+/// How a net is set up. Start from the default.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct NetOptions {
+    /// What rules with `min_level` and `max_level` see, in place of the file's own.
+    pub level: Option<i32>,
+    /// What rules with `stage` and `not_stage` see, beside the file's own.
+    pub stages: Vec<String>,
+    /// The folder that feeds Input layers. Each `<blob>.npy` holds one batch, or several along its first
+    /// axis, which are then taken in turn.
+    pub input: Option<PathBuf>,
+    /// What all random numbers follow from. Without one, a solver's `random_seed` is taken, or else any.
+    pub seed: Option<u64>,
+}
+
+impl NetOptions {
+    pub(crate) fn state(&self) -> NetState {
+        NetState { phase: None, level: self.level, stage: self.stages.clone() }
+    }
+}
+
+/// A net with its blobs and parameters, on one device.
+///
+/// Errors name the file and the layer. `Unsupported` is for a layer type or a setting that is not
+/// implemented. Arrays that it returns are copies.
+pub struct Net {
+    name: Option<String>,
+    plan: Plan,
+    memory: Memory,
+    has_input_folder: bool,
+    pub(crate) on: Kernels,
+    /// Of the next forward pass.
+    pub(crate) pass: Pass,
+}
+
+impl Net {
+    /// Reads a prototxt file, and fills the parameters as it says.
+    pub fn open(
+        path: impl AsRef<Path>,
+        phase: Phase,
+        options: &NetOptions,
+        context: &Context,
+    ) -> Result<Self> {
+        let (path, mut state) = (path.as_ref(), options.state());
+        state.set_phase(if phase == Phase::Train {
+            proto::Phase::Train
+        } else {
+            proto::Phase::Test
+        });
+        let def = read_net(path)?;
+        let state = def.state.clone().unwrap_or_default().merged(Some(&state));
+        let mut net = Self::new(&def, &state, options.input.as_deref(), context, None)
+            .map_err(in_file(path))?;
+        net.pass.seed = options.seed.unwrap_or_else(|| fastrand::u64(..));
+        net.fill_parameters().map_err(in_file(path))?;
+
+        Ok(net)
+    }
+
+    /// Its parameters are zero, except in layers that are named as one of `lender`. Those use that
+    /// net's parameters, and fail once it is dropped.
+    pub(crate) fn new(
+        def: &NetParameter,
+        state: &NetState,
+        input: Option<&Path>,
+        context: &Context,
+        lender: Option<&Self>,
+    ) -> Result<Self> {
+        let on = Kernels::new(context.clone());
+        let plan = Plan::new(def, state, input, on.working_set())?;
+        let memory = Memory::new(&plan, context.stream(), |node| {
+            lender.map_or(Ok(None), |net| net.lend_to(node))
+        })?;
+        Ok(Self {
+            name: def.name.clone(),
+            plan,
+            memory,
+            has_input_folder: input.is_some(),
+            on,
+            pass: Pass { seed: 0, batch: 0, batch_step: 1 },
+        })
+    }
+
+    /// Runs the next batch through the net, and returns the loss.
+    pub fn forward(&mut self) -> Result<f32> {
+        (0..self.plan.nodes.len()).try_for_each(|node| self.forward_through(node))?;
+        self.pass = self.pass.next();
+        self.losses().try_fold(0.0, |loss, (weight, blob)| {
+            Ok(loss + weight * self.read(blob)?.iter().sum::<f32>())
+        })
+    }
+
+    /// Adds the derivatives of the last forward pass's loss to the [gradients](Net::gradients).
+    pub fn backward(&mut self) -> Result<()> {
+        self.start_backward()?;
+        (0..self.plan.nodes.len()).rev().try_for_each(|node| self.backward_through(node))
+    }
+
+    /// Sets the gradients to zero.
+    pub fn clear_gradients(&mut self) -> Result<()> {
+        let flat = self.memory.flat;
+        flat.wanted_diff().map_or(Ok(()), |diff| self.on.stream().fill(diff, 0.0, flat.len))
+    }
+
+    /// Every element of each blob that no layer reads, in the order of their names.
+    pub fn outputs(&self) -> Result<Vec<Output>> {
+        let mut blobs: Vec<_> =
+            self.named_values().filter(|(_, value, _)| value.readers == 0).collect();
+        blobs.sort_by_key(|&(name, ..)| name);
+        let mut outputs = Vec::new();
+        for (name, &Value { loss_weight, .. }, blob) in blobs {
+            outputs.extend(self.read(blob)?.into_iter().map(|value| Output {
+                name: name.into(),
+                value,
+                loss_weight,
+            }));
+        }
+        Ok(outputs)
+    }
+
+    /// Runs `batches` forward passes, and returns the mean loss and the mean [outputs](Net::outputs).
+    /// It calls `each` after every pass, and returns `None` as soon as that is false.
+    pub fn test(
+        &mut self,
+        batches: u64,
+        mut each: impl FnMut(&[Output]) -> bool,
+    ) -> Result<Option<(f32, Vec<Output>)>> {
+        require!(batches > 0, "a test needs at least one batch");
+        let (mut loss, mut sums, mut outputs) = (0.0, Vec::new(), Vec::new());
+        for _ in 0..batches {
+            loss += f64::from(self.forward()?);
+            outputs = self.outputs()?;
+            if !each(&outputs) {
+                return Ok(None);
+            }
+            sums.resize(outputs.len(), 0.0);
+            sums.iter_mut().zip(&outputs).for_each(|(sum, output)| *sum += f64::from(output.value));
+        }
+        let mean = |sum: f64| (sum / batches as f64) as f32;
+        outputs.iter_mut().zip(sums).for_each(|(output, sum)| output.value = mean(sum));
+        Ok(Some((mean(loss), outputs)))
+    }
+
+    /// Every named blob. One that was changed in place has its last value.
+    pub fn blobs(&self) -> Result<Vec<(String, Tensor<f32>)>> {
+        self.named_values()
+            .map(|(name, value, blob)| Ok((name.into(), self.copied(blob.data, &value.shape)?)))
+            .collect()
+    }
+
+    /// Logs a warning if Input layers have no folder to feed them, or a folder has none to feed.
+    pub fn warn_of_unfed_input(&self) {
+        let inputs = self.plan.values.iter().filter(|value| value.is_input);
+        let names: Vec<_> = inputs.filter_map(|value| value.name.as_deref()).collect();
+        match (names.is_empty(), self.has_input_folder) {
+            (true, true) => {
+                log::warn!("The net has no Input layer, so the input folder is not read")
+            }
+            (false, false) => {
+                log::warn!("No input folder is given, so the blobs {names:?} hold zeros")
+            }
+            _ => {}
+        }
+    }
+
+    /// How many batches it takes for the data to repeat, or `None` if a Data layer reads them.
+    pub fn input_batches(&self) -> Option<u64> {
+        let has_database = self.plan.nodes.iter().any(|node| node.def.r#type() == "Data");
+        (!has_database).then(|| self.plan.input_batches.unwrap_or(1) as u64)
+    }
+
+    /// Sets a blob of an Input layer, which keeps these values unless a folder feeds it.
+    pub fn set_input(&mut self, name: &str, values: &[f32]) -> Result<()> {
+        let (value, blob) = self.input(name)?;
+        require!(
+            values.len() == blob.len,
+            "{name:?} has the shape {}, and got {} values",
+            value.shape,
+            values.len()
+        );
+        self.on.stream().write(blob.data, values)
+    }
+
+    /// The loss's derivatives by a blob of an Input layer, which needs `force_backward: true`.
+    pub fn input_gradient(&self, name: &str) -> Result<Tensor<f32>> {
+        let (value, blob) = self.input(name)?;
+        let missing =
+            || invalid(format_args!("{name:?} has no gradient without force_backward and a loss"));
+        self.copied(blob.wanted_diff().ok_or_else(missing)?, &value.shape)
+    }
+}
+
+impl Net {
+    fn forward_through(&mut self, node: usize) -> Result<()> {
+        let (io, node) = (&self.memory.steps[node].io, &mut self.plan.nodes[node]);
+        node.layer
+            .forward(&self.on, io, self.pass)
+            .map_err(|error| error.context(describe(&node.def)))
+    }
+
+    fn start_backward(&self) -> Result<()> {
+        self.losses().try_for_each(|(weight, blob)| {
+            blob.wanted_diff().map_or(Ok(()), |diff| self.on.stream().fill(diff, weight, blob.len))
+        })
+    }
+
+    fn backward_through(&self, node: usize) -> Result<()> {
+        let (step, node) = (&self.memory.steps[node], &self.plan.nodes[node]);
+        if !node.runs_backward {
+            return Ok(());
+        }
+        node.layer
+            .backward(&self.on, &step.io)
+            .map_err(|error| error.context(describe(&node.def)))?;
+        step.side_diffs
+            .iter()
+            .try_for_each(|&(side, blob)| self.on.add(blob.len, 1.0, side, blob.diff))
+    }
+
+    /// The blobs that the loss is the weighted sum of.
+    fn losses(&self) -> impl Iterator<Item = (f32, Blob)> {
+        let weights = self.plan.values.iter().map(|value| value.loss_weight);
+        weights.zip(self.memory.blobs.iter().copied()).filter(|&(weight, _)| weight != 0.0)
+    }
+
+    fn named_values(&self) -> impl Iterator<Item = (&str, &Value, Blob)> {
+        self.plan.values.iter().enumerate().filter_map(|(index, value)| {
+            let name = value.name.as_deref().filter(|&name| self.plan.names[name] == index)?;
+            Some((name, value, self.memory.blobs[index]))
+        })
+    }
+
+    fn input(&self, name: &str) -> Result<(&Value, Blob)> {
+        let mut all = self.plan.values.iter().zip(self.memory.blobs.iter().copied());
+        all.find(|(value, _)| value.is_input && value.name.as_deref() == Some(name))
+            .ok_or_else(|| invalid(format_args!("no Input layer has the top {name:?}")))
+    }
+
+    fn read(&self, blob: Blob) -> Result<Vec<f32>> {
+        self.on.stream().read_vec(blob.data, blob.len)
+    }
+
+    fn copied(&self, from: VPtr<f32>, shape: &Shape) -> Result<Tensor<f32>> {
+        let copy = self.on.stream().allocate(shape.count(..))?;
+        self.on.stream().copy(&copy, from, copy.len())?;
+        Tensor::from_allocation(&self.on.blas, shape, copy)
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        self.name.as_deref().unwrap_or_default()
+    }
+}
+
+impl fmt::Debug for Net {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Net")
+            .field("name", &self.name())
+            .field("device", self.on.blas.device())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,90 @@
+//! A net's parameters. They lie in one allocation and their derivatives in another, so that a step can
+//! clear, measure or send them all at once.
+
+use std::collections::HashMap;
+
+use vaddr::Result;
+
+use super::filler::Filler;
+use crate::files::proto::param_spec::DimCheckMode;
+use crate::files::proto::{FillerParameter, LayerParameter};
+use crate::require;
+use crate::shape::{MAX_LEN, Shape};
+
+pub struct Parameter {
+    pub offset: usize,
+    pub shape: Shape,
+    pub filler: Filler,
+    pub lr_mult: Option<f32>,
+    pub decay_mult: Option<f32>,
+}
+
+/// One layer's use of a parameter, which others may share.
+pub struct Use {
+    pub index: usize,
+    /// It may differ from the owner's, with `share_mode: PERMISSIVE`.
+    pub shape: Shape,
+    /// Whether this layer adds to its derivatives.
+    pub learns: bool,
+}
+
+#[derive(Default)]
+pub struct ParameterPlan {
+    pub all: Vec<Parameter>,
+    pub len: usize,
+    shared: HashMap<String, usize>,
+}
+
+impl ParameterPlan {
+    pub fn add(
+        &mut self,
+        def: &LayerParameter,
+        wanted: &[(Shape, FillerParameter)],
+        is_forced: bool,
+    ) -> Result<Vec<Use>> {
+        let (given, most) = (def.param.len(), wanted.len());
+        require!(given <= most, "it has {given} param blocks, and only {most} parameters");
+        let mut uses = Vec::new();
+        for (i, (shape, filler)) in wanted.iter().enumerate() {
+            let (spec, filler) =
+                (def.param.get(i).cloned().unwrap_or_default(), Filler::new(filler, shape)?);
+            let (name, mut index) = (spec.name(), self.all.len());
+            if !name.is_empty() {
+                index = *self.shared.entry(name.to_owned()).or_insert(index);
+            }
+            if index == self.all.len() {
+                let (offset, shape) = (self.len, shape.clone());
+                self.len += shape.count(..);
+                require!(
+                    self.len <= MAX_LEN,
+                    "the net is too large: it has over {MAX_LEN} parameters"
+                );
+                self.all.push(Parameter { offset, shape, filler, lr_mult: None, decay_mult: None });
+            }
+            let owner = &mut self.all[index];
+            let is_permitted = spec.share_mode() == DimCheckMode::Permissive
+                && shape.count(..) == owner.shape.count(..);
+            require!(
+                *shape == owner.shape || is_permitted,
+                "it shares the parameter {name:?} of the shape {}, and needs {shape}",
+                owner.shape
+            );
+            for (setting, ours, theirs) in [
+                ("lr_mult", spec.lr_mult, &mut owner.lr_mult),
+                ("decay_mult", spec.decay_mult, &mut owner.decay_mult),
+            ] {
+                require!(
+                    ours.is_none() || theirs.is_none() || ours == *theirs,
+                    "it shares the parameter {name:?}, and gives it another {setting}"
+                );
+                *theirs = theirs.or(ours);
+            }
+            uses.push(Use {
+                index,
+                shape: shape.clone(),
+                learns: is_forced || spec.lr_mult() != 0.0,
+            });
+        }
+        Ok(uses)
+    }
+}

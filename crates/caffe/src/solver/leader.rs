@@ -1,0 +1,231 @@
+//! The loop of a process's first device. On rank 0 it also loads, tests, logs and takes snapshots.
+
+use std::collections::VecDeque;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use log::{info, warn};
+use vaddr::Result;
+
+use super::replica::{Found, Replica, build, is_due};
+use super::{Action, Progress, TrainOptions, Trained};
+use crate::files::temporary_beside;
+use crate::net::{Net, load_into};
+use crate::report::{Output, Short};
+
+pub struct Leader<'a> {
+    replica: Replica<'a>,
+    observe: &'a mut dyn FnMut(&Progress) -> Action,
+    /// Empty except on rank 0.
+    tests: Vec<Net>,
+    test_outputs: Vec<Output>,
+    recent_losses: VecDeque<f32>,
+    last_display: (Instant, u64),
+    last_snapshot: Option<(u64, PathBuf)>,
+    wants_to_stop: bool,
+    wants_snapshot: bool,
+}
+
+impl<'a> Leader<'a> {
+    pub fn new(replica: Replica<'a>, observe: &'a mut dyn FnMut(&Progress) -> Action) -> Self {
+        Self {
+            replica,
+            observe,
+            tests: Vec::new(),
+            test_outputs: Vec::new(),
+            recent_losses: VecDeque::new(),
+            last_display: (Instant::now(), 0),
+            last_snapshot: None,
+            wants_to_stop: false,
+            wants_snapshot: false,
+        }
+    }
+
+    pub fn run(mut self, options: &TrainOptions<'_>) -> Result<Trained> {
+        let given = &self.replica.settings.given;
+        if self.replica.member.is_root() {
+            self.prepare(options)?;
+        }
+        self.replica.join()?;
+        let (start, end) = (self.replica.iteration, given.max_iter() as u64);
+        self.last_display = (Instant::now(), start);
+        while self.replica.iteration < end {
+            let iteration = self.replica.iteration;
+            self.listen();
+            if is_due(iteration, given.test_interval())
+                && (iteration > 0 || given.test_initialization())
+            {
+                self.test()?;
+            }
+            if std::mem::take(&mut self.wants_snapshot) {
+                self.snapshot()?;
+            }
+            if self.replica.agree_to_stop(self.wants_to_stop)? {
+                self.snapshot()?;
+                return self.finish("Optimization stopped early.");
+            }
+            let found = self.replica.step()?;
+            self.display(iteration, &found);
+            if is_due(iteration + 1, given.snapshot()) {
+                self.snapshot()?;
+            }
+        }
+        self.listen();
+        if given.snapshot_after_train() || self.wants_to_stop || self.wants_snapshot {
+            self.snapshot()?;
+        }
+        let iteration = self.replica.iteration;
+        if self.replica.member.is_root() && is_due(iteration, given.display()) {
+            let loss = self.replica.net.forward()?;
+            info!("Iteration {iteration}, loss = {}", Short(self.smoothed(loss)));
+        }
+        if is_due(iteration, given.test_interval()) {
+            self.test()?;
+        }
+        self.finish("Optimization Done.")
+    }
+
+    /// Does all that can fail for a user's mistake, before any time is spent on training.
+    fn prepare(&mut self, options: &TrainOptions<'_>) -> Result<()> {
+        let (settings, replica) = (self.replica.settings, &mut self.replica);
+        let given = &settings.given;
+        if given.snapshot() > 0 || given.snapshot_after_train() {
+            temporary_beside(&replica.snapshot_path("caffemodel"))
+                .map_err(|error| error.context("snapshot_prefix"))?;
+        }
+        let seed = options.net.seed.or(given.random_seed().try_into().ok());
+        replica.net.pass.seed = seed.unwrap_or_else(|| fastrand::u64(..1 << 31));
+        let weights: Vec<PathBuf> = match &options.resume {
+            Some(state) => {
+                info!("Resuming from {}", state.display());
+                vec![replica.restore(state)?]
+            }
+            None if options.weights.is_empty() => {
+                given.weights.iter().flat_map(|list| list.split(',')).map(PathBuf::from).collect()
+            }
+            None => options.weights.clone(),
+        };
+        for (source, _) in &settings.tests {
+            let mut net = build(source, &options.net, &replica.net.on.blas, Some(&replica.net))?;
+            net.pass.seed = replica.net.pass.seed;
+            self.tests.push(net);
+        }
+        let nets: Vec<&Net> = [&replica.net].into_iter().chain(&self.tests).collect();
+        nets.iter().try_for_each(|net| net.fill_parameters())?;
+        weights.iter().try_for_each(|path| load_into(&nets, Path::new(path)))?;
+        nets.iter().for_each(|net| net.warn_of_unfed_input());
+        if replica.net.flat_parameters().0.wanted_diff().is_none() {
+            warn!("No loss depends on a parameter that learns, so training changes nothing");
+        }
+        info!("Solving {}", replica.net.name());
+        info!("Learning Rate Policy: {}", given.lr_policy());
+        info!("Devices: {}, random_seed: {}", replica.member.size, replica.net.pass.seed);
+        Ok(())
+    }
+
+    fn progress(&self) -> Progress {
+        let iterations = self.replica.settings.given.max_iter() as u64;
+        Progress {
+            iteration: self.replica.iteration,
+            iterations,
+            loss: self.recent_losses.back().copied(),
+        }
+    }
+
+    fn listen(&mut self) {
+        let progress = self.progress();
+        let action = (self.observe)(&progress);
+        self.wants_to_stop |= action == Action::Stop;
+        self.wants_snapshot |= action == Action::Snapshot;
+    }
+
+    fn test(&mut self) -> Result<()> {
+        let (settings, progress, mut all_outputs) =
+            (self.replica.settings, self.progress(), Vec::new());
+        for (number, (net, &(_, batches))) in self.tests.iter_mut().zip(&settings.tests).enumerate()
+        {
+            if self.wants_to_stop {
+                return Ok(());
+            }
+            info!("Iteration {}, Testing net (#{number})", progress.iteration);
+            // Where an unbroken run would be, so that a resumed one reports the same.
+            let earlier = progress.iteration / settings.given.test_interval() as u64;
+            net.pass.batch =
+                earlier.saturating_sub(u64::from(!settings.given.test_initialization())) * batches;
+            let tested = net.test(batches, |_| {
+                let action = (self.observe)(&progress);
+                self.wants_snapshot |= action == Action::Snapshot;
+                action != Action::Stop
+            })?;
+            let Some((loss, outputs)) = tested else {
+                info!("Test interrupted.");
+                self.wants_to_stop = true;
+                return Ok(());
+            };
+            if settings.given.test_compute_loss() {
+                info!("Test loss: {}", Short(loss));
+            }
+            outputs
+                .iter()
+                .enumerate()
+                .for_each(|(i, output)| info!("    Test net output #{i}: {output}"));
+            all_outputs.extend(outputs);
+        }
+        self.test_outputs = all_outputs;
+        Ok(())
+    }
+
+    fn smoothed(&mut self, loss: f32) -> f32 {
+        if self.recent_losses.len() == self.replica.settings.given.average_loss() as usize {
+            self.recent_losses.pop_front();
+        }
+        self.recent_losses.push_back(loss);
+        self.recent_losses.iter().sum::<f32>() / self.recent_losses.len() as f32
+    }
+
+    fn display(&mut self, iteration: u64, found: &Found) {
+        let (settings, loss) = (self.replica.settings, Short(self.smoothed(found.loss)));
+        let interval = settings.given.display();
+        if !self.replica.member.is_root() || !is_due(iteration, interval) {
+            return;
+        }
+        let (then, earlier) =
+            std::mem::replace(&mut self.last_display, (Instant::now(), iteration));
+        let seconds = then.elapsed().as_secs_f32();
+        let speed = Short((iteration - earlier) as f32 / seconds);
+        info!(
+            "Iteration {iteration} ({speed} iter/s, {}s/{interval} iters), loss = {loss}",
+            Short(seconds)
+        );
+        found
+            .outputs
+            .iter()
+            .enumerate()
+            .for_each(|(i, output)| info!("    Train net output #{i}: {output}"));
+        info!("Iteration {iteration}, lr = {}", Short(settings.rate(iteration)));
+    }
+
+    fn snapshot(&mut self) -> Result<()> {
+        let iteration = self.replica.iteration;
+        if self.replica.member.is_root()
+            && self.last_snapshot.as_ref().is_none_or(|(last, _)| *last != iteration)
+        {
+            self.last_snapshot = Some((iteration, self.replica.snapshot()?));
+        }
+        Ok(())
+    }
+
+    fn finish(self, farewell: &str) -> Result<Trained> {
+        self.replica.net.on.stream().sync()?;
+        if self.replica.member.is_root() {
+            info!("{farewell}");
+        }
+        let Replica { net, iteration, .. } = self.replica;
+        Ok(Trained {
+            net,
+            iteration,
+            test_outputs: self.test_outputs,
+            snapshot: self.last_snapshot.map(|(_, path)| path),
+        })
+    }
+}

@@ -1,0 +1,179 @@
+//! Training by stochastic gradient descent, on one device or many.
+
+mod leader;
+mod replica;
+mod settings;
+mod snapshot;
+mod team;
+
+use std::path::{Path, PathBuf};
+use std::{fmt, thread};
+
+use vaddr::{Device, Error, ErrorKind, Result};
+
+pub use team::Cluster;
+
+use crate::files::proto::solver_parameter::SolverMode;
+use crate::net::{Net, NetOptions};
+use crate::report::Output;
+use crate::require;
+use leader::Leader;
+use replica::Replica;
+use settings::Settings;
+use team::{Member, Role, is_echo};
+
+/// A solver file with its nets.
+pub struct Solver(Settings);
+
+/// How a run starts. Start from the default.
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct TrainOptions<'a> {
+    /// For every net of the solver.
+    pub net: NetOptions,
+    /// `.caffemodel` files to start from, in order, in place of those that the solver names.
+    pub weights: Vec<PathBuf>,
+    /// A `.solverstate` to go on from. On the same devices the run ends with the same bits as an
+    /// unbroken one.
+    pub resume: Option<PathBuf>,
+    /// The other processes of the job.
+    pub cluster: Option<&'a dyn Cluster>,
+}
+
+/// Where a run stands, before a step or within a test.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Progress {
+    /// The steps taken, counting those before a resume.
+    pub iteration: u64,
+    /// The solver's `max_iter`.
+    pub iterations: u64,
+    /// The last step's loss.
+    pub loss: Option<f32>,
+}
+
+/// What the observer of a run wants.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Action {
+    /// Go on.
+    Continue,
+    /// Take a snapshot, and go on.
+    Snapshot,
+    /// Take a snapshot, and end the run.
+    Stop,
+}
+
+/// The end of a run.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Trained {
+    /// The net that was trained, on the first device.
+    pub net: Net,
+    /// The steps taken, which are fewer than `max_iter` after [`Action::Stop`].
+    pub iteration: u64,
+    /// The mean outputs of the test nets, from the last test.
+    pub test_outputs: Vec<Output>,
+    /// The `.caffemodel` of the last snapshot.
+    pub snapshot: Option<PathBuf>,
+}
+
+impl Solver {
+    /// Reads a solver prototxt, and the nets that it names.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` with the file, and with the line and column of a syntax error. `Unsupported` with
+    /// the name of a setting that is not implemented.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        Settings::read(path.as_ref()).map(Self)
+    }
+
+    /// The GPU that `solver_mode` and `device_id` ask for, or `None` for the CPU.
+    pub fn gpu(&self) -> Option<usize> {
+        (self.0.given.solver_mode() == SolverMode::Gpu).then(|| self.0.given.device_id() as usize)
+    }
+
+    /// Trains on all of `devices`, of any kinds. Each takes whole batches, so more devices multiply the
+    /// batch. `observe` runs on this thread before each step, within tests, and after the last step.
+    ///
+    /// # Errors
+    ///
+    /// The first failure of any device, which ends the work of all in this process.
+    pub fn train(
+        &self,
+        devices: &[Device],
+        options: TrainOptions<'_>,
+        mut observe: impl FnMut(&Progress) -> Action,
+    ) -> Result<Trained> {
+        require!(!devices.is_empty(), "training needs at least one device");
+        require!(
+            options.resume.is_none() || options.weights.is_empty(),
+            "give weights or a state to resume from, not both"
+        );
+        let (first, links) = Member::first_of(devices.len(), options.cluster)?;
+        let (settings, net_options, size) = (&self.0, &options.net, first.size);
+        let on =
+            |device: &Device, error: Error| if size > 1 { error.context(device) } else { error };
+        thread::scope(|scope| {
+            let mut others = Vec::new();
+            for ((device, link), rank) in devices[1..].iter().zip(links).zip(first.rank + 1..) {
+                let run = move || {
+                    let member = Member { rank, size, role: Role::Other(link) };
+                    Replica::new(settings, net_options, device, member)
+                        .and_then(follow)
+                        .map_err(|error| on(device, error))
+                };
+                let thread = thread::Builder::new()
+                    .name(format!("vaddr-train-{rank}"))
+                    .spawn_scoped(scope, run);
+                others.push(
+                    thread
+                        .map_err(|error| Error::new(ErrorKind::OutOfMemory, error.to_string()))?,
+                );
+            }
+            let trained = Replica::new(settings, net_options, &devices[0], first)
+                .and_then(|replica| Leader::new(replica, &mut observe).run(&options))
+                .map_err(|error| on(&devices[0], error));
+            let ends = others
+                .into_iter()
+                .map(|other| other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+            let errors: Vec<Error> = trained
+                .as_ref()
+                .err()
+                .cloned()
+                .into_iter()
+                .chain(ends.filter_map(Result::err))
+                .collect();
+            errors.into_iter().min_by_key(is_echo).map_or(trained, Err)
+        })
+    }
+}
+
+/// The loop of every device but a process's first.
+fn follow(mut replica: Replica<'_>) -> Result<()> {
+    replica.join()?;
+    while replica.iteration < replica.settings.given.max_iter() as u64
+        && !replica.agree_to_stop(false)?
+    {
+        replica.step()?;
+    }
+    replica.net.on.stream().sync()
+}
+
+impl fmt::Debug for Solver {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Solver").field("net", &self.0.train.path).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for TrainOptions<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { net, weights, resume, .. } = self;
+        f.debug_struct("TrainOptions")
+            .field("net", net)
+            .field("weights", weights)
+            .field("resume", resume)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,185 @@
+//! A solver file, checked.
+
+use std::path::{Path, PathBuf};
+
+use vaddr::Result;
+
+use crate::files::proto::solver_parameter::{SnapshotFormat, SolverType};
+use crate::files::proto::{NetParameter, NetState, Phase, SolverParameter};
+use crate::files::{in_file, read_net, read_text, upgraded};
+use crate::{invalid, not_implemented, require};
+
+/// A net that the solver names or holds.
+#[derive(Clone)]
+pub struct NetSource {
+    /// The file to name in errors.
+    pub path: PathBuf,
+    pub def: NetParameter,
+    pub state: NetState,
+}
+
+pub struct Settings {
+    pub given: SolverParameter,
+    pub train: NetSource,
+    /// Each with its number of batches.
+    pub tests: Vec<(NetSource, u64)>,
+    pub snapshot_prefix: PathBuf,
+}
+
+impl Settings {
+    pub fn read(path: &Path) -> Result<Self> {
+        let given: SolverParameter = read_text(path, "SolverParameter")?;
+        check(&given).map_err(in_file(path))?;
+        let named = |file: &String| {
+            require!(
+                Path::new(file).exists(),
+                "{}: its net {file} does not exist; paths count from the working directory",
+                path.display()
+            );
+            Ok((PathBuf::from(file), read_net(Path::new(file))?))
+        };
+        let held = |net: &NetParameter| {
+            Ok((path.to_owned(), upgraded(net.clone()).map_err(in_file(path))?))
+        };
+        let source = |(path, def): (PathBuf, NetParameter), phase: Phase, later| {
+            let state = NetState { phase: Some(phase.into()), ..NetState::default() };
+            NetSource { path, state: state.merged(def.state.as_ref()).merged(later), def }
+        };
+
+        let both: Option<_> = given
+            .net
+            .iter()
+            .map(named)
+            .chain(given.net_param.iter().map(held))
+            .next()
+            .transpose()?;
+        let only_train =
+            given.train_net.iter().map(named).chain(given.train_net_param.iter().map(held));
+        let train = only_train.chain(both.clone().map(Ok)).next().expect("`check` found one")?;
+        let only_test =
+            given.test_net_param.iter().map(held).chain(given.test_net.iter().map(named));
+        let tests =
+            only_test.chain(both.into_iter().cycle().map(Ok)).zip(&given.test_iter).enumerate();
+        let tests = tests.map(|(i, (net, &batches))| {
+            Ok((source(net?, Phase::Test, given.test_state.get(i)), batches as u64))
+        });
+        Ok(Self {
+            train: source(train, Phase::Train, given.train_state.as_ref()),
+            tests: tests.collect::<Result<_>>()?,
+            snapshot_prefix: match given.snapshot_prefix() {
+                "" => path.with_extension(""),
+                folder if Path::new(folder).is_dir() => {
+                    Path::new(folder).join(path.file_stem().unwrap_or_default())
+                }
+                prefix => prefix.into(),
+            },
+            given,
+        })
+    }
+
+    /// The learning rate, as Caffe's policies give it.
+    pub fn rate(&self, iteration: u64) -> f32 {
+        let given = &self.given;
+        let (gamma, power, now) =
+            (f64::from(given.gamma()), f64::from(given.power()), iteration as f64);
+        let factor = match given.lr_policy() {
+            "step" | "multistep" => gamma.powi(self.steps_taken(iteration)),
+            "exp" => gamma.powf(now),
+            "inv" => (1.0 + gamma * now).powf(-power),
+            "poly" => (1.0 - now / f64::from(given.max_iter())).powf(power),
+            "sigmoid" => 1.0 / (1.0 + (-gamma * (now - f64::from(given.stepsize()))).exp()),
+            _ => 1.0,
+        };
+        (f64::from(given.base_lr()) * factor) as f32
+    }
+
+    /// How often a stepping policy has lowered the rate.
+    pub fn steps_taken(&self, iteration: u64) -> i32 {
+        match self.given.lr_policy() {
+            "step" => (iteration / self.given.stepsize() as u64) as i32,
+            "multistep" => {
+                // Caffe takes the values in order, and at most one in an iteration.
+                let due = self.given.stepvalue.iter().scan(-1, |last: &mut i64, &value| {
+                    *last = i64::from(value).max(*last + 1);
+                    Some(*last)
+                });
+                due.take_while(|&due| due as u64 <= iteration).count() as i32
+            }
+            _ => 0,
+        }
+    }
+}
+
+fn check(given: &SolverParameter) -> Result<()> {
+    let policies = ["fixed", "step", "multistep", "exp", "inv", "poly", "sigmoid"];
+    let (policy, regularization) = (given.lr_policy(), given.regularization_type());
+    for (is_set, what) in [
+        (given.r#type() != "SGD", format!("the solver type {:?}", given.r#type())),
+        (
+            given.solver_type() != SolverType::Sgd,
+            format!("solver_type: {}", given.solver_type().as_str_name()),
+        ),
+        (given.snapshot_format() == SnapshotFormat::Hdf5, "snapshot_format: HDF5".into()),
+        (given.snapshot_diff(), "snapshot_diff".into()),
+        (given.debug_info(), "debug_info".into()),
+        (
+            !["L1", "L2"].contains(&regularization),
+            format!("the regularization_type {regularization:?}"),
+        ),
+        (!policy.is_empty() && !policies.contains(&policy), format!("the lr_policy {policy:?}")),
+    ] {
+        if is_set {
+            return Err(not_implemented(what));
+        }
+    }
+    let has_both = given.net.is_some() || given.net_param.is_some();
+    let nets = [
+        given.net.is_some(),
+        given.net_param.is_some(),
+        given.train_net.is_some(),
+        given.train_net_param.is_some(),
+    ];
+    require!(
+        nets.iter().filter(|&&is_given| is_given).count() == 1,
+        "it needs exactly one of net, net_param, train_net and train_net_param"
+    );
+    require!(!policy.is_empty(), "it needs an lr_policy: one of {}", policies.join(", "));
+    let (tests, test_nets) =
+        (given.test_iter.len(), given.test_net.len() + given.test_net_param.len());
+    require!(
+        tests == test_nets || (has_both && tests > test_nets),
+        "it needs one test_iter for each test net"
+    );
+    require!(
+        [0, tests].contains(&given.test_state.len()),
+        "it needs one test_state for each test net, or none"
+    );
+
+    let counts = [
+        ("max_iter", given.max_iter(), 0),
+        ("display", given.display(), 0),
+        ("snapshot", given.snapshot(), 0),
+        ("device_id", given.device_id(), 0),
+        ("test_interval", given.test_interval(), i32::from(tests > 0)),
+        ("test_iter", given.test_iter.iter().copied().min().unwrap_or(1), 1),
+        ("iter_size", given.iter_size(), 1),
+        ("average_loss", given.average_loss(), 1),
+        ("stepsize", given.stepsize(), i32::from(policy == "step")),
+    ];
+    for (name, value, least) in counts {
+        require!(value >= least, "{name} must be at least {least}, and is {value}");
+    }
+    let numbers = [
+        ("base_lr", given.base_lr()),
+        ("gamma", given.gamma()),
+        ("power", given.power()),
+        ("momentum", given.momentum()),
+        ("weight_decay", given.weight_decay()),
+    ];
+    match numbers.into_iter().find(|(_, value)| !value.is_finite()) {
+        Some((name, value)) => {
+            Err(invalid(format_args!("{name} must be a finite number, and is {value}")))
+        }
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,90 @@
+//! Which devices a Caffe command runs on.
+
+use anyhow::{Context, bail};
+use clap::Args;
+use log::{info, warn};
+use vaddr::{Device, DeviceSpec};
+
+use crate::WrongUsage;
+
+#[derive(Args)]
+pub struct DeviceArgs {
+    /// The device to run on; `train` takes several [default: cpu, or the solver's solver_mode]
+    #[arg(long, value_name = "SPEC")]
+    device: Vec<DeviceSpec>,
+    /// Caffe's way to name devices: numbers such as 0,1, or `all`. They count CUDA's devices, or else OpenCL's
+    #[arg(long, value_name = "LIST", conflicts_with = "device", value_parser = parse_gpus)]
+    gpu: Option<Gpus>,
+}
+
+/// `None` is all of them.
+#[derive(Clone)]
+struct Gpus(Option<Vec<usize>>);
+
+fn parse_gpus(list: &str) -> Result<Gpus, String> {
+    let numbers = || list.split(',').map(|number| number.trim().parse()).collect::<Result<_, _>>();
+    let numbers = (list != "all").then(numbers).transpose();
+    numbers.map(Gpus).map_err(|_| "it takes numbers such as 0,1, or `all`".to_owned())
+}
+
+/// What GPU numbers count. A lone OpenCL CPU offers its sub-devices if one is not enough.
+fn numbered_devices(highest: usize) -> Vec<String> {
+    let kinds = vaddr::devices();
+    let of_kind = |kind| kinds.iter().find(|listing| listing.kind == kind)?.devices.as_ref().ok();
+    let mut found: Vec<_> =
+        ["cuda", "opencl"].into_iter().find_map(of_kind).into_iter().flatten().collect();
+    if found.iter().any(|device| !device.properties.is_cpu) {
+        found.retain(|device| !device.properties.is_cpu);
+    }
+    match found[..] {
+        [only] if highest > 0 && only.properties.is_cpu && only.sub_devices > 0 => {
+            (0..only.sub_devices).map(|sub| format!("{}.{sub}", only.spec)).collect()
+        }
+        _ => found.iter().map(|device| device.spec.clone()).collect(),
+    }
+}
+
+fn gpu_specs(numbers: Option<&[usize]>) -> anyhow::Result<Vec<DeviceSpec>> {
+    let known = numbered_devices(numbers.into_iter().flatten().copied().max().unwrap_or(0));
+    if known.is_empty() {
+        bail!("there is no CUDA or OpenCL device; `vaddr devices` says why");
+    }
+    let spec = |number: usize| {
+        let missing =
+            || format!("there is no GPU {number}; the numbers count {}", known.join(", "));
+        Ok(known.get(number).with_context(missing)?.parse()?)
+    };
+    numbers.map_or((0..known.len()).collect(), <[usize]>::to_vec).into_iter().map(spec).collect()
+}
+
+impl DeviceArgs {
+    /// `solver_gpu` is what the solver file asks for, which the command line overrides.
+    pub fn open(self, solver_gpu: Option<usize>) -> anyhow::Result<Vec<Device>> {
+        let specs = match (self.gpu, solver_gpu) {
+            _ if !self.device.is_empty() => self.device,
+            (Some(Gpus(numbers)), _) => gpu_specs(numbers.as_deref())?,
+            (None, Some(number)) if !numbered_devices(0).is_empty() => gpu_specs(Some(&[number]))?,
+            (None, gpu) => {
+                if gpu.is_some() {
+                    warn!("solver_mode is GPU, but there is no CUDA or OpenCL device");
+                }
+                vec!["cpu".parse()?]
+            }
+        };
+        let open = |spec| {
+            crate::open(spec).inspect(|device| info!("Using {spec}: {}", device.properties().name))
+        };
+        specs.iter().map(open).collect()
+    }
+
+    pub fn open_one(mut self) -> anyhow::Result<Device> {
+        if self.device.len() > 1 {
+            bail!(WrongUsage("this command takes one --device".into()));
+        }
+        // As in Caffe, the first of a list is taken.
+        if let Some(Gpus(numbers)) = &mut self.gpu {
+            numbers.get_or_insert(vec![0]).truncate(1);
+        }
+        Ok(self.open(None)?.swap_remove(0))
+    }
+}

@@ -1,0 +1,66 @@
+//! Log lines in glog's form, which Caffe's scripts parse, above a progress bar on a terminal.
+
+use std::io::{self, Write};
+use std::sync::LazyLock;
+
+use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+use log::{Level, LevelFilter, Log, Metadata, Record};
+
+/// It draws nothing unless stderr is a terminal.
+static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
+
+struct Glog;
+
+impl Log for Glog {
+    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+        metadata.target().starts_with("vaddr")
+    }
+
+    fn log(&self, record: &Record<'_>) {
+        if !self.enabled(record.metadata()) {
+            return;
+        }
+        let letter = if record.level() == Level::Info { 'I' } else { 'W' };
+        let kind = if record.level() == Level::Info { "" } else { "warning: " };
+        let (time, process) =
+            (chrono::Local::now().format("%m%d %H:%M:%S%.6f"), std::process::id());
+        // A name from a file must not start a line of its own, or drive the terminal.
+        let message = record.args().to_string().replace(char::is_control, "\u{fffd}");
+        let line = format!("{letter}{time} {process:5} vaddr] {kind}{message}\n");
+        // Training goes on if no one reads the log.
+        let _ = BARS.suspend(|| io::stderr().write_all(line.as_bytes()));
+    }
+
+    fn flush(&self) {}
+}
+
+pub fn start() {
+    if log::set_logger(&Glog).is_ok() {
+        log::set_max_level(LevelFilter::Info);
+    }
+}
+
+pub struct Bar(ProgressBar);
+
+impl Bar {
+    pub fn new() -> Self {
+        let style = ProgressStyle::with_template("{wide_bar} {pos}/{len}, {eta} left{msg}");
+        Self(BARS.add(ProgressBar::no_length().with_style(style.expect("the template is sound"))))
+    }
+
+    pub fn show(&self, done: u64, total: u64, loss: Option<f32>) {
+        let is_first = self.0.length().is_none();
+        self.0.set_length(total);
+        self.0.set_position(done);
+        if is_first {
+            self.0.reset_eta();
+        }
+        self.0.set_message(loss.map_or(String::new(), |loss| format!(", loss {loss:.4}")));
+    }
+}
+
+impl Drop for Bar {
+    fn drop(&mut self) {
+        self.0.finish_and_clear();
+    }
+}

@@ -1,0 +1,56 @@
+//! What signals ask of a run.
+
+use std::ffi::c_int;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use clap::ValueEnum;
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::flag;
+use vaddr_caffe::Action;
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Effect {
+    /// Take a snapshot, and end
+    Stop,
+    /// Take a snapshot, and go on
+    Snapshot,
+    /// Do nothing
+    None,
+}
+
+#[derive(Default)]
+pub struct Requests {
+    stop: Arc<AtomicBool>,
+    snapshot: Arc<AtomicBool>,
+}
+
+impl Requests {
+    pub fn listen(on_interrupt: Effect, on_hangup: Effect) -> io::Result<Self> {
+        let requests = Self::default();
+        requests.register(SIGINT, on_interrupt)?;
+        requests.register(SIGTERM, Effect::Stop)?;
+        #[cfg(unix)]
+        requests.register(signal_hook::consts::SIGHUP, on_hangup)?;
+        Ok(requests)
+    }
+
+    fn register(&self, signal: c_int, effect: Effect) -> io::Result<()> {
+        let raised = match effect {
+            Effect::Stop => self.stop.clone(),
+            Effect::Snapshot => self.snapshot.clone(),
+            Effect::None => Arc::default(),
+        };
+        flag::register(signal, raised).map(drop)
+    }
+
+    pub fn take(&self) -> Action {
+        // Relaxed: the flags guard no data.
+        match (self.stop.load(Ordering::Relaxed), self.snapshot.swap(false, Ordering::Relaxed)) {
+            (true, _) => Action::Stop,
+            (_, true) => Action::Snapshot,
+            _ => Action::Continue,
+        }
+    }
+}

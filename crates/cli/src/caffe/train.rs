@@ -1,0 +1,89 @@
+//! `vaddr train`, alone or under `mpirun`.
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use clap::Args;
+use vaddr_caffe::{Cluster, Solver, TrainOptions, write_arrays};
+
+use super::devices::DeviceArgs;
+use super::signals::{Effect, Requests};
+use super::{NetArgs, listed_files, logging, prepare_dump};
+
+#[derive(Args)]
+pub struct TrainArgs {
+    /// The solver's prototxt
+    #[arg(long, value_name = "FILE")]
+    solver: PathBuf,
+    /// The .caffemodel files to start from, separated by commas
+    #[arg(long, value_name = "FILE")]
+    weights: Vec<PathBuf>,
+    /// The .solverstate to resume from
+    #[arg(long, value_name = "FILE", visible_alias = "resume", conflicts_with = "weights")]
+    snapshot: Option<PathBuf>,
+    /// Write the final parameters as DIR/<layer>.<i>.npy
+    #[arg(long, value_name = "DIR")]
+    dump: Option<PathBuf>,
+    #[command(flatten)]
+    devices: DeviceArgs,
+    #[command(flatten)]
+    net: NetArgs,
+    /// What Ctrl-C does
+    #[arg(long, alias = "sigint_effect", value_name = "EFFECT", default_value = "stop")]
+    sigint_effect: Effect,
+    /// What SIGHUP does
+    #[arg(long, alias = "sighup_effect", value_name = "EFFECT", default_value = "snapshot")]
+    sighup_effect: Effect,
+}
+
+/// Whether Open MPI's or MPICH's launcher, or Slurm with either, started several processes.
+fn is_one_of_many() -> bool {
+    let size =
+        ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"].into_iter().find_map(|name| std::env::var(name).ok());
+    size.map_or(std::env::var_os("PMIX_RANK").is_some(), |size| size != "1")
+}
+
+pub fn train(out: &mut impl Write, args: TrainArgs) -> anyhow::Result<()> {
+    logging::start();
+    if is_one_of_many() { under_mpi(out, args) } else { run(out, args, None) }
+}
+
+#[cfg(feature = "mpi")]
+fn under_mpi(out: &mut impl Write, args: TrainArgs) -> anyhow::Result<()> {
+    let world = vaddr_caffe::Mpi::start()?;
+    if let Err(error) = run(out, args, Some(&world)) {
+        eprintln!("vaddr: rank {}: {error:#}", world.rank());
+        world.abort(1);
+    }
+    Ok(())
+}
+
+#[cfg(not(feature = "mpi"))]
+fn under_mpi(_: &mut impl Write, _: TrainArgs) -> anyhow::Result<()> {
+    anyhow::bail!("this build cannot join an MPI job; build it with `--features mpi`")
+}
+
+fn run(out: &mut impl Write, args: TrainArgs, cluster: Option<&dyn Cluster>) -> anyhow::Result<()> {
+    let is_root = cluster.is_none_or(|cluster| cluster.rank() == 0);
+    let requests = Requests::listen(args.sigint_effect, args.sighup_effect)?;
+    let solver = Solver::open(&args.solver)?;
+    let (devices, dump) = (args.devices.open(solver.gpu())?, args.dump.filter(|_| is_root));
+    prepare_dump(dump.as_deref())?;
+    let mut options = TrainOptions::default();
+    (options.net, options.weights) = (args.net.into_options(), listed_files(args.weights));
+    (options.resume, options.cluster) = (args.snapshot, cluster);
+
+    let bar = logging::Bar::new();
+    let trained = solver.train(&devices, options, |progress| {
+        if is_root {
+            bar.show(progress.iteration, progress.iterations, progress.loss);
+        }
+        requests.take()
+    })?;
+    drop(bar);
+    if let Some(folder) = dump {
+        write_arrays(folder, &trained.net.parameters()?)?;
+    }
+    trained.test_outputs.iter().try_for_each(|output| writeln!(out, "{output}"))?;
+    Ok(trained.snapshot.iter().try_for_each(|path| writeln!(out, "weights: {}", path.display()))?)
+}
