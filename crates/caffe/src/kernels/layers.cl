@@ -93,22 +93,29 @@ KERNEL(descend)(int count, float scale, float l1, float l2, float rate, float mo
 
 // Convolution. A row of `columns` holds what one tap of the window sees of one plane.
 
+// Lines are short, so a compiler's own vector loops would hardly start.
+typedef struct {
+    float values[4];
+} Four;
+
 KERNEL(to_columns)(int count, Window w, In images, Out columns) {
     EACH_ROW(row) {
         int tap_x = row % w.x.size, tap_y = row / w.x.size % w.y.size, plane = row / w.x.size / w.y.size;
-        int left = tap_x * w.x.dilation - w.x.pad;
-        for (int out_y = 0; out_y < w.y.out; out_y++) {
-            int y = out_y * w.y.stride + tap_y * w.y.dilation - w.y.pad;
-            Out line = columns + (row * w.y.out + out_y) * w.x.out;
-            if (y < 0 || y >= w.y.in) {
-                ALONG(out_x, 0, w.x.out) line[out_x] = 0;
-                continue;
-            }
-            In pixels = images + (plane * w.y.in + y) * w.x.in;
-            ALONG(out_x, 0, w.x.out) {
-                uint x = out_x * w.x.stride + left;
-                line[out_x] = x < (uint)w.x.in ? pixels[x] : 0;
-            }
+        int left = tap_x * w.x.dilation - w.x.pad, y = tap_y * w.y.dilation - w.y.pad;
+        // The outputs from `start` to `end` see the image, and those before `rest` go in fours.
+        int end = min(max(w.x.in - left + w.x.stride - 1, 0) / w.x.stride, w.x.out);
+        int start = min(max(w.x.stride - 1 - left, 0) / w.x.stride, end);
+        int fours = LANES == 1 && w.x.stride == 1 ? (end - start) / 4 : 0, rest = start + 4 * fours;
+        In image = images + plane * w.y.in * w.x.in;
+        Out line = columns + row * w.y.out * w.x.out;
+        if (end - start < w.x.out || w.y.pad > 0) {
+            for (int out_y = 0; out_y < w.y.out; out_y++) ALONG(x, 0, w.x.out) line[out_y * w.x.out + x] = 0;
+        }
+        for (int out_y = 0; out_y < w.y.out; out_y++, y += w.y.stride, line += w.x.out) {
+            if (y < 0 || y >= w.y.in) continue;
+            In pixels = image + y * w.x.in;
+            for (int x = start; x < rest; x += 4) *(global Four *)(line + x) = *(global const Four *)(pixels + (x + left));
+            ALONG(x, rest, end) line[x] = pixels[x * w.x.stride + left];
         }
     }
 }

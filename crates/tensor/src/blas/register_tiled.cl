@@ -3,11 +3,11 @@
 
 #define BAND 516
 #define ROWS 6
-#define DEPTH 128
 
-// As many vectors in a row as leave a few registers free: AVX-512 has 32, and AVX2 has 16.
+// As many vectors in a row as leave a few registers free: AVX-512 has 32, and AVX2 has 16. A panel fits L1.
 #ifdef __AVX512F__
 #define VECTORS 4
+#define DEPTH 128
 #ifdef DOUBLE
 #define LANES 8
 #else
@@ -15,6 +15,7 @@
 #endif
 #else
 #define VECTORS 2
+#define DEPTH 256
 #ifdef DOUBLE
 #define LANES 4
 #else
@@ -31,18 +32,22 @@ typedef struct __attribute__((packed)) { Vector value; } Unaligned;
 #define AT(pointer) ((global Unaligned *)(pointer))->value
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("unroll") for
 
-// Exchanges the rows and columns of a square.
-INLINE void transpose(Vector square[LANES]) {
-    UNROLLED (int round = 1; round < LANES; round *= 2) {
-        Vector next[LANES];
-        UNROLLED (int i = 0; i < LANES / 2; i++) {
-            next[i] = (Vector)(square[2 * i].even, square[2 * i + 1].even);
-            next[i + LANES / 2] = (Vector)(square[2 * i].odd, square[2 * i + 1].odd);
-        }
-        UNROLLED (int i = 0; i < LANES; i++) square[i] = next[i];
-    }
+// Loops of at most 4, 6 and 16 turns, written out. PoCL unrolls none, and the arrays would stay in memory.
+#define TURN(i, turn, count, body) if (turn < count) { const int i = turn; body; }
+#define FOUR(i, from, count, body) \
+    TURN(i, from, count, body) TURN(i, from + 1, count, body) TURN(i, from + 2, count, body) TURN(i, from + 3, count, body)
+#define EACH_VECTOR(i, count, body) FOUR(i, 0, count, body)
+#define EACH_ROW(i, count, body) FOUR(i, 0, count, body) TURN(i, 4, count, body) TURN(i, 5, count, body)
+#define EACH_LANE(i, count, body) \
+    FOUR(i, 0, count, body) FOUR(i, 4, count, body) FOUR(i, 8, count, body) FOUR(i, 12, count, body)
+
+// Done log2(LANES) times, this exchanges the rows and columns of a square.
+INLINE void deal(Vector square[LANES]) {
+    Vector next[LANES];
+    EACH_LANE(i, LANES / 2, next[i] = ((Vector)(square[2 * i].even, square[2 * i + 1].even)))
+    EACH_LANE(i, LANES / 2, next[i + LANES / 2] = ((Vector)(square[2 * i].odd, square[2 * i + 1].odd)))
+    EACH_LANE(i, LANES, square[i] = next[i])
 }
 
 // Copies `depth` rows of `width` columns, with zeros up to the next whole vector.
@@ -50,18 +55,16 @@ INLINE void pack(Vector panel[DEPTH][VECTORS], global const T *b, Strides in_b, 
     int whole = width / LANES, packed = 0;
     if (in_b.column == 1) {
         for (; packed < depth; packed++) {
-            UNROLLED (int v = 0; v < VECTORS; v++) {
-                if (v < whole) panel[packed][v] = AT(b + packed * in_b.row + v * LANES);
-            }
+            EACH_VECTOR(v, VECTORS, if (v < whole) panel[packed][v] = AT(b + packed * in_b.row + v * LANES))
         }
     } else {
         packed = depth / LANES * LANES;
         for (int v = 0; v < whole; v++) {
             for (int p = 0; p < packed; p += LANES) {
                 Vector square[LANES];
-                UNROLLED (int i = 0; i < LANES; i++) square[i] = AT(b + (v * LANES + i) * in_b.column + p);
-                transpose(square);
-                UNROLLED (int i = 0; i < LANES; i++) panel[p + i][v] = square[i];
+                EACH_LANE(i, LANES, square[i] = AT(b + (v * LANES + i) * in_b.column + p))
+                EACH_VECTOR(round, 4, if (1 << round < LANES) deal(square))
+                EACH_LANE(i, LANES, panel[p + i][v] = square[i])
             }
         }
     }
@@ -71,34 +74,28 @@ INLINE void pack(Vector panel[DEPTH][VECTORS], global const T *b, Strides in_b, 
     }
 }
 
+// Writes the first `lanes` lanes, which may be more than there are.
+INLINE void store(global T *out, Vector product, int lanes, T beta) {
+    if (lanes >= LANES) {
+        AT(out) = beta == 0 ? product : product + beta * AT(out);
+        return;
+    }
+    Vector spilled = product;
+    for (int j = 0; j < lanes; j++) out[j] = beta == 0 ? ((T *)&spilled)[j] : ((T *)&spilled)[j] + beta * out[j];
+}
+
 // `height` and `vectors` are constants, so that the sums stay in registers. Rows beyond the matrix
 // repeat its last, and are not stored.
 INLINE void tile(int height, int vectors, Vector panel[DEPTH][VECTORS], global const T *a, Strides in_a,
                  global T *c, ulong c_row, int rows, int depth, int width, T alpha, T beta) {
     Vector sums[ROWS][VECTORS];
     ulong starts[ROWS];
-    UNROLLED (int i = 0; i < height; i++) {
-        starts[i] = (i < rows ? i : rows - 1) * in_a.row;
-        UNROLLED (int v = 0; v < vectors; v++) sums[i][v] = 0;
-    }
+    EACH_ROW(i, height, starts[i] = (i < rows ? i : rows - 1) * in_a.row; EACH_VECTOR(v, VECTORS, sums[i][v] = 0))
     for (int p = 0; p < depth; p++, a += in_a.column) {
-        UNROLLED (int i = 0; i < height; i++) {
-            UNROLLED (int v = 0; v < vectors; v++) sums[i][v] += a[starts[i]] * panel[p][v];
-        }
+        EACH_ROW(i, height, EACH_VECTOR(v, VECTORS, if (v < vectors) sums[i][v] += a[starts[i]] * panel[p][v]))
     }
-    UNROLLED (int i = 0; i < height; i++) {
-        UNROLLED (int v = 0; v < vectors; v++) {
-            global T *out = c + i * c_row + v * LANES;
-            Vector product = alpha * sums[i][v];
-            if (i < rows && (v + 1) * LANES <= width) {
-                AT(out) = beta == 0 ? product : product + beta * AT(out);
-            } else if (i < rows && v == vectors - 1) {
-                Vector spilled = product;
-                T *lanes = (T *)&spilled;
-                for (int j = 0; j < width - v * LANES; j++) out[j] = beta == 0 ? lanes[j] : lanes[j] + beta * out[j];
-            }
-        }
-    }
+#define STORE if (v < vectors) store(c + i * c_row + v * LANES, alpha * sums[i][v], v < vectors - 1 ? LANES : width - v * LANES, beta)
+    EACH_ROW(i, height, if (i < rows) { EACH_VECTOR(v, VECTORS, STORE) })
 }
 
 kernel __attribute__((reqd_work_group_size(1, 1, 1)))
