@@ -33,7 +33,7 @@ pub use blas::{GemmEngine, Matrix, Vector};
 pub use context::Context;
 pub use element::{Element, Real};
 pub use layout::MAX_RANK;
-pub use tensor::{Operand, Tensor, ViewMut};
+pub use tensor::{Operand, Tensor, ViewMut, read_npy};
 
 fn invalid(message: impl Into<String>) -> vaddr::Error {
     vaddr::Error::new(vaddr::ErrorKind::InvalidInput, message)

@@ -90,7 +90,7 @@ impl Records {
         let run = || {
             let environment = OPEN.lock()[&self.canonical_path].0.clone();
             let database = unnamed_database(&environment)?;
-let transaction = environment.read_txn().map_err(invalid)?;
+            let transaction = environment.read_txn().map_err(invalid)?;
             let (mut cursor, mut next) = (database.iter(&transaction).map_err(invalid)?, 0);
             read(&mut |number| {
                 let index = number % self.len;
@@ -133,9 +133,10 @@ pub fn write_records(
     const TRANSACTION_BYTES: usize = 16 << 20;
     const MIB: usize = 1 << 20;
     // SAFETY: no one else knows this folder yet.
-    let environment = unsafe { EnvOpenOptions::new().read_txn_without_tls().open(folder) }.map_err(invalid)?;
+    let environment =
+        unsafe { EnvOpenOptions::new().read_txn_without_tls().open(folder) }.map_err(invalid)?;
     let database = unnamed_database(&environment)?;
-let (digits, mut written) = (count.to_string().len().max(8), 0);
+    let (digits, mut written) = (count.to_string().len().max(8), 0);
     while written < count {
         let (mut records, mut len_bytes) = (Vec::new(), 0);
         while len_bytes < TRANSACTION_BYTES && written < count {
@@ -152,7 +153,7 @@ let (digits, mut written) = (count.to_string().len().max(8), 0);
                 environment.resize((used_bytes + 4 * len_bytes + MIB).next_multiple_of(MIB))
             }?;
             let mut transaction = environment.write_txn()?;
-            
+
             for (key, value) in &records {
                 database.put_with_flags(
                     &mut transaction,

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use vaddr::Result;
-use vaddr_tensor::{Context, Tensor};
+use vaddr_tensor::{Tensor, read_npy};
 
 use super::{folder_of, in_file};
 use crate::invalid;
@@ -27,8 +27,8 @@ pub fn array_path(folder: &Path, name: &str) -> PathBuf {
 
 /// The shape and the elements.
 pub fn read_array(path: &Path) -> Result<(Vec<usize>, Vec<f32>)> {
-    let array = Tensor::read_npy(&Context::open("cpu")?, path)?;
-    Ok((array.shape().to_vec(), array.to_vec()?))
+    let array = read_npy(path)?;
+    Ok((array.shape().to_vec(), array.iter().copied().collect()))
 }
 
 /// Writes each array as `<name>.npy` in `folder`, which is created if need be.

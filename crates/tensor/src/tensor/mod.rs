@@ -27,6 +27,7 @@ use crate::kernels::{Source, Strided};
 use crate::layout::Layout;
 
 pub use arithmetic::Operand;
+pub use npy::read_npy;
 pub use view_mut::ViewMut;
 
 /// An array of numbers on a device, which behaves as a value.

@@ -32,8 +32,7 @@ impl<T: Element> Tensor<T> {
     /// cannot hold is an error.
     pub fn read_npy(context: &Context, path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let tensor = read(path).and_then(|array| Self::from_ndarray(context, &array));
-        tensor.map_err(|error| error.context(path.display()))
+        Self::from_ndarray(context, &read_npy(path)?).map_err(|error| error.context(path.display()))
     }
 
     /// Writes a file, in row-major order.
@@ -46,6 +45,15 @@ impl<T: Element> Tensor<T> {
         };
         write().map_err(|error| error.context(path.display()))
     }
+}
+
+/// Like [`Tensor::read_npy`], into host memory.
+///
+/// # Errors
+///
+/// `InvalidInput` with the path and the cause.
+pub fn read_npy<T: Element>(path: impl AsRef<Path>) -> Result<ArrayD<T>> {
+    read(path.as_ref()).map_err(|error| error.context(path.as_ref().display()))
 }
 
 /// The size is checked against the file's before anything is allocated for it.

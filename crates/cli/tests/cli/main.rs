@@ -1,5 +1,7 @@
 //! The `vaddr` command, run as users run it.
 
+mod caffe;
+
 use std::io::Write;
 use std::process::{Command, Output};
 

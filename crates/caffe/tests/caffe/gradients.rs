@@ -1,0 +1,250 @@
+//! Every layer's backward pass, against finite differences of its forward pass.
+
+use vaddr_caffe::{Net, Phase};
+use vaddr_tensor::Context;
+
+use crate::{Folder, assert_close, blob, contexts, cpu, values};
+
+const STEP: f32 = 1.0 / 128.0;
+
+/// `layers` turn `x` and `y`, of (2, 4, 4, 5), and 40 labels into `out`. A random projection of that is
+/// the loss.
+fn net_of(layers: &str, context: &Context) -> Net {
+    let text = format!(
+        "force_backward: true
+        layer {{ type: 'Input' top: 'x' top: 'y' input_param {{ shape {{ dim: [2, 4, 4, 5] }} }} }}
+        layer {{ type: 'Input' top: 'label' input_param {{ shape {{ dim: 40 }} }} }}
+        {layers}"
+    );
+    let projection =
+        "layer { name: 'sum' type: 'InnerProduct' bottom: 'out' top: 'sum' loss_weight: 0.5
+        inner_product_param { num_output: 1 axis: 0 weight_filler { type: 'uniform' min: -1 } } }";
+    let text = if layers.contains("'out'") { text + projection } else { text };
+    let text =
+        text.replace("FILLED", "weight_filler { type: 'msra' } bias_filler { type: 'gaussian' }");
+    let mut net = Folder::new().net(&text, Phase::Train, context).unwrap();
+    net.set_input("label", &(0..40).map(|i| (i * 7 % 4) as f32).collect::<Vec<_>>()).unwrap();
+    net
+}
+
+/// No two are close, and none is close to zero, so a step crosses no kink.
+fn inputs() -> [Vec<f32>; 2] {
+    let mut all: Vec<f32> = (-160..160).map(|i| (i as f32 + 0.5) * 2.5 * STEP).collect();
+    fastrand::Rng::with_seed(6).shuffle(&mut all);
+    [all.split_off(160), all]
+}
+
+fn feed(net: &mut Net) {
+    ["x", "y"]
+        .iter()
+        .zip(inputs())
+        .for_each(|(name, values)| net.set_input(name, &values).unwrap());
+}
+
+/// The name, the values and the gradient of each input and parameter.
+fn derivatives(layers: &str, context: &Context) -> Vec<(String, Vec<f32>, Vec<f32>)> {
+    let mut net = net_of(layers, context);
+    feed(&mut net);
+    net.forward().and_then(|_| net.backward()).unwrap();
+    // Once more, since nothing may be left over from an earlier pass.
+    if !layers.contains("Dropout") {
+        net.clear_gradients().and_then(|()| net.forward()).and_then(|_| net.backward()).unwrap();
+    }
+    let used = ["x", "y"]
+        .into_iter()
+        .zip(inputs())
+        .filter(|(name, _)| layers.contains(&format!("bottom: '{name}'")));
+    let of_inputs = used.map(|(name, values)| {
+        (name.into(), values, net.input_gradient(name).unwrap().to_vec().unwrap())
+    });
+    let of_parameters = values(net.parameters()).into_iter().zip(values(net.gradients()));
+    let of_parameters =
+        of_parameters.map(|((name, values), (_, gradient))| (name, values, gradient));
+    of_inputs.chain(of_parameters.filter(|(name, ..)| !name.starts_with("sum"))).collect()
+}
+
+/// The differences are taken on the CPU, and every other device must agree with its gradients.
+#[track_caller]
+fn check(layers: &str) {
+    let context = cpu();
+    let (expected, mut net) = (derivatives(layers, &context), net_of(layers, &context));
+    for (name, values, gradient) in &expected {
+        assert!(gradient.iter().any(|&slope| slope != 0.0), "{name} has no gradient in {layers}");
+        let mut loss_at = |values: &[f32]| {
+            if layers.contains("Dropout") {
+                // Only a first pass has the same mask.
+                net = net_of(layers, &context);
+            }
+            feed(&mut net);
+            net.set_input(name, values).or_else(|_| net.set_parameter(name, values)).unwrap();
+            net.forward().unwrap()
+        };
+        for (i, &slope) in gradient.iter().enumerate() {
+            let [below, above] = [-STEP, STEP].map(|step| {
+                let mut moved = values.clone();
+                moved[i] += step;
+                loss_at(&moved)
+            });
+            let measured = (above - below) / (2.0 * STEP);
+            assert!(
+                (slope - measured).abs() < 2e-3 + 2e-3 * slope.abs(),
+                "{name}[{i}]: {slope}, not {measured}, in {layers}"
+            );
+        }
+        loss_at(values);
+    }
+    for context in contexts() {
+        for (found, (name, _, gradient)) in derivatives(layers, &context).iter().zip(&expected) {
+            assert_close(
+                &format!("{name} on {} in {layers}", context.device()),
+                &found.2,
+                gradient,
+            );
+        }
+    }
+}
+
+fn check_each(kind: &str, blobs: &str, param: &str, settings: &[&str]) {
+    for settings in settings {
+        check(&format!(
+            "layer {{ name: 'it' type: '{kind}' {blobs} {param}_param {{ {settings} }} }}"
+        ));
+    }
+}
+
+const ONE: &str = "bottom: 'x' top: 'out'";
+const TWO: &str = "bottom: 'x' bottom: 'y' top: 'out'";
+
+#[test]
+fn convolution() {
+    let settings = [
+        "num_output: 3 kernel_size: 3 FILLED",
+        "num_output: 4 group: 2 kernel_h: 2 kernel_w: 3 pad_w: 2 stride_h: 1 stride_w: 2 dilation: 2 FILLED",
+        "num_output: 2 kernel_size: 1 bias_term: false FILLED",
+        "num_output: 2 kernel_size: 2 pad: 1 axis: 2 FILLED",
+    ];
+    check_each("Convolution", ONE, "convolution", &settings);
+    check(
+        "layer { name: 'it' type: 'Convolution' bottom: 'x' bottom: 'y' top: 'a' top: 'b'
+            convolution_param { num_output: 2 kernel_size: 2 FILLED } }
+        layer { type: 'Concat' bottom: 'a' bottom: 'b' top: 'out' }",
+    );
+}
+
+#[test]
+fn pooling() {
+    let settings = [
+        "kernel_size: 3 stride: 2 pad: 1",
+        "kernel_size: 2 stride: 2 round_mode: FLOOR",
+        "global_pooling: true",
+        "pool: AVE kernel_h: 3 kernel_w: 2 stride: 2 pad: 1",
+        "pool: AVE kernel_size: 1 stride: 3",
+        "pool: AVE global_pooling: true",
+    ];
+    check_each("Pooling", ONE, "pooling", &settings);
+}
+
+#[test]
+fn inner_product() {
+    let settings =
+        ["num_output: 3 FILLED", "num_output: 3 axis: -1 transpose: true bias_term: false FILLED"];
+    check_each("InnerProduct", ONE, "inner_product", &settings);
+}
+
+#[test]
+fn relu_and_dropout() {
+    check_each("ReLU", ONE, "relu", &["", "negative_slope: 0.2"]);
+    check_each("Dropout", ONE, "dropout", &["dropout_ratio: 0.3"]);
+}
+
+#[test]
+fn lrn() {
+    check_each(
+        "LRN",
+        ONE,
+        "lrn",
+        &["local_size: 3 k: 2", "local_size: 99", "local_size: 3 norm_region: WITHIN_CHANNEL"],
+    );
+}
+
+#[test]
+fn eltwise() {
+    check_each(
+        "Eltwise",
+        TWO,
+        "eltwise",
+        &["coeff: [2, -0.5]", "operation: PROD", "operation: MAX"],
+    );
+    check_each(
+        "Eltwise",
+        "bottom: 'x' bottom: 'y' bottom: 'x' top: 'out'",
+        "eltwise",
+        &["", "operation: PROD"],
+    );
+}
+
+#[test]
+fn concat_slice_flatten_and_split() {
+    check_each("Concat", TWO, "concat", &["", "concat_dim: 0", "axis: -1"]);
+    check_each(
+        "Slice",
+        "bottom: 'x' top: 'unused' top: 'out'",
+        "slice",
+        &["", "slice_dim: 0", "axis: 3 slice_point: 2"],
+    );
+    check_each("Flatten", ONE, "flatten", &["", "axis: 0 end_axis: 2"]);
+    check("layer { type: 'Split' bottom: 'x' top: 'a' top: 'b' top: 'c' loss_weight: [0, 0.1, 0] }
+        layer { type: 'Eltwise' bottom: 'a' bottom: 'b' top: 'out' eltwise_param { operation: PROD } }");
+}
+
+#[test]
+fn softmax_and_its_loss() {
+    check_each("Softmax", ONE, "softmax", &["", "axis: -1"]);
+    let settings = ["normalization: NONE", "ignore_label: 2", "normalize: false ignore_label: 0"];
+    check_each("SoftmaxWithLoss", "bottom: 'x' bottom: 'label'", "loss", &settings);
+}
+
+#[test]
+fn layers_in_place_spoil_no_gradient() {
+    let scaled = "layer { type: 'Eltwise' bottom: 'x' bottom: 'y' top: 'out' eltwise_param { coeff: [1, 0.001] } }";
+    for later in [
+        "layer { type: 'ReLU' bottom: 'out' top: 'out' } layer { type: 'Dropout' bottom: 'out' top: 'out' }",
+        "layer { type: 'Softmax' bottom: 'out' top: 'out' } layer { type: 'Dropout' bottom: 'out' top: 'out' }",
+        "layer { type: 'LRN' bottom: 'out' top: 'out' } layer { type: 'ReLU' bottom: 'out' top: 'out' }",
+        "layer { type: 'Flatten' bottom: 'out' top: 'flat' loss_weight: 0.1 } layer { type: 'ReLU' bottom: 'out' top: 'out' }",
+        "layer { type: 'ReLU' bottom: 'out' top: 'out' relu_param { negative_slope: -0.5 } }",
+    ] {
+        check(&format!("{scaled} {later}").replace("bottom: 'y'", "bottom: 'x'"));
+    }
+}
+
+#[test]
+fn nothing_flows_past_propagate_down() {
+    let layers = "layer { type: 'Eltwise' bottom: 'x' bottom: 'y' top: 'a' }
+        layer { type: 'ReLU' bottom: 'a' top: 'a' propagate_down: false }
+        layer { type: 'Eltwise' bottom: 'a' bottom: 'x' top: 'out' }";
+    let mut net = net_of(layers, &cpu());
+    feed(&mut net);
+    net.forward().and_then(|_| net.backward()).unwrap();
+    let projection: Vec<f32> =
+        values(net.parameters())[0].1.iter().map(|weight| weight / 2.0).collect();
+    assert_close("x", &net.input_gradient("x").unwrap().to_vec().unwrap(), &projection);
+    assert!(net.input_gradient("y").is_err());
+}
+
+#[test]
+fn accuracy_passes_nothing_back_and_gives_ties_to_the_higher_class() {
+    for context in contexts() {
+        let layers =
+            "layer { type: 'Accuracy' bottom: 'x' bottom: 'label' top: 'hits' loss_weight: 1 }";
+        let mut net = net_of(layers, &context);
+        for (label, accuracy) in [(3.0, 1.0), (0.0, 0.0)] {
+            net.set_input("label", &[label; 40])
+                .and_then(|()| net.forward())
+                .and_then(|_| net.backward())
+                .unwrap();
+            assert_eq!(blob(&net, "hits"), [accuracy]);
+        }
+        assert!(net.input_gradient("x").is_err());
+    }
+}

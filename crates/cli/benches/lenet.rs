@@ -1,0 +1,109 @@
+//! LeNet on Fashion-MNIST beside real Caffe: the time of an iteration, and the accuracy.
+//! `scripts/bench --bench lenet` installs both.
+
+use std::path::Path;
+use std::process::Command;
+
+const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
+const VADDR: &str = env!("CARGO_BIN_EXE_vaddr");
+const CAFFE: [&str; 2] = ["scripts/with-caffe", "caffe"];
+const ONE_CORE: [&str; 3] = ["taskset", "-c", "0"];
+const ROUNDS: usize = 7;
+
+/// Returns all that the command printed.
+fn run(words: &[&[&str]]) -> String {
+    let words = words.concat();
+    let output = Command::new("env").args(&words).current_dir(ROOT).output().unwrap();
+    let text = String::from_utf8_lossy(&[output.stderr, output.stdout].concat()).into_owned();
+    assert!(output.status.success(), "{words:?}: {text}");
+    text
+}
+
+/// The number after the last `label`.
+fn number(text: &str, label: &str) -> f64 {
+    let rest = text.rsplit_once(label).unwrap_or_else(|| panic!("no `{label}` in {text}")).1;
+    rest.split(|letter: char| !letter.is_ascii_digit() && letter != '.')
+        .next()
+        .unwrap()
+        .parse()
+        .unwrap()
+}
+
+/// The example's solver, with some settings changed.
+fn solver(folder: &Path, changes: &[(&str, &str)]) -> String {
+    let text = std::fs::read_to_string(format!("{ROOT}/examples/lenet/solver.prototxt")).unwrap();
+    let text = changes.iter().fold(text, |text, (old, new)| text.replace(old, new));
+    let text = text.replace("examples/lenet/lenet", folder.join("lenet").to_str().unwrap());
+    std::fs::write(folder.join("solver"), text + "solver_mode: CPU random_seed: 1").unwrap();
+    folder.join("solver").to_str().unwrap().to_owned()
+}
+
+/// The lowest, the median and the highest.
+fn spread(values: impl Iterator<Item = f64>) -> [f64; 3] {
+    let mut sorted: Vec<f64> = values.collect();
+    sorted.sort_by(f64::total_cmp);
+    [sorted[0], sorted[sorted.len() / 2], sorted[sorted.len() - 1]]
+}
+
+fn speed(folder: &Path) {
+    let solver =
+        solver(folder, &[("max_iter: 2000", "max_iter: 101"), ("display: 100", "display: 50")]);
+    let train = ["train", "-solver", &solver];
+    let on = |device| ["--device", device];
+    let contenders: [&[&[&str]]; 5] = [
+        &[&ONE_CORE, &CAFFE, &train],
+        &[&ONE_CORE, &[VADDR], &train, &on("cpu")],
+        &[&ONE_CORE, &[VADDR], &train, &on("opencl:0.0")],
+        &[&[VADDR], &train, &on("opencl:0.0")],
+        &[&[VADDR], &train, &on("opencl:0.0"), &on("opencl:0.1")],
+    ];
+    // Iterations 50 to 100, so that nothing is being compiled.
+    let round = |_| contenders.map(|words| 1e3 / number(&run(words), "Iteration 100 ("));
+    let rounds: Vec<[f64; 5]> = (0..ROUNDS).map(round).collect();
+    println!(
+        "| Measure | vaddr, ms | Peer | Peer, ms | Ratio (lowest to highest) | Target |\n|---|---|---|---|---|---|"
+    );
+    for (name, ours, peer, theirs, bound) in [
+        ("an iteration on the CPU", 1, "Caffe", 0, 1.0),
+        ("an iteration on PoCL", 2, "Caffe", 0, 1.5),
+        ("an iteration on two PoCL sub-devices", 4, "one, with half the images", 3, 1.6),
+    ] {
+        let [own, other] =
+            [ours, theirs].map(|column| spread(rounds.iter().map(|round| round[column]))[1]);
+        let is_scaling = theirs != 0;
+        let ratio = |round: &[f64; 5]| {
+            if is_scaling { 2.0 * round[theirs] / round[ours] } else { round[ours] / round[theirs] }
+        };
+        let [low, ratio, high] = spread(rounds.iter().map(ratio));
+        let (unit, side, is_met) = match is_scaling {
+            true => ("the images a second", "least", ratio >= bound),
+            false => ("the time", "most", ratio <= bound),
+        };
+        let verdict = if is_met { "met" } else { "MISSED" };
+        println!(
+            "| {name} | {own:.1} | {peer} | {other:.1} | {ratio:.2}× {unit} ({low:.2} to {high:.2}) | at {side} {bound:.1}: {verdict} |"
+        );
+    }
+}
+
+fn accuracy(folder: &Path) {
+    let log = run(&[&[VADDR, "train", "--device", "opencl", "-solver", &solver(folder, &[])]]);
+    let weights = folder.join("lenet_iter_2000.caffemodel");
+    let test = ["test", "-model", "examples/lenet/net.prototxt", "-iterations", "100", "-weights"];
+    let scored = run(&[&CAFFE, &test, &[weights.to_str().unwrap()]]);
+    let [ours, caffes] = [log, scored].map(|text| number(&text, "accuracy = "));
+    let verdict = if ours >= 0.87 && (ours - caffes).abs() < 1.5e-4 { "met" } else { "MISSED" };
+    println!(
+        "\nAccuracy after 2,000 iterations on OpenCL: {ours}. Caffe scores the snapshot {caffes}. At least 0.87: {verdict}"
+    );
+}
+
+fn main() {
+    let filter = std::env::args().skip(1).find(|arg| !arg.starts_with('-')).unwrap_or_default();
+    for (name, measure) in [("speed", speed as fn(&Path)), ("accuracy", accuracy)] {
+        if format!("lenet {name}").contains(&filter) {
+            run(&[&["scripts/fashion-mnist"]]);
+            measure(tempfile::tempdir().unwrap().path());
+        }
+    }
+}
