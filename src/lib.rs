@@ -31,6 +31,7 @@ mod heap;
 mod host_block;
 mod kernel;
 mod opencl;
+mod options;
 mod order;
 mod pool;
 mod source;
@@ -43,7 +44,8 @@ pub use addr::{AsVPtr, VAddr, VPtr};
 pub use backend::{Addressing, Foreign, KernelSupport, Properties, RawHandle};
 pub use cpu::CpuBackend;
 pub use device::{
-    Allocation, Device, DeviceListing, Kernel, KindListing, Request, Resolved, Stats, devices,
+    Allocation, AllocationReport, BlockReport, Device, DeviceListing, Kernel, KindListing,
+    LabelReport, Report, Request, Resolved, Stats, devices,
 };
 pub use error::{DeviceId, Error, ErrorKind, Result};
 pub use kernel::{
@@ -58,6 +60,7 @@ pub use stream::{Event, HostBuffer, Pinned, Stream, Transfer, TransferError};
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/memory.md")]
+#[doc = include_str!("../docs/moving.md")]
 #[doc = include_str!("../docs/streams.md")]
 #[doc = include_str!("../docs/kernels.md")]
 struct Manual;

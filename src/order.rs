@@ -15,7 +15,7 @@ use rangemap::RangeSet;
 use slab::Slab;
 use smallvec::SmallVec;
 
-use crate::backend::{Adopted, Buffer, Fence, HostMemory, Place, Queue, RawHandle};
+use crate::backend::{Adopted, Backend, Buffer, Fence, HostMemory, Place, Queue, RawHandle};
 use crate::error::Result;
 use crate::kernel::Access;
 use crate::space::BufferId;
@@ -32,7 +32,11 @@ pub(crate) type Touch = (BufferId, Access);
 
 #[derive(Default)]
 pub(crate) struct Order {
+    /// Whether some allocation may be on the host, or have a copy there that a write would outdate.
+    pub tracks_residency: bool,
     now: Tick,
+    /// The library's own, for moves and poison.
+    own_lane: Option<LaneId>,
 
     blocks: Slab<Block>,
     /// The extents of the blocks that are not retiring.
@@ -150,6 +154,22 @@ impl Order {
         })
     }
 
+    pub fn own_lane(&mut self, backend: &dyn Backend) -> Result<(LaneId, Arc<dyn Queue>)> {
+        let lane = match self.own_lane {
+            Some(lane) => lane,
+            None => self.open_lane(backend.create_queue()?.into(), false),
+        };
+        self.own_lane = Some(lane);
+        Ok((lane, self.lanes[lane].queue.clone()))
+    }
+
+    /// What to wait for, outside the lock, to see all work end that has been submitted.
+    pub fn unfinished_work(&mut self) -> Result<Vec<(LaneId, Marker)>> {
+        let busy = self.lanes.iter().filter(|(_, lane)| lane.last_used > lane.done);
+        let busy: Vec<_> = busy.map(|(id, lane)| (id, lane.last_used)).collect();
+        busy.into_iter().map(|(lane, tick)| Ok((lane, self.marker_after(lane, tick)?))).collect()
+    }
+
     pub fn close_lane(&mut self, lane: LaneId) {
         self.lanes[lane].adopted = false;
         self.lanes[lane].queue.close();
@@ -160,7 +180,7 @@ impl Order {
     /// A test of whether a lane's stream still exists.
     pub fn open_lanes(&self) -> impl Fn(LaneId) -> bool + use<> {
         let mut open: Vec<LaneId> = self.lanes.iter().map(|(lane, _)| lane).collect();
-        open.retain(|lane| !self.closing.contains(lane));
+        open.retain(|&lane| !self.closing.contains(&lane) && self.own_lane != Some(lane));
         move |lane| open.contains(&lane)
     }
 

@@ -25,13 +25,7 @@ pub struct DeviceSpec {
     options: Vec<(String, String)>,
 }
 
-/// The options that every kind of device has.
-#[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Options {
-    pub budget_bytes: Option<u64>,
-    pub max_buffer_bytes: Option<u64>,
-    pub pool: bool,
-}
+const VARIABLE: &str = "VADDR_OPTIONS";
 
 impl DeviceSpec {
     /// The kind, in lower case.
@@ -63,27 +57,48 @@ impl DeviceSpec {
         }
     }
 
-    pub(crate) fn options(&self) -> Result<Options> {
-        let mut options = Options { budget_bytes: None, max_buffer_bytes: None, pool: true };
-        for (name, value) in &self.options {
-            let applied = match name.as_str() {
-                "budget" => parse_size(value).map(|size| options.budget_bytes = Some(size)),
-                "max-buffer" => match parse_size(value) {
-                    Ok(0) => Err(Error::invalid("must be at least 1 byte")),
-                    size => size.map(|size| options.max_buffer_bytes = Some(size)),
-                },
-                "pool" => parse_switch(value).map(|on| options.pool = on),
-                "spill" => match parse_switch(value) {
-                    Ok(true) => Err(Error::unsupported("this version cannot spill to the host")),
-                    off => off.map(drop),
-                },
-                _ => Err(Error::invalid(
-                    "unknown option; there are budget, max-buffer, pool and spill",
-                )),
-            };
-            applied.map_err(|error| error.context(format_args!("`{name}={value}` in `{self}`")))?;
+    pub(crate) fn options(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.options.iter().map(|(name, value)| (name.as_str(), value.as_str()))
+    }
+
+    /// Adds the options of `VADDR_OPTIONS` that this spec does not set, as opening a device does.
+    ///
+    /// The variable holds groups separated by `;`. A group may start with a kind or a device, and is then
+    /// only for that: `guard=on;opencl,spill=on,budget=1GiB`. A later group wins over an earlier one.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` if the variable is malformed.
+    pub fn with_environment(self) -> Result<Self> {
+        let Some(groups) = std::env::var_os(VARIABLE) else { return Ok(self) };
+        let groups = groups.into_string().map_err(|_| Error::invalid("it is not UTF-8"));
+        groups.and_then(|groups| self.with_groups(&groups)).map_err(|error| error.context(VARIABLE))
+    }
+
+    fn with_groups(mut self, groups: &str) -> Result<Self> {
+        for group in groups.rsplit(';') {
+            let target =
+                group.split(',').next().filter(|first| !first.contains('=')).unwrap_or("").trim();
+            if !target.is_empty() && !group.contains('=') {
+                return Err(Error::invalid(format!("expected option=value, found `{target}`")));
+            }
+            let given = Self::parse(&if target.is_empty() {
+                format!("{},{group}", self.kind)
+            } else {
+                group.to_owned()
+            })?;
+            let is_this_one = given.index == self.index
+                && (given.sub_device.is_none() || given.sub_device == self.sub_device);
+            if given.kind == self.kind && (is_this_one || !target.contains(':')) {
+                crate::options::Options::of(&given)?;
+                for option in given.options {
+                    if self.options.iter().all(|(name, _)| *name != option.0) {
+                        self.options.push(option);
+                    }
+                }
+            }
         }
-        Ok(options)
+        Ok(self)
     }
 
     fn parse(text: &str) -> Result<Self> {
@@ -132,79 +147,13 @@ fn parse_index(text: &str) -> Result<usize> {
     text.trim().parse().map_err(|_| Error::invalid(format!("`{text}` is not a device index")))
 }
 
-fn parse_switch(text: &str) -> Result<bool> {
-    match text.to_ascii_lowercase().as_str() {
-        "on" => Ok(true),
-        "off" => Ok(false),
-        _ => Err(Error::invalid("expected on or off")),
-    }
-}
-
-/// Bytes, or a number with a binary unit. `MB` is refused, since people mean two things by it.
-fn parse_size(text: &str) -> Result<u64> {
-    let malformed = || Error::invalid("expected bytes, or a number with KiB, MiB, GiB or TiB");
-    let digits = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
-    let (number, unit) = text.split_at(digits);
-    let shift = match unit.trim().to_ascii_lowercase().as_str() {
-        "" | "b" if !number.contains('.') => 0,
-        "kib" => 10,
-        "mib" => 20,
-        "gib" => 30,
-        "tib" => 40,
-        _ => return Err(malformed()),
+#[test]
+fn the_environment_adds_to_the_devices_that_it_names() {
+    let added = |spec: &str| {
+        let groups = " guard=on, budget=1 ;OpenCL, spill=on; opencl:1,pool=off,spill=off;";
+        spec.parse::<DeviceSpec>().unwrap().with_groups(groups).unwrap().to_string()
     };
-    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
-    let scaled: u128 = format!("{whole}{fraction}").parse().map_err(|_| malformed())?;
-    let scale = u32::try_from(fraction.len()).ok().and_then(|places| 10u128.checked_pow(places));
-    let bytes = scaled.checked_mul(1 << shift).zip(scale).map(|(scaled, scale)| scaled / scale);
-    bytes.and_then(|bytes| bytes.try_into().ok()).ok_or_else(|| Error::invalid("exceeds 64 bits"))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn options(text: &str) -> Result<Options> {
-        text.parse::<DeviceSpec>()?.options()
-    }
-
-    #[test]
-    fn spacing_and_case_do_not_matter() {
-        let spec: DeviceSpec = " OpenCL:2.1 , Budget = 1.5 gib, pool=OFF,".parse().unwrap();
-        assert_eq!(spec.target(), "opencl:2.1");
-        let expected = Options { budget_bytes: Some(3 << 29), max_buffer_bytes: None, pool: false };
-        assert_eq!(spec.options().unwrap(), expected);
-        assert_eq!(spec.to_string().parse::<DeviceSpec>().unwrap(), spec);
-    }
-
-    #[test]
-    fn sizes_are_exact() {
-        assert_eq!(parse_size("18446744073709551615").unwrap(), u64::MAX);
-        assert_eq!(parse_size("3KiB").unwrap(), 3072);
-        assert_eq!(parse_size("0.25MiB").unwrap(), 1 << 18);
-    }
-
-    #[test]
-    fn each_mistake_is_named() {
-        for (text, cause) in [
-            ("", "expected KIND"),
-            ("opencl:x", "`x` is not a device index"),
-            ("opencl:-1", "`-1` is not a device index"),
-            ("opencl:0.1.2", "`1.2` is not a device index"),
-            ("cpu,budget", "expected option=value"),
-            ("cpu,budget=1,budget=2", "given twice"),
-            ("cpu,budget=4GB", "KiB, MiB"),
-            ("cpu,budget=", "KiB, MiB"),
-            ("cpu,budget=1.5", "KiB, MiB"),
-            ("cpu,budget=1.2.3MiB", "KiB, MiB"),
-            ("cpu,budget=99999999999TiB", "exceeds 64 bits"),
-            ("cpu,max-buffer=0", "at least 1 byte"),
-            ("cpu,pool=maybe", "on or off"),
-            ("cpu,spill=on", "cannot spill"),
-            ("cpu,bugdet=1", "`bugdet=1` in `cpu:0,bugdet=1`: unknown option"),
-        ] {
-            let message = options(text).unwrap_err().to_string();
-            assert!(message.contains(cause), "{text}: {message}");
-        }
-    }
+    assert_eq!(added("cpu,budget=2"), "cpu:0,budget=2,guard=on");
+    assert_eq!(added("opencl:0.1"), "opencl:0.1,spill=on,guard=on,budget=1");
+    assert_eq!(added("opencl:1"), "opencl:1,pool=off,spill=off,guard=on,budget=1");
 }

@@ -2,10 +2,10 @@
 //!
 //! Locks are taken in this order, and no code of the user's runs under any of them:
 //!
-//! 1. `supply`: one thread at a time creates or releases a device's blocks.
+//! 1. `supply`: one thread at a time creates or releases a device's blocks, or moves memory.
 //! 2. `order`: held from decode to enqueue. A peer copy takes two, the older device's first.
 //! 3. `heap`: records, space and pool. It is the only lock that `free` waits for, so nothing may wait
-//!    or call a driver under it. Two devices' heaps are never held together.
+//!    for a device or call a driver under it. Two devices' heaps are never held together.
 
 // Loom's `Arc` has no `Weak` and no unsized coercion, and no ordering here rests on its counts.
 pub(crate) use std::sync::{Arc, Weak};

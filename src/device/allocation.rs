@@ -35,7 +35,7 @@ impl<'a> Request<'a> {
         Self { alignment, ..self }
     }
 
-    /// Names the allocation, for error messages.
+    /// Names the allocation, for errors and reports.
     pub fn labelled(self, label: &'a str) -> Self {
         Self { label: Some(label), ..self }
     }
@@ -101,7 +101,7 @@ impl<T> Allocation<T> {
         this.ptr
     }
 
-    /// Names the allocation, for error messages.
+    /// Names the allocation, for errors and reports.
     #[must_use]
     pub fn labelled(self, label: &str) -> Self {
         self.device.set_label(self.addr(), label).expect("an owned allocation is live");

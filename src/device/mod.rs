@@ -3,7 +3,11 @@
 mod adopt;
 mod allocation;
 mod kernel;
+mod mover;
 mod open;
+mod report;
+mod room;
+mod stats;
 mod supply;
 
 use std::fmt;
@@ -15,12 +19,15 @@ use crate::backend::{Backend, Properties};
 use crate::error::{DeviceId, DeviceName, Error, ErrorKind, Result};
 use crate::heap::{Heap, Holder};
 use crate::order::Order;
+use crate::pool::Limits;
 use crate::space::{BufferId, Mapping};
 use crate::sync::{Arc, Mutex};
 
 pub use allocation::{Allocation, Request};
 pub use kernel::Kernel;
 pub use open::{DeviceListing, KindListing, devices};
+pub use report::{AllocationReport, BlockReport, LabelReport, Report};
+pub use stats::Stats;
 pub(crate) use supply::{DEVICE_ARENA, Patience, arena_of};
 
 /// A device with its own address space and pool. Clones share it.
@@ -45,10 +52,15 @@ pub(crate) struct Shared {
     /// With `max_buffer_bytes` lowered to what the options and the space allow.
     pub properties: Properties,
     pub backend: Arc<dyn Backend>,
+    /// The pool's, which never change.
+    pub limits: Limits,
     programs: kernel::ProgramCache,
+    on_close: Mutex<Vec<OnClose>>,
     pub order: OwnLine<Mutex<Order>>,
     supply: OwnLine<Mutex<()>>,
 }
+
+type OnClose = Box<dyn FnOnce(&Report) + Send>;
 
 /// Keeps a value that is written often away from its neighbours' cache lines.
 #[repr(align(128))]
@@ -70,7 +82,7 @@ pub struct Resolved {
     pub base: VAddr,
     /// The size of the whole allocation.
     pub len_bytes: u64,
-    /// The driver buffer that holds it.
+    /// The driver buffer that holds it, or [`BufferId::SPILLED`].
     pub buffer: BufferId,
     /// The byte offset of the address itself in that buffer.
     pub offset: u64,
@@ -82,30 +94,6 @@ impl Resolved {
         let Mapping { base, len_bytes, buffer, .. } = mapping;
         Self { base: VAddr::new(base), len_bytes, buffer, offset: mapping.offset_of(addr.get()) }
     }
-}
-
-/// A device's counts at one moment.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Stats {
-    /// Allocations that have not been freed.
-    pub live_allocations: u64,
-    /// Their sizes, as requested.
-    pub live_bytes: u64,
-    /// The most that `live_bytes` has been.
-    pub peak_live_bytes: u64,
-    /// The sizes of the driver buffers, including those that only wait for their work to end.
-    pub reserved_bytes: u64,
-    /// The most that `reserved_bytes` has been.
-    pub peak_reserved_bytes: u64,
-    /// The limit on `reserved_bytes`.
-    pub budget_bytes: u64,
-    /// The sizes of adopted memory, which the other counts leave out.
-    pub adopted_bytes: u64,
-    /// Driver buffers created so far.
-    pub driver_allocations: u64,
-    /// Driver buffers released so far.
-    pub driver_frees: u64,
 }
 
 impl Device {
@@ -124,7 +112,7 @@ impl Device {
     /// # Errors
     ///
     /// `TooLarge` above the device's largest buffer, `OutOfMemory` if there is no room even after
-    /// empty blocks have been given back. It may wait for their queued work first.
+    /// giving back empty blocks, compacting and spilling. For those it may wait for queued work.
     #[inline]
     pub fn allocate<T: Pod>(&self, len: usize) -> Result<Allocation<T>> {
         self.allocate_in(DEVICE_ARENA, len, Patience::Wait)
@@ -190,7 +178,7 @@ impl Device {
         self.0.heap.decode(ptr.as_vptr().addr(), bytes_of::<P::Element>(len)).map(drop)
     }
 
-    /// Names the allocation that holds `ptr`, for error messages.
+    /// Names the allocation that holds `ptr`, for errors and reports.
     ///
     /// # Errors
     ///
@@ -210,18 +198,7 @@ impl Device {
 
     /// The current counts.
     pub fn stats(&self) -> Stats {
-        let heap = self.0.heap.lock();
-        Stats {
-            live_allocations: heap.live_allocations,
-            live_bytes: heap.live_bytes,
-            peak_live_bytes: heap.peak_live_bytes,
-            reserved_bytes: heap.pool.reserved_bytes,
-            peak_reserved_bytes: heap.pool.peak_reserved_bytes,
-            budget_bytes: heap.pool.limits.budget_bytes,
-            adopted_bytes: heap.adopted_bytes,
-            driver_allocations: heap.pool.blocks_added,
-            driver_frees: heap.pool.blocks_released,
-        }
+        Stats::of(&self.0.heap.lock())
     }
 
     pub(crate) fn name(&self) -> &DeviceName {
@@ -264,6 +241,7 @@ impl fmt::Debug for Device {
 
 impl Drop for Shared {
     fn drop(&mut self) {
+        self.report_at_close();
         let order = std::mem::take(&mut *self.order.lock());
         if order.runs_on_this_thread() {
             // A host kernel dropped the last handle, and its thread cannot wait for itself. If no

@@ -1,14 +1,21 @@
 //! Lists and opens devices. This is the one place in the core that names the built-in backends.
 
+use std::io::Write;
+
 use super::{Device, OwnLine, Shared};
 use crate::backend::{Addressing, Backend, Properties};
 use crate::error::{Error, ErrorKind, Result};
-use crate::heap::{Heap, name_device};
+use crate::heap::{Heap, Log, Residency, name_device};
+use crate::options::{Options, create_output};
+use crate::order::Order;
 use crate::pool::Limits;
 use crate::space::MAX_LEN_BYTES;
 use crate::spec::DeviceSpec;
 use crate::sync::{Arc, Mutex};
 use crate::{cpu, opencl};
+
+/// The least size of each canary with `guard=on`.
+const GUARD_BYTES: u64 = 1024;
 
 /// A device that could be opened.
 #[derive(Clone, Debug)]
@@ -84,10 +91,18 @@ impl Device {
     /// | `budget=SIZE` | the most to hold from the driver | the device's memory |
     /// | `max-buffer=SIZE` | lowers the largest driver buffer | the driver's limit |
     /// | `pool=off` | one driver buffer for each allocation | `on` |
+    /// | `spill=on` | the least recently used memory goes to the host when room runs out | `off` |
+    /// | `host-budget=SIZE` | the most that spilling keeps on the host | no limit |
+    /// | `guard=on` | poisons new memory, and finds kernels that write just out of bounds | `off` |
+    /// | `log=FILE` | records allocations and frees in RMM's format | |
+    /// | `report=FILE` | writes a [`Report`](crate::Report) with the leaks at close, as JSON | |
+    ///
+    /// [`VADDR_OPTIONS`](DeviceSpec::with_environment) adds to these.
     ///
     /// # Errors
     ///
-    /// `InvalidInput` for a malformed spec, `NoDevice` if the driver or the device is absent.
+    /// `InvalidInput` for a malformed spec, `Unsupported` for `spill=on` with real pointers,
+    /// `NoDevice` if the driver or the device is absent.
     pub fn open(spec: &str) -> Result<Self> {
         let spec: DeviceSpec = spec.parse()?;
         let Some(kind) = KINDS.iter().find(|kind| kind.name == spec.kind()) else {
@@ -97,7 +112,7 @@ impl Device {
                 spec.kind()
             )));
         };
-        spec.options()?;
+        Options::of(&spec)?;
         let context = |error: Error| error.context(format_args!("cannot open {}", spec.target()));
         Self::with_backend(&spec, (kind.open)(&spec).map_err(context)?)
     }
@@ -110,7 +125,7 @@ impl Device {
     /// `InvalidInput` for an unknown option or a bad alignment, `Unsupported` if 512 devices with
     /// pseudo-pointers are open already.
     pub fn with_backend(spec: &DeviceSpec, backend: Box<dyn Backend>) -> Result<Self> {
-        let options = spec.options()?;
+        let options = Options::of(&spec.clone().with_environment()?)?;
         let mut properties = backend.properties();
         let alignment = properties.alignment;
         if !alignment.is_power_of_two() || alignment > 64 << 10 {
@@ -122,6 +137,12 @@ impl Device {
             .min(MAX_LEN_BYTES);
         properties.max_buffer_bytes = max_buffer_bytes;
         let real_pointers = properties.addressing == Addressing::Real;
+        if real_pointers && options.spill {
+            return Err(Error::unsupported(format!(
+                "{} cannot have spill=on: its addresses are real pointers, so their memory cannot move",
+                spec.target()
+            )));
+        }
         let limits = Limits {
             alignment,
             gap: real_pointers,
@@ -129,14 +150,38 @@ impl Device {
             max_buffer_bytes,
             budget_bytes: options.budget_bytes.or(properties.memory_bytes).unwrap_or(u64::MAX),
             share_blocks: options.pool,
+            guard_bytes: if options.guard { GUARD_BYTES.max(alignment) } else { 0 },
         };
-        Ok(Self(Arc::new(Shared {
-            heap: Heap::open(name_device(spec.target()), limits, real_pointers)?,
+        let (name, mut residency, mut order) =
+            (name_device(spec.target()), Residency::default(), Order::default());
+        (residency.spills, order.tracks_residency) = (options.spill, options.spill);
+        residency.host_budget_bytes = options.host_budget_bytes.unwrap_or(u64::MAX);
+        let [log, report] = [options.log, options.report]
+            .map(|path| path.map(|path| create_output(&path, name.id())));
+        let (log, report) =
+            (log.transpose()?.map(|(path, file)| Log::new(path, file)), report.transpose()?);
+        let device = Self(Arc::new(Shared {
+            heap: Heap::open(name, limits, real_pointers, residency, log)?,
             properties,
             backend: backend.into(),
+            limits,
             programs: Default::default(),
-            order: OwnLine(Mutex::new(Default::default())),
+            on_close: Mutex::new(Vec::new()),
+            order: OwnLine(Mutex::new(order)),
             supply: OwnLine(Mutex::new(())),
-        })))
+        }));
+        if let Some((path, mut file)) = report {
+            device.on_close(move |report| {
+                if let Err(error) = file.write_all(report.to_json().as_bytes()) {
+                    // No call is left to return this from.
+                    let _ = writeln!(
+                        std::io::stderr(),
+                        "vaddr: cannot write {}: {error}",
+                        path.display()
+                    );
+                }
+            });
+        }
+        Ok(device)
     }
 }

@@ -1,14 +1,19 @@
 //! Gets blocks from the driver when the pool has no room, and gives empty ones back.
 
 use super::{Request, Shared};
+use crate::backend::Addressing;
 use crate::error::{Error, ErrorKind, Result};
 use crate::heap::{Demand, Granted, Holder, Lack};
+use crate::kernel::Access;
 use crate::order::{LaneId, Order, Tick};
 use crate::pool::{Arena, Plan, Search};
 use crate::space::MAX_ALIGNMENT;
 use crate::sync::MutexGuard;
 
 pub(crate) const DEVICE_ARENA: Arena = 0;
+
+/// NaN as a float, and -1 as an integer.
+const POISON: u8 = 0xff;
 
 /// Streams past the last arena share the device's.
 pub(crate) fn arena_of(lane: LaneId) -> Arena {
@@ -32,19 +37,65 @@ impl Shared {
         patience: Patience,
     ) -> Result<Granted> {
         let Request { len_bytes, alignment, label } = request;
-        let slack = alignment.saturating_sub(self.properties.alignment);
-        let room_bytes = len_bytes.saturating_add(slack);
+        let room_bytes = self.limits.room_for(len_bytes, alignment.min(MAX_ALIGNMENT));
         let demand =
             Demand { len_bytes, alignment, room_bytes, arena, holder, label, adopted: false };
         let aligns = alignment.is_power_of_two() && alignment <= MAX_ALIGNMENT;
         if !aligns || room_bytes > self.properties.max_buffer_bytes {
             return Err(self.refuse(&demand, aligns));
         }
-        match self.heap.allocate(&demand, |pool| pool.place(arena, room_bytes)) {
-            Ok(granted) => Ok(granted),
-            Err(Lack::Addresses) => Err(self.heap.out_of_addresses(&demand)),
-            Err(Lack::Room) => self.grow(&demand, patience),
+        if self.limits.guard_bytes > 0 {
+            return self.allocate_poisoned(&demand, patience);
         }
+        self.place(&demand, patience)
+    }
+
+    #[inline]
+    fn place(&self, demand: &Demand<'_>, patience: Patience) -> Result<Granted> {
+        match self.heap.allocate(demand, |pool| pool.place(demand.arena, demand.room_bytes)) {
+            Ok(granted) => Ok(granted),
+            Err(Lack::Addresses) => Err(self.heap.out_of_addresses(demand)),
+            Err(Lack::Room) => {
+                self.grow(demand, patience).inspect_err(|_| self.log_failure(demand, patience))
+            }
+        }
+    }
+
+    #[cold]
+    fn log_failure(&self, demand: &Demand<'_>, patience: Patience) {
+        if let (Some(log), Patience::Wait) = (&mut self.heap.lock().log, patience) {
+            log.record("allocate failure", 0, demand.len_bytes);
+        }
+    }
+
+    /// It waits for the poison, since the host may write through a real pointer at once.
+    #[cold]
+    fn allocate_poisoned(&self, demand: &Demand<'_>, patience: Patience) -> Result<Granted> {
+        // Owned meanwhile, so that no thread that guesses the address can free it.
+        let (granted, len_bytes) =
+            (self.place(&Demand { holder: Holder::Owner, ..*demand }, patience)?, demand.len_bytes);
+        let poison = || {
+            let mut order = self.order_with(|| [(granted.base, Access::Write)])?;
+            let (mapping, (lane, queue)) =
+                (self.heap.decode(granted.base, len_bytes)?, order.own_lane(&*self.backend)?);
+            let place = order.place(mapping.buffer, mapping.offset);
+            // SAFETY: the range was decoded under this lock (O1), and is not empty.
+            let fill = || unsafe { queue.fill(place, &[POISON], len_bytes) };
+            order.submit(lane, &[(mapping.buffer, Access::Write)], fill)?;
+            drop(order);
+            let finished = queue.finish();
+            // Under the lock, or this could take the failure of another thread's move.
+            let _order = self.order.lock();
+            queue.take_failure().and(finished)
+        };
+        if len_bytes > 0 {
+            poison()
+                .inspect_err(|_| self.heap.free_owned(granted.record, granted.base, len_bytes))?;
+        }
+        if demand.holder == Holder::Raw {
+            self.heap.give_up_ownership(granted.record);
+        }
+        Ok(granted)
     }
 
     #[cold]
@@ -58,6 +109,7 @@ impl Shared {
         }
         let size = match len_bytes {
             u64::MAX => format!("{len_bytes} bytes or more"),
+            _ if self.limits.guard_bytes > 0 => format!("{len_bytes} bytes between guards"),
             _ if room_bytes > len_bytes => format!("{len_bytes} bytes aligned to {alignment}"),
             _ => format!("{len_bytes} bytes"),
         };
@@ -69,21 +121,36 @@ impl Shared {
 
     #[cold]
     fn grow(&self, demand: &Demand<'_>, patience: Patience) -> Result<Granted> {
-        if demand.room_bytes > self.heap.lock().pool.limits.budget_bytes {
-            return Err(self.out_of_memory(demand, None));
+        let requested = || format!("{} bytes requested", demand.len_bytes);
+        if demand.room_bytes > self.limits.budget_bytes {
+            return Err(self.out_of_memory(
+                &requested(),
+                demand.room_bytes - self.limits.budget_bytes,
+                None,
+            ));
         }
-        loop {
+        let refusal = loop {
             let mut refusal = None;
             let supply = self.supply.lock();
             if let Some(granted) = self.find_room(demand, &mut refusal) {
                 return granted;
             }
-            if patience == Patience::Fail || !self.order.lock().has_retiring_blocks() {
-                return Err(self.out_of_memory(demand, refusal));
+            if patience == Patience::Fail {
+                return Err(Error::new(ErrorKind::OutOfMemory, "there is no room without waiting"));
+            }
+            if !self.order.lock().has_retiring_blocks() {
+                break refusal;
             }
             drop(supply);
             self.await_retiring_block(Tick::MAX)?;
+        };
+        let heap = self.heap.lock();
+        let (short_bytes, spills) = (heap.shortage(demand.room_bytes), heap.residency.spills);
+        drop(heap);
+        if self.properties.addressing == Addressing::Real || (short_bytes > 0 && !spills) {
+            return Err(self.out_of_memory(&requested(), short_bytes, refusal));
         }
+        self.allocate_by_moving(demand, &requested())
     }
 
     /// Tries everything short of waiting. Needs the supply lock.
@@ -194,20 +261,5 @@ impl Shared {
         while self.await_retiring_block(cutoff)? {}
         give_back(false);
         Ok(())
-    }
-
-    fn out_of_memory(&self, demand: &Demand<'_>, refusal: Option<Error>) -> Error {
-        let heap = self.heap.lock();
-        let mut message = format!(
-            "out of memory on {}: {} bytes requested, with {} live and {} reserved",
-            self.heap.device, demand.len_bytes, heap.live_bytes, heap.pool.reserved_bytes,
-        );
-        if heap.pool.limits.budget_bytes != u64::MAX {
-            message += &format!(" of a budget of {}", heap.pool.limits.budget_bytes);
-        }
-        match refusal {
-            Some(refusal) => refusal.context(message),
-            None => Error::new(ErrorKind::OutOfMemory, message),
-        }
     }
 }

@@ -53,6 +53,18 @@ impl Heap {
         Err(self.explain(state, addr, len_bytes, finding, refusal))
     }
 
+    pub fn name_of(&self, mapping: &Mapping) -> AllocationName {
+        let state = self.lock();
+        let is_live =
+            self.table.lookup(mapping.base).is_some() || !VAddr::new(mapping.base).is_pseudo();
+        let label = if is_live {
+            state.labels.of_live(mapping.record)
+        } else {
+            state.labels.of_freed(mapping.base)
+        };
+        AllocationName { base: VAddr::new(mapping.base), len_bytes: mapping.len_bytes, label }
+    }
+
     pub(super) fn contains(&self, addr: VAddr) -> bool {
         !matches!(self.find(&mut self.lock(), addr), Finding::Outside)
     }

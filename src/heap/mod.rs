@@ -2,7 +2,11 @@
 
 mod directory;
 mod labels;
+mod log;
 mod lookup;
+mod placement;
+mod residency;
+mod survey;
 
 use std::ops::Range;
 
@@ -16,6 +20,13 @@ use crate::sync::{Arc, Mutex, MutexGuard};
 use labels::Labels;
 
 pub(crate) use directory::name_device;
+pub(crate) use log::Log;
+pub(crate) use placement::{Held, Operands};
+pub(crate) use residency::Residency;
+pub(crate) use survey::{Region, Tenant};
+
+/// The chunk of an allocation that is only on the host.
+const NO_CHUNK: ChunkId = ChunkId::MAX;
 
 pub(crate) struct Heap {
     pub device: DeviceName,
@@ -31,6 +42,10 @@ pub(crate) struct HeapState {
     pub peak_live_bytes: u64,
     pub live_allocations: u64,
     pub adopted_bytes: u64,
+    pub residency: Residency,
+    pub log: Option<Log>,
+    /// Whether `residency` or `log` must hear of allocations and frees.
+    is_watched: bool,
     space: Space,
     records: Slab<Record>,
     labels: Labels,
@@ -50,6 +65,8 @@ struct Record {
     holder: Holder,
     labelled: bool,
     adopted: bool,
+    /// What a move must keep.
+    alignment_bits: u8,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -67,7 +84,7 @@ pub(crate) enum Holder {
 pub(crate) struct Demand<'a> {
     pub len_bytes: u64,
     pub alignment: u64,
-    /// The length, and the slack to reach an alignment above the device's.
+    /// See [`Limits::room_for`].
     pub room_bytes: u64,
     pub arena: Arena,
     pub holder: Holder,
@@ -87,7 +104,13 @@ pub(crate) enum Lack {
 }
 
 impl Heap {
-    pub fn open(device: DeviceName, limits: Limits, real_pointers: bool) -> Result<Arc<Self>> {
+    pub fn open(
+        device: DeviceName,
+        limits: Limits,
+        real_pointers: bool,
+        residency: Residency,
+        log: Option<Log>,
+    ) -> Result<Arc<Self>> {
         let (space, window) = if real_pointers {
             (Space::Real(RealSpace::default()), None)
         } else {
@@ -101,6 +124,9 @@ impl Heap {
             peak_live_bytes: 0,
             live_allocations: 0,
             adopted_bytes: 0,
+            is_watched: residency.spills || log.is_some(),
+            residency,
+            log,
             space,
             records: Slab::new(),
             labels: Labels::default(),
@@ -257,12 +283,40 @@ impl Heap {
 impl HeapState {
     /// Whether so much of the budget lies unused in blocks that streams should share them.
     pub fn is_wasteful(&self) -> bool {
-        self.pool.reserved_bytes - self.live_bytes > self.pool.limits.budget_bytes / 4
+        self.pool.reserved_bytes - self.resident_bytes() > self.pool.limits.budget_bytes / 4
     }
+
+    fn resident_bytes(&self) -> u64 {
+        self.live_bytes - self.residency.absent_bytes
+    }
+
+    /// How far the budget would be passed with `room_bytes` more, however well all were packed.
+    pub fn shortage(&self, room_bytes: u64) -> u64 {
+        self.resident_bytes()
+            .saturating_add(room_bytes)
+            .saturating_sub(self.pool.limits.budget_bytes)
+    }
+
+    #[cold]
+    fn note_granted(&mut self, record: RecordId, base: u64, len_bytes: u64) {
+        self.residency.note_use(record, base);
+        self.log.iter_mut().for_each(|log| log.record("allocate", base, len_bytes));
+    }
+
+    #[cold]
+    fn note_freed(&mut self, id: RecordId, base: u64, len_bytes: u64) {
+        self.residency.forget_use(id);
+        if self.records[id as usize].chunk == NO_CHUNK {
+            self.residency.absent_bytes -= len_bytes;
+        }
+        self.log.iter_mut().for_each(|log| log.record("free", base, len_bytes));
+    }
+
     #[inline]
     fn grant(&mut self, table: &Table, chunk: ChunkId, demand: &Demand<'_>) -> Option<Granted> {
         let Demand { len_bytes, alignment, holder, label, adopted, .. } = *demand;
-        let (buffer, offset) = self.pool.locate(chunk);
+        let (buffer, start) = self.pool.locate(chunk);
+        let offset = start + if adopted { 0 } else { self.pool.limits.guard_bytes };
         let record = self.records.vacant_key() as RecordId;
         let mut mapping = Mapping { base: 0, len_bytes, buffer, offset, record };
         let base = match &mut self.space {
@@ -281,7 +335,9 @@ impl HeapState {
             }
         };
         let labelled = label.is_some();
-        self.records.insert(Record { chunk, pins: 0, holder, labelled, adopted });
+        let alignment_bits = alignment.trailing_zeros() as u8;
+        self.records.insert(Record { chunk, pins: 0, holder, labelled, adopted, alignment_bits });
+        self.pool.set_tenant(chunk, base);
         if let Some(label) = label {
             self.labels.set(record, label);
         }
@@ -291,6 +347,9 @@ impl HeapState {
             self.live_allocations += 1;
             self.live_bytes += len_bytes;
             self.peak_live_bytes = self.peak_live_bytes.max(self.live_bytes);
+            if self.is_watched {
+                self.note_granted(record, base, len_bytes);
+            }
         }
         Some(Granted { base: VAddr::new(base), record })
     }
@@ -313,20 +372,30 @@ impl HeapState {
         if record.labelled {
             self.labels.note_freed(id, base);
         }
+        let is_pinned = record.pins > 0;
         if record.adopted {
             self.adopted_bytes -= len_bytes;
         } else {
             self.live_allocations -= 1;
             self.live_bytes -= len_bytes;
+            if self.is_watched {
+                self.note_freed(id, base, len_bytes);
+            }
         }
-        if record.pins == 0 {
+        if !is_pinned {
             self.discard(id);
         }
     }
 
     #[inline]
     fn discard(&mut self, id: RecordId) {
-        self.pool.release(self.records.remove(id as usize).chunk);
+        if self.is_watched {
+            self.residency.drop_copy(id);
+        }
+        match self.records.remove(id as usize).chunk {
+            NO_CHUNK => {}
+            chunk => self.pool.release(chunk),
+        }
     }
 }
 

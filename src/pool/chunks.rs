@@ -20,10 +20,18 @@ pub(super) struct Chunk {
     pub block: u32,
     before: ChunkId,
     after: ChunkId,
+    /// In a used chunk these two hold its allocation's base, which keeps a chunk in half a cache line.
     previous_free: ChunkId,
     next_free: ChunkId,
     arena: Arena,
     free: bool,
+}
+
+impl Chunk {
+    /// `None` if it is free. It means nothing until [`Chunks::set_tenant`].
+    pub fn tenant(&self) -> Option<u64> {
+        (!self.free).then_some(u64::from(self.previous_free) << 32 | u64::from(self.next_free))
+    }
 }
 
 #[derive(Default)]
@@ -42,6 +50,19 @@ impl Chunks {
     #[inline]
     fn get_mut(&mut self, id: ChunkId) -> &mut Chunk {
         &mut self.chunks[id as usize]
+    }
+
+    #[inline]
+    pub fn set_tenant(&mut self, id: ChunkId, base: u64) {
+        let chunk = self.get_mut(id);
+        (chunk.previous_free, chunk.next_free) = ((base >> 32) as u32, base as u32);
+    }
+
+    /// A chunk and those after it in its block.
+    pub fn starting_at(&self, first: ChunkId) -> impl Iterator<Item = ChunkId> {
+        std::iter::successors(Some(first), |&id| {
+            Some(self.get(id).after).filter(|&after| after != NONE)
+        })
     }
 
     pub fn arenas(&self) -> usize {

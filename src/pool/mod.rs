@@ -3,8 +3,10 @@
 
 mod bins;
 mod chunks;
+mod pieces;
 
 pub(crate) use chunks::{Arena, ChunkId};
+pub(crate) use pieces::Piece;
 
 use crate::space::BufferId;
 use chunks::Chunks;
@@ -19,6 +21,16 @@ pub(crate) struct Limits {
     pub max_buffer_bytes: u64,
     pub budget_bytes: u64,
     pub share_blocks: bool,
+    /// What to leave on each side of an allocation for canaries. A multiple of `alignment`.
+    pub guard_bytes: u64,
+}
+
+impl Limits {
+    /// What an allocation takes, with the slack to reach an alignment above the device's.
+    #[inline]
+    pub fn room_for(&self, len_bytes: u64, alignment: u64) -> u64 {
+        len_bytes.saturating_add(alignment.saturating_sub(self.alignment) + 2 * self.guard_bytes)
+    }
 }
 
 /// A block that the pool would like for a request.
@@ -39,6 +51,8 @@ pub(crate) enum Search {
 
 #[derive(Clone, Copy, Default)]
 struct Block {
+    /// 0 if it is adopted, or has been given up.
+    len_bytes: u64,
     first_chunk: ChunkId,
     arena: Arena,
     shared: bool,
@@ -51,6 +65,8 @@ pub(crate) struct Pool {
     pub peak_reserved_bytes: u64,
     pub blocks_added: u64,
     pub blocks_released: u64,
+    /// While memory is being moved, [`Self::place`] finds nothing.
+    pub is_closed: bool,
     chunks: Chunks,
     blocks: Vec<Block>,
     /// Blocks that have been empty since they were last looked at.
@@ -67,6 +83,7 @@ impl Pool {
             peak_reserved_bytes: 0,
             blocks_added: 0,
             blocks_released: 0,
+            is_closed: false,
             chunks: Chunks::default(),
             blocks: Vec::new(),
             emptied: Vec::new(),
@@ -89,10 +106,16 @@ impl Pool {
         (BufferId(chunk.block), u64::from(chunk.offset) * self.limits.alignment)
     }
 
+    /// Notes which allocation a chunk is for.
+    #[inline]
+    pub fn set_tenant(&mut self, id: ChunkId, base: u64) {
+        self.chunks.set_tenant(id, base);
+    }
+
     /// Takes room from the arena's blocks in constant time.
     #[inline]
     pub fn place(&mut self, arena: Arena, len_bytes: u64) -> Option<ChunkId> {
-        let units = self.units(len_bytes)?;
+        let units = self.units(len_bytes).filter(|_| !self.is_closed)?;
         let id = self.chunks.good_fit(arena, units).filter(|&id| !self.would_strand(id, units))?;
         self.chunks.take(id, units);
         Some(id)
@@ -156,7 +179,16 @@ impl Pool {
         let (block_units, used_units) = (units(plan.len_bytes), units(len_bytes));
         let first_chunk = self.chunks.add_block(id.0, arena, block_units);
         self.chunks.shrink(first_chunk, used_units);
-        self.enter_block(id, Block { first_chunk, arena, shared: plan.shared, in_emptied: false });
+        self.enter_block(
+            id,
+            Block {
+                len_bytes: plan.len_bytes,
+                first_chunk,
+                arena,
+                shared: plan.shared,
+                in_emptied: false,
+            },
+        );
         self.reserved_bytes += plan.len_bytes;
         self.peak_reserved_bytes = self.peak_reserved_bytes.max(self.reserved_bytes);
         self.blocks_added += 1;
@@ -194,6 +226,7 @@ impl Pool {
             block.in_emptied = empty && block.shared && !chosen(block.arena);
             if empty && !block.in_emptied {
                 self.chunks.remove_block(block.first_chunk);
+                block.len_bytes = 0;
                 taken.push(id);
             }
             block.in_emptied

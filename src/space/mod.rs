@@ -21,6 +21,11 @@ use crate::error::DeviceName;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct BufferId(pub(crate) u32);
 
+impl BufferId {
+    /// Stands for the buffer of an allocation whose bytes are only on the host.
+    pub const SPILLED: Self = Self(u32::MAX);
+}
+
 /// An allocation's index in the heap's records.
 pub(crate) type RecordId = u32;
 

@@ -65,6 +65,18 @@ impl RealSpace {
         index.allocations.remove(&(base - index.start));
     }
 
+    pub fn mappings(&self) -> impl Iterator<Item = Mapping> {
+        self.buffers.iter().zip((0..).map(BufferId)).flat_map(|(index, buffer)| {
+            index.allocations.iter().map(move |(&offset, &(len_bytes, record))| Mapping {
+                base: index.start + offset,
+                len_bytes,
+                buffer,
+                offset,
+                record,
+            })
+        })
+    }
+
     /// `gap_bytes` is how far past its end an address surely belongs to no other allocation.
     pub fn find(&self, addr: u64, gap_bytes: u64) -> Finding {
         let inside = self.ranges.get(&addr);

@@ -8,7 +8,8 @@
 //!
 //! - R1: only the holder of the heap lock writes. Readers take no lock and write nothing.
 //! - R2: an entry's other words change only while its tag is not live, and it comes back to life
-//!   under another tag. So a reader that sees one live tag before and after read one allocation.
+//!   under another tag. So a reader that sees one live tag before and after read one allocation
+//!   in one place.
 //! - R3: a page is replaced by a larger copy, is never written again, and is freed only with the
 //!   table. A reader that still holds it sees a state that was current during its call.
 
@@ -23,6 +24,10 @@ const LIVE: u64 = 1 << 63;
 
 /// Clear in every base. A large class's bases recur soon, and the lap keeps their tags apart.
 const LAP: u64 = MAX_ALIGNMENT - 1;
+
+/// What a move adds to a tag's lap. It is odd, and far from every small multiple of itself, so a few moves
+/// never give the tag of a few laps.
+const MOVE_STEP: u64 = 324_027;
 
 /// Aligned so that the lines which every reader loads are never shared with anything written.
 #[repr(align(128))]
@@ -142,6 +147,16 @@ impl Table {
         self.entry(mapping.base)
             .expect("the span grew its page")
             .store(mapping.base | lap & LAP, mapping);
+    }
+
+    /// Gives a live allocation another place. A reader that comes in between finds nothing, and so asks
+    /// again under the heap lock.
+    pub fn republish(&self, mapping: &Mapping) {
+        let entry = self.entry(mapping.base).expect("the allocation was published");
+        // Relaxed: this is the writer.
+        let lap = (entry.tag.load(Ordering::Relaxed) & LAP) + MOVE_STEP;
+        self.retract(mapping.base);
+        self.publish(mapping, lap);
     }
 
     /// Ends an allocation, and leaves its words for error messages until the entry is reused.

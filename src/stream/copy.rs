@@ -5,7 +5,7 @@ use super::transfer::Host;
 use super::{Decoded, Stream, position};
 use crate::addr::{AsVPtr, VAddr, bytes_of};
 use crate::backend::HostMemory;
-use crate::device::{Patience, arena_of};
+use crate::device::{Allocation, Patience, arena_of};
 use crate::error::{Error, ErrorKind, Result};
 use crate::host_block::HostBlock;
 use crate::kernel::Access;
@@ -34,7 +34,7 @@ impl Stream {
     ///
     /// Also `InvalidInput` unless the pattern divides `len_bytes`.
     pub fn fill_bytes(&self, dst: VAddr, pattern: &[u8], len_bytes: u64) -> Result<()> {
-        let mut order = self.order();
+        let mut order = self.order_for([(dst, Access::Write)])?;
         let Some(Decoded { block, place }) = self.decode(&order, dst, len_bytes)? else {
             return Ok(());
         };
@@ -80,7 +80,7 @@ impl Stream {
     }
 
     fn copy_bytes(&self, dst: VAddr, src: VAddr, len_bytes: u64) -> Result<()> {
-        let mut order = self.order();
+        let mut order = self.order_for([(dst, Access::Write), (src, Access::Read)])?;
         let Some((to, from)) = self.decode_pair(&order, dst, src, len_bytes)? else {
             return Ok(());
         };
@@ -118,7 +118,9 @@ impl Stream {
             Err(error) if error.kind() == ErrorKind::OutOfMemory => None,
             Err(error) => return Err(error),
         };
-        let mut order = self.order();
+        let via = temporary.as_ref().map_or(VAddr::NULL, Allocation::addr);
+        let mut order =
+            self.order_for([(dst, Access::Write), (src, Access::Read), (via, Access::Write)])?;
         let Some((to, from)) = self.decode_pair(&order, dst, src, len_bytes)? else {
             return Ok(());
         };

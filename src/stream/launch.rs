@@ -24,6 +24,8 @@ impl Stream {
     /// On CUDA, a pointer that no open device knows is passed on as it is, unless it has a stated
     /// extent. Nothing checks or orders its use.
     ///
+    /// With `guard=on` the call waits for the kernel, and the stream's next sync or read reports an overrun.
+    ///
     /// # Errors
     ///
     /// `InvalidInput` for a bad grid or the wrong number, kind or size of arguments; `Misaligned`;
@@ -71,7 +73,18 @@ impl Stream {
 
         let mut bound: SmallVec<[BoundArg<'_>; INLINE_ARGS]> = SmallVec::new();
         let mut touches = Touches::new();
-        let mut order = self.order();
+        let operands = || {
+            args.iter().enumerate().filter_map(|(index, arg)| {
+                let Given::Pointer { addr, access, .. } = arg.0 else { return None };
+                let declared =
+                    match params.and_then(|params| params.get(index)).map(|param| param.kind) {
+                        Some(ParamKind::Pointer { access, .. }) => access,
+                        _ => Access::ReadWrite,
+                    };
+                Some((addr, access.unwrap_or(declared)))
+            })
+        };
+        let mut order = self.device().0.order_with(operands).map_err(in_kernel)?;
         for (index, arg) in args.iter().enumerate() {
             let param = params.and_then(|params| params.get(index));
             let kind = param.map_or_else(|| arg.natural_kind(), |param| param.kind);
@@ -90,6 +103,11 @@ impl Stream {
         // SAFETY: the kernel is this backend's, its arguments were checked and decoded under this
         // lock (O1), and the caller vouches for what it does with them.
         let launch = || unsafe { self.0.queue.launch(&*kernel.function, grid, &bound) };
+        if self.device().0.limits.guard_bytes > 0 {
+            return self
+                .launch_guarded(order, name, operands().map(|(addr, _)| addr), launch)
+                .map_err(in_kernel);
+        }
         order.submit(self.0.lane, &touches, launch).map_err(in_kernel)
     }
 

@@ -2,6 +2,7 @@
 
 mod copy;
 mod event;
+mod guard;
 mod host_buffer;
 mod launch;
 mod peer;
@@ -12,14 +13,15 @@ use std::fmt;
 
 use bytemuck::Pod;
 
-use crate::addr::VAddr;
+use crate::addr::{AsVPtr, VAddr};
 use crate::backend::{Place, Queue, RawHandle};
 use crate::device::{Allocation, Device, Patience, Request, arena_of};
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::heap::Holder;
+use crate::kernel::Access;
 use crate::order::{LaneId, Order, Tick};
 use crate::space::BufferId;
-use crate::sync::{Arc, MutexGuard};
+use crate::sync::{Arc, Mutex, MutexGuard};
 
 pub use event::Event;
 pub use host_buffer::HostBuffer;
@@ -30,7 +32,8 @@ pub use transfer::{Transfer, TransferError};
 ///
 /// Calls that name the same memory run in the order they were submitted, also on different
 /// streams. Every call checks its whole range first, and fails with the errors of
-/// [`Device::resolve`]. A range of length 0 may be null, and makes no driver call.
+/// [`Device::resolve`], or with `OutOfMemory` if spilled operands cannot come back together.
+/// A range of length 0 may be null, and makes no driver call.
 ///
 /// Dropping a stream does not wait, unless that [closes the device](Device). Its work still runs,
 /// but a failure in it goes unreported.
@@ -49,6 +52,8 @@ pub struct Stream(Arc<Inner>);
 struct Inner {
     queue: Arc<dyn Queue>,
     lane: LaneId,
+    /// The first overrun that `guard=on` has found and no call has reported.
+    guard_failure: Mutex<Option<Error>>,
     device: Device,
 }
 
@@ -92,7 +97,12 @@ impl Device {
 
     fn stream_on(&self, queue: Arc<dyn Queue>, adopted: bool) -> Stream {
         let lane = self.0.order.lock().open_lane(queue.clone(), adopted);
-        Stream(Arc::new(Inner { queue, lane, device: self.clone() }))
+        Stream(Arc::new(Inner {
+            queue,
+            lane,
+            guard_failure: Mutex::new(None),
+            device: self.clone(),
+        }))
     }
 }
 
@@ -130,6 +140,21 @@ impl Stream {
         Ok(self.device().0.allocate(request, arena, Holder::Raw, Patience::Wait)?.base)
     }
 
+    /// Hints that the allocation at `ptr` will be used soon. If it is spilled and can be made to fit, it
+    /// comes back before this returns, so that another thread can do the waiting.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Device::resolve`], or a driver failure.
+    pub fn prefetch(&self, ptr: impl AsVPtr) -> Result<()> {
+        let addr = ptr.as_vptr().addr();
+        self.device().resolve(addr)?;
+        match self.order_for([(addr, Access::Read)]) {
+            Err(error) if error.kind() != ErrorKind::OutOfMemory => Err(error),
+            _ => Ok(()),
+        }
+    }
+
     /// Waits for all the work submitted so far.
     ///
     /// # Errors
@@ -139,7 +164,7 @@ impl Stream {
         let submitted = self.order().now();
         let waited = self.await_work(submitted, || self.0.queue.finish());
         self.device().0.release_spent_blocks();
-        self.0.queue.take_failure().and(waited)
+        self.take_failure().and(waited)
     }
 
     /// Blocks in `wait` with no lock held, and notes that the work up to `submitted` has ended.
@@ -154,7 +179,16 @@ impl Stream {
         self.0.device.0.order.lock()
     }
 
-    /// Checks a range; `None` if it is empty.
+    /// The order lock, for a command on these operands. All of them are then on the device.
+    #[inline]
+    fn order_for<const N: usize>(
+        &self,
+        operands: [(VAddr, Access); N],
+    ) -> Result<MutexGuard<'_, Order>> {
+        self.0.device.0.order_with(|| operands)
+    }
+
+    /// Checks a range that [`Self::order_for`] was given; `None` if it is empty.
     #[inline]
     fn decode(&self, order: &Order, addr: VAddr, len_bytes: u64) -> Result<Option<Decoded>> {
         if len_bytes == 0 && addr.is_null() {
@@ -167,7 +201,10 @@ impl Stream {
 
     /// Checks a range early, before host memory is set aside for it.
     fn check(&self, addr: VAddr, len_bytes: u64) -> Result<()> {
-        self.decode(&self.order(), addr, len_bytes).map(drop)
+        if len_bytes == 0 && addr.is_null() {
+            return Ok(());
+        }
+        self.0.device.0.heap.decode(addr, len_bytes).map(drop)
     }
 }
 

@@ -51,10 +51,11 @@ impl Stream {
     /// order the copy as a read of that stream's.
     fn copy_from_peer(&self, dst: VAddr, source: &Self, src: VAddr, len_bytes: u64) -> Result<()> {
         let (mut ours, mut theirs);
+        let (written, read) = ([(dst, Access::Write)], [(src, Access::Read)]);
         if self.device().id() < source.device().id() {
-            (ours, theirs) = (self.order(), source.order());
+            (ours, theirs) = (self.order_for(written)?, source.order_for(read)?);
         } else {
-            (theirs, ours) = (source.order(), self.order());
+            (theirs, ours) = (source.order_for(read)?, self.order_for(written)?);
         }
         let to =
             self.decode(&ours, dst, len_bytes).map_err(|error| error.context("destination"))?;

@@ -164,7 +164,7 @@ impl Stream {
     ) -> Result<Option<InFlight>> {
         if self.device().properties().blocking_transfers && len_bytes > 0 {
             // Waiting here keeps the driver from waiting under the lock that other streams need.
-            let mut order = self.order();
+            let mut order = self.order_for([(addr, host.access())])?;
             let block =
                 self.decode(&order, addr, len_bytes as u64)?.expect("it is not empty").block;
             order.submit(self.0.lane, &[(block, host.access())], || Ok(()))?;
@@ -187,7 +187,7 @@ impl Stream {
         host: Host,
         len_bytes: usize,
     ) -> Result<Option<InFlight>> {
-        let mut order = self.order();
+        let mut order = self.order_for([(addr, host.access())])?;
         let Some(range) = self.decode(&order, addr, len_bytes as u64)? else {
             return Ok(None);
         };
@@ -206,7 +206,7 @@ impl Stream {
     /// Waits for a transfer, and reports the stream's failures.
     pub(super) fn complete(&self, transfer: &InFlight) -> Result<()> {
         let waited = self.await_work(transfer.submitted, || transfer.fence.wait());
-        self.0.queue.take_failure().and(waited)
+        self.take_failure().and(waited)
     }
 }
 

@@ -8,6 +8,7 @@
 #include <vaddr/pointer.hpp>
 
 #include <memory>
+#include <string>
 #include <vector>
 
 namespace vaddr {
@@ -114,6 +115,12 @@ class device : public detail::shared_handle<vaddr_device, vaddr_device_close> {
   vaddr_properties properties() const { return detail::output<vaddr_properties>(vaddr_device_properties, raw()); }
   vaddr_stats stats() const { return detail::output<vaddr_stats>(vaddr_device_stats, raw()); }
   void trim() const { check(vaddr_device_trim(raw())); }
+  std::uint64_t compact(std::uint64_t most_bytes = UINT64_MAX) const {
+    return detail::output<std::uint64_t>(vaddr_device_compact, raw(), most_bytes);
+  }
+  std::string report() const {
+    return std::unique_ptr<char, int (*)(char*)>(detail::output<char*>(vaddr_device_report, raw()), vaddr_string_destroy).get();
+  }
 
   vaddr::stream create_stream() const;
   vaddr::stream adopt_stream(void* queue) const;
@@ -242,6 +249,10 @@ class stream : public detail::shared_handle<vaddr_stream, vaddr_stream_destroy> 
   template <class P>
   void set(P dst, const detail::element<P>& value) const {
     fill(dst, value, 1);
+  }
+  template <class P>
+  void prefetch(P start) const {
+    check(vaddr_prefetch(raw(), detail::source(start)));
   }
   template <class P>
   void fill(P dst, const detail::element<P>& value, std::uint64_t count) const {

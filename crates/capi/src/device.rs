@@ -57,7 +57,15 @@ pub struct vaddr_stats {
     pub adopted_bytes: u64,
     pub driver_allocations: u64,
     pub driver_frees: u64,
-    pub reserved: [u64; 15],
+    /// What compaction has moved, spilling has copied to the host, and has come back from there, so far.
+    pub moved_bytes: u64,
+    pub spilled_bytes: u64,
+    pub restored_bytes: u64,
+    /// The part of live_bytes that is only on the host now.
+    pub absent_bytes: u64,
+    /// That, and the host's copies of what came back and is unchanged.
+    pub host_bytes: u64,
+    pub reserved: [u64; 10],
 }
 
 fn handle(device: Device) -> Box<vaddr_device> {
@@ -150,7 +158,12 @@ pub extern "C" fn vaddr_device_stats(
             adopted_bytes: stats.adopted_bytes,
             driver_allocations: stats.driver_allocations,
             driver_frees: stats.driver_frees,
-            reserved: [0; 15],
+            moved_bytes: stats.moved_bytes,
+            spilled_bytes: stats.spilled_bytes,
+            restored_bytes: stats.restored_bytes,
+            absent_bytes: stats.absent_bytes,
+            host_bytes: stats.host_bytes,
+            reserved: [0; 10],
         })
     })
 }
@@ -159,4 +172,31 @@ pub extern "C" fn vaddr_device_stats(
 #[unsafe(no_mangle)]
 pub extern "C" fn vaddr_device_trim(device: Option<&vaddr_device>) -> c_int {
     guard(|| device_of(device)?.trim())
+}
+
+/// Moves at most `most_bytes` out of sparse blocks, and gives those back with all empty ones. Addresses
+/// stay valid. `out` gets the bytes moved. It waits for the device's queued work.
+#[unsafe(no_mangle)]
+pub extern "C" fn vaddr_device_compact(
+    device: Option<&vaddr_device>,
+    most_bytes: u64,
+    out: Option<&mut MaybeUninit<u64>>,
+) -> c_int {
+    produce(out, || device_of(device)?.compact(most_bytes))
+}
+
+/// Where the device's memory is, as JSON. Release it with vaddr_string_destroy.
+#[unsafe(no_mangle)]
+pub extern "C" fn vaddr_device_report(
+    device: Option<&vaddr_device>,
+    out: Option<&mut MaybeUninit<*mut c_char>>,
+) -> c_int {
+    produce(out, || Ok(c_string(&device_of(device)?.report().to_json()).into_raw()))
+}
+
+/// Releases an unchanged string from vaddr_device_report, or NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vaddr_string_destroy(string: *mut c_char) -> c_int {
+    // SAFETY: the caller vouches that it came from `into_raw`.
+    release((!string.is_null()).then(|| Box::new(unsafe { CString::from_raw(string) })))
 }

@@ -121,9 +121,7 @@ impl Replay<'_> {
             "peak_live_bytes": stats.peak_live_bytes,
             "peak_reserved_bytes": stats.peak_reserved_bytes,
             "driver_allocations": stats.driver_allocations,
-            // The pool neither moves nor spills memory.
-            "moved_bytes": 0,
-            "spilled_bytes": 0,
+            "moved_bytes": stats.moved_bytes, "spilled_bytes": stats.spilled_bytes,
             "live_at_end": self.live.len(),
             "unmatched_frees": self.unmatched_frees,
             "skipped_failures": self.skipped_failures,

@@ -1,0 +1,145 @@
+//! The options that every kind of device has, from its spec and from `VADDR_OPTIONS`.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use crate::error::{DeviceId, Error, Result};
+use crate::spec::DeviceSpec;
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(crate) struct Options {
+    pub budget_bytes: Option<u64>,
+    pub max_buffer_bytes: Option<u64>,
+    pub host_budget_bytes: Option<u64>,
+    pub pool: bool,
+    pub spill: bool,
+    pub guard: bool,
+    pub log: Option<PathBuf>,
+    pub report: Option<PathBuf>,
+}
+
+impl Options {
+    pub fn of(spec: &DeviceSpec) -> Result<Self> {
+        let mut options = Self { pool: true, ..Self::default() };
+        for (name, value) in spec.options() {
+            let file = || match value {
+                "" => Err(Error::invalid("expected the path of a file")),
+                path => Ok(Some(PathBuf::from(path))),
+            };
+            let applied = match name {
+                "budget" => parse_size(value).map(|size| options.budget_bytes = Some(size)),
+                "max-buffer" => match parse_size(value) {
+                    Ok(0) => Err(Error::invalid("must be at least 1 byte")),
+                    size => size.map(|size| options.max_buffer_bytes = Some(size)),
+                },
+                "host-budget" => {
+                    parse_size(value).map(|size| options.host_budget_bytes = Some(size))
+                }
+                "pool" => parse_switch(value).map(|on| options.pool = on),
+                "spill" => parse_switch(value).map(|on| options.spill = on),
+                "guard" => parse_switch(value).map(|on| options.guard = on),
+                "log" => file().map(|path| options.log = path),
+                "report" => file().map(|path| options.report = path),
+                _ => Err(Error::invalid(
+                    "unknown option; there are budget, max-buffer, pool, spill, host-budget, guard, log and report",
+                )),
+            };
+            applied.map_err(|error| error.context(format_args!("`{name}={value}` in `{spec}`")))?;
+        }
+        Ok(options)
+    }
+}
+
+/// Creates the file of an option. If another device of this process has had it, the name gets this
+/// device's number, as in `run.dev2.csv`.
+pub(crate) fn create_output(path: &Path, device: DeviceId) -> Result<(PathBuf, File)> {
+    static TAKEN: parking_lot::Mutex<BTreeSet<PathBuf>> = parking_lot::Mutex::new(BTreeSet::new());
+    let (mut taken, mut path) = (TAKEN.lock(), path.to_owned());
+    if path.is_file() && path.canonicalize().is_ok_and(|file| taken.contains(&file)) {
+        let mut extension = std::ffi::OsString::from(format!("dev{}", device.0));
+        extension.extend(path.extension().into_iter().flat_map(|old| [".".as_ref(), old]));
+        path.set_extension(extension);
+    }
+    let file = File::create(&path)
+        .map_err(|error| Error::invalid(format!("cannot create {}: {error}", path.display())))?;
+    taken.extend(path.canonicalize());
+    Ok((path, file))
+}
+
+fn parse_switch(text: &str) -> Result<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "on" => Ok(true),
+        "off" => Ok(false),
+        _ => Err(Error::invalid("expected on or off")),
+    }
+}
+
+/// Bytes, or a number with a binary unit. `MB` is refused, since people mean two things by it.
+fn parse_size(text: &str) -> Result<u64> {
+    let malformed = || Error::invalid("expected bytes, or a number with KiB, MiB, GiB or TiB");
+    let digits = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
+    let (number, unit) = text.split_at(digits);
+    let shift = match unit.trim().to_ascii_lowercase().as_str() {
+        "" | "b" if !number.contains('.') => 0,
+        "kib" => 10,
+        "mib" => 20,
+        "gib" => 30,
+        "tib" => 40,
+        _ => return Err(malformed()),
+    };
+    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+    let scaled: u128 = format!("{whole}{fraction}").parse().map_err(|_| malformed())?;
+    let scale = u32::try_from(fraction.len()).ok().and_then(|places| 10u128.checked_pow(places));
+    let bytes = scaled.checked_mul(1 << shift).zip(scale).map(|(scaled, scale)| scaled / scale);
+    bytes.and_then(|bytes| bytes.try_into().ok()).ok_or_else(|| Error::invalid("exceeds 64 bits"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn options(text: &str) -> Result<Options> {
+        Options::of(&text.parse()?)
+    }
+
+    #[test]
+    fn spacing_and_case_do_not_matter() {
+        let spec: DeviceSpec = " OpenCL:2.1 , Budget = 1.5 gib, pool=OFF,".parse().unwrap();
+        assert_eq!(spec.target(), "opencl:2.1");
+        let expected = Options { budget_bytes: Some(3 << 29), ..Options::default() };
+        assert_eq!(Options::of(&spec).unwrap(), expected);
+        assert_eq!(spec.to_string().parse::<DeviceSpec>().unwrap(), spec);
+    }
+
+    #[test]
+    fn sizes_are_exact() {
+        assert_eq!(parse_size("18446744073709551615").unwrap(), u64::MAX);
+        assert_eq!(parse_size("3KiB").unwrap(), 3072);
+        assert_eq!(parse_size("0.25MiB").unwrap(), 1 << 18);
+    }
+
+    #[test]
+    fn each_mistake_is_named() {
+        for (text, cause) in [
+            ("", "expected KIND"),
+            ("opencl:x", "`x` is not a device index"),
+            ("opencl:-1", "`-1` is not a device index"),
+            ("opencl:0.1.2", "`1.2` is not a device index"),
+            ("cpu,budget", "expected option=value"),
+            ("cpu,budget=1,budget=2", "given twice"),
+            ("cpu,budget=4GB", "KiB, MiB"),
+            ("cpu,budget=", "KiB, MiB"),
+            ("cpu,budget=1.5", "KiB, MiB"),
+            ("cpu,budget=1.2.3MiB", "KiB, MiB"),
+            ("cpu,budget=99999999999TiB", "exceeds 64 bits"),
+            ("cpu,max-buffer=0", "at least 1 byte"),
+            ("cpu,pool=maybe", "on or off"),
+            ("cpu,log=", "path of a file"),
+            ("cpu,bugdet=1", "`bugdet=1` in `cpu:0,bugdet=1`: unknown option"),
+        ] {
+            let message = options(text).unwrap_err().to_string();
+            assert!(message.contains(cause), "{text}: {message}");
+        }
+    }
+}
