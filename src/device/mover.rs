@@ -115,7 +115,7 @@ impl<'a> Mover<'a> {
         let (fences, mut tenants) = heap.claim(block, bytes);
         tenants.sort_by_key(|held| std::cmp::Reverse(held.room_bytes));
         let arena = heap.lock().pool.arena_of(block);
-let before = heap.lock().residency.moved_bytes;
+        let before = heap.lock().residency.moved_bytes;
         let staged =
             self.rehouse(tenants, arena).and_then(|left| self.to_host(&left, false).map(|()| left));
         fences.into_iter().for_each(|fence| heap.lock().pool.release(fence));

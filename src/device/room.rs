@@ -11,6 +11,7 @@ use crate::heap::{Demand, Granted, Operands, Region};
 use crate::kernel::Access;
 use crate::order::Order;
 use crate::pool::{Arena, ChunkId};
+use crate::space::BufferId;
 use crate::sync::MutexGuard;
 
 /// A way to make room without spilling.
@@ -62,6 +63,23 @@ impl Shared {
         let mut mover = self.mover()?;
         let chunk = mover.make_room(demand.room_bytes, demand.arena, &Operands::default(), what)?;
         self.heap.allocate(demand, |_| Some(chunk)).map_err(|_| self.heap.out_of_addresses(demand))
+    }
+
+    /// Brings back what a failed compaction has left on the host.
+    pub(super) fn recall_stranded(&self) -> Result<()> {
+        let (state, mut stranded) = (self.heap.lock(), Vec::new());
+        if !state.residency.has_stranded {
+            return Ok(());
+        }
+        self.heap.for_each_tenant(&state, |tenant| {
+            stranded.extend(Some(tenant.mapping).filter(|it| it.buffer == BufferId::SPILLED))
+        });
+        drop(state);
+        for mapping in stranded {
+            drop(self.order_with(|| [(VAddr::new(mapping.base), Access::Read)])?);
+        }
+        // This opens the pool also if they have all been freed.
+        self.mover().map(drop)
     }
 
     /// Takes the order lock, with all that `named` lists on the device together.

@@ -129,6 +129,9 @@ impl Shared {
                 None,
             ));
         }
+        if patience == Patience::Wait {
+            self.recall_stranded()?;
+        }
         let refusal = loop {
             let mut refusal = None;
             let supply = self.supply.lock();

@@ -82,7 +82,8 @@ impl HeapState {
     /// Returns whether operations must look for their operands from now on.
     pub fn end_moves(&mut self) -> bool {
         let Self { residency, pool, .. } = self;
-        pool.is_closed = false;
+        residency.has_stranded = !residency.spills && residency.absent_bytes > 0;
+        pool.is_closed = residency.has_stranded;
         let (spills, most_bytes) = (residency.spills, residency.host_budget_bytes);
         self.shed_copies(if spills { most_bytes } else { 0 }, |_| false);
         let tracks = spills || !self.residency.copies.is_empty();

@@ -9,6 +9,9 @@ use crate::space::RecordId;
 pub(crate) struct Residency {
     /// Whether the device has `spill=on`. Without it, only compaction uses the host.
     pub spills: bool,
+    /// Whether a failed compaction has left allocations on the host. The pool then stays closed, so that
+    /// new ones cannot take their room.
+    pub has_stranded: bool,
     pub host_budget_bytes: u64,
     /// All copies, also those of allocations that are on the device too and unchanged.
     pub host_bytes: u64,

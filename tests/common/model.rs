@@ -1,11 +1,15 @@
 //! A state machine that runs random calls on a device and on a plain model.
 
-use std::collections::HashSet;
+use std::cell::RefCell;
+use std::collections::{HashMap, HashSet};
 
 use proptest::prelude::*;
 use proptest::sample::Index;
-use vaddr::{Access, Device, ErrorKind, Kernel, Pinned, Request, Stream, VAddr};
+use vaddr::{
+    Access, Addressing, BufferId, Device, ErrorKind, Kernel, Pinned, Request, Stream, VAddr,
+};
 
+use super::faults::Faulty;
 use super::items;
 
 const STREAMS: usize = 3;
@@ -20,11 +24,18 @@ pub struct Part {
 
 #[derive(Clone, Debug)]
 pub enum Step {
-    Allocate { len: usize, alignment: u64, through_stream: bool },
+    Allocate {
+        len: usize,
+        alignment: u64,
+        through_stream: bool,
+    },
     Free(Index),
     Write(Part, u8),
     Fill(Part, [u8; 3]),
-    Copy { dst: Part, src: Part },
+    Copy {
+        dst: Part,
+        src: Part,
+    },
     Add(Part, u8),
     Read(Part),
     Pin(Part, bool),
@@ -32,6 +43,10 @@ pub enum Step {
     ReplaceStream,
     Sync,
     Trim,
+    Compact(u64),
+    Prefetch(Part),
+    /// Where the driver can be told to.
+    FailCall(u64),
 }
 
 /// Steps, each with the stream that takes it.
@@ -53,6 +68,8 @@ pub fn steps(most: usize) -> impl Strategy<Value = Vec<(usize, Step)>> {
         2 => part().prop_map(Step::Read),
         1 => (part(), any::<bool>()).prop_map(|(part, writes)| Step::Pin(part, writes)),
         1 => any::<Index>().prop_map(Step::Unpin),
+        1 => prop_oneof![(0..300_000u64).prop_map(Step::Compact), part().prop_map(Step::Prefetch)],
+        2 => (0..12u64).prop_map(Step::FailCall),
         1 => prop_oneof![Just(Step::ReplaceStream), Just(Step::Sync), Just(Step::Trim)],
     ];
     prop::collection::vec((0..STREAMS, step), 1..most)
@@ -64,20 +81,41 @@ struct Machine<'a> {
     streams: [Stream; STREAMS],
     live: Vec<(VAddr, Vec<u8>)>,
     freed: HashSet<VAddr>,
+    /// What each live allocation takes of a block. Beyond that, compaction must waste nothing.
+    rooms: HashMap<VAddr, u64>,
     /// Each pin, with the storage that it keeps from reuse.
-    pins: Vec<(Pinned, VAddr, vaddr::Resolved)>,
+    pins: RefCell<Vec<(Pinned, VAddr, vaddr::Resolved)>>,
+    driver: Option<&'a dyn Faulty>,
 }
 
 /// Runs the steps, and leaves the device with nothing allocated or reserved.
 pub fn run(device: &Device, add: &Kernel, steps: Vec<(usize, Step)>) {
+    run_with_failures(device, add, steps, None);
+}
+
+pub fn run_with_failures(
+    device: &Device,
+    add: &Kernel,
+    steps: Vec<(usize, Step)>,
+    driver: Option<&dyn Faulty>,
+) {
     let streams = std::array::from_fn(|_| device.stream().unwrap());
-    let mut machine =
-        Machine { device, add, streams, live: Vec::new(), freed: HashSet::new(), pins: Vec::new() };
+    let mut machine = Machine {
+        device,
+        add,
+        streams,
+        live: Vec::new(),
+        freed: HashSet::new(),
+        rooms: HashMap::new(),
+        pins: RefCell::default(),
+        driver,
+    };
     for (stream, step) in steps {
         machine.take(stream, step);
         machine.check_layout();
     }
-    machine.pins.clear();
+    machine.pins.take();
+    driver.map(Faulty::cancel_failure);
     for (addr, bytes) in &machine.live {
         assert!(
             machine.streams[0].read_vec(*addr, bytes.len()).unwrap() == *bytes,
@@ -87,11 +125,36 @@ pub fn run(device: &Device, add: &Kernel, steps: Vec<(usize, Step)>) {
     }
     device.trim().unwrap();
     let stats = device.stats();
-    assert_eq!((stats.live_bytes, stats.reserved_bytes), (0, 0));
+    assert_eq!((stats.live_bytes, stats.reserved_bytes, stats.host_bytes), (0, 0, 0));
     assert_eq!(stats.driver_allocations, stats.driver_frees);
 }
 
 impl Machine<'_> {
+    /// A call may meet the injected failure, or pins that leave spilled operands no room. It must then
+    /// have changed nothing, and work at the next try.
+    #[track_caller]
+    fn insist<T>(&self, mut call: impl FnMut() -> vaddr::Result<T>) -> T {
+        let mut has_failed = false;
+        loop {
+            match call() {
+                Ok(result) => return result,
+                Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                    assert!(
+                        self.device.stats().absent_bytes > 0 && !self.pins.take().is_empty(),
+                        "{error}"
+                    );
+                }
+                Err(error) => {
+                    assert!(
+                        self.driver.is_some() && error.kind() == ErrorKind::Driver && !has_failed,
+                        "{error}"
+                    );
+                    has_failed = true;
+                }
+            }
+        }
+    }
+
     /// The allocation's index, and a range within it.
     fn locate(&self, part: Part) -> (usize, usize, usize) {
         let index = part.allocation.index(self.live.len());
@@ -112,28 +175,37 @@ impl Machine<'_> {
             Step::Allocate { len, alignment, through_stream } => {
                 self.allocate(&stream, len, alignment, through_stream);
             }
-            Step::ReplaceStream => self.streams[number] = self.device.stream().unwrap(),
-            Step::Sync => stream.sync().unwrap(),
-            Step::Trim => self.device.trim().unwrap(),
-            Step::Unpin(index) if !self.pins.is_empty() => {
-                drop(self.pins.remove(index.index(self.pins.len())))
+            Step::ReplaceStream => self.streams[number] = self.insist(|| self.device.stream()),
+            Step::Sync => self.insist(|| stream.sync()),
+            Step::Trim => self.insist(|| self.device.trim()),
+            Step::Compact(most_bytes) => {
+                assert!(self.insist(|| self.device.compact(most_bytes)) <= most_bytes)
             }
-            Step::Unpin(_) => {}
+            Step::FailCall(skipped) => {
+                self.driver.iter().for_each(|driver| driver.fail_call(skipped))
+            }
+            Step::Unpin(index) => {
+                let pins = self.pins.get_mut();
+                drop((!pins.is_empty()).then(|| pins.remove(index.index(pins.len()))));
+            }
             _ if self.live.is_empty() => {}
             Step::Free(index) => {
                 let (addr, _) = self.live.swap_remove(index.index(self.live.len()));
                 self.device.free(addr).unwrap();
                 self.freed.insert(addr);
+                self.rooms.remove(&addr);
             }
             Step::Write(part, seed) => {
                 let (addr, bytes) = self.part(part);
                 bytes.iter_mut().enumerate().for_each(|(index, byte)| *byte = seed ^ index as u8);
-                stream.write(addr, bytes).unwrap();
+                let bytes = bytes.to_vec();
+                self.insist(|| stream.write(addr, &bytes));
             }
             Step::Fill(part, value) => {
                 let (addr, bytes) = self.part(part);
                 bytes.chunks_exact_mut(3).for_each(|element| element.copy_from_slice(&value));
-                stream.fill(addr.cast(), value, bytes.len() / 3).unwrap();
+                let len = bytes.len() / 3;
+                self.insist(|| stream.fill(addr.cast(), value, len));
             }
             Step::Copy { dst, src } => {
                 let (from, source) = self.part(src);
@@ -141,25 +213,38 @@ impl Machine<'_> {
                 let (to, bytes) = self.part(dst);
                 let len = source.len().min(bytes.len());
                 bytes[..len].copy_from_slice(&source[..len]);
-                stream.copy(to, from, len).unwrap();
+                self.insist(|| stream.copy(to, from, len));
             }
             Step::Add(part, amount) => {
                 let (addr, bytes) = self.part(part);
                 bytes.iter_mut().for_each(|byte| *byte = byte.wrapping_add(amount));
+                let len = bytes.len();
                 // SAFETY: there is a byte for each work-item.
-                unsafe { stream.launch(add, items(bytes.len()), (amount, addr)) }.unwrap();
+                self.insist(|| unsafe { stream.launch(add, items(len), (amount, addr)) });
+                if self.driver.is_some() {
+                    // With guards, a failure after the kernel is kept for the next sync.
+                    let _ = stream.sync();
+                }
             }
             Step::Read(part) => {
                 let (addr, bytes) = self.part(part);
-                assert!(stream.read_vec(addr, bytes.len()).unwrap() == bytes, "a read differs");
+                let bytes = bytes.to_vec();
+                assert!(
+                    self.insist(|| stream.read_vec(addr, bytes.len())) == bytes,
+                    "a read differs"
+                );
+            }
+            Step::Prefetch(part) => {
+                let addr = self.part(part).0;
+                self.insist(|| stream.prefetch(addr));
             }
             Step::Pin(part, writes) => {
                 let (addr, len) = (self.part(part).0, self.locate(part).2);
-                let pinned = stream
-                    .pin(addr, len, if writes { Access::Write } else { Access::Read })
-                    .unwrap();
+                let pinned = self.insist(|| {
+                    stream.pin(addr, len, if writes { Access::Write } else { Access::Read })
+                });
                 let base = self.device.resolve(addr).unwrap().base;
-                self.pins.push((pinned, base, self.device.resolve(base).unwrap()));
+                self.pins.get_mut().push((pinned, base, self.device.resolve(base).unwrap()));
             }
         }
     }
@@ -180,8 +265,19 @@ impl Machine<'_> {
                         assert!(needed > self.device.properties().max_buffer_bytes)
                     }
                     ErrorKind::OutOfMemory => {
-                        assert!(stats.reserved_bytes + needed > stats.budget_bytes)
+                        assert!(
+                            stats.reserved_bytes + needed > stats.budget_bytes
+                                || !self.pins.borrow().is_empty()
+                        );
+                        let is_stuck = self.device.properties().addressing == Addressing::Real
+                            || !self.pins.borrow().is_empty();
+                        assert!(
+                            is_stuck
+                                || self.rooms.values().sum::<u64>() + needed > stats.budget_bytes,
+                            "{error}"
+                        );
                     }
+                    ErrorKind::Driver if self.driver.is_some() => {}
                     _ => panic!("{error}"),
                 }
                 return assert_eq!(stats.live_bytes, before.live_bytes);
@@ -190,7 +286,12 @@ impl Machine<'_> {
         assert_eq!(addr.get() % alignment, 0);
         assert!(!self.freed.remove(&addr) || !addr.is_pseudo(), "{addr} came back");
         let bytes = vec![self.live.len() as u8; len];
-        stream.fill(addr, self.live.len() as u8, len).unwrap();
+        self.insist(|| stream.fill(addr, self.live.len() as u8, len));
+        let unit = self.device.properties().alignment;
+        self.rooms.insert(
+            addr,
+            (len as u64 + alignment.saturating_sub(unit)).max(1).next_multiple_of(unit),
+        );
         self.live.push((addr, bytes));
     }
 
@@ -209,9 +310,19 @@ impl Machine<'_> {
                 ErrorKind::OutOfBounds
             );
             addresses.push((base.get(), base.get() + len));
-            storage.push((start.buffer, start.offset, start.offset + len));
+            storage.extend((start.buffer != BufferId::SPILLED).then_some((
+                start.buffer,
+                start.offset,
+                start.offset + len,
+            )));
         }
-        let freed_but_pinned = self.pins.iter().filter(|pin| self.freed.contains(&pin.1));
+        let pins = self.pins.borrow();
+        for (_, base, place) in
+            pins.iter().filter(|pin| pin.1.is_pseudo() && !self.freed.contains(&pin.1))
+        {
+            assert_eq!(self.device.resolve(*base).unwrap(), *place, "pinned memory moved");
+        }
+        let freed_but_pinned = pins.iter().filter(|pin| self.freed.contains(&pin.1));
         storage.extend(
             freed_but_pinned
                 .map(|(.., kept)| (kept.buffer, kept.offset, kept.offset + kept.len_bytes))
@@ -234,7 +345,7 @@ impl Machine<'_> {
             (self.live.len() as u64, live_bytes as u64)
         );
         assert!(
-            stats.live_bytes <= stats.reserved_bytes
+            stats.live_bytes - stats.absent_bytes <= stats.reserved_bytes
                 && stats.peak_reserved_bytes <= stats.budget_bytes
         );
     }

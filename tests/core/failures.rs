@@ -7,7 +7,7 @@ use crate::assert_clean;
 use crate::common::faults::{Faulty, Retry, every_operation, fail_each_call};
 use crate::common::{add_kernel, assert_refused, items};
 
-struct Failing(Sim, ErrorKind);
+pub struct Failing(pub Sim, pub ErrorKind);
 
 impl Faulty for Failing {
     fn fail_call(&self, skipped: u64) {

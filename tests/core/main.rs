@@ -7,8 +7,10 @@ mod adoption;
 mod failures;
 mod host_kernels;
 mod limits;
+mod moving;
 mod ordering;
 mod pool;
+mod watching;
 
 use common::{add_kernel, assert_conforms, merged, model, seeded, stress};
 use proptest::prelude::*;
@@ -29,7 +31,7 @@ fn cpu_conforms() {
 
 #[test]
 fn simulated_device_conforms() {
-    for base in ["", "pool=off", "max-buffer=3MiB,budget=16MiB"] {
+    for base in ["", "pool=off", "max-buffer=3MiB,budget=16MiB", "guard=on,spill=on,budget=16MiB"] {
         let sim = Sim::new();
         assert_conforms(&|options| sim.open(&merged(base, options)), 1);
         assert_clean(&sim);
@@ -47,6 +49,18 @@ fn options() -> impl Strategy<Value = &'static str> {
     prop::sample::select(limits.to_vec())
 }
 
+/// With spilling, any two allocations of the model fit together.
+fn tight_options() -> impl Strategy<Value = &'static str> {
+    prop::sample::select(vec![
+        "budget=150KiB",
+        "budget=300001",
+        "budget=280001,spill=on",
+        "budget=280KiB,spill=on,pool=off",
+        "budget=280KiB,spill=on,guard=on",
+        "budget=70KiB,spill=on,max-buffer=33333",
+    ])
+}
+
 proptest! {
     #![proptest_config(seeded(300))]
 
@@ -55,6 +69,15 @@ proptest! {
         let sim = Sim::new();
         let device = sim.open(options).unwrap();
         model::run(&device, &add_kernel(&device).unwrap(), steps);
+        drop(device);
+        assert_clean(&sim);
+    }
+
+    #[test]
+    fn moves_spills_and_failures_follow_the_model(options in tight_options(), steps in model::steps(250)) {
+        let sim = Sim::new();
+        let device = sim.open(options).unwrap();
+        model::run_with_failures(&device, &add_kernel(&device).unwrap(), steps, Some(&failures::Failing(sim.clone(), vaddr::ErrorKind::Driver)));
         drop(device);
         assert_clean(&sim);
     }
@@ -71,6 +94,27 @@ fn threads_share_a_simulated_device() {
     for options in ["", "budget=256KiB", "pool=off"] {
         let sim = Sim::new();
         stress::run(&sim.open(options).unwrap(), 1500);
+        assert_clean(&sim);
+    }
+}
+
+#[test]
+fn threads_share_a_tight_budget() {
+    for (options, spills) in [("budget=64KiB", false), ("budget=12KiB,spill=on", true)] {
+        let sim = Sim::new();
+        let device = sim.open(options).unwrap();
+
+        std::thread::scope(|scope| {
+            let workers = scope.spawn(|| stress::run(&device, 700));
+            while !workers.is_finished() {
+                device.compact(8 << 10).unwrap();
+                std::thread::sleep(std::time::Duration::from_micros(300));
+            }
+        });
+        let stats = device.stats();
+        assert!(stats.moved_bytes > 0 && (stats.spilled_bytes > 0) == spills, "{stats:?}");
+        assert!(stats.peak_reserved_bytes <= stats.budget_bytes);
+        drop(device);
         assert_clean(&sim);
     }
 }

@@ -60,6 +60,7 @@ fn follows_the_model() {
 #[test]
 fn threads_share_a_device() {
     stress::run(&open("budget=256KiB"), 500);
+    stress::run(&open("budget=12KiB,spill=on"), 200);
 }
 
 /// A wrapper around such a kernel goes wrong only with many items on several workers.

@@ -45,6 +45,14 @@ fn not_implemented(what: impl Display) -> Error {
     Error::new(ErrorKind::Unsupported, format!("{what} is not implemented"))
 }
 
+/// An empty vector with room for `len`. A file chooses that, so a shortage is an error.
+fn host_vec(len: usize) -> vaddr::Result<Vec<f32>> {
+    let mut values = Vec::new();
+    let shortage =
+        |_| Error::new(ErrorKind::OutOfMemory, format!("the host has no room for {len} numbers"));
+    values.try_reserve_exact(len).map_err(shortage).map(|()| values)
+}
+
 /// Returns `InvalidInput` with the message unless the condition holds.
 macro_rules! require {
     ($condition:expr, $($message:tt)+) => {

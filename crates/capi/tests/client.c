@@ -105,6 +105,26 @@ static void test_memory(void) {
   EXPECT(stats.reserved_bytes == 0 && stats.driver_frees == stats.driver_allocations);
 }
 
+static void test_moves_and_reports(void) {
+  vaddr_t first, large;
+  uint64_t moved = 77;
+  char *json;
+  OK(vaddr_stream_malloc(stream, 4096, 0, &first));
+  const vaddr_t addr = ramp();
+  OK(vaddr_set_label(device, addr, "kept"));
+  OK(vaddr_free(device, first));
+  OK(vaddr_device_compact(device, UINT64_MAX, &moved));
+  OK(vaddr_prefetch(stream, addr + 4));
+  EXPECT(moved == (properties.pseudo_pointers ? 32 : 0) && get(addr + 28) == 7);
+  REFUSED(vaddr_malloc(device, 64 << 20, &large), OUT_OF_MEMORY, "\"kept\" (32 bytes)");
+  OK(vaddr_device_report(device, &json));
+  EXPECT(strstr(json, "\"label\": \"kept\"") != NULL);
+  OK(vaddr_string_destroy(json));
+  OK(vaddr_string_destroy(NULL));
+  OK(vaddr_free(device, addr));
+  REFUSED(vaddr_prefetch(stream, addr), FREED, "freed");
+}
+
 static void test_launches(void) {
   vaddr_kernel *kernel = add_kernel();
   const vaddr_t addr = ramp(), inner = addr + 12, odd = addr + 2;
@@ -307,6 +327,7 @@ int main(int argc, char **argv) {
   OK(vaddr_device_properties(device, &properties));
   OK(vaddr_stream_create(device, &stream));
   test_memory();
+  test_moves_and_reports();
   test_launches();
   test_transfers_and_events();
   if (properties.pseudo_pointers) test_opencl_adoption();

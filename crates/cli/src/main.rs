@@ -8,7 +8,7 @@ mod replay;
 mod units;
 
 use std::io::{self, Write};
-use std::path::PathBuf;
+
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
@@ -23,7 +23,7 @@ struct Cli {
 }
 
 const SPEC_HELP: &str = "A device SPEC is KIND[:INDEX][,option=value]..., such as cpu, cuda:1, opencl:0.1 or \
-                         opencl:0,budget=2GiB.\nOptions: budget=SIZE, max-buffer=SIZE, pool=on|off.";
+                         opencl:0,budget=2GiB.\nOptions: budget=SIZE, max-buffer=SIZE, pool=on|off, spill=on|off, host-budget=SIZE, guard=on|off,\nlog=FILE, report=FILE. The variable VADDR_OPTIONS adds more.";
 
 #[derive(Subcommand)]
 enum Command {
@@ -42,19 +42,7 @@ enum Command {
     },
     /// Replay an allocation log in RMM's format, plain or gzipped
     #[command(after_help = SPEC_HELP)]
-    Replay {
-        /// The log, or - for standard input
-        file: PathBuf,
-        /// The device to allocate on
-        #[arg(long, value_name = "SPEC")]
-        device: DeviceSpec,
-        /// Write a pattern into each allocation with a kernel, and check it before the free
-        #[arg(long)]
-        verify: bool,
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
-    },
+    Replay(replay::ReplayArgs),
     /// Train a Caffe net on one device or several
     #[command(after_help = SPEC_HELP)]
     Train(caffe::TrainArgs),
@@ -80,11 +68,15 @@ impl std::fmt::Display for WrongUsage {
 
 impl std::error::Error for WrongUsage {}
 
-fn open(spec: &DeviceSpec) -> anyhow::Result<Device> {
-    Device::open(&spec.to_string()).map_err(|error| match error.kind() {
+fn usage_or_failure(error: vaddr::Error) -> anyhow::Error {
+    match error.kind() {
         ErrorKind::InvalidInput => WrongUsage(error.to_string()).into(),
         _ => error.into(),
-    })
+    }
+}
+
+fn open(spec: &DeviceSpec) -> anyhow::Result<Device> {
+    Device::open(&spec.to_string()).map_err(usage_or_failure)
 }
 
 fn main() -> ExitCode {
@@ -97,9 +89,7 @@ fn main() -> ExitCode {
         Command::Convert(args) => caffe::convert(out, args),
         Command::Devices { json } => devices::print(out, json),
         Command::Check { device } => check::run(out, device),
-        Command::Replay { file, device, verify, json } => {
-            open(&device).and_then(|device| replay::run(out, &file, &device, verify, json))
-        }
+        Command::Replay(args) => replay::run(out, args),
     };
     let Err(error) = outcome else {
         return ExitCode::SUCCESS;

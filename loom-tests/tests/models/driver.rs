@@ -51,6 +51,13 @@ impl Driver {
         });
     }
 
+    /// A range holds one byte: the last that was written at its start.
+    pub fn byte_at(&self, place: Place) -> u8 {
+        self.with(|state| {
+            state.writes.iter().rfind(|write| write.0 == place).map_or(0, |write| write.1)
+        })
+    }
+
     /// Whether something else was written where `byte` was, after it.
     pub fn was_overwritten(&self, byte: u8) -> bool {
         self.with(|state| {
@@ -75,7 +82,7 @@ struct ModelKernel(Vec<Param>);
 
 struct ModelFence(Clock, Driver);
 
-// SAFETY: no command touches host memory, since transfers are refused and kernels never run.
+// SAFETY: a transfer touches only its first byte, before it returns, and kernels never run.
 unsafe impl Backend for Driver {
     fn properties(&self) -> Properties {
         Properties::new("model", Addressing::Pseudo)
@@ -131,12 +138,17 @@ impl Queue for Object {
         RawHandle(self.id)
     }
 
-    unsafe fn write(&self, _: Place, _: *const u8, _: usize) -> Result<Arc<dyn Fence>> {
-        unreachable!("no model transfers")
+    unsafe fn write(&self, dst: Place, src: *const u8, _: usize) -> Result<Arc<dyn Fence>> {
+        // SAFETY: no range is empty.
+        self.driver.queue_write(self.handle(), dst, unsafe { *src });
+        self.mark()
     }
 
-    unsafe fn read(&self, _: *mut u8, _: Place, _: usize) -> Result<Arc<dyn Fence>> {
-        unreachable!("no model transfers")
+    unsafe fn read(&self, dst: *mut u8, src: Place, _: usize) -> Result<Arc<dyn Fence>> {
+        self.driver.with(|state| state.hazards.command(self.id, &[(src.buffer.0, false)]));
+        // SAFETY: no range is empty.
+        unsafe { *dst = self.driver.byte_at(src) };
+        self.mark()
     }
 
     unsafe fn fill(&self, dst: Place, pattern: &[u8], _: u64) -> Result<()> {
@@ -146,7 +158,11 @@ impl Queue for Object {
 
     unsafe fn copy(&self, dst: Place, src: Place, _: u64) -> Result<()> {
         let buffers = [(dst.buffer.0, true), (src.buffer.0, false)];
-        self.driver.with(|state| state.hazards.command(self.id, &buffers));
+        let byte = self.driver.byte_at(src);
+        self.driver.with(|state| {
+            state.hazards.command(self.id, &buffers);
+            state.writes.push((dst, byte));
+        });
         Ok(())
     }
 

@@ -1,4 +1,4 @@
-//! Loom models of the shipped source, one race each, explored with no preemption bound.
+//! Loom models of the shipped source, one race each, with no preemption bound unless one is stated.
 //!
 //! Each says what must be weakened for it to fail. `scripts/loom-mutants` makes those changes and
 //! checks that it does. `tests/common/stress.rs` runs the same races on real threads.
@@ -8,6 +8,7 @@ extern crate loom_tests as vaddr;
 mod driver;
 #[path = "../../../crates/testkit/src/sim/hazards.rs"]
 mod hazards;
+mod moves;
 
 use std::rc::Rc;
 
@@ -25,18 +26,25 @@ struct Rig {
     device: Device,
     streams: [Stream; 2],
     kernel: Kernel,
+    options: &'static str,
     swapped: bool,
 }
 
 /// Explores a model twice, with either side of its race on the main thread. Loom remembers only the
 /// last access to an atomic, so a writer that loads before it stores hides an earlier reader.
 fn model(options: &'static str, body: fn(&Rc<Rig>)) {
+    bounded_model(options, None, body);
+}
+
+fn bounded_model(options: &'static str, preemptions: Option<usize>, body: fn(&Rc<Rig>)) {
+    let mut builder = loom::model::Builder::new();
+    (builder.preemption_bound, builder.max_branches) = (preemptions, 10_000);
     for swapped in [false, true] {
-        loom::model(move || {
+        builder.check(move || {
             let (driver, device) = Driver::open(options);
             let streams = [(); 2].map(|()| device.stream().unwrap());
             let kernel = device.host_kernel("writer", |_: &Grid, _: *mut u8| {}).unwrap();
-            let rig = Rc::new(Rig { driver, device, streams, kernel, swapped });
+            let rig = Rc::new(Rig { driver, device, streams, kernel, options, swapped });
             body(&rig);
             rig.driver.assert_no_hazard();
         });

@@ -1,7 +1,8 @@
 //! LMDB databases of `Datum` records.
 
 use std::collections::BTreeMap;
-use std::io;
+
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use heed::types::Bytes;
@@ -31,20 +32,12 @@ fn open_environment(path: &Path) -> Result<Env<WithoutTls>> {
         return Err(invalid("it is no LMDB database, which is a folder that holds data.mdb"));
     };
     require!(file.len() > 0, "its data.mdb is empty");
-    let open = |flags| {
-        let mut options = EnvOpenOptions::new().read_txn_without_tls();
-        // SAFETY: nothing is written through the map, and the file's length is checked below. As for
-        // every reader of LMDB, other programs must change the file only through LMDB.
-        unsafe { options.flags(EnvFlags::READ_ONLY | flags).open(path) }
-    };
-    let environment = match open(EnvFlags::empty()) {
-        // Someone else's data set, beside which we may not write a lock file.
-        Err(heed::Error::Io(error)) if error.kind() == io::ErrorKind::PermissionDenied => {
-            open(EnvFlags::NO_LOCK)
-        }
-        opened => opened,
-    };
-    let environment = environment.map_err(invalid)?;
+    // No lock file: Caffe's LMDB has another version of it, and the two would shut each other out.
+    let (mut options, flags) =
+        (EnvOpenOptions::new().read_txn_without_tls(), EnvFlags::READ_ONLY | EnvFlags::NO_LOCK);
+    // SAFETY: nothing is written through the map, and the file's length is checked below. As for any
+    // mapped file, no program may change it meanwhile, which the manual says.
+    let environment = unsafe { options.flags(flags).open(path) }.map_err(invalid)?;
     // Reading past the end of a mapped file would kill the process.
     let page_bytes = u64::from(environment.unnamed_database_stat().page_size);
     let needed =
@@ -166,5 +159,16 @@ pub fn write_records(
         };
         commit().map_err(|error| invalid(format_args!("cannot write the database: {error}")))?;
     }
-    Ok(())
+    drop(environment);
+    // heed makes its files private. A data set is for whoever may read its folder.
+    let ordinary = File::create(folder.join("lock.mdb.new")).and_then(|file| file.metadata());
+    let shared = ordinary.and_then(|ordinary| {
+        std::fs::set_permissions(folder.join("data.mdb"), ordinary.permissions())
+    });
+    let tidy = |()| {
+        ["lock.mdb", "lock.mdb.new"]
+            .iter()
+            .try_for_each(|name| std::fs::remove_file(folder.join(name)))
+    };
+    shared.and_then(tidy).map_err(invalid)
 }

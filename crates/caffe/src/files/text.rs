@@ -6,12 +6,12 @@ use std::sync::LazyLock;
 use miette::Diagnostic;
 use prost::Message;
 use prost_reflect::text_format::ParseError;
-use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor};
+use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor, ReflectMessage};
 use vaddr::{Error, Result};
 
 use super::proto::NetParameter;
 use super::{in_file, read_bytes, upgraded};
-use crate::{invalid, layers, not_implemented};
+use crate::{invalid, layers, not_implemented, require};
 
 const MAX_TEXT_BYTES: u64 = 4 << 20;
 
@@ -28,9 +28,45 @@ pub fn read_text<M: Message + Default>(path: &Path, name: &str) -> Result<M> {
     let text = if text.contains('\n') { text } else { text.replace('\r', "\n").into() };
     let descriptor = SCHEMA.get_message_by_name(&format!("caffe.{name}")).expect("it is there");
     match DynamicMessage::parse_text_format(descriptor.clone(), &text) {
-        Ok(message) => message.transcode_to().map_err(invalid).map_err(in_file(path)),
+        Ok(message) => check(&message, path)
+            .and_then(|()| message.transcode_to().map_err(invalid))
+            .map_err(in_file(path)),
         Err(error) => Err(explained(path, &text, &descriptor, &error)),
     }
+}
+
+/// Refuses numbers that are no value of their enum, and warns of settings for another type of layer.
+fn check(message: &DynamicMessage, path: &Path) -> Result<()> {
+    let text_of =
+        |name| message.get_field_by_name(name).and_then(|value| value.as_str().map(str::to_owned));
+    for (field, value) in message.fields() {
+        if let (Some(stem), Some(kind)) = (field.name().strip_suffix("_param"), text_of("type"))
+            && message.descriptor().name() == "LayerParameter"
+            && layers::find(&kind).is_ok()
+            && stem.replace('_', "") != kind.to_lowercase()
+            && !matches!(
+                (stem, &*kind),
+                ("transform", "Data") | ("loss" | "softmax", "SoftmaxWithLoss")
+            )
+        {
+            let (file, layer) = (path.display(), text_of("name").unwrap_or_default());
+            log::warn!(
+                "{file}: layer {layer:?} ({kind}) has no use for {}, here or in Caffe",
+                field.name()
+            );
+        }
+        for item in value.as_list().unwrap_or(std::slice::from_ref(value)) {
+            if let (Some(number), Some(values)) = (item.as_enum_number(), field.kind().as_enum()) {
+                require!(
+                    values.get_value(number).is_some(),
+                    "{number} is no value of {}",
+                    field.name()
+                );
+            }
+            item.as_message().map_or(Ok(()), |inner| check(inner, path))?;
+        }
+    }
+    Ok(())
 }
 
 fn explained(path: &Path, text: &str, descriptor: &MessageDescriptor, error: &ParseError) -> Error {

@@ -12,13 +12,14 @@ use crate::data::{Records, Transform};
 use crate::files::proto::data_parameter::Db;
 use crate::kernels::Kernels;
 use crate::shape::Shape;
-use crate::{not_implemented, require, seed_from};
+use crate::{host_vec, not_implemented, require, seed_from};
 
 /// The images, and the labels.
 type Batch = [Vec<f32>; 2];
 
 /// A larger `prefetch` would only take memory.
 const MAX_PREFETCH: u32 = 8;
+const MAX_PREFETCHED_LEN: usize = 256 << 20;
 
 struct Source {
     records: Records,
@@ -77,7 +78,8 @@ pub fn make(setup: &mut Setup<'_>) -> Result<Box<dyn Layer>> {
         Arc::new(Source { records, transform, batch_size: batch_size as u64, index: setup.index });
     Ok(Box::new(Data {
         source,
-        prefetch: given.prefetch().min(MAX_PREFETCH) as usize,
+        prefetch: (given.prefetch().min(MAX_PREFETCH) as usize)
+            .min(MAX_PREFETCHED_LEN / setup.tops[0].count(..)),
         running: None,
     }))
 }
@@ -89,7 +91,7 @@ impl Source {
         self.records.with_cursor(|record| {
             loop {
                 let image_len: usize = self.transform.shape.iter().product();
-                let [mut images, mut labels] = [size * image_len, size].map(Vec::with_capacity);
+                let (mut images, mut labels) = (host_vec(size * image_len)?, host_vec(size)?);
                 for within in 0..self.batch_size {
                     let number = pass.batch.wrapping_mul(self.batch_size).wrapping_add(within);
                     let datum = record(number)?;

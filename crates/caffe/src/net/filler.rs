@@ -8,7 +8,7 @@ use vaddr::Result;
 use crate::files::proto::FillerParameter;
 use crate::files::proto::filler_parameter::VarianceNorm;
 use crate::shape::Shape;
-use crate::{not_implemented, require};
+use crate::{host_vec, not_implemented, require};
 
 pub enum Filler {
     Constant(f32),
@@ -71,7 +71,7 @@ impl Filler {
         })
     }
 
-    pub fn values(&self, len: usize, seed: u64) -> Vec<f32> {
+    pub fn values(&self, len: usize, seed: u64) -> Result<Vec<f32>> {
         let mut random = Rng::with_seed(seed);
         let value = |i: usize| match *self {
             Self::Constant(value) => value,
@@ -91,13 +91,14 @@ impl Filler {
                     .product()
             }
         };
-        let mut values: Vec<f32> = (0..len).map(value).collect();
+        let mut values = host_vec(len)?;
+        values.extend((0..len).map(value));
         if let Self::UnitBall { row_len } = *self {
             for row in values.chunks_mut(row_len) {
                 let sum: f32 = row.iter().sum();
                 row.iter_mut().for_each(|value| *value /= sum);
             }
         }
-        values
+        Ok(values)
     }
 }

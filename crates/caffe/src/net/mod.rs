@@ -26,6 +26,8 @@ use crate::{invalid, require};
 use memory::Memory;
 use plan::{Plan, Value, describe};
 
+const MAX_OUTPUT_LEN: usize = 1 << 16;
+
 /// Which of a definition's layers a net has, and whether it drops, crops and mirrors at random.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
@@ -139,10 +141,13 @@ impl Net {
         flat.wanted_diff().map_or(Ok(()), |diff| self.on.stream().fill(diff, 0.0, flat.len))
     }
 
-    /// Every element of each blob that no layer reads, in the order of their names.
+    /// Every element of each blob that no layer reads, in the order of their names. A blob of more than
+    /// 65,536 elements is no score, and is left to [`Net::blobs`].
     pub fn outputs(&self) -> Result<Vec<Output>> {
-        let mut blobs: Vec<_> =
-            self.named_values().filter(|(_, value, _)| value.readers == 0).collect();
+        let mut blobs: Vec<_> = self
+            .named_values()
+            .filter(|(_, value, blob)| value.readers == 0 && blob.len <= MAX_OUTPUT_LEN)
+            .collect();
         blobs.sort_by_key(|&(name, ..)| name);
         let mut outputs = Vec::new();
         for (name, &Value { loss_weight, .. }, blob) in blobs {

@@ -43,6 +43,7 @@ pub struct Plan {
     /// The last value of each name.
     pub names: HashMap<String, usize>,
     pub parameters: ParameterPlan,
+    parameters_by_layer: HashMap<String, Vec<usize>>,
     pub scratch_len: usize,
     pub input_batches: Option<usize>,
 }
@@ -130,6 +131,15 @@ impl Plan {
             );
         }
         let params = self.parameters.add(def, &setup.params, is_forced)?;
+        if !params.is_empty() {
+            // Files and test nets find parameters by their layer's name.
+            let indices: Vec<usize> = params.iter().map(|param| param.index).collect();
+            let first = self
+                .parameters_by_layer
+                .entry(def.name().to_owned())
+                .or_insert_with(|| indices.clone());
+            require!(*first == indices, "an earlier layer with other parameters has the same name");
+        }
         let bottoms: Vec<(usize, bool)> = (bottoms.iter().enumerate())
             .map(|(i, &value)| {
                 self.values[value].readers += 1;

@@ -21,7 +21,7 @@ impl Net {
     /// Loads the layers of a `.caffemodel` that have the name of one of this net's. It logs a warning
     /// for the others, and for the net's layers that get nothing. After an error, nothing has changed.
     pub fn load_weights(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        load_into(&[self], path.as_ref())
+        load_into(&[self], path.as_ref(), false)
     }
 
     /// Writes a `.caffemodel`, atomically.
@@ -86,7 +86,7 @@ impl Net {
             let seed = seed_from(!self.pass.seed, parameter.offset as u64);
             self.on.stream().write(
                 flat.data + parameter.offset,
-                &parameter.filler.values(parameter.shape.count(..), seed),
+                &parameter.filler.values(parameter.shape.count(..), seed)?,
             )?;
         }
         for (node, blobs) in self.layers().filter(|(node, _)| !node.def.blobs.is_empty()) {
@@ -148,7 +148,7 @@ fn writes_for<'a>(node: &Node, blobs: &[Blob], stored: &'a [BlobProto]) -> Resul
 }
 
 /// [`Net::load_weights`] for nets of one device. Only the first is expected to be covered.
-pub(crate) fn load_into(nets: &[&Net], path: &Path) -> Result<()> {
+pub(crate) fn load_into(nets: &[&Net], path: &Path, must_cover: bool) -> Result<()> {
     let (stored, file, mut writes) = (read_weights(path)?, path.display(), Vec::new());
     for (name, arrays) in &stored {
         let before = writes.len();
@@ -165,6 +165,11 @@ pub(crate) fn load_into(nets: &[&Net], path: &Path) -> Result<()> {
     }
     for (node, blobs) in nets[0].layers() {
         if !blobs.iter().all(|blob| writes.iter().any(|write| write.0 == blob.data)) {
+            require!(
+                !must_cover,
+                "{file}: it has no weights for {}, so it is truncated or another net's",
+                describe(&node.def)
+            );
             log::warn!("{file} has no weights for {}, which keeps its own", describe(&node.def));
         }
     }

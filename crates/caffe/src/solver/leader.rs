@@ -1,7 +1,7 @@
 //! The loop of a process's first device. On rank 0 it also loads, tests, logs and takes snapshots.
 
 use std::collections::VecDeque;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Instant;
 
 use log::{info, warn};
@@ -65,6 +65,7 @@ impl<'a> Leader<'a> {
                 return self.finish("Optimization stopped early.");
             }
             let found = self.replica.step()?;
+            self.test_outputs.clear();
             self.display(iteration, &found);
             if is_due(iteration + 1, given.snapshot()) {
                 self.snapshot()?;
@@ -89,9 +90,13 @@ impl<'a> Leader<'a> {
     fn prepare(&mut self, options: &TrainOptions<'_>) -> Result<()> {
         let (settings, replica) = (self.replica.settings, &mut self.replica);
         let given = &settings.given;
-        if given.snapshot() > 0 || given.snapshot_after_train() {
-            temporary_beside(&replica.snapshot_path("caffemodel"))
-                .map_err(|error| error.context("snapshot_prefix"))?;
+        let probe = temporary_beside(&replica.snapshot_path("caffemodel"));
+        match probe.map_err(|error| error.context("snapshot_prefix")) {
+            Err(error) if given.snapshot() > 0 || given.snapshot_after_train() => {
+                return Err(error);
+            }
+            Err(error) => warn!("An interrupted run will be lost: {error}"),
+            Ok(_) => {}
         }
         let seed = options.net.seed.or(given.random_seed().try_into().ok());
         replica.net.pass.seed = seed.unwrap_or_else(|| fastrand::u64(..1 << 31));
@@ -112,7 +117,7 @@ impl<'a> Leader<'a> {
         }
         let nets: Vec<&Net> = [&replica.net].into_iter().chain(&self.tests).collect();
         nets.iter().try_for_each(|net| net.fill_parameters())?;
-        weights.iter().try_for_each(|path| load_into(&nets, Path::new(path)))?;
+        weights.iter().try_for_each(|path| load_into(&nets, path, options.resume.is_some()))?;
         nets.iter().for_each(|net| net.warn_of_unfed_input());
         if replica.net.flat_parameters().0.wanted_diff().is_none() {
             warn!("No loss depends on a parameter that learns, so training changes nothing");

@@ -29,7 +29,7 @@ pub struct Solver(Settings);
 #[derive(Clone, Default)]
 #[non_exhaustive]
 pub struct TrainOptions<'a> {
-    /// For every net of the solver.
+    /// The level and the stages are only for the net that is trained.
     pub net: NetOptions,
     /// `.caffemodel` files to start from, in order, in place of those that the solver names.
     pub weights: Vec<PathBuf>,
@@ -72,7 +72,7 @@ pub struct Trained {
     pub net: Net,
     /// The steps taken, which are fewer than `max_iter` after [`Action::Stop`].
     pub iteration: u64,
-    /// The mean outputs of the test nets, from the last test.
+    /// The mean outputs of the test nets in turn, if they were run after the last step.
     pub test_outputs: Vec<Output>,
     /// The `.caffemodel` of the last snapshot.
     pub snapshot: Option<PathBuf>,

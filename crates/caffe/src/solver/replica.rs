@@ -34,7 +34,8 @@ pub fn build(
     context: &Context,
     lender: Option<&Net>,
 ) -> Result<Net> {
-    let state = source.state.clone().merged(Some(&options.state()));
+    // As in Caffe, the caller's level and stages are for the net that is trained.
+    let state = source.state.clone().merged(lender.is_none().then(|| options.state()).as_ref());
     Net::new(&source.def, &state, options.input.as_deref(), context, lender)
         .map_err(in_file(&source.path))
 }

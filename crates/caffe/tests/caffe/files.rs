@@ -132,6 +132,18 @@ fn a_mistake_in_a_layer_is_named() {
 }
 
 #[test]
+fn a_number_that_is_no_enum_value_and_a_name_with_two_meanings_are_refused() {
+    assert_refused(
+        with_layer("type: 'Pooling' pooling_param { pool: 7 }"),
+        InvalidInput,
+        &["7 is no value of pool"],
+    );
+    let product = "type: 'InnerProduct' inner_product_param { num_output: 2 }";
+    let twice = format!("{product} }} layer {{ name: 'it' bottom: 'x' top: 'z' {product}");
+    assert_refused(with_layer(&twice), InvalidInput, &["the same name"]);
+}
+
+#[test]
 fn absurd_sizes_and_deep_nesting_are_refused() {
     let net =
         |text: &str, spec| Folder::new().net(text, Phase::Test, &Context::open(spec).unwrap());

@@ -113,6 +113,15 @@ fn a_broken_state_or_a_folder_that_cannot_take_snapshots_is_refused_at_once() {
         options.resume = Some(folder.write("cut", &whole[..len]));
         assert_refused(train(&solver, &["cpu"], options), ErrorKind::InvalidInput, &["/cut: "]);
     }
+    let mut options = TrainOptions::default();
+    options.resume = Some(folder.path("run_iter_1.solverstate"));
+    std::fs::copy(crate::case("lenet/weights.caffemodel"), folder.path("run_iter_1.caffemodel"))
+        .unwrap();
+    assert_refused(
+        train(&solver, &["cpu"], options),
+        ErrorKind::InvalidInput,
+        &["no weights for layer \"conv\""],
+    );
     let lost = folder.solver(
         &NET.replace("BATCH", "1"),
         "lr_policy: 'fixed' max_iter: 999999999 snapshot_prefix: '@/no/run'",
@@ -122,6 +131,22 @@ fn a_broken_state_or_a_folder_that_cannot_take_snapshots_is_refused_at_once() {
         ErrorKind::InvalidInput,
         &["snapshot_prefix", "/no"],
     );
+}
+
+#[test]
+fn training_in_less_memory_gives_the_same_bits() {
+    let folder = data_set();
+    let solver = solver(&folder, 64, "max_iter: 6 random_seed: 1");
+    let run = |options: &str| {
+        let device = Device::open(&format!("opencl,{options}")).unwrap();
+        let trained = solver
+            .train(std::slice::from_ref(&device), TrainOptions::default(), |_| Action::Continue);
+        (parameters(trained), device.stats())
+    };
+    let (expected, free) = run("");
+    let (found, tight) = run(&format!("spill=on,budget={}", free.peak_live_bytes * 6 / 10));
+    assert!(found == expected && tight.spilled_bytes > 0, "{tight:?}");
+    assert!(run("guard=on").0 == expected);
 }
 
 #[test]

@@ -6,7 +6,7 @@ mod signals;
 mod train;
 
 use std::ffi::OsString;
-use std::io::Write;
+use std::io::{IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -122,6 +122,9 @@ pub fn test(out: &mut impl Write, args: TestArgs) -> anyhow::Result<()> {
     drop(progress);
     let (loss, outputs) = tested.expect("nothing interrupts it");
     info!("Loss: {loss}");
+    if !std::io::stdout().is_terminal() {
+        outputs.iter().for_each(|output| info!("{output}"));
+    }
     if let Some(folder) = &args.dump {
         write_arrays(folder, &net.blobs()?)?;
     }

@@ -4,6 +4,8 @@ use std::ffi::c_int;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::Duration;
 
 use clap::ValueEnum;
 use signal_hook::consts::{SIGINT, SIGTERM};
@@ -33,7 +35,27 @@ impl Requests {
         requests.register(SIGTERM, Effect::Stop)?;
         #[cfg(unix)]
         requests.register(signal_hook::consts::SIGHUP, on_hangup)?;
+        requests.allow_impatience()?;
         Ok(requests)
+    }
+
+    /// A step can be long. Once a stop has been pending for a second, another signal ends the process.
+    /// Sooner would be too soon, since `timeout` and `mpirun` deliver a signal twice.
+    fn allow_impatience(&self) -> io::Result<()> {
+        let (stop, is_overdue) = (self.stop.clone(), Arc::new(AtomicBool::new(false)));
+        for signal in [SIGINT, SIGTERM] {
+            flag::register_conditional_shutdown(signal, 1, is_overdue.clone())?;
+        }
+        let watch = move || {
+            // Relaxed: the flags guard no data.
+            while !stop.load(Ordering::Relaxed) {
+                thread::sleep(Duration::from_millis(200));
+            }
+            thread::sleep(Duration::from_secs(1));
+            is_overdue.store(true, Ordering::Relaxed);
+            log::warn!("Stopping after this step. Interrupt again to quit without a snapshot.");
+        };
+        thread::Builder::new().name("vaddr-signals".into()).spawn(watch).map(drop)
     }
 
     fn register(&self, signal: c_int, effect: Effect) -> io::Result<()> {

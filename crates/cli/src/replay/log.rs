@@ -22,7 +22,7 @@ pub struct Event {
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Action {
-    Allocate { pointer: u64, len_bytes: u64 },
+    Allocate { pointer: u64, len_bytes: u64, label: Option<String> },
     Free { pointer: u64 },
     Failure,
 }
@@ -34,6 +34,8 @@ struct Columns {
     action: usize,
     pointer: usize,
     size: usize,
+    /// No part of RMM's format.
+    label: Option<usize>,
     count: usize,
 }
 
@@ -113,11 +115,15 @@ impl Iterator for Log {
     }
 }
 
-/// A line's fields, trimmed and in lower case, without the empty ones at its end.
 fn split(text: &str, separator: u8) -> Vec<String> {
-    let tidy = |field: &str| field.trim().trim_matches('"').trim().to_lowercase();
+    split_as_written(&text.to_lowercase(), separator)
+}
+
+/// A line's fields, trimmed, without the empty ones at its end.
+fn split_as_written(text: &str, separator: u8) -> Vec<String> {
+    let tidy = |field: &str| field.trim().trim_matches('"').trim().to_owned();
     let mut fields: Vec<String> = if separator == b' ' {
-        let joined = text.to_lowercase().replace("allocate failure", "allocate_failure");
+        let joined = text.replace("allocate failure", "allocate_failure");
         joined.split_whitespace().map(tidy).collect()
     } else if text.contains('"') {
         let mut builder = csv::ReaderBuilder::new();
@@ -142,7 +148,14 @@ impl Columns {
                     .position(|field| field.split([' ', '(', '[', '_']).next() == Some(name))
             };
             let (action, pointer, size) = (column("action")?, column("pointer")?, column("size")?);
-            Some(Self { separator, action, pointer, size, count: fields.len() })
+            Some(Self {
+                separator,
+                action,
+                pointer,
+                size,
+                label: column("label"),
+                count: fields.len(),
+            })
         })
     }
 
@@ -166,6 +179,7 @@ impl Columns {
                 action,
                 pointer: action + 1,
                 size: action + 2,
+                label: None,
                 count: fields.len(),
             })
         })
@@ -196,13 +210,18 @@ impl Columns {
             "the row has {found} fields, not {count}; is a separator inside a value?"
         );
         ensure!(
-            found > self.size + 1 || found == count,
+            found > self.size + 1
+                || found == count
+                || (self.label == Some(found) && found + 1 == count),
             "the row ends early, with {found} of {count} fields"
         );
         Ok(if action == "free" {
             Action::Free { pointer }
         } else {
-            Action::Allocate { pointer, len_bytes }
+            let label = self
+                .label
+                .and_then(|column| split_as_written(text, self.separator).into_iter().nth(column));
+            Action::Allocate { pointer, len_bytes, label: label.filter(|label| !label.is_empty()) }
         })
     }
 }

@@ -1,21 +1,42 @@
 //! `vaddr replay`: makes a log's allocations and frees on a device, and reports what they cost.
 
 mod log;
+mod page;
 mod text;
 mod verify;
 
 use std::collections::HashMap;
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
+use clap::Args;
 use serde_json::json;
-use vaddr::{Allocation, Device, Request};
+use vaddr::{Allocation, Device, DeviceSpec, Request};
 
 use crate::units::size;
 use log::{Action, Event, Log};
+use page::Page;
 use verify::Verifier;
+
+#[derive(Args)]
+pub struct ReplayArgs {
+    /// The log, or - for standard input
+    file: PathBuf,
+    /// The device to allocate on
+    #[arg(long, value_name = "SPEC")]
+    device: DeviceSpec,
+    /// Write a pattern into each allocation with a kernel, and check it before the free
+    #[arg(long)]
+    verify: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    /// Draw live and reserved bytes over time, and the blocks at the peak, in one self-contained page
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+}
 
 /// An allocation of the log, and the line that made it.
 struct Live {
@@ -28,20 +49,33 @@ struct Replay<'a> {
     verifier: Option<Verifier>,
     live: HashMap<u64, Live>,
     allocations: u64,
+    allocated_bytes: u64,
     frees: u64,
     unmatched_frees: u64,
     skipped_failures: u64,
 }
 
-pub fn run(
-    out: &mut impl Write,
-    file: &Path,
-    device: &Device,
-    verify: bool,
-    as_json: bool,
-) -> Result<()> {
-    let in_file = || file.display().to_string();
-    let log = Log::new(text::open(file).with_context(in_file)?);
+/// `VADDR_OPTIONS` may still name the log that it has just recorded.
+fn check_input_is_no_output(args: &ReplayArgs) -> Result<()> {
+    let mut spec = args.device.clone().with_environment().map_err(crate::usage_or_failure)?;
+    let outputs = ["log", "report"].map(|option| spec.take_option(option).map(PathBuf::from));
+    let input = args.file.canonicalize().ok();
+    for output in outputs.iter().chain([&args.html]).flatten() {
+        let is_input = input.is_some() && output.canonicalize().ok() == input;
+        ensure!(
+            !is_input,
+            "{} would be overwritten by --html, log= or report=; check VADDR_OPTIONS too",
+            output.display()
+        );
+    }
+    Ok(())
+}
+
+pub fn run(out: &mut impl Write, args: ReplayArgs) -> Result<()> {
+    check_input_is_no_output(&args)?;
+    let (device, verify, as_json) = (&crate::open(&args.device)?, args.verify, args.json);
+    let in_file = || args.file.display().to_string();
+    let log = Log::new(text::open(&args.file).with_context(in_file)?);
     let verifier = verify.then(|| Verifier::new(device)).transpose()?;
     let (allocations, frees, unmatched_frees, skipped_failures) = (0, 0, 0, 0);
     let mut replay = Replay {
@@ -49,12 +83,20 @@ pub fn run(
         verifier,
         live: HashMap::new(),
         allocations,
+        allocated_bytes: 0,
         frees,
         unmatched_frees,
         skipped_failures,
     };
     let start = Instant::now();
-    replay.play(log).with_context(in_file)?;
+    match &args.html {
+        None => replay.play(log, |_| {}).with_context(in_file)?,
+        Some(path) => {
+            let events = log.collect::<Result<_>>().with_context(in_file)?;
+            let title = args.file.file_name().unwrap_or_default().to_string_lossy();
+            replay.play_and_draw(events, &title, path)?.with_context(in_file)?;
+        }
+    }
     if as_json {
         replay.print_json(out)
     } else {
@@ -63,11 +105,68 @@ pub fn run(
     }
 }
 
+/// How many events lead up to the first peak of live bytes.
+fn events_to_peak(events: &[Event]) -> usize {
+    let (mut sizes, mut live_bytes, mut peak) = (HashMap::new(), 0u128, (0, 0));
+    for (index, event) in events.iter().enumerate() {
+        match event.action {
+            Action::Allocate { pointer, len_bytes, .. } => {
+                sizes.insert(pointer, len_bytes);
+                live_bytes += u128::from(len_bytes);
+            }
+            Action::Free { pointer } => {
+                live_bytes -= u128::from(sizes.remove(&pointer).unwrap_or(0))
+            }
+            Action::Failure => {}
+        }
+        if live_bytes > peak.0 {
+            peak = (live_bytes, index + 1);
+        }
+    }
+    peak.1
+}
+
 impl Replay<'_> {
-    fn play(&mut self, log: impl Iterator<Item = Result<Event>>) -> Result<()> {
+    /// A replay that fails gets its page too. The inner result is the replay's.
+    fn play_and_draw(
+        &mut self,
+        events: Vec<Event>,
+        title: &str,
+        path: &Path,
+    ) -> Result<Result<()>> {
+        let cannot_write = || format!("cannot write {}", path.display());
+        let mut file = std::fs::File::create(path).with_context(cannot_write)?;
+        let (peak, mut samples, mut at_peak) = (events_to_peak(&events), Vec::new(), None);
+        let played = self.play(events.into_iter().map(Ok), |device| {
+            samples.push(page::sample(&device.stats()));
+            if samples.len() == peak {
+                at_peak = Some((device.report(), peak));
+            }
+        });
+        let failure = played.as_ref().err().map(|error| format!("{error:#}"));
+        let (report, event) = at_peak
+            .filter(|_| failure.is_none())
+            .unwrap_or_else(|| (self.device.report(), samples.len()));
+        let page = Page {
+            title,
+            samples: &samples,
+            totals: self.device.stats(),
+            moment: (&report, event),
+            failure,
+        };
+        file.write_all(page.to_string().as_bytes()).with_context(cannot_write)?;
+        Ok(played)
+    }
+
+    fn play(
+        &mut self,
+        log: impl Iterator<Item = Result<Event>>,
+        mut after_each: impl FnMut(&Device),
+    ) -> Result<()> {
         for event in log {
             let event = event?;
             self.apply(&event).with_context(|| format!("line {}", event.line))?;
+            after_each(self.device);
         }
         let mut left: Vec<&Live> = self.live.values().collect();
         left.sort_by_key(|live| live.line);
@@ -77,22 +176,24 @@ impl Replay<'_> {
     fn apply(&mut self, &Event { line, ref action }: &Event) -> Result<()> {
         match *action {
             // RMM logs a null pointer for each empty allocation, so those cannot be paired.
-            Action::Allocate { pointer: 0, len_bytes: 0 } => self.allocations += 1,
+            Action::Allocate { pointer: 0, len_bytes: 0, .. } => self.allocations += 1,
             Action::Free { pointer: 0 } if !self.live.contains_key(&0) => self.frees += 1,
-            Action::Allocate { pointer, len_bytes } => {
+            Action::Allocate { pointer, len_bytes, ref label } => {
                 if let Some(earlier) = self.live.get(&pointer) {
                     bail!(
                         "{pointer:#x} is allocated again, but line {} allocated it and nothing freed it",
                         earlier.line
                     );
                 }
-                let addr = self.device.allocate_raw(Request::bytes(len_bytes))?;
+                let label = label.clone().unwrap_or_else(|| format!("line {line}"));
+                let addr = self.device.allocate_raw(Request::bytes(len_bytes).labelled(&label))?;
                 let memory = Allocation::from_raw(self.device, addr.cast())?;
                 if let Some(verifier) = &self.verifier {
                     verifier.write(&memory, line)?;
                 }
                 self.live.insert(pointer, Live { memory, line });
                 self.allocations += 1;
+                self.allocated_bytes = self.allocated_bytes.saturating_add(len_bytes);
             }
             Action::Free { pointer } => match self.live.remove(&pointer) {
                 Some(live) => {
@@ -118,6 +219,7 @@ impl Replay<'_> {
         let report = json!({
             "events": self.allocations + self.frees,
             "allocations": self.allocations,
+        "allocated_bytes": self.allocated_bytes,
             "peak_live_bytes": stats.peak_live_bytes,
             "peak_reserved_bytes": stats.peak_reserved_bytes,
             "driver_allocations": stats.driver_allocations,
@@ -144,6 +246,11 @@ impl Replay<'_> {
             (live > 0).then(|| format!(" ({:.3} of peak live)", reserved as f64 / live as f64));
         writeln!(out, "peak reserved       {}{}", size(reserved), ratio.unwrap_or_default())?;
         writeln!(out, "driver allocations  {}", stats.driver_allocations)?;
+        for (name, bytes) in [("moved", stats.moved_bytes), ("spilled", stats.spilled_bytes)] {
+            if bytes > 0 {
+                writeln!(out, "{name:<19} {}", size(bytes))?;
+            }
+        }
         let remarks = [
             ("live at the end", self.live.len() as u64, ""),
             ("unmatched frees", self.unmatched_frees, " (skipped)"),

@@ -130,7 +130,7 @@ fn ctrl_c_takes_a_snapshot_that_resumes_to_the_same_bits() {
             .unwrap()
             .success()
     );
-    assert!(log.last().unwrap().ends_with("stopped early."));
+    assert_eq!(log.filter(|line| line.ends_with("stopped early.")).count(), 1);
     let said = stdout(child.wait_with_output().unwrap());
     let stopped: u32 = said.trim_matches(|letter: char| !letter.is_ascii_digit()).parse().unwrap();
 

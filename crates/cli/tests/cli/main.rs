@@ -178,3 +178,66 @@ fn a_broken_row_gets_its_line_and_the_cause() {
     assert_fails(replay([0u8; 100], "cpu"), 1, "not text");
     assert_fails(replay(&gzip(LOG)[..60], "cpu"), 1, "cannot read on");
 }
+
+#[test]
+fn a_trace_verifies_in_a_tight_budget_and_in_half_of_it_with_spilling() {
+    let trace = concat!(env!("CARGO_MANIFEST_DIR"), "/../../traces/gpt2-decode.csv.gz");
+    for (budget, spill, key) in
+        [(66_334_741, "off", "moved_bytes"), (31_587_972, "on", "spilled_bytes")]
+    {
+        let device = format!("opencl,budget={budget},spill={spill}");
+        let report =
+            report(vaddr(&["replay", trace, "--device", &device, "--verify", "--json"], &[]));
+        assert!(
+            report[key].as_u64() > Some(0)
+                && report["peak_reserved_bytes"].as_u64() <= Some(budget),
+            "{report}"
+        );
+    }
+}
+
+#[test]
+fn the_environment_records_a_log_that_replays_and_is_not_overwritten() {
+    let folder = tempfile::tempdir().unwrap();
+    let [given, recorded, end] =
+        ["given", "recorded", "end"].map(|name| folder.path().join(name).display().to_string());
+    std::fs::write(&given, LOG).unwrap();
+    let options = format!("log={recorded},report={end};opencl,spill=on");
+    let replay = |file: &str, options: &str| {
+        vaddr(&["replay", file, "--device", "cpu", "--json"], &[("VADDR_OPTIONS", options)])
+    };
+    let first = report(replay(&given, &options));
+    assert_eq!(
+        serde_json::from_slice::<Value>(&std::fs::read(&end).unwrap()).unwrap()["peak_live_bytes"],
+        first["peak_live_bytes"]
+    );
+    assert_fails(replay(&recorded, &options), 1, "would be overwritten");
+    assert_eq!(report(replay(&recorded, ""))["peak_live_bytes"], first["peak_live_bytes"]);
+    assert_fails(replay(&given, "bugdet=1"), 2, "VADDR_OPTIONS: `bugdet=1`");
+    assert_fails(replay(&given, "spill=on"), 1, "real pointers");
+}
+
+#[test]
+fn the_page_keeps_names_as_text_and_is_drawn_after_a_failure_too() {
+    let folder = tempfile::tempdir().unwrap();
+    let [log, page] =
+        ["<b>&.csv", "page.html"].map(|name| folder.path().join(name).display().to_string());
+    let rows = "Action,Pointer,Size,Label\nallocate,0x1,9000,<Script>x</script>\nallocate,0x2,9000,\nfree,0x1,9000,\n";
+    std::fs::write(&log, rows).unwrap();
+    for (device, heading) in
+        [("opencl", "peak, after event 2"), ("opencl,budget=10000", "failure, after event 1")]
+    {
+        let output = vaddr(&["replay", &log, "--device", device, "--html", &page], &[]);
+        let html = std::fs::read_to_string(&page).unwrap();
+        assert_eq!(output.status.success(), device == "opencl", "{output:?}");
+        assert!(
+            html.contains(heading)
+                && html.contains("<title>&#60;Script&#62;x&#60;/script&#62;: 8.8 KiB"),
+            "{html}"
+        );
+        assert!(
+            ["<Script", "<b>", "http", "src="].iter().all(|markup| !html.contains(markup)),
+            "{html}"
+        );
+    }
+}

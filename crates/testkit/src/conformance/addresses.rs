@@ -165,7 +165,7 @@ fn alignments(rig: &Rig<'_>) -> Verdict {
 }
 
 fn largest_buffer(rig: &Rig<'_>) -> Verdict {
-    let device = (rig.open)("max-buffer=64MiB,budget=256MiB")?;
+    let device = (rig.open)("max-buffer=64MiB,budget=256MiB,spill=off,guard=off")?;
     let stream = device.stream()?;
     let whole = device.allocate::<u8>(64 * MIB)?;
     stream.set(&whole + (64 * MIB - 1), 9)?;
@@ -187,7 +187,7 @@ fn largest_buffer(rig: &Rig<'_>) -> Verdict {
 }
 
 fn budget(rig: &Rig<'_>) -> Verdict {
-    let device = (rig.open)("max-buffer=4MiB,budget=4MiB")?;
+    let device = (rig.open)("max-buffer=4MiB,budget=4MiB,spill=off,guard=off")?;
     let stream = device.stream()?;
     let quarters: Vec<_> = (0..4).map(|_| device.allocate::<u8>(MIB)).collect::<Result<_, _>>()?;
     let before = device.stats();

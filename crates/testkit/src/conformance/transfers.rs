@@ -108,7 +108,7 @@ fn copies(rig: &Rig<'_>) -> Verdict {
 }
 
 fn copies_in_a_full_device(rig: &Rig<'_>) -> Verdict {
-    let stream = (rig.open)("max-buffer=1MiB,budget=1MiB")?.stream()?;
+    let stream = (rig.open)("max-buffer=1MiB,budget=1MiB,spill=off,guard=off")?.stream()?;
     let mut mirror = Mirror::new(&stream, 1 << 20)?;
     mirror.copy(3, 0, (1 << 20) - 3)?;
     mirror.copy(0, 77, (1 << 20) - 77)

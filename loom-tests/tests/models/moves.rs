@@ -1,0 +1,87 @@
+//! A move against a launch, a pin, a free and a decode. A move takes many locks, so these have a bound of
+//! two preemptions.
+
+use std::rc::Rc;
+
+use vaddr::backend::Place;
+use vaddr::{Access, BufferId, VAddr};
+
+use crate::driver::KERNEL;
+use crate::{Rig, bounded_model};
+
+const OLD: u8 = 7;
+
+/// Blocks have 128 bytes. The first makes compaction copy, and the second makes `displace` spill.
+const BUDGETS: [&str; 2] = ["budget=2KiB", "budget=2KiB,spill=on"];
+
+fn each_move(body: fn(&Rc<Rig>)) {
+    BUDGETS.into_iter().for_each(|options| bounded_model(options, Some(2), body));
+}
+
+/// The second half of a block whose first half is free.
+fn survivor(rig: &Rig) -> VAddr {
+    let [first, second] = [64, 64].map(|len_bytes| rig.allocate(len_bytes));
+    rig.device.free(first).unwrap();
+    rig.streams[0].fill(second, OLD, 64).unwrap();
+    second
+}
+
+/// Moves the survivor if it can, and leaves a mark in whatever room that gave.
+fn displace(rig: &Rig) {
+    let len = if rig.options == BUDGETS[0] { 2048 - 64 } else { 2048 };
+    if let Ok(large) = rig.device.allocate::<u8>(len) {
+        rig.streams[1].fill(&large, 1, len).unwrap();
+    }
+}
+
+/// Fails if a launch skips the look for its operands.
+#[test]
+fn move_racing_launch_keeps_what_the_kernel_wrote() {
+    each_move(|rig| {
+        let addr = survivor(rig);
+        rig.race(displace, move |rig| rig.launch(addr).unwrap());
+        assert!(rig.device.stats().moved_bytes + rig.device.stats().spilled_bytes > 0);
+        assert_eq!(rig.streams[0].get(addr).unwrap(), KERNEL);
+    });
+}
+
+/// Fails if a pinned allocation can be moved.
+#[test]
+fn move_racing_pin_keeps_what_foreign_code_wrote() {
+    each_move(|rig| {
+        let addr = survivor(rig);
+        rig.race(displace, move |rig| {
+            let pinned = rig.streams[0].pin(addr, 64, Access::Write).unwrap();
+            let place = Place { buffer: pinned.buffer(), offset: pinned.offset() };
+            rig.driver.queue_write(pinned.queue(), place, 9);
+        });
+        assert_eq!(rig.streams[0].get(addr).unwrap(), 9);
+    });
+}
+
+/// Fails if a move settles an allocation that has been freed meanwhile.
+#[test]
+fn move_racing_free_leaves_nothing_behind() {
+    each_move(|rig| {
+        let addr = survivor(rig);
+        rig.race(displace, move |rig| rig.device.free(addr).unwrap());
+        rig.device.trim().unwrap();
+        let stats = rig.device.stats();
+        assert_eq!((stats.reserved_bytes, stats.host_bytes, stats.absent_bytes), (0, 0, 0));
+        assert!(rig.device.resolve(addr).is_err());
+    });
+}
+
+/// Fails if a move keeps the entry's tag.
+#[test]
+fn move_racing_resolve_gives_one_place_or_the_other() {
+    bounded_model(BUDGETS[1], Some(2), |rig| {
+        let addr = survivor(rig);
+        let before = rig.device.resolve(addr).unwrap();
+        let found = rig.race(displace, move |rig| rig.device.resolve(addr).unwrap()).1;
+        assert!(
+            found == before || (found.buffer, found.offset) == (BufferId::SPILLED, 0),
+            "{found:?}"
+        );
+    });
+}
