@@ -135,38 +135,41 @@ impl<'a> Mover<'a> {
                 .unwrap_or(lost)
                 .context("some memory waits on the host"));
         }
-        Ok(heap.lock().residency.moved_bytes - before)
+        let mut state = heap.lock();
+        state.shed_spare_copies();
+        Ok(state.residency.moved_bytes - before)
     }
 
-    /// Moves what it can into gaps and one new block, and returns the rest.
+    /// Moves what it can into gaps and one new block, and returns the rest. All room is taken before
+    /// anything moves, or the room that one leaves could go to the next.
     fn rehouse(&mut self, tenants: Vec<Held<'a>>, arena: Arena) -> Result<Vec<Held<'a>>> {
-        let heap = &self.device.heap;
-        let left = self.move_into_gaps(tenants)?;
+        let (heap, mut moves) = (&self.device.heap, Vec::new());
+        let mut left = self.take_gaps(tenants, &mut moves);
         let alignment = self.device.properties.alignment;
         let room_bytes: u64 =
             left.iter().map(|held| held.room_bytes.max(1).next_multiple_of(alignment)).sum();
-        let is_affordable = room_bytes > 0 && heap.lock().pool.plan(room_bytes, false).is_some();
-        let Some(chunk) =
-            is_affordable.then(|| self.add_block(room_bytes, arena, false)).transpose()?.flatten()
-        else {
-            return Ok(left);
-        };
-        heap.lock().pool.release(chunk);
-        self.move_into_gaps(left)
+        let added =
+            if room_bytes > 0 { self.add_block(room_bytes, arena, false) } else { Ok(None) };
+        if let Ok(Some(chunk)) = added {
+            heap.lock().pool.release(chunk);
+            left = self.take_gaps(left, &mut moves);
+        }
+        let moved_bytes = self.to_device(moves)?;
+        heap.lock().residency.moved_bytes += moved_bytes;
+        added.map(|_| left)
     }
 
-    fn move_into_gaps(&mut self, tenants: Vec<Held<'a>>) -> Result<Vec<Held<'a>>> {
-        let (heap, mut moves, mut left) = (&self.device.heap, Vec::new(), Vec::new());
+    /// Returns those that found none.
+    fn take_gaps(&self, tenants: Vec<Held<'a>>, moves: &mut Vec<Move<'a>>) -> Vec<Held<'a>> {
+        let mut left = Vec::new();
         for held in tenants {
-            let gap = heap.lock().pool.search(Search::LastResort, held.room_bytes);
+            let gap = self.device.heap.lock().pool.search(Search::LastResort, held.room_bytes);
             match gap {
                 Some(chunk) => moves.push((held, chunk)),
                 None => left.push(held),
             }
         }
-        let moved_bytes = self.to_device(moves)?;
-        heap.lock().residency.moved_bytes += moved_bytes;
-        Ok(left)
+        left
     }
 
     /// Fills each chunk from the host's copy if there is one, and else from the allocation's old room.

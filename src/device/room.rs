@@ -6,7 +6,7 @@ use super::mover::Mover;
 use super::{DEVICE_ARENA, Device, Shared};
 use crate::addr::VAddr;
 use crate::backend::Addressing;
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 use crate::heap::{Demand, Granted, Operands, Region};
 use crate::kernel::Access;
 use crate::order::Order;
@@ -128,6 +128,26 @@ impl Mover<'_> {
         operands: &Operands,
         what: &str,
     ) -> Result<ChunkId> {
+        loop {
+            // The pool is closed, so this count can only fall.
+            let live_before = self.device.heap.lock().live_allocations;
+            match self.try_to_make_room(room_bytes, arena, operands, what) {
+                Err(error)
+                    if error.kind() == ErrorKind::OutOfMemory
+                        && self.device.heap.lock().live_allocations < live_before => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// A free on another thread can make this give up too soon.
+    fn try_to_make_room(
+        &mut self,
+        room_bytes: u64,
+        arena: Arena,
+        operands: &Operands,
+        what: &str,
+    ) -> Result<ChunkId> {
         let (heap, mut has_compacted) = (&self.device.heap, false);
         loop {
             if let Some(chunk) = self.fit(room_bytes, arena)? {
@@ -151,7 +171,7 @@ impl Mover<'_> {
                 plan.as_ref().is_none_or(|&(cost, _)| has_spilled && cost > 2 * room_bytes);
             if spills && is_dear {
                 let wanted_bytes = short_bytes.max(reserved_bytes / 64).max(1);
-                let oldest = heap.hold_oldest(wanted_bytes, operands);
+                let oldest = heap.hold_oldest(short_bytes, wanted_bytes, operands);
                 let found_bytes: u64 = oldest.iter().map(|held| held.mapping.len_bytes).sum();
                 if found_bytes < short_bytes {
                     drop(oldest);
@@ -181,7 +201,8 @@ impl Mover<'_> {
                     return Err(self.device.out_of_memory(what, short_bytes, self.refusal.take()));
                 }
             }?;
-            has_compacted = true;
+            // Another round is worth trying only after one that gave something back.
+            has_compacted = heap.lock().pool.reserved_bytes >= reserved_bytes;
         }
     }
 

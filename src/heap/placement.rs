@@ -65,7 +65,7 @@ impl HeapState {
     }
 
     /// Drops copies of resident allocations, until the host holds at most `most_bytes`.
-    pub fn shed_copies(&mut self, most_bytes: u64, kept: impl Fn(RecordId) -> bool) {
+    fn shed_copies(&mut self, most_bytes: u64, kept: impl Fn(RecordId) -> bool) {
         if self.residency.host_bytes <= most_bytes {
             return;
         }
@@ -79,14 +79,18 @@ impl HeapState {
         }
     }
 
+    pub fn shed_spare_copies(&mut self) {
+        let most_bytes = if self.residency.spills { self.residency.host_budget_bytes } else { 0 };
+        self.shed_copies(most_bytes, |_| false);
+    }
+
     /// Returns whether operations must look for their operands from now on.
     pub fn end_moves(&mut self) -> bool {
         let Self { residency, pool, .. } = self;
         residency.has_stranded = !residency.spills && residency.absent_bytes > 0;
         pool.is_closed = residency.has_stranded;
-        let (spills, most_bytes) = (residency.spills, residency.host_budget_bytes);
-        self.shed_copies(if spills { most_bytes } else { 0 }, |_| false);
-        let tracks = spills || !self.residency.copies.is_empty();
+        self.shed_spare_copies();
+        let tracks = self.residency.spills || !self.residency.copies.is_empty();
         self.is_watched = tracks || self.log.is_some();
         tracks
     }
@@ -144,22 +148,42 @@ impl Heap {
 
     /// Holds the least recently used allocations that `wanted_bytes` takes, as far as the host's budget
     /// allows. What `operands` will bring back no longer counts against that.
-    pub fn hold_oldest(&self, wanted_bytes: u64, operands: &Operands) -> Vec<Held<'_>> {
-        let (mut state, mut oldest, mut total) = (self.lock(), Vec::new(), 0);
+    pub fn hold_oldest(
+        &self,
+        needed_bytes: u64,
+        wanted_bytes: u64,
+        operands: &Operands,
+    ) -> Vec<Held<'_>> {
+        let mut state = self.lock();
         let residency = &state.residency;
         let budget_bytes = residency.host_budget_bytes.saturating_add(operands.absent_bytes);
         let room_bytes = budget_bytes.saturating_sub(residency.absent_bytes);
-        for mapping in residency.by_age.values().filter_map(|&base| self.table.lookup(base)) {
-            let may_go = state.records[mapping.record as usize].pins == 0
-                && mapping.buffer != BufferId::SPILLED
-                && !operands.all.contains(&mapping.base);
-            if may_go && total + mapping.len_bytes <= room_bytes {
-                total += mapping.len_bytes;
-                oldest.push(mapping);
+        let candidates =
+            residency.by_age.values().filter_map(|&base| self.table.lookup(base)).filter(
+                |mapping| {
+                    state.records[mapping.record as usize].pins == 0
+                        && mapping.buffer != BufferId::SPILLED
+                        && !operands.all.contains(&mapping.base)
+                },
+            );
+        let first_of = |candidates: &mut dyn Iterator<Item = Mapping>| {
+            let (mut chosen, mut total) = (Vec::new(), 0);
+            while total < wanted_bytes
+                && let Some(mapping) = candidates.next()
+            {
+                if total + mapping.len_bytes <= room_bytes {
+                    total += mapping.len_bytes;
+                    chosen.push(mapping);
+                }
             }
-            if total >= wanted_bytes {
-                break;
-            }
+            (chosen, total)
+        };
+        let (mut oldest, mut total) = first_of(&mut candidates.clone());
+        if total < needed_bytes {
+            // A small old one may have left the host no room for a large one.
+            let mut largest: Vec<Mapping> = candidates.collect();
+            largest.sort_by_key(|mapping| std::cmp::Reverse(mapping.len_bytes));
+            (oldest, total) = first_of(&mut largest.into_iter());
         }
         let has_copy = |mapping: &&Mapping| residency.copies.contains_key(&mapping.record);
         let new_bytes =

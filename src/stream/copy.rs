@@ -34,7 +34,7 @@ impl Stream {
     ///
     /// Also `InvalidInput` unless the pattern divides `len_bytes`.
     pub fn fill_bytes(&self, dst: VAddr, pattern: &[u8], len_bytes: u64) -> Result<()> {
-        let mut order = self.order_for([(dst, Access::Write)])?;
+        let mut order = self.order_for(len_bytes, [(dst, Access::Write)])?;
         let Some(Decoded { block, place }) = self.decode(&order, dst, len_bytes)? else {
             return Ok(());
         };
@@ -80,7 +80,7 @@ impl Stream {
     }
 
     fn copy_bytes(&self, dst: VAddr, src: VAddr, len_bytes: u64) -> Result<()> {
-        let mut order = self.order_for([(dst, Access::Write), (src, Access::Read)])?;
+        let mut order = self.order_for(len_bytes, [(dst, Access::Write), (src, Access::Read)])?;
         let Some((to, from)) = self.decode_pair(&order, dst, src, len_bytes)? else {
             return Ok(());
         };
@@ -119,8 +119,10 @@ impl Stream {
             Err(error) => return Err(error),
         };
         let via = temporary.as_ref().map_or(VAddr::NULL, Allocation::addr);
-        let mut order =
-            self.order_for([(dst, Access::Write), (src, Access::Read), (via, Access::Write)])?;
+        let mut order = self.order_for(
+            len_bytes,
+            [(dst, Access::Write), (src, Access::Read), (via, Access::Write)],
+        )?;
         let Some((to, from)) = self.decode_pair(&order, dst, src, len_bytes)? else {
             return Ok(());
         };

@@ -39,13 +39,16 @@ impl Stream {
         &self,
         mut order: MutexGuard<'_, Order>,
         kernel: &str,
+        touches: &[Touch],
         operands: impl Iterator<Item = VAddr>,
         launch: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         let (heap, queue, guard_bytes) =
             (&self.device().0.heap, &self.0.queue, self.device().0.limits.guard_bytes);
-        let (half, mut watches, mut touches) =
-            (guard_bytes as usize, Vec::<Watch>::new(), Vec::<Touch>::new());
+        let (half, mut watches) = (guard_bytes as usize, Vec::<Watch>::new());
+        // The launch's own are kept, since an operand that has been freed meanwhile no longer decodes.
+        let mut touches: Vec<Touch> =
+            touches.iter().map(|&(block, _)| (block, Access::ReadWrite)).collect();
         for mapping in operands.filter_map(|addr| heap.decode(addr, 0).ok()) {
             touches.push((mapping.buffer, Access::ReadWrite));
             if heap.is_guarded(mapping.base)
@@ -85,14 +88,12 @@ impl Stream {
         let finished = self.await_work(submitted, || queue.finish());
         launched?;
         // The kernel has run, so the call cannot fail now.
-        let verdict = queue.take_failure().and(read).and(finished);
+        let overrun = || watches.iter().try_for_each(|watch| self.check_canaries(watch));
+        let named = |error: Error| error.context(format_args!("kernel `{kernel}`"));
         if let Err(error) =
-            verdict.and_then(|()| watches.iter().try_for_each(|watch| self.check_canaries(watch)))
+            queue.take_failure().and(read).and(finished).and_then(|()| overrun().map_err(named))
         {
-            self.0
-                .guard_failure
-                .lock()
-                .get_or_insert(error.context(format_args!("kernel `{kernel}`")));
+            self.0.guard_failure.lock().get_or_insert(error);
         }
         Ok(())
     }

@@ -4,11 +4,12 @@ use smallvec::SmallVec;
 
 use super::{Stream, position};
 use crate::addr::VAddr;
-use crate::backend::BoundArg;
+use crate::backend::{BoundArg, Place, RawHandle};
 use crate::device::Kernel;
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::{Access, Arg, Args, Given, Grid, ParamKind, ValueClass};
 use crate::order::{Order, Touch};
+use crate::space::BufferId;
 
 /// A launch with more arguments than this allocates.
 const INLINE_ARGS: usize = 64;
@@ -75,7 +76,9 @@ impl Stream {
         let mut touches = Touches::new();
         let operands = || {
             args.iter().enumerate().filter_map(|(index, arg)| {
-                let Given::Pointer { addr, access, .. } = arg.0 else { return None };
+                let (Given::Pointer { addr, access, .. }, 1..) = (arg.0, grid.items()) else {
+                    return None;
+                };
                 let declared =
                     match params.and_then(|params| params.get(index)).map(|param| param.kind) {
                         Some(ParamKind::Pointer { access, .. }) => access,
@@ -105,7 +108,7 @@ impl Stream {
         let launch = || unsafe { self.0.queue.launch(&*kernel.function, grid, &bound) };
         if self.device().0.limits.guard_bytes > 0 {
             return self
-                .launch_guarded(order, name, operands().map(|(addr, _)| addr), launch)
+                .launch_guarded(order, name, &touches, operands().map(|(addr, _)| addr), launch)
                 .map_err(in_kernel);
         }
         order.submit(self.0.lane, &touches, launch).map_err(in_kernel)
@@ -166,8 +169,12 @@ impl Stream {
             Ok(mapping) => mapping,
             Err(error) => return self.bind_unknown(error, addr, extent_bytes, alignment),
         };
-        let place = order.place(mapping.buffer, mapping.offset_of(addr.get()));
         let inset = addr.get() - mapping.base;
+        let place = match mapping.buffer {
+            // Only with an empty grid, which launches nothing.
+            BufferId::SPILLED => Place { buffer: RawHandle(0), offset: inset },
+            buffer => order.place(buffer, mapping.offset_of(addr.get())),
+        };
         if position(addr, place) & (alignment - 1) != 0 {
             let base = VAddr::new(mapping.base);
             let message =

@@ -149,7 +149,7 @@ impl Stream {
     pub fn prefetch(&self, ptr: impl AsVPtr) -> Result<()> {
         let addr = ptr.as_vptr().addr();
         self.device().resolve(addr)?;
-        match self.order_for([(addr, Access::Read)]) {
+        match self.order_for(1, [(addr, Access::Read)]) {
             Err(error) if error.kind() != ErrorKind::OutOfMemory => Err(error),
             _ => Ok(()),
         }
@@ -179,13 +179,14 @@ impl Stream {
         self.0.device.0.order.lock()
     }
 
-    /// The order lock, for a command on these operands. All of them are then on the device.
+    /// The order lock, for a command on `len_bytes` of these operands. Unless that is 0, all are on the device.
     #[inline]
     fn order_for<const N: usize>(
         &self,
+        len_bytes: u64,
         operands: [(VAddr, Access); N],
     ) -> Result<MutexGuard<'_, Order>> {
-        self.0.device.0.order_with(|| operands)
+        self.0.device.0.order_with(|| operands.into_iter().filter(|_| len_bytes > 0))
     }
 
     /// Checks a range that [`Self::order_for`] was given; `None` if it is empty.
@@ -195,8 +196,8 @@ impl Stream {
             return Ok(None);
         }
         let mapping = self.0.device.0.heap.decode(addr, len_bytes)?;
-        let place = order.place(mapping.buffer, mapping.offset_of(addr.get()));
-        Ok((len_bytes > 0).then_some(Decoded { block: mapping.buffer, place }))
+        let place = || order.place(mapping.buffer, mapping.offset_of(addr.get()));
+        Ok((len_bytes > 0).then(|| Decoded { block: mapping.buffer, place: place() }))
     }
 
     /// Checks a range early, before host memory is set aside for it.

@@ -53,9 +53,11 @@ impl Stream {
         let (mut ours, mut theirs);
         let (written, read) = ([(dst, Access::Write)], [(src, Access::Read)]);
         if self.device().id() < source.device().id() {
-            (ours, theirs) = (self.order_for(written)?, source.order_for(read)?);
+            (ours, theirs) =
+                (self.order_for(len_bytes, written)?, source.order_for(len_bytes, read)?);
         } else {
-            (theirs, ours) = (source.order_for(read)?, self.order_for(written)?);
+            (theirs, ours) =
+                (source.order_for(len_bytes, read)?, self.order_for(len_bytes, written)?);
         }
         let to =
             self.decode(&ours, dst, len_bytes).map_err(|error| error.context("destination"))?;

@@ -42,7 +42,7 @@ impl Stream {
     /// A bad range, null even for a length of 0, or a driver failure.
     pub fn pin<P: AsVPtr>(&self, ptr: P, len: usize, access: Access) -> Result<Pinned> {
         let (addr, heap) = (ptr.as_vptr().addr(), &self.device().0.heap);
-        let mut order = self.order_for([(addr, access)])?;
+        let mut order = self.order_for(1, [(addr, access)])?;
         let mapping = heap.pin(addr, bytes_of::<P::Element>(len))?;
         let touch = (mapping.buffer, access);
         order.pin(self.0.lane, touch).inspect_err(|_| heap.unpin(mapping.record))?;

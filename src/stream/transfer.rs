@@ -164,7 +164,7 @@ impl Stream {
     ) -> Result<Option<InFlight>> {
         if self.device().properties().blocking_transfers && len_bytes > 0 {
             // Waiting here keeps the driver from waiting under the lock that other streams need.
-            let mut order = self.order_for([(addr, host.access())])?;
+            let mut order = self.order_for(len_bytes as u64, [(addr, host.access())])?;
             let block =
                 self.decode(&order, addr, len_bytes as u64)?.expect("it is not empty").block;
             order.submit(self.0.lane, &[(block, host.access())], || Ok(()))?;
@@ -187,7 +187,7 @@ impl Stream {
         host: Host,
         len_bytes: usize,
     ) -> Result<Option<InFlight>> {
-        let mut order = self.order_for([(addr, host.access())])?;
+        let mut order = self.order_for(len_bytes as u64, [(addr, host.access())])?;
         let Some(range) = self.decode(&order, addr, len_bytes as u64)? else {
             return Ok(None);
         };

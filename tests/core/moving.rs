@@ -167,6 +167,41 @@ fn the_host_budget_holds_and_leaves_all_memory_in_reach() {
 }
 
 #[test]
+fn a_small_old_allocation_does_not_keep_a_large_one_off_the_host() {
+    with_stream("budget=704KiB,spill=on,host-budget=640KiB", |_, device, stream| {
+        let mut all = tagged(stream, 192 * KIB, 0..1);
+        all.extend(tagged(stream, 512 * KIB, 1..3));
+        assert_eq!(spilled(device, &all), [1]);
+
+        let nothing = crate::common::add_kernel(device).unwrap();
+        stream.fill(&all[1].0, 0, 0).and(stream.write(&all[1].0, &[])).unwrap();
+        // SAFETY: the grid is empty.
+        unsafe { stream.launch(&nothing, 0, (1u8, &all[1].0)) }.unwrap();
+        assert_eq!(spilled(device, &all), [1], "an empty call brings nothing back");
+    });
+}
+
+#[test]
+fn any_request_fits_that_the_live_bytes_leave_room_for() {
+    for seed in 0..100 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let budget = random.usize(40..200);
+        with_stream(&format!("budget={budget}KiB"), |_, device, stream| {
+            let mut all: Vec<Tagged> = Vec::new();
+            for tag in 0..120 {
+                let len = KIB
+                    * if tag % 4 == 0 { random.usize(1..budget / 2) } else { random.usize(1..6) };
+                while device.stats().live_bytes as usize + len > budget * KIB {
+                    all.swap_remove(random.usize(..all.len()));
+                }
+                all.extend(tagged(stream, len, tag..tag + 1));
+            }
+            assert_intact(stream, &all);
+        });
+    }
+}
+
+#[test]
 fn real_pointers_refuse_to_spill() {
     assert_refused(Device::open("cpu,spill=on"), ErrorKind::Unsupported, "real pointers");
 }

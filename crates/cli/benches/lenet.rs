@@ -8,7 +8,7 @@ const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
 const VADDR: &str = env!("CARGO_BIN_EXE_vaddr");
 const CAFFE: [&str; 2] = ["scripts/with-caffe", "caffe"];
 const ONE_CORE: [&str; 3] = ["taskset", "-c", "0"];
-const ROUNDS: usize = 7;
+const ROUNDS: usize = 5;
 
 /// Returns all that the command printed.
 fn run(words: &[&[&str]]) -> String {
@@ -98,9 +98,37 @@ fn accuracy(folder: &Path) {
     );
 }
 
+/// Training with spilling, in 60% of the bytes that are live at the peak.
+fn spilling(folder: &Path) {
+    let solver =
+        solver(folder, &[("max_iter: 2000", "max_iter: 101"), ("display: 100", "display: 50")]);
+    let report = folder.join("report.json");
+    let train = |options: &str| {
+        let device = format!("opencl,report={},{options}", report.display());
+        let log = run(&[&[VADDR, "train", "-solver", &solver, "--device", &device]]);
+        let weights = std::fs::read(folder.join("lenet_iter_101.caffemodel")).unwrap();
+        (1e3 / number(&log, "Iteration 100 ("), weights, std::fs::read_to_string(&report).unwrap())
+    };
+    let round = |_| {
+        let (free_ms, expected, counts) = train("");
+        let peak = number(&counts, "\"peak_live_bytes\": ");
+        let (ms, weights, _) = train(&format!("spill=on,budget={}", (0.6 * peak) as u64));
+        assert!(weights == expected, "spilling changed the result");
+        [ms / free_ms, ms, free_ms, peak / f64::from(1 << 20)]
+    };
+    let rounds: Vec<[f64; 4]> = (0..3).map(round).collect();
+    let [[low, ratio, high], [_, ms, _], [_, free_ms, _], [_, peak, _]] =
+        [0, 1, 2, 3].map(|column| spread(rounds.iter().map(|round| round[column])));
+    println!(
+        "\nIn 60% of its {peak:.1} MiB, with the same bits: {ms:.1} ms an iteration against {free_ms:.1}, {ratio:.2}× ({low:.2} to {high:.2})"
+    );
+}
+
 fn main() {
     let filter = std::env::args().skip(1).find(|arg| !arg.starts_with('-')).unwrap_or_default();
-    for (name, measure) in [("speed", speed as fn(&Path)), ("accuracy", accuracy)] {
+    for (name, measure) in
+        [("speed", speed as fn(&Path)), ("accuracy", accuracy), ("spilling", spilling)]
+    {
         if format!("lenet {name}").contains(&filter) {
             run(&[&["scripts/fashion-mnist"]]);
             measure(tempfile::tempdir().unwrap().path());

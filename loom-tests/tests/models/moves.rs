@@ -4,7 +4,7 @@
 use std::rc::Rc;
 
 use vaddr::backend::Place;
-use vaddr::{Access, BufferId, VAddr};
+use vaddr::{Access, BufferId, ErrorKind, VAddr};
 
 use crate::driver::KERNEL;
 use crate::{Rig, bounded_model};
@@ -29,9 +29,10 @@ fn survivor(rig: &Rig) -> VAddr {
 /// Moves the survivor if it can, and leaves a mark in whatever room that gave.
 fn displace(rig: &Rig) {
     let len = if rig.options == BUDGETS[0] { 2048 - 64 } else { 2048 };
-    if let Ok(large) = rig.device.allocate::<u8>(len) {
-        rig.streams[1].fill(&large, 1, len).unwrap();
-    }
+    let marked =
+        rig.device.allocate::<u8>(len).and_then(|large| rig.streams[1].fill(&large, 1, len));
+    // A pin on the survivor leaves no room.
+    assert!(marked.err().is_none_or(|error| error.kind() == ErrorKind::OutOfMemory));
 }
 
 /// Fails if a launch skips the look for its operands.
@@ -83,5 +84,15 @@ fn move_racing_resolve_gives_one_place_or_the_other() {
             found == before || (found.buffer, found.offset) == (BufferId::SPILLED, 0),
             "{found:?}"
         );
+    });
+}
+
+/// Fails if a guarded launch orders only the operands that still decode.
+#[test]
+fn guarded_launch_racing_free_and_trim_never_loses_its_buffer() {
+    bounded_model("guard=on", Some(2), |rig| {
+        let addr = rig.allocate(64);
+        let free = move |rig: &Rig| rig.device.free(addr).and_then(|()| rig.device.trim()).unwrap();
+        rig.race(free, move |rig| drop(rig.launch(addr)));
     });
 }
