@@ -97,7 +97,8 @@ static void test_memory(const vaddr::stream& stream) {
   second = device.allocate<float>(1);
   EXPECT(first.size() == 0 && device.stats().live_bytes == 4);
   device.free(second.release());
-  EXPECT(device.stats().live_allocations == 0);
+  EXPECT(device.stats().live_allocations == 0 && device.compact() == 0);
+  EXPECT(device.report().find("\"live_bytes\": 0") != std::string::npos);
 }
 
 static void test_host_kernels() {

@@ -134,7 +134,7 @@ impl Page<'_> {
             "<svg viewBox='0 0 {WIDTH} {}' role=img aria-label='Live and reserved bytes by event'>",
             PLOT_HEIGHT + 32.0
         )?;
-        for (series, class) in [(2, "host"), (0, "reserved"), (1, "live")] {
+        for (series, class) in [(0, "reserved"), (2, "host"), (1, "live")] {
             write!(f, "<path class={class} d='M{MARGIN} {}", y(0))?;
             for (index, samples) in self.samples.chunks(step).enumerate() {
                 let highest = samples.iter().map(|sample| sample[series]).max().unwrap_or(0);
