@@ -163,7 +163,15 @@ typedef struct vaddr_stats {
   uint64_t adopted_bytes;
   uint64_t driver_allocations;
   uint64_t driver_frees;
-  uint64_t reserved[15];
+  // What compaction has moved, spilling has copied to the host, and has come back from there, so far.
+  uint64_t moved_bytes;
+  uint64_t spilled_bytes;
+  uint64_t restored_bytes;
+  // The part of live_bytes that is only on the host now.
+  uint64_t absent_bytes;
+  // That, and the host's copies of what came back and is unchanged.
+  uint64_t host_bytes;
+  uint64_t reserved[10];
 } vaddr_stats;
 
 // A launch's shape, as a host function gets it.
@@ -251,6 +259,18 @@ int vaddr_device_stats(struct vaddr_device *device, struct vaddr_stats *out);
 
 // Gives every empty block back to the driver, waiting for its queued work.
 int vaddr_device_trim(struct vaddr_device *device);
+
+// Moves at most `most_bytes` out of sparse blocks, and gives those back with all empty ones. Addresses
+// stay valid. `out` gets the bytes moved. It waits for the device's queued work.
+int vaddr_device_compact(struct vaddr_device *device,
+                         uint64_t most_bytes,
+                         uint64_t *out);
+
+// Where the device's memory is, as JSON. Release it with vaddr_string_destroy.
+int vaddr_device_report(struct vaddr_device *device, char **out);
+
+// Releases an unchanged string from vaddr_device_report, or NULL.
+int vaddr_string_destroy(char *string);
 
 // Marks the end of the work submitted so far, and has the driver start it.
 int vaddr_event_record(struct vaddr_stream *stream, struct vaddr_event **out);
@@ -342,6 +362,11 @@ int vaddr_range_of(struct vaddr_device *device, vaddr_t addr, struct vaddr_range
 
 // Names the allocation that holds `addr`, for error messages. The text is copied.
 int vaddr_set_label(struct vaddr_device *device, vaddr_t addr, const char *label);
+
+// Hints that the allocation at `addr` will be used soon. If it is spilled and can be made to fit, it
+// comes back before this returns.
+int vaddr_prefetch(struct vaddr_stream *stream,
+                   vaddr_t addr);
 
 // Pins a range for VADDR_ARG_READ, VADDR_ARG_WRITE or VADDR_ARG_READ_WRITE. Work that is enqueued
 // on the place's queue until the pin is destroyed is ordered like vaddr's own. On the CPU, sync the

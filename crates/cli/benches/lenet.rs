@@ -98,10 +98,17 @@ fn accuracy(folder: &Path) {
     );
 }
 
-/// Training with spilling, in 60% of the bytes that are live at the peak.
+/// Training with spilling, in 60% of the bytes that are live at the peak. There is no test net, which
+/// would only lie idle on the host.
 fn spilling(folder: &Path) {
-    let solver =
-        solver(folder, &[("max_iter: 2000", "max_iter: 101"), ("display: 100", "display: 50")]);
+    let solver = solver(
+        folder,
+        &[
+            ("max_iter: 2000", "max_iter: 101"),
+            ("display: 100", "display: 50"),
+            ("test_iter: 100", ""),
+        ],
+    );
     let report = folder.join("report.json");
     let train = |options: &str| {
         let device = format!("opencl,report={},{options}", report.display());

@@ -97,7 +97,7 @@ impl Net {
     }
 
     /// Its parameters are zero, except in layers that are named as one of `lender`. Those use that
-    /// net's parameters, and fail once it is dropped.
+    /// net's parameters, and fail once it is dropped. A net with a lender only runs forward.
     pub(crate) fn new(
         def: &NetParameter,
         state: &NetState,
@@ -106,7 +106,10 @@ impl Net {
         lender: Option<&Self>,
     ) -> Result<Self> {
         let on = Kernels::new(context.clone());
-        let plan = Plan::new(def, state, input, on.working_set())?;
+        let mut plan = Plan::new(def, state, input, on.working_set())?;
+        if lender.is_some() {
+            plan.drop_backward();
+        }
         let memory = Memory::new(&plan, context.stream(), |node| {
             lender.map_or(Ok(None), |net| net.lend_to(node))
         })?;

@@ -190,6 +190,12 @@ impl Plan {
         Ok(())
     }
 
+    /// Saves the memory of all derivatives.
+    pub fn drop_backward(&mut self) {
+        self.nodes.iter_mut().for_each(|node| node.runs_backward = false);
+        self.keep_backward_under_losses();
+    }
+
     /// A layer that leads to no loss has nothing to pass back.
     fn keep_backward_under_losses(&mut self) {
         let mut reaches_loss: Vec<bool> =
