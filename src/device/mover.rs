@@ -116,8 +116,9 @@ impl<'a> Mover<'a> {
         tenants.sort_by_key(|held| std::cmp::Reverse(held.room_bytes));
         let arena = heap.lock().pool.arena_of(block);
         let before = heap.lock().residency.moved_bytes;
-        let staged =
-            self.rehouse(tenants, arena).and_then(|left| self.to_host(&left, false).map(|()| left));
+        let staged = self
+            .rehouse(tenants, arena)
+            .and_then(|left| self.move_to_host(&left, false).map(|()| left));
         fences.into_iter().for_each(|fence| heap.lock().pool.release(fence));
         let mut staged = staged?;
         staged.retain(Held::is_live);
@@ -154,7 +155,7 @@ impl<'a> Mover<'a> {
             heap.lock().pool.release(chunk);
             left = self.take_gaps(left, &mut moves);
         }
-        let moved_bytes = self.to_device(moves)?;
+        let moved_bytes = self.move_to_device(moves)?;
         heap.lock().residency.moved_bytes += moved_bytes;
         added.map(|_| left)
     }
@@ -174,7 +175,7 @@ impl<'a> Mover<'a> {
 
     /// Fills each chunk from the host's copy if there is one, and else from the allocation's old room.
     /// Returns the bytes. After a failure everything is where it was.
-    pub fn to_device(&mut self, moves: Vec<Move<'_>>) -> Result<u64> {
+    pub fn move_to_device(&mut self, moves: Vec<Move<'_>>) -> Result<u64> {
         let heap = &self.device.heap;
         let copied = self.run(&moves, |order, lane, queue, (held, chunk)| {
             let (from, (buffer, offset)) = (held.mapping, heap.spot(held, *chunk));
@@ -205,7 +206,7 @@ impl<'a> Mover<'a> {
 
     /// Copies to the host what has no current copy there, and gives up the room of all. After a failure
     /// everything is where it was.
-    pub fn to_host(&mut self, tenants: &[Held<'_>], is_spill: bool) -> Result<()> {
+    pub fn move_to_host(&mut self, tenants: &[Held<'_>], is_spill: bool) -> Result<()> {
         let heap = &self.device.heap;
         let fresh = |held: &Held<'_>| {
             heap.copy_of(held).is_none().then(|| HostBlock::new(held.mapping.len_bytes, 1))

@@ -113,7 +113,7 @@ impl Shared {
             let what =
                 format!("an operation needs {} bytes back from the host", operands.absent_bytes);
             let chunk = mover.make_room(held.room_bytes, DEVICE_ARENA, &operands, &what)?;
-            let restored_bytes = mover.to_device(vec![(held, chunk)])?;
+            let restored_bytes = mover.move_to_device(vec![(held, chunk)])?;
             self.heap.lock().residency.restored_bytes += restored_bytes;
         }
     }
@@ -182,7 +182,7 @@ impl Mover<'_> {
                     ));
                 }
                 if !oldest.is_empty() {
-                    self.to_host(&oldest, true)?;
+                    self.move_to_host(&oldest, true)?;
                     has_compacted = false;
                     continue;
                 }

@@ -98,7 +98,7 @@ typedef struct {
     float values[4];
 } Four;
 
-KERNEL(to_columns)(int count, Window w, In images, Out columns) {
+KERNEL(unfold_columns)(int count, Window w, In images, Out columns) {
     EACH_ROW(row) {
         int tap_x = row % w.x.size, tap_y = row / w.x.size % w.y.size, plane = row / w.x.size / w.y.size;
         int left = tap_x * w.x.dilation - w.x.pad, y = tap_y * w.y.dilation - w.y.pad;
@@ -120,7 +120,7 @@ KERNEL(to_columns)(int count, Window w, In images, Out columns) {
     }
 }
 
-KERNEL(from_columns)(int count, Window w, In columns, Out images) {
+KERNEL(fold_columns)(int count, Window w, In columns, Out images) {
     EACH_ROW(row) {
         int y = row % w.y.in, plane = row / w.y.in;
         Out pixels = images + row * w.x.in;

@@ -133,9 +133,9 @@ kernels! {
     descend(n over Items, scale: f32, l1: f32, l2: f32, rate: f32, momentum: f32, gradient: In[n],
         velocity: Out[n], weights: Out[n]);
 
-    to_columns(n over Rows, w: Window, images: In[n.div_ceil(w.taps()) * w.inputs()],
+    unfold_columns(n over Rows, w: Window, images: In[n.div_ceil(w.taps()) * w.inputs()],
         columns: Out[n * w.outputs()]);
-    from_columns(n over Rows, w: Window, columns: In[n.div_ceil(w.y.input as usize) * w.taps() * w.outputs()],
+    fold_columns(n over Rows, w: Window, columns: In[n.div_ceil(w.y.input as usize) * w.taps() * w.outputs()],
         images: Out[n * w.x.input as usize]);
 
     pool_largest(n over Rows, w: Window, x: In[n.div_ceil(w.y.output as usize) * w.inputs()],

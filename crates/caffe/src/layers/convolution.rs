@@ -125,7 +125,12 @@ impl Convolution {
         if self.is_direct {
             return Ok(images);
         }
-        on.to_columns(count * self.channels * self.window.taps(), self.window, images, io.scratch)?;
+        on.unfold_columns(
+            count * self.channels * self.window.taps(),
+            self.window,
+            images,
+            io.scratch,
+        )?;
         Ok(io.scratch)
     }
 
@@ -160,7 +165,7 @@ impl Convolution {
             }
             if !self.is_direct {
                 let rows = count * self.channels * self.window.y.input as usize;
-                on.from_columns(rows, self.window, columns, images)?;
+                on.fold_columns(rows, self.window, columns, images)?;
             }
         }
         Ok(())
