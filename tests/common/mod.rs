@@ -62,3 +62,23 @@ pub fn add_kernel(device: &Device) -> Result<Kernel> {
 pub fn items(count: usize) -> Grid {
     Grid::new([count]).with_local([1])
 }
+
+/// The device needs `guard=on`.
+pub fn assert_guards_find_an_overrun(device: &Device) {
+    let (stream, add) = (device.stream().unwrap(), add_kernel(device).unwrap());
+    let y = stream.allocate::<u8>(100).unwrap().labelled("y");
+    // SAFETY: the three bytes beyond `y` are its guard's, and so the pool's own.
+    let add_to = |len| unsafe { stream.launch(&add, items(len), (1u8, &y)) };
+    add_to(103).unwrap();
+    assert_refused(
+        stream.sync(),
+        ErrorKind::OutOfBounds,
+        "`add`: it wrote as far as 3 bytes past the end of \"y\"",
+    );
+    add_to(100).unwrap();
+    assert_eq!(
+        stream.read_vec(&y, 100).unwrap(),
+        [1; 100],
+        "poison, and no blame for a later kernel"
+    );
+}

@@ -5,7 +5,7 @@ use std::sync::mpsc;
 use vaddr::{Arg, Device, ErrorKind, Grid, Request};
 use vaddr_testkit::Sim;
 
-use crate::common::{add_kernel, assert_refused, items};
+use crate::common::{assert_guards_find_an_overrun, assert_refused};
 
 fn both(options: &str) -> [Device; 2] {
     [Sim::new().open(options).unwrap(), Device::open(&format!("cpu,{options}")).unwrap()]
@@ -90,7 +90,8 @@ fn a_closing_device_reports_its_leaks_and_each_device_has_its_own_files() {
 #[test]
 fn guards_poison_fresh_memory_and_name_the_kernel_and_the_allocation() {
     for device in both("guard=on").into_iter().chain(both("guard=on,pool=off")) {
-        let (stream, add) = (device.stream().unwrap(), add_kernel(&device).unwrap());
+        assert_guards_find_an_overrun(&device);
+        let stream = device.stream().unwrap();
         drop(stream.upload(&[0u8; 4096]).unwrap());
         let [x, y] = ["x", "y"].map(|label| stream.allocate::<u8>(101).unwrap().labelled(label));
         assert!(stream.get(x.ptr().cast::<f32>()).unwrap().is_nan());
@@ -112,8 +113,5 @@ fn guards_poison_fresh_memory_and_name_the_kernel_and_the_allocation() {
         );
         copy_at(-8).unwrap();
         assert_refused(stream.get(&x), ErrorKind::OutOfBounds, "8 bytes before the start of \"y\"");
-        // SAFETY: there is a byte for each work-item.
-        unsafe { stream.launch(&add, items(101), (1u8, &y)) }.unwrap();
-        assert_eq!(stream.read_vec(&y, 101).unwrap(), [0; 101], "a later kernel is not blamed");
     }
 }

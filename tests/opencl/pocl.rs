@@ -162,3 +162,8 @@ fn a_sampler_behind_a_typedef_is_refused() {
     let source = "typedef sampler_t S; kernel void k(S s) {}";
     assert_refused(open("").compile(source, "", "k"), ErrorKind::Unsupported, "`sampler_t`");
 }
+
+#[test]
+fn guards_find_an_overrun() {
+    crate::common::assert_guards_find_an_overrun(&open("guard=on"));
+}

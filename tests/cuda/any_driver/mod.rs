@@ -37,3 +37,8 @@ fn follows_the_model() {
 fn survives_real_threads() {
     with_driver(|| stress::run(&try_open("").unwrap(), 150));
 }
+
+#[test]
+fn guards_find_an_overrun() {
+    with_driver(|| crate::common::assert_guards_find_an_overrun(&try_open("guard=on").unwrap()));
+}
