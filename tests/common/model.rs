@@ -265,10 +265,9 @@ impl Machine<'_> {
                         assert!(needed > self.device.properties().max_buffer_bytes)
                     }
                     ErrorKind::OutOfMemory => {
-                        assert!(
-                            stats.reserved_bytes + needed > stats.budget_bytes
-                                || !self.pins.borrow().is_empty()
-                        );
+                        // Only runs with failures have guards, whose room `needed` leaves out.
+                        let guards = if self.driver.is_some() { 2048 } else { 0 };
+                        assert!(stats.reserved_bytes + needed + guards > stats.budget_bytes);
                         let is_stuck = self.device.properties().addressing == Addressing::Real
                             || !self.pins.borrow().is_empty();
                         assert!(

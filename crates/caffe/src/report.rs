@@ -14,14 +14,6 @@ pub struct Output {
     pub loss_weight: f32,
 }
 
-impl Output {
-    /// The same with a `loss_weight` of 0, which prints as `loss = 0.5`.
-    #[must_use]
-    pub fn unweighted(&self) -> Self {
-        Self { loss_weight: 0.0, ..self.clone() }
-    }
-}
-
 impl fmt::Display for Output {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { name, value, loss_weight } = self;

@@ -7,6 +7,7 @@ mod plan;
 mod timing;
 mod weights;
 
+use std::cell::Cell;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
@@ -67,6 +68,7 @@ pub struct Net {
     plan: Plan,
     memory: Memory,
     has_input_folder: bool,
+    is_input_checked: Cell<bool>,
     pub(crate) on: Kernels,
     /// Of the next forward pass.
     pub(crate) pass: Pass,
@@ -118,6 +120,7 @@ impl Net {
             plan,
             memory,
             has_input_folder: input.is_some(),
+            is_input_checked: Cell::new(false),
             on,
             pass: Pass { seed: 0, batch: 0, batch_step: 1 },
         })
@@ -171,6 +174,7 @@ impl Net {
         mut each: impl FnMut(&[Output]) -> bool,
     ) -> Result<Option<(f32, Vec<Output>)>> {
         require!(batches > 0, "a test needs at least one batch");
+        self.warn_of_unfed_input();
         let (mut loss, mut sums, mut outputs) = (0.0, Vec::new(), Vec::new());
         for _ in 0..batches {
             loss += f64::from(self.forward()?);
@@ -193,8 +197,11 @@ impl Net {
             .collect()
     }
 
-    /// Logs a warning if Input layers have no folder to feed them, or a folder has none to feed.
-    pub fn warn_of_unfed_input(&self) {
+    /// Warns, once, if nothing feeds the Input layers, or a folder has none to feed.
+    pub(crate) fn warn_of_unfed_input(&self) {
+        if self.is_input_checked.replace(true) {
+            return;
+        }
         let inputs = self.plan.values.iter().filter(|value| value.is_input);
         let names: Vec<_> = inputs.filter_map(|value| value.name.as_deref()).collect();
         match (names.is_empty(), self.has_input_folder) {
@@ -223,6 +230,7 @@ impl Net {
             value.shape,
             values.len()
         );
+        self.is_input_checked.set(true);
         self.on.stream().write(blob.data, values)
     }
 

@@ -108,13 +108,17 @@ pub struct TestArgs {
 pub fn test(out: &mut impl Write, args: TestArgs) -> anyhow::Result<()> {
     let mut net = open_net(&args.model, Phase::Test, args.net, args.devices)?;
     listed_files(args.weights).iter().try_for_each(|path| net.load_weights(path))?;
-    net.warn_of_unfed_input();
+
     prepare_dump(args.dump.as_deref())?;
     let batches = args.iterations.or(net.input_batches()).unwrap_or(DEFAULT_ITERATIONS.into());
     info!("Running for {batches} iterations.");
     let (progress, mut batch) = (logging::Bar::new(), 0);
     let tested = net.test(batches, |outputs| {
-        outputs.iter().for_each(|output| info!("Batch {batch}, {}", output.unweighted()));
+        for mut output in outputs.iter().cloned() {
+            // Caffe prints these without their weights.
+            output.loss_weight = 0.0;
+            info!("Batch {batch}, {output}");
+        }
         batch += 1;
         progress.show(batch, batches, None);
         true

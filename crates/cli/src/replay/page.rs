@@ -19,7 +19,7 @@ const MAX_LABELS: usize = 12;
 const STYLE: &str = "
 body { font: 15px system-ui, sans-serif; max-width: 1000px; margin: 2em auto; padding: 0 1em; color: #1c2430; background: #fff }
 h1 { font-size: 1.4em; overflow-wrap: anywhere } h2 { font-size: 1.1em; margin: 1.6em 0 .3em } p { margin: .4em 0 }
-svg { width: 100%; font-size: 12px } svg text { fill: #556 } .axis { stroke: #ccd; fill: none }
+svg { width: 100%; font-size: 12px } svg text { fill: #556 } 
 td, th { padding: .15em 1.5em .15em 0; text-align: left; overflow-wrap: anywhere } td + td { white-space: nowrap }
 .reserved { fill: #cfd6e0; background: #cfd6e0 } .live { fill: #2f6fb5; background: #2f6fb5 }
 .host { fill: #e8a33d; background: #e8a33d } .other { fill: #6ea3dc } .key { display: inline-block; width: .8em; height: .8em }
