@@ -30,6 +30,12 @@ need_rust_and_pocl() {
     need pocl-opencl-icd "PoCL, an OpenCL driver" grep -rq pocl /etc/OpenCL/vendors
 }
 
+apt_get() {
+    local as_root=(env DEBIAN_FRONTEND=noninteractive)
+    ((EUID == 0)) || as_root=(sudo "${as_root[@]}")
+    "${as_root[@]}" apt-get -qq "$@" >&2
+}
+
 install_missing() {
     ((${#missing_packages[@]})) || return 0
     if ! command -v apt-get >/dev/null; then
@@ -37,11 +43,17 @@ install_missing() {
         printf '  %s\n' "${missing_names[@]}" >&2
         exit 1
     fi
-    local as_root=(env DEBIAN_FRONTEND=noninteractive)
-    ((EUID == 0)) || as_root=(sudo "${as_root[@]}")
     echo "Installing with apt-get: ${missing_packages[*]}" >&2
-    "${as_root[@]}" apt-get update -qq >&2
-    "${as_root[@]}" apt-get install -y -qq --no-install-recommends "${missing_packages[@]}" >&2
+    apt_get update
+    apt_get install -y --no-install-recommends "${missing_packages[@]}"
     missing_packages=()
     missing_names=()
+}
+
+# executable_of TARGET CARGO_ARGUMENT...: builds, and prints the path of TARGET's executable.
+executable_of() {
+    local target=$1
+    shift
+    cargo "$@" --locked --message-format=json-render-diagnostics |
+        sed -n "/\"name\":\"$target\"/s/.*\"executable\":\"\([^\"]*\)\".*/\1/p"
 }

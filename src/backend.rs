@@ -81,6 +81,8 @@ pub struct Properties {
     pub memory_bytes: Option<u64>,
     /// The size of the buffers that small allocations share, unless the budget is small.
     pub block_bytes: u64,
+    /// Whether the size of every buffer must be a power of two.
+    pub power_of_two_buffers: bool,
     /// Whether [`Queue::write`] and [`Queue::read`] may wait for the queue, given ordinary host memory.
     pub blocking_transfers: bool,
     /// Whether kernels take real pointers that no device knows, as [`BoundArg::Unknown`].
@@ -107,6 +109,7 @@ impl Properties {
             memory_bytes: None,
             // Smaller blocks mean more driver calls; larger ones strand more behind small survivors.
             block_bytes: 2 << 20,
+            power_of_two_buffers: false,
             blocking_transfers: false,
             unknown_pointers: false,
             overlapping_copies: false,
@@ -145,6 +148,9 @@ pub enum Foreign {
         /// Its size.
         len_bytes: u64,
     },
+    /// The whole buffer behind a file descriptor, for a `dmabuf` device: a DMA-BUF or a memfd. The
+    /// device keeps a duplicate, so the caller may close its own.
+    Descriptor(std::ffi::c_int),
 }
 
 /// A caller's memory as a buffer.
@@ -283,6 +289,11 @@ pub unsafe trait Backend: Any + Send + Sync {
 pub trait Buffer: Send + Sync {
     /// The handle that commands will name it by.
     fn handle(&self) -> RawHandle;
+
+    /// The `root` that [`Adopted::new`] would be given for this memory.
+    fn root(&self) -> RawHandle {
+        self.handle()
+    }
 }
 
 /// Host memory for transfers, released on drop.

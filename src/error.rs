@@ -20,7 +20,7 @@ pub enum ErrorKind {
     Unsupported,
     /// The budget, the device or the host has no room.
     OutOfMemory,
-    /// The request exceeds the device's largest buffer; freeing memory will not help.
+    /// The request exceeds the device's largest buffer or a job's profile; freeing memory will not help.
     TooLarge,
     /// The address is null.
     Null,

@@ -20,6 +20,9 @@
 //! To add a kind of device, see [`backend`].
 
 pub mod backend;
+#[cfg(any(target_os = "linux", target_os = "android"))]
+pub mod dmabuf;
+pub mod job;
 
 mod addr;
 mod cpu;
@@ -63,4 +66,5 @@ pub use stream::{Event, HostBuffer, Pinned, Stream, Transfer, TransferError};
 #[doc = include_str!("../docs/moving.md")]
 #[doc = include_str!("../docs/streams.md")]
 #[doc = include_str!("../docs/kernels.md")]
+#[doc = include_str!("../docs/dmabuf.md")]
 struct Manual;

@@ -67,7 +67,7 @@ pub(crate) fn create_output(path: &Path, device: DeviceId) -> Result<(PathBuf, F
     Ok((path, file))
 }
 
-fn parse_switch(text: &str) -> Result<bool> {
+pub(crate) fn parse_switch(text: &str) -> Result<bool> {
     match text.to_ascii_lowercase().as_str() {
         "on" => Ok(true),
         "off" => Ok(false),

@@ -92,7 +92,7 @@ struct Use {
 
 impl Order {
     pub fn add_block(&mut self, buffer: Box<dyn Buffer>, len_bytes: u64) -> BufferId {
-        let root = buffer.handle().0;
+        let root = buffer.root().0;
         self.insert_block(buffer, len_bytes, (root, 0)..(root, len_bytes))
     }
 

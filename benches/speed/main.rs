@@ -6,6 +6,7 @@
 mod allocate;
 mod decode;
 mod launch;
+mod lower;
 #[expect(dead_code, reason = "the other benchmarks use the rest")]
 mod table;
 
@@ -26,5 +27,6 @@ fn main() {
     decode::run(&mut table);
     allocate::run(&mut table);
     launch::run(&mut table);
+    lower::run(&mut table);
     table.print();
 }

@@ -15,7 +15,14 @@ use crate::kernel::{Grid, HostFunction};
 
 /// Memory that the library keeps valid, and free of conflicting use, until its command has run.
 #[derive(Clone, Copy)]
-pub(super) struct Pointer(pub *mut u8);
+pub(crate) struct Pointer(pub *mut u8);
+
+impl Pointer {
+    /// For closures, which would capture the field alone, and so not be `Send`.
+    pub fn get(self) -> *mut u8 {
+        self.0
+    }
+}
 
 // SAFETY: only the command that holds it uses it, under the guarantee above.
 unsafe impl Send for Pointer {}
@@ -31,6 +38,7 @@ pub(super) enum Command {
     Fill { dst: Pointer, pattern_cell: usize, pattern_bytes: usize, len_bytes: usize },
     Launch { run: HostFunction, grid: Grid, args: Range<usize> },
     Wait(Arc<dyn Fence>),
+    Run(Box<dyn FnOnce() -> Result<()> + Send>),
 }
 
 #[derive(Clone, Copy)]
@@ -101,8 +109,8 @@ impl Command {
             Self::Copy { dst, src, len_bytes } => unsafe { dst.0.copy_from(src.0, len_bytes) },
             Self::Fill { dst, pattern_cell, pattern_bytes, len_bytes } => {
                 let pattern = &bytemuck::cast_slice(&values.cells[pattern_cell..])[..pattern_bytes];
-                // SAFETY: the caller vouches for the range, and blocks start initialised.
-                fill(unsafe { std::slice::from_raw_parts_mut(dst.0, len_bytes) }, pattern);
+                // SAFETY: the caller vouches for the range.
+                unsafe { fill(dst.get(), len_bytes, pattern) };
             }
             Self::Launch { run, grid, args } => {
                 pointers.clear();
@@ -115,6 +123,7 @@ impl Command {
                     .unwrap_or_else(|panic| Err(describe(panic)));
             }
             Self::Wait(fence) => return fence.wait(),
+            Self::Run(work) => return work(),
         }
         Ok(())
     }
@@ -129,17 +138,25 @@ fn describe(panic: Box<dyn Any + Send>) -> Error {
     error
 }
 
-pub(super) fn fill(bytes: &mut [u8], pattern: &[u8]) {
+/// It makes no reference, since another process may have the memory mapped.
+///
+/// # Safety
+///
+/// `dst` has `len_bytes` to write, which are one or more whole patterns.
+pub(crate) unsafe fn fill(dst: *mut u8, len_bytes: usize, pattern: &[u8]) {
     // Doubling stops while the source still fits the first-level cache.
     const MAX_STEP_BYTES: usize = 16 << 10;
-    if let [byte] = pattern {
-        return bytes.fill(*byte);
-    }
-    bytes[..pattern.len()].copy_from_slice(pattern);
-    let mut filled = pattern.len();
-    while filled < bytes.len() {
-        let step = filled.min(MAX_STEP_BYTES).min(bytes.len() - filled);
-        bytes.copy_within(..step, filled);
-        filled += step;
+    // SAFETY: every step stays within the range, and copies from the part before it.
+    unsafe {
+        if let [byte] = pattern {
+            return dst.write_bytes(*byte, len_bytes);
+        }
+        dst.copy_from_nonoverlapping(pattern.as_ptr(), pattern.len());
+        let mut filled = pattern.len();
+        while filled < len_bytes {
+            let step = filled.min(MAX_STEP_BYTES).min(len_bytes - filled);
+            dst.add(filled).copy_from_nonoverlapping(dst, step);
+            filled += step;
+        }
     }
 }

@@ -15,13 +15,17 @@ use crate::host_block::HostBlock;
 use crate::kernel::{HostFunction, Param};
 use crate::spec::DeviceSpec;
 
+#[cfg(any(target_os = "linux", target_os = "android"))]
+pub(crate) use batch::{Pointer, fill};
+pub(crate) use queue::{CpuQueue, Workers};
+
 /// A cache line, and the widest vector register.
 const ALIGNMENT: usize = 64;
 
 /// The backend of `cpu` devices, for a backend of your own to build on.
 #[derive(Default)]
 pub struct CpuBackend {
-    workers: Arc<queue::Workers>,
+    workers: Arc<Workers>,
 }
 
 impl std::fmt::Debug for CpuBackend {
@@ -66,7 +70,7 @@ unsafe impl Backend for CpuBackend {
     }
 
     fn create_queue(&self) -> Result<Box<dyn Queue>> {
-        Ok(Box::new(queue::CpuQueue::start(&self.workers)?))
+        Ok(Box::new(CpuQueue::start(&self.workers)?))
     }
 
     unsafe fn adopt_buffer(&self, memory: Foreign) -> Result<Adopted> {

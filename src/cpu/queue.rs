@@ -24,16 +24,15 @@ thread_local! {
     static RUNNING: Cell<*const Shared> = const { Cell::new(std::ptr::null()) };
 }
 
-pub(super) struct CpuQueue {
+pub(crate) struct CpuQueue {
     shared: Arc<Shared>,
-
     _workers: Arc<Workers>,
 }
 
 /// A device's threads. They are joined when it closes: a queue is dropped under the order lock,
 /// which a kernel's thread-local values may need when their thread ends.
 #[derive(Default)]
-pub(super) struct Workers(Mutex<Vec<(Arc<Shared>, JoinHandle<()>)>>);
+pub(crate) struct Workers(Mutex<Vec<(Arc<Shared>, JoinHandle<()>)>>);
 
 impl Drop for Workers {
     fn drop(&mut self) {
@@ -77,6 +76,16 @@ impl CpuQueue {
         running.retain(|(_, earlier)| !earlier.is_finished());
         running.push((shared.clone(), worker));
         Ok(Self { shared, _workers: workers.clone() })
+    }
+
+    /// Queues `work` on `len_bytes` of memory. It must not panic.
+    #[allow(dead_code, reason = "only Linux has a backend that needs it")]
+    pub fn run(&self, len_bytes: usize, work: impl FnOnce() -> Result<()> + Send + 'static) {
+        if !self.can_run_directly(len_bytes) {
+            self.push(|_| Command::Run(Box::new(work)));
+        } else if let Err(error) = work() {
+            self.shared.state.lock().failure.get_or_insert(error);
+        }
     }
 
     fn push(&self, command: impl FnOnce(&mut Values) -> Command) {
@@ -159,7 +168,7 @@ impl Queue for CpuQueue {
         let (dst, len_bytes) = (Pointer::from(dst), len_bytes as usize);
         if self.can_run_directly(len_bytes) {
             // SAFETY: the caller vouches for the range, and all earlier work has ended.
-            fill(unsafe { std::slice::from_raw_parts_mut(dst.0, len_bytes) }, pattern);
+            unsafe { fill(dst.get(), len_bytes, pattern) };
         } else {
             self.push(|values| {
                 let pattern_cell = values.store(pattern);

@@ -30,12 +30,12 @@ impl Device {
     }
 
     /// Gives the caller's memory an address: a `cl_mem` on OpenCL, a device pointer on CUDA, host
-    /// memory on the CPU. It counts towards neither the budget nor the live bytes.
+    /// memory on the CPU, a descriptor on `dmabuf`. It counts towards neither the budget nor the live bytes.
     ///
     /// Work that is already queued on an adopted stream's queue is ordered before any use of the
     /// address. Work on other queues must have finished.
     ///
-    /// [`Device::free`] ends the address. The reference to a `cl_mem` is released then, or if work
+    /// [`Device::free`] ends the address. The reference to a `cl_mem` or a descriptor is released then, or if work
     /// on it may still be queued, by a later sync or trim.
     ///
     /// ```
@@ -59,7 +59,8 @@ impl Device {
     ///
     /// # Safety
     ///
-    /// A handle is null or a live OpenCL memory object. Host memory is initialised. It and CUDA
+    /// A handle is null or a live OpenCL memory object. A descriptor is open, and its file will not shrink.
+    /// Host memory is initialised. It and CUDA
     /// memory stay valid until the address is freed and its queued work has ended. Meanwhile other
     /// code uses the memory only under a [pin](crate::Stream::pin), while no stream has work on it, or on the
     /// queue of the one stream that has.

@@ -41,28 +41,38 @@ pub struct KindListing {
 
 struct Kind {
     name: &'static str,
+    /// Its own, beside those of every device.
+    options: &'static [&'static str],
     /// Each device's properties and number of sub-devices.
     list: fn() -> Result<Vec<(Properties, usize)>>,
     open: fn(&DeviceSpec) -> Result<Box<dyn Backend>>,
 }
 
 const KINDS: [Kind; 4] = [
-    Kind { name: "cpu", list: cpu::list, open: cpu::open },
-    Kind { name: "opencl", list: opencl::list, open: opencl::open },
+    Kind { name: "cpu", options: &[], list: cpu::list, open: cpu::open },
+    Kind { name: "opencl", options: &[], list: opencl::list, open: opencl::open },
     #[cfg(feature = "cuda")]
-    Kind { name: "cuda", list: crate::cuda::list, open: crate::cuda::open },
+    Kind { name: "cuda", options: &[], list: crate::cuda::list, open: crate::cuda::open },
     #[cfg(not(feature = "cuda"))]
-    Kind { name: "cuda", list: || Err(no_backend("CUDA")), open: |_| Err(no_backend("CUDA")) },
+    Kind { name: "cuda", ..NOT_BUILT },
+    #[cfg(any(target_os = "linux", target_os = "android"))]
     Kind {
         name: "dmabuf",
-        list: || Err(no_backend("DMA-BUF")),
-        open: |_| Err(no_backend("DMA-BUF")),
+        options: crate::dmabuf::OPTIONS,
+        list: crate::dmabuf::list,
+        open: crate::dmabuf::open,
     },
+    #[cfg(not(any(target_os = "linux", target_os = "android")))]
+    Kind { name: "dmabuf", ..NOT_BUILT },
 ];
 
-fn no_backend(name: &str) -> Error {
-    Error::new(ErrorKind::NoDevice, format!("this build of vaddr has no {name} backend"))
-}
+#[allow(dead_code, reason = "most builds have every kind")]
+const NOT_BUILT: Kind = {
+    fn absent<T>() -> Result<T> {
+        Err(Error::new(ErrorKind::NoDevice, "this build of vaddr has no backend for it"))
+    }
+    Kind { name: "", options: &[], list: absent, open: |_| absent() }
+};
 
 /// Every kind of device, with its devices or the reason for their absence.
 ///
@@ -97,7 +107,7 @@ impl Device {
     /// | `log=FILE` | records allocations and frees in RMM's format | |
     /// | `report=FILE` | writes a [`Report`](crate::Report) with the leaks at close, as JSON | |
     ///
-    /// [`VADDR_OPTIONS`](DeviceSpec::with_environment) adds to these.
+    /// [`VADDR_OPTIONS`](DeviceSpec::with_environment) adds to these. A `dmabuf` device has more.
     ///
     /// # Errors
     ///
@@ -112,9 +122,14 @@ impl Device {
                 spec.kind()
             )));
         };
-        Options::of(&spec)?;
+        let mut common = spec.clone();
+        kind.options.iter().for_each(|name| drop(common.take_option(name)));
+        Options::of(&common).map_err(|error| match kind.options.join(", ") {
+            own if own.is_empty() => error,
+            own => Error::invalid(format!("{error} ({} also has {own})", kind.name)),
+        })?;
         let context = |error: Error| error.context(format_args!("cannot open {}", spec.target()));
-        Self::with_backend(&spec, (kind.open)(&spec).map_err(context)?)
+        Self::with_backend(&common, (kind.open)(&spec).map_err(context)?)
     }
 
     /// Opens a device on your own [`Backend`]. `spec` gives its name and the options of
@@ -131,10 +146,13 @@ impl Device {
         if !alignment.is_power_of_two() || alignment > 64 << 10 {
             return Err(Error::invalid(format!("a backend cannot have alignment {alignment}")));
         }
-        let max_buffer_bytes = properties
+        let mut max_buffer_bytes = properties
             .max_buffer_bytes
             .min(options.max_buffer_bytes.unwrap_or(u64::MAX))
             .min(MAX_LEN_BYTES);
+        if properties.power_of_two_buffers {
+            max_buffer_bytes = 1 << max_buffer_bytes.max(1).ilog2();
+        }
         properties.max_buffer_bytes = max_buffer_bytes;
         let real_pointers = properties.addressing == Addressing::Real;
         if real_pointers && options.spill {
@@ -147,6 +165,7 @@ impl Device {
             alignment,
             gap: real_pointers,
             block_bytes: properties.block_bytes,
+            power_of_two_blocks: properties.power_of_two_buffers,
             max_buffer_bytes,
             budget_bytes: options.budget_bytes.or(properties.memory_bytes).unwrap_or(u64::MAX),
             share_blocks: options.pool,

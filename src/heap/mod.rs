@@ -244,12 +244,45 @@ impl Heap {
         })
     }
 
-    pub fn unpin(&self, record: RecordId) {
+    /// Pins each range in turn, under one lock unless one is bad. `note` runs under it, and its error
+    /// leaves that range pinned.
+    #[inline]
+    pub fn pin_each(
+        &self,
+        ranges: impl Iterator<Item = (VAddr, u64)>,
+        mut note: impl FnMut(Mapping) -> Result<()>,
+    ) -> Result<()> {
         let mut state = self.lock();
-        let pinned = &mut state.records[record as usize];
-        pinned.pins -= 1;
-        if pinned.pins == 0 && pinned.holder == Holder::Pins {
-            state.discard(record);
+        for (addr, len_bytes) in ranges {
+            let mapping = match self.table.lookup(addr.get()) {
+                Some(mapping) if mapping.covers(addr.get(), len_bytes) => {
+                    state.records[mapping.record as usize].pins += 1;
+                    mapping
+                }
+                _ => {
+                    drop(state);
+                    let mapping = self.pin(addr, len_bytes)?;
+                    state = self.lock();
+                    mapping
+                }
+            };
+            note(mapping)?;
+        }
+        Ok(())
+    }
+
+    pub fn unpin(&self, record: RecordId) {
+        self.unpin_each(&[record]);
+    }
+
+    pub fn unpin_each(&self, records: &[RecordId]) {
+        let mut state = self.lock();
+        for &record in records {
+            let pinned = &mut state.records[record as usize];
+            pinned.pins -= 1;
+            if pinned.pins == 0 && pinned.holder == Holder::Pins {
+                state.discard(record);
+            }
         }
     }
 

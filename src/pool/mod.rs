@@ -18,6 +18,7 @@ pub(crate) struct Limits {
     /// Whether to leave a unit free after each allocation, as real pointers need.
     pub gap: bool,
     pub block_bytes: u64,
+    pub power_of_two_blocks: bool,
     pub max_buffer_bytes: u64,
     pub budget_bytes: u64,
     pub share_blocks: bool,
@@ -162,11 +163,16 @@ impl Pool {
     /// gets a block with room for more.
     pub fn plan(&self, len_bytes: u64, roomy: bool) -> Option<Plan> {
         let Limits { alignment, max_buffer_bytes, budget_bytes, share_blocks, .. } = self.limits;
-        let most = max_buffer_bytes.min(budget_bytes - self.reserved_bytes);
-        let needed = len_bytes.max(1);
+        let mut most = max_buffer_bytes.min(budget_bytes - self.reserved_bytes);
+        let mut round: fn(u64) -> u64 = |len_bytes| len_bytes;
+        if self.limits.power_of_two_blocks {
+            (most, round) = (1 << most.checked_ilog2()?, u64::next_power_of_two);
+        }
+        let needed = round(len_bytes.max(1));
         // One small survivor keeps a whole block, so a small budget gets small blocks.
         let wanted = if roomy { self.limits.block_bytes.min(budget_bytes / 16) } else { 0 };
-        let size = needed.max(wanted).next_multiple_of(alignment).min(most & !(alignment - 1));
+        let size =
+            round(needed.max(wanted)).next_multiple_of(alignment).min(most & !(alignment - 1));
         if share_blocks && size >= needed && self.units(size).is_some() {
             return Some(Plan { len_bytes: size, shared: true });
         }

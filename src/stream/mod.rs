@@ -167,6 +167,16 @@ impl Stream {
         self.take_failure().and(waited)
     }
 
+    /// Like [`Self::sync`], without the bookkeeping that lets blocks go.
+    pub(crate) fn drain(&self) -> Result<()> {
+        let waited = self.0.queue.finish();
+        self.take_failure().and(waited)
+    }
+
+    pub(crate) fn lane(&self) -> LaneId {
+        self.0.lane
+    }
+
     /// Blocks in `wait` with no lock held, and notes that the work up to `submitted` has ended.
     fn await_work(&self, submitted: Tick, wait: impl FnOnce() -> Result<()>) -> Result<()> {
         let waited = wait();

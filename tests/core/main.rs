@@ -6,6 +6,7 @@ mod common;
 mod adoption;
 mod failures;
 mod host_kernels;
+mod jobs;
 mod limits;
 mod moving;
 mod ordering;

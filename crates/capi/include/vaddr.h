@@ -27,6 +27,15 @@
 // Kernels come from vaddr_kernel_create: a subset of OpenCL C, CUDA C or PTX.
 #define VADDR_KERNELS_CUDA 3
 
+// The limits are those in the struct, and there is no encoding.
+#define VADDR_PROFILE_CUSTOM 0
+
+// Toshiba Visconti: 16 buffers, and offsets below 256 MiB.
+#define VADDR_PROFILE_VISCONTI 1
+
+// Its DNN unit: 15 buffers.
+#define VADDR_PROFILE_VISCONTI_DNN 2
+
 // Whatever the kernel's signature declares.
 #define VADDR_ARG_AUTO 0
 
@@ -72,7 +81,7 @@
 // The budget, the device or the host has no room.
 #define VADDR_ERROR_OUT_OF_MEMORY 4
 
-// The request exceeds the device's largest buffer.
+// The request exceeds the device's largest buffer, or a job's profile.
 #define VADDR_ERROR_TOO_LARGE 5
 
 // The device address is 0.
@@ -120,6 +129,9 @@ typedef struct vaddr_event vaddr_event;
 // Host memory for one transfer at a time, page-locked where the driver offers that. One thread
 // at a time may use the handle.
 typedef struct vaddr_host_buffer vaddr_host_buffer;
+
+// Keeps the memory of an accelerator's job in place.
+typedef struct vaddr_job vaddr_job;
 
 // A kernel of one device.
 typedef struct vaddr_kernel vaddr_kernel;
@@ -174,6 +186,10 @@ typedef struct vaddr_stats {
   uint64_t reserved[10];
 } vaddr_stats;
 
+// An address. On the CPU it is the real pointer; on OpenCL the host cannot dereference it.
+// Arithmetic is in bytes, and 0 is null.
+typedef uint64_t vaddr_t;
+
 // A launch's shape, as a host function gets it.
 typedef struct vaddr_grid {
   uint32_t dims;
@@ -201,6 +217,53 @@ typedef struct vaddr_param {
   size_t size;
 } vaddr_param;
 
+// What an accelerator can address in one job.
+typedef struct vaddr_profile {
+  // One of VADDR_PROFILE_*. Only VADDR_PROFILE_CUSTOM reads the other fields.
+  uint32_t kind;
+  uint32_t max_buffers;
+  uint64_t max_offset;
+} vaddr_profile;
+
+// A range of a job. A list of regions of interest is a run of these.
+typedef struct vaddr_job_range {
+  vaddr_t addr;
+  uint64_t bytes;
+  // What the accelerator does: VADDR_ARG_READ, VADDR_ARG_WRITE or VADDR_ARG_READ_WRITE.
+  uint32_t access;
+} vaddr_job_range;
+
+// A buffer in a job's table.
+typedef struct vaddr_job_entry {
+  // A file descriptor on a dmabuf device, a cl_mem on OpenCL.
+  uint64_t buffer;
+  // The combined access of its ranges.
+  uint32_t access;
+} vaddr_job_entry;
+
+// Where a range starts.
+typedef struct vaddr_job_location {
+  // Its buffer's place in the table.
+  size_t index;
+  uint64_t offset;
+} vaddr_job_location;
+
+// A job's table, and a location for each range. Valid until the job is destroyed.
+typedef struct vaddr_job_layout {
+  const struct vaddr_job_entry *table;
+  size_t table_count;
+  const struct vaddr_job_location *locations;
+  size_t location_count;
+} vaddr_job_layout;
+
+// The same in the profile's format. Valid until the job is destroyed.
+typedef struct vaddr_job_encoded {
+  const uint8_t *table;
+  size_t table_bytes;
+  const uint32_t *addresses;
+  size_t address_count;
+} vaddr_job_encoded;
+
 // One kernel argument.
 typedef struct vaddr_arg {
   // Points at a vaddr_t or at a scalar's bytes, or is NULL for __local memory.
@@ -212,10 +275,6 @@ typedef struct vaddr_arg {
   // The bytes used behind a pointer, which are then checked; or 0 if not stated.
   uint64_t extent;
 } vaddr_arg;
-
-// An address. On the CPU it is the real pointer; on OpenCL the host cannot dereference it.
-// Arithmetic is in bytes, and 0 is null.
-typedef uint64_t vaddr_t;
 
 // A whole allocation.
 typedef struct vaddr_range {
@@ -272,6 +331,17 @@ int vaddr_device_report(struct vaddr_device *device, char **out);
 // Releases an unchanged string from vaddr_device_report, or NULL.
 int vaddr_string_destroy(char *string);
 
+// Gives the whole buffer behind a descriptor an address on a dmabuf device, which keeps a duplicate until
+// the address is freed. The file must not shrink. To export a range, make a job of it.
+int vaddr_adopt_descriptor(struct vaddr_device *device,
+                           int fd,
+                           vaddr_t *out);
+
+// Creates a zeroed buffer from a dmabuf device's source, outside its pool and budget. Close it yourself.
+int vaddr_dmabuf_create(struct vaddr_device *device,
+                        uint64_t bytes,
+                        int *out);
+
 // Marks the end of the work submitted so far, and has the driver start it.
 int vaddr_event_record(struct vaddr_stream *stream, struct vaddr_event **out);
 
@@ -297,6 +367,24 @@ int vaddr_kernel_create_host(struct vaddr_device *device,
                              uint32_t param_count,
                              const struct vaddr_param *params,
                              struct vaddr_kernel **out);
+
+// Checks each range in full, pins it, waits for the earlier work on it, and merges the ranges of one
+// buffer into one entry. It needs a device with pseudo-pointers. `profile` may be NULL for no limits.
+// Later calls do not wait for the accelerator, so keep them off the job's ranges until it has ended.
+int vaddr_job_create(struct vaddr_stream *stream,
+                     const struct vaddr_profile *profile,
+                     size_t range_count,
+                     const struct vaddr_job_range *ranges,
+                     struct vaddr_job **out);
+
+// The table, and where each range is in it.
+int vaddr_job_describe(const struct vaddr_job *job, struct vaddr_job_layout *out);
+
+// The bytes that a Visconti driver takes: 12 for each entry, and a word for each range.
+int vaddr_job_encode(const struct vaddr_job *job, struct vaddr_job_encoded *out);
+
+// Finishes the job. The accelerator must have ended, or been stopped.
+int vaddr_job_destroy(struct vaddr_job *job);
 
 // Compiles the kernel `name` from unmodified OpenCL C; on CUDA, from a subset of that, CUDA C or
 // PTX. `options` may be NULL.

@@ -56,6 +56,10 @@ pub(crate) fn access_of(kind: u32) -> Option<Access> {
     }
 }
 
+pub(crate) fn access_mode(kind: u32) -> Result<Access> {
+    access_of(kind).ok_or_else(|| invalid(format!("{kind} is no access mode")))
+}
+
 fn exactly<const LEN: usize>(bytes: &[u8], what: &str) -> Result<[u8; LEN]> {
     bytes.try_into().map_err(|_| {
         invalid(format!("expected {what} of {LEN} bytes, found {} bytes", bytes.len()))

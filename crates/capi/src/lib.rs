@@ -7,8 +7,11 @@
 #![allow(clippy::missing_safety_doc, reason = "the header states the one contract")]
 
 mod device;
+#[cfg(any(target_os = "linux", target_os = "android"))]
+mod dmabuf;
 mod event;
 mod host_kernel;
+mod job;
 mod kernel;
 mod memory;
 mod pin;

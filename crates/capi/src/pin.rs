@@ -5,8 +5,8 @@ use std::mem::MaybeUninit;
 
 use vaddr::{Pinned, VAddr};
 
-use crate::kernel::access_of;
-use crate::status::{invalid, produce, release, required};
+use crate::kernel::access_mode;
+use crate::status::{produce, release, required};
 use crate::stream::{count, stream_of, vaddr_stream};
 use crate::vaddr_t;
 
@@ -36,8 +36,7 @@ pub extern "C" fn vaddr_pin_create(
     out: Option<&mut MaybeUninit<Box<vaddr_pin>>>,
 ) -> c_int {
     produce(out, || {
-        let access =
-            access_of(access).ok_or_else(|| invalid(format!("{access} is no access mode")))?;
+        let access = access_mode(access)?;
         Ok(Box::new(vaddr_pin(stream_of(stream)?.pin(VAddr::new(addr), count(bytes)?, access)?)))
     })
 }

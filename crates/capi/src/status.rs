@@ -17,7 +17,7 @@ pub const VADDR_ERROR_NO_DEVICE: c_int = 2;
 pub const VADDR_ERROR_UNSUPPORTED: c_int = 3;
 /// The budget, the device or the host has no room.
 pub const VADDR_ERROR_OUT_OF_MEMORY: c_int = 4;
-/// The request exceeds the device's largest buffer.
+/// The request exceeds the device's largest buffer, or a job's profile.
 pub const VADDR_ERROR_TOO_LARGE: c_int = 5;
 /// The device address is 0.
 pub const VADDR_ERROR_NULL: c_int = 6;

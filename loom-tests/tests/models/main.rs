@@ -14,6 +14,7 @@ use std::rc::Rc;
 
 use loom::thread;
 use vaddr::backend::Place;
+use vaddr::job::{JobBuilder, Profile};
 use vaddr::{Access, Device, ErrorKind, Grid, Kernel, Request, Result, Stream, VAddr};
 
 use driver::{Driver, KERNEL};
@@ -205,6 +206,22 @@ fn pin_racing_free_keeps_its_storage_and_its_order() {
             assert_ne!(rig.device.resolve(next).unwrap().offset, pinned.offset());
         }
         rig.streams[1].fill(next, 1, 10).unwrap();
+    });
+}
+
+/// Fails if lowering decodes a range before it holds the lock under which it pins it.
+#[test]
+fn lowering_racing_free_keeps_its_storage() {
+    model("", |rig| {
+        let old = rig.allocate(10);
+        let lower = move |rig: &Rig| {
+            let mut builder = JobBuilder::new(Profile::UNLIMITED);
+            builder.range(old, 10, Access::Write);
+            builder.lower(&rig.streams[0]).ok()
+        };
+        if let (next, Some(job)) = rig.race(move |rig| rig.replace(old, 10), lower) {
+            assert_ne!(rig.device.resolve(next).unwrap().offset, job.locations()[0].offset);
+        }
     });
 }
 

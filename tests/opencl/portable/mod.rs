@@ -5,6 +5,9 @@ mod arguments;
 mod forms;
 mod generated;
 
+use vaddr::Access;
+use vaddr::job::{JobBuilder, Profile};
+
 use crate::common::{assert_conforms, merged};
 use crate::try_open;
 
@@ -13,4 +16,16 @@ fn conforms() {
     for base in ["", "pool=off"] {
         assert_conforms(&|options| try_open(&merged(base, options)), 0);
     }
+}
+
+#[test]
+fn a_job_lists_the_buffers_that_pins_lend() {
+    let stream = try_open("").unwrap().stream().unwrap();
+    let (x, y) = (stream.upload(&[1u32; 8]).unwrap(), stream.upload(&[2u32; 8]).unwrap());
+    let mut builder = JobBuilder::new(Profile::UNLIMITED);
+    builder.regions([(&x + 1, 7), (&y + 3, 5)], Access::Read);
+    let (job, pin) =
+        (builder.lower(&stream).unwrap(), stream.pin(&y + 3, 5, Access::Read).unwrap());
+    let found = (job.table().len(), job.table()[0].buffer, job.locations()[1].offset);
+    assert_eq!(found, (1, pin.buffer(), pin.offset()));
 }

@@ -42,14 +42,16 @@ fn bytes(seed: u64, range: Range<usize>) -> Vec<u8> {
 
 pub struct Verifier {
     stream: Stream,
-    kernel: Kernel,
+    /// `None` if the device runs none. The host then writes everything.
+    kernel: Option<Kernel>,
 }
 
 impl Verifier {
     pub fn new(device: &Device) -> Result<Self> {
         let kernel = match device.properties().kernels {
-            KernelSupport::Host => device.host_kernel("pattern", pattern)?,
-            _ => device.compile(SOURCE, "", "pattern")?,
+            KernelSupport::None => None,
+            KernelSupport::Host => Some(device.host_kernel("pattern", pattern)?),
+            _ => Some(device.compile(SOURCE, "", "pattern")?),
         };
         Ok(Self { stream: device.stream()?, kernel })
     }
@@ -60,14 +62,16 @@ impl Verifier {
         let skipped = if words > 7 { 1 + 2 * (seed % 4) as usize } else { words.min(1) };
         for first in (skipped..words).step_by(CHUNK_WORDS) {
             let count = CHUNK_WORDS.min(words - first);
+            let start = memory.ptr().cast::<u32>() + first;
+            let Some(kernel) = &self.kernel else {
+                let pattern: Vec<u32> = (first..first + count).map(|at| word(seed, at)).collect();
+                self.stream.write(start, &pattern)?;
+                continue;
+            };
             let grid = Grid::new([count.next_multiple_of(GROUP)]).with_local([GROUP]);
-            let args = (
-                Arg::writes(memory.ptr().cast::<u32>() + first, count),
-                count as u32,
-                word(seed, first),
-            );
+            let args = (Arg::writes(start, count), count as u32, word(seed, first));
             // SAFETY: the kernel writes `count` words, which the launch checks against the allocation.
-            unsafe { self.stream.launch(&self.kernel, grid, args) }?;
+            unsafe { self.stream.launch(kernel, grid, args) }?;
         }
         for edge in [0..skipped * 4, words * 4..memory.len()] {
             self.stream.write(memory + edge.start, &bytes(seed, edge))?;

@@ -108,6 +108,7 @@ fn recorded_traces_verify_within_the_pools_targets() {
 #[test]
 fn a_log_gives_the_same_result_however_it_was_saved() {
     let expected = report(replay(LOG, "cpu"));
+    assert_eq!(report(replay(LOG, "dmabuf"))["peak_live_bytes"], expected["peak_live_bytes"]);
     let counts =
         ["events", "peak_live_bytes", "live_at_end", "unmatched_frees", "skipped_failures"];
     assert_eq!(counts.map(|key| expected[key].as_u64().unwrap()), [4, 1_049_576, 2, 1, 1]);

@@ -1,0 +1,229 @@
+//! Lowers addresses for accelerators that take a table of buffers and (index, offset) pairs.
+//!
+//! ```
+//! use vaddr::job::{JobBuilder, Profile};
+//! use vaddr::{Access, Device};
+//!
+//! let stream = Device::open("dmabuf")?.stream()?;
+//! let (image, scores) = (stream.allocate::<u8>(4096)?, stream.allocate::<f32>(2)?);
+//!
+//! let mut builder = JobBuilder::new(Profile::VISCONTI_DNN);
+//! let inputs = builder.regions([(&image + 256, 64), (&image + 1024, 64)], Access::Read);
+//! let output = builder.range(&scores, 2, Access::Write);
+//! let job = builder.lower(&stream)?;
+//!
+//! // Both allocations are in one block.
+//! assert_eq!((job.table().len(), job.table()[0].access), (1, Access::ReadWrite));
+//! assert_eq!(job.locations()[output].offset, 4096);
+//! assert_eq!(job.encode()?.addresses[inputs], [0x1000, 0x4000]);
+//! // Start the accelerator here, and wait for it.
+//! job.finish();
+//! # Ok::<(), vaddr::Error>(())
+//! ```
+
+mod profile;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use crate::addr::{AsVPtr, VAddr, bytes_of};
+use crate::backend::{Addressing, RawHandle};
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::kernel::Access;
+use crate::space::{BufferId, RecordId};
+use crate::stream::Stream;
+
+pub use profile::{Encoded, Profile};
+
+/// A job of up to this many ranges is lowered without allocating.
+const INLINE: usize = 16;
+
+type List<T> = SmallVec<[T; INLINE]>;
+
+/// Collects the ranges of a job. Nothing is checked before [`JobBuilder::lower`], which may be repeated.
+#[derive(Clone, Debug)]
+pub struct JobBuilder {
+    profile: Profile,
+    ranges: Vec<(VAddr, u64, Access)>,
+}
+
+/// A buffer in a job's table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Entry {
+    /// A file descriptor on a `dmabuf` device, a `cl_mem` on OpenCL.
+    pub buffer: RawHandle,
+    /// What the accelerator does, over all the ranges in this buffer.
+    pub access: Access,
+}
+
+/// Where a range starts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Location {
+    /// Its buffer's place in the table.
+    pub index: usize,
+    /// The distance in bytes from that buffer's start.
+    pub offset: u64,
+}
+
+/// A lowered job. Its memory stays in place, even if it is freed, until this is finished or dropped.
+///
+/// The accelerator is no stream, so later calls do not wait for it. Leave what it writes alone, and do not
+/// write what it reads, until it has ended.
+#[must_use = "the table is good only while the job is held"]
+pub struct Job {
+    profile: Profile,
+    table: List<Entry>,
+    locations: List<Location>,
+    /// The table's blocks. The first `ordered` of them are pinned on the stream.
+    blocks: List<BufferId>,
+    ordered: usize,
+    records: List<RecordId>,
+    stream: Stream,
+}
+
+impl JobBuilder {
+    /// A job with no ranges yet.
+    pub fn new(profile: Profile) -> Self {
+        Self { profile, ranges: Vec::new() }
+    }
+
+    /// Adds `len` elements, on which the accelerator does `access`. Returns their place in
+    /// [`Job::locations`].
+    pub fn range<P: AsVPtr>(&mut self, ptr: P, len: usize, access: Access) -> usize {
+        self.ranges.push((ptr.as_vptr().addr(), bytes_of::<P::Element>(len), access));
+        self.ranges.len() - 1
+    }
+
+    /// Adds a list of regions of interest, each a pointer and a number of elements. Returns their places.
+    pub fn regions<P: AsVPtr>(
+        &mut self,
+        regions: impl IntoIterator<Item = (P, usize)>,
+        access: Access,
+    ) -> Range<usize> {
+        let first = self.ranges.len();
+        for (ptr, len) in regions {
+            self.range(ptr, len, access);
+        }
+        first..self.ranges.len()
+    }
+
+    /// Checks each range in full, pins it, and waits for the stream and for all earlier work that conflicts.
+    ///
+    /// # Errors
+    ///
+    /// `TooLarge` beyond a limit of the profile, `Unsupported` with real pointers, a bad range (null even
+    /// for a length of 0), or a failure of earlier work on the stream.
+    pub fn lower(&self, stream: &Stream) -> Result<Job> {
+        let device = stream.device();
+        if device.properties().addressing != Addressing::Pseudo {
+            return Err(Error::unsupported(format!(
+                "{device} has real pointers, and no buffers to make a table of"
+            )));
+        }
+        let mut job = Job {
+            profile: self.profile,
+            table: List::new(),
+            locations: List::new(),
+            blocks: List::new(),
+            ordered: 0,
+            records: List::new(),
+            stream: stream.clone(),
+        };
+        job.pin(&self.ranges)?;
+        stream.drain()?;
+        Ok(job)
+    }
+}
+
+impl Job {
+    /// Whatever it has pinned when it fails is let go by `drop`.
+    #[inline]
+    fn pin(&mut self, ranges: &[(VAddr, u64, Access)]) -> Result<()> {
+        let Self { profile, table, locations, blocks, records, stream, .. } = self;
+        let shared = &stream.device().0;
+        let mut order = shared.order_with(|| ranges.iter().map(|&(addr, _, how)| (addr, how)))?;
+        let mut later_blocks = BTreeMap::new();
+        let extents = ranges.iter().map(|&(addr, len_bytes, _)| (addr, len_bytes));
+        let pinned = shared.heap.pin_each(extents, |mapping| {
+            let (addr, _, access) = ranges[records.len()];
+            records.push(mapping.record);
+            let (block, offset) = (mapping.buffer, mapping.offset_of(addr.get()));
+            let index = match blocks.iter().take(INLINE).position(|&earlier| earlier == block) {
+                Some(index) => index,
+                None if blocks.len() < INLINE => blocks.len(),
+                None => *later_blocks.entry(block).or_insert(blocks.len()),
+            };
+            let location = Location { index, offset };
+            if !profile.admits(location) {
+                return Err(profile.refuse(location));
+            }
+            match table.get_mut(index) {
+                Some(entry) if entry.access != access => entry.access = Access::ReadWrite,
+                Some(_) => {}
+                None => {
+                    blocks.push(block);
+                    table.push(Entry { buffer: order.place(block, 0).buffer, access });
+                }
+            }
+            locations.push(location);
+            Ok(())
+        });
+        pinned.map_err(|error| error.context(format_args!("range {}", locations.len())))?;
+        for (&block, entry) in blocks.iter().zip(&*table) {
+            order.pin(stream.lane(), (block, entry.access))?;
+            self.ordered += 1;
+        }
+        Ok(())
+    }
+
+    /// Each buffer that holds a range, once, in the order of first use.
+    pub fn table(&self) -> &[Entry] {
+        &self.table
+    }
+
+    /// Where each range starts, in the order added.
+    pub fn locations(&self) -> &[Location] {
+        &self.locations
+    }
+
+    /// The table and the locations in the profile's format.
+    ///
+    /// # Errors
+    ///
+    /// `Unsupported` if the profile has no format, or if a handle does not fit it.
+    pub fn encode(&self) -> Result<Encoded> {
+        self.profile.encode(&self.table, &self.locations)
+    }
+
+    /// The device that holds the memory.
+    pub fn device(&self) -> &Device {
+        self.stream.device()
+    }
+
+    /// Says that the accelerator no longer uses the memory, as dropping does.
+    pub fn finish(self) {}
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        let shared = &self.stream.device().0;
+        let mut order = shared.order.lock();
+        for (&block, entry) in self.blocks.iter().zip(&self.table).take(self.ordered) {
+            order.unpin(self.stream.lane(), (block, entry.access));
+        }
+        drop(order);
+        shared.heap.unpin_each(&self.records);
+    }
+}
+
+impl fmt::Debug for Job {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut job = f.debug_struct("Job");
+        job.field("table", &self.table).field("locations", &self.locations).finish_non_exhaustive()
+    }
+}
