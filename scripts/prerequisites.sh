@@ -57,3 +57,19 @@ executable_of() {
     cargo "$@" --locked --message-format=json-render-diagnostics |
         sed -n "/\"name\":\"$target\"/s/.*\"executable\":\"\([^\"]*\)\".*/\1/p"
 }
+
+# pip_unpack FOLDER PIP_ARGUMENT...: unpacks wheels from PyPI there, unless the folder exists.
+pip_unpack() {
+    local folder=$1 partial
+    shift
+    [[ -d $folder ]] && return
+    need python3-pip "Python's pip" python3 -m pip --version
+    install_missing
+    echo "Fetching with pip: $*" >&2
+    mkdir -p "$(dirname "$folder")"
+    partial=$(mktemp -d "$folder.XXXXXX")
+    PIP_ROOT_USER_ACTION=ignore python3 -m pip install --quiet --disable-pip-version-check --no-warn-conflicts \
+        --only-binary :all: --target "$partial" "$@" >&2
+    # Another process may have been quicker.
+    mv -T "$partial" "$folder" 2>/dev/null || rm -rf "$partial"
+}

@@ -348,7 +348,8 @@ pub trait Queue: Any + Send + Sync {
     ///
     /// # Safety
     ///
-    /// The [module's rules](self) hold, and nothing else touches `dst` until the fence is done.
+    /// The [module's rules](self) hold, `dst` is initialised, and nothing else touches it until the fence
+    /// is done.
     unsafe fn read(&self, dst: *mut u8, src: Place, len_bytes: usize) -> Result<Arc<dyn Fence>>;
 
     /// Repeats a pattern, whose length is a power of two up to 128 and divides `len_bytes`, and

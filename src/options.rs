@@ -76,7 +76,7 @@ pub(crate) fn parse_switch(text: &str) -> Result<bool> {
 }
 
 /// Bytes, or a number with a binary unit. `MB` is refused, since people mean two things by it.
-fn parse_size(text: &str) -> Result<u64> {
+pub(crate) fn parse_size(text: &str) -> Result<u64> {
     let malformed = || Error::invalid("expected bytes, or a number with KiB, MiB, GiB or TiB");
     let digits = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
     let (number, unit) = text.split_at(digits);

@@ -49,6 +49,15 @@ impl DeviceSpec {
         Some(self.options.remove(position).1)
     }
 
+    /// Reads a size as options spell it: bytes, or a number with KiB, MiB, GiB or TiB.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` for anything else, and beyond 64 bits.
+    pub fn parse_size(text: &str) -> Result<u64> {
+        crate::options::parse_size(text)
+    }
+
     /// The spec without its options.
     pub(crate) fn target(&self) -> String {
         match self.sub_device {

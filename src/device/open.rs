@@ -118,7 +118,7 @@ impl Device {
         let Some(kind) = KINDS.iter().find(|kind| kind.name == spec.kind()) else {
             let kinds = KINDS.map(|kind| kind.name).join(", ");
             return Err(Error::invalid(format!(
-                "unknown device kind `{}`; there are {kinds}",
+                "unknown device kind `{}`; there are {kinds}, and tvm through vaddr-rpc",
                 spec.kind()
             )));
         };

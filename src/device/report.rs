@@ -276,8 +276,7 @@ impl Report {
                 r#""label": {label}, "allocations": {allocations}, "live_bytes": {live_bytes}, "absent_bytes": {absent_bytes}, "largest_bytes": {largest_bytes}"#
             )
         };
-        let counts =
-            self.stats.named().into_iter().chain([("largest_gap_bytes", self.largest_gap_bytes)]);
+        let counts = self.stats.named().chain([("largest_gap_bytes", self.largest_gap_bytes)]);
         let mut fields = vec![format!("\"device\": {}", Text(Some(&self.device)))];
         fields
             .extend(counts.map(|(name, count)| format!("\"{name}\": {}", number(count, u64::MAX))));

@@ -16,8 +16,9 @@ macro_rules! stats {
                 Self { $($name: $value,)* }
             }
 
-            pub(super) fn named(&self) -> Vec<(&'static str, u64)> {
-                vec![$((stringify!($name), self.$name),)*]
+            /// Each count with its field's name.
+            pub fn named(&self) -> impl Iterator<Item = (&'static str, u64)> + use<> {
+                [$((stringify!($name), self.$name),)*].into_iter()
             }
         }
     };

@@ -7,7 +7,7 @@ use super::Unit;
 use super::edit::Edits;
 use super::lex::{self, Role};
 use super::outline::{Mention, MentionKind};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 
 /// The built-ins that show a kernel how its work-items are grouped.
 const GROUP_FUNCTIONS: [&str; 7] = [
@@ -106,7 +106,10 @@ impl Unit {
             let lines = lex::numbered_lines(source).take_while(|(line, _)| line.end < start).last();
             let (after, number) = lines.map_or((0, 0), |(line, next)| (line.end, next - 2));
             let line = number + lex::line_breaks(&source[after..start]) + 1;
-            Err(Error::unsupported(format!("line {line}: {what} is outside the subset for CUDA")))
+            Err(Error::new(
+                ErrorKind::Unsupported,
+                format!("line {line}: {what} is outside the subset for CUDA"),
+            ))
         };
         if let Some(at) = words.iter().position(|word| is_outside_subset(word)) {
             return refuse(at, &format!("the type `{}`", words[at]));

@@ -18,7 +18,7 @@ pub fn run(out: &mut impl Write, mut specs: Vec<DeviceSpec>) -> Result<()> {
     }
     let (mut held, mut failed, mut not_applicable) = (0, 0, 0);
     for spec in &specs {
-        let device = match crate::open(spec) {
+        let device = match crate::opening::open(spec) {
             Ok(device) => device,
             Err(error) if every_device => {
                 writeln!(out, "{spec}\n  FAILED  {error}")?;
@@ -51,5 +51,5 @@ fn open_with(spec: &DeviceSpec, options: &str) -> vaddr::Result<Device> {
     for (name, _) in options.split(',').filter_map(|option| option.split_once('=')) {
         spec.take_option(name);
     }
-    Device::open(&format!("{spec},{options}"))
+    vaddr_rpc::open(&format!("{spec},{options}"))
 }

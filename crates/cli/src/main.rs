@@ -4,7 +4,10 @@
 mod caffe;
 mod check;
 mod devices;
+mod logging;
+mod opening;
 mod replay;
+mod serve;
 mod units;
 
 use std::io::{self, Write};
@@ -12,7 +15,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use vaddr::{Device, DeviceSpec, ErrorKind};
+use vaddr::{DeviceSpec, ErrorKind};
 
 /// Pointer arithmetic on device memory
 #[derive(Parser)]
@@ -22,8 +25,11 @@ struct Cli {
     command: Command,
 }
 
-const SPEC_HELP: &str = "A device SPEC is KIND[:INDEX][,option=value]..., such as cpu, cuda:1, opencl:0.1 or \
-                         opencl:0,budget=2GiB.\nOptions: budget=SIZE, max-buffer=SIZE, pool=on|off, spill=on|off, host-budget=SIZE, guard=on|off,\nlog=FILE, report=FILE. The variable VADDR_OPTIONS adds more.";
+const SPEC_HELP: &str = "\
+A device SPEC is KIND[:INDEX][,option=value]..., such as cpu, cuda:1, opencl:0.1, dmabuf,
+opencl:0,budget=2GiB or tvm,host=H,port=P.
+Options: budget=SIZE, max-buffer=SIZE, pool=on|off, spill=on|off, host-budget=SIZE, guard=on|off,
+log=FILE, report=FILE. The variable VADDR_OPTIONS adds more.";
 
 #[derive(Subcommand)]
 enum Command {
@@ -43,6 +49,9 @@ enum Command {
     /// Replay an allocation log in RMM's format, plain or gzipped
     #[command(after_help = SPEC_HELP)]
     Replay(replay::ReplayArgs),
+    /// Serve devices over TVM's RPC protocol
+    #[command(after_help = SPEC_HELP)]
+    Serve(serve::ServeArgs),
     /// Train a Caffe net on one device or several
     #[command(after_help = SPEC_HELP)]
     Train(caffe::TrainArgs),
@@ -75,10 +84,6 @@ fn usage_or_failure(error: vaddr::Error) -> anyhow::Error {
     }
 }
 
-fn open(spec: &DeviceSpec) -> anyhow::Result<Device> {
-    Device::open(&spec.to_string()).map_err(usage_or_failure)
-}
-
 fn main() -> ExitCode {
     let out = &mut io::stdout();
     let args = caffe::with_double_dashes(std::env::args_os().collect(), &Cli::command());
@@ -89,6 +94,7 @@ fn main() -> ExitCode {
         Command::Convert(args) => caffe::convert(out, args),
         Command::Devices { json } => devices::print(out, json),
         Command::Check { device } => check::run(out, device),
+        Command::Serve(args) => serve::run(out, args),
         Command::Replay(args) => replay::run(out, args),
     };
     let Err(error) = outcome else {

@@ -6,6 +6,7 @@ use log::{info, warn};
 use vaddr::{Device, DeviceSpec};
 
 use crate::WrongUsage;
+use crate::opening::{open, within_host_memory};
 
 #[derive(Args)]
 pub struct DeviceArgs {
@@ -57,22 +58,6 @@ fn gpu_specs(numbers: Option<&[usize]>) -> anyhow::Result<Vec<DeviceSpec>> {
     numbers.map_or((0..known.len()).collect(), <[usize]>::to_vec).into_iter().map(spec).collect()
 }
 
-/// Linux promises more memory than it has, and would kill an absurd net only once it had filled it.
-fn within_host_memory(spec: &DeviceSpec) -> DeviceSpec {
-    let bounded = || {
-        let mut full = spec.clone().with_environment().ok().filter(|spec| spec.kind() == "cpu")?;
-        let sizes = std::fs::read_to_string("/proc/meminfo")
-            .ok()
-            .filter(|_| full.take_option("budget").is_none())?;
-        let kibibytes =
-            |name| sizes.split_once(name)?.1.split_whitespace().next()?.parse::<u64>().ok();
-        format!("{spec},budget={}KiB", kibibytes("MemTotal:")? + kibibytes("SwapTotal:")?)
-            .parse()
-            .ok()
-    };
-    bounded().unwrap_or_else(|| spec.clone())
-}
-
 impl DeviceArgs {
     /// `solver_gpu` is what the solver file asks for, which the command line overrides.
     pub fn open(self, solver_gpu: Option<usize>) -> anyhow::Result<Vec<Device>> {
@@ -88,7 +73,7 @@ impl DeviceArgs {
             }
         };
         let open = |spec| {
-            crate::open(&within_host_memory(spec))
+            open(&within_host_memory(spec, 1))
                 .inspect(|device| info!("Using {spec}: {}", device.properties().name))
         };
         specs.iter().map(open).collect()

@@ -1,7 +1,7 @@
 //! `vaddr train`, `test`, `time` and `convert`.
 
 mod devices;
-mod logging;
+
 mod signals;
 mod train;
 
@@ -15,6 +15,7 @@ use log::info;
 use vaddr_caffe::{Net, NetOptions, Phase, write_arrays};
 use vaddr_tensor::Context;
 
+use crate::logging;
 use devices::DeviceArgs;
 pub use train::{TrainArgs, train};
 

@@ -8,7 +8,8 @@ use vaddr_caffe::{Cluster, Solver, TrainOptions, write_arrays};
 
 use super::devices::DeviceArgs;
 use super::signals::{Effect, Requests};
-use super::{NetArgs, listed_files, logging, prepare_dump};
+use super::{NetArgs, listed_files, prepare_dump};
+use crate::logging;
 
 #[derive(Args)]
 pub struct TrainArgs {

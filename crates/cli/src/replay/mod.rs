@@ -73,7 +73,7 @@ fn check_input_is_no_output(args: &ReplayArgs) -> Result<()> {
 
 pub fn run(out: &mut impl Write, args: ReplayArgs) -> Result<()> {
     check_input_is_no_output(&args)?;
-    let (device, verify, as_json) = (&crate::open(&args.device)?, args.verify, args.json);
+    let (device, verify, as_json) = (&crate::opening::open(&args.device)?, args.verify, args.json);
     let in_file = || args.file.display().to_string();
     let log = Log::new(text::open(&args.file).with_context(in_file)?);
     let verifier = verify.then(|| Verifier::new(device)).transpose()?;

@@ -1,6 +1,7 @@
 //! The `vaddr` command, run as users run it.
 
 mod caffe;
+mod serve;
 
 use std::io::Write;
 use std::process::{Command, Output};

@@ -1,0 +1,91 @@
+//! A server's device as a backend. Each block of the local pool is one allocation there.
+
+use std::sync::Arc;
+
+use vaddr::backend::{Backend, Buffer, Place, Program, Queue};
+use vaddr::{Error, ErrorKind, KernelSupport, Properties, RawHandle, Result};
+
+use super::kernels::TvmProgram;
+use super::link::Link;
+use super::queue::TvmQueue;
+use crate::unsupported;
+use crate::wire::{DataType, DeviceRef, Syscall, Tensor, Value};
+
+pub struct Remote {
+    pub link: Arc<Link>,
+    pub device: DeviceRef,
+}
+
+impl Remote {
+    /// A stock handle allows no arithmetic, so the offset travels beside it.
+    pub fn tensor(&self, place: Place, skipped_bytes: u64, len_bytes: u64) -> Tensor {
+        Tensor::of_bytes(self.device, place.buffer.0, place.offset + skipped_bytes, len_bytes)
+    }
+}
+
+pub struct TvmBackend {
+    pub remote: Arc<Remote>,
+    pub properties: Properties,
+}
+
+struct TvmBuffer {
+    remote: Arc<Remote>,
+    data: u64,
+}
+
+// SAFETY: host memory is touched only within `write` and `read`, which end before they return. `read` stores
+// only bytes from the socket. The pointers are pseudo-pointers, and no host memory is offered.
+unsafe impl Backend for TvmBackend {
+    fn properties(&self) -> Properties {
+        self.properties.clone()
+    }
+
+    fn create_buffer(&self, len_bytes: u64) -> Result<Box<dyn Buffer>> {
+        let Remote { link, device } = &*self.remote;
+        let [size, alignment] =
+            [len_bytes, self.properties.alignment].map(|bytes| Value::Int(bytes as i64));
+        let args = vec![Value::Device(*device), size, alignment, Value::DataType(DataType::BYTE)];
+        match link.syscall(Syscall::DevAllocData, args) {
+            Ok(Value::Handle(data @ 1..)) => {
+                Ok(Box::new(TvmBuffer { remote: self.remote.clone(), data }))
+            }
+            Ok(_) => Err(link.unexpected()),
+            // TVM's exceptions have no kinds, and this request can hardly fail otherwise.
+            Err(error) if !link.is_ours() && link.is_alive() => {
+                Err(Error::new(ErrorKind::OutOfMemory, error.to_string()))
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    fn create_queue(&self) -> Result<Box<dyn Queue>> {
+        Ok(Box::new(TvmQueue::new(self.remote.clone())))
+    }
+
+    fn compile(&self, source: &str, options: &str) -> Result<Box<dyn Program>> {
+        if self.properties.kernels == KernelSupport::None {
+            return Err(unsupported(
+                "kernels need an OpenCL or CUDA device of `vaddr serve --allow-kernels`",
+            ));
+        }
+        Ok(Box::new(TvmProgram {
+            remote: self.remote.clone(),
+            source: source.into(),
+            options: options.into(),
+        }))
+    }
+}
+
+impl Buffer for TvmBuffer {
+    fn handle(&self) -> RawHandle {
+        RawHandle(self.data)
+    }
+}
+
+impl Drop for TvmBuffer {
+    fn drop(&mut self) {
+        let args = vec![Value::Device(self.remote.device), Value::Handle(self.data)];
+        // If the connection is lost, the server has reclaimed it.
+        let _ = self.remote.link.syscall(Syscall::DevFreeData, args);
+    }
+}

@@ -1,0 +1,150 @@
+//! A stream of the `tvm` device. All of a device's streams share the server's one order.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use vaddr::backend::{BoundArg, Fence, Function, Place, Queue};
+use vaddr::{Grid, Result};
+
+use super::backend::Remote;
+use super::kernels::TvmFunction;
+use super::link::{FailureSlot, Link};
+use crate::extension;
+use crate::wire::{Packet, Syscall, Value};
+
+/// TVM's server has no fill, so this much is sent, and then doubled there.
+const SEED_BYTES: u64 = 16 << 10;
+
+pub struct TvmQueue {
+    remote: Arc<Remote>,
+    failure: Arc<FailureSlot>,
+}
+
+struct TvmFence {
+    link: Arc<Link>,
+    commands: u64,
+}
+
+impl TvmQueue {
+    pub fn new(remote: Arc<Remote>) -> Self {
+        Self { remote, failure: Arc::default() }
+    }
+
+    fn link(&self) -> &Link {
+        &self.remote.link
+    }
+
+    /// Before a transfer, so that an earlier command's failure is not taken for the transfer's.
+    fn settle(&self) {
+        self.link().settle(self.link().queued(), true);
+    }
+
+    fn enqueue(&self, packet: &Packet) -> Result<()> {
+        self.link().enqueue(packet, self.remote.device, &self.failure)
+    }
+
+    fn send(&self, dst: Place, bytes: &[u8]) -> Result<()> {
+        let piece_bytes = self.link().piece_bytes();
+        bytes.chunks(piece_bytes).enumerate().try_for_each(|(index, piece)| {
+            let len_bytes = piece.len() as u64;
+            let tensor = self.remote.tensor(dst, (index * piece_bytes) as u64, len_bytes);
+            self.link().request(&Packet::CopyTo { tensor, len_bytes }, piece, &mut []).map(drop)
+        })
+    }
+
+    fn copy_within(
+        &self,
+        dst: Place,
+        skipped_bytes: u64,
+        src: Place,
+        len_bytes: u64,
+    ) -> Result<()> {
+        let from = Value::Tensor(self.remote.tensor(src, 0, len_bytes));
+        let to = Value::Tensor(self.remote.tensor(dst, skipped_bytes, len_bytes));
+        self.enqueue(&Packet::System(Syscall::CopyAmongRemote, vec![from, to, Value::Handle(0)]))
+    }
+}
+
+impl Queue for TvmQueue {
+    unsafe fn write(&self, dst: Place, src: *const u8, len_bytes: usize) -> Result<Arc<dyn Fence>> {
+        self.settle();
+        // SAFETY: the caller vouches for the range.
+        self.send(dst, unsafe { std::slice::from_raw_parts(src, len_bytes) })?;
+        self.mark()
+    }
+
+    unsafe fn read(&self, dst: *mut u8, src: Place, len_bytes: usize) -> Result<Arc<dyn Fence>> {
+        self.settle();
+        // SAFETY: the caller vouches for the range, and the library reads only into initialised memory.
+        let into = unsafe { std::slice::from_raw_parts_mut(dst, len_bytes) };
+        let piece_bytes = self.link().piece_bytes();
+        for (index, piece) in into.chunks_mut(piece_bytes).enumerate() {
+            let len_bytes = piece.len() as u64;
+            let tensor = self.remote.tensor(src, (index * piece_bytes) as u64, len_bytes);
+            self.link().request(&Packet::CopyFrom { tensor, len_bytes }, &[], piece)?;
+        }
+        self.mark()
+    }
+
+    unsafe fn fill(&self, dst: Place, pattern: &[u8], len_bytes: u64) -> Result<()> {
+        if self.link().is_ours() {
+            let args = vec![
+                Value::Tensor(self.remote.tensor(dst, 0, len_bytes)),
+                Value::Bytes(pattern.into()),
+            ];
+            return self
+                .enqueue(&Packet::Call { function: self.link().global(extension::FILL)?, args });
+        }
+        let mut filled = len_bytes.min(SEED_BYTES);
+        self.send(dst, &pattern.repeat(filled as usize / pattern.len()))?;
+        while filled < len_bytes {
+            let step = filled.min(len_bytes - filled);
+            self.copy_within(dst, filled, dst, step)?;
+            filled += step;
+        }
+        Ok(())
+    }
+
+    unsafe fn copy(&self, dst: Place, src: Place, len_bytes: u64) -> Result<()> {
+        self.copy_within(dst, 0, src, len_bytes)
+    }
+
+    unsafe fn launch(
+        &self,
+        kernel: &dyn Function,
+        grid: &Grid,
+        args: &[BoundArg<'_>],
+    ) -> Result<()> {
+        let kernel: &TvmFunction =
+            (kernel as &dyn Any).downcast_ref().expect("a kernel of this backend");
+        self.enqueue(&kernel.launch_packet(grid, args)?)
+    }
+
+    fn mark(&self) -> Result<Arc<dyn Fence>> {
+        Ok(Arc::new(TvmFence { link: self.remote.link.clone(), commands: self.link().queued() }))
+    }
+
+    fn wait_for(&self, _: &Arc<dyn Fence>) -> Result<()> {
+        Ok(())
+    }
+
+    fn finish(&self) -> Result<()> {
+        self.settle();
+        self.link().check()
+    }
+
+    fn take_failure(&self) -> Result<()> {
+        self.failure.lock().take().map_or(Ok(()), Err)
+    }
+}
+
+impl Fence for TvmFence {
+    fn is_done(&self) -> Result<bool> {
+        Ok(self.link.settle(self.commands, false))
+    }
+
+    fn wait(&self) -> Result<()> {
+        self.link.settle(self.commands, true);
+        Ok(())
+    }
+}

@@ -1,0 +1,149 @@
+//! The global functions.
+
+use serde_json::json;
+use vaddr::Result;
+
+use super::args::Args;
+use super::kernels;
+use super::memory::{len_bytes, within_limit};
+use super::session::{Handle, Session};
+use crate::extension;
+use crate::invalid;
+use crate::wire::{Tensor, Value};
+
+const MAX_FILES: usize = 1024;
+const MAX_NAME_BYTES: usize = 1024;
+
+/// The longest pattern of a fill.
+const MAX_PATTERN_BYTES: usize = 128;
+
+pub type Global = (&'static str, fn(&mut Session<'_>, &mut Args) -> Result<Value>);
+
+const GLOBALS: &[Global] = &[
+    (extension::MAX_PACKET, max_packet),
+    ("tvm.rpc.server.upload", upload),
+    ("tvm.rpc.server.download", download),
+    ("tvm.rpc.server.remove", remove),
+    ("tvm.rpc.server.listdir", list_files),
+    ("tvm.rpc.server.load_module", kernels::load_module),
+    ("tvm.rpc.server.ModuleGetFunction", kernels::module_function),
+    (extension::COMPILE, kernels::compile),
+    (extension::SIGNATURE, kernels::signature),
+    (extension::DEVICES, devices),
+    (extension::FILL, fill),
+    ("vaddr.stats", stats),
+    ("vaddr.slice", slice),
+    ("vaddr.echo", echo),
+];
+
+pub fn find(name: &str) -> Option<Global> {
+    GLOBALS.iter().find(|global| global.0 == name).copied()
+}
+
+fn max_packet(session: &mut Session<'_>, args: &mut Args) -> Result<Value> {
+    args.end().map(|()| Value::Int(session.config().max_packet_bytes.min(i64::MAX as u64) as i64))
+}
+
+fn upload(session: &mut Session<'_>, args: &mut Args) -> Result<Value> {
+    let (name, mut bytes, ()) = (args.text()?, args.bytes()?, args.end()?);
+    if name.len() > MAX_NAME_BYTES {
+        return Err(invalid(format!("a file's name has at most {MAX_NAME_BYTES} bytes")));
+    }
+    if !session.files.contains_key(&name) {
+        within_limit(session.files.len(), MAX_FILES, "files")?;
+    }
+    let charge = session.memory.charge(bytes.len() as u64)?;
+    bytes.shrink_to_fit();
+    session.files.insert(name, (bytes, charge));
+    Ok(Value::None)
+}
+
+/// Takes the one argument, a file's name, and returns that with the contents.
+pub fn named_file<'a>(session: &'a Session<'_>, args: &mut Args) -> Result<(String, &'a [u8])> {
+    let (name, ()) = (args.text()?, args.end()?);
+    match session.files.get(&name) {
+        Some((bytes, _)) => Ok((name, bytes)),
+        None => Err(invalid(format!("this client has uploaded no file {name:?}"))),
+    }
+}
+
+fn download(session: &mut Session<'_>, args: &mut Args) -> Result<Value> {
+    Ok(Value::Bytes(named_file(session, args)?.1.to_vec()))
+}
+
+fn remove(session: &mut Session<'_>, args: &mut Args) -> Result<Value> {
+    let name = named_file(session, args)?.0;
+    session.files.remove(&name);
+    Ok(Value::None)
+}
+
+/// There are no folders, so the argument does not matter.
+fn list_files(session: &mut Session<'_>, args: &mut Args) -> Result<Value> {
+    args.optional(Args::text).and_then(|_| args.end())?;
+    Ok(Value::Text(session.files.keys().map(String::as_str).collect::<Vec<_>>().join(",")))
+}
+
+fn devices(session: &mut Session<'_>, args: &mut Args) -> Result<Value> {
+    let all = session.shared.devices.0.iter().map(|served| served.describe(session.config()));
+    args.end().map(|()| Value::Text(json!(all.collect::<Vec<_>>()).to_string()))
+}
+
+fn stats(session: &mut Session<'_>, args: &mut Args) -> Result<Value> {
+    let (name, ()) = (args.optional(Args::device)?, args.end()?);
+    let device = name.map_or(Ok(0), |name| session.shared.devices.find(name))?;
+    let own = [
+        ("client_allocations", session.memory.allocations() as u64),
+        ("client_bytes", session.memory.used_bytes()),
+        ("client_limit_bytes", session.config().client_memory_bytes),
+    ];
+    let counts = session.served(device).device.stats().named().chain(own);
+    Ok(Value::Text(counts.collect::<serde_json::Value>().to_string()))
+}
+
+fn fill(session: &mut Session<'_>, args: &mut Args) -> Result<Value> {
+    let (tensor, pattern, ()) = (args.tensor()?, args.bytes()?, args.end()?);
+    if !(1..=MAX_PATTERN_BYTES).contains(&pattern.len()) {
+        return Err(invalid(format!(
+            "a pattern has 1 to {MAX_PATTERN_BYTES} bytes, not {}",
+            pattern.len()
+        )));
+    }
+    let len_bytes = len_bytes(&tensor)?;
+    let (device, addr) = session.locate(&tensor, len_bytes)?;
+    session.stream(device, 0)?.fill_bytes(addr, &pattern, len_bytes)?;
+    session.note_queued(len_bytes).map(|()| Value::None)
+}
+
+/// Rows `start` to `stop` along the first axis. Negative numbers count from the end.
+fn slice(_: &mut Session<'_>, args: &mut Args) -> Result<Value> {
+    let (mut tensor, start, stop, ()) =
+        (args.tensor()?, args.int()?, args.optional(Args::int)?, args.end()?);
+    len_bytes(&tensor)?;
+    let &rows = tensor.shape.first().ok_or_else(|| invalid("a scalar has no axis to slice"))?;
+    let stop = stop.unwrap_or(rows);
+    let [first, end] = [start, stop].map(|row| if row < 0 { row + rows } else { row });
+    if first < 0 || first > end || end > rows {
+        return Err(invalid(format!("rows {start} to {stop} are outside an axis of {rows}")));
+    }
+    tensor.shape[0] = first;
+    let skipped_bits = tensor.len_bits().expect("it is a part of the whole");
+    if !skipped_bits.is_multiple_of(8) {
+        return Err(invalid(format!("row {first} does not start on a whole byte")));
+    }
+    tensor.shape[0] = end - first;
+    let byte_offset = tensor.byte_offset.saturating_add(skipped_bits / 8);
+    Ok(Value::Tensor(Tensor { byte_offset, ..tensor }))
+}
+
+fn echo(session: &mut Session<'_>, args: &mut Args) -> Result<Value> {
+    let (value, ()) = (args.any("a value")?, args.end()?);
+    let (Value::Function(id) | Value::Module(id) | Value::Object(id)) = value else {
+        return Ok(value);
+    };
+    // The client releases each handle that it is given.
+    match session.handle(id)? {
+        module @ Handle::Module(_) => session.add_handle(module).map(Value::Module),
+        Handle::View(_) => Err(invalid("a tensor's owner is no value")),
+        function => session.add_handle(function).map(Value::Function),
+    }
+}

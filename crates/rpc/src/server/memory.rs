@@ -1,0 +1,152 @@
+//! One client's allocations. Every address from the wire is looked up here, never on the device, which
+//! would also find the memory of others.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use vaddr::{Allocation, Error, ErrorKind, Request, Result, Stream, VAddr};
+
+use crate::invalid;
+use crate::wire::Tensor;
+
+const MAX_ALLOCATIONS: usize = 1 << 18;
+
+/// Bytes that count against a client's limit until this is dropped.
+pub struct Charge {
+    used_bytes: Rc<Cell<u64>>,
+    len_bytes: u64,
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.used_bytes.set(self.used_bytes.get() - self.len_bytes);
+    }
+}
+
+pub struct Block {
+    allocation: Allocation<u8>,
+    pub device: usize,
+    /// Whether the client has freed it, and only views keep it.
+    is_freed: Cell<bool>,
+    _charge: Charge,
+}
+
+pub struct Memory {
+    blocks: BTreeMap<u64, Rc<Block>>,
+    used_bytes: Rc<Cell<u64>>,
+    limit_bytes: u64,
+}
+
+pub fn len_bytes(tensor: &Tensor) -> Result<u64> {
+    let refused = || invalid(format!("the shape {:?} is negative or overflows", tensor.shape));
+    Ok(tensor.len_bits().ok_or_else(refused)?.div_ceil(8))
+}
+
+pub fn within_limit(count: usize, most: usize, what: &str) -> Result<()> {
+    if count < most {
+        return Ok(());
+    }
+    Err(Error::new(ErrorKind::OutOfMemory, format!("a client may hold at most {most} {what}")))
+}
+
+impl Memory {
+    pub fn new(limit_bytes: u64) -> Self {
+        Self { blocks: BTreeMap::new(), used_bytes: Rc::default(), limit_bytes }
+    }
+
+    pub fn used_bytes(&self) -> u64 {
+        self.used_bytes.get()
+    }
+
+    pub fn allocations(&self) -> usize {
+        self.blocks.len()
+    }
+
+    pub fn charge(&self, len_bytes: u64) -> Result<Charge> {
+        let (used, limit) = (self.used_bytes(), self.limit_bytes);
+        if len_bytes > limit - used {
+            let message = format!(
+                "{len_bytes} more bytes exceed the limit of {limit} for a client, which holds {used}"
+            );
+            return Err(Error::new(ErrorKind::OutOfMemory, message));
+        }
+        self.used_bytes.set(used + len_bytes);
+        Ok(Charge { used_bytes: self.used_bytes.clone(), len_bytes })
+    }
+
+    /// `stream` is one of `device`. The zeroing is queued, and so ordered before any use.
+    pub fn allocate(
+        &mut self,
+        device: usize,
+        stream: &Stream,
+        len_bytes: u64,
+        alignment: u64,
+    ) -> Result<u64> {
+        within_limit(self.blocks.len(), MAX_ALLOCATIONS, "allocations")?;
+        let slack_bytes = alignment.saturating_sub(stream.device().properties().alignment);
+        let _charge = self.charge(len_bytes.saturating_add(slack_bytes))?;
+        let addr = stream.allocate_raw(Request::bytes(len_bytes).aligned(alignment.max(1)))?;
+        let owned = Allocation::from_raw(stream.device(), addr.cast());
+        let allocation = owned.inspect_err(|_| drop(stream.device().free(addr)))?;
+        stream.fill(&allocation, 0, allocation.len())?;
+        let block = Block { allocation, device, is_freed: Cell::new(false), _charge };
+        self.blocks.insert(addr.get(), Rc::new(block));
+        Ok(addr.get())
+    }
+
+    pub fn free(&mut self, device: usize, data: u64) -> Result<()> {
+        let (block, addr) = self.locate(device, data, 0, 0)?;
+        if addr != block.allocation.addr() {
+            let message =
+                format!("{addr} is not the start of its allocation, {}", block.allocation.addr());
+            return Err(Error::new(ErrorKind::Interior, message));
+        }
+        if block.is_freed.replace(true) {
+            return Err(Error::new(ErrorKind::Freed, format!("{addr} is freed already")));
+        }
+        self.let_go(block.clone());
+        Ok(())
+    }
+
+    /// Drops a reference, and with the last one of a freed block its memory.
+    pub fn let_go(&mut self, block: Rc<Block>) {
+        if !block.is_freed.get() || Rc::strong_count(&block) > 2 {
+            return;
+        }
+        self.blocks.remove(&block.allocation.addr().get());
+        let device = block.allocation.device().clone();
+        let is_large = block.allocation.len() as u64 > device.properties().block_bytes;
+        drop(block);
+        if is_large {
+            // Otherwise one small allocation could keep this much, beyond its client's limit.
+            let _ = device.trim();
+        }
+    }
+
+    /// Checks `len_bytes` at `data + offset`. `data` may be an interior address.
+    pub fn locate(
+        &self,
+        device: usize,
+        data: u64,
+        offset: u64,
+        len_bytes: u64,
+    ) -> Result<(&Rc<Block>, VAddr)> {
+        let nearest = self.blocks.range(..=data).next_back();
+        let found = nearest.filter(|(base, block)| {
+            block.device == device && data - **base <= block.allocation.len() as u64
+        });
+        let Some((&base, block)) = found else {
+            let message = format!("{data:#x} is in no allocation of this client on that device");
+            return Err(Error::new(ErrorKind::Unallocated, message));
+        };
+        let size = block.allocation.len() as u64;
+        if (data - base).saturating_add(offset).saturating_add(len_bytes) > size {
+            let message = format!(
+                "{len_bytes} bytes at {data:#x} + {offset} overrun the {size} bytes at {base:#x}"
+            );
+            return Err(Error::new(ErrorKind::OutOfBounds, message));
+        }
+        Ok((block, VAddr::new(data + offset)))
+    }
+}

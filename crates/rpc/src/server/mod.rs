@@ -1,0 +1,201 @@
+//! Listens, and gives each client a thread.
+
+mod args;
+mod connection;
+mod devices;
+mod functions;
+mod kernels;
+mod memory;
+mod session;
+
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use log::warn;
+use vaddr::Device;
+
+use crate::wire::MAX_GREETING_BYTES;
+use connection::Admission;
+use devices::Devices;
+
+/// How many clients beyond the limit are told why at once. More are only disconnected.
+const MAX_REFUSALS: usize = 16;
+
+/// What a [`Server`] allows. Change the fields of the default.
+///
+/// The fixed limits are 256 arguments, rank 64, and for each client 262,144 allocations, as many handles,
+/// 1,024 files, 256 kernels and 16 streams.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// What clients must give as their key. It travels as plain text. Empty by default.
+    pub key: String,
+    /// Whether clients may compile and launch OpenCL C. A kernel can reach all of its device's memory, and on a
+    /// CPU driver the whole process, so this trusts every client fully. Off by default.
+    pub allow_kernels: bool,
+    /// The most clients at once; 64.
+    pub max_connections: usize,
+    /// The most that one client holds in allocations, files and source text; 2 GiB.
+    pub client_memory_bytes: u64,
+    /// The largest packet; 16 MiB. A copy's data is streamed, and bounded only by its allocation.
+    pub max_packet_bytes: u64,
+    /// How long a client may take over its handshake, or over a packet or each 64 KiB of it; 30 seconds.
+    pub stall_timeout: Duration,
+    /// How long a client may be silent between packets; no limit.
+    pub idle_timeout: Option<Duration>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            key: String::new(),
+            allow_kernels: false,
+            max_connections: 64,
+            client_memory_bytes: 2 << 30,
+            max_packet_bytes: 16 << 20,
+            stall_timeout: Duration::from_secs(30),
+            idle_timeout: None,
+        }
+    }
+}
+
+impl Config {
+    fn problem(&self) -> Option<&'static str> {
+        if self.key.contains(char::is_whitespace) || self.key.len() > MAX_GREETING_BYTES / 2 {
+            Some("a key has no spaces, and at most 512 bytes")
+        } else if self.max_packet_bytes < 1024 {
+            Some("the largest packet must be at least 1024 bytes")
+        } else if self.max_connections == 0 {
+            Some("at least one connection must be allowed")
+        } else if self.stall_timeout.is_zero() || self.idle_timeout == Some(Duration::ZERO) {
+            Some("a time-out cannot be zero")
+        } else {
+            None
+        }
+    }
+}
+
+/// Serves devices on threads of its own. Dropping it disconnects the clients, and waits until their work has
+/// ended and their memory is free.
+#[derive(Debug)]
+#[must_use = "dropping it stops it"]
+pub struct Server {
+    local_addr: SocketAddr,
+    shared: Arc<Shared>,
+    acceptor: Option<JoinHandle<()>>,
+}
+
+#[derive(Debug)]
+struct Shared {
+    config: Config,
+    devices: Devices,
+    is_stopping: AtomicBool,
+}
+
+struct Client {
+    socket: Weak<TcpStream>,
+    thread: JoinHandle<()>,
+    admission: Admission,
+}
+
+impl Server {
+    /// Listens on `addr`, whose port may be 0. The first CPU, CUDA and OpenCL devices are TVM's device 0 of
+    /// their types, and devices without kernels are its `ext_dev`.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` without a device or for a senseless `config`, or if the address cannot be bound.
+    pub fn start(
+        addr: impl ToSocketAddrs,
+        devices: Vec<Device>,
+        config: Config,
+    ) -> io::Result<Self> {
+        if let Some(problem) =
+            config.problem().or(devices.is_empty().then_some("there is no device to serve"))
+        {
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, problem));
+        }
+        let listener = TcpListener::bind(addr)?;
+        let (local_addr, devices) = (listener.local_addr()?, Devices::new(devices));
+        let shared = Arc::new(Shared { config, devices, is_stopping: AtomicBool::new(false) });
+        let for_acceptor = shared.clone();
+        let builder = thread::Builder::new().name("vaddr-accept".into());
+        let acceptor = Some(builder.spawn(move || accept_all(listener, &for_acceptor))?);
+        Ok(Self { local_addr, shared, acceptor })
+    }
+
+    /// Where it listens.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.local_addr
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.shared.is_stopping.store(true, Ordering::SeqCst);
+        // A connection is the portable way to wake `accept`.
+        let mut own = self.local_addr;
+        if own.ip().is_unspecified() {
+            own.set_ip(if own.is_ipv4() {
+                Ipv4Addr::LOCALHOST.into()
+            } else {
+                Ipv6Addr::LOCALHOST.into()
+            });
+        }
+        let acceptor = self.acceptor.take().expect("only `drop` takes it");
+        match TcpStream::connect_timeout(&own, Duration::from_secs(5)) {
+            // If it is refused, another connection has done the waking.
+            Err(error) if error.kind() != io::ErrorKind::ConnectionRefused => {
+                warn!("cannot stop the server: {error}")
+            }
+            _ => drop(acceptor.join()),
+        }
+    }
+}
+
+fn accept_all(listener: TcpListener, shared: &Arc<Shared>) {
+    let mut clients: Vec<Client> = Vec::new();
+    for socket in listener.incoming() {
+        if shared.is_stopping.load(Ordering::SeqCst) {
+            break;
+        }
+        clients.retain(|client| client.socket.strong_count() > 0);
+        let count =
+            |admission| clients.iter().filter(|client| client.admission == admission).count();
+        let admission = match count(Admission::Granted) < shared.config.max_connections {
+            true => Admission::Granted,
+            false if count(Admission::Refused) < MAX_REFUSALS => Admission::Refused,
+            false => continue,
+        };
+        match socket.and_then(|socket| spawn_client(socket, shared.clone(), admission)) {
+            Ok(client) => clients.push(client),
+            Err(error) => {
+                warn!("cannot take a client: {error}");
+                // Out of descriptors or threads, most likely, and trying again at once would spin.
+                thread::sleep(Duration::from_millis(100));
+            }
+        }
+    }
+    drop(listener);
+    for socket in clients.iter().filter_map(|client| client.socket.upgrade()) {
+        let _ = socket.shutdown(Shutdown::Both);
+    }
+    clients.into_iter().for_each(|client| drop(client.thread.join()));
+}
+
+fn spawn_client(
+    socket: TcpStream,
+    shared: Arc<Shared>,
+    admission: Admission,
+) -> io::Result<Client> {
+    let owned = Arc::new(socket);
+    let socket = Arc::downgrade(&owned);
+    // Compilers recurse deeply.
+    let builder = thread::Builder::new().name("vaddr-client".into()).stack_size(8 << 20);
+    let thread = builder.spawn(move || connection::serve(owned, &shared, admission))?;
+    Ok(Client { socket, thread, admission })
+}

@@ -1,0 +1,20 @@
+//! An allocation log, in any encoding. Its events must come in the order of their lines.
+
+#![no_main]
+
+#[path = "../../crates/cli/src/replay/log.rs"]
+mod log;
+#[expect(dead_code, reason = "no file is opened")]
+#[path = "../../crates/cli/src/replay/text.rs"]
+mod text;
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    if let Ok(lines) = text::Lines::new(std::io::Cursor::new(bytes.to_vec())) {
+        assert!(
+            log::Log::new(lines)
+                .map_while(Result::ok)
+                .map(|event| event.line)
+                .is_sorted_by(|a, b| a < b)
+        );
+    }
+});

@@ -1,0 +1,34 @@
+//! Kernel source, through all that reads it without a driver. The first line holds the build options.
+
+#![no_main]
+
+#[expect(dead_code, reason = "only the reader is needed")]
+#[path = "../../src/cuda/ptx.rs"]
+mod ptx;
+#[expect(dead_code, unused_imports, reason = "some parts serve only the drivers")]
+#[path = "../../src/source/mod.rs"]
+mod source;
+
+use source::{PointerParam, Shift, Target, Unit};
+use vaddr as error;
+
+libfuzzer_sys::fuzz_target!(|text: &str| {
+    let Ok(text) = source::cleaned(text) else { return };
+    let (options, text) = text.split_once('\n').unwrap_or(("", text));
+    ptx::entries(text);
+    source::with_probes(text);
+    source::directives_with_probes(text);
+    let taken = [0, 2, 3].map(|branch| format!("vaddr_branch_{branch}"));
+    let Some(unit) = Unit::new(text, options, &taken) else { return };
+    let _ = unit.for_cuda(text, &source::definitions(&source::Options::parse(options).macros));
+    unit.kernels();
+    unit.reachable_from("k");
+    for shift in [Shift::Assign, Shift::Redeclare] {
+        let pointers = vec![PointerParam { index: 0, name: "p".into(), space: "__global" }];
+        if let Some(rewritten) =
+            unit.rewrite(text, &[Target { name: "k".into(), params: 1, pointers }], shift)
+        {
+            assert!(rewritten.contains("vaddr_offset_0"), "{rewritten}");
+        }
+    }
+});
