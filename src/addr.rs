@@ -74,6 +74,9 @@ const PSEUDO_MASK: u64 = PSEUDO_BITS | 1 << 62;
 
 /// A [`VAddr`] that steps by elements, as `T*` does in C.
 ///
+/// Operators take only `usize`, so that a literal is never narrowed to `i32`. Go back with `p - n`, or by a signed
+/// number with [`VPtr::offset`].
+///
 /// ```
 /// let p = vaddr::VAddr::new(0x1000).cast::<f32>();
 /// assert_eq!((p + 3).addr().get(), 0x100c);
@@ -138,7 +141,10 @@ pub(crate) fn bytes_of<T>(count: usize) -> u64 {
 }
 
 /// Whatever names a place in device memory: a [`VPtr`], an [`&Allocation`](crate::Allocation), or
-/// a [`VAddr`], which counts in bytes.
+/// a [`VAddr`], which counts in bytes. Implement it for your own tensor or blob type.
+#[diagnostic::on_unimplemented(
+    note = "pass `&allocation`, a `VPtr` or a `VAddr`; a launch also takes numbers, and `Arg`s"
+)]
 pub trait AsVPtr {
     /// What the pointer points at.
     type Element: Pod;
@@ -210,6 +216,19 @@ impl<T> From<VPtr<T>> for VAddr {
     #[inline]
     fn from(ptr: VPtr<T>) -> Self {
         ptr.0
+    }
+}
+
+impl From<VAddr> for u64 {
+    #[inline]
+    fn from(addr: VAddr) -> Self {
+        addr.0
+    }
+}
+
+impl fmt::LowerHex for VAddr {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::LowerHex::fmt(&self.0, f)
     }
 }
 

@@ -73,6 +73,14 @@ pub struct Properties {
     pub kernels: KernelSupport,
     /// Whether kernels run on CPU cores, which want other kernels than a GPU does.
     pub is_cpu: bool,
+    /// The number of cores or multiprocessors, if known.
+    pub compute_units: Option<u64>,
+    /// The most work-items of a group, if known. A kernel may allow fewer.
+    pub max_group_items: Option<u64>,
+    /// The same for each dimension.
+    pub max_group_sizes: Option<[u64; 3]>,
+    /// The local or shared memory of a group, if known.
+    pub local_memory_bytes: Option<u64>,
     /// What buffers are aligned to, and so allocations too. A power of two, up to 64 KiB.
     pub alignment: u64,
     /// The largest buffer, and so the largest allocation.
@@ -83,6 +91,8 @@ pub struct Properties {
     pub block_bytes: u64,
     /// Whether the size of every buffer must be a power of two.
     pub power_of_two_buffers: bool,
+    /// Whether the handles of buffers are file descriptors.
+    pub descriptor_handles: bool,
     /// Whether [`Queue::write`] and [`Queue::read`] may wait for the queue, given ordinary host memory.
     pub blocking_transfers: bool,
     /// Whether kernels take real pointers that no device knows, as [`BoundArg::Unknown`].
@@ -104,12 +114,17 @@ impl Properties {
             addressing,
             kernels: KernelSupport::None,
             is_cpu: false,
+            compute_units: None,
+            max_group_items: None,
+            max_group_sizes: None,
+            local_memory_bytes: None,
             alignment: 64,
             max_buffer_bytes: u64::MAX,
             memory_bytes: None,
             // Smaller blocks mean more driver calls; larger ones strand more behind small survivors.
             block_bytes: 2 << 20,
             power_of_two_buffers: false,
+            descriptor_handles: false,
             blocking_transfers: false,
             unknown_pointers: false,
             overlapping_copies: false,
@@ -131,7 +146,7 @@ pub struct Place {
 /// Memory that the caller owns, for [`Device::adopt`](crate::Device::adopt).
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
-pub enum Foreign {
+pub enum External {
     /// A whole OpenCL buffer or sub-buffer.
     ClMem(RawHandle),
     /// Host memory, for the CPU.
@@ -226,6 +241,8 @@ pub enum BoundArg<'a> {
 /// - [`Queue::read`] writes only initialised bytes, also from a buffer that was never written.
 /// - With [`Addressing::Real`], created buffers have the stated alignment and are disjoint, and that many
 ///   bytes after each one are in no other buffer.
+/// - With [`KernelSupport::OpenClC`] or [`KernelSupport::Cuda`], a [`Queue::handle`] or
+///   [`Properties::raw_context`] that is not 0 means that all handles are that driver's, in this process.
 /// - [`HostMemory`] is valid and stays in place until it is dropped, even after the backend is.
 pub unsafe trait Backend: Any + Send + Sync {
     /// The device's facts. Read once, when it opens.
@@ -250,7 +267,7 @@ pub unsafe trait Backend: Any + Send + Sync {
     /// # Safety
     ///
     /// As [`Device::adopt`](crate::Device::adopt).
-    unsafe fn adopt_buffer(&self, memory: Foreign) -> Result<Adopted> {
+    unsafe fn adopt_buffer(&self, memory: External) -> Result<Adopted> {
         let _ = memory;
         Err(Error::unsupported("this kind of device adopts no memory"))
     }

@@ -34,7 +34,7 @@ pub enum ErrorKind {
     OutOfBounds,
     /// The call needs the start of an allocation, and got an address inside it.
     Interior,
-    /// An [`Allocation`](crate::Allocation) owns this memory.
+    /// An [`Allocation`](crate::Allocation), or another holder, owns this memory.
     Owned,
     /// A pointer argument is not aligned for what the kernel reads through it.
     Misaligned,
@@ -42,8 +42,10 @@ pub enum ErrorKind {
     Build,
     /// Work that was already queued failed.
     Execution,
-    /// A driver call failed.
+    /// A driver call failed, or the connection to a remote device.
     Driver,
+    /// A file could not be opened, read or written.
+    Io,
 }
 
 /// A failed call. The message names the cause, with the address, allocation and device if known.
@@ -98,12 +100,18 @@ impl Error {
         Self { kind, context: None, detail: Detail::Driver { call, code, meaning: meaning.into() } }
     }
 
-    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+    /// An error of the kind `InvalidInput`.
+    pub fn invalid(message: impl Into<String>) -> Self {
         Self::new(ErrorKind::InvalidInput, message)
     }
 
-    pub(crate) fn unsupported(message: impl Into<String>) -> Self {
+    /// An error of the kind `Unsupported`.
+    pub fn unsupported(message: impl Into<String>) -> Self {
         Self::new(ErrorKind::Unsupported, message)
+    }
+
+    pub(crate) fn no_device(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::NoDevice, message)
     }
 
     pub(crate) fn at_address(kind: ErrorKind, fault: AddressFault) -> Self {
@@ -166,6 +174,15 @@ impl fmt::Debug for Error {
 
 impl std::error::Error for Error {}
 
+/// `Io`, unless the fault is in the data.
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        use std::io::ErrorKind::{InvalidData, InvalidInput, UnexpectedEof};
+        let is_data = matches!(error.kind(), InvalidData | InvalidInput | UnexpectedEof);
+        Self::new(if is_data { ErrorKind::InvalidInput } else { ErrorKind::Io }, error.to_string())
+    }
+}
+
 impl AddressFault {
     fn describe(&self, kind: ErrorKind, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { addr, len_bytes, device, .. } = self;
@@ -188,6 +205,9 @@ impl AddressFault {
                 }
             }
             ErrorKind::OutOfBounds => match len_bytes {
+                _ if self.allocation.as_ref().is_some_and(|allocation| *addr < allocation.base) => {
+                    write!(f, "{addr} is before {allocation} on {device}")
+                }
                 0 => write!(f, "{addr} is outside {allocation} on {device}"),
                 _ => write!(f, "{len_bytes} bytes at {addr} overrun {allocation} on {device}"),
             },

@@ -44,7 +44,9 @@ mod stream;
 mod sync;
 
 pub use addr::{AsVPtr, VAddr, VPtr};
-pub use backend::{Addressing, Foreign, KernelSupport, Properties, RawHandle};
+pub use backend::{Addressing, External, KernelSupport, Properties, RawHandle};
+/// Elements are its `Pod` types.
+pub use bytemuck;
 pub use cpu::CpuBackend;
 pub use device::{
     Allocation, AllocationReport, BlockReport, Device, DeviceListing, Kernel, KindListing,
@@ -53,7 +55,7 @@ pub use device::{
 pub use error::{DeviceId, Error, ErrorKind, Result};
 pub use kernel::{
     Access, Arg, Args, ByValue, Grid, HostFunction, HostKernel, HostParam, LocalBytes, Param,
-    ParamKind, ValueClass,
+    ParamKind, Sizes, ValueClass,
 };
 pub use space::BufferId;
 pub use spec::DeviceSpec;

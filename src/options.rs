@@ -61,8 +61,9 @@ pub(crate) fn create_output(path: &Path, device: DeviceId) -> Result<(PathBuf, F
         extension.extend(path.extension().into_iter().flat_map(|old| [".".as_ref(), old]));
         path.set_extension(extension);
     }
-    let file = File::create(&path)
-        .map_err(|error| Error::invalid(format!("cannot create {}: {error}", path.display())))?;
+    let file = File::create(&path).map_err(|error| {
+        Error::from(error).context(format_args!("cannot create {}", path.display()))
+    })?;
     taken.extend(path.canonicalize());
     Ok((path, file))
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use crate::addr::VAddr;
 use crate::backend::{
-    Addressing, Adopted, Backend, Buffer, Foreign, Function, KernelSupport, Properties, Queue,
+    Addressing, Adopted, Backend, Buffer, External, Function, KernelSupport, Properties, Queue,
     RawHandle,
 };
 use crate::error::{Error, ErrorKind, Result};
@@ -73,8 +73,8 @@ unsafe impl Backend for CpuBackend {
         Ok(Box::new(CpuQueue::start(&self.workers)?))
     }
 
-    unsafe fn adopt_buffer(&self, memory: Foreign) -> Result<Adopted> {
-        let Foreign::Host { start, len_bytes } = memory else {
+    unsafe fn adopt_buffer(&self, memory: External) -> Result<Adopted> {
+        let External::Host { start, len_bytes } = memory else {
             return Err(Error::unsupported("the CPU adopts only host memory"));
         };
         let start = RawHandle::from_ptr(start);

@@ -47,9 +47,15 @@ impl Facts {
         let minor = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
         let shared_bytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
+        let max_shared_bytes = DEFAULT_SHARED_BYTES.max(shared_bytes as usize);
         let properties = Properties {
             driver: format!("{}, compute capability {major}.{minor}", driver::load()?.name()),
             kernels: KernelSupport::Cuda,
+            compute_units: Some(attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as u64),
+            // The same on every device since compute capability 2.0.
+            max_group_items: Some(1024),
+            max_group_sizes: Some([1024, 1024, 64]),
+            local_memory_bytes: Some(max_shared_bytes as u64),
             alignment: ALIGNMENT,
             max_buffer_bytes: memory_bytes as u64,
             memory_bytes: Some(memory_bytes as u64),
@@ -59,7 +65,7 @@ impl Facts {
             raw_device: RawHandle(device as u64),
             ..Properties::new(name, Addressing::Real)
         };
-        let max_shared_bytes = DEFAULT_SHARED_BYTES.max(shared_bytes as usize);
+
         Ok(Self { index, device, properties, architecture: 10 * major + minor, max_shared_bytes })
     }
 }

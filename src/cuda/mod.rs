@@ -18,7 +18,7 @@ use std::any::Any;
 use std::sync::Arc;
 
 use crate::backend::{
-    Adopted, Backend, Buffer, Foreign, HostMemory, Program, Properties, Queue, RawHandle,
+    Adopted, Backend, Buffer, External, HostMemory, Program, Properties, Queue, RawHandle,
 };
 use crate::error::{Error, ErrorKind, Result};
 use crate::spec::DeviceSpec;
@@ -72,9 +72,9 @@ unsafe impl Backend for CudaBackend {
         Ok(Some(Box::new(memory::PageLocked::new(self.0.clone(), len_bytes)?)))
     }
 
-    unsafe fn adopt_buffer(&self, memory: Foreign) -> Result<Adopted> {
+    unsafe fn adopt_buffer(&self, memory: External) -> Result<Adopted> {
         match memory {
-            Foreign::Cuda { start, len_bytes } => memory::adopt(&self.0, start, len_bytes),
+            External::Cuda { start, len_bytes } => memory::adopt(&self.0, start, len_bytes),
             _ => Err(Error::unsupported("a CUDA device adopts only device pointers")),
         }
     }

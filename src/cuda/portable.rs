@@ -159,9 +159,9 @@ impl Program for Portable {
         let compiled = compiled.map_err(|error| self.compiler.blame(&self.source, error))?;
         let numbers = signature::numbers(&compiled, &described)?;
         let (required, kinds) = numbers.split_first_chunk::<3>().expect("`entry` gave three");
-        let params = kernel.params.iter().zip(kinds).map(|(param, &number)| {
-            let kind = if param.is_local { ParamKind::Local } else { signature::kind_of(number) };
-            Param::new(&param.declaration, kind)
+        let params = kernel.params.iter().zip(kinds).map(|(param, &number)| match param.is_local {
+            true => Param::new(&param.declaration, ParamKind::Local),
+            false => signature::param_of(number, Some(&param.declaration)),
         });
         let signature = Signature::Portable {
             params: params.collect(),

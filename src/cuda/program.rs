@@ -13,7 +13,6 @@ use super::portable::Portable;
 use super::{driver, ptx, signature};
 use crate::backend::{Function, Program, RawHandle};
 use crate::error::{Error, ErrorKind, Result};
-use crate::kernel::Param;
 use crate::source::{self, Options, no_such_kernel};
 
 pub(super) fn compile(
@@ -157,14 +156,14 @@ impl Program for CudaC {
                 }
                 _ => error,
             })?;
-        let param = |kind| Param::new(format!("{kind}"), kind);
-        let kinds = signature::numbers(&compiled, &described)?.into_iter().map(signature::kind_of);
+        let numbers = signature::numbers(&compiled, &described)?;
+        let params = numbers.into_iter().map(|number| signature::param_of(number, None));
         let symbol = compiled.lowered_name(name)?;
         let module = match self.module.find(&symbol)? {
             Some(_) => self.module.clone(),
             // Only naming a template's instance creates it.
             None => Module::load(context.clone(), &compiled.image()?)?,
         };
-        module.function(&symbol, Signature::CudaC(kinds.map(param).collect()))
+        module.function(&symbol, Signature::CudaC(params.collect()))
     }
 }

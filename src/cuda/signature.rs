@@ -2,7 +2,7 @@
 
 use super::nvrtc::Compiled;
 use crate::error::{Error, ErrorKind, Result};
-use crate::kernel::{Access, ParamKind, ValueClass};
+use crate::kernel::{Access, Param, ParamKind, ValueClass};
 
 /// It must come before the user's macros.
 pub(super) const PRELUDE: &str = include_str!("signature.cuh");
@@ -21,14 +21,20 @@ pub(super) fn numbers(compiled: &Compiled, expression: &str) -> Result<Vec<u64>>
     numbers.ok_or_else(|| Error::new(ErrorKind::Driver, format!("cannot read the symbol {symbol}")))
 }
 
-pub(super) fn kind_of(number: u64) -> ParamKind {
-    let size = number >> 3;
-    let value = |class| ParamKind::Value { len_bytes: Some(size as usize), class };
-    match number & 7 {
-        1 => value(ValueClass::Integer),
-        2 => value(ValueClass::Float),
+/// Without a `declaration`, messages call it by its kind.
+pub(super) fn param_of(number: u64, declaration: Option<&str>) -> Param {
+    let size = number >> 5;
+    let class = |bits| match bits {
+        1 => ValueClass::Integer,
+        2 => ValueClass::Float,
+        _ => ValueClass::Other,
+    };
+    let kind = match number & 7 {
         3 => ParamKind::Pointer { alignment: size, access: Access::ReadWrite },
         4 => ParamKind::Pointer { alignment: size, access: Access::Read },
-        _ => value(ValueClass::Other),
-    }
+        bits => ParamKind::Value { len_bytes: Some(size as usize), class: class(bits) },
+    };
+    // A number is as large as it is aligned.
+    Param::new(declaration.map_or(kind.to_string(), str::to_owned), kind)
+        .pointing_at(class(number >> 3 & 3), size as usize)
 }

@@ -2,7 +2,7 @@
 
 use super::{Device, Shared};
 use crate::addr::VAddr;
-use crate::backend::{Adopted, Foreign, RawHandle};
+use crate::backend::{Adopted, External, RawHandle};
 use crate::error::{Error, ErrorKind, Result};
 use crate::opencl;
 use crate::space::MAX_LEN_BYTES;
@@ -39,11 +39,11 @@ impl Device {
     /// on it may still be queued, by a later sync or trim.
     ///
     /// ```
-    /// # use vaddr::{Device, Foreign};
+    /// # use vaddr::{Device, External};
     /// let stream = Device::open("cpu")?.stream()?;
     /// let mut own = [0u8; 4];
     /// // SAFETY: `own` is left alone until the address is freed and the stream is idle.
-    /// let addr = unsafe { stream.device().adopt(Foreign::Host { start: own.as_mut_ptr(), len_bytes: 4 }) }?;
+    /// let addr = unsafe { stream.device().adopt(External::Host { start: own.as_mut_ptr(), len_bytes: 4 }) }?;
     /// stream.fill(addr + 1, 7, 2)?;
     /// stream.device().free(addr)?;
     /// stream.sync()?;
@@ -64,7 +64,7 @@ impl Device {
     /// memory stay valid until the address is freed and its queued work has ended. Meanwhile other
     /// code uses the memory only under a [pin](crate::Stream::pin), while no stream has work on it, or on the
     /// queue of the one stream that has.
-    pub unsafe fn adopt(&self, memory: Foreign) -> Result<VAddr> {
+    pub unsafe fn adopt(&self, memory: External) -> Result<VAddr> {
         // SAFETY: the caller's promises are passed on.
         let adopted = unsafe { self.0.backend.adopt_buffer(memory) };
         let addr = adopted.and_then(|adopted| self.0.add_adopted(adopted));

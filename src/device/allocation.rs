@@ -162,6 +162,22 @@ impl<T: Pod> AsVPtr for &Allocation<T> {
     }
 }
 
+impl<T: Pod> AsVPtr for &mut Allocation<T> {
+    type Element = T;
+
+    #[inline]
+    fn as_vptr(&self) -> VPtr<T> {
+        self.ptr
+    }
+}
+
+impl<T> From<&Allocation<T>> for VPtr<T> {
+    #[inline]
+    fn from(allocation: &Allocation<T>) -> Self {
+        allocation.ptr
+    }
+}
+
 impl<T> fmt::Debug for Allocation<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { ptr, len, device, .. } = self;

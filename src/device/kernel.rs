@@ -13,6 +13,9 @@ use crate::sync::Arc;
 /// Beyond this many programs the cache starts afresh, so that generated source cannot fill memory.
 const CACHED_PROGRAMS: usize = 256;
 
+/// Longer source is built anew each time, for the same reason.
+const CACHED_SOURCE_BYTES: usize = 1 << 20;
+
 /// By source and options.
 pub(super) type ProgramCache = DashMap<(String, String), Arc<Compiled>>;
 
@@ -84,7 +87,7 @@ impl Device {
         params: Vec<Param>,
         run: HostFunction,
     ) -> Result<Kernel> {
-        for Param { declaration, kind } in &params {
+        for Param { declaration, kind, .. } in &params {
             if matches!(kind, ParamKind::Pointer { alignment, .. } if !alignment.is_power_of_two())
             {
                 return Err(Error::invalid(format!(
@@ -114,6 +117,9 @@ impl Device {
             Some(compiled) => compiled,
             None => {
                 let program = self.0.backend.compile(source, options)?;
+                if source.len() + options.len() > CACHED_SOURCE_BYTES {
+                    return program.function(name).map(Arc::from);
+                }
                 if programs.len() >= CACHED_PROGRAMS {
                     programs.clear();
                 }

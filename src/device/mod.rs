@@ -196,6 +196,11 @@ impl Device {
         self.0.trim()
     }
 
+    /// Like [`Device::trim`], without waiting for queued work. A block that has some is released by a later sync.
+    pub fn trim_idle(&self) {
+        self.0.trim_idle();
+    }
+
     /// The current counts.
     pub fn stats(&self) -> Stats {
         Stats::of(&self.0.heap.lock())

@@ -94,7 +94,7 @@ pub fn devices() -> Vec<KindListing> {
 
 impl Device {
     /// Opens `KIND[:INDEX][,option=value]...`, such as `cpu` or `opencl:0,budget=2GiB`. Opening a
-    /// spec twice gives two independent devices.
+    /// spec twice gives two independent devices, and `opencl:0.1` is the second one-core part of `opencl:0`.
     ///
     /// | Option | Meaning | Default |
     /// |---|---|---|

@@ -52,7 +52,9 @@ impl Device {
         }
         let mut mover = self.0.mover()?;
         mover.give_back()?;
-        let is_sparse = |block: &Region| block.free_bytes() >= block.bytes.end / 16;
+        let is_sparse = |block: &Region| {
+            self.0.limits.block_for(block.used_bytes) + block.bytes.end / 16 <= block.bytes.end
+        };
         mover.release_blocks(self.0.heap.whole_blocks(), 0, most_bytes, is_sparse)
     }
 }
@@ -149,6 +151,7 @@ impl Mover<'_> {
         what: &str,
     ) -> Result<ChunkId> {
         let (heap, mut has_compacted) = (&self.device.heap, false);
+        let block_bytes = self.device.limits.block_for(room_bytes);
         loop {
             if let Some(chunk) = self.fit(room_bytes, arena)? {
                 return Ok(chunk);
@@ -161,7 +164,7 @@ impl Mover<'_> {
             drop(state);
             // A driver that refuses does not say by how much.
             let limit_bytes = if self.refusal.is_some() { reserved_bytes } else { budget_bytes };
-            let target_bytes = limit_bytes.saturating_sub(room_bytes.max(1));
+            let target_bytes = limit_bytes.saturating_sub(block_bytes);
 
             let plan = (short_bytes == 0 && !has_compacted)
                 .then(|| self.plan(room_bytes, target_bytes))
@@ -195,8 +198,7 @@ impl Mover<'_> {
                     self.release_blocks(blocks, target_bytes, u64::MAX, |_| true)
                 }
                 None => {
-                    let beyond_bytes =
-                        (reserved_bytes + room_bytes.max(1)).saturating_sub(budget_bytes);
+                    let beyond_bytes = (reserved_bytes + block_bytes).saturating_sub(budget_bytes);
                     let short_bytes = if short_bytes > 0 { short_bytes } else { beyond_bytes };
                     return Err(self.device.out_of_memory(what, short_bytes, self.refusal.take()));
                 }

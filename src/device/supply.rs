@@ -253,16 +253,18 @@ impl Shared {
         Ok(true)
     }
 
+    pub(super) fn trim_idle(&self) {
+        let _supply = self.supply.lock();
+        self.give_back(|_| true);
+    }
+
     pub(super) fn trim(&self) -> Result<()> {
-        let give_back = |all| {
-            let _supply = self.supply.lock();
-            self.give_back(|_| all);
-        };
-        give_back(true);
+        self.trim_idle();
         // Work that other threads submit from here on cannot keep this going.
         let cutoff = self.order.lock().now();
         while self.await_retiring_block(cutoff)? {}
-        give_back(false);
+        let _supply = self.supply.lock();
+        self.give_back(|_| false);
         Ok(())
     }
 }

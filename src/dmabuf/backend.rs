@@ -6,11 +6,13 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::failed;
 use super::mapping::Mapped;
 use super::queue::DmabufQueue;
 use super::source::{Source, Supplier};
-use super::{failed, no_device};
-use crate::backend::{Addressing, Adopted, Backend, Buffer, Foreign, Properties, Queue, RawHandle};
+use crate::backend::{
+    Addressing, Adopted, Backend, Buffer, External, Properties, Queue, RawHandle,
+};
 use crate::cpu::{CpuQueue, Workers};
 use crate::error::{Error, Result};
 use crate::job::Profile;
@@ -46,7 +48,9 @@ pub(crate) fn open(spec: &DeviceSpec) -> Result<Box<dyn Backend>> {
     let contiguous = contiguous.transpose().map_err(|error| error.context("`contiguous`"))?;
     let candidates = candidates(spec.take_option("source"), spec.take_option("heap"))?;
     if (spec.index(), spec.sub_device()) != (0, None) {
-        return Err(no_device("the only DMA-BUF device is dmabuf:0; `heap=NAME` chooses a heap"));
+        return Err(Error::no_device(
+            "the only DMA-BUF device is dmabuf:0; `heap=NAME` chooses a heap",
+        ));
     }
     let supplier = first_to_open(candidates, contiguous.unwrap_or(profile.is_some()))?;
     let (mappings, workers) = Default::default();
@@ -89,7 +93,7 @@ fn first_to_open(mut candidates: Vec<Source>, contiguous: bool) -> Result<Suppli
     }
     let mut opened = candidates.into_iter().map(Supplier::open);
     let first = opened.find_map(|tried| tried.map_err(|why| reasons.push(why.to_string())).ok());
-    first.ok_or_else(|| no_device(reasons.join("; ")))
+    first.ok_or_else(|| Error::no_device(reasons.join("; ")))
 }
 
 impl DmabufBackend {
@@ -106,7 +110,9 @@ unsafe impl Backend for DmabufBackend {
     fn properties(&self) -> Properties {
         let machine = rustix::system::sysinfo();
         #[allow(clippy::useless_conversion, reason = "the type differs between targets")]
-        let memory_bytes = u64::from(machine.totalram) * u64::from(machine.mem_unit);
+        let machine_bytes = u64::from(machine.totalram) * u64::from(machine.mem_unit);
+        // Pages are committed at once, and Linux would kill a process sooner than refuse it the rest.
+        let memory_bytes = machine_bytes / 2;
         let reach_bytes = self.profile.map_or(u64::MAX, |profile| profile.max_offset() + 1);
         let mappable_bytes = memory_bytes.min(isize::MAX as u64);
         Properties {
@@ -118,6 +124,7 @@ unsafe impl Backend for DmabufBackend {
             // Descriptors and the entries of a job's table are both scarce.
             block_bytes: 8 << 20,
             power_of_two_buffers: self.profile.is_some(),
+            descriptor_handles: true,
             overlapping_copies: true,
             ..Properties::new(self.supplier.source.to_string(), Addressing::Pseudo)
         }
@@ -134,11 +141,11 @@ unsafe impl Backend for DmabufBackend {
         Ok(Box::new(DmabufQueue { cpu, mappings: self.mappings.clone() }))
     }
 
-    unsafe fn adopt_buffer(&self, memory: Foreign) -> Result<Adopted> {
+    unsafe fn adopt_buffer(&self, memory: External) -> Result<Adopted> {
         let fd = match memory {
             // SAFETY: the caller vouches that it is open.
-            Foreign::Descriptor(fd @ 0..) => unsafe { BorrowedFd::borrow_raw(fd) },
-            Foreign::Descriptor(fd) => {
+            External::Descriptor(fd @ 0..) => unsafe { BorrowedFd::borrow_raw(fd) },
+            External::Descriptor(fd) => {
                 return Err(Error::invalid(format!("{fd} is no descriptor")));
             }
             _ => return Err(Error::unsupported("a dmabuf device adopts only descriptors")),

@@ -48,6 +48,9 @@ impl Mapped {
             unsafe { mm::mmap(std::ptr::null_mut(), len, protection, MapFlags::SHARED, &fd, 0) }
         };
         let writable = map(ProtFlags::READ | ProtFlags::WRITE);
+        if writable == Err(Errno::NOMEM) {
+            return Err(failed("mmap")(Errno::NOMEM));
+        }
         let start = writable.or_else(|_| map(ProtFlags::READ)).map_err(failed("mmap"));
         #[allow(clippy::unnecessary_cast, reason = "the types differ between targets")]
         let identity = RawHandle(stat.st_ino as u64 ^ (stat.st_dev as u64).rotate_left(40));

@@ -7,18 +7,18 @@
 //! | `source=heap`, `udmabuf` or `memfd` | only this kind of [`Source`] | the first that works |
 //! | `heap=NAME` | only this DMA heap; write a comma as `%2C` | CMA, else `system` |
 //! | `contiguous=on` | fail unless buffers are physically contiguous | `on` with a profile |
-//! | `profile=visconti` | blocks are powers of two, and their offsets fit [`Profile::VISCONTI`] | |
+//! | `profile=visconti` or `visconti-dnn` | blocks are powers of two, and their offsets fit [`Profile::VISCONTI`] | |
 //!
 //! [`Device::adopt`] imports a descriptor, and [`export`] and [`descriptors`] lend them out.
 //!
 //! ```
 //! use std::os::fd::AsRawFd;
-//! use vaddr::{Access, Device, Foreign, dmabuf};
+//! use vaddr::{Access, Device, External, dmabuf};
 //!
 //! let stream = Device::open("dmabuf")?.stream()?;
 //! let frame = dmabuf::create(stream.device(), 640 * 480)?;
 //! // SAFETY: the descriptor is open, and nothing else uses its memory.
-//! let pixels = unsafe { stream.device().adopt(Foreign::Descriptor(frame.as_raw_fd())) }?;
+//! let pixels = unsafe { stream.device().adopt(External::Descriptor(frame.as_raw_fd())) }?;
 //! stream.fill(pixels + 640, 255, 640)?;
 //! assert_eq!(dmabuf::export(&stream, pixels + 640, 640, Access::Read)?.offset(), 640);
 //! # Ok::<(), vaddr::Error>(())
@@ -57,6 +57,7 @@ pub fn source(device: &Device) -> Result<&Source> {
 
 /// Creates a zeroed buffer of whole pages from the device's source, for a driver that wants one to itself,
 /// as cameras do. It is outside the pool and the budget, and has no address until it is adopted.
+/// With a profile its size is a power of two.
 ///
 /// # Errors
 ///
@@ -129,10 +130,6 @@ unsafe fn borrow(entry: &Entry) -> BorrowedFd<'_> {
 fn backend_of(device: &Device) -> Result<&DmabufBackend> {
     let backend: &dyn Any = &*device.0.backend;
     backend.downcast_ref().ok_or_else(|| Error::unsupported(format!("{device} has no descriptors")))
-}
-
-fn no_device(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::NoDevice, message)
 }
 
 /// Running out of descriptors is a shortage too: giving back or packing blocks cures it.

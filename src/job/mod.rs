@@ -63,6 +63,7 @@ pub struct Entry {
 
 /// Where a range starts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Location {
     /// Its buffer's place in the table.
     pub index: usize,
@@ -195,9 +196,15 @@ impl Job {
     ///
     /// # Errors
     ///
-    /// `Unsupported` if the profile has no format, or if a handle does not fit it.
+    /// `Unsupported` if the profile has no format, or if the device's buffers are no file descriptors.
     pub fn encode(&self) -> Result<Encoded> {
-        self.profile.encode(&self.table, &self.locations)
+        let (encoded, device) = (self.profile.encode(&self.table, &self.locations)?, self.device());
+        match device.properties().descriptor_handles {
+            true => Ok(encoded),
+            false => {
+                Err(Error::unsupported(format!("the buffers of {device} are no file descriptors")))
+            }
+        }
     }
 
     /// The device that holds the memory.

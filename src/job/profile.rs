@@ -93,21 +93,19 @@ impl Profile {
         Error::new(ErrorKind::TooLarge, message)
     }
 
+    /// It takes the buffers for file descriptors.
     pub(super) fn encode(&self, table: &[Entry], locations: &[Location]) -> Result<Encoded> {
         if !self.is_visconti {
             return Err(Error::unsupported("only the Visconti profiles have an encoding"));
         }
         let mut bytes = Vec::with_capacity(12 * table.len());
         for &Entry { buffer, access } in table {
-            let fd = i32::try_from(buffer.0).map_err(|_| {
-                Error::unsupported(format!("the buffer {:#x} is no file descriptor", buffer.0))
-            })?;
             let direction = match access {
                 Access::ReadWrite => 0,
                 Access::Read => 1,
                 Access::Write => 2,
             };
-            bytes.extend([fd, 0, direction].into_iter().flat_map(i32::to_le_bytes));
+            bytes.extend([buffer.0 as i32, 0, direction].into_iter().flat_map(i32::to_le_bytes));
         }
         let address = |at: &Location| (at.offset as u32) << VISCONTI_INDEX_BITS | at.index as u32;
         Ok(Encoded { table: bytes, addresses: locations.iter().map(address).collect() })

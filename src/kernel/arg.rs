@@ -8,6 +8,9 @@ use crate::backend::RawHandle;
 
 /// One kernel argument. Pointers and numbers convert by themselves; the constructors cover the rest.
 ///
+/// A number must have the size and the class of its parameter, so write `0.25f32`, since `0.25` is an `f64`. Only
+/// a `usize` adapts. A typed pointer to numbers is checked likewise, and a [`VAddr`] is not.
+///
 /// ```
 /// # use vaddr::{Arg, VPtr};
 /// # let (x, y) = (VPtr::<f32>::NULL, VPtr::<f32>::NULL);
@@ -19,11 +22,37 @@ pub struct Arg<'a>(pub(crate) Given<'a>);
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Given<'a> {
-    Pointer { addr: VAddr, extent_bytes: Option<u64>, access: Option<Access> },
-    Number { bytes: [u8; 8], len_bytes: u8, class: ValueClass },
+    Pointer {
+        addr: VAddr,
+        extent_bytes: Option<u64>,
+        access: Option<Access>,
+        element: Element,
+    },
+    /// A `usize`, which takes the width of its parameter. The bytes are those of a `u64`.
+    Size([u8; 8]),
+    Number {
+        bytes: [u8; 8],
+        len_bytes: u8,
+        class: ValueClass,
+    },
     Bytes(&'a [u8]),
     Local(usize),
     Handle(RawHandle),
+}
+
+/// What a typed pointer points at. The size is that of a plain number, and else 0.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Element {
+    pub class: ValueClass,
+    pub len_bytes: u8,
+}
+
+impl Element {
+    #[inline]
+    fn of<T: 'static>() -> Self {
+        let class = ValueClass::of::<T>();
+        Self { class, len_bytes: if class == ValueClass::Other { 0 } else { size_of::<T>() as u8 } }
+    }
 }
 
 impl<'a> Arg<'a> {
@@ -31,7 +60,13 @@ impl<'a> Arg<'a> {
     /// signature decides: a `const` pointer is a read, and any other a write.
     #[inline]
     pub fn pointer(addr: VAddr, extent_bytes: Option<u64>, access: Option<Access>) -> Self {
-        Self(Given::Pointer { addr, extent_bytes, access })
+        Self::typed(addr, extent_bytes, access)
+    }
+
+    #[inline]
+    fn typed<P: AsVPtr>(ptr: P, extent_bytes: Option<u64>, access: Option<Access>) -> Self {
+        let (addr, element) = (ptr.as_vptr().addr(), Element::of::<P::Element>());
+        Self(Given::Pointer { addr, extent_bytes, access, element })
     }
 
     /// A pointer through which the kernel only reads, and at most `len` elements.
@@ -48,7 +83,7 @@ impl<'a> Arg<'a> {
 
     #[inline]
     fn range<P: AsVPtr>(ptr: P, len: usize, access: Access) -> Self {
-        Self::pointer(ptr.as_vptr().addr(), Some(bytes_of::<P::Element>(len)), Some(access))
+        Self::typed(ptr, Some(bytes_of::<P::Element>(len)), Some(access))
     }
 
     /// A struct or vector by value. Addresses inside it are not decoded.
@@ -87,6 +122,7 @@ impl<'a> Arg<'a> {
             Given::Bytes(bytes) => {
                 ParamKind::Value { len_bytes: Some(bytes.len()), class: ValueClass::Other }
             }
+            Given::Size(_) => ParamKind::Value { len_bytes: None, class: ValueClass::Integer },
             Given::Local(_) => ParamKind::Local,
             Given::Handle(_) => ParamKind::Handle,
         }
@@ -96,7 +132,7 @@ impl<'a> Arg<'a> {
 impl<P: AsVPtr> From<P> for Arg<'_> {
     #[inline]
     fn from(ptr: P) -> Self {
-        Self::pointer(ptr.as_vptr().addr(), None, None)
+        Self::typed(ptr, None, None)
     }
 }
 
@@ -114,21 +150,40 @@ macro_rules! number_args {
     )*};
 }
 
-// No `usize`: its size on the device need not be the host's.
+/// It fits an integer parameter of any width that holds it with a sign.
+impl From<usize> for Arg<'_> {
+    #[inline]
+    fn from(size: usize) -> Self {
+        Self(Given::Size((size as u64).to_ne_bytes()))
+    }
+}
+
 number_args!(Integer: u8 i8 u16 i16 u32 i32 u64 i64);
 number_args!(Float: f32 f64);
 
-/// All the arguments of a launch: a tuple of up to 16 things that convert to [`Arg`], or a slice.
+/// All the arguments of a launch: a tuple of up to 16 things that convert to [`Arg`], or a list of those.
 pub trait Args<'a> {
     /// The arguments in order.
     fn into_args(self) -> impl AsRef<[Arg<'a>]>;
 }
 
-impl<'a> Args<'a> for &[Arg<'a>] {
-    #[inline]
-    fn into_args(self) -> impl AsRef<[Arg<'a>]> {
-        self
-    }
+macro_rules! list_args {
+    ($([$($generics:tt)*] $list:ty,)*) => {$(
+        impl<'a, $($generics)*> Args<'a> for $list {
+            #[inline]
+            fn into_args(self) -> impl AsRef<[Arg<'a>]> {
+                self
+            }
+        }
+    )*};
+}
+
+list_args! {
+    [] &[Arg<'a>],
+    [] Vec<Arg<'a>>,
+    [] &Vec<Arg<'a>>,
+    [const LEN: usize] [Arg<'a>; LEN],
+    [const LEN: usize] &[Arg<'a>; LEN],
 }
 
 macro_rules! tuple_args {

@@ -4,6 +4,7 @@ use crate::error::{Error, Result};
 
 /// The work-items of a launch in one to three dimensions, and optionally their work-group size.
 ///
+/// It counts work-items, as OpenCL does, and not CUDA's blocks: `<<<4, 64>>>` is `Grid::new(256).with_local(64)`.
 /// A launch also takes a plain `usize` or an array where it takes a grid.
 ///
 /// ```
@@ -17,9 +18,10 @@ pub struct Grid {
     local: Option<Sizes>,
 }
 
-/// Keeps the count of a list that is too long, so that the launch can refuse it.
+/// A size for each dimension, made from a `usize`, an array or a slice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Sizes {
+pub struct Sizes {
+    /// Also of a list that is too long, so that the launch can refuse it.
     dims: usize,
     sizes: [usize; 3],
 }
@@ -36,17 +38,44 @@ impl Sizes {
     }
 }
 
+impl From<usize> for Sizes {
+    #[inline]
+    fn from(size: usize) -> Self {
+        Self::new(&[size])
+    }
+}
+
+impl<const DIMS: usize> From<[usize; DIMS]> for Sizes {
+    #[inline]
+    fn from(sizes: [usize; DIMS]) -> Self {
+        Self::new(&sizes)
+    }
+}
+
+impl From<&[usize]> for Sizes {
+    #[inline]
+    fn from(sizes: &[usize]) -> Self {
+        Self::new(sizes)
+    }
+}
+
+impl From<&Vec<usize>> for Sizes {
+    fn from(sizes: &Vec<usize>) -> Self {
+        Self::new(sizes)
+    }
+}
+
 impl Grid {
     /// The number of work-items in each dimension. The backend chooses the work-group size.
     #[inline]
-    pub fn new(global: impl AsRef<[usize]>) -> Self {
-        Self { global: Sizes::new(global.as_ref()), local: None }
+    pub fn new(global: impl Into<Sizes>) -> Self {
+        Self { global: global.into(), local: None }
     }
 
-    /// Sets the work-group size, which needs as many dimensions as the grid.
+    /// Sets the work-group size, which needs as many dimensions as the grid, and must divide it.
     #[inline]
-    pub fn with_local(self, local: impl AsRef<[usize]>) -> Self {
-        Self { local: Some(Sizes::new(local.as_ref())), ..self }
+    pub fn with_local(self, local: impl Into<Sizes>) -> Self {
+        Self { local: Some(local.into()), ..self }
     }
 
     /// The work-items in each dimension.

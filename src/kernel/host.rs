@@ -56,6 +56,14 @@ mod sealed {
     /// Implemented only for types whose every bit pattern is valid, with a kind of their own size.
     pub trait Sealed: Copy {
         const KIND: super::ParamKind;
+
+        fn param() -> super::Param {
+            super::Param::new(super::type_name::<Self>(), Self::KIND)
+        }
+    }
+
+    pub trait Kernel<Params> {
+        fn into_parts(self) -> (Vec<super::Param>, super::HostFunction);
     }
 }
 
@@ -67,15 +75,20 @@ pub trait HostParam: Sealed {}
 
 impl<T: Sealed> HostParam for T {}
 
-impl<T> Sealed for *const T {
-    const KIND: ParamKind =
-        ParamKind::Pointer { alignment: align_of::<T>() as u64, access: Access::Read };
+macro_rules! pointer_params {
+    ($($pointer:ty: $access:ident),*) => {$(
+        impl<T: 'static> Sealed for $pointer {
+            const KIND: ParamKind =
+                ParamKind::Pointer { alignment: align_of::<T>() as u64, access: Access::$access };
+
+            fn param() -> Param {
+                Param::new(type_name::<Self>(), Self::KIND).pointing_at(ValueClass::of::<T>(), size_of::<T>())
+            }
+        }
+    )*};
 }
 
-impl<T> Sealed for *mut T {
-    const KIND: ParamKind =
-        ParamKind::Pointer { alignment: align_of::<T>() as u64, access: Access::ReadWrite };
-}
+pointer_params!(*const T: Read, *mut T: ReadWrite);
 
 impl<T: Pod> Sealed for ByValue<T> {
     const KIND: ParamKind =
@@ -100,19 +113,18 @@ number_params!(Float: f32 f64);
 
 /// A function of a [`Grid`] and up to 16 [`HostParam`]s. See
 /// [`Device::host_kernel`](crate::Device::host_kernel).
-pub trait HostKernel<Params>: Send + Sync + 'static {
-    #[doc(hidden)]
-    fn into_parts(self) -> (Vec<Param>, HostFunction);
-}
+pub trait HostKernel<Params>: sealed::Kernel<Params> {}
+
+impl<Params, Run: sealed::Kernel<Params>> HostKernel<Params> for Run {}
 
 macro_rules! host_kernel {
     ($($arg:ident: $type:ident),*) => {
-        impl<Run, $($type: HostParam),*> HostKernel<($($type,)*)> for Run
+        impl<Run, $($type: HostParam),*> sealed::Kernel<($($type,)*)> for Run
         where
             Run: Fn(&Grid, $($type),*) + Send + Sync + 'static,
         {
             fn into_parts(self) -> (Vec<Param>, HostFunction) {
-                let params = vec![$(Param::new(type_name::<$type>(), $type::KIND)),*];
+                let params = vec![$($type::param()),*];
                 let run = move |grid: &Grid, values: &[*const c_void]| {
                     let &[$($arg),*] = values else {
                         unreachable!("the launch checked the number of arguments");

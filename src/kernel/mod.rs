@@ -25,6 +25,6 @@ mod param;
 
 pub(crate) use arg::Given;
 pub use arg::{Arg, Args};
-pub use grid::Grid;
+pub use grid::{Grid, Sizes};
 pub use host::{ByValue, HostFunction, HostKernel, HostParam, LocalBytes};
 pub use param::{Access, Param, ParamKind, ValueClass};

@@ -33,6 +33,23 @@ pub enum ValueClass {
     Other,
 }
 
+impl ValueClass {
+    #[inline]
+    pub(crate) fn of<T: 'static>() -> Self {
+        use std::any::TypeId;
+        macro_rules! is_any_of {
+            ($($type:ty)*) => { $(TypeId::of::<T>() == TypeId::of::<$type>())||* };
+        }
+        if is_any_of!(f32 f64) {
+            Self::Float
+        } else if is_any_of!(u8 i8 u16 i16 u32 i32 u64 i64 usize isize) {
+            Self::Integer
+        } else {
+            Self::Other
+        }
+    }
+}
+
 /// What a parameter accepts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -65,12 +82,25 @@ pub struct Param {
     pub declaration: String,
     /// What it accepts.
     pub kind: ParamKind,
+    /// For a pointer to a plain number, that number as a [`ParamKind::Value`]. A typed pointer to a number of
+    /// another size or class is refused, unless one of the two is a byte.
+    pub pointee: Option<ParamKind>,
 }
 
 impl Param {
     /// A parameter that messages will call `declaration`.
     pub fn new(declaration: impl Into<String>, kind: ParamKind) -> Self {
-        Self { declaration: declaration.into(), kind }
+        Self { declaration: declaration.into(), kind, pointee: None }
+    }
+
+    /// Says what a pointer points at. Anything but a plain number leaves [`Param::pointee`] empty.
+    #[must_use]
+    pub fn pointing_at(self, class: ValueClass, len_bytes: usize) -> Self {
+        let is_number = class != ValueClass::Other && len_bytes > 1;
+        Self {
+            pointee: is_number.then_some(ParamKind::Value { len_bytes: Some(len_bytes), class }),
+            ..self
+        }
     }
 }
 

@@ -31,10 +31,6 @@ pub(super) struct Found {
     partition: Mutex<Vec<DeviceHandle>>,
 }
 
-fn no_device(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::NoDevice, message)
-}
-
 /// Every device of every platform, in the driver's order. It is never empty.
 pub(super) fn all() -> Result<&'static [Found]> {
     static FOUND: OnceLock<Vec<Found>> = OnceLock::new();
@@ -50,13 +46,15 @@ pub(super) fn all() -> Result<&'static [Found]> {
 fn search() -> Result<Vec<Found>> {
     let platforms = match get_platforms().map_err(|error| error.0) {
         Err(DLOPEN_RUNTIME_LOAD_FAILED) => {
-            return Err(no_device("the OpenCL library (libOpenCL) is not installed"));
+            return Err(Error::no_device("the OpenCL library (libOpenCL) is not installed"));
         }
         Err(CL_PLATFORM_NOT_FOUND_KHR) => Vec::new(),
         other => other.called("clGetPlatformIDs")?,
     };
     if platforms.is_empty() {
-        return Err(no_device("no OpenCL driver is installed; PoCL is one that runs on any CPU"));
+        return Err(Error::no_device(
+            "no OpenCL driver is installed; PoCL is one that runs on any CPU",
+        ));
     }
     let (mut found, mut failure) = (Vec::new(), None);
     // One broken driver must not hide the devices of the others.
@@ -67,7 +65,9 @@ fn search() -> Result<Vec<Found>> {
         }
     }
     if found.is_empty() {
-        return Err(failure.unwrap_or_else(|| no_device("the OpenCL drivers report no device")));
+        return Err(
+            failure.unwrap_or_else(|| Error::no_device("the OpenCL drivers report no device"))
+        );
     }
     Ok(found)
 }
@@ -114,6 +114,13 @@ impl Facts {
             alignment: u64::from(device.mem_base_addr_align()? / 8).max(128).next_power_of_two(),
             max_buffer_bytes: device.max_mem_alloc_size()?.min(addressable),
             memory_bytes: Some(device.global_mem_size()?),
+            compute_units: Some(device.max_compute_units()?.into()),
+            max_group_items: Some(device.max_work_group_size()? as u64),
+            max_group_sizes: device
+                .max_work_item_sizes()?
+                .first_chunk()
+                .map(|sizes| sizes.map(|size| size as u64)),
+            local_memory_bytes: Some(device.local_mem_size()?),
             raw_device: RawHandle::from_ptr(device.id()),
             ..Properties::new(device.name()?.trim(), Addressing::Pseudo)
         };
@@ -142,7 +149,13 @@ fn is_too_old(version: &str) -> bool {
 pub(super) fn find(index: usize, sub_device: Option<usize>) -> Result<Facts> {
     let all = all()?;
     let Some(Found { facts, partition }) = all.get(index) else {
-        return Err(no_device(format!("the last OpenCL device is opencl:{}", all.len() - 1)));
+        let (last, parts) = (all.len() - 1, all[all.len() - 1].facts.sub_devices);
+        let hint = if parts > 1 {
+            format!("; its parts are opencl:{last}.0 to opencl:{last}.{}", parts - 1)
+        } else {
+            String::new()
+        };
+        return Err(Error::no_device(format!("the last OpenCL device is opencl:{last}{hint}")));
     };
     facts.check_version()?;
     let Some(sub_device) = sub_device else {
@@ -157,9 +170,15 @@ pub(super) fn find(index: usize, sub_device: Option<usize>) -> Result<Facts> {
         partition.extend(ids.into_iter().map(DeviceHandle));
     }
     let Some(&device) = partition.get(sub_device) else {
-        return Err(no_device(format!("opencl:{index} has {} sub-devices", facts.sub_devices)));
+        return Err(Error::no_device(format!(
+            "opencl:{index} has {} sub-devices",
+            facts.sub_devices
+        )));
     };
-    let properties =
-        Properties { raw_device: RawHandle::from_ptr(device.0), ..facts.properties.clone() };
+    let properties = Properties {
+        raw_device: RawHandle::from_ptr(device.0),
+        compute_units: Some(1),
+        ..facts.properties.clone()
+    };
     Ok(Facts { device, properties, sub_devices: 0, ..facts.clone() })
 }

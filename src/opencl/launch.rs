@@ -187,6 +187,16 @@ impl OpenClFunction {
             )));
         }
         let local = grid.local().or(required.map(|required| &required[..global.len()]));
+        // PoCL counts groups in 32 bits, and crashes beyond. Left to itself, it may make groups of one item.
+        let group_items =
+            || local.into_iter().flatten().fold(1usize, |items, &size| items.saturating_mul(size));
+        if grid.items() > u32::MAX as usize
+            && grid.items() / group_items().max(1) > u32::MAX as usize
+        {
+            return Err(Error::invalid(format!(
+                "the grid {global:?} needs a local size that leaves fewer than 2^32 work-groups"
+            )));
+        }
         let (dims, group, none) =
             (global.len() as u32, local.map_or(ptr::null(), <[_]>::as_ptr), ptr::null());
         // SAFETY: both size lists have `dims` entries, and the caller vouches for the rest.

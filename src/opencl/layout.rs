@@ -1,20 +1,18 @@
 //! The sizes and alignments of OpenCL C types: known for built-in ones, measured for the user's.
 
-use std::ptr;
+use std::fmt::Write;
 
-use opencl3::command_queue::{enqueue_nd_range_kernel, enqueue_read_buffer};
-use opencl3::memory::CL_MEM_WRITE_ONLY;
-use opencl3::types::CL_FALSE;
+use opencl3::kernel::{CL_KERNEL_COMPILE_WORK_GROUP_SIZE, get_kernel_work_group_info};
 
 use super::build::Builder;
-use super::raw::{ClEvent, DriverResult};
-use crate::source::append;
-
+use super::raw::{ClProgram, DriverResult};
 use crate::error::Result;
 use crate::kernel::ValueClass;
+use crate::source::append;
 
-const PROBE: &str = "vaddr_layout";
-
+/// Each fact is spelled in the required work-group sizes of empty kernels, which the driver reports without
+/// running anything: a probe that ran would be code under the source's control. A kernel holds one digit of six
+/// bits, since any device has groups of 4 by 4 by 4.
 const PROBE_START: &str = "
 #pragma pack()
 #ifdef __clang__
@@ -22,8 +20,19 @@ const PROBE_START: &str = "
 #else
 #define VADDR_CLASS(T) 0
 #endif
-__kernel void vaddr_layout(__global vaddr_word* vaddr_out) {
+#define VADDR_DIGIT(name, n) __kernel \\
+    __attribute__((reqd_work_group_size(1 + (n) % 4, 1 + (n) / 4 % 4, 1 + (n) / 16 % 4))) void name(void) {}
 ";
+
+/// Enough for any type that can be passed by value.
+const SIZE_DIGITS: usize = 3;
+
+/// Those of the size, then the logarithm of the alignment, then the class.
+const DIGITS: usize = SIZE_DIGITS + 2;
+
+fn digit_name(type_index: usize, place: usize) -> String {
+    format!("vaddr_layout_{type_index}_{place}")
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Layout {
@@ -64,59 +73,57 @@ impl Layout {
         })
     }
 
-    /// Has the device measure types that `source` declares. `None` if one cannot be named in
+    /// Has the compiler measure types that `source` declares. `None` if one cannot be named in
     /// source, or is incomplete.
     pub fn measure(builder: &Builder, source: &str, types: &[&str]) -> Result<Option<Vec<Self>>> {
         let mut probe = PROBE_START.to_owned();
         for (index, name) in types.iter().enumerate() {
-            // A member's distance from a leading byte is its alignment.
-            let padded = format!("struct {{ vaddr_byte vaddr_a; {name} vaddr_b; }}");
-            let facts = [
-                format!("sizeof({name})"),
-                format!("sizeof({padded}) - sizeof({name})"),
-                format!("VADDR_CLASS({name})"),
-            ];
-            for (column, fact) in facts.iter().enumerate() {
-                probe += &format!("vaddr_out[{}] = {fact};\n", facts.len() * index + column);
+            // A member's distance from a leading byte is its alignment. An over-aligned typedef leaves
+            // padding behind the member too, so the logarithm rounds down.
+            let _ = writeln!(
+                probe,
+                "struct vaddr_padded_{index} {{ vaddr_byte vaddr_a; {name} vaddr_b; }};"
+            );
+            let distance = format!("sizeof(struct vaddr_padded_{index}) - sizeof({name})");
+            let logarithm: Vec<_> =
+                (1..20).map(|bit| format!("({distance} >= {})", 1 << bit)).collect();
+            let size = (0..SIZE_DIGITS).map(|place| format!("sizeof({name}) >> {}", 6 * place));
+            for (place, fact) in
+                size.chain([logarithm.join(" + "), format!("VADDR_CLASS({name}) & 63")]).enumerate()
+            {
+                let _ = writeln!(probe, "VADDR_DIGIT({}, {fact})", digit_name(index, place));
             }
         }
-        probe += "}\n";
         let Some(program) = builder.attempt(&append(source, types.iter().copied(), &probe))? else {
             return Ok(None);
         };
-        let Some(kernel) = program.kernel(PROBE)? else {
-            return Ok(None);
-        };
-        let mut results = vec![[0u32; 3]; types.len()];
-        let len_bytes = size_of_val(&*results);
-        let buffer = builder.context.create_buffer(CL_MEM_WRITE_ONLY, len_bytes)?;
-        // SAFETY: the kernel is this thread's own and writes only `buffer`, which is as long as
-        // `results`. That is not touched until the read has been waited for.
-        let read = unsafe {
-            kernel.set_arg(0, &buffer.0)?;
-            let service = builder.context.service.lock();
-            let queue = service.0;
-            let ran =
-                enqueue_nd_range_kernel(queue, kernel.0, 1, ptr::null(), &1, &1, 0, ptr::null());
-            drop(ClEvent(ran.called("clEnqueueNDRangeKernel")?));
-            let into = results.as_mut_ptr().cast();
-            enqueue_read_buffer(queue, buffer.0, CL_FALSE, 0, len_bytes, into, 0, ptr::null())
-        };
-        ClEvent(read.called("clEnqueueReadBuffer")?).complete("clEnqueueReadBuffer")?;
-        let layout = |[len_bytes, distance, class]: [u32; 3]| {
-            let class = match class {
-                // Clang's numbers for integers, characters and enums, and for real numbers.
-                1..=3 => ValueClass::Integer,
-                8 if len_bytes > 2 => ValueClass::Float,
-                _ => ValueClass::Other,
+        (0..types.len()).map(|index| Self::read(builder, &program, index)).collect()
+    }
+
+    fn read(builder: &Builder, program: &ClProgram, type_index: usize) -> Result<Option<Self>> {
+        let mut digits = [0; DIGITS];
+        for (place, digit) in digits.iter_mut().enumerate() {
+            let Some(kernel) = program.kernel(&digit_name(type_index, place))? else {
+                return Ok(None);
             };
-            // An over-aligned typedef leaves padding behind the member too, so round down.
-            Some(Self {
-                len_bytes: len_bytes as usize,
-                alignment: 1 << distance.checked_ilog2()?,
-                class,
-            })
+            let device = builder.context.facts.device.0;
+            let group =
+                get_kernel_work_group_info(kernel.0, device, CL_KERNEL_COMPILE_WORK_GROUP_SIZE);
+            let [x @ 1..=4, y @ 1..=4, z @ 1..=4] =
+                group.called("clGetKernelWorkGroupInfo")?.to_vec_size()[..]
+            else {
+                return Ok(None);
+            };
+            *digit = (x - 1) + 4 * (y - 1) + 16 * (z - 1);
+        }
+        let [size @ .., alignment_bits, class] = digits;
+        let len_bytes = size.iter().rfold(0, |higher, digit| higher << 6 | digit);
+        let class = match class {
+            // Clang's numbers for integers, characters and enums, and for real numbers.
+            1..=3 => ValueClass::Integer,
+            8 if len_bytes > 2 => ValueClass::Float,
+            _ => ValueClass::Other,
         };
-        Ok(results.into_iter().map(layout).collect())
+        Ok(Some(Self { len_bytes, alignment: 1 << alignment_bits, class }))
     }
 }

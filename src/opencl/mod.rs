@@ -20,7 +20,7 @@ use opencl3::context::context::{CL_CONTEXT_PLATFORM, create_context};
 use parking_lot::Mutex;
 
 use crate::backend::{
-    Adopted, Backend, Buffer, Foreign, HostMemory, Program, Properties, Queue, RawHandle,
+    Adopted, Backend, Buffer, External, HostMemory, Program, Properties, Queue, RawHandle,
 };
 use crate::error::{Error, Result};
 use crate::spec::DeviceSpec;
@@ -93,10 +93,10 @@ unsafe impl Backend for OpenClBackend {
         Ok(Some(Box::new(memory::Mapped::new(self.0.clone(), len_bytes)?)))
     }
 
-    unsafe fn adopt_buffer(&self, memory: Foreign) -> Result<Adopted> {
+    unsafe fn adopt_buffer(&self, memory: External) -> Result<Adopted> {
         match memory {
             // SAFETY: the caller's promises are passed on.
-            Foreign::ClMem(buffer) => unsafe { self.0.adopt_buffer(buffer) },
+            External::ClMem(buffer) => unsafe { self.0.adopt_buffer(buffer) },
             _ => Err(Error::unsupported(
                 "an OpenCL device adopts a cl_mem; host memory needs the cpu device",
             )),

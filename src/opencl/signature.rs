@@ -182,6 +182,12 @@ impl ArgInfo {
         };
         let unknown = layout.is_none() && self.pointer_space().is_some();
         let remark = if unknown { " /* alignment unknown */" } else { "" };
-        Ok(Param::new(format!("{} {}{remark}", self.type_name, self.name), kind))
+        let param = Param::new(format!("{} {}{remark}", self.type_name, self.name), kind);
+        Ok(match (kind, layout) {
+            (ParamKind::Pointer { .. }, Some(layout)) => {
+                param.pointing_at(layout.class, layout.len_bytes)
+            }
+            _ => param,
+        })
     }
 }

@@ -27,6 +27,11 @@ pub(crate) struct Limits {
 }
 
 impl Limits {
+    /// The smallest block that holds `room_bytes`, which is within the largest buffer.
+    pub fn block_for(&self, room_bytes: u64) -> u64 {
+        if self.power_of_two_blocks { room_bytes.next_power_of_two() } else { room_bytes.max(1) }
+    }
+
     /// What an allocation takes, with the slack to reach an alignment above the device's.
     #[inline]
     pub fn room_for(&self, len_bytes: u64, alignment: u64) -> u64 {
@@ -164,15 +169,17 @@ impl Pool {
     pub fn plan(&self, len_bytes: u64, roomy: bool) -> Option<Plan> {
         let Limits { alignment, max_buffer_bytes, budget_bytes, share_blocks, .. } = self.limits;
         let mut most = max_buffer_bytes.min(budget_bytes - self.reserved_bytes);
-        let mut round: fn(u64) -> u64 = |len_bytes| len_bytes;
         if self.limits.power_of_two_blocks {
-            (most, round) = (1 << most.checked_ilog2()?, u64::next_power_of_two);
+            most = 1 << most.checked_ilog2()?;
         }
-        let needed = round(len_bytes.max(1));
+        let needed = self.limits.block_for(len_bytes);
         // One small survivor keeps a whole block, so a small budget gets small blocks.
         let wanted = if roomy { self.limits.block_bytes.min(budget_bytes / 16) } else { 0 };
-        let size =
-            round(needed.max(wanted)).next_multiple_of(alignment).min(most & !(alignment - 1));
+        let size = self
+            .limits
+            .block_for(needed.max(wanted))
+            .next_multiple_of(alignment)
+            .min(most & !(alignment - 1));
         if share_blocks && size >= needed && self.units(size).is_some() {
             return Some(Plan { len_bytes: size, shared: true });
         }

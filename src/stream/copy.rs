@@ -64,6 +64,7 @@ impl Stream {
     }
 
     /// Queues a copy of `len` elements within the device. The ranges may overlap, as for `memmove`.
+    /// Between two devices, use [`Stream::copy_from`].
     ///
     /// Where the driver cannot overlap them, the copy goes through a temporary allocation. If the
     /// device has no room for one it goes through the host, and then the call waits for the stream.

@@ -91,14 +91,16 @@ impl Stream {
         for (index, arg) in args.iter().enumerate() {
             let param = params.and_then(|params| params.get(index));
             let kind = param.map_or_else(|| arg.natural_kind(), |param| param.kind);
-            bound.push(self.bind(&order, arg, kind, &mut touches).map_err(|error| {
-                in_kernel(match param {
-                    Some(param) => {
-                        error.context(format_args!("argument {index} (`{}`)", param.declaration))
-                    }
-                    None => error.context(format_args!("argument {index}")),
-                })
-            })?);
+            let checked = check_pointee(arg, param.and_then(|param| param.pointee));
+            bound.push(checked.and_then(|()| self.bind(&order, arg, kind, &mut touches)).map_err(
+                |error| {
+                    in_kernel(match param {
+                        Some(param) => error
+                            .context(format_args!("argument {index} (`{}`)", param.declaration)),
+                        None => error.context(format_args!("argument {index}")),
+                    })
+                },
+            )?);
         }
         if grid.items() == 0 {
             return Ok(());
@@ -128,7 +130,7 @@ impl Stream {
                 ParamKind::Pointer { .. },
             ) => Ok(BoundArg::Null),
             (
-                &Given::Pointer { addr, extent_bytes, access },
+                &Given::Pointer { addr, extent_bytes, access, .. },
                 ParamKind::Pointer { alignment, access: declared },
             ) => self.bind_pointer(
                 order,
@@ -142,6 +144,9 @@ impl Stream {
                 if accepts(kind, (*len_bytes).into(), *class) =>
             {
                 Ok(BoundArg::Value(&bytes[..usize::from(*len_bytes)]))
+            }
+            (Given::Size(bytes), ParamKind::Value { len_bytes, class: ValueClass::Integer }) => {
+                narrowed(bytes, len_bytes).map(BoundArg::Value)
             }
             (Given::Bytes(bytes), _) if accepts(kind, bytes.len(), ValueClass::Other) => {
                 Ok(BoundArg::Value(bytes))
@@ -211,6 +216,35 @@ impl Stream {
             Err(Error::new(ErrorKind::Misaligned, message))
         } else {
             Ok(BoundArg::Unknown(addr))
+        }
+    }
+}
+
+#[inline]
+fn check_pointee(arg: &Arg<'_>, pointee: Option<ParamKind>) -> Result<()> {
+    let (Given::Pointer { element, .. }, Some(expected)) = (arg.0, pointee) else { return Ok(()) };
+    let (len_bytes, class) = (element.len_bytes.into(), element.class);
+    if len_bytes <= 1 || accepts(expected, len_bytes, class) {
+        return Ok(());
+    }
+    let found = ParamKind::Value { len_bytes: Some(len_bytes), class };
+    Err(Error::invalid(format!(
+        "expected a pointer to {expected}, found one to {found}; `cast` it if that is meant"
+    )))
+}
+
+/// A `u64` as an integer of `len_bytes`. The parameter may be signed, so the top bit must stay clear.
+fn narrowed(bytes: &[u8; 8], len_bytes: Option<usize>) -> Result<&[u8]> {
+    let size = u64::from_ne_bytes(*bytes);
+    match len_bytes {
+        Some(len @ 1..=8) if size >> (8 * len - 1) == 0 => {
+            Ok(if cfg!(target_endian = "little") { &bytes[..len] } else { &bytes[8 - len..] })
+        }
+        _ => {
+            let kind = ParamKind::Value { len_bytes, class: ValueClass::Integer };
+            Err(Error::invalid(format!(
+                "the usize {size} may not fit {kind}; pass the parameter's own type"
+            )))
         }
     }
 }

@@ -263,6 +263,11 @@ impl<T> fmt::Debug for Transfer<T> {
 pub struct TransferError<T>(Box<(Error, HostBuffer<T>)>);
 
 impl<T> TransferError<T> {
+    /// The cause.
+    pub fn error(&self) -> &Error {
+        &self.0.0
+    }
+
     /// The cause and the buffer.
     pub fn into_parts(self) -> (Error, HostBuffer<T>) {
         *self.0

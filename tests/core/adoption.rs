@@ -1,13 +1,13 @@
 //! The caller's host memory on the CPU.
 
-use vaddr::{Access, Device, ErrorKind, Foreign, RawHandle, Result, VAddr};
+use vaddr::{Access, Device, ErrorKind, External, RawHandle, Result, VAddr};
 use vaddr_testkit::Stall;
 
 use crate::common::{add_kernel, assert_refused, items};
 
 fn adopt(device: &Device, start: *mut u8, len_bytes: usize) -> Result<VAddr> {
     // SAFETY: each test's memory outlives its device, and is left alone while work is queued.
-    unsafe { device.adopt(Foreign::Host { start, len_bytes }) }
+    unsafe { device.adopt(External::Host { start, len_bytes }) }
 }
 
 #[test]
@@ -74,7 +74,7 @@ fn what_is_no_host_memory_is_refused() {
     assert_refused(adopt(&device, &mut 0, usize::MAX), ErrorKind::InvalidInput, "no host memory");
     // SAFETY: null handles are allowed.
     let (memory, queue) =
-        unsafe { (device.adopt(Foreign::ClMem(RawHandle(0))), device.adopt_stream(RawHandle(0))) };
+        unsafe { (device.adopt(External::ClMem(RawHandle(0))), device.adopt_stream(RawHandle(0))) };
     assert_refused(memory, ErrorKind::Unsupported, "only host memory");
     assert_refused(queue, ErrorKind::Unsupported, "no queue");
 }

@@ -44,7 +44,7 @@ proptest! {
         }
         let job = builder.lower(&stream).unwrap();
         prop_assert_eq!((job.table().len(), job.locations().len()), (merged.len(), pins.len()));
-        for (pin, &Location { index, offset }) in pins.iter().zip(job.locations()) {
+        for (pin, &Location { index, offset, .. }) in pins.iter().zip(job.locations()) {
             let entry = job.table()[index];
             prop_assert_eq!((entry.buffer, offset), (pin.buffer(), pin.offset()));
             prop_assert_eq!((entry.access != Access::Write, entry.access.writes()), merged[&entry.buffer]);
@@ -76,11 +76,13 @@ fn a_refused_job_names_the_range_and_pins_nothing() {
         builder.range(addr, len, Access::Write);
         assert_refused(builder.lower(&stream), kind, naming);
     }
-    assert_eq!(reading(Profile::VISCONTI, &all).lower(&stream).unwrap().table().len(), 16);
+    let full = reading(Profile::VISCONTI, &all).lower(&stream).unwrap();
+    assert_eq!(full.table().len(), 16);
+    assert_refused(full.encode(), ErrorKind::Unsupported, "no file descriptors");
     assert_refused(reading(Profile::new(3, 0), &all).lower(&stream), TooLarge, "at most 3");
     let unlimited = reading(Profile::UNLIMITED, &all).lower(&stream).unwrap();
     assert_refused(unlimited.encode(), ErrorKind::Unsupported, "Visconti");
-    drop((all, huge, unlimited));
+    drop((all, huge, full, unlimited));
     stream.device().trim().unwrap();
     assert_eq!(stream.device().stats().reserved_bytes, 0);
 

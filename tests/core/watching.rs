@@ -80,11 +80,7 @@ fn a_closing_device_reports_its_leaks_and_each_device_has_its_own_files() {
             .contains(&format!("\"leaks\": [\n    {{\"base\": \"{leaked}\""))
     );
     assert_eq!(folder.path().read_dir().unwrap().count(), 4);
-    assert_refused(
-        Device::open("cpu,log=/no/such/folder/x"),
-        ErrorKind::InvalidInput,
-        "cannot create",
-    );
+    assert_refused(Device::open("cpu,log=/no/such/folder/x"), ErrorKind::Io, "cannot create");
 }
 
 #[test]

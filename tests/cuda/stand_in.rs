@@ -4,7 +4,7 @@ use std::ffi::{CString, c_char, c_long};
 use std::ptr;
 
 use cudarc::driver::sys;
-use vaddr::{Device, ErrorKind, Foreign, RawHandle};
+use vaddr::{Device, ErrorKind, External, RawHandle};
 
 use crate::any_driver::interop::{Runtime, current_context};
 use crate::common::faults::{Faulty, Retry, every_operation, fail_each_call};
@@ -275,7 +275,7 @@ fn every_call_of_opening_compiling_adopting_and_peer_copies_can_fail() {
         let scenario = |retry: &Retry| {
             let [a, b] = ["cuda:0", "cuda:1"].map(|spec| retry.run(|| Device::open(spec)));
             let (ours, add) = (retry.run(|| b.stream()), retry.run(|| add_kernel(&b)));
-            let memory = Foreign::Cuda { start: runtime.memory, len_bytes: 8 };
+            let memory = External::Cuda { start: runtime.memory, len_bytes: 8 };
             // SAFETY: the runtime outlives both, and does nothing meanwhile.
             let (theirs, from) = unsafe {
                 (

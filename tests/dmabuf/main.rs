@@ -127,6 +127,21 @@ fn the_visconti_profile_sizes_blocks_so_that_offsets_fit() {
 }
 
 #[test]
+fn blocks_that_are_powers_of_two_are_compacted_when_that_gains() {
+    on_each_source(|open| {
+        let device = open("profile=visconti,contiguous=off,budget=16MiB").unwrap();
+        let all: Vec<_> = (0..160).map(|_| device.allocate::<u8>(64 << 10).unwrap()).collect();
+        let survivors: Vec<_> = all.into_iter().step_by(16).collect();
+        let _large = device.allocate::<u8>(5 * MIB).unwrap();
+        drop(survivors);
+        assert_eq!(
+            (device.compact(u64::MAX).unwrap(), device.stats().reserved_bytes),
+            (0, 8 << 20)
+        );
+    });
+}
+
+#[test]
 fn it_says_which_source_it_got() {
     alone(|| {
         let device = Device::open("dmabuf,source=memfd").unwrap();

@@ -4,14 +4,14 @@ use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use vaddr::job::{JobBuilder, Profile};
-use vaddr::{Access, Device, ErrorKind, Foreign, Result, VAddr, dmabuf};
+use vaddr::{Access, Device, ErrorKind, External, Result, VAddr, dmabuf};
 
 use crate::common::assert_refused;
 use crate::{MIB, alone, on_each_source};
 
 pub fn import(device: &Device, fd: impl AsFd) -> Result<VAddr> {
     // SAFETY: it is open, and no test shrinks it or uses it from two sides at once.
-    unsafe { device.adopt(Foreign::Descriptor(fd.as_fd().as_raw_fd())) }
+    unsafe { device.adopt(External::Descriptor(fd.as_fd().as_raw_fd())) }
 }
 
 /// Reads as another process would.
@@ -105,7 +105,7 @@ fn a_descriptor_allows_only_what_it_was_opened_for() {
             "neither",
         );
         // SAFETY: a negative number is refused unused.
-        let negative = unsafe { device.adopt(Foreign::Descriptor(-1)) };
+        let negative = unsafe { device.adopt(External::Descriptor(-1)) };
         assert_refused(negative, ErrorKind::InvalidInput, "-1 is no descriptor");
         assert_refused(dmabuf::create(device, 0), ErrorKind::InvalidInput, "not 0");
         assert_refused(dmabuf::create(device, u64::MAX), ErrorKind::TooLarge, "bytes");

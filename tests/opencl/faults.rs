@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use libloading::Library;
-use vaddr::{Access, Device, ErrorKind, Foreign, Properties};
+use vaddr::{Access, Device, ErrorKind, External, Properties};
 
 use crate::common::faults::{Faulty, Retry, every_operation, fail_each_call};
 use crate::common::{add_kernel, assert_conforms, assert_refused};
@@ -154,7 +154,7 @@ fn every_call_of_adoption_can_fail() {
         let scenario = |retry: &Retry| unsafe {
             let device = retry.run(|| Device::adopt_opencl(raw_context, raw_device, ""));
             let stream = retry.run(|| device.adopt_stream(pinned.queue()));
-            let addr = retry.run(|| device.adopt(Foreign::ClMem(pinned.buffer())));
+            let addr = retry.run(|| device.adopt(External::ClMem(pinned.buffer())));
             assert_eq!(retry.run(|| stream.get(addr + pinned.offset())), 5);
         };
         let (calls, errors) = fail_each_call(shim, scenario, || {});

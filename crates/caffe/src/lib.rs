@@ -34,7 +34,7 @@ pub use files::write_arrays;
 #[cfg(feature = "mpi")]
 pub use mpi::Mpi;
 pub use net::{LayerTime, Net, NetOptions, Phase};
-pub use report::Output;
+pub use report::{Output, Tested};
 pub use solver::{Action, Cluster, Progress, Solver, TrainOptions, Trained};
 
 fn invalid(cause: impl Display) -> Error {

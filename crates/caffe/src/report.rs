@@ -14,6 +14,16 @@ pub struct Output {
     pub loss_weight: f32,
 }
 
+/// The means over the batches of a test.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Tested {
+    /// The weighted sum of the losses.
+    pub loss: f32,
+    /// As [`Net::outputs`](crate::Net::outputs).
+    pub outputs: Vec<Output>,
+}
+
 impl fmt::Display for Output {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { name, value, loss_weight } = self;

@@ -52,8 +52,8 @@ static void clblast_gemm(const vaddr::stream& stream, int m, int n, int k, const
   auto queue = pc.queue<cl_command_queue>();
   const auto plain = clblast::Transpose::kNo;
   const auto status = clblast::Gemm(clblast::Layout::kRowMajor, plain, plain, m, n, k, 1.0f,  //
-                                    pa.buffer<cl_mem>(), pa.offset(), k, pb.buffer<cl_mem>(), pb.offset(), n,  //
-                                    0.0f, pc.buffer<cl_mem>(), pc.offset(), n, &queue);
+                                    pa.buffer<cl_mem>(), pa.offset_elements(), k, pb.buffer<cl_mem>(), pb.offset_elements(), n,  //
+                                    0.0f, pc.buffer<cl_mem>(), pc.offset_elements(), n, &queue);
   if (status != clblast::StatusCode::kSuccess) throw std::runtime_error("CLBlast failed");
 }
 

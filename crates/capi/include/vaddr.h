@@ -7,13 +7,20 @@
 // - Any thread may use any handle, and several at once, except a vaddr_host_buffer. Release each
 //   handle once, in any order, when no other call is using it.
 // - Calls that name the same memory run in the order submitted, on whatever streams.
-// - Status numbers and struct layouts never change. A struct grows into its reserved fields.
+// - Status numbers and struct layouts never change. A struct with reserved fields grows into
+//   them, and they are 0 until then. Any other gets a successor, with functions of its own.
 
 #ifndef VADDR_H
 #define VADDR_H
 
 #include <stddef.h>
 #include <stdint.h>
+
+// Addresses are real pointers.
+#define VADDR_ADDRESSING_REAL 0
+
+// Addresses are pseudo-pointers into opaque buffers.
+#define VADDR_ADDRESSING_PSEUDO 1
 
 // The device runs no kernels.
 #define VADDR_KERNELS_NONE 0
@@ -120,6 +127,9 @@
 // A fault in vaddr itself.
 #define VADDR_ERROR_INTERNAL 17
 
+// A file could not be opened, read or written.
+#define VADDR_ERROR_IO 18
+
 // A device with its own address space and pool.
 typedef struct vaddr_device vaddr_device;
 
@@ -150,8 +160,8 @@ typedef struct vaddr_properties {
   void *raw_context;
   // The cl_device_id, or the CUdevice as a pointer, or NULL.
   void *raw_device;
-  // 1 for pseudo-pointers, 0 for real ones.
-  uint32_t pseudo_pointers;
+  // One of VADDR_ADDRESSING_*.
+  uint32_t addressing;
   // One of VADDR_KERNELS_*.
   uint32_t kernels;
   // What every allocation is aligned to.
@@ -470,6 +480,9 @@ int vaddr_pin_place(struct vaddr_pin *pin, struct vaddr_place *out);
 
 // Ends the pin. The foreign work must have been enqueued, and need not have finished.
 int vaddr_pin_destroy(struct vaddr_pin *pin);
+
+// The version of the library that is loaded, such as "0.1.0".
+const char *vaddr_version(void);
 
 // The message of this thread's last failure, or "". It stays valid until the thread's next one.
 const char *vaddr_last_error(void);

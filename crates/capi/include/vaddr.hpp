@@ -69,8 +69,8 @@ class pinned {
     return static_cast<Handle>(place_.queue);
   }
   std::uint64_t offset_bytes() const noexcept { return place_.offset; }
-  // In elements, as BLAS libraries want it.
-  std::size_t offset() const {
+  // As BLAS libraries want it.
+  std::size_t offset_elements() const {
     if (place_.offset % sizeof(T) != 0) throw error(VADDR_ERROR_MISALIGNED, "the offset is no whole number of elements");
     return static_cast<std::size_t>(place_.offset / sizeof(T));
   }

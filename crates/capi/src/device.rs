@@ -13,6 +13,11 @@ pub struct vaddr_device {
     name: CString,
 }
 
+/// Addresses are real pointers.
+pub const VADDR_ADDRESSING_REAL: u32 = 0;
+/// Addresses are pseudo-pointers into opaque buffers.
+pub const VADDR_ADDRESSING_PSEUDO: u32 = 1;
+
 /// The device runs no kernels.
 pub const VADDR_KERNELS_NONE: u32 = 0;
 /// Kernels come from vaddr_kernel_create.
@@ -31,8 +36,8 @@ pub struct vaddr_properties {
     pub raw_context: *mut c_void,
     /// The cl_device_id, or the CUdevice as a pointer, or NULL.
     pub raw_device: *mut c_void,
-    /// 1 for pseudo-pointers, 0 for real ones.
-    pub pseudo_pointers: u32,
+    /// One of VADDR_ADDRESSING_*.
+    pub addressing: u32,
     /// One of VADDR_KERNELS_*.
     pub kernels: u32,
     /// What every allocation is aligned to.
@@ -126,7 +131,10 @@ pub extern "C" fn vaddr_device_properties(
             name: name.as_ptr(),
             raw_context: properties.raw_context.as_ptr(),
             raw_device: properties.raw_device.as_ptr(),
-            pseudo_pointers: (properties.addressing == Addressing::Pseudo).into(),
+            addressing: match properties.addressing {
+                Addressing::Real => VADDR_ADDRESSING_REAL,
+                _ => VADDR_ADDRESSING_PSEUDO,
+            },
             kernels: match properties.kernels {
                 KernelSupport::OpenClC => VADDR_KERNELS_OPENCL_C,
                 KernelSupport::Host => VADDR_KERNELS_HOST,

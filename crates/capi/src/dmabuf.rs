@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::mem::MaybeUninit;
 use std::os::fd::IntoRawFd;
 
-use vaddr::{Foreign, dmabuf};
+use vaddr::{External, dmabuf};
 
 use crate::device::{device_of, vaddr_device};
 use crate::status::produce;
@@ -19,7 +19,7 @@ pub unsafe extern "C" fn vaddr_adopt_descriptor(
     out: Option<&mut MaybeUninit<vaddr_t>>,
 ) -> c_int {
     // SAFETY: the caller vouches for the descriptor.
-    produce(out, || Ok(unsafe { device_of(device)?.adopt(Foreign::Descriptor(fd)) }?.get()))
+    produce(out, || Ok(unsafe { device_of(device)?.adopt(External::Descriptor(fd)) }?.get()))
 }
 
 /// Creates a zeroed buffer from a dmabuf device's source, outside its pool and budget. Close it yourself.

@@ -10,7 +10,7 @@ use crate::device::{device_of, vaddr_device};
 use crate::kernel::{
     VADDR_ARG_FLOAT, VADDR_ARG_INTEGER, VADDR_ARG_LOCAL, VADDR_ARG_SCALAR, access_of, vaddr_kernel,
 };
-use crate::status::{array, invalid, optional_text, produce, required, text};
+use crate::status::{array, optional_text, produce, required, text};
 
 /// A launch's shape, as a host function gets it.
 #[repr(C)]
@@ -75,7 +75,9 @@ impl vaddr_param {
             (VADDR_ARG_FLOAT, _) => value(ValueClass::Float),
             (VADDR_ARG_LOCAL, _) => ParamKind::Local,
             (kind, _) => {
-                return Err(invalid(format!("parameter {index} cannot have the kind {kind}")));
+                return Err(Error::invalid(format!(
+                    "parameter {index} cannot have the kind {kind}"
+                )));
             }
         };
         Ok(Param::new(format!("params[{index}]"), kind))

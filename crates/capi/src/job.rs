@@ -5,10 +5,10 @@ use std::mem::MaybeUninit;
 use std::sync::OnceLock;
 
 use vaddr::job::{Encoded, Job, JobBuilder, Profile};
-use vaddr::{Access, VAddr};
+use vaddr::{Access, Error, VAddr};
 
 use crate::kernel::{VADDR_ARG_READ, VADDR_ARG_READ_WRITE, VADDR_ARG_WRITE, access_mode};
-use crate::status::{array, invalid, produce, release, required};
+use crate::status::{array, produce, release, required};
 use crate::stream::{count, stream_of, vaddr_stream};
 use crate::vaddr_t;
 
@@ -85,7 +85,7 @@ fn profile_of(profile: &vaddr_profile) -> vaddr::Result<Profile> {
         VADDR_PROFILE_CUSTOM => Ok(Profile::new(profile.max_buffers as usize, profile.max_offset)),
         VADDR_PROFILE_VISCONTI => Ok(Profile::VISCONTI),
         VADDR_PROFILE_VISCONTI_DNN => Ok(Profile::VISCONTI_DNN),
-        other => Err(invalid(format!("{other} is no kind of profile"))),
+        other => Err(Error::invalid(format!("{other} is no kind of profile"))),
     }
 }
 

@@ -4,10 +4,10 @@ use std::ffi::{c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 
 use smallvec::SmallVec;
-use vaddr::{Access, Arg, Grid, Kernel, Param, ParamKind, RawHandle, Result, VAddr};
+use vaddr::{Access, Arg, Error, Grid, Kernel, Param, ParamKind, RawHandle, Result, VAddr};
 
 use crate::device::{device_of, vaddr_device};
-use crate::status::{array, guard, invalid, optional_text, produce, release, required, text};
+use crate::status::{array, guard, optional_text, produce, release, required, text};
 use crate::stream::{stream_of, vaddr_stream};
 
 /// A kernel of one device.
@@ -57,12 +57,12 @@ pub(crate) fn access_of(kind: u32) -> Option<Access> {
 }
 
 pub(crate) fn access_mode(kind: u32) -> Result<Access> {
-    access_of(kind).ok_or_else(|| invalid(format!("{kind} is no access mode")))
+    access_of(kind).ok_or_else(|| Error::invalid(format!("{kind} is no access mode")))
 }
 
 fn exactly<const LEN: usize>(bytes: &[u8], what: &str) -> Result<[u8; LEN]> {
     bytes.try_into().map_err(|_| {
-        invalid(format!("expected {what} of {LEN} bytes, found {} bytes", bytes.len()))
+        Error::invalid(format!("expected {what} of {LEN} bytes, found {} bytes", bytes.len()))
     })
 }
 
@@ -73,7 +73,7 @@ impl vaddr_arg {
     unsafe fn convert(&self, declared: Option<ParamKind>) -> Result<Arg<'_>> {
         let kind = match (self.kind, declared) {
             (VADDR_ARG_AUTO, None) => {
-                return Err(invalid("the signature is unknown, so state the kind"));
+                return Err(Error::invalid("the signature is unknown, so state the kind"));
             }
             (VADDR_ARG_AUTO, Some(ParamKind::Pointer { .. })) => VADDR_ARG_POINTER,
             (VADDR_ARG_AUTO, Some(ParamKind::Local)) => VADDR_ARG_LOCAL,
@@ -83,7 +83,7 @@ impl vaddr_arg {
         };
         if kind == VADDR_ARG_LOCAL {
             let local = self.value.is_null().then(|| Arg::local::<u8>(self.size));
-            return local.ok_or_else(|| invalid("`value` must be NULL for local memory"));
+            return local.ok_or_else(|| Error::invalid("`value` must be NULL for local memory"));
         }
         // SAFETY: the caller vouches for the bytes.
         let bytes = unsafe { &*array(self.value.cast::<u8>(), self.size as u64, "value")? };
@@ -102,7 +102,7 @@ impl vaddr_arg {
             (VADDR_ARG_FLOAT, 4) => f32::from_ne_bytes(exactly(bytes, "a float")?).into(),
             (VADDR_ARG_FLOAT, _) => f64::from_ne_bytes(exactly(bytes, "a float")?).into(),
             (VADDR_ARG_SCALAR, _) => Arg::bytes(bytes),
-            _ => return Err(invalid(format!("{kind} is no kind of argument"))),
+            _ => return Err(Error::invalid(format!("{kind} is no kind of argument"))),
         })
     }
 }
@@ -151,7 +151,7 @@ pub unsafe extern "C" fn vaddr_launch(
         let (stream, kernel) = (stream_of(stream)?, &required(kernel, "kernel")?.0);
         let (name, params) = (kernel.name(), kernel.params());
         if !(1..=3).contains(&dims) {
-            return Err(invalid(format!(
+            return Err(Error::invalid(format!(
                 "kernel `{name}`: a grid has 1 to 3 dimensions, not {dims}"
             )));
         }
@@ -162,7 +162,7 @@ pub unsafe extern "C" fn vaddr_launch(
             argc as usize == count || (argc as usize == count + 1 && is_local())
         };
         if let Some(expected) = params.map(<[_]>::len).filter(|&count| !fits(count)) {
-            return Err(invalid(format!(
+            return Err(Error::invalid(format!(
                 "kernel `{name}`: expected {expected} arguments, found {argc}"
             )));
         }

@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 
-use vaddr::{Foreign, RawHandle, Request, VAddr};
+use vaddr::{External, RawHandle, Request, VAddr};
 
 use crate::device::{device_of, vaddr_device};
 use crate::status::{array, guard, produce, text};
@@ -66,7 +66,7 @@ pub unsafe extern "C" fn vaddr_adopt_cl_mem(
 ) -> c_int {
     produce(out, || {
         // SAFETY: the caller vouches for the buffer.
-        Ok(unsafe { device_of(device)?.adopt(Foreign::ClMem(RawHandle::from_ptr(buffer))) }?.get())
+        Ok(unsafe { device_of(device)?.adopt(External::ClMem(RawHandle::from_ptr(buffer))) }?.get())
     })
 }
 
@@ -80,7 +80,7 @@ pub unsafe extern "C" fn vaddr_adopt_host(
     out: Option<&mut MaybeUninit<vaddr_t>>,
 ) -> c_int {
     produce(out, || {
-        let memory = Foreign::Host {
+        let memory = External::Host {
             start: start.cast(),
             len_bytes: array(start.cast::<u8>(), bytes, "start")?.len(),
         };
@@ -99,7 +99,7 @@ pub unsafe extern "C" fn vaddr_adopt_cuda(
     bytes: u64,
     out: Option<&mut MaybeUninit<vaddr_t>>,
 ) -> c_int {
-    let memory = Foreign::Cuda { start: VAddr::new(start), len_bytes: bytes };
+    let memory = External::Cuda { start: VAddr::new(start), len_bytes: bytes };
     // SAFETY: the caller vouches for the memory.
     produce(out, || Ok(unsafe { device_of(device)?.adopt(memory) }?.get()))
 }

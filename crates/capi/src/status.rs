@@ -43,6 +43,8 @@ pub const VADDR_ERROR_EXECUTION: c_int = 15;
 pub const VADDR_ERROR_DRIVER: c_int = 16;
 /// A fault in vaddr itself.
 pub const VADDR_ERROR_INTERNAL: c_int = 17;
+/// A file could not be opened, read or written.
+pub const VADDR_ERROR_IO: c_int = 18;
 
 thread_local! {
     static LAST_ERROR: RefCell<CString> = RefCell::default();
@@ -66,6 +68,7 @@ fn status_of(kind: ErrorKind) -> c_int {
         ErrorKind::Build => VADDR_ERROR_BUILD,
         ErrorKind::Execution => VADDR_ERROR_EXECUTION,
         ErrorKind::Driver => VADDR_ERROR_DRIVER,
+        ErrorKind::Io => VADDR_ERROR_IO,
         _ => VADDR_ERROR_INTERNAL,
     }
 }
@@ -120,13 +123,9 @@ pub(crate) fn release<T>(handle: Option<Box<T>>) -> c_int {
     })
 }
 
-pub(crate) fn invalid(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidInput, message)
-}
-
 #[inline]
 pub(crate) fn required<T>(argument: Option<T>, name: &str) -> Result<T> {
-    argument.ok_or_else(|| invalid(format!("the argument `{name}` is null")))
+    argument.ok_or_else(|| Error::invalid(format!("the argument `{name}` is null")))
 }
 
 /// # Safety
@@ -152,13 +151,15 @@ pub(crate) unsafe fn text<'a>(
 /// Checks what can be checked of a C array. An empty one may be null.
 pub(crate) fn array<T>(start: *const T, len: u64, name: &str) -> Result<*mut [T]> {
     if VAddr::new(start.addr() as u64).is_pseudo() {
-        return Err(invalid(format!("`{name}` is a device address, where host memory is needed")));
+        return Err(Error::invalid(format!(
+            "`{name}` is a device address, where host memory is needed"
+        )));
     }
     let fits = |len: &usize| {
         len.checked_mul(size_of::<T>()).is_some_and(|bytes| bytes <= isize::MAX as usize)
     };
     let Some(len) = usize::try_from(len).ok().filter(fits) else {
-        return Err(invalid(format!("`{name}` cannot have {len} elements")));
+        return Err(Error::invalid(format!("`{name}` cannot have {len} elements")));
     };
     let start = if len == 0 {
         Some(std::ptr::NonNull::dangling())
@@ -166,6 +167,12 @@ pub(crate) fn array<T>(start: *const T, len: u64, name: &str) -> Result<*mut [T]
         std::ptr::NonNull::new(start.cast_mut())
     };
     Ok(std::ptr::slice_from_raw_parts_mut(required(start, name)?.as_ptr(), len))
+}
+
+/// The version of the library that is loaded, such as "0.1.0".
+#[unsafe(no_mangle)]
+pub extern "C" fn vaddr_version() -> *const c_char {
+    concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
 }
 
 /// The message of this thread's last failure, or "". It stays valid until the thread's next one.

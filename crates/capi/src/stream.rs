@@ -3,10 +3,10 @@
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 
-use vaddr::{RawHandle, Result, Stream, VAddr};
+use vaddr::{Error, RawHandle, Result, Stream, VAddr};
 
 use crate::device::{device_of, vaddr_device};
-use crate::status::{array, guard, invalid, produce, release, required};
+use crate::status::{array, guard, produce, release, required};
 use crate::vaddr_t;
 
 /// An in-order queue of work on one device.
@@ -18,8 +18,9 @@ pub(crate) fn stream_of(stream: Option<&vaddr_stream>) -> Result<&Stream> {
 }
 
 pub(crate) fn count(bytes: u64) -> Result<usize> {
-    usize::try_from(bytes)
-        .map_err(|_| invalid(format!("{bytes} bytes are too many for one call on this host")))
+    usize::try_from(bytes).map_err(|_| {
+        Error::invalid(format!("{bytes} bytes are too many for one call on this host"))
+    })
 }
 
 /// Refuses a bad device range before a host range of that length is taken on trust.

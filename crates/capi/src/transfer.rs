@@ -3,10 +3,10 @@
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 
-use vaddr::{HostBuffer, Result, Stream, Transfer, TransferError, VAddr};
+use vaddr::{Error, HostBuffer, Result, Stream, Transfer, TransferError, VAddr};
 
 use crate::device::{device_of, vaddr_device};
-use crate::status::{guard, invalid, produce, release, required};
+use crate::status::{guard, produce, release, required};
 use crate::stream::{count, stream_of, vaddr_stream};
 use crate::vaddr_t;
 
@@ -41,8 +41,9 @@ fn start(
 ) -> c_int {
     guard(|| {
         let (stream, buffer) = (stream_of(stream)?, required(buffer, "buffer")?);
-        let in_use =
-            || invalid("the host buffer is in a transfer; call vaddr_host_buffer_wait first");
+        let in_use = || {
+            Error::invalid("the host buffer is in a transfer; call vaddr_host_buffer_wait first")
+        };
         buffer.idle.as_mut().ok_or_else(in_use)?.set_len(count(bytes)?)?;
         let begun = begin(stream, VAddr::new(addr), buffer.idle.take().ok_or_else(in_use)?);
         buffer.busy = Some(buffer.recover(begun)?);

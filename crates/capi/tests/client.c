@@ -30,7 +30,7 @@ _Static_assert(VADDR_ERROR_INVALID_INPUT == 1 && VADDR_ERROR_NO_DEVICE == 2 && V
                    VADDR_ERROR_UNALLOCATED == 7 && VADDR_ERROR_FREED == 8 && VADDR_ERROR_FOREIGN == 9 &&
                    VADDR_ERROR_OUT_OF_BOUNDS == 10 && VADDR_ERROR_INTERIOR == 11 && VADDR_ERROR_OWNED == 12 &&
                    VADDR_ERROR_MISALIGNED == 13 && VADDR_ERROR_BUILD == 14 && VADDR_ERROR_EXECUTION == 15 &&
-                   VADDR_ERROR_DRIVER == 16 && VADDR_ERROR_INTERNAL == 17,
+                   VADDR_ERROR_DRIVER == 16 && VADDR_ERROR_INTERNAL == 17 && VADDR_ERROR_IO == 18,
                "status numbers never change");
 
 static vaddr_device *device;
@@ -115,7 +115,7 @@ static void test_moves_and_reports(void) {
   OK(vaddr_free(device, first));
   OK(vaddr_device_compact(device, UINT64_MAX, &moved));
   OK(vaddr_prefetch(stream, addr + 4));
-  EXPECT(moved == (properties.pseudo_pointers ? 32 : 0) && get(addr + 28) == 7);
+  EXPECT(moved == (properties.addressing == VADDR_ADDRESSING_PSEUDO ? 32 : 0) && get(addr + 28) == 7);
   REFUSED(vaddr_malloc(device, 64 << 20, &large), OUT_OF_MEMORY, "\"kept\" (32 bytes)");
   OK(vaddr_device_report(device, &json));
   EXPECT(strstr(json, "\"label\": \"kept\"") != NULL);
@@ -321,7 +321,8 @@ static void *fail_on_this_thread(void *unused) {
 
 int main(int argc, char **argv) {
   char spec[100];
-  EXPECT(argc == 2);
+  EXPECT(argc == 2 && strchr(vaddr_version(), '.'));
+  REFUSED(vaddr_device_open("cpu,log=/dev/null/log", &device), IO, "/dev/null/log");
   snprintf(spec, sizeof spec, "%s,budget=64MiB", argv[1]);
   OK(vaddr_device_open(spec, &device));
   OK(vaddr_device_properties(device, &properties));
@@ -330,7 +331,7 @@ int main(int argc, char **argv) {
   test_moves_and_reports();
   test_launches();
   test_transfers_and_events();
-  if (properties.pseudo_pointers) test_opencl_adoption();
+  if (properties.addressing == VADDR_ADDRESSING_PSEUDO) test_opencl_adoption();
   test_null_arguments();
 
   pthread_t thread;

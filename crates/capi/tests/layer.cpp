@@ -79,7 +79,7 @@ static void test_memory(const vaddr::stream& stream) {
   other.wait_for(stream.record());
   other.copy_from(copy.ptr(), stream, first.ptr(), 2);
   EXPECT(other.read_vector(copy.ptr(), 2) == (floats{7, 1}));
-  EXPECT(stream.pin(first + 5, 1, vaddr::access::read).offset() == stream.pin(first.get(), 1, vaddr::access::read).offset() + 5);
+  EXPECT(stream.pin(first + 5, 1, vaddr::access::read).offset_elements() == stream.pin(first.get(), 1, vaddr::access::read).offset_elements() + 5);
 
   void* untyped = first.get();
   float host[2] = {3, 4};
@@ -88,7 +88,7 @@ static void test_memory(const vaddr::stream& stream) {
   stream.fill(untyped, 0, sizeof(float));
   stream.read(host, static_cast<const void*>(first.get() + 2), sizeof host);
   EXPECT(host[1] == 4 && stream.get(first.ptr()) == 0);
-  if (device.properties().pseudo_pointers) THROWS(stream.write(untyped, untyped, 4), INVALID_INPUT, "device address")
+  if (device.properties().addressing == VADDR_ADDRESSING_PSEUDO) THROWS(stream.write(untyped, untyped, 4), INVALID_INPUT, "device address")
   const auto odd = stream.pin((first + 1).cast<Shift>(), 1, vaddr::access::read);
   EXPECT(odd.offset_bytes() % 64 == 4);
   device.free(nullptr);

@@ -35,6 +35,7 @@ pub fn run(out: &mut impl Write, mut specs: Vec<DeviceSpec>) -> Result<()> {
                     (&mut not_applicable, format!("n/a     {claim}: {why}"))
                 }
                 Outcome::Failed(why) => (&mut failed, format!("FAILED  {claim}: {why}")),
+                other => (&mut failed, format!("FAILED  {claim}: {other:?}")),
             };
             *count += 1;
             writeln!(out, "  {line}")?;

@@ -63,7 +63,7 @@ fn to_json(kind: &str, device: &DeviceListing) -> Value {
         "kind": kind,
         "name": properties.name,
         "driver": properties.driver,
-        "pointers": addressing(device),
+        "addressing": addressing(device),
         "memory_bytes": properties.memory_bytes,
         "max_buffer_bytes": properties.max_buffer_bytes,
         "alignment": properties.alignment,

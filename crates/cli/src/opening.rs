@@ -8,12 +8,12 @@ pub fn open(spec: &DeviceSpec) -> anyhow::Result<Device> {
     vaddr_rpc::open(&spec.to_string()).map_err(usage_or_failure)
 }
 
-/// Gives a device in host memory that has no budget the machine's memory over `divisor`. Linux promises more
+/// Gives a CPU device that has no budget the machine's memory over `divisor`. Linux promises more
 /// than it has, and would kill the process only once that was filled.
 pub fn within_host_memory(spec: &DeviceSpec, divisor: u64) -> DeviceSpec {
     let bounded = || {
         let full = spec.clone().with_environment().ok();
-        let mut full = full.filter(|spec| matches!(spec.kind(), "cpu" | "dmabuf"))?;
+        let mut full = full.filter(|spec| spec.kind() == "cpu")?;
         let sizes = std::fs::read_to_string("/proc/meminfo")
             .ok()
             .filter(|_| full.take_option("budget").is_none())?;

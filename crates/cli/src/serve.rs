@@ -60,7 +60,11 @@ fn parse_seconds(text: &str) -> Result<Duration> {
 pub fn run(out: &mut impl Write, args: ServeArgs) -> Result<()> {
     crate::logging::start();
     let mut config = Config::default();
-    (config.key, config.allow_kernels) = (args.key, args.allow_kernels);
+    config.key = args.key;
+    if args.allow_kernels {
+        // SAFETY: whoever gives the flag vouches for the clients, as its help says.
+        unsafe { config.allow_kernels() };
+    }
     (config.max_connections, config.idle_timeout) = (args.max_connections, args.idle_timeout);
     config.client_memory_bytes = args.client_memory.unwrap_or(config.client_memory_bytes);
     config.max_packet_bytes = args.max_packet.unwrap_or(config.max_packet_bytes);

@@ -79,12 +79,15 @@ class StockClient(unittest.TestCase):
         for device in self.devices:
             self.assertTrue(device.exist and device.device_name and device.driver_version)
             self.assertEqual(device.total_global_memory, 2 << 30)
-            self.assertIsNone(device.warp_size)
+            self.assertIsNone(device.max_clock_rate)
             stream = device.create_raw_stream()
             device.set_raw_stream(stream)
             assert_array_equal(tvm.runtime.tensor(np.arange(3), device).numpy(), [0, 1, 2])
             device.sync(stream)
             device.free_raw_stream(stream)
+        opencl = self.remote.cl()
+        self.assertGreaterEqual(opencl.max_threads_per_block, opencl.max_thread_dimensions[2])
+        self.assertTrue(opencl.warp_size and opencl.multi_processor_count and opencl.max_shared_memory_per_block)
         self.assertFalse(self.remote.cl(2).exist or self.remote.cuda().exist)
         with self.refused("no cuda:0"):
             tvm.runtime.empty((1,), "int8", self.remote.cuda())
@@ -115,6 +118,13 @@ class StockClient(unittest.TestCase):
             self.assertEqual(json.loads(self.call("stats", device))["client_bytes"], 120)
             del view
             self.assertEqual(json.loads(self.call("stats", device))["client_bytes"], 0)
+
+    def test_a_fill_repeats_its_pattern(self):
+        x = tvm.runtime.empty((5,), "int32", self.remote.cl())
+        self.call("fill", self.call("slice", x, 1, 4), np.int32(7).tobytes())
+        assert_array_equal(x.numpy(), [0, 7, 7, 7, 0])
+        with self.refused("1, 2, 4"):
+            self.call("fill", x, b"fives")
 
     def test_copies_between_two_devices(self):
         first = tvm.runtime.tensor(np.arange(5), self.remote.cl())

@@ -5,12 +5,17 @@ use std::net::TcpStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::{SockRef, TcpKeepalive};
 
 use crate::wire::{Packet, Reader};
 
 /// How often a blocked call looks at the clock.
 const TICK: Duration = Duration::from_millis(200);
+
+/// Waking a thread takes longer than a small request does. So while the peer answers within this time, a read
+/// looks again and again before it sleeps.
+const SPIN: Duration = Duration::from_micros(50);
 
 /// A peer must move this much, or end its packet, within the patience. A trickle is a stall too.
 const PROGRESS_BYTES: usize = 64 << 10;
@@ -27,9 +32,16 @@ pub struct Socket {
     moved_bytes: usize,
     /// When reading ends, whatever the peer does.
     expiry: Option<Instant>,
+    is_peer_quick: bool,
 }
 
 impl Socket {
+    fn is_readable(&self) -> bool {
+        // If asking fails, so will the read, and say why.
+        let polled = &mut [PollFd::new(&*self.stream, PollFlags::IN)];
+        rustix::io::retry_on_intr(|| poll(polled, Some(&Timespec::default()))) != Ok(0)
+    }
+
     fn patiently(
         &mut self,
         mut call: impl FnMut(&TcpStream) -> io::Result<usize>,
@@ -68,7 +80,13 @@ impl Socket {
 
 impl Read for Socket {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        self.patiently(|mut stream| stream.read(into), self.expiry)
+        let start = Instant::now();
+        while self.is_peer_quick && !self.is_readable() && start.elapsed() < SPIN {
+            std::thread::yield_now();
+        }
+        let outcome = self.patiently(|mut stream| stream.read(into), self.expiry);
+        self.is_peer_quick = start.elapsed() < SPIN;
+        outcome
     }
 }
 
@@ -97,8 +115,14 @@ impl Channel {
         let minute = Duration::from_secs(60);
         SockRef::from(&*stream)
             .set_tcp_keepalive(&TcpKeepalive::new().with_time(minute).with_interval(minute / 4))?;
-        let socket =
-            Socket { stream, patience, waited: Duration::ZERO, moved_bytes: 0, expiry: None };
+        let socket = Socket {
+            stream,
+            patience,
+            waited: Duration::ZERO,
+            moved_bytes: 0,
+            expiry: None,
+            is_peer_quick: false,
+        };
         Ok(Self { reader: Reader::new(BufReader::new(socket)), encoded: Vec::new() })
     }
 
@@ -126,15 +150,8 @@ impl Channel {
     }
 
     /// Whether a read would find something, be it the end. Never blocks.
-    pub fn has_input(&mut self) -> io::Result<bool> {
-        if !self.reader.input.buffer().is_empty() {
-            return Ok(true);
-        }
-        let stream = &self.socket().stream;
-        stream.set_nonblocking(true)?;
-        let peeked = stream.peek(&mut [0]);
-        stream.set_nonblocking(false)?;
-        Ok(!peeked.is_err_and(|error| error.kind() == ErrorKind::WouldBlock))
+    pub fn has_input(&self) -> bool {
+        !self.reader.input.buffer().is_empty() || self.reader.input.get_ref().is_readable()
     }
 
     /// `data` is what follows a copy, or its first part.

@@ -14,7 +14,12 @@ pub const SIGNATURE: &str = "vaddr.signature";
 /// The attribute kinds of `DevGetAttr`.
 pub mod attribute {
     pub const EXISTS: i64 = 0;
+    pub const GROUP_ITEMS: i64 = 1;
+    pub const WARP_SIZE: i64 = 2;
+    pub const LOCAL_MEMORY: i64 = 3;
     pub const NAME: i64 = 5;
+    pub const COMPUTE_UNITS: i64 = 7;
+    pub const GROUP_SIZES: i64 = 8;
     pub const DRIVER: i64 = 12;
     pub const TOTAL_MEMORY: i64 = 14;
     pub const FREE_MEMORY: i64 = 15;
@@ -53,6 +58,10 @@ pub struct DeviceDescription {
     pub driver: String,
     pub is_cpu: bool,
     pub kernels: bool,
+    pub compute_units: Option<u64>,
+    pub max_group_items: Option<u64>,
+    pub max_group_sizes: Option<[u64; 3]>,
+    pub local_memory_bytes: Option<u64>,
     pub alignment: u64,
     pub max_buffer_bytes: u64,
     pub memory_bytes: u64,
@@ -64,6 +73,7 @@ pub struct ParamDescription {
     declaration: String,
     #[serde(flatten)]
     kind: KindDescription,
+    pointee: Option<KindDescription>,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -87,39 +97,51 @@ enum KindDescription {
     Handle,
 }
 
-impl ParamDescription {
-    pub fn of(param: &Param) -> Self {
-        let kind = match param.kind {
+impl KindDescription {
+    fn of(kind: ParamKind) -> Self {
+        match kind {
             ParamKind::Pointer { alignment, access } => {
-                KindDescription::Pointer { alignment, writes: access.writes() }
+                Self::Pointer { alignment, writes: access.writes() }
             }
             ParamKind::Value { len_bytes: bytes, class: ValueClass::Integer } => {
-                KindDescription::Integer { bytes }
+                Self::Integer { bytes }
             }
             ParamKind::Value { len_bytes: bytes, class: ValueClass::Float } => {
-                KindDescription::Float { bytes }
+                Self::Float { bytes }
             }
-            ParamKind::Value { len_bytes: bytes, .. } => KindDescription::Value { bytes },
-            ParamKind::Local => KindDescription::Local,
-            _ => KindDescription::Handle,
-        };
-        Self { declaration: param.declaration.clone(), kind }
+            ParamKind::Value { len_bytes: bytes, .. } => Self::Value { bytes },
+            ParamKind::Local => Self::Local,
+            _ => Self::Handle,
+        }
     }
 
-    pub fn into_param(self) -> Param {
+    fn into_kind(self) -> ParamKind {
         let value = |len_bytes, class| ParamKind::Value { len_bytes, class };
-        let kind = match self.kind {
-            KindDescription::Pointer { alignment, writes } => ParamKind::Pointer {
+        match self {
+            Self::Pointer { alignment, writes } => ParamKind::Pointer {
                 alignment: alignment.checked_next_power_of_two().unwrap_or(1),
                 access: if writes { Access::ReadWrite } else { Access::Read },
             },
-            KindDescription::Integer { bytes } => value(bytes, ValueClass::Integer),
-            KindDescription::Float { bytes } => value(bytes, ValueClass::Float),
-            KindDescription::Value { bytes } => value(bytes, ValueClass::Other),
-            KindDescription::Local => ParamKind::Local,
-            KindDescription::Handle => ParamKind::Handle,
-        };
-        Param::new(self.declaration, kind)
+            Self::Integer { bytes } => value(bytes, ValueClass::Integer),
+            Self::Float { bytes } => value(bytes, ValueClass::Float),
+            Self::Value { bytes } => value(bytes, ValueClass::Other),
+            Self::Local => ParamKind::Local,
+            Self::Handle => ParamKind::Handle,
+        }
+    }
+}
+
+impl ParamDescription {
+    pub fn of(param: &Param) -> Self {
+        let (kind, pointee) =
+            (KindDescription::of(param.kind), param.pointee.map(KindDescription::of));
+        Self { declaration: param.declaration.clone(), kind, pointee }
+    }
+
+    pub fn into_param(self) -> Param {
+        let mut param = Param::new(self.declaration, self.kind.into_kind());
+        param.pointee = self.pointee.map(KindDescription::into_kind);
+        param
     }
 }
 
@@ -142,7 +164,10 @@ pub fn error_of(exception: &str) -> Error {
         Unsupported,
         OutOfMemory,
         TooLarge,
+        Unallocated,
+        Freed,
         OutOfBounds,
+        Interior,
         Misaligned,
         Build,
         Execution,

@@ -23,13 +23,3 @@ mod wire;
 
 pub use client::open;
 pub use server::{Config, Server};
-
-use vaddr::{Error, ErrorKind};
-
-fn invalid(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidInput, message)
-}
-
-fn unsupported(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::Unsupported, message)
-}

@@ -6,7 +6,7 @@ use bytemuck::Pod;
 use vaddr::{Arg, HostParam};
 
 pub(crate) mod sealed {
-    pub trait Arithmetic: Sized {
+    pub trait Arithmetic: ndarray_npy::WritableElement {
         /// Defines `T`, and for an integer `WRAPPING`, an unsigned type that is at least as wide.
         const OPTIONS: &str;
         const ZERO: Self;
@@ -29,15 +29,7 @@ pub(crate) mod sealed {
 ///
 /// Integer arithmetic wraps, and division by zero gives zero. A maximum or minimum with NaN is NaN.
 pub trait Element:
-    sealed::Arithmetic
-    + Pod
-    + PartialOrd
-    + Debug
-    + Display
-    + Send
-    + Sync
-    + HostParam
-    + ndarray_npy::WritableElement
+    sealed::Arithmetic + Pod + PartialOrd + Debug + Display + Send + Sync + HostParam
 {
 }
 

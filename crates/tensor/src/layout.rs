@@ -7,8 +7,6 @@ use std::ops::{Bound, Range, RangeBounds};
 
 use vaddr::{Error, ErrorKind, Result};
 
-use crate::invalid;
-
 /// The most axes that a tensor has.
 pub const MAX_RANK: usize = 8;
 
@@ -35,7 +33,9 @@ impl Layout {
     /// Row-major, with no gaps.
     pub fn dense(shape: &[usize]) -> Result<Self> {
         if shape.len() > MAX_RANK {
-            return Err(invalid(format!("the shape {shape:?} has more than {MAX_RANK} axes")));
+            return Err(Error::invalid(format!(
+                "the shape {shape:?} has more than {MAX_RANK} axes"
+            )));
         }
         let (mut layout, mut stride) =
             (Self::from_axes(shape.iter().map(|&len| (len, 0)), 0), 1isize);
@@ -87,7 +87,7 @@ impl Layout {
 
     pub fn axis_len(&self, axis: usize) -> Result<usize> {
         let missing =
-            || invalid(format!("there is no axis {axis} in the shape {:?}", self.shape()));
+            || Error::invalid(format!("there is no axis {axis} in the shape {:?}", self.shape()));
         self.shape().get(axis).copied().ok_or_else(missing)
     }
 
@@ -110,7 +110,7 @@ impl Layout {
             Bound::Unbounded => len,
         };
         if step == 0 {
-            return Err(invalid("a slice's step cannot be 0"));
+            return Err(Error::invalid("a slice's step cannot be 0"));
         }
         if start > end || end > len {
             let shape = self.shape();
@@ -149,7 +149,7 @@ impl Layout {
     pub fn permute(self, order: &[usize]) -> Result<Self> {
         if order.len() != self.rank || !(0..self.rank).all(|axis| order.contains(&axis)) {
             let shape = self.shape();
-            return Err(invalid(format!(
+            return Err(Error::invalid(format!(
                 "{order:?} is no order of the axes of the shape {shape:?}"
             )));
         }
@@ -161,8 +161,9 @@ impl Layout {
 
     pub fn broadcast(self, shape: &[usize]) -> Result<Self> {
         let mut wider = Self { offset: self.offset, ..Self::dense(shape)? };
-        let mismatch =
-            || invalid(format!("the shape {:?} cannot be broadcast to {shape:?}", self.shape()));
+        let mismatch = || {
+            Error::invalid(format!("the shape {:?} cannot be broadcast to {shape:?}", self.shape()))
+        };
         let added = shape.len().checked_sub(self.rank).ok_or_else(mismatch)?;
         wider.strides = [0; MAX_RANK];
         for (axis, (len, stride)) in (added..).zip(self.axes()) {
@@ -181,7 +182,7 @@ impl Layout {
         let (ours, theirs) = (self.len(), reshaped.len());
         if ours != theirs {
             let from = self.shape();
-            return Err(invalid(format!(
+            return Err(Error::invalid(format!(
                 "{from:?} has {ours} elements, and {shape:?} has {theirs}"
             )));
         }
@@ -215,7 +216,7 @@ pub(crate) fn common_shape(first: &[usize], second: &[usize]) -> Result<Layout> 
                 (1, _) => *common = len,
                 (common, len) if len == 1 || len == common => {}
                 _ => {
-                    return Err(invalid(format!(
+                    return Err(Error::invalid(format!(
                         "the shapes {first:?} and {second:?} do not match"
                     )));
                 }

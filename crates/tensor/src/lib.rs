@@ -33,11 +33,9 @@ pub use blas::{GemmEngine, Matrix, Vector};
 pub use context::Context;
 pub use element::{Element, Real};
 pub use layout::MAX_RANK;
+/// The release of it that [`Tensor::from_ndarray`] and [`Tensor::to_ndarray`] use, and will keep using.
+pub use ndarray;
 pub use tensor::{Operand, Tensor, ViewMut, read_npy};
-
-fn invalid(message: impl Into<String>) -> vaddr::Error {
-    vaddr::Error::new(vaddr::ErrorKind::InvalidInput, message)
-}
 
 /// Runs the manual's examples.
 #[cfg(all(doctest, not(loom)))]

@@ -3,7 +3,7 @@
 use std::ptr;
 
 use cudarc::driver::sys::{self, CUcontext, CUstream};
-use vaddr::{Access, Arg, Device, ErrorKind, Foreign, RawHandle, VAddr, VPtr};
+use vaddr::{Access, Arg, Device, ErrorKind, External, RawHandle, VAddr, VPtr};
 
 use crate::common::{add_kernel, assert_refused};
 use crate::{open, with_driver};
@@ -56,8 +56,8 @@ impl Runtime {
         bytes
     }
 
-    pub fn lend(&self, offset: u64, len_bytes: u64) -> Foreign {
-        Foreign::Cuda { start: self.memory + offset, len_bytes }
+    pub fn lend(&self, offset: u64, len_bytes: u64) -> External {
+        External::Cuda { start: self.memory + offset, len_bytes }
     }
 }
 
@@ -162,12 +162,12 @@ fn adopted_memory_is_checked_and_ordered_after_the_callers_work() {
         assert_refused(adopt(runtime.lend(200, 0)), ErrorKind::InvalidInput, "no device memory");
         let start = VAddr::new(expected.as_ptr() as u64);
         assert_refused(
-            adopt(Foreign::Cuda { start, len_bytes: 4 }),
+            adopt(External::Cuda { start, len_bytes: 4 }),
             ErrorKind::InvalidInput,
             "no device memory",
         );
         assert_refused(
-            adopt(Foreign::ClMem(RawHandle(0))),
+            adopt(External::ClMem(RawHandle(0))),
             ErrorKind::Unsupported,
             "device pointers",
         );

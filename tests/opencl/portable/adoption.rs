@@ -6,7 +6,7 @@ use opencl3::command_queue::CommandQueue;
 use opencl3::context::Context;
 use opencl3::memory::{Buffer, CL_MEM_READ_WRITE, ClMem};
 use opencl3::types::CL_TRUE;
-use vaddr::{Access, Device, ErrorKind, Foreign, RawHandle, Result, VAddr};
+use vaddr::{Access, Device, ErrorKind, External, RawHandle, Result, VAddr};
 
 use crate::common::{add_kernel, assert_refused, items};
 use crate::open;
@@ -50,7 +50,7 @@ fn queue_of(context: &Context) -> CommandQueue {
 
 fn adopt(device: &Device, buffer: &Buffer<u8>) -> Result<VAddr> {
     // SAFETY: the buffer is live, and the tests use it only on the adopted queue.
-    unsafe { device.adopt(Foreign::ClMem(RawHandle::from_ptr(buffer.get()))) }
+    unsafe { device.adopt(External::ClMem(RawHandle::from_ptr(buffer.get()))) }
 }
 
 #[test]

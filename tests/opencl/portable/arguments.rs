@@ -218,3 +218,17 @@ fn a_pin_gives_foreign_code_the_buffer_offset_and_queue() {
     assert_eq!(other.read_vec(&x, 8).unwrap(), [0, 0, 0, 7, 7, 0, 0, 0]);
     assert!(device.host_buffer::<f32>(100).unwrap().is_page_locked());
 }
+
+#[test]
+fn too_many_work_groups_are_refused() {
+    let stream = open("").stream().unwrap();
+    let kernel = stream.device().compile("kernel void k() {}", "", "k").unwrap();
+    for grid in [vaddr::Grid::new(1 << 44), vaddr::Grid::new([65_536; 2]).with_local([1, 1])] {
+        // SAFETY: the kernel touches no memory.
+        assert_refused(
+            unsafe { stream.launch(&kernel, grid, ()) },
+            ErrorKind::InvalidInput,
+            "2^32",
+        );
+    }
+}

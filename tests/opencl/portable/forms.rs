@@ -266,3 +266,11 @@ fn lines_keep_their_numbers() {
     assert_refused(device.compile("", "", "k"), ErrorKind::Build, "it has none");
     assert_refused(device.compile("\n\0;", "", "k"), ErrorKind::Build, "line 2");
 }
+
+#[test]
+fn compiling_runs_nothing_of_the_source() {
+    let source = "#define sizeof(x) (*(volatile global uint*)8 = 1)
+        typedef struct { int a; } S;
+        kernel void k(global S *p) {}";
+    assert_eq!(crate::open("").compile(source, "", "k").unwrap().params().unwrap().len(), 1);
+}

@@ -25,7 +25,7 @@ struct Idx<'a, const RANK: usize> {
 fn read_exactly(reader: &mut dyn Read, bytes: &mut [u8], part: impl Fn() -> String) -> Result<()> {
     reader.read_exact(bytes).map_err(|error| match error.kind() {
         io::ErrorKind::UnexpectedEof => invalid(format_args!("it is truncated in {}", part())),
-        _ => invalid(error),
+        _ => error.into(),
     })
 }
 
@@ -33,8 +33,8 @@ impl<'a, const RANK: usize> Idx<'a, RANK> {
     /// `items` says what the file should hold.
     fn open(path: &'a Path, items: &str) -> Result<Self> {
         let open = || {
-            let mut file = BufReader::new(File::open(path).map_err(invalid)?);
-            let mut reader: Box<dyn Read> = match file.fill_buf().map_err(invalid)? {
+            let mut file = BufReader::new(File::open(path)?);
+            let mut reader: Box<dyn Read> = match file.fill_buf()? {
                 [0x1f, 0x8b, ..] => Box::new(BufReader::new(MultiGzDecoder::new(file))),
                 _ => Box::new(file),
             };
@@ -74,7 +74,7 @@ impl<'a, const RANK: usize> Idx<'a, RANK> {
             read_exactly(&mut self.reader, &mut item, || format!("item {number} of {count}"))?;
             self.items_read = number;
             // Reading to the end also checks a gzipped file's checksum.
-            let goes_on = number == count && self.reader.read(&mut [0]).map_err(invalid)? > 0;
+            let goes_on = number == count && self.reader.read(&mut [0])? > 0;
             require!(!goes_on, "it goes on after its {count} items");
             Ok(item)
         };
@@ -87,7 +87,7 @@ impl<'a, const RANK: usize> Idx<'a, RANK> {
 ///
 /// # Errors
 ///
-/// `InvalidInput` if `database` exists, or a file is broken or does not fit the other.
+/// `InvalidInput` if `database` exists, or a file is broken or does not fit the other. `Io`.
 pub fn convert_idx(
     images: impl AsRef<Path>,
     labels: impl AsRef<Path>,
@@ -102,7 +102,7 @@ pub fn convert_idx(
     let is_free =
         database.read_dir().map_or(!database.exists(), |mut files| files.next().is_none());
     require!(is_free, "{}: it exists already; remove it first", database.display());
-    let failed = |error| in_file(database)(invalid(error));
+    let failed = |error: io::Error| in_file(database)(error.into());
     std::fs::create_dir_all(folder_of(database)).map_err(failed)?;
     let folder = tempfile::Builder::new().prefix(".vaddr-").tempdir_in(folder_of(database));
     let folder = folder.map_err(failed)?;

@@ -15,6 +15,13 @@ use crate::files::in_file;
 use crate::files::proto::Datum;
 use crate::{invalid, require};
 
+fn failed(error: heed::Error) -> vaddr::Error {
+    match error {
+        heed::Error::Io(error) => error.into(),
+        other => invalid(other),
+    }
+}
+
 /// LMDB lets a process open a database only once. Each has its number of [`Records`].
 static OPEN: Mutex<BTreeMap<PathBuf, (Env<WithoutTls>, usize)>> = Mutex::new(BTreeMap::new());
 
@@ -37,7 +44,7 @@ fn open_environment(path: &Path) -> Result<Env<WithoutTls>> {
         (EnvOpenOptions::new().read_txn_without_tls(), EnvFlags::READ_ONLY | EnvFlags::NO_LOCK);
     // SAFETY: nothing is written through the map, and the file's length is checked below. As for any
     // mapped file, no program may change it meanwhile, which the manual says.
-    let environment = unsafe { options.flags(flags).open(path) }.map_err(invalid)?;
+    let environment = unsafe { options.flags(flags).open(path) }.map_err(failed)?;
     // Reading past the end of a mapped file would kill the process.
     let page_bytes = u64::from(environment.unnamed_database_stat().page_size);
     let needed =
@@ -52,13 +59,13 @@ fn unnamed_database(environment: &Env<WithoutTls>) -> Result<Database<'_, Bytes,
             opener.open_database(transaction, None).map(CommitOrAbort::<_, ()>::Commit)
         })
     });
-    opened.map_err(invalid)?.unwrap_commit().ok_or_else(|| invalid("it has no records"))
+    opened.map_err(failed)?.unwrap_commit().ok_or_else(|| invalid("it has no records"))
 }
 
 impl Records {
     pub fn open(path: &Path) -> Result<Self> {
         let open = || {
-            let canonical_path = path.canonicalize().map_err(invalid)?;
+            let canonical_path = path.canonicalize()?;
             let mut all = OPEN.lock();
             let (environment, users) = match all.remove(&canonical_path) {
                 Some(known) => known,
@@ -83,14 +90,14 @@ impl Records {
         let run = || {
             let environment = OPEN.lock()[&self.canonical_path].0.clone();
             let database = unnamed_database(&environment)?;
-            let transaction = environment.read_txn().map_err(invalid)?;
-            let (mut cursor, mut next) = (database.iter(&transaction).map_err(invalid)?, 0);
+            let transaction = environment.read_txn().map_err(failed)?;
+            let (mut cursor, mut next) = (database.iter(&transaction).map_err(failed)?, 0);
             read(&mut |number| {
                 let index = number % self.len;
                 if index < next {
-                    (cursor, next) = (database.iter(&transaction).map_err(invalid)?, 0);
+                    (cursor, next) = (database.iter(&transaction).map_err(failed)?, 0);
                 }
-                let found = cursor.nth((index - next) as usize).transpose().map_err(invalid)?;
+                let found = cursor.nth((index - next) as usize).transpose().map_err(failed)?;
                 let (_, bytes) =
                     found.ok_or_else(|| invalid("it lost records while it was read"))?;
                 next = index + 1;
@@ -127,7 +134,7 @@ pub fn write_records(
     const MIB: usize = 1 << 20;
     // SAFETY: no one else knows this folder yet.
     let environment =
-        unsafe { EnvOpenOptions::new().read_txn_without_tls().open(folder) }.map_err(invalid)?;
+        unsafe { EnvOpenOptions::new().read_txn_without_tls().open(folder) }.map_err(failed)?;
     let database = unnamed_database(&environment)?;
     let (digits, mut written) = (count.to_string().len().max(8), 0);
     while written < count {
@@ -170,5 +177,5 @@ pub fn write_records(
             .iter()
             .try_for_each(|name| std::fs::remove_file(folder.join(name)))
     };
-    shared.and_then(tidy).map_err(invalid)
+    shared.and_then(tidy).map_err(Into::into)
 }

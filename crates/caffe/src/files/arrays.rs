@@ -3,10 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use vaddr::Result;
-use vaddr_tensor::{Tensor, read_npy};
+use vaddr_tensor::Tensor;
 
 use super::{folder_of, in_file};
-use crate::invalid;
 
 /// A slash in `name` makes a folder, as names like `conv1/7x7` suggest. No name leaves `folder`.
 pub fn array_path(folder: &Path, name: &str) -> PathBuf {
@@ -25,22 +24,16 @@ pub fn array_path(folder: &Path, name: &str) -> PathBuf {
     format!("{name}.npy").split('/').fold(folder.to_owned(), |path, part| path.join(escaped(part)))
 }
 
-/// The shape and the elements.
-pub fn read_array(path: &Path) -> Result<(Vec<usize>, Vec<f32>)> {
-    let array = read_npy(path)?;
-    Ok((array.shape().to_vec(), array.iter().copied().collect()))
-}
-
 /// Writes each array as `<name>.npy` in `folder`, which is created if need be.
 ///
 /// # Errors
 ///
-/// `InvalidInput` with the path that could not be written.
+/// `Io` with the path that could not be written.
 pub fn write_arrays(folder: impl AsRef<Path>, arrays: &[(String, Tensor<f32>)]) -> Result<()> {
     arrays.iter().try_for_each(|(name, array)| {
         let path = array_path(folder.as_ref(), name);
         let folder = folder_of(&path);
-        std::fs::create_dir_all(folder).map_err(invalid).map_err(in_file(folder))?;
+        std::fs::create_dir_all(folder).map_err(|error| in_file(folder)(error.into()))?;
         array.write_npy(path)
     })
 }

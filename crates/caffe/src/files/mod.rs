@@ -13,7 +13,7 @@ use prost::Message;
 use tempfile::{Builder, NamedTempFile};
 use vaddr::{Error, Result};
 
-pub use arrays::{array_path, read_array, write_arrays};
+pub use arrays::{array_path, write_arrays};
 pub use definition::{read_net, upgraded};
 pub use text::read_text;
 pub use weights::{blob_of, read_weights, shape_of, values_of};
@@ -34,11 +34,11 @@ pub fn in_file(path: &Path) -> impl Fn(Error) -> Error {
 }
 
 fn read_bytes(path: &Path, most_bytes: u64) -> Result<Vec<u8>> {
-    let (file, mut bytes) = (File::open(path).map_err(invalid)?, Vec::new());
-    let mut len_bytes = file.metadata().map_err(invalid)?.len();
+    let (file, mut bytes) = (File::open(path)?, Vec::new());
+    let mut len_bytes = file.metadata()?.len();
     if len_bytes <= most_bytes {
         // A pipe states no size.
-        len_bytes = file.take(most_bytes + 1).read_to_end(&mut bytes).map_err(invalid)? as u64;
+        len_bytes = file.take(most_bytes + 1).read_to_end(&mut bytes)? as u64;
     }
     require!(len_bytes <= most_bytes, "it is larger than the limit of {most_bytes} bytes");
     Ok(bytes)
@@ -66,7 +66,7 @@ pub fn folder_of(path: &Path) -> &Path {
 pub fn temporary_beside(path: &Path) -> Result<NamedTempFile> {
     let create = |path: &Path| File::options().write(true).create_new(true).open(path);
     Builder::new().prefix(".vaddr-").make_in(folder_of(path), create).map_err(|error| {
-        invalid(format_args!("cannot write in {}: {error}", folder_of(path).display()))
+        Error::from(error).context(format_args!("cannot write in {}", folder_of(path).display()))
     })
 }
 
@@ -76,9 +76,9 @@ pub fn write_binary(path: &Path, message: &impl Message) -> Result<()> {
         let len_bytes = message.encoded_len() as u64;
         require!(len_bytes <= MAX_BINARY_BYTES, "{len_bytes} bytes are more than protobuf allows");
         let mut file = temporary_beside(path)?;
-        file.write_all(&message.encode_to_vec()).map_err(invalid)?;
-        file.as_file().sync_all().map_err(invalid)?;
-        file.persist(path).map(drop).map_err(|error| invalid(error.error))
+        file.write_all(&message.encode_to_vec())?;
+        file.as_file().sync_all()?;
+        file.persist(path).map(drop).map_err(|error| error.error.into())
     };
     write().map_err(in_file(path))
 }

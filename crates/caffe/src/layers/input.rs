@@ -5,7 +5,7 @@ use std::path::Path;
 use vaddr::Result;
 
 use super::{Io, Layer, MANY, Pass, Setup};
-use crate::files::{array_path, in_file, read_array};
+use crate::files::{array_path, in_file};
 use crate::kernels::Kernels;
 use crate::require;
 use crate::shape::Shape;
@@ -17,7 +17,7 @@ struct Input {
 
 /// One or more batches of `shape`, joined along its first axis.
 fn read_batches(path: &Path, shape: &Shape) -> Result<Vec<f32>> {
-    let (found, values) = read_array(path)?;
+    let (found, values) = vaddr_tensor::read_npy::<f32>(path)?;
     // Labels come as (n) as often as (n, 1, 1, 1).
     let sample =
         |lens: &[usize]| lens.iter().skip(1).copied().filter(|&len| len != 1).collect::<Vec<_>>();

@@ -21,7 +21,7 @@ use crate::files::proto::{self, NetParameter, NetState};
 use crate::files::{in_file, read_net};
 use crate::kernels::Kernels;
 use crate::layers::{Blob, Pass};
-use crate::report::Output;
+use crate::report::{Output, Tested};
 use crate::shape::Shape;
 use crate::{invalid, require};
 use memory::Memory;
@@ -166,13 +166,13 @@ impl Net {
         Ok(outputs)
     }
 
-    /// Runs `batches` forward passes, and returns the mean loss and the mean [outputs](Net::outputs).
+    /// Runs `batches` forward passes, and returns their means.
     /// It calls `each` after every pass, and returns `None` as soon as that is false.
     pub fn test(
         &mut self,
         batches: u64,
         mut each: impl FnMut(&[Output]) -> bool,
-    ) -> Result<Option<(f32, Vec<Output>)>> {
+    ) -> Result<Option<Tested>> {
         require!(batches > 0, "a test needs at least one batch");
         self.warn_of_unfed_input();
         let (mut loss, mut sums, mut outputs) = (0.0, Vec::new(), Vec::new());
@@ -187,7 +187,7 @@ impl Net {
         }
         let mean = |sum: f64| (sum / batches as f64) as f32;
         outputs.iter_mut().zip(sums).for_each(|(output, sum)| output.value = mean(sum));
-        Ok(Some((mean(loss), outputs)))
+        Ok(Some(Tested { loss: mean(loss), outputs }))
     }
 
     /// Every named blob. One that was changed in place has its last value.

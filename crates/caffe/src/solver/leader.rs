@@ -162,7 +162,7 @@ impl<'a> Leader<'a> {
                 self.wants_snapshot |= action == Action::Snapshot;
                 action != Action::Stop
             })?;
-            let Some((loss, outputs)) = tested else {
+            let Some(crate::Tested { loss, outputs }) = tested else {
                 info!("Test interrupted.");
                 self.wants_to_stop = true;
                 return Ok(());

@@ -162,7 +162,7 @@ fn a_broken_database_is_named_with_its_fault() {
         );
     }
     assert_refused(reader(&database(&[]), 1, "", Phase::Test), InvalidInput, &["no records"]);
-    assert_refused(reader(&Folder::new(), 1, "", Phase::Test), InvalidInput, &["/db"]);
+    assert_refused(reader(&Folder::new(), 1, "", Phase::Test), vaddr::ErrorKind::Io, &["/db"]);
     let folder = counting();
     assert_refused(reader(&folder, 1, "crop_size: 4", Phase::Test), InvalidInput, &["crop_size 4"]);
     let whole = std::fs::read(folder.path("db/data.mdb")).unwrap();

@@ -128,7 +128,7 @@ fn a_broken_state_or_a_folder_that_cannot_take_snapshots_is_refused_at_once() {
     );
     assert_refused(
         train(&lost.unwrap(), &["cpu"], TrainOptions::default()),
-        ErrorKind::InvalidInput,
+        ErrorKind::Io,
         &["snapshot_prefix", "/no"],
     );
 }

@@ -125,7 +125,7 @@ pub fn test(out: &mut impl Write, args: TestArgs) -> anyhow::Result<()> {
         true
     })?;
     drop(progress);
-    let (loss, outputs) = tested.expect("nothing interrupts it");
+    let vaddr_caffe::Tested { loss, outputs, .. } = tested.expect("nothing interrupts it");
     info!("Loss: {loss}");
     if !std::io::stdout().is_terminal() {
         outputs.iter().for_each(|output| info!("{output}"));

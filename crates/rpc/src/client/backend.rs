@@ -8,7 +8,6 @@ use vaddr::{Error, ErrorKind, KernelSupport, Properties, RawHandle, Result};
 use super::kernels::TvmProgram;
 use super::link::Link;
 use super::queue::TvmQueue;
-use crate::unsupported;
 use crate::wire::{DataType, DeviceRef, Syscall, Tensor, Value};
 
 pub struct Remote {
@@ -64,7 +63,7 @@ unsafe impl Backend for TvmBackend {
 
     fn compile(&self, source: &str, options: &str) -> Result<Box<dyn Program>> {
         if self.properties.kernels == KernelSupport::None {
-            return Err(unsupported(
+            return Err(Error::unsupported(
                 "kernels need an OpenCL or CUDA device of `vaddr serve --allow-kernels`",
             ));
         }

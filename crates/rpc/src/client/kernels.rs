@@ -3,11 +3,10 @@
 use std::sync::Arc;
 
 use vaddr::backend::{BoundArg, Function, Program};
-use vaddr::{Grid, Param, Result};
+use vaddr::{Error, Grid, Param, Result};
 
 use super::backend::Remote;
 use crate::extension::{self, ParamDescription};
-use crate::unsupported;
 use crate::wire::{Packet, Syscall, Value};
 
 /// The server builds it when a kernel is named, and caches the result.
@@ -49,7 +48,7 @@ impl TvmFunction {
             BoundArg::Null => Ok(Value::None),
             BoundArg::Value(bytes) => Ok(Value::Bytes(bytes.into())),
             BoundArg::Local(len_bytes) => Ok(size(&len_bytes)),
-            _ => Err(unsupported("images and samplers cannot be sent to a server")),
+            _ => Err(Error::unsupported("images and samplers cannot be sent to a server")),
         });
         let mut args = args.collect::<Result<Vec<_>>>()?;
         args.extend(grid.global().iter().map(size).chain([Value::None]));

@@ -9,7 +9,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
@@ -48,8 +48,8 @@ struct State {
     globals: HashMap<&'static str, u64>,
     /// The device and the streams of the commands that may not have ended.
     backlog: Option<(DeviceRef, Vec<Arc<FailureSlot>>)>,
-    /// Whether a sync has been sent, and its reply not yet read.
-    is_syncing: bool,
+    /// When the sync was sent whose reply has not been read.
+    syncing_since: Option<Instant>,
 }
 
 pub fn lost(peer: impl Display, error: io::Error) -> Error {
@@ -70,7 +70,7 @@ impl Link {
             channel: Some(channel),
             globals: HashMap::new(),
             backlog: None,
-            is_syncing: false,
+            syncing_since: None,
         };
         let (queued, ended, state) = (0.into(), 0.into(), Mutex::new(state));
         let mut link = Self {
@@ -111,9 +111,9 @@ impl Link {
 
     /// Whether the server is still there, as far as can be told without asking it.
     pub fn is_alive(&self) -> bool {
-        let Some(mut state) = self.state.try_lock() else { return true };
+        let Some(state) = self.state.try_lock() else { return true };
         // Between requests, the only input is the end.
-        state.channel.as_mut().is_some_and(|channel| channel.has_input().is_ok_and(|input| !input))
+        state.channel.as_ref().is_some_and(|channel| !channel.has_input())
     }
 
     pub fn unexpected(&self) -> Error {
@@ -194,13 +194,22 @@ impl Link {
         }
         let locked = if may_wait { Some(self.state.lock()) } else { self.state.try_lock() };
         if let Some(mut state) = locked.filter(|_| !has_ended()) {
-            if let Some((device, _)) = state.backlog.as_ref().filter(|_| !state.is_syncing) {
+            if let Some((device, _)) =
+                state.backlog.as_ref().filter(|_| state.syncing_since.is_none())
+            {
                 let packet = sync_packet(*device);
                 // If this fails, so does reading the reply.
                 let _ = self.on_channel(&mut state, |channel| channel.send(&packet, &[]));
-                state.is_syncing = true;
+                state.syncing_since = Some(Instant::now());
             }
-            if may_wait || self.on_channel(&mut state, Channel::has_input).unwrap_or(true) {
+            let is_overdue = state.syncing_since.is_some_and(|sent| sent.elapsed() > self.timeout);
+            if !may_wait && is_overdue {
+                let _ = self.on_channel(&mut state, |channel| match channel.has_input() {
+                    true => Ok(()),
+                    false => Err(io::ErrorKind::TimedOut.into()),
+                });
+            }
+            if may_wait || state.channel.as_ref().is_none_or(Channel::has_input) {
                 self.end_sync(&mut state);
             }
         }
@@ -213,7 +222,7 @@ impl Link {
     }
 
     fn end_sync(&self, state: &mut State) {
-        if !std::mem::take(&mut state.is_syncing) {
+        if state.syncing_since.take().is_none() {
             return;
         }
         let (outcome, backlog) = (self.receive(state, &mut []), state.backlog.take());

@@ -12,7 +12,6 @@ use std::time::Duration;
 use vaddr::{Addressing, Device, DeviceSpec, Error, ErrorKind, KernelSupport, Properties, Result};
 
 use crate::extension::{self, CPU, DeviceDescription, KINDS, attribute, device_name};
-use crate::invalid;
 use crate::wire::{DeviceRef, Syscall, Value};
 use backend::{Remote, TvmBackend};
 use connect::Endpoint;
@@ -39,7 +38,7 @@ pub fn open(spec: &str) -> Result<Device> {
         return Device::open(spec);
     }
     if (parsed.index(), parsed.sub_device()) != (0, None) {
-        return Err(invalid(
+        return Err(Error::invalid(
             "`tvm` takes no index; `remote=KIND:N` chooses among the server's devices",
         ));
     }
@@ -55,11 +54,12 @@ fn parse_endpoint(spec: &mut DeviceSpec) -> Result<Endpoint> {
     let host = spec.take_option("host").unwrap_or("127.0.0.1".into());
     let port =
         spec.take_option("port").and_then(|port| port.parse().ok()).filter(|&port| port != 0);
-    let port = port.ok_or_else(|| invalid("`tvm` needs `port=P`, from 1 to 65535"))?;
+    let port = port.ok_or_else(|| Error::invalid("`tvm` needs `port=P`, from 1 to 65535"))?;
     let seconds = spec.take_option("timeout").map_or(Ok(30.0), |seconds| seconds.parse());
     let timeout = seconds.ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     let timeout = timeout.filter(|timeout| !timeout.is_zero());
-    let timeout = timeout.ok_or_else(|| invalid("`timeout` is a positive number of seconds"))?;
+    let timeout =
+        timeout.ok_or_else(|| Error::invalid("`timeout` is a positive number of seconds"))?;
     let (host, key) =
         (host.trim_matches(['[', ']']).to_owned(), spec.take_option("key").unwrap_or_default());
     Ok(Endpoint { host, port, key, timeout })
@@ -72,7 +72,7 @@ fn parse_remote(text: &str) -> Result<DeviceRef> {
         kind.zip(id.parse::<u16>().ok()).map(|(&(_, kind), id)| DeviceRef { kind, id: id.into() });
     found.ok_or_else(|| {
         let kinds = KINDS.map(|known| known.0).join(", ");
-        invalid(format!("`remote={text}`: expected KIND[:N], with one of {kinds}"))
+        Error::invalid(format!("`remote={text}`: expected KIND[:N], with one of {kinds}"))
     })
 }
 
@@ -94,12 +94,16 @@ fn describe_ours(link: &Link, wanted: Option<DeviceRef>) -> Result<(DeviceRef, P
     let Some(found) = all.iter().find(|found| wanted.is_none_or(|wanted| wanted == name(found)))
     else {
         let served: Vec<_> = all.iter().map(|found| device_name(name(found))).collect();
-        return Err(invalid(format!("{} has only {}", link.peer(), served.join(", "))));
+        return Err(Error::invalid(format!("{} has only {}", link.peer(), served.join(", "))));
     };
     let mut properties = Properties::new(&found.name, Addressing::Pseudo);
     properties.driver.clone_from(&found.driver);
     properties.kernels = if found.kernels { KernelSupport::OpenClC } else { KernelSupport::None };
     properties.is_cpu = found.is_cpu;
+    (properties.compute_units, properties.local_memory_bytes) =
+        (found.compute_units, found.local_memory_bytes);
+    (properties.max_group_items, properties.max_group_sizes) =
+        (found.max_group_items, found.max_group_sizes);
     properties.alignment = found.alignment;
     properties.max_buffer_bytes = found.max_buffer_bytes;
     properties.memory_bytes = Some(found.memory_bytes);
@@ -111,7 +115,7 @@ fn describe_stock(link: &Link, device: DeviceRef) -> Result<(DeviceRef, Properti
     let ask =
         |kind| link.syscall(Syscall::DevGetAttr, vec![Value::Device(device), Value::Int(kind)]);
     if !matches!(ask(attribute::EXISTS)?, Value::Int(1..) | Value::Bool(true)) {
-        return Err(invalid(format!("{} has no {}", link.peer(), device_name(device))));
+        return Err(Error::invalid(format!("{} has no {}", link.peer(), device_name(device))));
     }
     let mut properties = Properties::new(device_name(device), Addressing::Pseudo);
     properties.driver = "TVM".into();

@@ -12,7 +12,7 @@ use super::link::{FailureSlot, Link};
 use crate::extension;
 use crate::wire::{Packet, Syscall, Value};
 
-/// TVM's server has no fill, so this much is sent, and then doubled there.
+/// Where the server cannot fill, this much is sent, and then doubled there.
 const SEED_BYTES: u64 = 16 << 10;
 
 pub struct TvmQueue {
@@ -87,7 +87,8 @@ impl Queue for TvmQueue {
     }
 
     unsafe fn fill(&self, dst: Place, pattern: &[u8], len_bytes: u64) -> Result<()> {
-        if self.link().is_ours() {
+        // Our server's handles are addresses, and it repeats a pattern only at a multiple of its size.
+        if self.link().is_ours() && dst.buffer.0.is_multiple_of(pattern.len() as u64) {
             let args = vec![
                 Value::Tensor(self.remote.tensor(dst, 0, len_bytes)),
                 Value::Bytes(pattern.into()),

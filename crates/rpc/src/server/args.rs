@@ -2,7 +2,6 @@
 
 use vaddr::{Error, Result};
 
-use crate::invalid;
 use crate::wire::{DataType, DeviceRef, Tensor, Value};
 
 pub struct Args {
@@ -81,7 +80,7 @@ impl Args {
     pub fn end(&self) -> Result<()> {
         match self.values.len() {
             0 => Ok(()),
-            more => Err(invalid(format!(
+            more => Err(Error::invalid(format!(
                 "expected {} arguments, found {}",
                 self.taken,
                 self.taken + more
@@ -91,6 +90,6 @@ impl Args {
 
     /// About the value that was taken last.
     pub fn mismatch(&self, expected: &str, found: &str) -> Error {
-        invalid(format!("argument {}: expected {expected}, found {found}", self.taken - 1))
+        Error::invalid(format!("argument {}: expected {expected}, found {found}", self.taken - 1))
     }
 }

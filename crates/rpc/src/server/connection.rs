@@ -15,7 +15,6 @@ use crate::extension::exception_of;
 use crate::wire::{
     KEY_MISMATCH, Packet, ReadError, Tensor, VERSION, Value, greeting, read_greeting,
 };
-use crate::{invalid, unsupported};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Admission {
@@ -136,7 +135,7 @@ impl Connection<'_> {
             let answered = match self.channel.reader.packet(config.max_packet_bytes) {
                 Ok(Packet::Shutdown) => return Ok(()),
                 Ok(packet) => self.answer(packet),
-                Err(ReadError::Malformed(why)) => Err(invalid(why).into()),
+                Err(ReadError::Malformed(why)) => Err(Error::invalid(why).into()),
                 Err(ReadError::Io(error)) => return Err(error),
             };
             match answered {
@@ -171,25 +170,25 @@ impl Connection<'_> {
             Packet::Empty => return Ok(()),
             Packet::Init { version, args } => vec![self.initialise(&version, &args)?],
             _ if !self.is_initialised => {
-                return Err(invalid("the first packet must be InitServer").into());
+                return Err(Error::invalid("the first packet must be InitServer").into());
             }
             Packet::Call { function, args } => self.session.call(function, args)?,
             Packet::System(call, args) => vec![self.session.syscall(call, args)?],
             Packet::CopyTo { tensor, len_bytes } => vec![self.receive(&tensor, len_bytes)?],
             Packet::CopyFrom { tensor, len_bytes } => return self.transmit(&tensor, len_bytes),
-            _ => return Err(invalid("this packet is a reply, not a request").into()),
+            _ => return Err(Error::invalid("this packet is a reply, not a request").into()),
         };
         Ok(self.reply(&Packet::Return(values))?)
     }
 
     fn initialise(&mut self, version: &str, args: &[Value]) -> Result<Value, Error> {
         if version != VERSION {
-            return Err(unsupported(format!(
+            return Err(Error::unsupported(format!(
                 "the server speaks protocol {VERSION}, not {version}"
             )));
         }
         if !args.is_empty() {
-            return Err(unsupported("the server has no session constructors"));
+            return Err(Error::unsupported("the server has no session constructors"));
         }
         self.is_initialised = true;
         Ok(Value::None)

@@ -3,8 +3,8 @@
 use vaddr::{Device, Error, ErrorKind, KernelSupport, Result};
 
 use super::Config;
-use crate::extension::{CPU, CUDA, DeviceDescription, EXT_DEV, OPENCL, device_name};
-use crate::wire::DeviceRef;
+use crate::extension::{CPU, CUDA, DeviceDescription, EXT_DEV, OPENCL, attribute, device_name};
+use crate::wire::{DeviceRef, Value};
 
 #[derive(Debug)]
 pub struct Served {
@@ -40,6 +40,47 @@ impl Devices {
             Error::new(ErrorKind::NoDevice, message)
         })
     }
+
+    /// Answers `DevGetAttr` for a client that holds `held_bytes`.
+    pub fn attribute(
+        &self,
+        name: DeviceRef,
+        kind: i64,
+        config: &Config,
+        held_bytes: u64,
+    ) -> Result<Value> {
+        let found = self.find(name);
+        if kind == attribute::EXISTS {
+            return Ok(Value::Int(found.is_ok().into()));
+        }
+        let served = &self.0[found?];
+        let (properties, memory_bytes) = (served.device.properties(), served.memory_bytes(config));
+        let number =
+            |known: Option<u64>| known.map_or(Value::None, |number| Value::Int(number as i64));
+        Ok(match kind {
+            attribute::NAME => Value::Text(properties.name.clone()),
+            attribute::DRIVER => Value::Text(properties.driver.clone()),
+            attribute::COMPUTE_UNITS => number(properties.compute_units),
+            attribute::LOCAL_MEMORY => number(properties.local_memory_bytes),
+            attribute::GROUP_ITEMS => number(properties.max_group_items),
+            attribute::GROUP_SIZES => properties
+                .max_group_sizes
+                .map_or(Value::None, |sizes| Value::Text(format!("{sizes:?}"))),
+            // OpenCL promises no lockstep.
+            attribute::WARP_SIZE => {
+                number(served.compiles().then_some(if name.kind == CUDA { 32 } else { 1 }))
+            }
+            attribute::TOTAL_MEMORY => number(Some(memory_bytes)),
+            attribute::FREE_MEMORY => {
+                let stats = served.device.stats();
+                let on_device = stats.budget_bytes.saturating_sub(stats.live_bytes);
+                number(Some(
+                    on_device.min(config.client_memory_bytes - held_bytes).min(memory_bytes),
+                ))
+            }
+            _ => Value::None,
+        })
+    }
 }
 
 impl Served {
@@ -61,6 +102,10 @@ impl Served {
             driver: properties.driver.clone(),
             is_cpu: properties.is_cpu,
             kernels: config.allow_kernels && self.compiles(),
+            compute_units: properties.compute_units,
+            max_group_items: properties.max_group_items,
+            max_group_sizes: properties.max_group_sizes,
+            local_memory_bytes: properties.local_memory_bytes,
             alignment: properties.alignment,
             max_buffer_bytes: properties.max_buffer_bytes,
             memory_bytes: self.memory_bytes(config),

@@ -1,14 +1,13 @@
 //! The global functions.
 
 use serde_json::json;
-use vaddr::Result;
+use vaddr::{Error, Result};
 
 use super::args::Args;
 use super::kernels;
 use super::memory::{len_bytes, within_limit};
 use super::session::{Handle, Session};
 use crate::extension;
-use crate::invalid;
 use crate::wire::{Tensor, Value};
 
 const MAX_FILES: usize = 1024;
@@ -47,12 +46,13 @@ fn max_packet(session: &mut Session<'_>, args: &mut Args) -> Result<Value> {
 fn upload(session: &mut Session<'_>, args: &mut Args) -> Result<Value> {
     let (name, mut bytes, ()) = (args.text()?, args.bytes()?, args.end()?);
     if name.len() > MAX_NAME_BYTES {
-        return Err(invalid(format!("a file's name has at most {MAX_NAME_BYTES} bytes")));
+        return Err(Error::invalid(format!("a file's name has at most {MAX_NAME_BYTES} bytes")));
     }
     if !session.files.contains_key(&name) {
         within_limit(session.files.len(), MAX_FILES, "files")?;
     }
-    let charge = session.memory.charge(bytes.len() as u64)?;
+    let replaced = session.files.get(&name).map_or(0, |(old, _)| old.len());
+    let charge = session.texts.charge(bytes.len() as u64, replaced as u64)?;
     bytes.shrink_to_fit();
     session.files.insert(name, (bytes, charge));
     Ok(Value::None)
@@ -63,7 +63,7 @@ pub fn named_file<'a>(session: &'a Session<'_>, args: &mut Args) -> Result<(Stri
     let (name, ()) = (args.text()?, args.end()?);
     match session.files.get(&name) {
         Some((bytes, _)) => Ok((name, bytes)),
-        None => Err(invalid(format!("this client has uploaded no file {name:?}"))),
+        None => Err(Error::invalid(format!("this client has uploaded no file {name:?}"))),
     }
 }
 
@@ -93,7 +93,7 @@ fn stats(session: &mut Session<'_>, args: &mut Args) -> Result<Value> {
     let device = name.map_or(Ok(0), |name| session.shared.devices.find(name))?;
     let own = [
         ("client_allocations", session.memory.allocations() as u64),
-        ("client_bytes", session.memory.used_bytes()),
+        ("client_bytes", session.memory.allocated.used_bytes()),
         ("client_limit_bytes", session.config().client_memory_bytes),
     ];
     let counts = session.served(device).device.stats().named().chain(own);
@@ -102,14 +102,16 @@ fn stats(session: &mut Session<'_>, args: &mut Args) -> Result<Value> {
 
 fn fill(session: &mut Session<'_>, args: &mut Args) -> Result<Value> {
     let (tensor, pattern, ()) = (args.tensor()?, args.bytes()?, args.end()?);
-    if !(1..=MAX_PATTERN_BYTES).contains(&pattern.len()) {
-        return Err(invalid(format!(
-            "a pattern has 1 to {MAX_PATTERN_BYTES} bytes, not {}",
-            pattern.len()
-        )));
-    }
     let len_bytes = len_bytes(&tensor)?;
     let (device, addr) = session.locate(&tensor, len_bytes)?;
+    // Any other fill would be built whole in host memory.
+    let fits = pattern.len().is_power_of_two() && pattern.len() <= MAX_PATTERN_BYTES;
+    if !fits || !addr.get().is_multiple_of(pattern.len() as u64) {
+        let message = format!(
+            "a pattern has 1, 2, 4 ... {MAX_PATTERN_BYTES} bytes, and the tensor starts at a multiple of that"
+        );
+        return Err(Error::invalid(message));
+    }
     session.stream(device, 0)?.fill_bytes(addr, &pattern, len_bytes)?;
     session.note_queued(len_bytes).map(|()| Value::None)
 }
@@ -119,16 +121,19 @@ fn slice(_: &mut Session<'_>, args: &mut Args) -> Result<Value> {
     let (mut tensor, start, stop, ()) =
         (args.tensor()?, args.int()?, args.optional(Args::int)?, args.end()?);
     len_bytes(&tensor)?;
-    let &rows = tensor.shape.first().ok_or_else(|| invalid("a scalar has no axis to slice"))?;
+    let &rows =
+        tensor.shape.first().ok_or_else(|| Error::invalid("a scalar has no axis to slice"))?;
     let stop = stop.unwrap_or(rows);
     let [first, end] = [start, stop].map(|row| if row < 0 { row + rows } else { row });
     if first < 0 || first > end || end > rows {
-        return Err(invalid(format!("rows {start} to {stop} are outside an axis of {rows}")));
+        return Err(Error::invalid(format!(
+            "rows {start} to {stop} are outside an axis of {rows}"
+        )));
     }
     tensor.shape[0] = first;
     let skipped_bits = tensor.len_bits().expect("it is a part of the whole");
     if !skipped_bits.is_multiple_of(8) {
-        return Err(invalid(format!("row {first} does not start on a whole byte")));
+        return Err(Error::invalid(format!("row {first} does not start on a whole byte")));
     }
     tensor.shape[0] = end - first;
     let byte_offset = tensor.byte_offset.saturating_add(skipped_bits / 8);
@@ -143,7 +148,7 @@ fn echo(session: &mut Session<'_>, args: &mut Args) -> Result<Value> {
     // The client releases each handle that it is given.
     match session.handle(id)? {
         module @ Handle::Module(_) => session.add_handle(module).map(Value::Module),
-        Handle::View(_) => Err(invalid("a tensor's owner is no value")),
+        Handle::View(_) => Err(Error::invalid("a tensor's owner is no value")),
         function => session.add_handle(function).map(Value::Function),
     }
 }

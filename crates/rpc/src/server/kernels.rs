@@ -12,7 +12,6 @@ use super::memory::{Charge, len_bytes, within_limit};
 use super::session::{Handle, Session};
 use crate::extension::{ParamDescription, device_name};
 use crate::wire::Value;
-use crate::{invalid, unsupported};
 
 const MAX_KERNELS: usize = 256;
 
@@ -51,13 +50,16 @@ impl Source {
         device: Option<usize>,
     ) -> Result<Rc<Self>> {
         if !session.config().allow_kernels {
-            return Err(unsupported("the server runs no client's code without --allow-kernels"));
+            return Err(Error::unsupported(
+                "the server runs no client's code without --allow-kernels",
+            ));
         }
         let mut candidates =
             session.current_device.into_iter().chain(0..session.shared.devices.0.len());
         let home = device.or(candidates.find(|&device| session.served(device).compiles()));
-        let home = home.ok_or_else(|| unsupported("no device of the server compiles OpenCL C"))?;
-        let _charge = session.memory.charge((text.len() + options.len()) as u64)?;
+        let home =
+            home.ok_or_else(|| Error::unsupported("no device of the server compiles OpenCL C"))?;
+        let _charge = session.texts.charge((text.len() + options.len()) as u64, 0)?;
         Ok(Rc::new(Self { text, options, home, _charge }))
     }
 
@@ -69,7 +71,7 @@ impl Source {
 fn add_kernel(session: &mut Session<'_>, source: Rc<Source>, name: String) -> Result<Value> {
     within_limit(Rc::strong_count(&session.kernel_token) - 1, MAX_KERNELS, "kernels")?;
     let kernel = source.build(session, source.home, &name)?;
-    let unknown = || unsupported("the driver does not describe the kernel's parameters");
+    let unknown = || Error::unsupported("the driver does not describe the kernel's parameters");
     let params = kernel.params().ok_or_else(unknown)?.to_vec();
     let mut built = vec![OnceCell::new(); session.shared.devices.0.len()];
     built[source.home] = kernel.into();
@@ -88,7 +90,7 @@ pub fn compile(session: &mut Session<'_>, args: &mut Args) -> Result<Value> {
 pub fn load_module(session: &mut Session<'_>, args: &mut Args) -> Result<Value> {
     let (name, bytes) = named_file(session, args)?;
     if bytes.contains(&0) {
-        return Err(unsupported(format!(
+        return Err(Error::unsupported(format!(
             "{name:?} is not OpenCL C as UTF-8 text, and native code is never loaded"
         )));
     }
@@ -103,8 +105,11 @@ pub fn module_function(session: &mut Session<'_>, args: &mut Args) -> Result<Val
     let (module, name, _, ()) =
         (args.handle()?, args.text()?, args.optional(Args::int)?, args.end()?);
     let Handle::Module(source) = session.handle(module)? else {
-        return Err(invalid(format!("{module:#x} is no module")));
+        return Err(Error::invalid(format!("{module:#x} is no module")));
     };
+    if name == PROBE {
+        return Ok(Value::None);
+    }
     match add_kernel(session, source, name) {
         // The module is known to build, so it has no such kernel.
         Err(error) if error.kind() == ErrorKind::Build => Ok(Value::None),
@@ -115,7 +120,7 @@ pub fn module_function(session: &mut Session<'_>, args: &mut Args) -> Result<Val
 pub fn signature(session: &mut Session<'_>, args: &mut Args) -> Result<Value> {
     let (id, ()) = (args.handle()?, args.end()?);
     let Handle::Kernel(kernel) = session.handle(id)? else {
-        return Err(invalid(format!("{id:#x} is no kernel")));
+        return Err(Error::invalid(format!("{id:#x} is no kernel")));
     };
     Ok(Value::Text(
         json!(kernel.params.iter().map(ParamDescription::of).collect::<Vec<_>>()).to_string(),
@@ -144,7 +149,7 @@ impl ClientKernel {
             &Checked::Local(len_bytes) => Arg::local::<u8>(len_bytes),
         });
         let stream = session.stream(device, 0)?;
-        // SAFETY: each pointer is into this client's live memory, and no handle is passed. Whoever set
+        // SAFETY: each pointer is into this client's live memory, and no handle is passed. Whoever called
         // `allow_kernels` vouches for what clients' kernels do with them.
         unsafe { stream.launch(kernel, grid, &args.collect::<Vec<_>>()[..]) }?;
         session.note_queued(0)
@@ -167,7 +172,7 @@ fn check(
             if first != found {
                 let [here, there] =
                     [found, first].map(|device| device_name(session.served(device).name));
-                return Err(invalid(format!(
+                return Err(Error::invalid(format!(
                     "it is on {here}, and an earlier argument on {there}"
                 )));
             }
@@ -217,8 +222,8 @@ fn grid(args: &mut Args) -> Result<Grid> {
         sizes.map(|size| Ok(usize::try_from(size?).unwrap_or(usize::MAX))).collect()
     };
     if args.is_empty() {
-        return Err(invalid("the global sizes must follow the kernel's own arguments"));
+        return Err(Error::invalid("the global sizes must follow the kernel's own arguments"));
     }
-    let (grid, local, ()) = (Grid::new(sizes(args)?), sizes(args)?, args.end()?);
-    Ok(if local.is_empty() { grid } else { grid.with_local(local) })
+    let (grid, local, ()) = (Grid::new(&sizes(args)?), sizes(args)?, args.end()?);
+    Ok(if local.is_empty() { grid } else { grid.with_local(&local) })
 }

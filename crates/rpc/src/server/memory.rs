@@ -2,15 +2,44 @@
 //! would also find the memory of others.
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
-use std::rc::Rc;
+use std::collections::{BTreeMap, HashMap};
+use std::rc::{Rc, Weak};
 
-use vaddr::{Allocation, Error, ErrorKind, Request, Result, Stream, VAddr};
+use vaddr::{Addressing, Allocation, BufferId, Error, ErrorKind, Request, Result, Stream, VAddr};
 
-use crate::invalid;
 use crate::wire::Tensor;
 
 const MAX_ALLOCATIONS: usize = 1 << 18;
+
+/// A limit on a client's bytes.
+pub struct Quota {
+    used_bytes: Rc<Cell<u64>>,
+    limit_bytes: u64,
+    what: &'static str,
+}
+
+impl Quota {
+    pub fn new(limit_bytes: u64, what: &'static str) -> Self {
+        Self { used_bytes: Rc::default(), limit_bytes, what }
+    }
+
+    pub fn used_bytes(&self) -> u64 {
+        self.used_bytes.get()
+    }
+
+    /// Charges `len_bytes` in place of `replaced_bytes`, whose charge the caller is about to drop.
+    pub fn charge(&self, len_bytes: u64, replaced_bytes: u64) -> Result<Charge> {
+        let (used, Self { limit_bytes, what, .. }) = (self.used_bytes(), self);
+        if len_bytes > limit_bytes - (used - replaced_bytes) {
+            let message = format!(
+                "{len_bytes} more bytes exceed the limit of {limit_bytes} for a client's {what}, which take {used}"
+            );
+            return Err(Error::new(ErrorKind::OutOfMemory, message));
+        }
+        self.used_bytes.set(used + len_bytes);
+        Ok(Charge { used_bytes: self.used_bytes.clone(), len_bytes })
+    }
+}
 
 /// Bytes that count against a client's limit until this is dropped.
 pub struct Charge {
@@ -30,16 +59,20 @@ pub struct Block {
     /// Whether the client has freed it, and only views keep it.
     is_freed: Cell<bool>,
     _charge: Charge,
+    _buffer_charge: Option<Rc<Charge>>,
 }
 
 pub struct Memory {
+    pub allocated: Quota,
     blocks: BTreeMap<u64, Rc<Block>>,
-    used_bytes: Rc<Cell<u64>>,
-    limit_bytes: u64,
+    /// Real pointers cannot move, so a few bytes keep a whole driver buffer. Each one that is kept is charged here.
+    kept: Quota,
+    buffer_charges: HashMap<(usize, BufferId), Weak<Charge>>,
 }
 
 pub fn len_bytes(tensor: &Tensor) -> Result<u64> {
-    let refused = || invalid(format!("the shape {:?} is negative or overflows", tensor.shape));
+    let refused =
+        || Error::invalid(format!("the shape {:?} is negative or overflows", tensor.shape));
     Ok(tensor.len_bits().ok_or_else(refused)?.div_ceil(8))
 }
 
@@ -52,27 +85,41 @@ pub fn within_limit(count: usize, most: usize, what: &str) -> Result<()> {
 
 impl Memory {
     pub fn new(limit_bytes: u64) -> Self {
-        Self { blocks: BTreeMap::new(), used_bytes: Rc::default(), limit_bytes }
-    }
-
-    pub fn used_bytes(&self) -> u64 {
-        self.used_bytes.get()
+        // Twice, since an allocation may leave half of a buffer unused; and a few buffers of any size.
+        let kept = Quota::new(
+            limit_bytes.saturating_mul(2).saturating_add(64 << 20),
+            "scattered driver buffers",
+        );
+        Self {
+            allocated: Quota::new(limit_bytes, "allocations"),
+            blocks: BTreeMap::new(),
+            kept,
+            buffer_charges: HashMap::new(),
+        }
     }
 
     pub fn allocations(&self) -> usize {
         self.blocks.len()
     }
 
-    pub fn charge(&self, len_bytes: u64) -> Result<Charge> {
-        let (used, limit) = (self.used_bytes(), self.limit_bytes);
-        if len_bytes > limit - used {
-            let message = format!(
-                "{len_bytes} more bytes exceed the limit of {limit} for a client, which holds {used}"
-            );
-            return Err(Error::new(ErrorKind::OutOfMemory, message));
+    fn charge_buffer(
+        &mut self,
+        device: usize,
+        allocation: &Allocation<u8>,
+    ) -> Result<Option<Rc<Charge>>> {
+        let properties = allocation.device().properties();
+        if properties.addressing != Addressing::Real {
+            return Ok(None);
         }
-        self.used_bytes.set(used + len_bytes);
-        Ok(Charge { used_bytes: self.used_bytes.clone(), len_bytes })
+        let buffer = allocation.device().resolve(allocation)?.buffer;
+        let charge = match self.buffer_charges.get(&(device, buffer)).and_then(Weak::upgrade) {
+            Some(charge) => charge,
+            None => {
+                Rc::new(self.kept.charge(properties.block_bytes.max(allocation.len() as u64), 0)?)
+            }
+        };
+        self.buffer_charges.insert((device, buffer), Rc::downgrade(&charge));
+        Ok(Some(charge))
     }
 
     /// `stream` is one of `device`. The zeroing is queued, and so ordered before any use.
@@ -85,12 +132,14 @@ impl Memory {
     ) -> Result<u64> {
         within_limit(self.blocks.len(), MAX_ALLOCATIONS, "allocations")?;
         let slack_bytes = alignment.saturating_sub(stream.device().properties().alignment);
-        let _charge = self.charge(len_bytes.saturating_add(slack_bytes))?;
+        let _charge = self.allocated.charge(len_bytes.saturating_add(slack_bytes), 0)?;
         let addr = stream.allocate_raw(Request::bytes(len_bytes).aligned(alignment.max(1)))?;
         let owned = Allocation::from_raw(stream.device(), addr.cast());
         let allocation = owned.inspect_err(|_| drop(stream.device().free(addr)))?;
+        let _buffer_charge = self.charge_buffer(device, &allocation)?;
         stream.fill(&allocation, 0, allocation.len())?;
-        let block = Block { allocation, device, is_freed: Cell::new(false), _charge };
+        let block =
+            Block { allocation, device, is_freed: Cell::new(false), _charge, _buffer_charge };
         self.blocks.insert(addr.get(), Rc::new(block));
         Ok(addr.get())
     }
@@ -120,7 +169,7 @@ impl Memory {
         drop(block);
         if is_large {
             // Otherwise one small allocation could keep this much, beyond its client's limit.
-            let _ = device.trim();
+            device.trim_idle();
         }
     }
 

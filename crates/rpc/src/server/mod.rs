@@ -34,14 +34,13 @@ const MAX_REFUSALS: usize = 16;
 pub struct Config {
     /// What clients must give as their key. It travels as plain text. Empty by default.
     pub key: String,
-    /// Whether clients may compile and launch OpenCL C. A kernel can reach all of its device's memory, and on a
-    /// CPU driver the whole process, so this trusts every client fully. Off by default.
-    pub allow_kernels: bool,
+    allow_kernels: bool,
     /// The most clients at once; 64.
     pub max_connections: usize,
-    /// The most that one client holds in allocations, files and source text; 2 GiB.
+    /// The most that one client allocates; 2 GiB.
     pub client_memory_bytes: u64,
-    /// The largest packet; 16 MiB. A copy's data is streamed, and bounded only by its allocation.
+    /// The largest packet; 16 MiB. A copy's data is streamed, and bounded only by its allocation. A client's
+    /// uploads and source text may take four times this.
     pub max_packet_bytes: u64,
     /// How long a client may take over its handshake, or over a packet or each 64 KiB of it; 30 seconds.
     pub stall_timeout: Duration,
@@ -64,6 +63,16 @@ impl Default for Config {
 }
 
 impl Config {
+    /// Lets clients compile and launch OpenCL C, which by default they cannot.
+    ///
+    /// # Safety
+    ///
+    /// Everyone who can connect keeps the promises of [`vaddr::Stream::launch`]. A kernel can reach all of its
+    /// device's memory, and on a CPU driver the whole process.
+    pub unsafe fn allow_kernels(&mut self) {
+        self.allow_kernels = true;
+    }
+
     fn problem(&self) -> Option<&'static str> {
         if self.key.contains(char::is_whitespace) || self.key.len() > MAX_GREETING_BYTES / 2 {
             Some("a key has no spaces, and at most 512 bytes")

@@ -3,17 +3,16 @@
 use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 
-use vaddr::{Result, Stream, VAddr};
+use vaddr::{Error, Result, Stream, VAddr};
 
 use super::args::Args;
 use super::devices::Served;
 use super::functions::{self, Global};
 use super::kernels::{ClientKernel, Source};
-use super::memory::{Block, Charge, Memory, len_bytes, within_limit};
+use super::memory::{Block, Charge, Memory, Quota, len_bytes, within_limit};
 use super::{Config, Shared};
-use crate::extension::attribute;
-use crate::wire::{DeviceRef, Syscall, Tensor, Value, index};
-use crate::{invalid, unsupported};
+
+use crate::wire::{Syscall, Tensor, Value, index};
 
 const MAX_HANDLES: usize = 1 << 18;
 const MAX_STREAMS: usize = 16;
@@ -41,6 +40,8 @@ struct DeviceState {
 pub struct Session<'a> {
     pub shared: &'a Shared,
     pub memory: Memory,
+    /// For uploads and source text, which no device's budget bounds.
+    pub texts: Quota,
     /// Uploads. They stay in memory, so a name is only a key.
     pub files: BTreeMap<String, (Vec<u8>, Charge)>,
     pub current_device: Option<usize>,
@@ -59,6 +60,10 @@ impl<'a> Session<'a> {
         Self {
             shared,
             memory: Memory::new(shared.config.client_memory_bytes),
+            texts: Quota::new(
+                shared.config.max_packet_bytes.saturating_mul(4),
+                "uploads and source text",
+            ),
             files: BTreeMap::new(),
             current_device: None,
             kernel_token: Rc::new(()),
@@ -99,7 +104,9 @@ impl<'a> Session<'a> {
             (0, None) => Ok(state.default_stream.insert(served.device.stream()?).clone()),
             (id, _) => match self.streams.get(&id) {
                 Some((owner, stream)) if *owner == device => Ok(stream.clone()),
-                _ => Err(invalid(format!("{id:#x} is no stream of this client on that device"))),
+                _ => Err(Error::invalid(format!(
+                    "{id:#x} is no stream of this client on that device"
+                ))),
             },
         }
     }
@@ -130,7 +137,7 @@ impl<'a> Session<'a> {
 
     pub fn handle(&self, id: u64) -> Result<Handle> {
         let handle = self.handles.get(&id).cloned();
-        handle.ok_or_else(|| invalid(format!("{id:#x} is no handle of this client")))
+        handle.ok_or_else(|| Error::invalid(format!("{id:#x} is no handle of this client")))
     }
 
     /// Returns the values of a `CallFunc`'s reply: the result's type index, and then the result.
@@ -141,7 +148,7 @@ impl<'a> Session<'a> {
                 run(self, &mut args).map_err(|error| error.context(name))?
             }
             Handle::Kernel(kernel) => kernel.launch(self, &mut args).map(|()| Value::None)?,
-            _ => return Err(invalid(format!("{function:#x} is no function"))),
+            _ => return Err(Error::invalid(format!("{function:#x} is no function"))),
         };
         let (type_index, result, owner) = match result {
             Value::Text(_) => (index::TEXT_OBJECT, result, None),
@@ -186,7 +193,12 @@ impl<'a> Session<'a> {
             }
             Syscall::DevGetAttr => {
                 let (device, kind, ()) = (args.device()?, args.int()?, args.end()?);
-                return self.attribute(device, kind);
+                return self.shared.devices.attribute(
+                    device,
+                    kind,
+                    self.config(),
+                    self.memory.allocated.used_bytes(),
+                );
             }
             Syscall::DevAllocData => {
                 let (device, len_bytes, alignment) =
@@ -198,7 +210,7 @@ impl<'a> Session<'a> {
                 let (tensor, scope, ()) = (args.tensor()?, args.optional(Args::text)?, args.end()?);
                 if let Some(scope) = scope.filter(|scope| !matches!(scope.as_str(), "" | "global"))
                 {
-                    return Err(unsupported(format!(
+                    return Err(Error::unsupported(format!(
                         "the only memory scope is `global`, not `{scope}`"
                     )));
                 }
@@ -251,39 +263,18 @@ impl<'a> Session<'a> {
         Ok(Value::None)
     }
 
-    fn attribute(&self, name: DeviceRef, kind: i64) -> Result<Value> {
-        let found = self.shared.devices.find(name);
-        if kind == attribute::EXISTS {
-            return Ok(Value::Int(found.is_ok().into()));
-        }
-        let served = self.served(found?);
-        let (properties, memory_bytes) =
-            (served.device.properties(), served.memory_bytes(self.config()));
-        Ok(match kind {
-            attribute::NAME => Value::Text(properties.name.clone()),
-            attribute::DRIVER => Value::Text(properties.driver.clone()),
-            attribute::TOTAL_MEMORY => Value::Int(memory_bytes as i64),
-            attribute::FREE_MEMORY => {
-                let (stats, allowed) = (served.device.stats(), self.config().client_memory_bytes);
-                let on_device = stats.budget_bytes.saturating_sub(stats.live_bytes);
-                Value::Int(
-                    on_device.min(allowed - self.memory.used_bytes()).min(memory_bytes) as i64
-                )
-            }
-            _ => Value::None,
-        })
-    }
-
     fn allocate(&mut self, device: usize, len_bytes: u64, alignment: u64) -> Result<Value> {
         let stream = self.stream(device, 0)?;
-        self.note_queued(0)?;
-        self.memory.allocate(device, &stream, len_bytes, alignment).map(Value::Handle)
+        let data = self.memory.allocate(device, &stream, len_bytes, alignment)?;
+        self.note_queued(len_bytes).map(|()| Value::Handle(data))
     }
 
     fn copy(&mut self, from: &Tensor, to: &Tensor, stream_id: u64) -> Result<()> {
         let (len, room) = (len_bytes(from)?, len_bytes(to)?);
         if len != room {
-            return Err(invalid(format!("the source has {len} bytes, and the destination {room}")));
+            return Err(Error::invalid(format!(
+                "the source has {len} bytes, and the destination {room}"
+            )));
         }
         let (source, src) = self.locate(from, len).map_err(|error| error.context("source"))?;
         let (destination, dst) =
@@ -293,8 +284,13 @@ impl<'a> Session<'a> {
             self.streams.get(&stream_id).is_some_and(|(owner, _)| *owner != destination);
         let (reading, writing) = if is_sources { (stream_id, 0) } else { (0, stream_id) };
         let (reader, writer) = (self.stream(source, reading)?, self.stream(destination, writing)?);
-        writer.copy_from(dst, &reader, src, len as usize)?;
-        self.note_queued(len)
+        // Between two devices a copy is staged in host memory.
+        let piece_bytes = if source == destination { len.max(1) } else { 16 << 20 };
+        (0..len).step_by(piece_bytes as usize).try_for_each(|done| {
+            let step = piece_bytes.min(len - done);
+            writer.copy_from(dst + done, &reader, src + done, step as usize)?;
+            self.note_queued(step)
+        })
     }
 }
 
@@ -303,9 +299,9 @@ impl Drop for Session<'_> {
         self.handles.clear();
         self.memory = Memory::new(0);
         for stream in self.all_streams() {
-            // Nobody is left to hear of a failure, and what cannot be given back stays in the pool.
+            // Nobody is left to hear of a failure.
             let _ = stream.sync();
-            let _ = stream.device().trim();
+            stream.device().trim_idle();
         }
     }
 }

@@ -32,7 +32,8 @@ fn assert_refused<T>(result: Result<T>, kind: ErrorKind, naming: &str) {
 #[test]
 fn it_conforms_on_our_server() {
     let (server, devices) = serve(&["opencl", "cpu"], |config| {
-        (config.allow_kernels, config.max_packet_bytes) = (true, 100_001);
+        crate::allow_kernels(config);
+        config.max_packet_bytes = 100_001;
     });
     let port = server.local_addr().port();
     assert_conforms(port, "", 0);

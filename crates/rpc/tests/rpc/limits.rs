@@ -85,23 +85,37 @@ fn a_malformed_packet_is_named_and_the_connection_goes_on() {
 
 #[test]
 fn a_clients_memory_is_limited_and_its_own() {
-    let (server, _) = serve(&["cpu"], |config| config.client_memory_bytes = 1000);
+    let (server, _) = serve(&["cpu"], |config| {
+        (config.client_memory_bytes, config.max_packet_bytes) = (1000, 1024)
+    });
     let [mut raw, mut other] = [(); 2].map(|()| Raw::connect(&server));
-    let upload = |raw: &mut Raw, len| {
-        raw.call("tvm.rpc.server.upload", &[text("f"), Value::Bytes(vec![0; len])])
-    };
     let x = raw.allocate(CPU, 900).unwrap();
     assert_names(
         raw.allocate(CPU, 101).unwrap_err(),
-        "limit of 1000 for a client, which holds 900",
+        "limit of 1000 for a client's allocations, which take 900",
     );
-    assert_names(upload(&mut raw, 101).unwrap_err(), "limit of 1000");
-    upload(&mut raw, 100).unwrap();
-    raw.allocate(CPU, 1).unwrap_err();
     other.allocate(CPU, 1000).unwrap();
     raw.free(&x).unwrap();
-    raw.call("tvm.rpc.server.remove", &[text("f")]).unwrap();
-    assert_names(raw.allocate(CPU, i64::MAX as u64).unwrap_err(), "which holds 0");
+    assert_names(raw.allocate(CPU, i64::MAX as u64).unwrap_err(), "which take 0");
+
+    let mut upload =
+        |name| raw.call("tvm.rpc.server.upload", &[text(name), Value::Bytes(vec![0; 900])]);
+    for name in ["a", "b", "c", "d", "a"] {
+        upload(name).unwrap();
+    }
+    assert_names(upload("e").unwrap_err(), "limit of 4096 for a client's uploads");
+}
+
+#[test]
+fn a_client_cannot_keep_the_device_by_scattering_small_allocations() {
+    let (server, _) = serve(&["cpu,budget=128MiB"], |config| config.client_memory_bytes = 4 << 20);
+    let mut raw = Raw::connect(&server);
+    let mut round = |n: u64| {
+        let large = raw.allocate(CPU, (1 << 20) + 256 * n)?;
+        raw.allocate(CPU, 64).and_then(|_| raw.free(&large))
+    };
+    assert_names((0..64).find_map(|n| round(n).err()).unwrap(), "scattered driver buffers");
+    Raw::connect(&server).allocate(CPU, 4 << 20).unwrap();
 }
 
 #[test]
@@ -109,6 +123,7 @@ fn a_small_allocation_cannot_keep_a_large_ones_room() {
     let (server, devices) = serve(&["cpu"], |_| {});
     let mut raw = Raw::connect(&server);
     let large = raw.allocate(CPU, 50 << 20).unwrap();
+    raw.read(&large, 1).unwrap();
     raw.free(&large).unwrap();
     raw.allocate(CPU, 1).unwrap();
     assert_eq!(devices[0].stats().reserved_bytes, 2 << 20);

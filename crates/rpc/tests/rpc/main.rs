@@ -23,6 +23,11 @@ fn serve(specs: &[&str], configure: impl FnOnce(&mut Config)) -> (Server, Vec<De
     (Server::start("127.0.0.1:0", devices.clone(), config).unwrap(), devices)
 }
 
+fn allow_kernels(config: &mut Config) {
+    // SAFETY: the tests' kernels keep to their arguments.
+    unsafe { config.allow_kernels() }
+}
+
 #[track_caller]
 fn eventually(claim: &str, holds: impl Fn() -> bool) {
     let start = Instant::now();

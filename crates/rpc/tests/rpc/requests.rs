@@ -73,7 +73,7 @@ fn streams_are_made_chosen_and_freed() {
 
 #[test]
 fn a_client_reaches_only_its_own_memory_and_handles() {
-    let (server, _) = serve(&["cpu", "opencl"], |config| config.allow_kernels = true);
+    let (server, _) = serve(&["cpu", "opencl"], crate::allow_kernels);
     let [mut owner, mut thief] = [(); 2].map(|()| Raw::connect(&server));
     let source = text("kernel void poke(global uchar *p) { *p = 1; }");
     let Value::Handle(poke) = thief.call("vaddr.compile", &[source, text("poke")]).unwrap()[1]

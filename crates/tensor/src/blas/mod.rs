@@ -10,7 +10,6 @@ use vaddr::{Allocation, Error, ErrorKind, Result};
 
 use crate::context::Context;
 use crate::element::Real;
-use crate::invalid;
 use crate::kernels::{Map, Reduce, Source, Strided};
 use crate::layout::Layout;
 
@@ -61,7 +60,7 @@ impl Context {
         let ([m, k], [depth, n]) = (a.shape(), b.shape());
         if k != depth || c.shape() != [m, n] {
             let [a, b, c] = [a, b, c].map(|matrix| matrix.shape());
-            return Err(invalid(format!("the product of {a:?} and {b:?} cannot be {c:?}")));
+            return Err(Error::invalid(format!("the product of {a:?} and {b:?} cannot be {c:?}")));
         }
         let checked = |matrix: Matrix<T>, name| {
             let matrix = matrix.normalised(count).map_err(|error| error.context(name))?;
@@ -106,7 +105,9 @@ impl Context {
     ) -> Result<()> {
         if a.shape() != [y.len, x.len] {
             let (shape, x, y) = (a.shape(), x.len, y.len);
-            return Err(invalid(format!("the product of {shape:?} and [{x}] cannot be [{y}]")));
+            return Err(Error::invalid(format!(
+                "the product of {shape:?} and [{x}] cannot be [{y}]"
+            )));
         }
         self.checked(x.strided(), "vector x").and(self.checked(y.strided(), "vector y"))?;
         self.gemm(alpha, a, x.column(), beta, y.column())
@@ -151,7 +152,7 @@ impl Context {
 
     fn checked_pair<T: Real>(&self, x: Vector<T>, y: Vector<T>) -> Result<[Strided<T>; 2]> {
         if x.len != y.len {
-            return Err(invalid(format!("x has {} elements, and y has {}", x.len, y.len)));
+            return Err(Error::invalid(format!("x has {} elements, and y has {}", x.len, y.len)));
         }
         Ok([self.checked(x.strided(), "vector x")?, self.checked(y.strided(), "vector y")?])
     }
@@ -201,7 +202,7 @@ fn check_batch_is_apart<T>(c: &Matrix<T>, count: usize) -> Result<()> {
     if count == 1 || follow || side_by_side {
         return Ok(());
     }
-    Err(invalid(format!(
+    Err(Error::invalid(format!(
         "matrix c: results of {:?} with rows {} apart may overlap if they start {stride} apart",
         c.stored, c.leading
     )))

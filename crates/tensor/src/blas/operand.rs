@@ -3,7 +3,6 @@
 use vaddr::{Error, ErrorKind, Result, VPtr};
 
 use crate::element::Real;
-use crate::invalid;
 use crate::kernels::Strided;
 use crate::layout::Layout;
 
@@ -32,8 +31,8 @@ pub struct Vector<T> {
 
 impl<T> Matrix<T> {
     /// `rows` rows of `columns` elements, one after another. In a batch, each matrix follows the last.
-    pub fn new(ptr: VPtr<T>, rows: usize, columns: usize) -> Self {
-        let batch_stride = rows.saturating_mul(columns);
+    pub fn new(ptr: impl Into<VPtr<T>>, rows: usize, columns: usize) -> Self {
+        let (ptr, batch_stride) = (ptr.into(), rows.saturating_mul(columns));
         Self { ptr, stored: [rows, columns], leading: columns, is_transposed: false, batch_stride }
     }
 
@@ -73,7 +72,7 @@ impl<T: Real> Matrix<T> {
         }
         if self.leading < columns {
             let leading = self.leading;
-            return Err(invalid(format!(
+            return Err(Error::invalid(format!(
                 "rows of {columns} elements cannot start {leading} apart"
             )));
         }
@@ -89,8 +88,8 @@ impl<T: Real> Matrix<T> {
 
 impl<T> Vector<T> {
     /// `len` elements, one after another.
-    pub fn new(ptr: VPtr<T>, len: usize) -> Self {
-        Self { ptr, len, step: 1 }
+    pub fn new(ptr: impl Into<VPtr<T>>, len: usize) -> Self {
+        Self { ptr: ptr.into(), len, step: 1 }
     }
 
     /// Sets the distance between elements, which must be at least 1.
@@ -106,7 +105,7 @@ impl<T> Vector<T> {
 impl<T: Real> Vector<T> {
     pub(super) fn strided(&self) -> Result<Strided<T>> {
         if self.step == 0 {
-            return Err(invalid("a vector's step cannot be 0"));
+            return Err(Error::invalid("a vector's step cannot be 0"));
         }
         strided(self.ptr, [(self.len, self.step)])
     }

@@ -1,12 +1,11 @@
 //! Operations that make a new tensor.
 
-use vaddr::Result;
+use vaddr::{Error, Result};
 
 use super::Tensor;
 use crate::blas::Matrix;
 use crate::context::Context;
 use crate::element::{Element, Real};
-use crate::invalid;
 use crate::kernels::{Map, Reduce, Source, Strided};
 use crate::layout::{Layout, common_shape};
 
@@ -80,7 +79,7 @@ impl<T: Element> Tensor<T> {
     /// The largest elements along `axis`, without that axis, which must not be empty.
     pub fn max(&self, axis: usize) -> Result<Self> {
         match self.layout.axis_len(axis)? {
-            0 => Err(invalid(format!(
+            0 => Err(Error::invalid(format!(
                 "axis {axis} of the shape {:?} has no largest element",
                 self.shape()
             ))),
@@ -123,7 +122,7 @@ impl<T: Real> Tensor<T> {
     pub fn matmul(&self, other: &Self) -> Result<Self> {
         self.context.check_same_device(&other.context)?;
         let mismatch = || {
-            invalid(format!(
+            Error::invalid(format!(
                 "the shapes {:?} and {:?} have no matrix product",
                 self.shape(),
                 other.shape()

@@ -1,12 +1,11 @@
 //! Moves tensors to and from the host, and between devices.
 
 use ndarray::{ArrayD, AsArray, Dimension};
-use vaddr::Result;
+use vaddr::{Error, Result};
 
 use super::{Tensor, dense_with_len};
 use crate::context::Context;
 use crate::element::Element;
-use crate::invalid;
 
 impl<T: Element> Tensor<T> {
     /// Uploads elements in row-major order.
@@ -44,7 +43,7 @@ impl<T: Element> Tensor<T> {
     /// Downloads one element.
     pub fn get(&self, index: &[usize]) -> Result<T> {
         if index.len() != self.shape().len() {
-            return Err(invalid(format!(
+            return Err(Error::invalid(format!(
                 "{index:?} is no index into the shape {:?}",
                 self.shape()
             )));

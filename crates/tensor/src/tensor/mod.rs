@@ -22,7 +22,6 @@ use vaddr::{Allocation, Error, ErrorKind, Result, VPtr};
 
 use crate::context::Context;
 use crate::element::Element;
-use crate::invalid;
 use crate::kernels::{Source, Strided};
 use crate::layout::Layout;
 
@@ -210,7 +209,7 @@ impl<T: Element> Tensor<T> {
             return Ok(());
         }
         let (shape, strides) = (self.shape(), self.strides());
-        Err(invalid(format!(
+        Err(Error::invalid(format!(
             "the shape {shape:?} with strides {strides:?} is not contiguous; call `contiguous`"
         )))
     }
@@ -250,7 +249,7 @@ impl<T: Element> Tensor<T> {
 fn dense_with_len(shape: &[usize], len: usize) -> Result<Layout> {
     let layout = Layout::dense(shape)?;
     if layout.len() != len {
-        return Err(invalid(format!(
+        return Err(Error::invalid(format!(
             "the shape {shape:?} has {} elements, not {len}",
             layout.len()
         )));

@@ -8,22 +8,17 @@ use std::path::Path;
 use ndarray::ArrayD;
 use ndarray_npy::npy::header::Header;
 use ndarray_npy::{ReadNpyExt, ReadableElement, WriteNpyExt};
-use vaddr::{Error, Result};
+use vaddr::{Error, ErrorKind, Result};
 
 use super::Tensor;
 use crate::context::Context;
 use crate::element::Element;
-use crate::invalid;
 use crate::layout::Layout;
 
 const MAGIC: &[u8] = b"\x93NUMPY";
 
 /// A header of plain numbers takes about 128 bytes, and has two brackets.
 const MAX_HEADER_BYTES: usize = 4096;
-
-fn refusal(cause: impl Display) -> Error {
-    invalid(cause.to_string())
-}
 
 impl<T: Element> Tensor<T> {
     /// Reads a file of integers, booleans, `float32` or `float64`, in either order and endianness.
@@ -32,34 +27,39 @@ impl<T: Element> Tensor<T> {
     /// cannot hold is an error.
     pub fn read_npy(context: &Context, path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        Self::from_ndarray(context, &read_npy(path)?).map_err(|error| error.context(path.display()))
+        read(path)
+            .and_then(|array| Self::from_ndarray(context, &array))
+            .map_err(|error| error.context(path.display()))
     }
 
     /// Writes a file, in row-major order.
     pub fn write_npy(&self, path: impl AsRef<Path>) -> Result<()> {
         let (path, array) = (path.as_ref(), self.to_ndarray()?);
-        let write = || {
-            let mut file = BufWriter::new(File::create(path).map_err(refusal)?);
-            array.write_npy(&mut file).map_err(refusal)?;
-            file.flush().map_err(refusal)
+        let write = || -> Result<()> {
+            let mut file = BufWriter::new(File::create(path)?);
+            array
+                .write_npy(&mut file)
+                .map_err(|error| Error::new(ErrorKind::Io, error.to_string()))?;
+            Ok(file.flush()?)
         };
         write().map_err(|error| error.context(path.display()))
     }
 }
 
-/// Like [`Tensor::read_npy`], into host memory.
+/// Like [`Tensor::read_npy`], into host memory: the shape, and the elements in row-major order.
 ///
 /// # Errors
 ///
-/// `InvalidInput` with the path and the cause.
-pub fn read_npy<T: Element>(path: impl AsRef<Path>) -> Result<ArrayD<T>> {
-    read(path.as_ref()).map_err(|error| error.context(path.as_ref().display()))
+/// `Io` or `InvalidInput`, with the path and the cause.
+pub fn read_npy<T: Element>(path: impl AsRef<Path>) -> Result<(Vec<usize>, Vec<T>)> {
+    let array = read(path.as_ref()).map_err(|error| error.context(path.as_ref().display()))?;
+    Ok((array.shape().to_vec(), array.iter().copied().collect()))
 }
 
 /// The size is checked against the file's before anything is allocated for it.
 fn read<T: Element>(path: &Path) -> Result<ArrayD<T>> {
-    let (mut file, mut bytes) = (File::open(path).map_err(refusal)?, Vec::new());
-    (&mut file).take(MAX_HEADER_BYTES as u64).read_to_end(&mut bytes).map_err(refusal)?;
+    let (mut file, mut bytes) = (File::open(path)?, Vec::new());
+    (&mut file).take(MAX_HEADER_BYTES as u64).read_to_end(&mut bytes)?;
     let (header, header_bytes) = parse_header(&bytes)?;
     let (shape, descriptor) =
         (&header.shape, header.type_descriptor.as_string().map_or("a record", String::as_str));
@@ -70,11 +70,11 @@ fn read<T: Element>(path: &Path) -> Result<ArrayD<T>> {
             match descriptor.trim_start_matches(['<', '>', '|', '=']) {
                 $($code => {
                     let expected = (len as u64).saturating_mul(size_of::<$stored>() as u64);
-                    file.take(expected.saturating_add(1)).read_to_end(&mut bytes).map_err(refusal)?;
+                    file.take(expected.saturating_add(1)).read_to_end(&mut bytes)?;
                     check_size(shape, expected, (bytes.len() - header_bytes) as u64)?;
                     convert::<$stored, T>(&bytes, |value| $convert(value.into()))
                 })*
-                _ => Err(invalid(format!("its type is {descriptor}; integers, float32 and float64 can be read"))),
+                _ => Err(Error::invalid(format!("its type is {descriptor}; integers, float32 and float64 can be read"))),
             }
         };
     }
@@ -101,30 +101,33 @@ fn parse_header(start: &[u8]) -> Result<(Header, usize)> {
             (u32::from_le_bytes([a, b, c, d]) as usize).saturating_add(12)
         }
         _ if start.starts_with(b"PK") => {
-            return Err(invalid("it is an .npz archive; unzip it first"));
+            return Err(Error::invalid("it is an .npz archive; unzip it first"));
         }
-        _ => return Err(invalid("it is no .npy file")),
+        _ => return Err(Error::invalid("it is no .npy file")),
     };
-    let cut =
-        || invalid(format!("its header is cut short, or longer than {MAX_HEADER_BYTES} bytes"));
+    let cut = || {
+        Error::invalid(format!("its header is cut short, or longer than {MAX_HEADER_BYTES} bytes"))
+    };
     let mut text = start.get(..end).ok_or_else(cut)?;
     if text[10..].iter().filter(|byte| b"([{".contains(byte)).count() > 3 {
-        return Err(invalid("its type is a record; integers, float32 and float64 can be read"));
+        return Err(Error::invalid(
+            "its type is a record; integers, float32 and float64 can be read",
+        ));
     }
     let header = Header::from_reader(&mut text)
-        .map_err(|error| invalid(format!("its header is broken: {error}")))?;
+        .map_err(|error| Error::invalid(format!("its header is broken: {error}")))?;
     Ok((header, end))
 }
 
 fn check_size(shape: &[usize], expected: u64, found: u64) -> Result<()> {
     match found.cmp(&expected) {
         std::cmp::Ordering::Equal => Ok(()),
-        std::cmp::Ordering::Less => {
-            Err(invalid(format!("the shape {shape:?} needs {expected} bytes, and it has {found}")))
-        }
-        std::cmp::Ordering::Greater => {
-            Err(invalid(format!("it goes on after the {expected} bytes of the shape {shape:?}")))
-        }
+        std::cmp::Ordering::Less => Err(Error::invalid(format!(
+            "the shape {shape:?} needs {expected} bytes, and it has {found}"
+        ))),
+        std::cmp::Ordering::Greater => Err(Error::invalid(format!(
+            "it goes on after the {expected} bytes of the shape {shape:?}"
+        ))),
     }
 }
 
@@ -132,9 +135,10 @@ fn convert<Stored: ReadableElement + Copy + Display, T: Element>(
     file: &[u8],
     to_element: impl Fn(Stored) -> Option<T>,
 ) -> Result<ArrayD<T>> {
-    let stored = ArrayD::<Stored>::read_npy(file).map_err(refusal)?;
+    let stored =
+        ArrayD::<Stored>::read_npy(file).map_err(|error| Error::invalid(error.to_string()))?;
     if let Some(unfit) = stored.iter().find(|&&value| to_element(value).is_none()) {
-        return Err(invalid(format!(
+        return Err(Error::invalid(format!(
             "{} cannot hold its value {unfit}",
             std::any::type_name::<T>()
         )));

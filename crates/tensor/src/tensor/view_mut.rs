@@ -3,12 +3,11 @@
 use std::fmt;
 use std::ops::RangeBounds;
 
-use vaddr::Result;
+use vaddr::{Error, Result};
 
 use super::{Operand, Tensor};
 use crate::context::Context;
 use crate::element::Element;
-use crate::invalid;
 use crate::kernels::{Map, Strided};
 use crate::layout::Layout;
 
@@ -29,7 +28,7 @@ pub struct ViewMut<'a, T> {
 pub(super) fn reshaped(layout: Layout, shape: &[usize]) -> Result<Layout> {
     layout.reshape(shape)?.ok_or_else(|| {
         let (from, strides) = (layout.shape(), layout.strides());
-        invalid(format!(
+        Error::invalid(format!(
             "{from:?} with strides {strides:?} cannot be seen as {shape:?}; call `contiguous`"
         ))
     })

@@ -30,7 +30,7 @@ fn a_view_is_written_in_order_and_read_back() {
     assert_eq!(read::<i16>(&bytes).unwrap(), (vec![3, 2], vec![1, 4, 2, 5, 3, 6]));
     assert_refused(
         t.write_npy(folder.path().join("absent/t.npy")),
-        ErrorKind::InvalidInput,
+        ErrorKind::Io,
         &["absent/t.npy"],
     );
 }

@@ -1,6 +1,6 @@
 //! Kernels on offset pointers, and the checks of their arguments.
 
-use vaddr::{Access, Arg, ErrorKind, Grid, KernelSupport, VPtr};
+use vaddr::{Access, Arg, ErrorKind, Grid, KernelSupport, VAddr, VPtr};
 
 use super::kernels::Kernels;
 use super::{Check, Outcome, Rig, Verdict, ramp, refused, same, same_elements};
@@ -64,6 +64,18 @@ fn null_arguments(rig: &Rig<'_>) -> Verdict {
     // SAFETY: the kernel reads the element before the end address.
     unsafe { rig.stream.launch(&ours.before_or, 1, (-1, &values + 3, &values)) }?;
     same("with an end address", rig.stream.get(&values)?, 30)?;
+    // SAFETY: the kernel accepts null, and writes one element.
+    let with_size = |size: usize| unsafe {
+        rig.stream.launch(&ours.before_or, 1, (size, VAddr::NULL, &values))
+    };
+    with_size(70_000)?;
+    refused(
+        "a usize beyond an int",
+        with_size(1 << 31),
+        ErrorKind::InvalidInput,
+        &["may not fit"],
+    )?;
+    same("with a usize", rig.stream.get(&values)?, 70_000)?;
     let (a, b) = (rig.device.to_string(), other.device().to_string());
     // SAFETY: both launches are refused, and would be in bounds otherwise.
     let (pointer, kernel) = unsafe {
@@ -103,7 +115,10 @@ fn bad_arguments(rig: &Rig<'_>) -> Verdict {
     let p = stream.upload(&[1.0f32; 8])?;
     let freed = stream.allocate::<f32>(8)?.ptr();
     let (a, x) = (Arg::from(1.0f32), Arg::from(&p));
-    let cases: [(&[Arg<'_>], ErrorKind, &str); 10] = [
+    let cases: [(&[Arg<'_>], ErrorKind, &str); 13] = [
+        (&[a, x, p.ptr().cast::<f64>().into()], InvalidInput, "found one to a float of 8 bytes"),
+        (&[a, Arg::reads(p.ptr().cast::<i32>(), 4), x], InvalidInput, "found one to an integer"),
+        (&[1usize.into(), x, x], InvalidInput, "argument 0"),
         (&[a, x], InvalidInput, "expected 3 arguments"),
         (&[1.0f64.into(), x, x], InvalidInput, "argument 0"),
         (&[1i32.into(), x, x], InvalidInput, "argument 0"),

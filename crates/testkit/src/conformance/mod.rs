@@ -28,6 +28,7 @@ pub type Open<'a> = &'a dyn Fn(&str) -> Result<Device>;
 
 /// How one check ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Outcome {
     /// Every value and every error was as it must be.
     Held,
