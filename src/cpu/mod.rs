@@ -77,10 +77,10 @@ unsafe impl Backend for CpuBackend {
         let External::Host { start, len_bytes } = memory else {
             return Err(Error::unsupported("the CPU adopts only host memory"));
         };
-        let start = RawHandle::from_ptr(start);
-        match start.0.checked_add(len_bytes as u64) {
+        let (end, start) = (start.addr().checked_add(len_bytes), RawHandle::from_ptr(start));
+        match end {
             Some(end) if start.0 != 0 && len_bytes > 0 && !VAddr::new(start.0).is_pseudo() => {
-                Ok(Adopted::borrowed(start.0..end))
+                Ok(Adopted::borrowed(start.0..end as u64))
             }
             _ => Err(Error::invalid(format!(
                 "{len_bytes} bytes at {:#x} are no host memory",

@@ -16,8 +16,8 @@ use crate::kernel::Grid;
 /// Up to here, the caller does an idle queue's copy or fill sooner than the thread could wake.
 const DIRECT_BYTES: usize = 64 << 10;
 
-/// A main thread's usual stack, since kernels are the user's code.
-const STACK_BYTES: usize = 8 << 20;
+/// A main thread's usual stack, since kernels are the user's code; less where addresses are scarce.
+const STACK_BYTES: usize = if usize::BITS > 32 { 8 << 20 } else { 2 << 20 };
 
 thread_local! {
     /// The queue that this thread runs. Unlike `thread::current`, it works in `atexit` handlers.

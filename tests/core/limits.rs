@@ -8,6 +8,7 @@ use crate::common::{add_kernel, assert_refused, items};
 const TIB: u64 = 1 << 40;
 
 #[test]
+#[cfg_attr(target_pointer_width = "32", ignore = "it maps more than a 32-bit host can")]
 fn a_terabyte_range_works_at_both_ends_beside_small_ones() {
     let device = Sim::new().open("").unwrap();
     let (stream, add) = (device.stream().unwrap(), add_kernel(&device).unwrap());
@@ -30,6 +31,7 @@ fn a_terabyte_range_works_at_both_ends_beside_small_ones() {
 }
 
 #[test]
+#[cfg_attr(target_pointer_width = "32", ignore = "it maps more than a 32-bit host can")]
 fn a_block_is_shared_beyond_four_gibibytes() {
     let device = Sim::new().open("").unwrap();
     device.free(device.allocate_raw(Request::bytes(9 << 30)).unwrap()).unwrap();
@@ -40,6 +42,7 @@ fn a_block_is_shared_beyond_four_gibibytes() {
 }
 
 #[test]
+#[cfg_attr(target_pointer_width = "32", ignore = "it maps more than a 32-bit host can")]
 fn sixteen_million_ranges_live_at_once() {
     let device = Sim::new().open("").unwrap();
     let len_of = |index: usize| index as u64 % 100;
@@ -72,6 +75,7 @@ fn no_address_recurs_within_sixteen_million_allocations_of_a_mebibyte() {
 
 /// The class of up to 4 GiB has 32,768 slots, so its cursor wraps many times here.
 #[test]
+#[cfg_attr(target_pointer_width = "32", ignore = "it maps more than a 32-bit host can")]
 fn the_distance_counts_from_the_free_however_long_an_allocation_lived() {
     const DISTANCE: usize = 4096;
     let (device, mut random) = (Sim::new().open("").unwrap(), fastrand::Rng::with_seed(6));
