@@ -30,6 +30,12 @@ need_rust_and_pocl() {
     need pocl-opencl-icd "PoCL, an OpenCL driver" grep -rq pocl /etc/OpenCL/vendors
 }
 
+need_mpi() {
+    need openmpi-bin "Open MPI" command -v mpirun
+    need libopenmpi-dev "Open MPI's headers" command -v mpicc
+    need libclang-dev "libclang, for bindgen" compgen -G "${LIBCLANG_PATH:-/usr/lib/llvm-*/lib}/libclang.*"
+}
+
 apt_get() {
     local as_root=(env DEBIAN_FRONTEND=noninteractive)
     ((EUID == 0)) || as_root=(sudo "${as_root[@]}")
