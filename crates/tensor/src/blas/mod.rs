@@ -1,5 +1,7 @@
 //! The BLAS routines. Each checks all of every operand before it queues anything.
 
+#[cfg(target_arch = "x86_64")]
+mod avx2;
 mod clblast;
 #[cfg(feature = "cuda")]
 mod cublas;
