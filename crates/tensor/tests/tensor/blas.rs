@@ -171,7 +171,7 @@ fn products_of_every_form_on_every_engine() {
         [13, 64, 129],
         [66, 131, 40],
         [521, 20, 3],
-[197, 147, 259],
+        [197, 147, 259],
     ];
     for context in with_engines(true) {
         check_shapes::<f32>(&context, &shapes);
