@@ -10,7 +10,7 @@ use crate::backend::{
     Addressing, Adopted, Backend, Buffer, External, Function, KernelSupport, Properties, Queue,
     RawHandle,
 };
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::host_block::HostBlock;
 use crate::kernel::{HostFunction, Param};
 use crate::spec::DeviceSpec;
@@ -46,7 +46,7 @@ pub(crate) fn list() -> Result<Vec<(Properties, usize)>> {
 pub(crate) fn open(spec: &DeviceSpec) -> Result<Box<dyn Backend>> {
     match (spec.index(), spec.sub_device()) {
         (0, None) => Ok(Box::new(CpuBackend::default())),
-        _ => Err(Error::new(ErrorKind::NoDevice, "the only CPU device is cpu:0")),
+        _ => Err(Error::no_device("the only CPU device is cpu:0")),
     }
 }
 

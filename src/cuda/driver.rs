@@ -56,12 +56,12 @@ fn name_version(version: i32) -> String {
 
 pub(super) fn load() -> Result<Driver> {
     static LOADED: OnceLock<Result<Driver>> = OnceLock::new();
-    let absent = |error: Error| Error::new(ErrorKind::NoDevice, error.to_string());
+    let absent = |error: Error| Error::no_device(error.to_string());
     LOADED.get_or_init(|| start().map_err(absent)).clone()
 }
 
 fn start() -> Result<Driver> {
-    let refuse = |reason: String| Err(Error::new(ErrorKind::NoDevice, reason));
+    let refuse = |reason: String| Err(Error::no_device(reason));
     // SAFETY: loading NVIDIA's library runs only its own initialisers.
     if cfg!(not(target_pointer_width = "64")) || !unsafe { sys::is_culib_present() } {
         return refuse("no CUDA driver is installed: libcuda did not load".into());
@@ -70,7 +70,7 @@ fn start() -> Result<Driver> {
         // SAFETY: the library is present, and a symbol's address is not used.
         let is_missing = |name: &&str| unsafe { sys::culib().get::<*const ()>(*name).is_err() };
         functions.split_whitespace().find(is_missing).map_or(Ok(()), |name| {
-            Err(Error::new(ErrorKind::NoDevice, format!("the CUDA driver is too old: no {name}")))
+            Err(Error::no_device(format!("the CUDA driver is too old: no {name}")))
         })
     };
     require(FIRST_FUNCTIONS)?;

@@ -20,7 +20,7 @@ use std::sync::Arc;
 use crate::backend::{
     Adopted, Backend, Buffer, External, HostMemory, Program, Properties, Queue, RawHandle,
 };
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::spec::DeviceSpec;
 use context::{Context, Facts};
 use queue::CudaQueue;
@@ -34,7 +34,7 @@ pub(crate) fn list() -> Result<Vec<(Properties, usize)>> {
 
 pub(crate) fn open(spec: &DeviceSpec) -> Result<Box<dyn Backend>> {
     let last = driver::load()?.devices - 1;
-    let absent = |reason: String| Err(Error::new(ErrorKind::NoDevice, reason));
+    let absent = |reason: String| Err(Error::no_device(reason));
     match (i32::try_from(spec.index()), spec.sub_device()) {
         (_, Some(_)) => absent("a CUDA device has no sub-devices".into()),
         (Ok(index), None) if index <= last => {

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use super::{Device, OwnLine, Shared};
 use crate::backend::{Addressing, Backend, Properties};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::heap::{Heap, Log, Residency, name_device};
 use crate::options::{Options, create_output};
 use crate::order::Order;
@@ -69,7 +69,7 @@ const KINDS: [Kind; 4] = [
 #[allow(dead_code, reason = "most builds have every kind")]
 const NOT_BUILT: Kind = {
     fn absent<T>() -> Result<T> {
-        Err(Error::new(ErrorKind::NoDevice, "this build of vaddr has no backend for it"))
+        Err(Error::no_device("this build of vaddr has no backend for it"))
     }
     Kind { name: "", options: &[], list: absent, open: |_| absent() }
 };
@@ -112,7 +112,7 @@ impl Device {
     /// # Errors
     ///
     /// `InvalidInput` for a malformed spec, `Unsupported` for `spill=on` with real pointers,
-    /// `NoDevice` if the driver or the device is absent.
+    /// `NoDevice` if the driver or the device is absent, `Io` if an option's file cannot be created.
     pub fn open(spec: &str) -> Result<Self> {
         let spec: DeviceSpec = spec.parse()?;
         let Some(kind) = KINDS.iter().find(|kind| kind.name == spec.kind()) else {

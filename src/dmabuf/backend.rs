@@ -113,7 +113,7 @@ unsafe impl Backend for DmabufBackend {
         let machine_bytes = u64::from(machine.totalram) * u64::from(machine.mem_unit);
         // Pages are committed at once, and Linux would kill a process sooner than refuse it the rest.
         let memory_bytes = machine_bytes / 2;
-        let reach_bytes = self.profile.map_or(u64::MAX, |profile| profile.max_offset() + 1);
+        let reach_bytes = self.profile.map_or(u64::MAX, |profile| profile.max_offset + 1);
         let mappable_bytes = memory_bytes.min(isize::MAX as u64);
         Properties {
             driver: format!("Linux {}", rustix::system::uname().release().to_string_lossy()),

@@ -65,13 +65,13 @@ impl Supplier {
         };
         let open = |path: String| {
             fs::open(&path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())
-                .map_err(|errno| Error::new(ErrorKind::NoDevice, format!("{path}: {errno}")))
+                .map_err(|errno| Error::no_device(format!("{path}: {errno}")))
         };
         let supplier = Self { source, node: path.map(open).transpose()? };
         match supplier.create(1) {
             // A heap that is full now is still the right one.
             Err(error) if error.kind() != ErrorKind::OutOfMemory => {
-                Err(Error::new(ErrorKind::NoDevice, format!("{}: {error}", supplier.source)))
+                Err(Error::no_device(format!("{}: {error}", supplier.source)))
             }
             _ => Ok(supplier),
         }

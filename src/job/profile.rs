@@ -11,7 +11,7 @@ const VISCONTI_INDEX_BITS: u32 = 4;
 pub struct Profile {
     name: &'static str,
     max_buffers: usize,
-    max_offset: u64,
+    pub(crate) max_offset: u64,
     is_visconti: bool,
 }
 
@@ -45,19 +45,10 @@ impl Profile {
     pub const VISCONTI_DNN: Self =
         Self { name: "the Visconti DNN profile", max_buffers: 15, ..Self::VISCONTI };
 
-    /// Limits of your own. Such a job has no [encoding](super::Job::encode).
+    /// Limits of your own: the entries of a table, and the offset at which a range may start.
+    /// Such a job has no [encoding](super::Job::encode).
     pub const fn new(max_buffers: usize, max_offset: u64) -> Self {
         Self { name: "the profile", max_buffers, max_offset, is_visconti: false }
-    }
-
-    /// The most entries of a table.
-    pub fn max_buffers(&self) -> usize {
-        self.max_buffers
-    }
-
-    /// The largest offset at which a range may start.
-    pub fn max_offset(&self) -> u64 {
-        self.max_offset
     }
 
     /// As a device spec names it.

@@ -19,7 +19,7 @@ type Touches = SmallVec<[Touch; INLINE_ARGS]>;
 impl Stream {
     /// Queues a kernel. Pointer arguments may point anywhere inside an allocation, or be null.
     ///
-    /// `args` is a tuple, such as `(n, 2.0f32, &x + 3, &y + 7)`, or a slice of [`Arg`]. An empty
+    /// `args` is a tuple, such as `(n, 2.0f32, &x + 3, &y + 7)`, or a list of [`Arg`]. An empty
     /// grid is checked like any other, and then makes no driver call.
     ///
     /// On CUDA, a pointer that no open device knows is passed on as it is, unless it has a stated

@@ -1,5 +1,7 @@
 //! Our client and server on loopback, beside a bare socket and beside TVM's own pair.
 
+#[path = "../tests/rpc/crowd.rs"]
+mod crowd;
 #[path = "../tests/rpc/stock_server.rs"]
 mod stock_server;
 #[expect(dead_code, reason = "the other benchmarks use the rest")]
@@ -103,5 +105,8 @@ fn main() {
             );
         }
     }
+    table.once("32 clients at once", || {
+        format!("every value was right, in {:.2?}", timed(|| crowd::run(port)))
+    });
     table.print();
 }

@@ -83,7 +83,7 @@ impl Solver {
     ///
     /// # Errors
     ///
-    /// `InvalidInput` with the file, and with the line and column of a syntax error. `Unsupported` with
+    /// `Io` or `InvalidInput` with the file, and with the line and column of a syntax error. `Unsupported` with
     /// the name of a setting that is not implemented.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         Settings::read(path.as_ref()).map(Self)

@@ -110,24 +110,7 @@ fn queued_work_is_polled_without_waiting_and_its_failure_reaches_the_stream() {
 #[test]
 fn thirty_two_clients_at_once_get_their_own_data() {
     let (server, _) = serve(&["cpu", "opencl"], |_| {});
-    let (port, all_connected) = (server.local_addr().port(), &std::sync::Barrier::new(32));
-    std::thread::scope(|scope| {
-        for client in 0..32u32 {
-            scope.spawn(move || {
-                let device = open(port, ["remote=cpu", "remote=opencl"][client as usize % 2]);
-                all_connected.wait();
-                let stream = device.unwrap().stream().unwrap();
-                for round in 1..10 {
-                    let mut numbers: Vec<u32> =
-                        (0..round * 30_001).map(|n| n * 32 + client).collect();
-                    let x = stream.upload(&numbers).unwrap();
-                    stream.copy(&x + 1, &x, 1000).unwrap();
-                    numbers.copy_within(..1000, 1);
-                    assert!(stream.read_vec(&x, x.len()).unwrap() == numbers);
-                }
-            });
-        }
-    });
+    crate::crowd::run(server.local_addr().port());
 }
 
 #[test]

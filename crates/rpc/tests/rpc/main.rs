@@ -1,6 +1,7 @@
 //! The codec, the server under raw requests, and the `tvm` device on our server and on TVM's. All on loopback.
 
 mod codec;
+mod crowd;
 mod device;
 mod limits;
 mod raw;
