@@ -33,6 +33,9 @@ impl Log {
         let (thread, time) = (thread_number(), self.start.elapsed());
         let (seconds, micros) = (time.as_secs(), time.subsec_micros());
         let (hours, minutes, seconds) = (seconds / 3600, seconds / 60 % 60, seconds % 60);
+        // Releases of RMM that parse this column with `std::stoll` throw if bit 63 is set. All
+        // pseudo-pointers set it, and in a real pointer it is part of a tag, so addresses stay distinct.
+        let pointer = pointer & !(1 << 63);
         self.write(&format!(
             "{thread},{hours:02}:{minutes:02}:{seconds:02}.{micros:06},{action},{pointer:#x},{len_bytes},0x0\n"
         ));

@@ -65,8 +65,11 @@ fn a_closing_device_reports_its_leaks_and_each_device_has_its_own_files() {
 
     let log = std::fs::read_to_string(path("run.csv")).unwrap();
     let rows: Vec<_> = log.lines().map(|row| row.splitn(3, ',').last().unwrap()).collect();
+    // RMM's parser needs addresses that fit a signed 64-bit integer.
+    let [kept, freed] = [leaked, freed].map(|addr| addr.get() & i64::MAX as u64);
+    assert!(leaked.is_pseudo() && kept != freed);
     let expected = format!(
-        "Action,Pointer,Size,Stream|allocate,{leaked},77,0x0|allocate,{freed},5,0x0|free,{freed},5,0x0|allocate failure,0x0,2097152,0x0"
+        "Action,Pointer,Size,Stream|allocate,{kept:#x},77,0x0|allocate,{freed:#x},5,0x0|free,{freed:#x},5,0x0|allocate failure,0x0,2097152,0x0"
     );
     assert_eq!(rows.join("|"), expected);
     drop((first, second));
