@@ -159,6 +159,24 @@ fn with_engines(with_libraries: bool) -> impl Iterator<Item = Context> {
     })
 }
 
+/// `scripts/gpu-check` runs this to tell whether the other tests could use the library.
+#[test]
+fn the_vendor_library_starts() {
+    for context in contexts() {
+        let engine = match context.device().properties().kernels {
+            KernelSupport::Host => GemmEngine::Host,
+            KernelSupport::OpenClC => GemmEngine::ClBlast,
+            _ => GemmEngine::CuBlas,
+        };
+        let context = Context::with_engine(context.stream(), engine).unwrap_or_else(|error| {
+            panic!("{engine:?} cannot start on {}: {error}", context.device())
+        });
+        // A library builds its kernels at its first product, which can fail too.
+        let placed = [1, 11, 21].map(|start| Placed::new(start, [2, 2], false, 1));
+        check_product::<f32>(&context, 1, [1.0, 0.0], placed);
+    }
+}
+
 #[test]
 fn products_of_every_form_on_every_engine() {
     let shapes = [
