@@ -30,6 +30,8 @@ mod cpu;
 mod cuda;
 mod device;
 mod error;
+mod fork;
+mod headroom;
 mod heap;
 mod host_block;
 mod kernel;

@@ -15,8 +15,9 @@ use rangemap::RangeSet;
 use slab::Slab;
 use smallvec::SmallVec;
 
-use crate::backend::{Adopted, Backend, Buffer, Fence, HostMemory, Place, Queue, RawHandle};
+use crate::backend::{Adopted, Backend, Buffer, Fence, Place, Queue, RawHandle};
 use crate::error::Result;
+use crate::headroom::Headroom;
 use crate::kernel::Access;
 use crate::space::BufferId;
 use crate::sync::Arc;
@@ -61,7 +62,7 @@ struct Lane {
     /// The marker being polled. Polling the newest would never end on a busy stream.
     polled: Option<Marker>,
     /// Host memory that queued work still uses, and that no caller holds. Oldest first.
-    parked: VecDeque<(Arc<dyn Fence>, Box<dyn HostMemory>)>,
+    parked: VecDeque<(Arc<dyn Fence>, Box<dyn Send>)>,
     /// For each other lane, the latest tick that this one already waits for.
     awaited: Vec<Tick>,
 }
@@ -91,6 +92,12 @@ struct Use {
 }
 
 impl Order {
+    /// Makes sure that a block and a lane can be added without allocating much.
+    pub fn reserve(&mut self, headroom: &Headroom) -> Result<()> {
+        headroom.reserve_slab(&mut self.blocks, 1)?;
+        headroom.reserve_slab(&mut self.lanes, 1)
+    }
+
     pub fn add_block(&mut self, buffer: Box<dyn Buffer>, len_bytes: u64) -> BufferId {
         let root = buffer.root().0;
         self.insert_block(buffer, len_bytes, (root, 0)..(root, len_bytes))
@@ -249,7 +256,7 @@ impl Order {
         self.reap();
     }
 
-    pub fn park(&mut self, lane: LaneId, fence: Arc<dyn Fence>, memory: Box<dyn HostMemory>) {
+    pub fn park(&mut self, lane: LaneId, fence: Arc<dyn Fence>, memory: Box<dyn Send>) {
         self.lanes[lane].parked.push_back((fence, memory));
         self.reap();
     }

@@ -1,6 +1,6 @@
 //! Takes in a runtime's own context and memory, so that it can move over one call site at a time.
 
-use super::{Device, Shared};
+use super::{DEVICE_ARENA, Device, Shared};
 use crate::addr::VAddr;
 use crate::backend::{Adopted, External, RawHandle};
 use crate::error::{Error, ErrorKind, Result};
@@ -65,6 +65,7 @@ impl Device {
     /// code uses the memory only under a [pin](crate::Stream::pin), while no stream has work on it, or on the
     /// queue of the one stream that has.
     pub unsafe fn adopt(&self, memory: External) -> Result<VAddr> {
+        self.check_process()?;
         // SAFETY: the caller's promises are passed on.
         let adopted = unsafe { self.0.backend.adopt_buffer(memory) };
         let addr = adopted.and_then(|adopted| self.0.add_adopted(adopted));
@@ -90,6 +91,7 @@ impl Shared {
         if order.overlaps(&adopted) || self.heap.has_real_memory_in(&adopted.range) {
             return Err(Error::invalid("some of it already has an address"));
         }
+        self.reserve_block(&mut order, DEVICE_ARENA)?;
         let id = order.add_adopted_block(adopted);
         drop(order);
         self.heap.adopt(id, start, len_bytes)

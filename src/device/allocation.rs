@@ -104,7 +104,8 @@ impl<T> Allocation<T> {
     /// Names the allocation, for errors and reports.
     #[must_use]
     pub fn labelled(self, label: &str) -> Self {
-        self.device.set_label(self.addr(), label).expect("an owned allocation is live");
+        // An owned allocation is live, so this fails only in a forked child.
+        let _ = self.device.set_label(self.addr(), label);
         self
     }
 

@@ -7,6 +7,7 @@ use dashmap::DashMap;
 use super::Device;
 use crate::backend::{Function, Program};
 use crate::error::{Error, Result};
+use crate::fork::ProcessBound;
 use crate::kernel::{HostFunction, HostKernel, Param, ParamKind};
 use crate::sync::Arc;
 
@@ -27,7 +28,7 @@ pub(super) struct Compiled {
 /// A kernel of one device. Clones share it, and any thread may launch it on any of its streams.
 #[derive(Clone)]
 pub struct Kernel {
-    pub(crate) function: Arc<dyn Function>,
+    pub(crate) function: ProcessBound<Arc<dyn Function>>,
     name: Arc<str>,
     device: Device,
 }
@@ -43,6 +44,7 @@ impl Device {
     /// `Build` with the driver's log, or if there is no such kernel. `Unsupported` if the device
     /// compiles nothing, or if the kernel could not run correctly.
     pub fn compile(&self, source: &str, options: &str, name: &str) -> Result<Kernel> {
+        self.check_process()?;
         let function = self.cached_function(source, options, name);
         self.kernel(name, function)
     }
@@ -87,6 +89,7 @@ impl Device {
         params: Vec<Param>,
         run: HostFunction,
     ) -> Result<Kernel> {
+        self.check_process()?;
         for Param { declaration, kind, .. } in &params {
             if matches!(kind, ParamKind::Pointer { alignment, .. } if !alignment.is_power_of_two())
             {
@@ -101,7 +104,11 @@ impl Device {
     fn kernel(&self, name: &str, function: Result<Arc<dyn Function>>) -> Result<Kernel> {
         let function =
             function.map_err(|error| error.context(format_args!("kernel `{name}` on {self}")))?;
-        Ok(Kernel { function, name: name.into(), device: self.clone() })
+        Ok(Kernel {
+            function: ProcessBound::new(function),
+            name: name.into(),
+            device: self.clone(),
+        })
     }
 
     /// No map is locked during a build. Two threads that race both build, and one result is kept.

@@ -17,6 +17,7 @@ use bytemuck::Pod;
 use crate::addr::{AsVPtr, VAddr, bytes_of};
 use crate::backend::{Backend, Properties};
 use crate::error::{DeviceId, DeviceName, Error, ErrorKind, Result};
+use crate::fork::ProcessBound;
 use crate::heap::{Heap, Holder};
 use crate::order::Order;
 use crate::pool::Limits;
@@ -43,7 +44,7 @@ pub(crate) use supply::{DEVICE_ARENA, Patience, arena_of};
 /// # Ok::<(), vaddr::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Device(pub(crate) Arc<Shared>);
+pub struct Device(pub(crate) Arc<ProcessBound<Shared>>);
 
 /// Aligned so that decoding, which reads `heap`, shares no cache line with the reference counts.
 #[repr(align(128))]
@@ -201,9 +202,20 @@ impl Device {
         self.0.trim_idle();
     }
 
-    /// The current counts.
+    /// The current counts. In a forked child they are all 0.
     pub fn stats(&self) -> Stats {
-        Stats::of(&self.0.heap.lock())
+        self.check_process().map_or(Stats::NONE, |()| Stats::of(&self.0.heap.lock()))
+    }
+
+    /// Checks that this process opened the device. A forked child cannot use a device that it inherited:
+    /// calls fail as this one does, and dropping a handle releases nothing.
+    ///
+    /// # Errors
+    ///
+    /// `Unsupported` in a forked child.
+    #[inline]
+    pub fn check_process(&self) -> Result<()> {
+        ProcessBound::maker(&self.0).check(self)
     }
 
     pub(crate) fn name(&self) -> &DeviceName {

@@ -32,6 +32,7 @@ impl Shared {
     /// Waits for the device's work first, with no lock held, so that other threads are held up only for
     /// as long as the moves take.
     pub(super) fn mover(&self) -> Result<Mover<'_>> {
+        self.heap.check_process()?;
         let markers = self.order.lock().unfinished_work()?;
         for (lane, (marked, fence)) in markers {
             fence.wait()?;
@@ -94,7 +95,8 @@ impl<'a> Mover<'a> {
     fn add_block(&mut self, room_bytes: u64, arena: Arena, roomy: bool) -> Result<Option<ChunkId>> {
         let heap = &self.device.heap;
         let Some(plan) = heap.lock().pool.plan(room_bytes, roomy) else { return Ok(None) };
-        match self.device.backend.create_buffer(plan.len_bytes) {
+        let headroom = self.device.reserve_block(self.order(), arena);
+        match headroom.and_then(|_headroom| self.device.backend.create_buffer(plan.len_bytes)) {
             Ok(buffer) => {
                 let id = self.order().add_block(buffer, plan.len_bytes);
                 Ok(Some(heap.lock().pool.add_block(id, plan, arena, room_bytes)))

@@ -1,10 +1,12 @@
 //! Lists and opens devices. This is the one place in the core that names the built-in backends.
 
 use std::io::Write;
+use std::sync::OnceLock;
 
 use super::{Device, OwnLine, Shared};
 use crate::backend::{Addressing, Backend, Properties};
 use crate::error::{Error, Result};
+use crate::fork::{Process, ProcessBound};
 use crate::heap::{Heap, Log, Residency, name_device};
 use crate::options::{Options, create_output};
 use crate::order::Order;
@@ -48,6 +50,21 @@ struct Kind {
     open: fn(&DeviceSpec) -> Result<Box<dyn Backend>>,
 }
 
+impl Kind {
+    /// Runs a call that starts this kind's driver, unless a parent process has started it. The OpenCL and
+    /// CUDA drivers start once for each process, and their threads do not follow a fork.
+    fn with_driver<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        static STARTERS: [OnceLock<Process>; 2] = [const { OnceLock::new() }; 2];
+        let Some(index) = ["opencl", "cuda"].iter().position(|&name| name == self.name) else {
+            return call();
+        };
+        if let Some(starter) = STARTERS[index].get() {
+            starter.check(&format_args!("the {} driver", self.name))?;
+        }
+        call().inspect(|_| _ = STARTERS[index].set(Process::current()))
+    }
+}
+
 const KINDS: [Kind; 4] = [
     Kind { name: "cpu", options: &[], list: cpu::list, open: cpu::open },
     Kind { name: "opencl", options: &[], list: opencl::list, open: opencl::open },
@@ -87,7 +104,8 @@ pub fn devices() -> Vec<KindListing> {
             properties,
             sub_devices,
         };
-        (kind.list)().map(|found| found.into_iter().enumerate().map(listing).collect())
+        kind.with_driver(kind.list)
+            .map(|found| found.into_iter().enumerate().map(listing).collect())
     };
     KINDS.iter().map(|kind| KindListing { kind: kind.name, devices: list(kind) }).collect()
 }
@@ -129,7 +147,7 @@ impl Device {
             own => Error::invalid(format!("{error} ({} also has {own})", kind.name)),
         })?;
         let context = |error: Error| error.context(format_args!("cannot open {}", spec.target()));
-        Self::with_backend(&common, (kind.open)(&spec).map_err(context)?)
+        Self::with_backend(&common, kind.with_driver(|| (kind.open)(&spec)).map_err(context)?)
     }
 
     /// Opens a device on your own [`Backend`]. `spec` gives its name and the options of
@@ -179,7 +197,7 @@ impl Device {
             .map(|path| path.map(|path| create_output(&path, name.id())));
         let (log, report) =
             (log.transpose()?.map(|(path, file)| Log::new(path, file)), report.transpose()?);
-        let device = Self(Arc::new(Shared {
+        let device = Self(Arc::new(ProcessBound::new(Shared {
             heap: Heap::open(name, limits, real_pointers, residency, log)?,
             properties,
             backend: backend.into(),
@@ -188,7 +206,7 @@ impl Device {
             on_close: Mutex::new(Vec::new()),
             order: OwnLine(Mutex::new(order)),
             supply: OwnLine(Mutex::new(())),
-        }));
+        })));
         if let Some((path, mut file)) = report {
             device.on_close(move |report| {
                 if let Err(error) = file.write_all(report.to_json().as_bytes()) {

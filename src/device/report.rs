@@ -90,13 +90,26 @@ impl Device {
     /// # Ok::<(), vaddr::Error>(())
     /// ```
     pub fn report(&self) -> Report {
-        self.0.report()
+        if self.check_process().is_ok() {
+            return self.0.report();
+        }
+        Report {
+            device: self.to_string(),
+            stats: Stats::NONE,
+            largest_gap_bytes: 0,
+            labels: Vec::new(),
+            blocks: Vec::new(),
+            allocations: Vec::new(),
+            leaks: Vec::new(),
+        }
     }
 
     /// Calls `receive` with a last report, which lists the leaks, on the thread that closes the device.
     /// A handle of this device inside `receive` would keep it open for ever.
     pub fn on_close(&self, receive: impl FnOnce(&Report) + Send + 'static) {
-        self.0.on_close.lock().push(Box::new(receive));
+        if self.check_process().is_ok() {
+            self.0.on_close.lock().push(Box::new(receive));
+        }
     }
 }
 

@@ -64,7 +64,10 @@ impl Shared {
     pub(super) fn allocate_by_moving(&self, demand: &Demand<'_>, what: &str) -> Result<Granted> {
         let mut mover = self.mover()?;
         let chunk = mover.make_room(demand.room_bytes, demand.arena, &Operands::default(), what)?;
-        self.heap.allocate(demand, |_| Some(chunk)).map_err(|_| self.heap.out_of_addresses(demand))
+        let mut untaken = Some(chunk);
+        let granted = self.heap.allocate(demand, |_| untaken.take());
+        untaken.into_iter().for_each(|chunk| self.heap.lock().pool.release(chunk));
+        granted.map_err(|_| self.heap.out_of_addresses(demand))
     }
 
     /// Brings back what a failed compaction has left on the host.
@@ -90,6 +93,7 @@ impl Shared {
         &self,
         named: impl FnOnce() -> I,
     ) -> Result<MutexGuard<'_, Order>> {
+        self.heap.check_process()?;
         let order = self.order.lock();
         if !order.tracks_residency {
             return Ok(order);

@@ -12,6 +12,8 @@ macro_rules! stats {
         }
 
         impl Stats {
+            pub(super) const NONE: Self = Self { $($name: 0,)* };
+
             pub(super) fn of($heap: &HeapState) -> Self {
                 Self { $($name: $value,)* }
             }

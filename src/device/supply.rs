@@ -3,6 +3,7 @@
 use super::{Request, Shared};
 use crate::backend::Addressing;
 use crate::error::{Error, ErrorKind, Result};
+use crate::headroom::Headroom;
 use crate::heap::{Demand, Granted, Holder, Lack};
 use crate::kernel::Access;
 use crate::order::{LaneId, Order, Tick};
@@ -36,6 +37,7 @@ impl Shared {
         holder: Holder,
         patience: Patience,
     ) -> Result<Granted> {
+        self.heap.check_process()?;
         let Request { len_bytes, alignment, label } = request;
         let room_bytes = self.limits.room_for(len_bytes, alignment.min(MAX_ALIGNMENT));
         let demand =
@@ -196,6 +198,13 @@ impl Shared {
         demand: &Demand<'_>,
         refusal: &mut Option<Error>,
     ) -> Option<Result<Granted>> {
+        let _headroom = match self.reserve_block(&mut self.order.lock(), demand.arena) {
+            Ok(headroom) => headroom,
+            Err(error) => {
+                *refusal = Some(error);
+                return None;
+            }
+        };
         let mut refused: Option<Plan> = None;
         for roomy in [true, false] {
             let plan = self.heap.lock().pool.plan(demand.room_bytes, roomy);
@@ -213,6 +222,13 @@ impl Shared {
             }
         }
         None
+    }
+
+    /// Grows the tables for one more block. Hold the result while the driver makes the block.
+    pub(super) fn reserve_block(&self, order: &mut Order, arena: Arena) -> Result<Headroom> {
+        let headroom = Headroom::hold()?;
+        order.reserve(&headroom)?;
+        self.heap.reserve_block(&headroom, arena).map(|()| headroom)
     }
 
     /// Retires the chosen arenas' empty blocks, and releases those whose work is done. Needs the
@@ -254,11 +270,14 @@ impl Shared {
     }
 
     pub(super) fn trim_idle(&self) {
-        let _supply = self.supply.lock();
-        self.give_back(|_| true);
+        if self.heap.process.is_current() {
+            let _supply = self.supply.lock();
+            self.give_back(|_| true);
+        }
     }
 
     pub(super) fn trim(&self) -> Result<()> {
+        self.heap.check_process()?;
         self.trim_idle();
         // Work that other threads submit from here on cannot keep this going.
         let cutoff = self.order.lock().now();

@@ -128,6 +128,7 @@ unsafe fn borrow(entry: &Entry) -> BorrowedFd<'_> {
 }
 
 fn backend_of(device: &Device) -> Result<&DmabufBackend> {
+    device.check_process()?;
     let backend: &dyn Any = &*device.0.backend;
     backend.downcast_ref().ok_or_else(|| Error::unsupported(format!("{device} has no descriptors")))
 }

@@ -51,13 +51,16 @@ pub(super) enum Owner {
     Closed(Option<DeviceName>),
 }
 
+/// To a forked child, an inherited device is as good as closed.
+fn own(heap: &Weak<Heap>) -> Option<Arc<Heap>> {
+    heap.upgrade().filter(|heap| heap.process.is_current())
+}
+
 pub(super) fn owner_of(addr: VAddr, asker: &Heap) -> Option<Owner> {
     if let Some(window) = window_of(addr.get()) {
         let listed = OPEN.get(&Key::Window(window)).map(|entry| entry.clone());
         return match listed {
-            Some((name, heap)) => {
-                Some(heap.upgrade().map_or(Owner::Closed(Some(name)), Owner::Open))
-            }
+            Some((name, heap)) => Some(own(&heap).map_or(Owner::Closed(Some(name)), Owner::Open)),
             None => closed_issuer(addr.get()).map(Owner::Closed),
         };
     }
@@ -66,5 +69,5 @@ pub(super) fn owner_of(addr: VAddr, asker: &Heap) -> Option<Owner> {
         .iter()
         .filter(|entry| matches!(*entry.key(), Key::RealPointers(id) if id != asker.device.id()));
     let candidates: Vec<Weak<Heap>> = real.map(|entry| entry.1.clone()).collect();
-    candidates.iter().filter_map(Weak::upgrade).find(|heap| heap.contains(addr)).map(Owner::Open)
+    candidates.iter().filter_map(own).find(|heap| heap.contains(addr)).map(Owner::Open)
 }

@@ -2,6 +2,8 @@
 
 use std::collections::{HashMap, VecDeque};
 
+use crate::error::Result;
+use crate::headroom::{ENTRIES_PER_CHECK, Headroom};
 use crate::space::RecordId;
 use crate::sync::Arc;
 
@@ -15,6 +17,11 @@ pub(super) struct Labels {
 }
 
 impl Labels {
+    pub fn reserve(&mut self, headroom: &Headroom) -> Result<()> {
+        let more = if self.live.is_empty() { 0 } else { ENTRIES_PER_CHECK };
+        headroom.reserve_map(&mut self.live, more)
+    }
+
     pub fn set(&mut self, record: RecordId, label: &str) {
         self.live.insert(record, label.into());
     }

@@ -36,6 +36,7 @@ impl Heap {
         len_bytes: u64,
         action: impl FnOnce(&mut HeapState, Mapping) -> Result<R, ErrorKind>,
     ) -> Result<R> {
+        self.check_process()?;
         let mut state = self.lock();
         let finding = match self.table.lookup(addr.get()) {
             Some(mapping) => Finding::Near(mapping),

@@ -14,6 +14,8 @@ use slab::Slab;
 
 use crate::addr::VAddr;
 use crate::error::{DeviceName, Error, ErrorKind, Result};
+use crate::fork::Process;
+use crate::headroom::{ENTRIES_PER_CHECK, Headroom, no_memory_for_tables};
 use crate::pool::{Arena, ChunkId, Limits, Plan, Pool};
 use crate::space::{BufferId, Mapping, PseudoSpace, RealSpace, RecordId, Table};
 use crate::sync::{Arc, Mutex, MutexGuard};
@@ -30,6 +32,7 @@ const NO_CHUNK: ChunkId = ChunkId::MAX;
 
 pub(crate) struct Heap {
     pub device: DeviceName,
+    pub process: Process,
     table: Table,
     state: Mutex<HeapState>,
     /// Last, so that the window is known as closed before the device stops being listed.
@@ -48,6 +51,8 @@ pub(crate) struct HeapState {
     is_watched: bool,
     space: Space,
     records: Slab<Record>,
+    /// The number of records up to which the host is known to have memory for all tables.
+    checked_records: usize,
     labels: Labels,
 }
 
@@ -100,6 +105,7 @@ pub(crate) struct Granted {
 
 pub(crate) enum Lack {
     Room,
+    /// The space is full, or the host has no memory for the tables.
     Addresses,
 }
 
@@ -129,12 +135,19 @@ impl Heap {
             log,
             space,
             records: Slab::new(),
+            checked_records: 0,
             labels: Labels::default(),
         });
         Ok(Arc::new_cyclic(|heap| {
             let _listing = directory::Listing::new(&device, window, heap.clone());
-            Self { device, table: Table::new(), state, _listing }
+            Self { device, process: Process::current(), table: Table::new(), state, _listing }
         }))
+    }
+
+    /// Refuses a call from a forked child.
+    #[inline]
+    pub fn check_process(&self) -> Result<()> {
+        self.process.check(&self.device)
     }
 
     #[inline]
@@ -151,13 +164,27 @@ impl Heap {
         find: impl FnOnce(&mut Pool) -> Option<ChunkId>,
     ) -> Result<Granted, Lack> {
         let mut state = self.lock();
+        if state.records.len() >= state.checked_records || state.pool.is_short_of_chunks() {
+            state.grow_tables().map_err(|_| Lack::Addresses)?;
+        }
         let chunk = find(&mut state.pool).ok_or(Lack::Room)?;
         state.grant(&self.table, chunk, demand).ok_or(Lack::Addresses)
     }
 
     /// The error for [`Lack::Addresses`].
     pub fn out_of_addresses(&self, demand: &Demand<'_>) -> Error {
-        PseudoSpace::exhausted(&self.device, demand.len_bytes)
+        self.lock().out_of_addresses(demand)
+    }
+
+    /// Makes sure that the tables can take a new block in `arena`, and an allocation in it.
+    pub fn reserve_block(&self, headroom: &Headroom, arena: Arena) -> Result<()> {
+        let mut state = self.lock();
+        if let Space::Real(space) = &mut state.space {
+            space.reserve_buffer(headroom)?;
+        }
+        headroom.reserve_slab(&mut state.records, 1)?;
+        state.pool.reserve_chunks(headroom)?;
+        state.pool.reserve_block(headroom, arena)
     }
 
     /// Adds a new block, whose memory starts at `start` if pointers are real, and allocates in it.
@@ -174,7 +201,7 @@ impl Heap {
             space.add_buffer(buffer, start, plan.len_bytes + gap_bytes);
         }
         let chunk = state.pool.add_block(buffer, plan, demand.arena, demand.room_bytes);
-        state.grant(&self.table, chunk, demand).ok_or_else(|| self.out_of_addresses(demand))
+        state.grant(&self.table, chunk, demand).ok_or_else(|| state.out_of_addresses(demand))
     }
 
     pub fn has_real_memory_in(&self, range: &Range<u64>) -> bool {
@@ -198,7 +225,7 @@ impl Heap {
         }
         let chunk = state.pool.add_adopted_block(buffer);
         let granted = state.grant(&self.table, chunk, &demand);
-        granted.map(|granted| granted.base).ok_or_else(|| self.out_of_addresses(&demand))
+        granted.map(|granted| granted.base).ok_or_else(|| state.out_of_addresses(&demand))
     }
 
     pub fn take_empty_blocks(&self, chosen: impl Fn(Arena) -> bool) -> Vec<BufferId> {
@@ -213,7 +240,9 @@ impl Heap {
     /// Frees for the record's owner. Nobody else can free it, so the id cannot be stale.
     #[inline]
     pub fn free_owned(&self, record: RecordId, base: VAddr, len_bytes: u64) {
-        self.lock().free(&self.table, record, base.get(), len_bytes);
+        if self.process.is_current() {
+            self.lock().free(&self.table, record, base.get(), len_bytes);
+        }
     }
 
     /// Returns whether the memory was adopted.
@@ -233,7 +262,9 @@ impl Heap {
     }
 
     pub fn give_up_ownership(&self, record: RecordId) {
-        self.lock().records[record as usize].holder = Holder::Raw;
+        if self.process.is_current() {
+            self.lock().records[record as usize].holder = Holder::Raw;
+        }
     }
 
     /// Keeps the storage of a range from reuse until [`Self::unpin`], even if it is freed.
@@ -317,6 +348,24 @@ impl HeapState {
     /// Whether so much of the budget lies unused in blocks that streams should share them.
     pub fn is_wasteful(&self) -> bool {
         self.pool.reserved_bytes - self.resident_bytes() > self.pool.limits.budget_bytes / 4
+    }
+
+    #[cold]
+    fn grow_tables(&mut self) -> Result<()> {
+        let headroom = Headroom::hold()?;
+        headroom.reserve_slab(&mut self.records, ENTRIES_PER_CHECK)?;
+        self.pool.reserve_chunks(&headroom)?;
+        self.labels.reserve(&headroom)?;
+        self.residency.reserve(&headroom)?;
+        self.checked_records = self.records.len() + ENTRIES_PER_CHECK;
+        Ok(())
+    }
+
+    fn out_of_addresses(&self, demand: &Demand<'_>) -> Error {
+        match &self.space {
+            Space::Pseudo(space) => space.exhausted(demand.len_bytes),
+            Space::Real(_) => no_memory_for_tables(),
+        }
     }
 
     fn resident_bytes(&self) -> u64 {

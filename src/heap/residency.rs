@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use crate::error::Result;
+use crate::headroom::{ENTRIES_PER_CHECK, Headroom};
 use crate::host_block::HostBlock;
 use crate::space::RecordId;
 
@@ -28,6 +30,12 @@ pub(crate) struct Residency {
 }
 
 impl Residency {
+    pub(super) fn reserve(&mut self, headroom: &Headroom) -> Result<()> {
+        let more = if self.spills { ENTRIES_PER_CHECK } else { 0 };
+        headroom.reserve_map(&mut self.last_uses, more)?;
+        headroom.reserve_map(&mut self.copies, more)
+    }
+
     pub(super) fn note_use(&mut self, record: RecordId, base: u64) {
         if self.spills {
             self.forget_use(record);

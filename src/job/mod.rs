@@ -218,6 +218,9 @@ impl Job {
 
 impl Drop for Job {
     fn drop(&mut self) {
+        if self.device().check_process().is_err() {
+            return;
+        }
         let shared = &self.stream.device().0;
         let mut order = shared.order.lock();
         for (&block, entry) in self.blocks.iter().zip(&self.table).take(self.ordered) {

@@ -6,13 +6,14 @@ use std::sync::Arc;
 use opencl3::command_queue::{
     enqueue_fill_buffer, enqueue_map_buffer, enqueue_unmap_mem_object, flush,
 };
+use opencl3::error_codes::CL_OUT_OF_RESOURCES;
 use opencl3::memory::{self, CL_MAP_READ, CL_MAP_WRITE, CL_MEM_ALLOC_HOST_PTR, CL_MEM_READ_WRITE};
 use opencl3::types::{CL_FALSE, cl_mem_flags};
 
 use super::Context;
-use super::raw::{ClEvent, ClMem, DriverResult};
+use super::raw::{ClEvent, ClMem, DriverResult, driver_error};
 use crate::backend::{Buffer, HostMemory, RawHandle};
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 
 impl Context {
     pub fn create_buffer(&self, flags: cl_mem_flags, len_bytes: usize) -> Result<ClMem> {
@@ -34,8 +35,20 @@ impl Context {
         let first_use = unsafe {
             enqueue_fill_buffer(self.service.lock().0, buffer.0, zero, 1, 0, 1, 0, ptr::null())
         };
-        let first_use = ClEvent(first_use.called("clEnqueueFillBuffer")?);
-        first_use.complete("clEnqueueFillBuffer").map(|()| buffer)
+        let queued = first_use.map(ClEvent).called("clEnqueueFillBuffer");
+        queued.and_then(|fill| fill.complete("clEnqueueFillBuffer")).map_err(as_shortage)?;
+        Ok(buffer)
+    }
+}
+
+/// From the first command on a new buffer, `CL_OUT_OF_RESOURCES` means that there is no memory for it.
+/// Intel's GPU driver reports a shortage so.
+fn as_shortage(error: Error) -> Error {
+    match error.driver_call() {
+        Some((call, code @ CL_OUT_OF_RESOURCES)) => {
+            driver_error(call, code, ErrorKind::OutOfMemory)
+        }
+        _ => error,
     }
 }
 
@@ -71,9 +84,9 @@ impl Mapped {
                 ptr::null(),
             )
         };
-        let mapping = ClEvent(mapping.called("clEnqueueMapBuffer")?);
+        let mapping = ClEvent(mapping.called("clEnqueueMapBuffer").map_err(as_shortage)?);
         let mapped = Self { start: RawHandle::from_ptr(start), buffer, context };
-        mapping.complete("clEnqueueMapBuffer").map(|()| mapped)
+        mapping.complete("clEnqueueMapBuffer").map_err(as_shortage).map(|()| mapped)
     }
 }
 

@@ -25,6 +25,9 @@ use crate::kernel::Grid;
 /// Commands that can be in flight before their list has to grow.
 const FIRST_DEPTH: usize = 2048;
 
+/// The most that one fill or copy covers. NVIDIA's driver has hung on fills of 2 GiB and more.
+const PIECE_BYTES: u64 = 1 << 30;
+
 pub(super) struct OpenClQueue {
     history: Mutex<History>,
     pub constants: Mutex<ConstantCopies>,
@@ -101,6 +104,28 @@ impl OpenClQueue {
         Ok(())
     }
 
+    /// Queues a fill or a copy in pieces. `enqueue` gets the distance of each from the start, and its length.
+    fn track_pieces(
+        &self,
+        call: &'static str,
+        len_bytes: u64,
+        enqueue: impl Fn(usize, usize) -> Result<cl_event, i32>,
+    ) -> Result<()> {
+        let piece =
+            |start: u64| enqueue(start as usize, (len_bytes - start).min(PIECE_BYTES) as usize);
+        self.track(call, piece(0))?;
+        for start in (PIECE_BYTES..len_bytes).step_by(PIECE_BYTES as usize) {
+            // The command has begun, so from here on it fails as queued work does.
+            if let Err(error) = self.track(call, piece(start)) {
+                let error =
+                    Error::new(ErrorKind::Execution, format!("a command broke off: {error}"));
+                self.history.lock().failure.get_or_insert(error);
+                break;
+            }
+        }
+        Ok(())
+    }
+
     fn track_transfer(
         &self,
         call: &'static str,
@@ -157,39 +182,20 @@ impl Queue for OpenClQueue {
 
     unsafe fn fill(&self, dst: Place, pattern: &[u8], len_bytes: u64) -> Result<()> {
         let (queue, buffer) = (self.handle.0, dst.buffer.as_ptr());
-        let (offset, len_bytes, bytes) =
-            (dst.offset as usize, len_bytes as usize, pattern.as_ptr().cast());
+        let (offset, bytes) = (dst.offset as usize, pattern.as_ptr().cast());
         // SAFETY: the caller vouches for the range, and the driver copies the pattern at once.
-        self.track("clEnqueueFillBuffer", unsafe {
-            cl::enqueue_fill_buffer(
-                queue,
-                buffer,
-                bytes,
-                pattern.len(),
-                offset,
-                len_bytes,
-                0,
-                ptr::null(),
-            )
+        self.track_pieces("clEnqueueFillBuffer", len_bytes, |start, len| unsafe {
+            let (period, none) = (pattern.len(), ptr::null());
+            cl::enqueue_fill_buffer(queue, buffer, bytes, period, offset + start, len, 0, none)
         })
     }
 
     unsafe fn copy(&self, dst: Place, src: Place, len_bytes: u64) -> Result<()> {
-        let (from, to) = (src.buffer.as_ptr(), dst.buffer.as_ptr());
-        let [from_offset, to_offset, len_bytes] =
-            [src.offset, dst.offset, len_bytes].map(|n| n as usize);
+        let (queue, from, to) = (self.handle.0, src.buffer.as_ptr(), dst.buffer.as_ptr());
         // SAFETY: the caller vouches for both ranges.
-        self.track("clEnqueueCopyBuffer", unsafe {
-            cl::enqueue_copy_buffer(
-                self.handle.0,
-                from,
-                to,
-                from_offset,
-                to_offset,
-                len_bytes,
-                0,
-                ptr::null(),
-            )
+        self.track_pieces("clEnqueueCopyBuffer", len_bytes, |start, len| unsafe {
+            let [from_offset, to_offset] = [src, dst].map(|place| place.offset as usize + start);
+            cl::enqueue_copy_buffer(queue, from, to, from_offset, to_offset, len, 0, ptr::null())
         })
     }
 

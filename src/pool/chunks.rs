@@ -6,6 +6,8 @@
 //! ```
 
 use super::bins::{Bins, NONE, bin_of};
+use crate::error::Result;
+use crate::headroom::Headroom;
 
 /// Which set of free lists a block is in: 0 for the device's, else one stream's.
 pub(crate) type Arena = u16;
@@ -63,6 +65,24 @@ impl Chunks {
         std::iter::successors(Some(first), |&id| {
             Some(self.get(id).after).filter(|&after| after != NONE)
         })
+    }
+
+    /// How many chunks can be made before the table must grow.
+    #[inline]
+    pub fn spare(&self) -> usize {
+        self.chunks.capacity() - self.chunks.len() + self.unused.len()
+    }
+
+    /// Makes sure that `more` chunks can be made, and all can be freed, without allocating.
+    pub fn reserve(&mut self, headroom: &Headroom, more: usize) -> Result<()> {
+        headroom.reserve(&mut self.chunks, more)?;
+        let freeable = self.chunks.capacity() - self.unused.len();
+        headroom.reserve(&mut self.unused, freeable)
+    }
+
+    pub fn reserve_arena(&mut self, headroom: &Headroom, arena: Arena) -> Result<()> {
+        let more = (usize::from(arena) + 1).saturating_sub(self.arenas.len());
+        headroom.reserve(&mut self.arenas, more)
     }
 
     pub fn arenas(&self) -> usize {

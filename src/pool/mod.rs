@@ -8,6 +8,8 @@ mod pieces;
 pub(crate) use chunks::{Arena, ChunkId};
 pub(crate) use pieces::Piece;
 
+use crate::error::Result;
+use crate::headroom::{ENTRIES_PER_CHECK, Headroom};
 use crate::space::BufferId;
 use chunks::Chunks;
 
@@ -103,6 +105,24 @@ impl Pool {
     fn units(&self, len_bytes: u64) -> Option<u32> {
         let whole = len_bytes.saturating_sub(1) >> self.limits.alignment.trailing_zeros();
         u32::try_from(whole.saturating_add(1 + u64::from(self.limits.gap))).ok()
+    }
+
+    /// Whether [`Self::reserve_chunks`] is due before the next allocation.
+    #[inline]
+    pub fn is_short_of_chunks(&self) -> bool {
+        self.chunks.spare() < ENTRIES_PER_CHECK / 2
+    }
+
+    pub fn reserve_chunks(&mut self, headroom: &Headroom) -> Result<()> {
+        self.chunks.reserve(headroom, ENTRIES_PER_CHECK)
+    }
+
+    /// Makes sure that a block can be added to `arena`, and emptied, without allocating.
+    pub fn reserve_block(&mut self, headroom: &Headroom, arena: Arena) -> Result<()> {
+        headroom.reserve(&mut self.blocks, 1)?;
+        let may_empty = self.blocks.capacity() - self.emptied.len();
+        headroom.reserve(&mut self.emptied, may_empty)?;
+        self.chunks.reserve_arena(headroom, arena)
     }
 
     /// The buffer that holds a chunk, and the chunk's byte offset there.

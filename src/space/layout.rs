@@ -8,6 +8,7 @@
 //! ```
 //!
 //! A window has one span for each size class, so the split between slot and offset follows the size.
+//! Slots are handed out in a [scattered](Class::scatter) order.
 
 use crate::addr::{PSEUDO_BITS, VAddr};
 
@@ -31,6 +32,13 @@ pub(super) fn window_start(window: usize) -> u64 {
 
 pub(crate) fn window_of(addr: u64) -> Option<usize> {
     VAddr::new(addr).is_pseudo().then_some(((addr >> 57 & 0x1f) << 4 | addr >> 51 & 0xf) as usize)
+}
+
+/// Where the slot of `addr` would start if slots were not scattered. What a cursor has passed is one range
+/// of these.
+pub(super) fn unscattered(addr: u64) -> u64 {
+    let class = Class::of_addr(addr);
+    addr >> SPAN_SHIFT << SPAN_SHIFT | class.number_of(addr) << class.slot_shift()
 }
 
 /// A size class: the allocations that share one slot size.
@@ -78,6 +86,33 @@ impl Class {
         addr >> self.slot_shift() & (self.slots() - 1)
     }
 
+    /// The slot that is `number` in the order of handing out. Neighbours in that order lie far apart, and
+    /// never a power of two apart, so that a wild index seldom lands in another allocation.
+    ///
+    /// The low bits stay, which keeps neighbours side by side in the table. The result modulo any power of
+    /// two depends only on `number` modulo the same, so numbers that share no table entry give slots that
+    /// share none.
+    #[inline]
+    pub fn scatter(self, number: u64) -> u64 {
+        number.wrapping_add(self.displacement(number)) & (self.slots() - 1)
+    }
+
+    /// The inverse of [`Self::scatter`], for the slot that holds `addr`.
+    #[inline]
+    pub fn number_of(self, addr: u64) -> u64 {
+        let slot = self.slot_of(addr);
+        slot.wrapping_sub(self.displacement(slot)) & (self.slots() - 1)
+    }
+
+    /// A Fibonacci hash of a slot's low bits, in the place of its high bits.
+    #[inline]
+    fn displacement(self, slot: u64) -> u64 {
+        let bits = SPAN_SHIFT - self.slot_shift();
+        let low_bits = bits * 3 / 5;
+        let hash = (slot & ((1 << low_bits) - 1)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        hash >> (u64::BITS - (bits - low_bits)) << low_bits
+    }
+
     /// The first address of `slot`, which may be one past the span's last.
     #[inline]
     pub fn slot_start(self, window_start: u64, slot: u64) -> u64 {
@@ -97,6 +132,19 @@ mod tests {
                 assert_eq!(window_of(addr), Some(window));
                 assert_eq!(addr >> 62, 0b10, "x86-64: not canonical with 48 or 57 bits");
                 assert_ne!(addr & 1 << 55, 0, "AArch64: the kernel's half, top byte ignored");
+            }
+        }
+    }
+
+    #[test]
+    fn scattering_can_be_undone_and_keeps_table_entries_apart() {
+        for class in (0..CLASSES).map(Class) {
+            let capacity = (2 * class.max_live()).min(1 << 18);
+            let mut is_taken = vec![false; capacity as usize];
+            for number in class.slots() - capacity..class.slots() {
+                let slot = class.scatter(number);
+                assert_eq!(class.number_of(class.slot_start(0, slot)), number);
+                assert!(!std::mem::replace(&mut is_taken[(slot % capacity) as usize], true));
             }
         }
     }

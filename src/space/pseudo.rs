@@ -8,6 +8,7 @@ use super::table::Table;
 use super::window::Window;
 use super::{Finding, Mapping};
 use crate::error::{DeviceName, Error, ErrorKind, Result};
+use crate::headroom::no_memory_for_tables;
 
 pub(crate) struct PseudoSpace {
     start: u64,
@@ -37,8 +38,7 @@ impl PseudoSpace {
     pub fn insert(&mut self, table: &Table, mut mapping: Mapping) -> Option<u64> {
         let class = Class::for_len(mapping.len_bytes);
         let position = self.spans[class.0].take(table)?;
-        let (lap, slot) =
-            (position >> class.slots().trailing_zeros(), position & (class.slots() - 1));
+        let (lap, slot) = (position >> class.slots().trailing_zeros(), class.scatter(position));
         mapping.base = class.slot_start(self.start, slot) + class.guard_bytes();
         table.publish(&mapping, lap);
         Some(mapping.base)
@@ -54,11 +54,14 @@ impl PseudoSpace {
     #[inline]
     pub fn release_slot(&mut self, base: u64) {
         let class = Class::of_addr(base);
-        self.spans[class.0].release(class.slot_of(base));
+        self.spans[class.0].release(class.number_of(base));
     }
 
-    pub fn exhausted(device: &DeviceName, len_bytes: u64) -> Error {
-        let class = Class::for_len(len_bytes);
+    pub fn exhausted(&self, len_bytes: u64) -> Error {
+        let (class, device) = (Class::for_len(len_bytes), &self.device);
+        if !self.spans[class.0].is_full() {
+            return no_memory_for_tables();
+        }
         let message = format!(
             "{device} has no room to track another allocation of up to {} bytes; the limit is {} at once",
             class.max_len_bytes(),
@@ -72,10 +75,10 @@ impl PseudoSpace {
             return Finding::Outside;
         }
         let class = Class::of_addr(addr);
-        let (span, slot) = (&self.spans[class.0], class.slot_of(addr));
+        let (span, slot) = (&self.spans[class.0], class.number_of(addr));
         let mut skipped = false;
         if let Some((mapping, live)) = table.occupant(addr) {
-            let occupant_slot = class.slot_of(mapping.base);
+            let occupant_slot = class.number_of(mapping.base);
             match (occupant_slot == slot, live) {
                 (true, true) => return Finding::Near(mapping),
                 (true, false) => return Finding::Freed(Some((mapping.base, mapping.len_bytes))),
@@ -85,7 +88,7 @@ impl PseudoSpace {
             }
         }
         self.record_issued(class);
-        match self.window.issued.get(&addr) {
+        match self.window.issued.get(&layout::unscattered(addr)) {
             None => Finding::Unallocated,
             Some(issuer) if issuer.as_ref() != Some(&self.device) => {
                 Finding::Inherited(issuer.clone())

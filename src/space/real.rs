@@ -6,6 +6,8 @@ use std::ops::Range;
 use rangemap::RangeMap;
 
 use super::{BufferId, Finding, Mapping, RecordId};
+use crate::error::Result;
+use crate::headroom::Headroom;
 
 #[derive(Default)]
 pub(crate) struct RealSpace {
@@ -24,6 +26,10 @@ struct BufferIndex {
 }
 
 impl RealSpace {
+    pub fn reserve_buffer(&mut self, headroom: &Headroom) -> Result<()> {
+        headroom.reserve(&mut self.buffers, 1)
+    }
+
     /// `len_bytes` takes in the gap after a created buffer, which the backend keeps clear of others.
     pub fn add_buffer(&mut self, buffer: BufferId, start: u64, len_bytes: u64) {
         self.ranges.insert(start..start + len_bytes, buffer);

@@ -1,7 +1,8 @@
 //! Chooses the slots of one size class.
 //!
 //! A cursor walks round the span and takes the next slot whose table entry is vacant. Addresses so
-//! keep advancing while entries are reused, and the table follows the peak live count.
+//! keep advancing while entries are reused, and the table follows the peak live count. Slots are named here by
+//! their number in the cursor's order, which [`Class::scatter`] turns into their place.
 //!
 //! A freed slot is not taken again before the cursor has passed half of the span. At most half of
 //! the entries are live and at most an eighth of the slots rest, so that takes at least
@@ -11,6 +12,7 @@ use std::collections::BTreeSet;
 
 use super::layout::Class;
 use super::table::Table;
+use crate::headroom::Headroom;
 
 /// Small under loom, so that a model reaches reuse and growth in a few steps.
 const FIRST_CAPACITY: u64 = if cfg!(loom) { 2 } else { 256 };
@@ -91,15 +93,22 @@ impl Span {
         self.cursor.passed.wrapping_sub(slot + 1) & (self.class.slots() - 1)
     }
 
+    pub fn is_full(&self) -> bool {
+        self.live >= self.class.max_live()
+    }
+
     #[cold]
     fn grow(&mut self, table: &Table) -> Option<()> {
-        if self.live >= self.class.max_live() {
+        if self.is_full() {
             return None;
         }
+        let headroom = Headroom::hold().ok()?;
         let capacity = (self.capacity * 2).max(FIRST_CAPACITY).min(self.class.max_live() * 2);
-        let mut occupied = vec![0; capacity.div_ceil(64) as usize];
+        let (mut occupied, words) = (Vec::new(), capacity.div_ceil(64) as usize);
+        headroom.reserve(&mut occupied, words).ok()?;
+        occupied.resize(words, 0);
         table.grow(self.class, capacity as usize, |base| {
-            let entry = self.class.slot_of(base) & (capacity - 1);
+            let entry = self.class.number_of(base) & (capacity - 1);
             occupied[(entry / 64) as usize] |= 1 << (entry % 64);
         })?;
         (self.capacity, self.occupied) = (capacity, occupied);

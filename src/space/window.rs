@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use rangemap::RangeMap;
 
-use super::layout::{CLASSES, WINDOWS};
+use super::layout::{CLASSES, WINDOWS, unscattered};
 use super::span::Cursor;
 use crate::error::{DeviceName, Error, Result};
 
@@ -13,7 +13,7 @@ use crate::error::{DeviceName, Error, Result};
 pub(super) struct Window {
     pub index: usize,
     pub cursors: [Cursor; CLASSES],
-    /// Who handed out which addresses; `None` stands for a device that closed long ago.
+    /// Who handed out which [`unscattered`] addresses; `None` stands for a device that closed long ago.
     pub issued: RangeMap<u64, Option<DeviceName>>,
 }
 
@@ -29,7 +29,7 @@ static VACANT: parking_lot::Mutex<Vacant> =
 
 /// Who handed out `addr`, if its window has no device now and it ever was handed out.
 pub(crate) fn closed_issuer(addr: u64) -> Option<Option<DeviceName>> {
-    VACANT.lock().closed.iter().find_map(|window| window.issued.get(&addr)).cloned()
+    VACANT.lock().closed.iter().find_map(|window| window.issued.get(&unscattered(addr))).cloned()
 }
 
 impl Window {

@@ -160,7 +160,7 @@ impl Stream {
         let host = Host::Source(staging.as_mut_ptr());
         // SAFETY: the block is this long, and is parked until the write is done (O2).
         if let Some(write) = unsafe { self.start(dst, host, len_bytes as usize) }? {
-            self.order().park(self.0.lane, write.fence, Box::new(staging));
+            self.order().park(self.0.lane, (*write.fence).clone(), Box::new(staging));
         }
         Ok(())
     }

@@ -6,12 +6,13 @@ use super::Stream;
 use crate::backend::Fence;
 use crate::device::Device;
 use crate::error::Result;
+use crate::fork::ProcessBound;
 use crate::sync::Arc;
 
 /// A point in a stream. Memory is ordered without events; use them to order anything else.
 #[derive(Clone)]
 pub struct Event {
-    fence: Arc<dyn Fence>,
+    fence: ProcessBound<Arc<dyn Fence>>,
     device: Device,
 }
 
@@ -22,7 +23,9 @@ impl Stream {
     ///
     /// If the driver fails.
     pub fn record(&self) -> Result<Event> {
-        Ok(Event { fence: self.order().mark(self.0.lane)?, device: self.device().clone() })
+        self.device().check_process()?;
+        let fence = ProcessBound::new(self.order().mark(self.0.lane)?);
+        Ok(Event { fence, device: self.device().clone() })
     }
 
     /// Makes this stream's later work wait for `event`. For another device's event the calling
@@ -32,6 +35,7 @@ impl Stream {
     ///
     /// If the driver fails.
     pub fn wait_for(&self, event: &Event) -> Result<()> {
+        self.device().check_process().and(event.device.check_process())?;
         if event.device != *self.device() && !self.is_peer_of(&event.device) {
             return event.wait();
         }
@@ -46,6 +50,7 @@ impl Event {
     ///
     /// If the driver fails to answer.
     pub fn is_done(&self) -> Result<bool> {
+        self.device.check_process()?;
         self.fence.is_done()
     }
 
@@ -56,6 +61,7 @@ impl Event {
     ///
     /// If the driver fails to wait.
     pub fn wait(&self) -> Result<()> {
+        self.device.check_process()?;
         self.fence.wait()
     }
 }

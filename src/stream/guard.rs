@@ -93,7 +93,7 @@ impl Stream {
         if let Err(error) =
             queue.take_failure().and(read).and(finished).and_then(|()| overrun().map_err(named))
         {
-            self.0.guard_failure.lock().get_or_insert(error);
+            self.0.held_failure.lock().get_or_insert(error);
         }
         Ok(())
     }
@@ -117,8 +117,6 @@ impl Stream {
     /// The first failure of work that has ended, which is then forgotten.
     pub(super) fn take_failure(&self) -> Result<()> {
         let queued = self.0.queue.take_failure();
-        let guarded =
-            (self.device().0.limits.guard_bytes > 0).then(|| self.0.guard_failure.lock().take());
-        guarded.flatten().map_or(queued, Err)
+        self.0.held_failure.lock().take().map_or(queued, Err)
     }
 }

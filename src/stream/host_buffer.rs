@@ -9,6 +9,7 @@ use crate::addr::bytes_of;
 use crate::backend::HostMemory;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
+use crate::fork::ProcessBound;
 use crate::host_block::{HostBlock, no_host_memory};
 
 /// A slice of host memory for [`write_async`](crate::Stream::write_async) and
@@ -19,7 +20,7 @@ pub struct HostBuffer<T> {
     len: usize,
     capacity: usize,
     page_locked: bool,
-    pub(super) memory: Box<dyn HostMemory>,
+    pub(super) memory: ProcessBound<Box<dyn HostMemory>>,
 }
 
 // SAFETY: it owns its elements as a `Box<[T]>` would, and `HostMemory` is `Send`.
@@ -35,6 +36,7 @@ impl Device {
     ///
     /// `OutOfMemory` if the host has no room.
     pub fn host_buffer<T: Pod>(&self, len: usize) -> Result<HostBuffer<T>> {
+        self.check_process()?;
         let (len_bytes, alignment) = (bytes_of::<T>(len), align_of::<T>().max(64));
         // With room to align it by hand, since drivers promise little.
         let size = isize::try_from(len_bytes.saturating_add(alignment as u64));
@@ -56,7 +58,13 @@ impl Device {
         };
         let start = memory.as_mut_ptr();
         let elements = start.wrapping_add(start.addr().wrapping_neg() % alignment).cast();
-        Ok(HostBuffer { elements, len, capacity: len, page_locked, memory })
+        Ok(HostBuffer {
+            elements,
+            len,
+            capacity: len,
+            page_locked,
+            memory: ProcessBound::new(memory),
+        })
     }
 }
 

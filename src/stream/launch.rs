@@ -107,7 +107,7 @@ impl Stream {
         }
         // SAFETY: the kernel is this backend's, its arguments were checked and decoded under this
         // lock (O1), and the caller vouches for what it does with them.
-        let launch = || unsafe { self.0.queue.launch(&*kernel.function, grid, &bound) };
+        let launch = || unsafe { self.0.queue.launch(&**kernel.function, grid, &bound) };
         if self.device().0.limits.guard_bytes > 0 {
             return self
                 .launch_guarded(order, name, &touches, operands().map(|(addr, _)| addr), launch)

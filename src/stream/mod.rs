@@ -17,6 +17,7 @@ use crate::addr::{AsVPtr, VAddr};
 use crate::backend::{Place, Queue, RawHandle};
 use crate::device::{Allocation, Device, Patience, Request, arena_of};
 use crate::error::{Error, ErrorKind, Result};
+use crate::headroom::Headroom;
 use crate::heap::Holder;
 use crate::kernel::Access;
 use crate::order::{LaneId, Order, Tick};
@@ -52,8 +53,8 @@ pub struct Stream(Arc<Inner>);
 struct Inner {
     queue: Arc<dyn Queue>,
     lane: LaneId,
-    /// The first overrun that `guard=on` has found and no call has reported.
-    guard_failure: Mutex<Option<Error>>,
+    /// The first failure that has been found, and is kept for the next sync or read to report.
+    held_failure: Mutex<Option<Error>>,
     device: Device,
 }
 
@@ -69,9 +70,9 @@ impl Device {
     ///
     /// # Errors
     ///
-    /// If the driver cannot create a queue.
+    /// If the driver cannot create a queue, and `OutOfMemory` if the host has no room for one.
     pub fn stream(&self) -> Result<Stream> {
-        Ok(self.stream_on(self.0.backend.create_queue()?.into(), false))
+        self.stream_on(false, || self.0.backend.create_queue())
     }
 
     /// Wraps the caller's `cl_command_queue` or `CUstream` as a stream. The caller may go on using
@@ -88,21 +89,26 @@ impl Device {
     /// `queue` is null or live. A `CUstream` stays so until this stream is dropped, with its clones,
     /// pins and transfers.
     pub unsafe fn adopt_stream(&self, queue: RawHandle) -> Result<Stream> {
-        // SAFETY: the caller's promises are passed on.
-        let queue = unsafe { self.0.backend.adopt_queue(queue) };
-        let queue =
-            queue.map_err(|error| error.context(format_args!("cannot adopt a queue on {self}")))?;
-        Ok(self.stream_on(queue.into(), true))
+        self.stream_on(true, || {
+            // SAFETY: the caller's promises are passed on.
+            let queue = unsafe { self.0.backend.adopt_queue(queue) };
+            queue.map_err(|error| error.context(format_args!("cannot adopt a queue on {self}")))
+        })
     }
 
-    fn stream_on(&self, queue: Arc<dyn Queue>, adopted: bool) -> Stream {
+    fn stream_on(
+        &self,
+        adopted: bool,
+        queue: impl FnOnce() -> Result<Box<dyn Queue>>,
+    ) -> Result<Stream> {
+        self.check_process()?;
+        let headroom = Headroom::hold()?;
+        self.0.order.lock().reserve(&headroom)?;
+        let queue: Arc<dyn Queue> = queue()?.into();
+        drop(headroom);
         let lane = self.0.order.lock().open_lane(queue.clone(), adopted);
-        Stream(Arc::new(Inner {
-            queue,
-            lane,
-            guard_failure: Mutex::new(None),
-            device: self.clone(),
-        }))
+        let (held_failure, device) = (Mutex::new(None), self.clone());
+        Ok(Stream(Arc::new(Inner { queue, lane, held_failure, device })))
     }
 }
 
@@ -161,6 +167,7 @@ impl Stream {
     ///
     /// The first failure of queued work since the last sync or read. The stream stays usable.
     pub fn sync(&self) -> Result<()> {
+        self.device().check_process()?;
         let submitted = self.order().now();
         let waited = self.await_work(submitted, || self.0.queue.finish());
         self.device().0.release_spent_blocks();
@@ -228,7 +235,9 @@ fn position(addr: VAddr, place: Place) -> u64 {
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        self.device.0.order.lock().close_lane(self.lane);
+        if self.device.check_process().is_ok() {
+            self.device.0.order.lock().close_lane(self.lane);
+        }
     }
 }
 

@@ -70,6 +70,9 @@ impl Pinned {
 
 impl Drop for Pinned {
     fn drop(&mut self) {
+        if self.stream.device().check_process().is_err() {
+            return;
+        }
         // The foreign work enters the block's history before the storage can be reused.
         self.stream.order().unpin(self.stream.0.lane, self.touch);
         self.stream.device().0.heap.unpin(self.record);

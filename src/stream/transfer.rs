@@ -8,7 +8,8 @@ use super::{HostBuffer, Stream};
 use crate::addr::{AsVPtr, VAddr, bytes_of};
 use crate::backend::Fence;
 use crate::device::Allocation;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
+use crate::fork::ProcessBound;
 use crate::host_block::no_host_memory;
 use crate::kernel::Access;
 use crate::sync::Arc;
@@ -29,7 +30,7 @@ impl Host {
 
 /// A transfer that has been queued.
 pub(super) struct InFlight {
-    pub fence: Arc<dyn Fence>,
+    pub fence: ProcessBound<Arc<dyn Fence>>,
     submitted: u64,
 }
 
@@ -38,12 +39,28 @@ impl Stream {
     ///
     /// # Errors
     ///
-    /// A bad range, or a driver failure. If it is the wait that fails, the data may have arrived.
+    /// A bad range, a driver failure, or the failure of this write. If it is the wait that fails, the data
+    /// may have arrived. A failure of earlier work is left for the next sync or read.
     pub fn write<P: AsVPtr>(&self, dst: P, src: &[P::Element]) -> Result<()> {
-        let host = Host::Source(src.as_ptr().cast());
+        let (addr, len_bytes) = (dst.as_vptr().addr(), size_of_val(src));
+        self.device().check_process()?;
+        self.check(addr, len_bytes as u64)?;
+        if len_bytes > 0 {
+            // A queue reports only its first failure, which must not be taken for this write's.
+            self.0.queue.finish()?;
+            match self.0.queue.take_failure() {
+                Err(error) if error.kind() == ErrorKind::Driver => return Err(error),
+                Err(earlier) => _ = self.0.held_failure.lock().get_or_insert(earlier),
+                Ok(()) => {}
+            }
+        }
         // SAFETY: `src` is borrowed until `await_work` has waited.
-        let started = unsafe { self.start_blocking(dst.as_vptr().addr(), host, size_of_val(src)) }?;
-        started.map_or(Ok(()), |write| self.await_work(write.submitted, || write.fence.wait()))
+        let started =
+            unsafe { self.start_blocking(addr, Host::Source(src.as_ptr().cast()), len_bytes) };
+        started?.map_or(Ok(()), |write| {
+            let waited = self.await_work(write.submitted, || write.fence.wait());
+            self.0.queue.take_failure().and(waited)
+        })
     }
 
     /// Fills `dst` from the device, after all earlier work on that memory.
@@ -200,11 +217,12 @@ impl Stream {
                 Host::Destination(dst) => queue.read(dst, place, len_bytes),
             }
         })?;
-        Ok(Some(InFlight { fence, submitted: order.now() }))
+        Ok(Some(InFlight { fence: ProcessBound::new(fence), submitted: order.now() }))
     }
 
     /// Waits for a transfer, and reports the stream's failures.
     pub(super) fn complete(&self, transfer: &InFlight) -> Result<()> {
+        self.device().check_process()?;
         let waited = self.await_work(transfer.submitted, || transfer.fence.wait());
         self.take_failure().and(waited)
     }
@@ -226,6 +244,7 @@ impl<T> Transfer<T> {
     ///
     /// If the driver fails to answer.
     pub fn is_done(&self) -> Result<bool> {
+        self.stream.device().check_process()?;
         self.in_flight.as_ref().map_or(Ok(true), |transfer| transfer.fence.is_done())
     }
 
@@ -247,8 +266,11 @@ impl<T> Transfer<T> {
 
 impl<T> Drop for Transfer<T> {
     fn drop(&mut self) {
-        if let (Some(buffer), Some(transfer)) = (self.buffer.take(), self.in_flight.take()) {
-            self.stream.order().park(self.stream.0.lane, transfer.fence, buffer.memory);
+        if let (Some(buffer), Some(transfer)) = (self.buffer.take(), self.in_flight.take())
+            && self.stream.device().check_process().is_ok()
+        {
+            let (fence, memory) = (Arc::clone(&transfer.fence), Box::new(buffer.memory));
+            self.stream.order().park(self.stream.0.lane, fence, memory);
         }
     }
 }

@@ -86,6 +86,38 @@ fn a_queued_failure_surfaces_once_on_its_own_stream() {
 }
 
 #[test]
+fn a_transfer_that_fails_after_it_was_queued_is_reported_by_the_call_that_waits_for_it() {
+    let sim = Sim::new();
+    let (device, other) = (sim.open("").unwrap(), Device::open("cpu").unwrap().stream().unwrap());
+    let stream = device.stream().unwrap();
+    let (x, y) = (stream.upload(&[1u8; 8]).unwrap(), other.upload(&[0u8; 8]).unwrap());
+    let calls: [&dyn Fn() -> vaddr::Result<()>; 6] = [
+        &|| stream.write(&x, &[1; 8]),
+        &|| stream.upload(&[1u8; 8]).map(drop),
+        &|| stream.get(&x).map(drop),
+        &|| Ok(stream.write_async(&x, device.host_buffer(8)?)?.wait().map(drop)?),
+        &|| Ok(stream.read_async(device.host_buffer(8)?, &x)?.wait().map(drop)?),
+        &|| other.copy_from(&y, &stream, &x, 8),
+    ];
+    for call in calls {
+        sim.fail_next_command_later();
+        assert_refused(call(), ErrorKind::Execution, "injected");
+        stream.sync().unwrap();
+        call().unwrap();
+    }
+
+    // Each of two failures goes to its own call.
+    let stall = Stall::new(&stream).unwrap();
+    sim.fail_next_command_later();
+    stream.fill(&x, 2, 8).unwrap();
+    sim.fail_next_command_later();
+    drop(stall);
+    assert_refused(stream.write(&x, &[3; 8]), ErrorKind::Execution, "injected");
+    assert_refused(stream.sync(), ErrorKind::Execution, "injected");
+    stream.sync().unwrap();
+}
+
+#[test]
 fn empty_work_and_refused_work_make_no_driver_call() {
     let sim = Sim::new();
     let device = sim.open("").unwrap();

@@ -65,11 +65,29 @@ fn no_address_recurs_within_sixteen_million_allocations_of_a_mebibyte() {
     let device = Sim::new().open("").unwrap();
     // These keep the table as full as it gets, so that the cursor runs as fast as it can.
     let _kept: Vec<_> = (0..127).map(|_| device.allocate::<u8>(1).unwrap()).collect();
-    let mut previous = VAddr::NULL;
+    // A bit for each 2 MiB slot of the class.
+    let mut seen = vec![0u64; 1 << 21];
     for _ in 0..=1 << 24 {
         let addr = device.allocate::<u8>(1 << 20).unwrap().addr();
-        assert!(addr > previous, "addresses wrapped round");
-        previous = addr;
+        let slot = (addr.get() >> 21) as usize % (1 << 27);
+        assert_eq!(seen[slot / 64] >> (slot % 64) & 1, 0, "{addr} recurred");
+        seen[slot / 64] |= 1 << (slot % 64);
+    }
+}
+
+#[test]
+#[cfg_attr(target_pointer_width = "32", ignore = "it maps more than a 32-bit host can")]
+fn a_wild_index_does_not_land_in_a_neighbour() {
+    for (len, count) in [(1u64 << 20, 20_000), (8 << 20, 2000), (64 << 20, 300), (512 << 20, 40)] {
+        let device = Sim::new().open("").unwrap();
+        let all: Vec<_> =
+            (0..count).map(|_| device.allocate_raw(Request::bytes(len)).unwrap()).collect();
+        let powers = (len.ilog2()..48).map(|bit| 1 << bit);
+        for distance in powers.chain((1..=64).map(|times| times * len)) {
+            for wild in all.iter().flat_map(|&base| [base + distance, base - distance]) {
+                assert!(device.check_range(wild, 1).is_err(), "{distance} from {len} bytes");
+            }
+        }
     }
 }
 

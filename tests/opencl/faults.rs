@@ -115,15 +115,73 @@ fn a_buffer_that_fails_at_first_use_is_out_of_memory() {
     behind_shim(true, |shim| {
         let stream = open("").stream().unwrap();
         let before = shim.live_objects();
-        shim.set("command_status", CL_MEM_OBJECT_ALLOCATION_FAILURE);
-        assert_refused(
-            stream.allocate::<u8>(4 << 20),
-            ErrorKind::OutOfMemory,
-            "ALLOCATION_FAILURE",
-        );
+        for (status, name) in [
+            (CL_MEM_OBJECT_ALLOCATION_FAILURE, "ALLOCATION_FAILURE"),
+            (CL_OUT_OF_RESOURCES, "OUT_OF_RESOURCES"),
+        ] {
+            shim.set("command_status", status);
+            assert_refused(stream.allocate::<u8>(4 << 20), ErrorKind::OutOfMemory, name);
+        }
         shim.set("command_status", 0);
         assert_eq!((shim.live_objects(), stream.device().stats().reserved_bytes), (before, 0));
         assert_eq!(stream.get(&stream.upload(&[3]).unwrap()).unwrap(), 3);
+    });
+}
+
+#[test]
+fn out_of_resources_at_first_use_leads_to_trimming_compaction_and_spilling() {
+    const MIB: usize = 1 << 20;
+    behind_shim(true, |shim| {
+        shim.set("memory_bytes", 8 << 20);
+        let stream = open("spill=on").stream().unwrap();
+        let device = stream.device();
+        drop([(); 2].map(|()| stream.allocate::<u8>(3 * MIB).unwrap()));
+        drop(device.allocate::<u8>(7 * MIB).unwrap());
+        assert_eq!((device.stats().driver_frees, device.stats().spilled_bytes), (2, 0));
+        device.trim().unwrap();
+        let quarters: Vec<_> =
+            (0..32).map(|tag| stream.upload(&[tag as u8; MIB / 4]).unwrap()).collect();
+        let kept: Vec<_> = quarters.into_iter().step_by(2).collect();
+        let large = [3, 5].map(|len| device.allocate::<u8>(len * MIB).unwrap());
+        let stats = device.stats();
+        assert!(stats.moved_bytes > 0 && stats.spilled_bytes > 0, "{stats:?}");
+        assert!(stats.peak_reserved_bytes <= 8 << 20);
+        drop(large);
+        for (index, quarter) in kept.iter().enumerate() {
+            assert_eq!(stream.get(quarter + 9).unwrap(), 2 * index as u8);
+        }
+    });
+}
+
+#[test]
+fn fills_and_copies_are_split_at_a_gibibyte() {
+    const LEN: usize = (1 << 28) + 5;
+    behind_shim(false, |shim| {
+        let stream = open("").stream().unwrap();
+        let [x, y] = [(); 2].map(|()| stream.allocate::<u32>(LEN + 2).unwrap());
+        stream.set(&y, 9).and(stream.set(&y + LEN + 1, 9)).unwrap();
+        stream.fill(&x + 1, 0x0102_0304, LEN).and(stream.set(&x + LEN - 1, 7)).unwrap();
+        stream.copy(&y + 1, &x + 1, LEN).unwrap();
+        let v = 0x0102_0304;
+        assert_eq!(stream.read_vec(&y, 2).unwrap(), [9, v]);
+        assert_eq!(stream.read_vec(&y + LEN - 6, 8).unwrap(), [v, v, v, v, v, 7, v, 9]);
+        assert_eq!(shim.set("longest_command", 0), 1 << 30);
+
+        shim.fail_call(1);
+        stream.fill(&x + 1, 0, LEN).unwrap();
+        assert_refused(stream.sync(), ErrorKind::Execution, "broke off");
+    });
+}
+
+#[test]
+fn a_blocking_write_reports_its_own_failure() {
+    behind_shim(false, |shim| {
+        let stream = open("").stream().unwrap();
+        let x = stream.allocate::<u8>(8).unwrap();
+        shim.set("command_status", CL_OUT_OF_RESOURCES);
+        assert_refused(stream.write(&x, &[1; 8]), ErrorKind::Execution, "clEnqueueWriteBuffer");
+        shim.set("command_status", 0);
+        stream.sync().unwrap();
     });
 }
 

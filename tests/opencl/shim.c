@@ -14,6 +14,12 @@ int64_t shim_pose_as_32_bit_gpu;
 /* While set, the newest command's event reports this status once it has ended. */
 int64_t shim_command_status;
 
+/* The longest fill or copy so far. */
+int64_t shim_longest_command;
+/* While set, a fill is refused with CL_OUT_OF_RESOURCES if the buffers hold more bytes than this. */
+int64_t shim_memory_bytes;
+
+static int64_t buffer_bytes;
 static word doomed_event;
 static int32_t doomed_status;
 
@@ -32,6 +38,21 @@ static void note_event(word out) {
         doomed_event = *(word *)out;
         doomed_status = (int32_t)shim_command_status;
     }
+}
+
+static void note_length(word bytes) {
+    if ((int64_t)bytes > shim_longest_command) shim_longest_command = (int64_t)bytes;
+}
+
+/* The bytes that go when this reference does. Sub-buffers have none of their own. */
+static int64_t own_bytes(word buffer) {
+    enum { MEM_SIZE = 0x1102, MEM_PARENT = 0x1107 };
+    int32_t (*info)(word, word, word, word *, word) =
+        __extension__(int32_t(*)(word, word, word, word *, word)) real("clGetMemObjectInfo");
+    word size = 0, parent = 0;
+    info(buffer, MEM_SIZE, sizeof size, &size, 0);
+    info(buffer, MEM_PARENT, sizeof parent, &parent, 0);
+    return parent ? 0 : (int64_t)size;
 }
 
 #define LIST1(T) T a1
@@ -103,14 +124,13 @@ STATUS(clFinish, 1, )
 STATUS(clWaitForEvents, 2, )
 CREATE(clCreateContext, 6)
 CREATE(clCreateCommandQueue, 4)
-CREATE(clCreateBuffer, 5)
+OBJECT(clCreateBuffer, 5, shim_live_objects++; buffer_bytes += (int64_t)a3)
 CREATE(clCreateSubBuffer, 5)
 CREATE(clCreateProgramWithSource, 5)
 CREATE(clCreateKernel, 3)
 ENQUEUE(clEnqueueWriteBuffer, 9)
 ENQUEUE(clEnqueueReadBuffer, 9)
-ENQUEUE(clEnqueueFillBuffer, 9)
-ENQUEUE(clEnqueueCopyBuffer, 9)
+STATUS(clEnqueueCopyBuffer, 9, note_event(a9); note_length(a6))
 ENQUEUE(clEnqueueNDRangeKernel, 9)
 ENQUEUE(clEnqueueMarkerWithWaitList, 4)
 ENQUEUE(clEnqueueBarrierWithWaitList, 4)
@@ -126,7 +146,20 @@ STATUS(clRetainMemObject, 1, shim_live_objects++)
 RELEASE(clReleaseDevice)
 RELEASE(clReleaseContext)
 RELEASE(clReleaseCommandQueue)
-RELEASE(clReleaseMemObject)
 RELEASE(clReleaseEvent)
 RELEASE(clReleaseProgram)
 RELEASE(clReleaseKernel)
+
+int32_t clEnqueueFillBuffer(LIST9(word)) {
+    if (fails()) return (int32_t)shim_failure_code;
+    if (shim_memory_bytes && buffer_bytes > shim_memory_bytes) return -5;
+    int32_t status = FORWARD(int32_t, clEnqueueFillBuffer, 9);
+    if (status == 0) note_event(a9), note_length(a6);
+    return status;
+}
+
+int32_t clReleaseMemObject(word a1) {
+    shim_live_objects--;
+    buffer_bytes -= own_bytes(a1);
+    return FORWARD(int32_t, clReleaseMemObject, 1);
+}

@@ -79,7 +79,8 @@ fn handle(device: Device) -> Box<vaddr_device> {
 
 #[inline]
 pub(crate) fn device_of(device: Option<&vaddr_device>) -> vaddr::Result<&Device> {
-    Ok(&required(device, "device")?.device)
+    let device = &required(device, "device")?.device;
+    device.check_process().map(|()| device)
 }
 
 /// Opens KIND[:INDEX][,option=value]..., such as "cpu" or "opencl:0,budget=2GiB".
@@ -115,7 +116,7 @@ pub unsafe extern "C" fn vaddr_device_adopt_opencl(
 /// too; that last release waits for queued work, and frees what is still allocated.
 #[unsafe(no_mangle)]
 pub extern "C" fn vaddr_device_close(device: Option<Box<vaddr_device>>) -> c_int {
-    release(device)
+    guard(|| device.map_or(Ok(()), |handle| handle.device.check_process()))
 }
 
 /// The device's name, limits and raw handles.

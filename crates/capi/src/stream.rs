@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use vaddr::{Error, RawHandle, Result, Stream, VAddr};
 
 use crate::device::{device_of, vaddr_device};
-use crate::status::{array, guard, produce, release, required};
+use crate::status::{array, guard, produce, required};
 use crate::vaddr_t;
 
 /// An in-order queue of work on one device.
@@ -76,7 +76,7 @@ pub extern "C" fn vaddr_stream_sync(stream: Option<&vaddr_stream>) -> c_int {
 /// Releases the stream without waiting. Its queued work still runs.
 #[unsafe(no_mangle)]
 pub extern "C" fn vaddr_stream_destroy(stream: Option<Box<vaddr_stream>>) -> c_int {
-    release(stream)
+    guard(|| stream.map_or(Ok(()), |handle| handle.0.device().check_process()))
 }
 
 /// Copies to the device. It is done with `src` when it returns.

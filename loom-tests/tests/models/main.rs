@@ -19,8 +19,11 @@ use vaddr::{Access, Device, ErrorKind, Grid, Kernel, Request, Result, Stream, VA
 
 use driver::{Driver, KERNEL};
 
-/// The distance between neighbouring slots of small allocations.
-const SLOT: u64 = 2 << 20;
+/// The address of a fresh device's small allocation `number`, given that of its first.
+fn nth_address(first: VAddr, number: u64) -> VAddr {
+    let displacement = number.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 53 << 16;
+    first + ((number + displacement) << 21)
+}
 
 struct Rig {
     driver: Driver,
@@ -91,7 +94,7 @@ fn resolve_racing_free_and_reuse_never_sees_the_next_owner() {
         let old = rig.allocate(10);
         // The table has two entries under loom, so the third allocation takes the first one's.
         let reuse =
-            move |rig: &Rig| assert_eq!(rig.replace(rig.replace(old, 20), 30), old + 2 * SLOT);
+            move |rig: &Rig| assert_eq!(rig.replace(rig.replace(old, 20), 30), nth_address(old, 2));
         match rig.race(reuse, move |rig| rig.device.resolve(old + 5)).1 {
             Ok(found) => assert_eq!((found.base, found.len_bytes, found.offset), (old, 10, 5)),
             Err(error) => assert_eq!(error.kind(), ErrorKind::Freed),
@@ -105,9 +108,10 @@ fn resolve_of_a_guessed_address_never_sees_half_an_entry() {
     model("", |rig| {
         let first = rig.allocate(10);
         rig.device.free(first).unwrap();
-        match rig.race(|rig| rig.allocate(20), move |rig| rig.device.resolve(first + SLOT)) {
+        let guess = nth_address(first, 1);
+        match rig.race(|rig| rig.allocate(20), move |rig| rig.device.resolve(guess)) {
             (base, Ok(found)) => assert_eq!((found.base, found.len_bytes), (base, 20)),
-            (_, Err(error)) => assert_eq!(error.kind(), ErrorKind::Unallocated),
+            (base, Err(error)) => assert_eq!((base, error.kind()), (guess, ErrorKind::Unallocated)),
         }
     });
 }

@@ -76,7 +76,7 @@ impl Sim {
         self.0.lock().failing_call.take().is_some()
     }
 
-    /// Makes the next fill, copy or launch be accepted, and then fail instead of running.
+    /// Makes the next transfer, fill, copy or launch be accepted, and then fail instead of running.
     pub fn fail_next_command_later(&self) {
         self.0.lock().fail_next_command = true;
     }

@@ -85,14 +85,16 @@ impl Queue for SimQueue {
         self.require(len_bytes > 0, "a write is not empty")?;
         let places = self.accept("write", &[(dst, len_bytes as u64, true)])?;
         // SAFETY: `accept` checked the device's range, and the caller vouches for the host's.
-        Ok(self.fence(unsafe { self.inner.write(places[0], src, len_bytes) }?))
+        self.unless_doomed(|| unsafe { self.inner.write(places[0], src, len_bytes) }.map(drop))?;
+        Ok(self.fence(self.inner.mark()?))
     }
 
     unsafe fn read(&self, dst: *mut u8, src: Place, len_bytes: usize) -> Result<Arc<dyn Fence>> {
         self.require(len_bytes > 0, "a read is not empty")?;
         let places = self.accept("read", &[(src, len_bytes as u64, false)])?;
         // SAFETY: `accept` checked the device's range, and the caller vouches for the host's.
-        Ok(self.fence(unsafe { self.inner.read(dst, places[0], len_bytes) }?))
+        self.unless_doomed(|| unsafe { self.inner.read(dst, places[0], len_bytes) }.map(drop))?;
+        Ok(self.fence(self.inner.mark()?))
     }
 
     unsafe fn fill(&self, dst: Place, pattern: &[u8], len_bytes: u64) -> Result<()> {
