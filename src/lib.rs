@@ -39,6 +39,7 @@ mod opencl;
 mod options;
 mod order;
 mod pool;
+mod shared_library;
 mod source;
 mod space;
 mod spec;

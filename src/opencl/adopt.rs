@@ -28,6 +28,7 @@ fn foreign(what: &str) -> Error {
 /// Each handle is null, or a live OpenCL object of its kind.
 pub(crate) unsafe fn adopt(context: RawHandle, device: RawHandle) -> Result<Box<dyn Backend>> {
     let (context, device) = (not_null(context, "cl_context")?, not_null(device, "cl_device_id")?);
+    super::loader::load()?;
     let members: Vec<isize> =
         get_context_info(context, CL_CONTEXT_DEVICES).called("clGetContextInfo")?.into();
     // PoCL lists a sub-device's parent in its place.

@@ -3,12 +3,13 @@
 use std::sync::OnceLock;
 
 use opencl3::device::{self as cl, Device};
-use opencl3::error_codes::{CL_PLATFORM_NOT_FOUND_KHR, DLOPEN_RUNTIME_LOAD_FAILED};
+use opencl3::error_codes::CL_PLATFORM_NOT_FOUND_KHR;
 use opencl3::platform::{Platform, get_platforms};
 use opencl3::types::cl_device_id;
 use parking_lot::Mutex;
 
 use super::raw::{DeviceHandle, DriverResult, driver_error};
+use super::{icd, loader};
 use crate::backend::{Addressing, KernelSupport, Properties, RawHandle};
 use crate::error::{Error, ErrorKind, Result};
 
@@ -44,17 +45,13 @@ pub(super) fn all() -> Result<&'static [Found]> {
 }
 
 fn search() -> Result<Vec<Found>> {
+    loader::load()?;
     let platforms = match get_platforms().map_err(|error| error.0) {
-        Err(DLOPEN_RUNTIME_LOAD_FAILED) => {
-            return Err(Error::no_device("the OpenCL library (libOpenCL) is not installed"));
-        }
         Err(CL_PLATFORM_NOT_FOUND_KHR) => Vec::new(),
         other => other.called("clGetPlatformIDs")?,
     };
     if platforms.is_empty() {
-        return Err(Error::no_device(
-            "no OpenCL driver is installed; PoCL is one that runs on any CPU",
-        ));
+        return Err(Error::no_device(explain_no_platform()));
     }
     let (mut found, mut failure) = (Vec::new(), None);
     // One broken driver must not hide the devices of the others.
@@ -65,11 +62,29 @@ fn search() -> Result<Vec<Found>> {
         }
     }
     if found.is_empty() {
-        return Err(
-            failure.unwrap_or_else(|| Error::no_device("the OpenCL drivers report no device"))
-        );
+        return Err(failure.unwrap_or_else(|| absent("the OpenCL drivers report no device".into())));
     }
     Ok(found)
+}
+
+fn explain_no_platform() -> String {
+    let explain = |driver: &icd::Registered| {
+        driver.describe_failure().unwrap_or_else(|| {
+            format!("the OpenCL driver of {} loads, but offers no platform", driver.source)
+        })
+    };
+    let reasons: Vec<String> = icd::registered().iter().map(explain).collect();
+    if reasons.is_empty() {
+        return "no OpenCL driver is installed; PoCL is one that runs on any CPU".into();
+    }
+    reasons.join("; ")
+}
+
+/// The device that the user wants may belong to a driver that failed to load, so those are named too.
+fn absent(reason: String) -> Error {
+    let mut reasons = vec![reason];
+    reasons.extend(icd::registered().iter().filter_map(icd::Registered::describe_failure));
+    Error::no_device(reasons.join("; "))
 }
 
 fn devices_of(platform: Platform) -> Result<Vec<Found>> {
@@ -155,7 +170,7 @@ pub(super) fn find(index: usize, sub_device: Option<usize>) -> Result<Facts> {
         } else {
             String::new()
         };
-        return Err(Error::no_device(format!("the last OpenCL device is opencl:{last}{hint}")));
+        return Err(absent(format!("the last OpenCL device is opencl:{last}{hint}")));
     };
     facts.check_version()?;
     let Some(sub_device) = sub_device else {

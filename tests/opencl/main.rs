@@ -4,6 +4,7 @@
 mod common;
 
 mod faults;
+mod loading;
 mod pocl;
 mod portable;
 
