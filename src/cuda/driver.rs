@@ -45,6 +45,10 @@ pub(super) struct Driver {
 }
 
 impl Driver {
+    pub fn major(self) -> i32 {
+        self.version / 1000
+    }
+
     pub fn name(self) -> String {
         name_version(self.version)
     }
@@ -62,9 +66,15 @@ pub(super) fn load() -> Result<Driver> {
 
 fn start() -> Result<Driver> {
     let refuse = |reason: String| Err(Error::no_device(reason));
+    if cfg!(not(target_pointer_width = "64")) {
+        return refuse("CUDA needs a 64-bit program".into());
+    }
     // SAFETY: loading NVIDIA's library runs only its own initialisers.
-    if cfg!(not(target_pointer_width = "64")) || !unsafe { sys::is_culib_present() } {
-        return refuse("no CUDA driver is installed: libcuda did not load".into());
+    if !unsafe { sys::is_culib_present() } {
+        // cudarc does not say why, so the usual name is tried again.
+        let name = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
+        let why = crate::shared_library::open(name).err().unwrap_or_default();
+        return refuse(format!("no CUDA driver is installed, or it does not load: {why}"));
     }
     let require = |functions: &str| {
         // SAFETY: the library is present, and a symbol's address is not used.
@@ -122,7 +132,8 @@ fn describe(call: &'static str, failure: CUresult) -> Error {
     }
 }
 
-/// `Execution` stands for the results after which the context runs nothing more.
+/// `Execution` stands for the results after which the context runs nothing more. A test checks them
+/// against `cuda.h`.
 fn kind_of(failure: CUresult) -> ErrorKind {
     use CUresult::*;
     match failure {
@@ -140,21 +151,18 @@ fn kind_of(failure: CUresult) -> ErrorKind {
         | CUDA_ERROR_MISALIGNED_ADDRESS
         | CUDA_ERROR_INVALID_ADDRESS_SPACE
         | CUDA_ERROR_INVALID_PC
-        | CUDA_ERROR_LAUNCH_FAILED => ErrorKind::Execution,
+        | CUDA_ERROR_LAUNCH_FAILED
+        | CUDA_ERROR_TENSOR_MEMORY_LEAK
+        | CUDA_ERROR_MPS_CLIENT_TERMINATED
+        | CUDA_ERROR_EXTERNAL_DEVICE => ErrorKind::Execution,
         _ => ErrorKind::Driver,
     }
 }
 
-/// The names that follow `marker` in some source files.
-#[cfg(test)]
-pub(super) fn names_after(marker: &str, files: &[&str]) -> std::collections::BTreeSet<String> {
-    let calls = files.iter().flat_map(|file| file.split(marker).skip(1));
-    let name = |rest: &str| rest.trim_start().split(['(', '"']).next().unwrap().to_owned();
-    calls.map(name).filter(|name| !name.is_empty()).collect()
-}
-
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
     use super::*;
 
     #[test]
@@ -167,7 +175,9 @@ mod tests {
             include_str!("program.rs"),
             include_str!("queue.rs"),
         ];
-        let mut called = names_after("cu!(", &files);
+        let calls = files.iter().flat_map(|file| file.split("cu!(").skip(1));
+        let name = |rest: &str| rest.trim_start().split(['(', '"']).next().unwrap().to_owned();
+        let mut called: BTreeSet<_> = calls.map(name).filter(|name| !name.is_empty()).collect();
         called.insert("cuGetErrorName".into());
         let listed = FUNCTIONS.split_whitespace().chain(FIRST_FUNCTIONS.split_whitespace());
         assert_eq!(called, listed.map(str::to_owned).collect());

@@ -2,6 +2,8 @@
 
 #[macro_use]
 mod driver;
+#[macro_use]
+mod nvrtc_loader;
 
 mod context;
 mod geometry;

@@ -7,9 +7,11 @@
 mod common;
 
 mod any_driver;
+mod nvrtc;
 mod repository;
 mod stand_in;
 
+use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
 use vaddr::{Device, Stream};
@@ -21,6 +23,11 @@ const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
 fn is_on_hardware() -> bool {
     std::env::var(DRIVER).is_ok_and(|driver| driver == "hardware")
+}
+
+/// A file of the wheels that `scripts/cuda-stand-in` has unpacked. Only a child process knows it.
+fn wheels(path: &str) -> PathBuf {
+    Path::new(&std::env::var_os("VADDR_STAND_IN").unwrap()).with_file_name("wheels").join(path)
 }
 
 /// Runs the calling test again, behind the stand-in and these words of a command.

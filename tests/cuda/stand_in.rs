@@ -9,7 +9,7 @@ use vaddr::{Device, ErrorKind, External, RawHandle};
 use crate::any_driver::interop::{Runtime, current_context};
 use crate::common::faults::{Faulty, Retry, every_operation, fail_each_call};
 use crate::common::{add_kernel, assert_conforms, assert_refused};
-use crate::{DRIVER, open, start_again, try_open, with_driver, with_driver_behind};
+use crate::{DRIVER, open, start_again, try_open, wheels, with_driver, with_driver_behind};
 
 struct StandIn;
 
@@ -238,6 +238,51 @@ fn a_fault_in_a_kernel_is_reported_and_everything_is_still_released() {
         assert!(event.is_done().unwrap());
         drop((event, x, trap, stream, device));
         assert_eq!(StandIn.live_objects(), 0);
+    });
+}
+
+/// Each result in NVIDIA's `cuda.h`, with its name and the comment in front of it.
+fn documented_results() -> Vec<(c_long, String, String)> {
+    let header = std::fs::read_to_string(wheels("nvidia/cuda_runtime/include/cuda.h")).unwrap();
+    let list =
+        header.split("enum cudaError_enum").nth(1).unwrap().split("} CUresult").next().unwrap();
+    let parse = |entry: &str| {
+        let (comment, definition) = entry.split_once("*/").unwrap();
+        let (name, code) = definition.split_once('=').unwrap();
+        let words: Vec<&str> = comment.split_whitespace().filter(|&word| word != "*").collect();
+        (
+            code.trim().trim_end_matches(',').parse().unwrap(),
+            name.trim().to_owned(),
+            words.join(" "),
+        )
+    };
+    list.split("/**").skip(1).map(parse).collect()
+}
+
+#[test]
+fn exactly_the_results_that_end_a_context_are_execution_errors() {
+    const FATAL: [&str; 5] = [
+        "must be terminated",
+        "cannot be used anymore",
+        "has been destroyed",
+        "uncorrectable",
+        "shutting down",
+    ];
+    with_driver(|| {
+        let (device, mut fatal) = (open().0, 0);
+        for (code, name, comment) in documented_results().into_iter().skip(1) {
+            // SAFETY: that is its type.
+            unsafe { StandIn::control::<extern "C" fn(c_long)>("fail_with")(code) };
+            StandIn.fail_call(0);
+            let is_lost = device.stream().unwrap_err().kind() == ErrorKind::Execution;
+            assert_eq!(
+                is_lost,
+                FATAL.iter().any(|words| comment.contains(words)),
+                "{name}: {comment}"
+            );
+            fatal += u32::from(is_lost);
+        }
+        assert_eq!(fatal, 17);
     });
 }
 

@@ -33,7 +33,7 @@ Call::Call(const char* name, Kind kind) : name_(name) {
   (count == state.calls.end() ? state.calls[name] : count->second)++;
   if (kind != kAnyContext) require(current_context() && current_context()->references, "no live context is current");
   if (kind == kInContext) result = current_context()->fault;
-  if (kind != kRelease && state.calls_until_failure >= 0 && state.calls_until_failure-- == 0) result = CUDA_ERROR_UNKNOWN;
+  if (kind != kRelease && state.calls_until_failure >= 0 && state.calls_until_failure-- == 0) result = state.failure;
 }
 
 CUresult cuDriverGetVersion(int* version) {
@@ -142,6 +142,12 @@ extern "C" long stand_in_fail_call(long skipped) {
   std::lock_guard held(state.lock);
   std::swap(skipped, state.calls_until_failure);
   return skipped;
+}
+
+// Chooses the result of the calls that are made to fail.
+extern "C" void stand_in_fail_with(long result) {
+  std::lock_guard held(state.lock);
+  state.failure = static_cast<CUresult>(result);
 }
 
 extern "C" long stand_in_live_objects() {

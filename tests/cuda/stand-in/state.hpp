@@ -70,6 +70,7 @@ struct State {
   std::map<CUdeviceptr, Memory> device_memory, host_memory;
   std::vector<std::weak_ptr<Work>> all_work;
   long calls_until_failure = -1;
+  CUresult failure = CUDA_ERROR_UNKNOWN;
   std::map<std::string, long, std::less<>> calls;
 };
 
