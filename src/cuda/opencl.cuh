@@ -1,6 +1,10 @@
 // OpenCL C's built-in types and functions, as far as docs/cuda.md lists them. Most of the maths is
 // CUDA's own, which has the same names and is overloaded for float and double.
 
+// These warnings say nothing about OpenCL C: a repeated `const` (83), which `constant` makes, an
+// unknown pragma (161), as `#pragma OPENCL` is, and a built-in that is not used (177, 550).
+#pragma nv_diag_suppress 83, 161, 177, 550
+
 static_assert(sizeof(long) == 8, "OpenCL's long has 64 bits");
 
 // `Range` in geometry.rs.
@@ -18,6 +22,7 @@ struct vaddr_nth<Index, void (*)(First, Rest...)> : vaddr_nth<Index - 1, void (*
 template <int Index, class Kernel> using vaddr_param = typename vaddr_nth<Index, Kernel>::type;
 
 constexpr unsigned vaddr_product(unsigned x, unsigned y, unsigned z) { return x * y * z; }
+constexpr unsigned long vaddr_larger(unsigned long a, unsigned long b) { return a < b ? b : a; }
 
 extern __shared__ __align__(16) char vaddr_local[];
 

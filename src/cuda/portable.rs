@@ -13,12 +13,16 @@ use super::nvrtc::Compiled;
 use super::program::Module;
 use super::{ptx, signature};
 use crate::backend::{Function, Program};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::{Param, ParamKind};
 use crate::source::{self, KernelOutline, Options, Unit, no_such_kernel};
 
 const BUILT_INS: &str = include_str!("opencl.cuh");
 const MACROS: &str = include_str!("opencl_macros.cuh");
+
+/// What C++ for OpenCL adds to [`MACROS`].
+const CPP_MACROS: &str = "#define __OPENCL_CPP_VERSION__ 100\n#define __CL_CPP_VERSION_1_0__ 100\n\
+                          #define __generic\n#define generic\n";
 
 const ENTRY: &str = "vaddr_entry";
 
@@ -51,12 +55,14 @@ fn translate_option(option: String) -> Result<Option<String>> {
 
 impl Compiler {
     fn new(context: Arc<Context>, options: &str) -> Result<Self> {
-        let Options { macros, others, .. } = Options::parse(options);
-        let mut options = vec!["-default-device".to_owned(), "-w".to_owned()];
-        for option in others.into_iter().filter(|option| option != "-w") {
+        let Options { macros, others, is_cpp, .. } = Options::parse(options);
+        let mut options = vec!["-default-device".to_owned()];
+        for option in others {
             options.extend(translate_option(option)?);
         }
-        Ok(Self { context, definitions: source::definitions(&macros), options })
+        let definitions =
+            format!("{}{}", if is_cpp { CPP_MACROS } else { "" }, source::definitions(&macros));
+        Ok(Self { context, definitions, options })
     }
 
     /// `after` follows the user's code. It cannot rely on any name that a user might define.
@@ -70,12 +76,9 @@ impl Compiler {
     }
 
     /// The names of the probes in the `#if` branches that are taken.
-    fn taken_branches(&self, source: &str) -> Result<Vec<String>> {
-        let Some((directives, probes)) = source::directives_with_probes(source) else {
-            return Ok(Vec::new());
-        };
+    fn taken_branches(&self, directives: &str, probes: &str) -> Result<Vec<String>> {
         let after = format!("#undef __kernel\n#define __kernel extern \"C\" __global__\n{probes}");
-        let ptx = self.compile(&directives, &after, &[])?.ptx()?;
+        let ptx = self.compile(directives, &after, &[])?.ptx()?;
         Ok(ptx::entries(&String::from_utf8_lossy(&ptx))
             .into_iter()
             .map(|entry| entry.name)
@@ -89,17 +92,30 @@ impl Compiler {
 }
 
 impl Portable {
-    /// `source` has its `#include` files in place.
-    pub fn new(context: Arc<Context>, source: String, options: &str) -> Result<Self> {
+    pub fn new(context: Arc<Context>, source: &str, options: &str) -> Result<Self> {
         let mut compiler = Compiler::new(context, options)?;
-        if source::words(&source).windows(2).any(|pair| pair == ["FP_CONTRACT", "OFF"]) {
+        let source = source::with_includes(source, options, &|directives, probes| match compiler
+            .taken_branches(directives, probes)
+        {
+            Err(error) if error.kind() == ErrorKind::Build => Ok(None),
+            taken => taken.map(Some),
+        })?;
+        let taken = match source::directives_with_probes(&source) {
+            Some((directives, probes)) => compiler.taken_branches(&directives, &probes)?,
+            None => Vec::new(),
+        };
+        let unit = Unit::new(&source, options, &taken);
+        let unit =
+            unit.and_then(|unit| unit.check_complete().map(|()| unit)).map_err(|obstacle| {
+                let reason =
+                    format!("for CUDA all macros and files must be followed, but {obstacle}");
+                compiler.blame(&source, Error::unsupported(reason))
+            })?;
+        let in_directive =
+            source::words(&source).windows(2).any(|pair| pair == ["FP_CONTRACT", "OFF"]);
+        if in_directive || unit.forbids_contraction() {
             compiler.options.push("--fmad=false".into());
         }
-        let unit = Unit::new(&source, options, &compiler.taken_branches(&source)?);
-        let Some(unit) = unit.filter(Unit::is_complete) else {
-            let reason = "not all of its macros and #include files can be followed, as CUDA needs";
-            return Err(compiler.blame(&source, Error::unsupported(reason)));
-        };
         Ok(Self {
             source: unit.for_cuda(&source, &compiler.definitions)?,
             kernels: unit.kernels(),

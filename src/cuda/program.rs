@@ -21,8 +21,7 @@ pub(super) fn compile(
     options: &str,
 ) -> Result<Box<dyn Program>> {
     let source = source::cleaned(source)?;
-    let flattened = source::with_includes(source, options);
-    let words = source::words(&flattened);
+    let words = source::words(&source::with_includes(source, options, &|_, _| Ok(None))?);
     if ptx::is_ptx(&words) {
         if !options.trim().is_empty() {
             return Err(Error::invalid("PTX takes no options"));
@@ -33,7 +32,7 @@ pub(super) fn compile(
     if words.iter().any(|word| word == "__global__") {
         return Ok(Box::new(CudaC::new(context, source, options)?));
     }
-    Ok(Box::new(Portable::new(context, flattened, options)?))
+    Ok(Box::new(Portable::new(context, source, options)?))
 }
 
 pub(super) struct Module {

@@ -13,22 +13,24 @@ use opencl3::program::{self as cl, CL_PROGRAM_BUILD_LOG, CL_PROGRAM_KERNEL_NAMES
 use super::Context;
 use super::raw::{ClKernel, ClProgram, DriverResult, text};
 use crate::error::{Error, ErrorKind, Result};
-use crate::source::with_prelude;
+use crate::source::{Options, with_prelude};
 
 /// A context, and the user's build options.
 pub(super) struct Builder {
     pub context: Arc<Context>,
     options: CString,
+    pub is_cpp: bool,
 }
 
 impl Builder {
     pub fn new(context: Arc<Context>, options: &str) -> Result<Self> {
+        let is_cpp = Options::parse(options).is_cpp;
         // Drivers split options at spaces only, and PoCL keeps no argument info unless asked.
         let options =
             format!("{} -cl-kernel-arg-info", options.replace(['\t', '\r', '\n'], " ").trim());
         let options =
             CString::new(options).map_err(|_| Error::invalid("the options contain a NUL"))?;
-        Ok(Self { context, options })
+        Ok(Self { context, options, is_cpp })
     }
 
     /// A compiler's refusal has the kind `Build`, and carries its log.
@@ -56,9 +58,14 @@ impl Builder {
         }
     }
 
-    /// Builds text that this backend wrote. `None` means that it should try something else.
+    /// Builds text that this backend wrote.
+    pub fn build_generated(&self, source: &str) -> Result<ClProgram> {
+        self.build(&with_prelude(source, self.context.facts.has_32_bit_addresses))
+    }
+
+    /// Like [`Self::build_generated`]. `None` means that it should try something else.
     pub fn attempt(&self, source: &str) -> Result<Option<ClProgram>> {
-        match self.build(&with_prelude(source, self.context.facts.has_32_bit_addresses)) {
+        match self.build_generated(source) {
             Err(error) if error.kind() == ErrorKind::Build => Ok(None),
             built => built.map(Some),
         }

@@ -16,6 +16,7 @@ use super::signature::{Signature, Space};
 use crate::backend::{BoundArg, Function, Place, Queue, RawHandle};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::{Grid, Param};
+use crate::source::Obstacle;
 
 /// How a kernel learns its pointers' offsets.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -32,6 +33,10 @@ pub(super) struct OpenClFunction {
     pub signature: Signature,
     pub params: Vec<Param>,
     pub bound: BoundBuffers,
+    /// Why it gets sub-buffers, if it does.
+    pub obstacle: Obstacle,
+    /// The parameters through which the kernel may follow a stored pointer, each with the reason.
+    pub hazards: Vec<(usize, String)>,
 }
 
 /// The buffer that each argument was last set to. With pooling that rarely changes, and setting it
@@ -93,6 +98,7 @@ impl OpenClFunction {
         grid: &Grid,
         args: &[BoundArg<'_>],
     ) -> Result<()> {
+        self.refuse_stored_pointers(args)?;
         let facts = &queue.context.facts;
         let mut sub_buffers = Vec::new();
         let mut local_bytes = self.signature.own_local_bytes;
@@ -107,7 +113,8 @@ impl OpenClFunction {
             let place = match *arg {
                 BoundArg::Null => Place { buffer: RawHandle(0), offset: 0 },
                 BoundArg::Pointer { .. } if self.offsets == Offsets::SubBuffers => {
-                    let sub_buffer = sub_buffer(queue, args, index).map_err(in_arg)?;
+                    let sub_buffer =
+                        sub_buffer(queue, args, index, &self.obstacle).map_err(in_arg)?;
                     let place = Place { buffer: RawHandle::from_ptr(sub_buffer.0), offset: 0 };
                     sub_buffers.push(sub_buffer);
                     place
@@ -149,6 +156,19 @@ impl OpenClFunction {
         check_local_memory(local_bytes, facts.local_memory_bytes)?;
         // SAFETY: every argument has just been set, and the caller vouches for the kernel.
         unsafe { self.enqueue(queue, grid) }
+    }
+
+    /// A null pointer leads to no stored ones, so it passes.
+    #[inline]
+    fn refuse_stored_pointers(&self, args: &[BoundArg<'_>]) -> Result<()> {
+        let mut given = self.hazards.iter().filter(|(at, _)| !matches!(args[*at], BoundArg::Null));
+        let Some((index, hazard)) = given.next() else { return Ok(()) };
+        Err(Error::unsupported(format!(
+            "argument {index} (`{}`): {hazard}, but a pseudo-pointer that is stored in memory is not \
+             decoded; pass each target as an argument, or keep the targets in one allocation, pass \
+             that, and store offsets into it",
+            self.params[*index].declaration
+        )))
     }
 
     /// # Safety
@@ -290,7 +310,12 @@ unsafe fn copy_constant(
 }
 
 /// The last resort, for a kernel that could be neither rewritten nor wrapped.
-fn sub_buffer(queue: &OpenClQueue, args: &[BoundArg<'_>], index: usize) -> Result<ClMem> {
+fn sub_buffer(
+    queue: &OpenClQueue,
+    args: &[BoundArg<'_>],
+    index: usize,
+    obstacle: &str,
+) -> Result<ClMem> {
     let BoundArg::Pointer { place, behind_bytes, len_bytes, access } = args[index] else {
         unreachable!("only pointers get sub-buffers");
     };
@@ -319,7 +344,6 @@ fn sub_buffer(queue: &OpenClQueue, args: &[BoundArg<'_>], index: usize) -> Resul
         return created.map(ClMem).called("clCreateSubBuffer");
     };
     Err(Error::unsupported(format!(
-        "this kernel has __local variables, and its signature comes from an #include or a macro that \
-         cannot be followed, so it needs {need}"
+        "this kernel cannot be given offsets ({obstacle}), so it needs {need}"
     )))
 }

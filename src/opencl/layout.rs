@@ -39,6 +39,7 @@ pub(super) struct Layout {
     pub len_bytes: usize,
     pub alignment: u64,
     pub class: ValueClass,
+    pub is_pointer: bool,
 }
 
 impl Layout {
@@ -70,13 +71,19 @@ impl Layout {
             len_bytes: scalar_bytes * lanes,
             alignment: (scalar_bytes * lanes) as u64,
             class,
+            is_pointer: false,
         })
     }
 
-    /// Has the compiler measure types that `source` declares. `None` if one cannot be named in
-    /// source, or is incomplete.
-    pub fn measure(builder: &Builder, source: &str, types: &[&str]) -> Result<Option<Vec<Self>>> {
-        let mut probe = PROBE_START.to_owned();
+    /// Has the compiler measure types that `source` declares, as they are named inside `namespaces`.
+    /// `None` if one cannot be named in source, or is incomplete.
+    pub fn measure(
+        builder: &Builder,
+        source: &str,
+        namespaces: &[String],
+        types: &[&str],
+    ) -> Result<Option<Vec<Self>>> {
+        let mut probe = namespaces.join(" ") + PROBE_START;
         for (index, name) in types.iter().enumerate() {
             // A member's distance from a leading byte is its alignment. An over-aligned typedef leaves
             // padding behind the member too, so the logarithm rounds down.
@@ -94,6 +101,7 @@ impl Layout {
                 let _ = writeln!(probe, "VADDR_DIGIT({}, {fact})", digit_name(index, place));
             }
         }
+        probe += &"}".repeat(namespaces.len());
         let Some(program) = builder.attempt(&append(source, types.iter().copied(), &probe))? else {
             return Ok(None);
         };
@@ -118,12 +126,14 @@ impl Layout {
         }
         let [size @ .., alignment_bits, class] = digits;
         let len_bytes = size.iter().rfold(0, |higher, digit| higher << 6 | digit);
+        // Clang has this number for arrays too, but those are larger than they are aligned.
+        let is_pointer = class == 5 && len_bytes >= 4 && len_bytes == 1 << alignment_bits;
         let class = match class {
             // Clang's numbers for integers, characters and enums, and for real numbers.
             1..=3 => ValueClass::Integer,
             8 if len_bytes > 2 => ValueClass::Float,
             _ => ValueClass::Other,
         };
-        Ok(Some(Self { len_bytes, alignment: 1 << alignment_bits, class }))
+        Ok(Some(Self { len_bytes, alignment: 1 << alignment_bits, class, is_pointer }))
     }
 }

@@ -1,12 +1,14 @@
 //! A kernel's signature as the driver reports it, after all macros and conditionals.
 
+use std::collections::HashSet;
+
 use opencl3::kernel as cl;
 
 use super::layout::Layout;
 use super::raw::{ClKernel, DeviceHandle, DriverResult, text};
 use crate::error::{Error, Result};
 use crate::kernel::{Access, Param, ParamKind, ValueClass};
-use crate::source::{PointerParam, Target};
+use crate::source::{Attribute, PointerParam, Target, reported_attributes};
 
 /// What a parameter points into, or is.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -40,6 +42,13 @@ pub(super) fn source_name(reported: &str) -> &str {
     reported.strip_prefix("_cl_").unwrap_or(reported)
 }
 
+/// The attributes that the driver admits to. Intel's CPU runtime gives `intel_reqd_sub_group_size` as
+/// `intel_vec_len_hint`.
+pub(super) fn attributes_of(kernel: &ClKernel) -> Result<Vec<Attribute>> {
+    let reported = cl::get_kernel_data(kernel.0, cl::CL_KERNEL_ATTRIBUTES);
+    Ok(reported_attributes(&text(reported.called("clGetKernelInfo")?)))
+}
+
 impl Signature {
     /// The kernel must be new: arguments that have been set count towards its local memory.
     pub fn query(kernel: &ClKernel, device: DeviceHandle) -> Result<Self> {
@@ -67,34 +76,48 @@ impl Signature {
         Target { name: name.to_owned(), params: self.args.len(), pointers }
     }
 
-    /// A kernel `name` that shifts the pointers, and calls `original`.
-    pub fn wrapper(&self, name: &str, original: &str) -> String {
+    /// A kernel `name` that shifts the pointers, and calls `original`. Of `attributes` with one name,
+    /// it gets the first.
+    pub fn wrapper(
+        &self,
+        name: &str,
+        original: &str,
+        attributes: Vec<Attribute>,
+        is_cpp: bool,
+    ) -> String {
         let (mut params, mut offsets, mut call) = (Vec::new(), String::new(), Vec::new());
         for (index, arg) in self.args.iter().enumerate() {
             let (param, type_name) = (format!("vaddr_arg_{index}"), &arg.type_name);
-            // Pointers travel as `char*` and `void*`: a reported type is not always valid source.
+            // Pointers travel as `char*` and `void*`: a reported type is not always valid source. C++
+            // does not convert from `void*`, so there it has to be.
+            let cast = |space: &str| match (is_cpp, type_name.strip_suffix('&')) {
+                (false, _) => format!("({space} void*)"),
+                (true, Some(referent)) => format!("*({referent}*)"),
+                (true, None) => format!("({space} {type_name})"),
+            };
             let (declared, passed) = match (arg.pointer_space(), arg.space) {
                 (Some(space), _) => {
                     offsets += &format!(", vaddr_offset vaddr_offset_{index}");
-                    (
-                        format!("{space} vaddr_byte*"),
-                        format!("({space} void*)({param} + vaddr_offset_{index})"),
-                    )
+                    let shifted = format!("{}({param} + vaddr_offset_{index})", cast(space));
+                    (format!("{space} vaddr_byte*"), shifted)
                 }
-                (_, Space::Local) => {
-                    ("__local long16*".to_owned(), format!("(__local void*){param}"))
-                }
+                (_, Space::Local) => ("__local long16*".to_owned(), cast("__local") + &param),
                 (_, Space::Handle(access)) => (format!("{access} {type_name}"), param.clone()),
                 _ => (type_name.clone(), param.clone()),
             };
             params.push(format!("{declared} {param}"));
             call.push(passed);
         }
-        let group = self.required_group.map_or(String::new(), |[x, y, z]| {
-            format!("__attribute__((reqd_work_group_size({x}, {y}, {z})))")
+        let group = self.required_group.map(|[x, y, z]| Attribute {
+            name: "reqd_work_group_size".into(),
+            arguments: Some(format!("{x}, {y}, {z}")),
         });
+        let mut named = HashSet::new();
+        let attributes = group.into_iter().chain(attributes);
+        let attributes = attributes.filter(|attribute| named.insert(attribute.name.clone()));
+        let attributes: String = attributes.map(|attribute| format!("{attribute} ")).collect();
         let (params, call) = (params.join(", "), call.join(", "));
-        format!("__kernel {group} void {name}({params}{offsets}) {{ {original}({call}); }}\n")
+        format!("__kernel {attributes}void {name}({params}{offsets}) {{ {original}({call}); }}\n")
     }
 }
 
@@ -108,6 +131,7 @@ impl ArgInfo {
         let qualifiers: u64 = number(cl::CL_KERNEL_ARG_TYPE_QUALIFIER)?.into();
         let access: u32 = number(cl::CL_KERNEL_ARG_ACCESS_QUALIFIER)?.into();
         let address: u32 = number(cl::CL_KERNEL_ARG_ADDRESS_QUALIFIER)?.into();
+        let refers_to = |space| type_name.ends_with('&') && type_name.contains(space);
         let space = match (access, address) {
             (cl::CL_KERNEL_ARG_ACCESS_READ_ONLY, _) if !type_name.ends_with('*') => {
                 Space::Handle("__read_only")
@@ -119,6 +143,10 @@ impl ArgInfo {
                 Space::Handle("__read_write")
             }
             _ if matches!(&*type_name, "sampler_t" | "queue_t") => Space::Handle(""),
+            // Clang calls any C++ reference private, and has the address space in its type.
+            _ if refers_to("__global ") => Space::Global,
+            _ if refers_to("__constant ") => Space::Constant,
+            _ if refers_to("__local ") => Space::Local,
             (_, cl::CL_KERNEL_ARG_ADDRESS_GLOBAL) => Space::Global,
             (_, cl::CL_KERNEL_ARG_ADDRESS_CONSTANT) => Space::Constant,
             (_, cl::CL_KERNEL_ARG_ADDRESS_LOCAL) => Space::Local,
@@ -153,7 +181,11 @@ impl ArgInfo {
         self.pointer_space()?;
         // A pointer to an array is spelled `T[4]*` or `T(*)[4]`, and is aligned as `T` is.
         let array = [name.find("(*"), name.find('[')].into_iter().flatten().min();
-        Some(array.map_or(name.strip_suffix('*').unwrap_or(name), |start| &name[..start]).trim())
+        Some(
+            array
+                .map_or(name.strip_suffix(['*', '&']).unwrap_or(name), |start| &name[..start])
+                .trim(),
+        )
     }
 
     /// A pointee of unknown layout must have `safe_alignment`, which suits any type.
@@ -169,7 +201,8 @@ impl ArgInfo {
             // No struct can hold a sampler, so a typedef of one ends up here. PoCL crashes on those.
             Space::Value if layout.is_none() && !self.type_name.contains(' ') => {
                 return Err(Error::unsupported(format!(
-                    "the type of `{} {}` cannot be measured; if it is a sampler, spell it `sampler_t`",
+                    "the type of `{} {}` cannot be a member of a struct, so it cannot be measured; \
+                     only `sampler_t` and the image types may be such, under their own names",
                     self.type_name, self.name
                 )));
             }

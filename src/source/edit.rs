@@ -4,8 +4,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use super::Unit;
+use super::expand::{Doubt, Location};
 use super::lex::line_breaks;
+use super::{Obstacle, Unit};
 
 /// What to write in place of a word.
 pub(super) type Edits = BTreeMap<usize, String>;
@@ -18,8 +19,23 @@ impl Unit {
             .collect()
     }
 
-    pub(super) fn can_spell_out(&self, word: usize) -> bool {
-        self.expansion.sites[self.expansion.site_of(word)].can_spell_out
+    pub(super) fn location(&self, word: usize) -> &Location {
+        &self.expansion.sites[self.expansion.site_of(word)].location
+    }
+
+    /// Checks that each of these words can be written out, with the rest of its macro.
+    pub(super) fn check_spelling<'a>(
+        &self,
+        words: impl IntoIterator<Item = &'a usize>,
+    ) -> Result<(), Obstacle> {
+        words.into_iter().try_for_each(|&word| {
+            let site = &self.expansion.sites[self.expansion.site_of(word)];
+            match site.doubt {
+                None => Ok(()),
+                Some(Doubt::Incomplete) => self.check_complete(),
+                Some(Doubt::Macro(what)) => Err(format!("the macro at {} {what}", site.location)),
+            }
+        })
     }
 
     pub(super) fn apply(&self, source: &str, edits: &Edits) -> String {

@@ -2,8 +2,11 @@
 //! The driver's own macros are left as they are.
 
 use std::collections::VecDeque;
+use std::fmt;
 use std::ops::Range;
+use std::sync::Arc;
 
+use super::Obstacle;
 use super::lex::{Line, Role, Token};
 use super::macros::{Macro, Macros};
 
@@ -11,27 +14,59 @@ const MAX_DEPTH: usize = 128;
 /// Words made by macros, in all. Beyond this the kernel is wrapped instead.
 const MAX_MADE_WORDS: usize = 1 << 22;
 
+/// What `#line` calls the text that the user gave, as NVRTC's log does.
+pub(super) const MAIN_FILE: &str = "\"source\"";
+
 pub(super) struct Expansion {
     pub words: Vec<String>,
     /// In source order. Each word belongs to exactly one.
     pub sites: Vec<Site>,
-    /// Whether there may be macros or code that were not seen.
-    pub incomplete: bool,
+    /// As they are at the end of the source.
+    pub macros: Macros,
 }
 
 /// One token of the source, or one whole macro invocation.
 pub(super) struct Site {
     pub span: Range<usize>,
     pub words: Range<usize>,
-    /// Whether writing the words in place of the span is sure to mean the same.
-    pub can_spell_out: bool,
+    pub location: Location,
+    /// Why writing the words in place of the span might not mean the same.
+    pub doubt: Option<Doubt>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Doubt {
+    /// Macros that were not seen may take part.
+    Incomplete,
+    /// What the macro does.
+    Macro(&'static str),
+}
+
+/// A line as the user's editor numbers it.
+#[derive(Clone)]
+pub(super) struct Location {
+    line: usize,
+    /// The name of an included file, in quotes.
+    file: Option<Arc<str>>,
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "line {}", self.line)?;
+        self.file.as_ref().map_or(Ok(()), |file| write!(f, " of {file}"))
+    }
 }
 
 #[derive(Clone)]
 struct Word {
     text: String,
+    after_space: bool,
+    /// What `__LINE__` is here. As in Clang, a macro's words are on the line where its invocation ends.
+    line: usize,
     /// Met during its own macro's expansion, so it is never expanded again.
     frozen: bool,
+    /// Part of an expanded argument, in which the driver has replaced its own macros too.
+    prescanned: bool,
 }
 
 enum Pending {
@@ -51,6 +86,7 @@ enum Scope {
     Argument,
 }
 
+#[derive(Default)]
 struct Expander {
     input: VecDeque<Input>,
     macros: Macros,
@@ -59,47 +95,48 @@ struct Expander {
     depth: usize,
     made_words: usize,
     site_end: usize,
-    site_is_doubtful: bool,
+    doubt: Option<Doubt>,
+    /// Whether a name in [`Macros::conditional`] was met.
+    met_conditional: bool,
+    /// What the last `#line` adds to each token's line, and the file that it named.
+    line_shift: usize,
+    file: Option<Arc<str>>,
 }
 
 impl Expansion {
-    pub fn new(lines: Vec<Line>, options: &str) -> Option<Self> {
-        let mut input = VecDeque::new();
+    pub fn new(lines: Vec<Line>, options: &str) -> Result<Self, Obstacle> {
+        let mut expander =
+            Expander { macros: Macros::from_options(options), ..Expander::default() };
         for line in lines {
             match line.role() {
-                Role::Code => input.extend(line.tokens.into_iter().map(Input::Token)),
-                _ => input.push_back(Input::Directive(line)),
+                Role::Code => expander.input.extend(line.tokens.into_iter().map(Input::Token)),
+                _ => expander.input.push_back(Input::Directive(line)),
             }
         }
-        let macros = Macros::from_options(options);
-        let mut expander = Expander {
-            input,
-            macros,
-            open: Vec::new(),
-            depth: 0,
-            made_words: 0,
-            site_end: 0,
-            site_is_doubtful: false,
-        };
-        let mut expansion = Self { words: Vec::new(), sites: Vec::new(), incomplete: false };
+        let (mut all, mut sites) = (Vec::new(), Vec::new());
         while let Some(token) = expander.next_token() {
-            expander.site_is_doubtful = false;
-            let words = expander.scan(vec![Word::new(token.text)], Scope::Source)?;
-            // The driver would expand a macro's name that is left over, if it were written out.
-            let leftover = words.iter().any(|word| expander.macros.get(&word.text).is_some());
-            // Their values depend on where, and how often, they are expanded.
-            let placed = words.iter().any(|word| matches!(&*word.text, "__LINE__" | "__COUNTER__"));
-            expander.macros.incomplete |=
-                words.iter().any(|word| word.text.starts_with("\"pop_macro"));
-            let first = expansion.words.len();
-            expansion.words.extend(words.into_iter().map(|word| word.text));
-            expansion.sites.push(Site {
-                span: token.span.start..expander.site_end,
-                words: first..expansion.words.len(),
-                can_spell_out: !expander.site_is_doubtful && !leftover && !placed,
-            });
+            expander.doubt = None;
+            let (start, location) = (token.span.start, expander.location(&token));
+            let words =
+                expander.scan(vec![expander.word(token)], Scope::Source).ok_or_else(|| {
+                    format!("the macro at {location} nests too deeply, or expands to too much")
+                })?;
+            for Word { text, .. } in &words {
+                // The driver would expand a macro's name that is left over, if it were written out.
+                if expander.macros.get(text).is_some() {
+                    expander.doubt("leaves the name of a macro unexpanded");
+                } else if text == "__COUNTER__" {
+                    expander.doubt("uses `__COUNTER__`");
+                } else if text.starts_with("\"pop_macro") {
+                    expander.lose_track(|| format!("{location} has a `pop_macro` pragma"));
+                }
+            }
+            let first = all.len();
+            all.extend(words.into_iter().map(|word| word.text));
+            let (span, words) = (start..expander.site_end, first..all.len());
+            sites.push(Site { span, words, location, doubt: expander.doubt });
         }
-        Some(Self { incomplete: expander.macros.incomplete, ..expansion })
+        Ok(Self { words: all, sites, macros: expander.macros })
     }
 
     pub fn site_of(&self, word: usize) -> usize {
@@ -107,60 +144,131 @@ impl Expansion {
     }
 }
 
-impl Word {
-    fn new(text: String) -> Self {
-        Self { text, frozen: false }
-    }
+/// The text that the operand of a directive expands to, and whether it depends on one of
+/// [`Macros::conditional`].
+pub(super) fn operand(macros: &mut Macros, tokens: &[Token]) -> (Option<String>, bool) {
+    let mut expander = Expander { macros: std::mem::take(macros), ..Expander::default() };
+    let words = expander.scan_operand(tokens);
+    *macros = expander.macros;
+    (words.map(|words| spelling(&words, str::to_owned)), expander.met_conditional)
+}
+
+/// The words, with a space wherever the source has any between them.
+fn spelling(words: &[Word], spell: impl Fn(&str) -> String) -> String {
+    let spaced = |(index, word): (usize, &Word)| {
+        format!("{}{}", if index > 0 && word.after_space { " " } else { "" }, spell(&word.text))
+    };
+    words.iter().enumerate().map(spaced).collect()
 }
 
 impl Expander {
+    fn word(&self, token: Token) -> Word {
+        let (line, after_space) = (token.line.wrapping_add(self.line_shift), token.after_space);
+        Word { text: token.text, after_space, line, frozen: false, prescanned: false }
+    }
+
+    fn location(&self, token: &Token) -> Location {
+        Location { line: token.line.wrapping_add(self.line_shift), file: self.file.clone() }
+    }
+
+    fn doubt(&mut self, reason: &'static str) {
+        self.doubt.get_or_insert(Doubt::Macro(reason));
+    }
+
+    fn lose_track(&mut self, reason: impl FnOnce() -> Obstacle) {
+        self.macros.incomplete.get_or_insert_with(reason);
+    }
+
     /// The next token of the source, after obeying the directives before it.
     fn next_token(&mut self) -> Option<Token> {
         loop {
-            let line = match self.input.pop_front()? {
+            match self.input.pop_front()? {
                 Input::Token(token) => {
                     self.site_end = token.span.end;
                     return Some(token);
                 }
-                Input::Directive(line) => line,
-            };
-            // If this is among a macro's arguments, spelling the macro out would erase it.
-            self.site_is_doubtful = true;
-            match (line.role(), line.tokens.get(2)) {
-                (Role::Define, _) => self.macros.define(&line.tokens[2..], false),
-                (Role::Undef, Some(name)) => self.macros.undefine(&name.text),
-                (Role::Opaque, _) => self.macros.incomplete = true,
-                _ => {}
+                Input::Directive(line) => self.obey(&line),
             }
+            // Spelling the macro out would erase the directive.
+            self.doubt("has a directive among its arguments");
         }
+    }
+
+    fn obey(&mut self, line: &Line) {
+        match (line.role(), line.word(1)) {
+            (Role::Define, _) => self.macros.define(&line.tokens[2..], false),
+            (Role::Undef, _) => self.macros.undefine(line.word(2)),
+            (Role::Opaque, name) => {
+                let location = self.location(&line.tokens[0]);
+                self.lose_track(|| match name {
+                    "pragma" => format!("{location} has a `pop_macro` pragma"),
+                    "include" => {
+                        format!(
+                            "the `#include` at {location} does not lead to exactly one text file"
+                        )
+                    }
+                    _ => format!("{location} has an `#{name}`"),
+                });
+            }
+            (_, "line") => self.renumber(line, 2),
+            // A preprocessor's output has these, as in `# 7 "file"`.
+            (_, name) if name.starts_with(|c: char| c.is_ascii_digit()) => self.renumber(line, 1),
+            _ => {}
+        }
+    }
+
+    fn renumber(&mut self, line: &Line, operand: usize) {
+        let words = self.scan_operand(&line.tokens[operand..]).unwrap_or_default();
+        if let Some(number) = words.first().and_then(|word| word.text.parse().ok()) {
+            self.line_shift = usize::wrapping_sub(number, line.next);
+        }
+        if let Some(file) = words.get(1) {
+            self.file = (file.text != MAIN_FILE).then(|| file.text.as_str().into());
+        }
+    }
+
+    fn scan_operand(&mut self, tokens: &[Token]) -> Option<Vec<Word>> {
+        self.scan_argument(tokens.iter().map(|token| self.word(token.clone())).collect())
     }
 
     /// Expands `words` completely. `None` means that a limit was passed, or the source is broken.
     fn scan(&mut self, words: Vec<Word>, scope: Scope) -> Option<Vec<Word>> {
         let mut pending: Vec<Pending> = words.into_iter().rev().map(Pending::Word).collect();
         let mut output = Vec::new();
-        while let Some(word) = self.pop(&mut pending) {
+        while let Some(mut word) = self.pop(&mut pending) {
+            self.met_conditional |= self.macros.conditional.contains(&word.text);
             let definition = self.macros.get(&word.text).filter(|_| !word.frozen);
             let Some(definition) =
                 definition.filter(|d| d.params.is_none() || self.at_paren(&pending, scope))
             else {
+                if word.text == "__LINE__" {
+                    word.text = word.line.to_string();
+                }
                 output.push(word);
                 continue;
             };
-            let args = match &definition.params {
+            let (args, last_line) = match &definition.params {
                 Some(params) => self.arguments(
                     &mut pending,
                     scope,
                     definition.variadic.then_some(params.len()),
                 )?,
-                None => Vec::new(),
+                None => (Vec::new(), word.line),
             };
-            let replacement = self.substitute(&definition, &args)?;
+            let mut replacement = self.substitute(&definition, &args)?;
             self.made_words += replacement.len() + 1;
             if self.made_words > MAX_MADE_WORDS || self.open.len() > MAX_DEPTH {
                 return None;
             }
-            self.site_is_doubtful |= self.macros.incomplete || definition.doubtful;
+            if self.macros.incomplete.is_some() {
+                self.doubt = Some(Doubt::Incomplete);
+            } else if definition.doubtful {
+                self.doubt("uses a `-D` option with quotes or backslashes");
+            }
+            replacement.iter_mut().for_each(|made| made.line = last_line);
+            if let Some(first) = replacement.first_mut() {
+                first.after_space = word.after_space;
+            }
             self.open.push(word.text);
             pending.push(Pending::EndOfMacro);
             pending.extend(replacement.into_iter().rev().map(Pending::Word));
@@ -194,25 +302,27 @@ impl Expander {
         }
     }
 
-    /// Reads from an opening parenthesis to its partner. The argument numbered `most`, if given,
-    /// takes all the rest.
+    /// Reads from an opening parenthesis to its partner, whose line it returns too. The argument
+    /// numbered `most`, if given, takes all the rest.
     fn arguments(
         &mut self,
         pending: &mut Vec<Pending>,
         scope: Scope,
         most: Option<usize>,
-    ) -> Option<Vec<Vec<Word>>> {
+    ) -> Option<(Vec<Vec<Word>>, usize)> {
         let (mut args, mut depth) = (vec![Vec::new()], 0);
         loop {
             let word = match self.pop(pending) {
                 Some(word) => word,
-                None if scope == Scope::Source => Word::new(self.next_token()?.text),
+                None if scope == Scope::Source => {
+                    self.next_token().map(|token| self.word(token))?
+                }
                 None => return None,
             };
             depth += i32::from(word.text == "(") - i32::from(word.text == ")");
             match (word.text.as_str(), depth) {
                 ("(", 1) => {}
-                (")", 0) => return Some(args),
+                (")", 0) => return Some((args, word.line)),
                 (",", 1) if most != Some(args.len()) => args.push(Vec::new()),
                 _ => args.last_mut()?.push(word),
             }
@@ -228,24 +338,29 @@ impl Expander {
         // Whether `##` came last, and whether its left operand was an empty argument.
         let (mut pasting, mut left_is_empty) = (false, true);
         let mut body = definition.body.iter().peekable();
-        while let Some(text) = body.next() {
+        while let Some(token) = body.next() {
+            let text = &token.text;
             if text == "##" {
                 pasting = true;
                 continue;
             }
-            let beside_paste = pasting || body.peek().is_some_and(|next| *next == "##");
+            let beside_paste = pasting || body.peek().is_some_and(|next| next.text == "##");
             let mut words = match argument(text) {
                 Some(words) if beside_paste => words,
                 Some(words) => self.scan_argument(words)?,
                 None if text == "#" && definition.params.is_some() => {
-                    // A string's text does not matter for finding kernels.
-                    self.site_is_doubtful = true;
-                    body.next();
-                    vec![Word::new("\"\"".to_owned())]
+                    let quoted = body.next().and_then(|param| argument(&param.text));
+                    let text = self.stringify(quoted.as_deref());
+                    vec![Word { text, ..self.word(token.clone()) }]
                 }
-                None => vec![Word::new(text.clone())],
+                None => vec![self.word(token.clone())],
             };
-            self.site_is_doubtful |= text == "__VA_OPT__";
+            if text == "__VA_OPT__" {
+                self.doubt("uses `__VA_OPT__`");
+            }
+            if let Some(first) = words.first_mut() {
+                first.after_space = token.after_space;
+            }
             let is_empty = words.is_empty();
             if pasting && !left_is_empty {
                 self.paste(&mut output, &mut words);
@@ -259,6 +374,22 @@ impl Expander {
         Some(output)
     }
 
+    /// The string literal that `#` makes of an argument.
+    fn stringify(&mut self, argument: Option<&[Word]>) -> String {
+        if argument.is_none() {
+            self.doubt("applies `#` to something other than a parameter");
+        }
+        let words = argument.unwrap_or_default();
+        if words.iter().any(Word::may_be_replaced) {
+            self.doubt("applies `#` to what may be one of the driver's macros");
+        }
+        let escaped = |text: &str| match text.starts_with(['"', '\'']) {
+            true => text.replace('\\', "\\\\").replace('"', "\\\""),
+            false => text.to_owned(),
+        };
+        format!("\"{}\"", spelling(words, escaped))
+    }
+
     /// Joins the last word of `left` to the first of `right`.
     fn paste(&mut self, left: &mut Vec<Word>, right: &mut [Word]) {
         let Some(last) = left.pop() else { return };
@@ -266,10 +397,11 @@ impl Expander {
             // The GNU form `, ## __VA_ARGS__` keeps its comma only before an argument.
             None if last.text == "," => {}
             Some(first) if last.text != "," => {
-                // The driver would have replaced a macro of its own first.
-                self.site_is_doubtful |=
-                    may_be_predefined(&last.text) || may_be_predefined(&first.text);
-                *first = Word::new(last.text + &first.text);
+                if last.may_be_replaced() || first.may_be_replaced() {
+                    self.doubt("applies `##` to what may be one of the driver's macros");
+                }
+                let text = format!("{}{}", last.text, first.text);
+                *first = Word { text, frozen: false, prescanned: false, ..last };
             }
             _ => left.push(last),
         }
@@ -281,7 +413,14 @@ impl Expander {
         let within_limits = self.depth <= MAX_DEPTH && self.made_words <= MAX_MADE_WORDS;
         let expanded = within_limits.then(|| self.scan(words, Scope::Argument))?;
         self.depth -= 1;
-        expanded
+        Some(expanded?.into_iter().map(|word| Word { prescanned: true, ..word }).collect())
+    }
+}
+
+impl Word {
+    /// Whether the driver may have put the value of one of its own macros here.
+    fn may_be_replaced(&self) -> bool {
+        self.prescanned && may_be_predefined(&self.text)
     }
 }
 

@@ -4,10 +4,9 @@ use std::fmt::Write;
 use std::ops::Range;
 
 use super::Unit;
-use super::edit::Edits;
 use super::lex::{self, Role};
-use super::outline::{Mention, MentionKind};
-use crate::error::{Error, ErrorKind, Result};
+use super::outline::Mention;
+use crate::error::{Error, Result};
 
 /// The built-ins that show a kernel how its work-items are grouped.
 const GROUP_FUNCTIONS: [&str; 7] = [
@@ -33,11 +32,6 @@ pub(crate) struct ParamOutline {
     pub is_local: bool,
 }
 
-/// The tokens of all lines, without comments.
-pub(crate) fn words(source: &str) -> Vec<String> {
-    lex::lines(source).into_iter().flat_map(|line| line.tokens).map(|token| token.text).collect()
-}
-
 /// `-D` and `-U` options as lines of source.
 pub(crate) fn definitions(macros: &[(String, Option<String>)]) -> String {
     macros.iter().fold(String::new(), |mut text, (name, value)| {
@@ -48,21 +42,6 @@ pub(crate) fn definitions(macros: &[(String, Option<String>)]) -> String {
         };
         text
     })
-}
-
-/// Like [`with_probes`](super::with_probes), in two parts and without the user's code. `None` if
-/// there is no conditional.
-pub(crate) fn directives_with_probes(source: &str) -> Option<(String, String)> {
-    let lines = lex::lines(source);
-    lines.iter().find(|line| line.role().is_conditional())?;
-    let (mut text, mut copied) = (String::new(), 0);
-    for line in lines.iter().filter(|line| line.role() != Role::Code) {
-        let start = line.tokens[0].span.start;
-        text += &"\n".repeat(lex::line_breaks(&source[copied..start]));
-        text += &source[start..line.end];
-        copied = line.end;
-    }
-    Some(super::probes(&text))
 }
 
 fn is_local(word: &str) -> bool {
@@ -86,12 +65,15 @@ fn is_outside_subset(word: &str) -> bool {
 }
 
 impl Unit {
-    /// Whether all macros and code were seen.
-    pub fn is_complete(&self) -> bool {
-        !self.expansion.incomplete
+    /// Whether `_Pragma` turns `FP_CONTRACT` off.
+    pub fn forbids_contraction(&self) -> bool {
+        let is_off =
+            |text: &str| super::words(text).ends_with(&["FP_CONTRACT".into(), "OFF".into()]);
+        let mut operands = self.expansion.words.windows(3).filter(|words| words[0] == "_Pragma");
+        operands.any(|words| is_off(words[2].trim_matches('"')))
     }
 
-    /// The source, with `__shared__` on each variable in local memory.
+    /// The source, with `__shared__` on each variable in local memory, and with OpenCL C's layouts.
     pub fn for_cuda(&self, source: &str, definitions: &str) -> Result<String> {
         // `__shared__` is itself a macro, made of these names.
         let hijacks = |line: &lex::Line| {
@@ -102,19 +84,13 @@ impl Unit {
             [source, definitions].iter().any(|text| lex::lines(text).iter().any(hijacks));
         let words = &self.expansion.words;
         let refuse = |at: usize, what: &str| {
-            let start = self.expansion.sites[self.expansion.site_of(at)].span.start;
-            let lines = lex::numbered_lines(source).take_while(|(line, _)| line.end < start).last();
-            let (after, number) = lines.map_or((0, 0), |(line, next)| (line.end, next - 2));
-            let line = number + lex::line_breaks(&source[after..start]) + 1;
-            Err(Error::new(
-                ErrorKind::Unsupported,
-                format!("line {line}: {what} is outside the subset for CUDA"),
-            ))
+            let location = self.location(at);
+            Err(Error::unsupported(format!("{location}: {what} is outside the subset for CUDA")))
         };
         if let Some(at) = words.iter().position(|word| is_outside_subset(word)) {
             return refuse(at, &format!("the type `{}`", words[at]));
         }
-        let (mut edits, mut at) = (Edits::new(), 0);
+        let (mut edits, mut at) = (self.layout_edits(source), 0);
         while at < words.len() {
             if is_local(&words[at]) {
                 let mut before =
@@ -130,24 +106,29 @@ impl Unit {
                             "a local variable beside a macro named `shared` or `__shared__`",
                         );
                     }
-                    (0, _) if self.can_spell_out(at) => drop(edits.insert(at, "__shared__".into())),
-                    (0, _) => {
-                        return refuse(
-                            at,
-                            "a local variable in a macro that cannot be spelled out",
-                        );
-                    }
+                    (0, _) => drop(edits.insert(at, "__shared__".into())),
                     _ => return refuse(at, "one declaration of local variables and pointers"),
                 }
             }
+            if words[at] == "private" && words.get(at + 1).is_some_and(|next| next == ":") {
+                // The macro for the address space would erase it.
+                edits.insert(at, "protected".into());
+            }
             if let Some((definition, brace)) = self.definition_at(at) {
                 // C++ allows none after a definition's parameters. They are only hints.
-                let attributes = (definition.close + 1..brace).filter(|&at| self.can_spell_out(at));
+                let attributes = definition.close + 1..brace;
+                let attributes = attributes.filter(|at| self.check_spelling([at]).is_ok());
                 edits.extend(attributes.map(|at| (at, String::new())));
             }
             // In parentheses are only parameters and casts, where `local` describes a pointer.
             at = if words[at] == "(" { self.outline.end_of(at) } else { at } + 1;
         }
+        self.check_spelling(edits.keys()).map_err(|obstacle| {
+            Error::unsupported(format!(
+                "a macro with a local variable or a type's attribute must be spelled out for CUDA, \
+                 but {obstacle}"
+            ))
+        })?;
         Ok(self.apply(source, &edits))
     }
 
@@ -159,7 +140,7 @@ impl Unit {
         loop {
             let word = words.get(at).map_or(";", String::as_str);
             match word {
-                "*" if !in_initialiser => is_pointer = true,
+                "*" | "&" if !in_initialiser => is_pointer = true,
                 "=" => in_initialiser = true,
                 // A function that returns a pointer.
                 "(" if self.definition_at(at).is_some() => return (1, 0),
@@ -183,10 +164,7 @@ impl Unit {
         let words = &self.expansion.words;
         let name = words[..open].last().filter(|_| words[open] == "(")?;
         let mention = self.outline.mentions(name).iter().find(|mention| mention.open == open)?;
-        match mention.kind {
-            MentionKind::Definition(brace) => Some((mention, brace)),
-            _ => None,
-        }
+        Some((mention, mention.body()?))
     }
 
     /// The kernels that are defined, in source order.
@@ -198,13 +176,7 @@ impl Unit {
     fn kernel(&self, definition: &Mention, brace: usize) -> Option<KernelOutline> {
         let words = &self.expansion.words;
         let name = &words[definition.open - 1];
-        let start = words[..definition.open]
-            .iter()
-            .rposition(|word| is_boundary(word))
-            .map_or(0, |at| at + 1);
-        words[start..definition.open]
-            .iter()
-            .find(|word| matches!(word.as_str(), "kernel" | "__kernel"))?;
+        let start = self.is_kernel(definition).then(|| self.head(definition).start)?;
         let required = (start..brace).find(|&at| words[at] == "reqd_work_group_size");
         let param = |entry: Range<usize>| {
             let kept: Vec<&str> =
@@ -227,8 +199,4 @@ impl Unit {
                 .any(|callee| GROUP_FUNCTIONS.contains(callee)),
         })
     }
-}
-
-fn is_boundary(word: &str) -> bool {
-    matches!(word, ";" | "{" | "}")
 }

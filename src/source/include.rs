@@ -1,83 +1,181 @@
 //! Puts `#include` files in place, so that their kernels and macros can be rewritten too.
 //!
 //! Drivers search in different orders, so a file is followed only if there is one candidate. Any
-//! other directive stays for the driver.
+//! other directive stays for the driver. A name that comes from macros is expanded first.
 
 use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
 
+use super::expand::{self, MAIN_FILE};
 use super::lex::{self, Line, Role};
-use super::options::Options;
+use super::macros::Macros;
+use super::{Options, Unit};
+use crate::error::Result;
 
 const MAX_DEPTH: usize = 32;
 const MAX_TOTAL_BYTES: u64 = 16 << 20;
 
-struct Includer {
+/// The start of the guards that stand for `#pragma once`.
+pub(super) const ONCE: &str = "VADDR_ONCE_";
+
+/// Has the driver build the two parts from [`directives_with_probes`](super::directives_with_probes),
+/// and returns the kernels' names. `None` means that they do not compile.
+pub(crate) type Probe<'a> = &'a dyn Fn(&str, &str) -> Result<Option<Vec<String>>>;
+
+struct Includer<'a> {
+    options: &'a str,
+    probe: Probe<'a>,
     folders: Vec<PathBuf>,
     /// The files being read, outermost first.
     open: Vec<PathBuf>,
     /// Numbers the files that have `#pragma once`.
     once: Vec<PathBuf>,
     bytes_left: u64,
+    /// The result so far.
+    text: String,
+    /// The conditionals that are open at the end of `text`.
+    conditionals: usize,
+    /// The macros of `text`, with the branches since the last probe all counted as taken.
+    macros: Macros,
+    /// Whether a directive that may change any macro has been met since the last probe.
+    met_opaque: bool,
 }
 
-pub(crate) fn with_includes(source: &str, options: &str) -> String {
-    let folders = Options::parse(options).include_folders.into_iter().chain([".".into()]).collect();
-    Includer { folders, open: Vec::new(), once: Vec::new(), bytes_left: MAX_TOTAL_BYTES }
-        .flatten(source)
+/// The text that the preprocessor of the language in `options` starts from.
+pub(crate) fn without_trigraphs(source: &str, options: &str) -> String {
+    if Options::parse(options).is_cpp { source.to_owned() } else { lex::without_trigraphs(source) }
 }
 
-impl Includer {
-    fn flatten(&mut self, source: &str) -> String {
-        let (mut text, mut copied, mut lines_moved) = (String::new(), 0, false);
+/// The result has no trigraphs. `probe` is called only when the name of a file may depend on an `#if`.
+pub(crate) fn with_includes(source: &str, options: &str, probe: Probe<'_>) -> Result<String> {
+    let mut includer = Includer {
+        options,
+        probe,
+        folders: Options::parse(options).include_folders.into_iter().chain([".".into()]).collect(),
+        open: Vec::new(),
+        once: Vec::new(),
+        bytes_left: MAX_TOTAL_BYTES,
+        text: String::new(),
+        conditionals: 0,
+        macros: Macros::from_options(options),
+        met_opaque: false,
+    };
+    includer.flatten(&without_trigraphs(source, options), MAIN_FILE)?;
+    Ok(includer.text)
+}
+
+impl Includer<'_> {
+    /// `file` is the source's name, in quotes.
+    fn flatten(&mut self, source: &str, file: &str) -> Result<()> {
+        let (mut copied, mut lines_moved) = (0, false);
         for (line, next_number) in lex::numbered_lines(source) {
-            let replacement = match line.role() {
-                Role::Opaque if line.word(1) == "include" => self.included(source, &line),
-                Role::OtherDirective if is_pragma_once(&line) && !self.open.is_empty() => {
-                    Some(String::new())
-                }
-                _ => None,
-            };
-            if let Some(replacement) = &replacement {
-                text += &source[copied..line.tokens[0].span.start];
-                text += replacement;
-                (copied, lines_moved) = (line.end, true);
+            if line.role() == Role::Code {
+                continue;
             }
+            let start = line.tokens[0].span.start;
+            self.text += &source[copied..start];
+            copied = line.end;
+            let is_replaced = match line.word(1) {
+                "include" => self.include(source, &line)?,
+                _ => is_pragma_once(&line) && !self.open.is_empty(),
+            };
+            if !is_replaced {
+                self.text += &source[start..line.end];
+                self.note(&line);
+            }
+            lines_moved |= is_replaced;
             // A `#line` in a branch that is not taken has no effect, so each conditional repeats it.
-            if replacement.is_some() || (lines_moved && line.role().is_conditional()) {
-                let _ = write!(text, "{}\n#line {next_number}", &source[copied..line.end]);
-                copied = line.end;
+            if is_replaced || (lines_moved && line.role().is_conditional()) {
+                let _ = write!(self.text, "\n#line {next_number} {file}");
             }
         }
-        text + &source[copied..]
+        self.text += &source[copied..];
+        Ok(())
     }
 
-    fn included(&mut self, source: &str, line: &Line) -> Option<String> {
-        let spelled = &source[line.tokens.get(2)?.span.start..line.tokens.last()?.span.end];
+    /// Keeps track of a directive that stays in the text.
+    fn note(&mut self, line: &Line) {
+        match line.role() {
+            Role::If => self.conditionals += 1,
+            Role::EndIf => self.conditionals = self.conditionals.saturating_sub(1),
+            Role::Define => self.macros.define(&line.tokens[2..], false),
+            Role::Undef => self.macros.undefine(line.word(2)),
+            Role::Opaque => self.met_opaque = true,
+            _ => {}
+        }
+        if self.conditionals > 0 && matches!(line.role(), Role::Define | Role::Undef) {
+            self.macros.conditional.insert(line.word(2).to_owned());
+        }
+    }
+
+    /// Writes the file that `line` names, and returns whether it could.
+    fn include(&mut self, source: &str, line: &Line) -> Result<bool> {
+        let Some((path, content)) = self.operand(source, line)?.and_then(|name| self.read(&name))
+        else {
+            return Ok(false);
+        };
+        let once = lex::lines(&content).iter().any(is_pragma_once);
+        if self.open.contains(&path) || self.open.len() == MAX_DEPTH {
+            return Ok(once && self.open.contains(&path));
+        }
+        if once {
+            let known = self.once.iter().position(|known| *known == path);
+            let guard = known.unwrap_or(self.once.len());
+            self.once.extend(known.is_none().then(|| path.clone()));
+            let _ = write!(self.text, "#ifndef {ONCE}{guard}\n#define {ONCE}{guard}\n");
+            self.conditionals += 1;
+        }
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let file =
+            format!("\"{}\"", name.replace(|c: char| c.is_control() || "\"\\".contains(c), "_"));
+        let _ = writeln!(self.text, "#line 1 {file}");
+        self.open.push(path);
+        self.flatten(&content, &file)?;
+        self.open.pop();
+        self.text += "\n\n";
+        if once {
+            self.text += "#endif";
+            self.conditionals = self.conditionals.saturating_sub(1);
+        }
+        Ok(true)
+    }
+
+    /// What follows `#include`, with its macros expanded.
+    fn operand(&mut self, source: &str, line: &Line) -> Result<Option<String>> {
+        let tokens = &line.tokens[2..];
+        let (Some(first), Some(last)) = (tokens.first(), tokens.last()) else { return Ok(None) };
+        if !lex::is_name(&first.text) {
+            return Ok(Some(source[first.span.start..last.span.end].to_owned()));
+        }
+        let (mut name, is_conditional) = expand::operand(&mut self.macros, tokens);
+        if is_conditional || self.met_opaque {
+            let Some(macros) = self.probed_macros()? else { return Ok(None) };
+            (self.macros, self.met_opaque) = (macros, false);
+            name = expand::operand(&mut self.macros, tokens).0;
+        }
+        // Drivers take the quotes off a folder that comes as `-D FOLDER="a b"`.
+        Ok(name.filter(|_| self.macros.incomplete.is_none()).map(|name| name.replace("\\\"", "")))
+    }
+
+    /// The macros at the end of the text, from the branches that the driver takes.
+    fn probed_macros(&self) -> Result<Option<Macros>> {
+        let text = format!("{}{}", self.text, "\n#endif".repeat(self.conditionals));
+        let taken = match super::directives_with_probes(&text) {
+            Some((directives, probes)) => (self.probe)(&directives, &probes)?,
+            None => Some(Vec::new()),
+        };
+        let unit = taken.and_then(|taken| Unit::new(&text, self.options, &taken).ok());
+        Ok(unit.map(|unit| unit.expansion.macros))
+    }
+
+    /// The file for a name in quotes or angle brackets.
+    fn read(&mut self, spelled: &str) -> Option<(PathBuf, String)> {
         let quoted = |open, close| spelled.strip_prefix(open)?.strip_suffix(close);
         let path = self.only_candidate(quoted('"', '"').or(quoted('<', '>'))?)?;
-        let content = std::fs::metadata(&path).ok().and_then(|file| {
-            self.bytes_left = self.bytes_left.checked_sub(file.len())?;
-            std::fs::read(&path).ok()
-        })?;
-        let content = String::from_utf8(content).ok().filter(|text| !text.contains('\0'))?;
-        let content = content.trim_start_matches('\u{feff}');
-        let once = lex::lines(content).iter().any(is_pragma_once);
-        if self.open.contains(&path) || self.open.len() == MAX_DEPTH {
-            return (once && self.open.contains(&path)).then(String::new);
-        }
-        self.open.push(path.clone());
-        let text = format!("#line 1\n{}\n\n", self.flatten(content));
-        self.open.pop();
-        if !once {
-            return Some(text);
-        }
-        if !self.once.contains(&path) {
-            self.once.push(path.clone());
-        }
-        let guard = self.once.iter().position(|known| *known == path)?;
-        Some(format!("#ifndef VADDR_ONCE_{guard}\n#define VADDR_ONCE_{guard}\n{text}#endif"))
+        self.bytes_left = self.bytes_left.checked_sub(std::fs::metadata(&path).ok()?.len())?;
+        let content = std::fs::read_to_string(&path).ok().filter(|text| !text.contains('\0'))?;
+        Some((path, without_trigraphs(content.trim_start_matches('\u{feff}'), self.options)))
     }
 
     fn only_candidate(&self, name: &str) -> Option<PathBuf> {

@@ -7,6 +7,8 @@ pub(super) struct Token {
     pub text: String,
     pub span: Range<usize>,
     pub after_space: bool,
+    /// Counted from 1, whatever `#line` says.
+    pub line: usize,
 }
 
 pub(super) struct Line {
@@ -14,6 +16,8 @@ pub(super) struct Line {
     pub tokens: Vec<Token>,
     /// Where its line break is.
     pub end: usize,
+    /// The number of the line after it, counted as [`Token::line`] is.
+    pub next: usize,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -52,8 +56,6 @@ impl Line {
             ("#", "include" | "include_next" | "import") => Role::Opaque,
             ("#", "pragma") if self.word(2) == "pop_macro" => Role::Opaque,
             ("#", _) => Role::OtherDirective,
-            // The digraph for `#`.
-            ("%", ":") => Role::Opaque,
             _ => Role::Code,
         }
     }
@@ -69,6 +71,12 @@ pub(super) fn is_name(text: &str) -> bool {
 
 pub(super) fn line_breaks(text: &str) -> usize {
     text.matches(['\n', '\r']).count() - text.matches("\r\n").count()
+}
+
+/// The first phase of translating C. C++17 has dropped it.
+pub(super) fn without_trigraphs(source: &str) -> String {
+    let pairs = "=(/)'<!>-".chars().zip(["#", "[", "\\", "]", "^", "{", "|", "}", "~"]);
+    pairs.fold(source.to_owned(), |text, (last, meant)| text.replace(&format!("??{last}"), meant))
 }
 
 /// Each character with its position, without the backslash-newline pairs.
@@ -95,10 +103,17 @@ pub(super) fn lines(source: &str) -> Vec<Line> {
     let (positions, chars): (Vec<usize>, Vec<char>) = splice(source).into_iter().unzip();
     let (mut lines, mut tokens) = (Vec::new(), Vec::new());
     let (mut at, mut after_space) = (0, false);
+    let (mut counted, mut number) = (0, 1);
+    let mut line_at = |position: usize| {
+        number += line_breaks(&source[counted..position]);
+        counted = position;
+        number
+    };
     while at < chars.len() {
         let rest = &chars[at..];
         if matches!(rest[0], '\n' | '\r') && !tokens.is_empty() {
-            lines.push(Line { tokens: std::mem::take(&mut tokens), end: positions[at] });
+            let end = positions[at];
+            lines.push(Line { tokens: std::mem::take(&mut tokens), end, next: line_at(end) + 1 });
         }
         if let Some(len) = space_len(rest) {
             (at, after_space) = (at + len, true);
@@ -106,26 +121,40 @@ pub(super) fn lines(source: &str) -> Vec<Line> {
         }
         let last = at + token_len(rest) - 1;
         let span = positions[at]..positions[last] + chars[last].len_utf8();
-        tokens.push(Token { text: chars[at..=last].iter().collect(), span, after_space });
+        let (text, line) =
+            (without_digraph(chars[at..=last].iter().collect()), line_at(span.start));
+        tokens.push(Token { text, span, after_space, line });
         (at, after_space) = (last + 1, false);
     }
     if !tokens.is_empty() {
-        lines.push(Line { tokens, end: source.len() });
+        lines.push(Line { tokens, end: source.len(), next: line_at(source.len()) + 1 });
     }
     lines
 }
 
 /// Each line, with what `__LINE__` is on the line after it.
 pub(super) fn numbered_lines(source: &str) -> impl Iterator<Item = (Line, usize)> {
-    let (mut counted, mut next_number) = (0, 2);
+    let mut shift = 0usize;
     lines(source).into_iter().map(move |line| {
-        next_number = line_breaks(&source[counted..line.end]).saturating_add(next_number);
-        counted = line.end;
-        if (line.word(0), line.word(1)) == ("#", "line") {
-            next_number = line.word(2).parse().unwrap_or(next_number);
+        if let ("#", "line", Ok(number)) = (line.word(0), line.word(1), line.word(2).parse()) {
+            shift = usize::wrapping_sub(number, line.next);
         }
+        let next_number = line.next.wrapping_add(shift);
         (line, next_number)
     })
+}
+
+fn without_digraph(token: String) -> String {
+    match token.as_str() {
+        "%:%:" => "##",
+        "%:" => "#",
+        "<:" => "[",
+        ":>" => "]",
+        "<%" => "{",
+        "%>" => "}",
+        _ => return token,
+    }
+    .to_owned()
 }
 
 fn space_len(rest: &[char]) -> Option<usize> {
@@ -142,15 +171,19 @@ fn space_len(rest: &[char]) -> Option<usize> {
 }
 
 fn token_len(rest: &[char]) -> usize {
-    const OPERATORS: [&str; 23] = [
-        "<<=", ">>=", "...", "->", "++", "--", "<<", ">>", "<=", ">=", "==", "!=", "&&", "||",
-        "+=", "-=", "*=", "/=", "%=", "&=", "|=", "^=", "##",
+    const OPERATORS: [&str; 32] = [
+        "%:%:", "->*", "<<=", ">>=", "...", "->", "++", "--", "<<", ">>", "<=", ">=", "==", "!=",
+        "&&", "||", "+=", "-=", "*=", "/=", "%=", "&=", "|=", "^=", "##", "::", ".*", "%:", "<:",
+        ":>", "<%", "%>",
     ];
     match rest {
+        // As in C++'s `Pair<::T>`.
+        ['<', ':', ':', next, ..] if !matches!(next, ':' | '>') => 1,
         ['0'..='9', ..] | ['.', '0'..='9', ..] => {
             let continues = |pair: &[char]| {
                 matches!(pair, ['e' | 'E' | 'p' | 'P', '+' | '-'] | [_, '.'])
                     || is_name_char(pair[1])
+                    || (pair[0].is_ascii_hexdigit() && pair[1] == '\'')
             };
             1 + rest.windows(2).take_while(|pair| continues(pair)).count()
         }

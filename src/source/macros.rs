@@ -1,8 +1,9 @@
 //! Macro definitions, from `#define` lines and from `-D` options.
 
-use std::collections::HashMap;
-use std::rc::Rc;
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
+use super::Obstacle;
 use super::lex::{self, Token};
 use super::options::Options;
 
@@ -11,22 +12,25 @@ pub(super) struct Macro {
     pub params: Option<Vec<String>>,
     /// Whether the last parameter takes all the remaining arguments.
     pub variadic: bool,
-    pub body: Vec<String>,
+    pub body: Vec<Token>,
     /// Whether the driver may have read the body differently.
     pub doubtful: bool,
 }
 
 #[derive(Default)]
 pub(super) struct Macros {
-    defined: HashMap<String, Rc<Macro>>,
+    defined: HashMap<String, Arc<Macro>>,
     /// Set once macros may have changed in a way that was not followed.
-    pub incomplete: bool,
+    pub incomplete: Option<Obstacle>,
+    /// The names that were defined or undefined in a branch that may not be taken.
+    pub conditional: HashSet<String>,
 }
 
 impl Macros {
     pub fn from_options(options: &str) -> Self {
         let options = Options::parse(options);
-        let mut macros = Self { incomplete: options.reads_files, ..Self::default() };
+        let incomplete = options.reads_files.then(|| "an option reads macros from a file".into());
+        let mut macros = Self { incomplete, ..Self::default() };
         for (name, value) in options.macros {
             let Some(value) = value else {
                 macros.undefine(&name);
@@ -34,7 +38,9 @@ impl Macros {
             };
             // Drivers differ in how they read quotes.
             let doubtful = value.contains(['"', '\'', '\\']);
-            macros.incomplete |= name.contains(['"', '\'', '\\']);
+            if name.contains(['"', '\'', '\\']) {
+                macros.incomplete = Some(format!("drivers differ in how they read `-D{name}`"));
+            }
             for line in lex::lines(&format!("{name} {value}")) {
                 macros.define(&line.tokens, doubtful);
             }
@@ -42,14 +48,13 @@ impl Macros {
         macros
     }
 
-    pub fn get(&self, name: &str) -> Option<Rc<Macro>> {
+    pub fn get(&self, name: &str) -> Option<Arc<Macro>> {
         self.defined.get(name).cloned()
     }
 
     /// `tokens` are what follows `#define`.
     pub fn define(&mut self, tokens: &[Token], doubtful: bool) {
         let [name, rest @ ..] = tokens else { return };
-        let texts = |tokens: &[Token]| tokens.iter().map(|token| token.text.clone()).collect();
         let definition = match rest {
             [open, rest @ ..] if open.text == "(" && !open.after_space => {
                 let Some(close) = rest.iter().position(|token| token.text == ")") else { return };
@@ -59,13 +64,13 @@ impl Macros {
                 Macro {
                     params: Some(list.map(name_of).collect()),
                     variadic: rest[..close].last().is_some_and(|token| token.text == "..."),
-                    body: texts(&rest[close + 1..]),
+                    body: rest[close + 1..].to_vec(),
                     doubtful,
                 }
             }
-            body => Macro { params: None, variadic: false, body: texts(body), doubtful },
+            body => Macro { params: None, variadic: false, body: body.to_vec(), doubtful },
         };
-        self.defined.insert(name.text.clone(), Rc::new(definition));
+        self.defined.insert(name.text.clone(), Arc::new(definition));
     }
 
     pub fn undefine(&mut self, name: &str) {

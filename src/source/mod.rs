@@ -6,6 +6,11 @@
 
 #![forbid(unsafe_code)]
 
+mod attributes;
+#[cfg(feature = "cuda")]
+mod cuda_layout;
+#[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only layouts need attributes"))]
+mod declarations;
 mod edit;
 mod expand;
 #[cfg(feature = "cuda")]
@@ -16,25 +21,41 @@ mod macros;
 mod options;
 mod outline;
 mod rewrite;
+mod stored;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeSet, HashSet};
 use std::fmt::Write;
+use std::ops::Range;
 
 use expand::Expansion;
 use lex::{Line, Role};
-use outline::{MentionKind, Outline};
+use outline::{Mention, MentionKind, Outline};
 
 use crate::error::{Error, ErrorKind, Result};
 
-pub(crate) use include::with_includes;
-pub(crate) use rewrite::{PointerParam, Shift, Target};
+pub(crate) use attributes::{Attribute, reported_attributes};
 #[cfg(feature = "cuda")]
-pub(crate) use {
-    for_cuda::{KernelOutline, definitions, directives_with_probes, words},
-    options::Options,
-};
+pub(crate) use for_cuda::{KernelOutline, definitions};
+pub(crate) use include::{with_includes, without_trigraphs};
+pub(crate) use options::Options;
+pub(crate) use rewrite::{PointerParam, Shift, Target};
+pub(crate) use stored::{StoredPointers, TypedParam};
+
+/// Why a source cannot be followed or edited, as a clause for a message.
+pub(crate) type Obstacle = String;
+
+/// The tokens of all lines, without comments.
+pub(crate) fn words(source: &str) -> Vec<String> {
+    lex::lines(source).into_iter().flat_map(|line| line.tokens).map(|token| token.text).collect()
+}
+
+/// A name in the user's text that generated code may use too.
+pub(crate) fn reserved_name(source: &str) -> Option<String> {
+    let is_reserved = |word: &String| word.starts_with("vaddr_") || word.starts_with("VADDR_");
+    words(source).into_iter().find(|word| is_reserved(word) && !word.starts_with(include::ONCE))
+}
 
 /// Without a byte order mark, or the NULs that end a C array.
 pub(crate) fn cleaned(source: &str) -> Result<&str> {
@@ -68,6 +89,24 @@ const BRANCH_PROBE: &str = "vaddr_branch_";
 pub(crate) fn with_probes(source: &str) -> String {
     let (text, kernels) = probes(source);
     append(&text, [], &kernels)
+}
+
+/// Like [`with_probes`], in two parts and without the user's code. `None` if there is no conditional.
+pub(crate) fn directives_with_probes(source: &str) -> Option<(String, String)> {
+    let lines = lex::lines(source);
+    lines.iter().find(|line| line.role().is_conditional())?;
+    // Most pragmas need the code that follows them.
+    let matters = |line: &&Line| {
+        line.role() != Role::Code && (line.word(1) != "pragma" || line.word(2).ends_with("_macro"))
+    };
+    let (mut text, mut copied) = (String::new(), 0);
+    for line in lines.iter().filter(matters) {
+        let start = line.tokens[0].span.start;
+        text += &"\n".repeat(lex::line_breaks(&source[copied..start]));
+        text += &source[start..line.end];
+        copied = line.end;
+    }
+    Some(probes(&text))
 }
 
 /// The source with a macro defined in each branch, and the kernels that depend on those macros.
@@ -119,27 +158,81 @@ pub(crate) fn append<'a>(
 pub(crate) struct Unit {
     expansion: Expansion,
     outline: Outline,
+    is_cpp: bool,
 }
 
 impl Unit {
-    /// `kernel_names` are those of the program built from [`with_probes`]. Returns `None` if the
-    /// macros nest too deeply or expand to too much, or if trigraphs may hide a directive.
-    pub fn new(source: &str, options: &str, kernel_names: &[String]) -> Option<Self> {
-        if source.contains("??/") || source.contains("??=") {
-            return None;
-        }
+    /// `kernel_names` are those of the program built from [`with_probes`].
+    pub fn new(source: &str, options: &str, kernel_names: &[String]) -> Result<Self, Obstacle> {
         let number = |name: &String| name.strip_prefix(BRANCH_PROBE)?.parse().ok();
         let taken: HashSet<usize> = kernel_names.iter().filter_map(number).collect();
         let expansion = Expansion::new(active_lines(lex::lines(source), &taken), options)?;
         let outline = Outline::new(&expansion.words);
-        Some(Self { expansion, outline })
+        Ok(Self { expansion, outline, is_cpp: Options::parse(options).is_cpp })
     }
 
-    /// The functions that `name` calls, directly or not. `None` if some calls may be out of sight.
-    pub fn reachable_from(&self, name: &str) -> Option<Vec<&str>> {
-        let mut mentions = self.outline.mentions(name).iter();
-        let is_defined = mentions.any(|mention| matches!(mention.kind, MentionKind::Definition(_)));
-        (is_defined && !self.expansion.incomplete).then(|| self.outline.reachable_from(name))
+    /// Checks that all macros and code were seen.
+    pub fn check_complete(&self) -> Result<(), Obstacle> {
+        self.expansion.macros.incomplete.clone().map_or(Ok(()), Err)
+    }
+
+    /// The functions that the kernel `name` calls, directly or not.
+    pub fn reachable_from(&self, name: &str) -> Result<Vec<&str>, Obstacle> {
+        self.check_complete()?;
+        self.definition(name)?;
+        Ok(self.outline.reachable_from(name))
+    }
+
+    /// The C++ namespaces around a kernel's definition, outermost first, each as it is opened.
+    pub fn namespaces_of(&self, name: &str) -> Vec<String> {
+        let (Ok((_, body)), words) = (self.definition(name), &self.expansion.words) else {
+            return Vec::new();
+        };
+        let opening = |at: usize| {
+            let brace = (at..body).find(|&at| matches!(self.word(at), "{" | ";"))?;
+            (self.outline.end_of(brace) > body).then(|| words[at..=brace].join(" "))
+        };
+        (0..body)
+            .filter(|&at| self.is_cpp && words[at] == "namespace")
+            .filter_map(opening)
+            .collect()
+    }
+
+    /// The mentions of a kernel. In C++, functions of other namespaces and classes may share its name.
+    fn kernel_mentions(&self, name: &str) -> impl Iterator<Item = &Mention> {
+        let words = &self.expansion.words;
+        self.outline.mentions(name).iter().filter(move |mention| match mention.kind {
+            _ if !self.is_cpp => true,
+            MentionKind::Call => mention.open < 2 || words[mention.open - 2] != "::",
+            _ => self.is_kernel(mention),
+        })
+    }
+
+    /// The words in front of a function's parameters, from the start of its declaration.
+    fn head(&self, function: &Mention) -> Range<usize> {
+        let before = &self.expansion.words[..function.open];
+        let boundary = before.iter().rposition(|word| matches!(word.as_str(), ";" | "{" | "}"));
+        boundary.map_or(0, |at| at + 1)..function.open
+    }
+
+    fn is_kernel(&self, function: &Mention) -> bool {
+        let head = &self.expansion.words[self.head(function)];
+        head.iter().any(|word| matches!(word.as_str(), "kernel" | "__kernel"))
+    }
+
+    /// A kernel's only definition, with the position of its body.
+    fn definition(&self, name: &str) -> Result<(&Mention, usize), Obstacle> {
+        let mut found = self.kernel_mentions(name).filter_map(|m| Some((m, m.body()?)));
+        match (found.next(), found.next()) {
+            (Some(only), None) => Ok(only),
+            _ => Err(self.unreadable(name)),
+        }
+    }
+
+    /// Why a kernel's text is not as the driver reports it.
+    fn unreadable(&self, name: &str) -> Obstacle {
+        let otherwise = || format!("the definition of `{name}` was not recognised");
+        self.check_complete().err().unwrap_or_else(otherwise)
     }
 }
 

@@ -9,6 +9,8 @@ pub(crate) struct Options {
     pub include_folders: Vec<PathBuf>,
     /// Whether some option brings in macros from a file.
     pub reads_files: bool,
+    /// Whether the language is C++ for OpenCL.
+    pub is_cpp: bool,
     /// All but `-D`, `-U` and `-I`.
     pub others: Vec<String>,
 }
@@ -39,6 +41,9 @@ impl Options {
                 options.include_folders.push(folder.trim_matches('"').into());
             } else {
                 options.others.push(word.to_owned());
+            }
+            if let Some(language) = word.strip_prefix("-cl-std=") {
+                options.is_cpp = language.contains("++");
             }
             options.reads_files |= word.starts_with("-include") || word.starts_with("-imacros");
         }

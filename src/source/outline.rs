@@ -12,6 +12,16 @@ pub(super) struct Mention {
     pub kind: MentionKind,
 }
 
+impl Mention {
+    /// Where a definition's body starts.
+    pub fn body(&self) -> Option<usize> {
+        match self.kind {
+            MentionKind::Definition(brace) => Some(brace),
+            _ => None,
+        }
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum MentionKind {
     /// With the position of its body's opening brace.
@@ -19,6 +29,10 @@ pub(super) enum MentionKind {
     Prototype,
     Call,
 }
+
+/// Stands for the code that C++ may run without naming it, such as constructors and operators. It
+/// includes all that is inside classes, and counts as called by every function.
+const IMPLICIT: &str = "";
 
 #[derive(Default)]
 pub(super) struct Outline {
@@ -31,27 +45,44 @@ pub(super) struct Outline {
 impl Outline {
     pub fn new(words: &[String]) -> Self {
         let mut outline = Self { partners: pair_brackets(words), ..Self::default() };
+        let has_templates = words.iter().any(|word| word == "template");
         // The function whose body is being read, and where that body ends.
-        let mut inside: Option<(&String, usize)> = None;
+        let mut inside: Option<(&str, usize)> = None;
         let mut at = 0;
         while at < words.len() {
-            let (name, open) = (&words[at], at + 1);
+            let (name, open, before) = (&words[at], at + 1, &words[..at]);
+            let previous = before.last().map_or("", String::as_str);
             inside = inside.filter(|&(_, end)| at < end);
-            let list = outline.partner(words, open, "(").filter(|_| is_name(name));
+            if inside.is_none() && name == "{" && !opens_scope(before) {
+                inside = Some((IMPLICIT, outline.end_of(at)));
+            }
             at += 1;
-            let Some(close) = list else { continue };
+            if !is_name(name) {
+                continue;
+            }
+            let Some(close) = outline.partner(words, open, "(") else {
+                let may_be_template = has_templates && words.get(open).is_some_and(|w| w == "<");
+                if let Some((caller, _)) = inside.filter(|_| may_be_template) {
+                    outline.note_call(caller, name);
+                }
+                continue;
+            };
             if is_attribute(name) {
                 at = close;
                 continue;
             }
             let brace = outline.skip_attributes(words, close + 1);
+            let is_method = matches!(previous, "." | "->")
+                || words.get(brace).is_some_and(|word| word == "{" || word == "const");
             let kind = match (inside, outline.partner(words, brace, "{")) {
+                (Some(_), _) if is_method => continue,
                 (Some((caller, _)), _) => {
-                    outline.callees.entry(caller.clone()).or_default().push(name.clone());
+                    outline.note_call(caller, name);
                     MentionKind::Call
                 }
                 (None, Some(end)) => {
-                    (inside, at) = (Some((name, end)), brace);
+                    let is_member = matches!(previous, "::" | ":" | "," | "~");
+                    (inside, at) = (Some((if is_member { IMPLICIT } else { name }, end)), brace);
                     MentionKind::Definition(brace)
                 }
                 (None, None) => MentionKind::Prototype,
@@ -61,12 +92,16 @@ impl Outline {
         outline
     }
 
+    fn note_call(&mut self, caller: &str, callee: &str) {
+        self.callees.entry(caller.to_owned()).or_default().push(callee.to_owned());
+    }
+
     pub fn mentions(&self, name: &str) -> &[Mention] {
         self.mentions.get(name).map_or(&[], Vec::as_slice)
     }
 
     pub fn reachable_from(&self, name: &str) -> Vec<&str> {
-        let (mut reached, mut queue) = (Vec::new(), vec![name]);
+        let (mut reached, mut queue) = (Vec::new(), vec![name, IMPLICIT]);
         while let Some(caller) = queue.pop() {
             for callee in self.callees.get(caller).into_iter().flatten() {
                 if callee != name && !reached.contains(&callee.as_str()) {
@@ -80,17 +115,27 @@ impl Outline {
 
     /// The words of each entry of a mention's list.
     pub fn entries(&self, words: &[String], mention: &Mention) -> Vec<Range<usize>> {
-        let (mut entries, mut start) = (Vec::new(), mention.open + 1);
+        self.split(words, mention.open + 1..mention.close, ",")
+    }
+
+    /// Splits `range` at each `separator` that is outside brackets.
+    pub fn split(
+        &self,
+        words: &[String],
+        range: Range<usize>,
+        separator: &str,
+    ) -> Vec<Range<usize>> {
+        let (mut parts, mut start) = (Vec::new(), range.start);
         let mut at = start;
-        while at < mention.close {
-            if words[at] == "," {
-                entries.push(start..at);
+        while at < range.end {
+            if words[at] == separator {
+                parts.push(start..at);
                 start = at + 1;
             }
             at = self.end_of(at) + 1;
         }
-        entries.push(start..mention.close);
-        entries
+        parts.push(start..range.end);
+        parts
     }
 
     /// The first position from `at` on that is not in an attribute.
@@ -113,8 +158,15 @@ impl Outline {
     }
 }
 
-fn is_attribute(word: &str) -> bool {
-    matches!(word, "__attribute__" | "__attribute")
+/// `_Pragma` counts, since it can stand between any two words too.
+pub(super) fn is_attribute(word: &str) -> bool {
+    matches!(word, "__attribute__" | "__attribute" | "_Pragma")
+}
+
+/// Whether a brace after these words opens a namespace, or an `extern "C"` block.
+fn opens_scope(before: &[String]) -> bool {
+    let mut names = before.iter().rev().take_while(|word| is_name(word) || *word == "::");
+    names.any(|word| word == "namespace") || before.last().is_some_and(|word| word.starts_with('"'))
 }
 
 /// A closing bracket of the wrong kind pairs with nothing.

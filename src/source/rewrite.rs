@@ -7,9 +7,9 @@
 //!
 //! Prototypes get the same parameters, and calls from other kernels pass zeros.
 
-use super::Unit;
 use super::edit::Edits;
 use super::outline::{Mention, MentionKind};
+use super::{Obstacle, Unit};
 
 /// A kernel as the driver reports it.
 pub(crate) struct Target {
@@ -40,40 +40,40 @@ pub(crate) enum Shift {
 }
 
 impl Unit {
-    /// The source with every target rewritten that can be. `None` if none can, although some need it.
-    pub fn rewrite(&self, source: &str, targets: &[Target], shift: Shift) -> Option<String> {
-        let mut edits = Edits::new();
-        let mut any_fit = false;
-        for target in targets {
-            let planned = self.plan(target, shift);
-            any_fit |= planned.is_some();
-            edits.extend(planned.into_iter().flatten());
+    /// The source with every target rewritten that can be. It is an error if none can.
+    pub fn rewrite(
+        &self,
+        source: &str,
+        targets: &[Target],
+        shift: Shift,
+    ) -> Result<String, Obstacle> {
+        let plans: Vec<_> = targets.iter().map(|target| self.plan(target, shift)).collect();
+        if plans.iter().all(Result::is_err) {
+            let first = plans.into_iter().find_map(Result::err);
+            return Err(first.unwrap_or_else(|| "there is no kernel".into()));
         }
-        any_fit.then(|| self.apply(source, &edits))
+        Ok(self.apply(source, &plans.into_iter().flatten().flatten().collect()))
     }
 
-    fn plan(&self, target: &Target, shift: Shift) -> Option<Edits> {
+    fn plan(&self, target: &Target, shift: Shift) -> Result<Edits, Obstacle> {
         let mut edits = Edits::new();
         if target.pointers.is_empty() {
-            return Some(edits);
+            return Ok(edits);
         }
+        let (definition, brace) = self.definition(&target.name)?;
+        let prologue = self.prologue(target, definition, shift, &mut edits)?;
+        edits.insert(brace, format!("{{{prologue}"));
         let declare = |pointer: &PointerParam| format!(", vaddr_offset {}", pointer.offset_name());
         let declared: String = target.pointers.iter().map(declare).collect();
-        let mut definitions = 0;
-        for mention in self.outline.mentions(&target.name) {
+        for mention in self.kernel_mentions(&target.name) {
             let appended = match mention.kind {
                 MentionKind::Call => ", 0".repeat(target.pointers.len()),
-                MentionKind::Prototype => declared.clone(),
-                MentionKind::Definition(brace) => {
-                    definitions += 1;
-                    let prologue = self.prologue(target, mention, shift, &mut edits)?;
-                    edits.insert(brace, format!("{{{prologue}"));
-                    declared.clone()
-                }
+                _ => declared.clone(),
             };
             edits.insert(mention.close, appended + ")");
         }
-        (definitions == 1 && edits.keys().all(|&word| self.can_spell_out(word))).then_some(edits)
+        self.check_spelling(edits.keys())?;
+        Ok(edits)
     }
 
     /// The statements that shift each pointer. Renamed parameters go to `edits`.
@@ -83,34 +83,48 @@ impl Unit {
         definition: &Mention,
         shift: Shift,
         edits: &mut Edits,
-    ) -> Option<String> {
+    ) -> Result<String, Obstacle> {
         let words = &self.expansion.words;
         let params = self.outline.entries(words, definition);
+        if params.len() != target.params {
+            return Err(self.unreadable(&target.name));
+        }
         let mut prologue = String::new();
-        for pointer in &target.pointers {
-            let PointerParam { name, space, index } = pointer;
-            let param = self
-                .without_attributes(params.get(*index).filter(|_| params.len() == target.params)?);
-            let name_at = *param.iter().rfind(|&&at| words[at] == *name)?;
-            let shifted = |from: &str| {
-                format!("({space} void*)(({space} vaddr_byte*){from} + {})", pointer.offset_name())
-            };
-            if !self.can_spell_out(name_at) {
-                return None;
-            }
-            if self.form(&param, name_at).unwrap_or(shift) == Shift::Assign {
-                prologue += &format!(" {name} = {};", shifted(name));
+        // C++ lets an unused parameter go without a name.
+        for pointer in target.pointers.iter().filter(|pointer| !pointer.name.is_empty()) {
+            let PointerParam { name, index, .. } = pointer;
+            let param = self.without_attributes(&params[*index]);
+            let name_at = param.iter().rfind(|&&at| words[at] == *name);
+            let name_at = *name_at.ok_or_else(|| self.unreadable(&target.name))?;
+            self.check_spelling([&name_at])?;
+            let is_reference = words[name_at - 1] == "&";
+            if !is_reference && self.form(&param, name_at).unwrap_or(shift) == Shift::Assign {
+                prologue += &format!(" {name} = {};", self.shifted(pointer, name));
                 continue;
             }
-            let spelled =
-                param.iter().map(|&at| self.can_spell_out(at).then_some(words[at].as_str()));
-            let declaration = spelled.collect::<Option<Vec<&str>>>()?.join(" ");
+            self.check_spelling(&param)?;
+            let declaration = param.iter().map(|&at| &*words[at]).collect::<Vec<_>>().join(" ");
             let renamed = format!("vaddr_base_{index}");
+            let value = match is_reference {
+                true => format!("*{}", self.shifted(pointer, &format!("&{renamed}"))),
+                false => self.shifted(pointer, &renamed),
+            };
             // The cast keeps an unused parameter from becoming an unused variable under `-Werror`.
-            prologue += &format!(" {declaration} = {}; (void){name};", shifted(&renamed));
+            prologue += &format!(" {declaration} = {value}; (void){name};");
             edits.insert(name_at, renamed);
         }
-        Some(prologue)
+        Ok(prologue)
+    }
+
+    /// The expression for `from` plus its offset.
+    fn shifted(&self, pointer: &PointerParam, from: &str) -> String {
+        let (space, offset) = (pointer.space, pointer.offset_name());
+        if !self.is_cpp {
+            return format!("({space} void*)(({space} vaddr_byte*){from} + {offset})");
+        }
+        // C++ does not convert from `void*`. The inner cast refuses a reference behind a typedef.
+        let untyped = format!("static_cast<const volatile {space} void*>({from})");
+        format!("(decltype(+{from}))(({space} vaddr_byte*){untyped} + {offset})")
     }
 
     /// The form that a parameter's own spelling calls for, if it shows.

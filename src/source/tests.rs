@@ -23,7 +23,7 @@ fn target(names: &[&str]) -> [Target; 1] {
 }
 
 fn rewritten(source: &str, names: &[&str]) -> Option<String> {
-    Unit::new(source, "", &[])?.rewrite(source, &target(names), Shift::Assign)
+    Unit::new(source, "", &[]).ok()?.rewrite(source, &target(names), Shift::Assign).ok()
 }
 
 #[test]
@@ -39,6 +39,12 @@ fn macros_expand_as_in_c() {
         ("#define T(a, b, c) < a##b##c >\nT(1,,3) T(,,3) T(,,)", "< 13 > < 3 > < >"),
         ("#define V(a, ...) a(__VA_ARGS__)\nV(f, 1, (2, 3)) V(g)", "f ( 1 , ( 2 , 3 ) ) g ( )"),
         ("#define O (x)\nO\n#undef O\nO", "( x ) O"),
+        (
+            "#define S(...) #__VA_ARGS__\n#define Q(x) S(<x>)\n#define N 4\nS( a  +b,\n'\"' \"\\n\") S() S(N) Q( N )",
+            r#""a +b, '\"' \"\\n\"" "" "N" "<4>""#,
+        ),
+        ("#define L(x) __LINE__ x\nL(\n__LINE__\n)\n#define N 20\n#line N\n\n__LINE__", "4 3 21"),
+        ("%:define P(a, b) a%:%:b\nP(x, y)<:0:><%%> a<::b>", "xy [ 0 ] { } a < :: b >"),
         ("a<<=1e+3f/**/'\\''\"//\"--.5", "a <<= 1e+3f '\\'' \"//\" -- .5"),
     ] {
         assert_eq!(expanded(source, ""), expected, "{source}");
@@ -63,24 +69,49 @@ fn doubtful_macros_are_never_spelled_out() {
     for (prelude, body) in [
         ("#define one (one + 1)", "*p = one;"),
         ("#include \"types.h\"", "*p = 1;"),
-        ("", "printf(#n);"),
+        ("#define S(x) #x\n#define Q(x) S(x)", "printf(Q(CHAR_BIT));"),
         ("", "*p = __COUNTER__;"),
         ("_Pragma(\"pop_macro(\\\"V\\\")\")", "*p = V;"),
-        ("%:define V 2", "*p = V;"),
-        ("// what??/\n#define V 2", "*p = V;"),
         ("#define CAT(a, b) a##b\n#define J(a, b) CAT(a, b)", "*p = J(v, CHAR_BIT);"),
-        ("#define CAT(a, b) a##b\n#define J(a, b) CAT(a, b)", "*p = J(1, __LINE__);"),
     ] {
         assert_eq!(rewritten(&make(prelude, body), &["p"]), None, "{prelude} {body}");
     }
 }
 
 #[test]
+fn attributes_are_read_from_declarations_and_from_each_drivers_report() {
+    let spelled = |list: Vec<Attribute>| list.iter().map(Attribute::to_string).collect::<Vec<_>>();
+    let expected = ["__attribute__((a(1 , ( 2 ))))", "__attribute__((b(uint4)))"];
+    let source = "#define A __a__(1, (2))\nvoid f() __attribute__((c)); __attribute__((A,)) kernel void k(int p);\n\
+                  kernel void k(int p) __attribute((b(uint4))) { int v __attribute__((d)); }";
+    assert_eq!(spelled(Unit::new(source, "", &[]).unwrap().kernel_attributes("k")), expected);
+    for report in ["a(1,(2)) b(uint4)", "__attribute__((a(1, (2) ))) __attribute__ ((b (uint4)))"] {
+        assert_eq!(spelled(reported_attributes(report)), expected);
+    }
+    assert_eq!(reported_attributes("\u{fffd}U("), []);
+}
+
+#[test]
+fn the_driver_is_asked_only_where_a_files_name_depends_on_a_branch() {
+    let probes = |source: &str| {
+        let count = std::cell::Cell::new(0);
+        let probe = |_: &str, _: &str| {
+            count.set(count.get() + 1);
+            Ok(None)
+        };
+        with_includes(source, "-DS(x)=#x", &probe).unwrap();
+        count.get()
+    };
+    assert_eq!(probes("#if A\n#define B\n#include S(a.h)\n#endif"), 0);
+    assert_eq!(probes("#if A\n#define B <a.h>\n#endif\n#include B"), 1);
+}
+
+#[test]
 fn runaway_macros_are_given_up_quickly() {
     let doubling: String = (0..60).map(|n| format!("#define M{n} M{0} M{0}\n", n + 1)).collect();
     let nested = format!("#define F(x) x\n{}1{}", "F(".repeat(5000), ")".repeat(5000));
-    assert!(Unit::new(&(doubling + "M0"), "", &[]).is_none());
-    assert!(Unit::new(&nested, "", &[]).is_none());
+    assert!(Unit::new(&(doubling + "M0"), "", &[]).is_err());
+    assert!(Unit::new(&nested, "", &[]).is_err());
 }
 
 fn gap() -> impl Strategy<Value = &'static str> {
@@ -143,10 +174,19 @@ proptest! {
     fn any_text_keeps_its_lines_and_causes_no_panic(parts in prop::collection::vec(prop::sample::select(vec![
         "k", "p", "F", "(", ")", "{", "}", "[", "]", ",", "*", "const", "#", "##", "...", "\"", "'", "\\", "/*", "*/", "//",
         "\n", "\r", " ", "é", "1.", "__attribute__", "\n#define F", "\n#define F(p)", "\n#if 1\n", "\n#else\n", "\n#endif\n",
-        "\n#undef ", "void k(global int *p) {", "void k(int *const p) {}",
+        "struct", "typedef", ";", ".", "=", "__attribute__((aligned))", "\n#line ", "\n#undef ", "void k(global int *p) {", "void k(int *const p) {}",
     ]), 0..40)) {
         let source = parts.concat();
         prop_assert!(with_probes(&source).contains(EMPTY_PROBE));
+        let unit = Unit::new(&source, "", &[]);
+        for type_name in ["int**", "struct F*"] {
+            let param = TypedParam { name: "p", type_name, measured_as_table: false };
+            prop_assert_eq!(StoredPointers::new(unit.as_ref()).hazards("k", &[param]).len(), 1);
+        }
+        #[cfg(feature = "cuda")]
+        if let Some(text) = unit.ok().and_then(|unit| unit.for_cuda(&source, "").ok()) {
+            prop_assert_eq!(lex::line_breaks(&text), lex::line_breaks(&source));
+        }
         if let Some(text) = rewritten(&source, &["p"]) {
             prop_assert!(text.contains("vaddr_offset_0"));
             prop_assert_eq!(lex::line_breaks(&text), lex::line_breaks(&source));

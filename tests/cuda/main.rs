@@ -5,6 +5,10 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+#[path = "../kernel_forms/cpp.rs"]
+mod cpp_forms;
+#[path = "../kernel_forms/mod.rs"]
+mod kernel_forms;
 
 mod any_driver;
 mod nvrtc;
@@ -50,6 +54,7 @@ fn with_driver_behind(prefix: &[&str], body: impl FnOnce()) {
     let Output { status, stdout, stderr } = start_again(prefix);
     let (stdout, stderr) = (String::from_utf8_lossy(&stdout), String::from_utf8_lossy(&stderr));
     assert!(status.success() && stdout.contains(" 1 passed"), "{status}\n{stdout}\n{stderr}");
+    assert!(!stderr.contains("NVRTC warned"), "{stderr}");
 }
 
 fn with_driver(body: impl FnOnce()) {

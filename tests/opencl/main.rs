@@ -2,6 +2,8 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+#[path = "../kernel_forms/mod.rs"]
+mod kernel_forms;
 
 mod faults;
 mod loading;

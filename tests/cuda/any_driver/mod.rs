@@ -1,6 +1,7 @@
 //! What must hold on a GPU and on the stand-in alike.
 
 pub mod interop;
+mod layout;
 mod native;
 mod portable;
 

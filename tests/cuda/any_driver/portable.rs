@@ -6,9 +6,9 @@ use bytemuck::Pod;
 use vaddr::{Arg, Device, ErrorKind, Grid, Stream};
 
 use crate::common::assert_refused;
-use crate::{is_on_hardware, open, with_driver};
+use crate::{cpp_forms, is_on_hardware, kernel_forms, open, with_driver};
 
-fn on_both(body: impl Fn(&Stream)) {
+pub fn on_both(body: impl Fn(&Stream)) {
     with_driver(|| {
         let specs = if is_on_hardware() { &["cuda"][..] } else { &["cuda", "opencl"] };
         specs.iter().for_each(|spec| body(&Device::open(spec).unwrap().stream().unwrap()));
@@ -17,7 +17,7 @@ fn on_both(body: impl Fn(&Stream)) {
 
 /// Runs the kernel `k`, whose first parameter is `data` at an odd offset, and returns that.
 #[track_caller]
-fn run<T: Pod + PartialEq + Debug>(
+pub fn run<T: Pod + PartialEq + Debug>(
     stream: &Stream,
     (source, options): (&str, &str),
     grid: impl Into<Grid>,
@@ -295,6 +295,57 @@ fn conditionals_includes_and_users_macros_are_followed() {
 }
 
 #[test]
+fn includes_named_by_macros() {
+    with_driver(|| kernel_forms::assert_includes_named_by_macros_work(&open().0));
+}
+
+#[test]
+fn trigraphs_and_digraphs() {
+    with_driver(|| kernel_forms::assert_trigraphs_and_digraphs_work(&open().0));
+}
+
+#[test]
+fn strings_pragmas_and_line_numbers_in_macros() {
+    with_driver(|| kernel_forms::assert_strings_pragmas_and_line_numbers_work(&open().0));
+}
+
+#[test]
+fn cpp_for_opencl() {
+    with_driver(|| cpp_forms::assert_cpp_works(&open().0));
+}
+
+#[test]
+fn a_kernel_follows_real_pointers_that_are_stored() {
+    with_driver(|| {
+        let (stream, source) =
+            (open().1, "kernel void k(global int *p, global int *global *t) { *p = t[0][1]; }");
+        let target = stream.upload(&[1, 2, 3]).unwrap();
+        let table = stream.upload(&[(&target + 1).addr().get()]).unwrap();
+        assert_eq!(run(&stream, (source, ""), 1, &[0], &[Arg::from(&table)]), [3]);
+    });
+}
+
+#[test]
+fn an_error_in_a_header_names_that_file() {
+    let (_folder, options) =
+        kernel_forms::with_headers(&[("a.h", "\nfloat3 v;"), ("b.h", "\nint v = w;"), ("c.h", "")]);
+    with_driver(|| {
+        let compile = |source| open().0.compile(source, &options, "k");
+        assert_refused(
+            compile("#include <a.h>"),
+            ErrorKind::Unsupported,
+            "line 2 of \"a.h\": the type",
+        );
+        assert_refused(compile("#include <b.h>"), ErrorKind::Build, "b.h(2)");
+        assert_refused(
+            compile("#include <c.h>\n\nfloat3 v;"),
+            ErrorKind::Unsupported,
+            "line 3: the type",
+        );
+    });
+}
+
+#[test]
 fn signatures_are_read_as_on_opencl() {
     let source = "typedef struct { double a; char b; } pair; typedef global const short *shorts;
         kernel void k(shorts a, const __constant pair *b, global void *c, global float4 *d, volatile global long e[],
@@ -347,6 +398,12 @@ fn what_is_outside_the_subset_is_refused_with_its_line() {
             ("{", Build, "expected a \"}\""),
             ("\n#error stop here", Build, "source(4)"),
             ("\n#include \"absent.h\"", Build, "absent.h"),
+            ("\n#pragma pop_macro(\"V\")", Unsupported, "line 4 has a `pop_macro` pragma"),
+            (
+                "\n#define T local int t[1 + __COUNTER__]\nT;",
+                Unsupported,
+                "line 5 uses `__COUNTER__`",
+            ),
         ] {
             let source = format!("#if 1\nkernel void k(global int *p) {{\n{body}\n}}\n#endif");
             assert_refused(device.compile(&source, "", "k"), kind, naming);

@@ -1,9 +1,10 @@
-// Passes every call on to the real NVRTC, and notes which source each image came from.
+// Passes every call on to the real NVRTC, notes which source each image came from, and prints its warnings.
 #include <dlfcn.h>
 #include <elf.h>
 #include <nvrtc.h>
 
 #include <algorithm>
+#include <cstdio>
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -73,6 +74,18 @@ nvrtcResult nvrtcDestroyProgram(nvrtcProgram* program) {
   std::lock_guard held(notes.lock);
   notes.programs.erase(*program);
   return REAL(nvrtcDestroyProgram)(program);
+}
+
+// The library shows a log only with an error, and a warning may mean that NVRTC ignored part of the source.
+nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char* const* options) {
+  const nvrtcResult result = REAL(nvrtcCompileProgram)(program, count, options);
+  size_t size = 0;
+  if (result == NVRTC_SUCCESS && REAL(nvrtcGetProgramLogSize)(program, &size) == NVRTC_SUCCESS && size > 1) {
+    std::string log(size, '\0');
+    REAL(nvrtcGetProgramLog)(program, log.data());
+    fprintf(stderr, "NVRTC warned:\n%s\n", log.c_str());
+  }
+  return result;
 }
 
 nvrtcResult nvrtcGetCUBIN(nvrtcProgram program, char* image) {

@@ -1,8 +1,9 @@
 //! P8: ways to write a kernel. Each one is `k(x, y)`, and must do `y[i] += x[i]` at odd offsets.
 
-use vaddr::{Device, ErrorKind, Grid, Kernel};
+use vaddr::{ErrorKind, Grid};
 
 use crate::common::assert_refused;
+use crate::kernel_forms::{self, adds_at, assert_adds, with_headers};
 use crate::open;
 
 const BODY: &str = "{ size_t i = get_global_id(0); y[i] += x[i]; }";
@@ -11,28 +12,12 @@ const BODY: &str = "{ size_t i = get_global_id(0); y[i] += x[i]; }";
 const LOCAL_BODY: &str = "{ local int t[4]; size_t i = get_global_id(0), l = get_local_id(0); \
                           t[l] = x[i ^ 3]; barrier(CLK_LOCAL_MEM_FENCE); y[i] += t[l ^ 3]; }";
 
-/// Launches on two parts of one allocation, and compares all of it.
-pub fn adds_at(device: &Device, kernel: &Kernel, x: usize, y: usize) -> vaddr::Result<bool> {
-    let stream = device.stream()?;
-    let _neighbour = stream.allocate::<u8>(1)?;
-    let mut expected: Vec<i32> = (0..100).map(|i| i * i).collect();
-    let data = stream.upload(&expected)?;
-    // SAFETY: both pointers have eight elements.
-    unsafe { stream.launch(kernel, Grid::new([8]).with_local([4]), (&data + x, &data + y)) }?;
-    (0..8).for_each(|i| expected[y + i] += expected[x + i]);
-    Ok(stream.read_vec(&data, 100)? == expected)
-}
-
 fn assert_all_work(bodies: &[&str], forms: &[(&str, &str)]) {
     let device = open("");
     for ((source, options), body) in
         forms.iter().flat_map(|form| bodies.iter().map(move |body| (form, body)))
     {
-        let source = source.replace("BODY", body);
-        let outcome = device
-            .compile(&source, options, "k")
-            .and_then(|kernel| adds_at(&device, &kernel, 3, 21));
-        assert!(matches!(outcome, Ok(true)), "{outcome:?} for\n{source}");
+        assert_adds(&device, &source.replace("BODY", body), options);
     }
 }
 
@@ -175,14 +160,54 @@ fn a_macro_that_cannot_be_spelled_out_is_wrapped() {
     assert_all_work(&[BODY], &[(source, "")]);
 }
 
-fn with_headers(headers: &[(&str, &str)]) -> (tempfile::TempDir, String) {
-    let folder = tempfile::tempdir().unwrap();
-    std::fs::create_dir(folder.path().join("sub")).unwrap();
-    for (name, text) in headers {
-        std::fs::write(folder.path().join(name), text).unwrap();
-    }
-    let options = format!("-I {}", folder.path().display());
-    (folder, options)
+#[test]
+fn includes_named_by_macros() {
+    kernel_forms::assert_includes_named_by_macros_work(&open(""));
+}
+
+#[test]
+fn trigraphs_and_digraphs() {
+    kernel_forms::assert_trigraphs_and_digraphs_work(&open(""));
+}
+
+#[test]
+fn strings_pragmas_and_line_numbers_in_macros() {
+    kernel_forms::assert_strings_pragmas_and_line_numbers_work(&open(""));
+}
+
+/// Clang takes the line on which the invocation ends, except in an argument.
+#[test]
+fn line_numbers_in_a_macro_over_several_lines_are_the_drivers_own() {
+    let source = "#define HERE() __LINE__
+        #define SUM(given) (HERE() + 100 * given)
+        #define MAKE(given) kernel void k(global int *x, global int *y) BODY
+        enum { EXPECTED = SUM(
+            HERE()
+        ) + 303 }; \n MAKE(
+            HERE()
+        )";
+    let body = kernel_forms::body("SUM(given) - EXPECTED");
+    assert_all_work(&[&body], &[(source, "")]);
+}
+
+#[test]
+fn errors_name_what_the_source_contains() {
+    let device = open("");
+    let source = format!(
+        "\n#define MAKE kernel void k(global int *x, global int *y) {}\nMAKE",
+        kernel_forms::body("__COUNTER__")
+    );
+    let launched = adds_at(&device, &device.compile(&source, "", "k").unwrap(), 3, 21);
+    assert_refused(launched, ErrorKind::Unsupported, "the macro at line 3 uses `__COUNTER__`");
+    let clash = device.compile("int vaddr_byte(void); kernel void k() {}", "", "k");
+    assert_refused(clash, ErrorKind::Unsupported, "uses `vaddr_byte`");
+
+    // The inner name matches two files, so it is left to the driver, which needs the outer file's folder.
+    let kernel = format!("kernel void k(global int *x, global int *y) {BODY}");
+    let headers =
+        [("sub/outer.h", "#include \"inner.h\""), ("sub/inner.h", &kernel), ("inner.h", "#error")];
+    let (_folder, options) = with_headers(&headers);
+    assert_adds(&device, "#include \"sub/outer.h\"", &options);
 }
 
 #[test]
@@ -230,11 +255,12 @@ fn kernels_out_of_sight_are_wrapped_or_get_sub_buffers() {
     let [plain, tiled] = [BODY, LOCAL_BODY]
         .map(|body| format!("kernel void k(global int *x, global int *y) {body}"));
     let both = format!("{tiled}\nkernel void other(global int *x) {{}}");
-    let (device, (_folder, options)) =
-        (open(""), with_headers(&[("plain.h", &plain), ("tiled.h", &tiled), ("both.h", &both)]));
-    let compile = |file: &str, name| {
-        device.compile(&format!("#define FILE \"{file}\"\n#include FILE"), &options, name)
-    };
+    // A name that matches two files is left to the driver.
+    let headers = [("plain.h", &*plain), ("tiled.h", &tiled), ("both.h", &both)];
+    let [(_first, first), (_second, second)] = [(); 2].map(|()| with_headers(&headers));
+    let (device, options) = (open(""), format!("{first} {second}"));
+    let compile =
+        |file: &str, name| device.compile(&format!("#include \"{file}\""), &options, name);
     assert!(adds_at(&device, &compile("plain.h", "k").unwrap(), 3, 21).unwrap());
     assert_refused(compile("both.h", "other"), ErrorKind::Unsupported, "may call the kernel `k`");
 

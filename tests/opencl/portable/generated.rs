@@ -3,8 +3,8 @@
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use super::forms::adds_at;
 use crate::common::seeded;
+use crate::kernel_forms::adds_at;
 use crate::open;
 
 const PRELUDE: &str = "

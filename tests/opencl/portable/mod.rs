@@ -4,6 +4,7 @@ mod adoption;
 mod arguments;
 mod forms;
 mod generated;
+mod stored;
 
 use vaddr::Access;
 use vaddr::job::{JobBuilder, Profile};
