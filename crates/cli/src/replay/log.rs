@@ -1,9 +1,9 @@
 //! Parses RMM's allocation log, `Thread,Time,Action,Pointer,Size,Stream`, also after a spreadsheet
 //! has saved it.
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Error, Result, anyhow, bail, ensure};
 
-use super::text::Lines;
+use super::text::{Line, Lines};
 
 const SEPARATORS: [u8; 5] = [b',', b';', b'\t', b'|', b' '];
 
@@ -42,42 +42,69 @@ struct Columns {
 pub struct Log {
     lines: Lines,
     columns: Option<Columns>,
+    /// The text of the last row that was read whole.
+    previous_row: String,
+    warning: Option<String>,
 }
 
 impl Log {
     pub fn new(lines: Lines) -> Self {
-        Self { lines, columns: None }
+        Self { lines, columns: None, previous_row: String::new(), warning: None }
+    }
+
+    /// After the last event, says whether the log was cut off, as when its writer was killed.
+    pub fn warning(&self) -> Option<String> {
+        let truncated = self.lines.truncated_at().map(|line| {
+            format!("line {line}: the compressed data is cut off, so the log ends before this line")
+        });
+        truncated.or_else(|| self.warning.clone())
     }
 
     /// The next line that is neither blank nor a comment.
-    fn next_line(&mut self) -> Result<Option<(u64, String)>> {
-        while let Some((line, text)) = self.lines.next_line()? {
+    fn next_line(&mut self) -> Result<Option<Line>> {
+        while let Some(line) = self.lines.next_line()? {
             // Logs that were joined end to end repeat the byte order mark and the header.
-            let text = text.trim_start_matches('\u{feff}');
+            let text = line.text.trim_start_matches('\u{feff}');
             let is_blank = text.chars().all(|c| c.is_whitespace() || ",;|\"\u{1a}".contains(c));
             let is_comment = text.starts_with('#')
                 && !SPREADSHEET_ERRORS.iter().any(|cell| text.starts_with(cell));
             if !is_blank && !is_comment {
-                return Ok(Some((line, text.to_owned())));
+                return Ok(Some(Line { text: text.to_owned(), ..line }));
             }
         }
         Ok(None)
+    }
+
+    /// The event of a row that has parsed.
+    fn accept(&mut self, columns: Columns, line: Line, action: Action) -> Event {
+        let Line { number, text, has_ending } = line;
+        if !has_ending && columns.may_lack_its_end(&text, &self.previous_row) {
+            self.warning = Some(format!(
+                "line {number}: the last row has no line ending and may be cut off; it is replayed as it is"
+            ));
+        }
+        (self.columns, self.previous_row) = (Some(columns), text);
+        Event { line: number, action }
     }
 
     fn next_event(&mut self) -> Result<Option<Event>> {
         let Some(mut columns) = self.columns else {
             return self.first_event();
         };
-        while let Some((line, text)) = self.next_line()? {
-            match columns.parse(&text) {
-                Ok(action) => return Ok(Some(Event { line, action })),
-                Err(error) => {
-                    columns = Columns::of_header(&text)
-                        .ok_or(error)
-                        .with_context(|| format!("line {line}"))?
-                }
+        while let Some(line) = self.next_line()? {
+            let error = match columns.parse(&line.text) {
+                Ok(action) => return Ok(Some(self.accept(columns, line, action))),
+                Err(error) => error,
+            };
+            let Line { number, text, has_ending } = line;
+            if let Some(repeated) = Columns::of_header(&text) {
+                columns = repeated;
+            } else if !has_ending && columns.is_start_of_row(&text) {
+                self.warning =
+                    Some(format!("line {number}: the last row is cut off, so it is left out"));
+            } else {
+                return Err(error.context(format!("line {number}")));
             }
-            self.columns = Some(columns);
         }
         Ok(None)
     }
@@ -87,21 +114,22 @@ impl Log {
         // What looks like a broken row is a title only if a header follows.
         let mut broken = None;
         for _ in 0..=MAX_TITLE_LINES {
-            let Some((line, text)) = self.next_line()? else { break };
-            if let Some(columns) = Columns::of_header(&text) {
+            let Some(line) = self.next_line()? else { break };
+            if let Some(columns) = Columns::of_header(&line.text) {
                 self.columns = Some(columns);
                 return self.next_event();
             }
-            let Some(columns) = Columns::of_row(&text) else { continue };
-            match columns.parse(&text) {
+            let Some(columns) = Columns::of_row(&line.text) else { continue };
+            match columns.parse(&line.text) {
                 Ok(action) => {
-                    self.columns = Some(columns);
-                    return broken.map_or(Ok(Some(Event { line, action })), Err);
+                    return broken.map_or(Ok(Some(self.accept(columns, line, action))), Err);
                 }
-                Err(error) => broken = broken.or(Some(error.context(format!("line {line}")))),
+                Err(error) => {
+                    broken = broken.or(Some(error.context(format!("line {}", line.number))));
+                }
             }
         }
-        Err(broken.unwrap_or_else(|| {
+        Err(broken.or(self.warning().map(Error::msg)).unwrap_or_else(|| {
             anyhow!("its first {MAX_TITLE_LINES} lines have no header or row of an RMM log (Thread,Time,Action,Pointer,Size,Stream)")
         }))
     }
@@ -113,6 +141,11 @@ impl Iterator for Log {
     fn next(&mut self) -> Option<Self::Item> {
         self.next_event().transpose()
     }
+}
+
+/// A cut in the middle of a character decodes to the replacement character.
+fn without_half_character(text: &str) -> &str {
+    text.trim_end_matches(char::REPLACEMENT_CHARACTER)
 }
 
 fn split(text: &str, separator: u8) -> Vec<String> {
@@ -183,6 +216,33 @@ impl Columns {
                 count: fields.len(),
             })
         })
+    }
+
+    /// Whether more characters could make `text` a valid row. Only its last field may be unfinished.
+    fn is_start_of_row(self, text: &str) -> bool {
+        let fields = split(without_half_character(text), self.separator);
+        let is_valid = |column: usize, field: &str| match column {
+            _ if column == self.action => matches!(field, "allocate" | "free") || is_failure(field),
+            _ if column == self.pointer => parse_pointer(field).is_ok(),
+            _ if column == self.size => parse_size(field).is_ok(),
+            _ => column < self.count,
+        };
+        let Some((last, whole)) = fields.split_last() else { return true };
+        let endings = ["allocate failure", "free", "(nil)", "000"]
+            .into_iter()
+            .flat_map(|word| (0..=word.len()).map(move |start| &word[start..]));
+        whole.iter().enumerate().all(|(column, field)| is_valid(column, field))
+            && endings.into_iter().any(|ending| is_valid(whole.len(), &format!("{last}{ending}")))
+    }
+
+    /// Whether a row that parses could still have been longer: it lacks fields, ends in a number
+    /// that we use, or ends in only the start of the previous row's last field.
+    fn may_lack_its_end(self, text: &str, previous_row: &str) -> bool {
+        let fields = split(without_half_character(text), self.separator);
+        let above = split(previous_row, self.separator).pop().unwrap_or_default();
+        fields.len() < self.count
+            || [self.pointer, self.size].contains(&(self.count - 1))
+            || fields.last().is_some_and(|last| above.starts_with(last) && above != *last)
     }
 
     fn parse(self, text: &str) -> Result<Action> {

@@ -75,7 +75,7 @@ pub fn run(out: &mut impl Write, args: ReplayArgs) -> Result<()> {
     check_input_is_no_output(&args)?;
     let (device, verify, as_json) = (&crate::opening::open(&args.device)?, args.verify, args.json);
     let in_file = || args.file.display().to_string();
-    let log = Log::new(text::open(&args.file).with_context(in_file)?);
+    let mut log = Log::new(text::open(&args.file).with_context(in_file)?);
     let verifier = verify.then(|| Verifier::new(device)).transpose()?;
     let (allocations, frees, unmatched_frees, skipped_failures) = (0, 0, 0, 0);
     let mut replay = Replay {
@@ -90,12 +90,15 @@ pub fn run(out: &mut impl Write, args: ReplayArgs) -> Result<()> {
     };
     let start = Instant::now();
     match &args.html {
-        None => replay.play(log, |_| {}).with_context(in_file)?,
+        None => replay.play(&mut log, |_| {}).with_context(in_file)?,
         Some(path) => {
-            let events = log.collect::<Result<_>>().with_context(in_file)?;
+            let events = log.by_ref().collect::<Result<_>>().with_context(in_file)?;
             let title = args.file.file_name().unwrap_or_default().to_string_lossy();
             replay.play_and_draw(events, &title, path)?.with_context(in_file)?;
         }
+    }
+    if let Some(warning) = log.warning() {
+        eprintln!("vaddr: warning: {}: {warning}", in_file());
     }
     if as_json {
         replay.print_json(out)
@@ -219,7 +222,7 @@ impl Replay<'_> {
         let report = json!({
             "events": self.allocations + self.frees,
             "allocations": self.allocations,
-        "allocated_bytes": self.allocated_bytes,
+            "allocated_bytes": self.allocated_bytes,
             "peak_live_bytes": stats.peak_live_bytes,
             "peak_reserved_bytes": stats.peak_reserved_bytes,
             "driver_allocations": stats.driver_allocations,

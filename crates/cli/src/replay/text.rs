@@ -11,10 +11,19 @@ use flate2::bufread::MultiGzDecoder;
 /// A row is about 60 bytes. The limit makes a file that is no log fail at once.
 const MAX_LINE_BYTES: usize = 64 << 10;
 
+pub struct Line {
+    /// Counted from 1.
+    pub number: u64,
+    pub text: String,
+    /// Only the last line of a file can lack a line ending.
+    pub has_ending: bool,
+}
+
 pub struct Lines {
     reader: Box<dyn BufRead>,
     number: u64,
     after_carriage_return: bool,
+    truncated_at: Option<u64>,
 }
 
 /// `-` is standard input.
@@ -31,16 +40,30 @@ impl Lines {
         let plain: Box<dyn Read> =
             if is_gzip { Box::new(MultiGzDecoder::new(raw)) } else { Box::new(raw) };
         let utf8 = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(plain);
-        Ok(Self { reader: Box::new(BufReader::new(utf8)), number: 0, after_carriage_return: false })
+        Ok(Self {
+            reader: Box::new(BufReader::new(utf8)),
+            number: 0,
+            after_carriage_return: false,
+            truncated_at: None,
+        })
     }
 
-    /// The next line with its number, counted from 1.
-    pub fn next_line(&mut self) -> Result<Option<(u64, String)>> {
+    /// The line in which compressed data ended too early. `next_line` stops before that line.
+    pub fn truncated_at(&self) -> Option<u64> {
+        self.truncated_at
+    }
+
+    pub fn next_line(&mut self) -> Result<Option<Line>> {
         self.number += 1;
         let (number, mut line) = (self.number, Vec::new());
         loop {
-            let buffer =
-                self.reader.fill_buf().with_context(|| format!("line {number}: cannot read on"))?;
+            let buffer = match self.reader.fill_buf() {
+                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
+                    self.truncated_at.get_or_insert(number);
+                    return Ok(None);
+                }
+                read => read.with_context(|| format!("cannot read line {number}"))?,
+            };
             if buffer.is_empty() && line.is_empty() {
                 return Ok(None);
             }
@@ -64,7 +87,8 @@ impl Lines {
             );
             if is_whole {
                 // The columns that matter are ASCII, so a title's encoding can be anything.
-                return Ok(Some((number, String::from_utf8_lossy(&line).into_owned())));
+                let text = String::from_utf8_lossy(&line).into_owned();
+                return Ok(Some(Line { number, text, has_ending: end.is_some() }));
             }
         }
     }

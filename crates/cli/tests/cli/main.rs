@@ -1,6 +1,7 @@
 //! The `vaddr` command, run as users run it.
 
 mod caffe;
+mod logs;
 mod serve;
 
 use std::io::Write;
@@ -178,7 +179,9 @@ fn a_broken_row_gets_its_line_and_the_cause() {
     assert_fails(replay("", "cpu"), 1, "no header or row");
     assert_fails(replay("prose\n".repeat(10_000), "cpu"), 1, "no header or row");
     assert_fails(replay([0u8; 100], "cpu"), 1, "not text");
-    assert_fails(replay(&gzip(LOG)[..60], "cpu"), 1, "cannot read on");
+    let mut corrupt = gzip(LOG);
+    *corrupt.iter_mut().nth_back(5).unwrap() ^= 1;
+    assert_fails(replay(corrupt, "cpu"), 1, "cannot read line 8");
 }
 
 #[test]
