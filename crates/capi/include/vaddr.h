@@ -73,6 +73,23 @@
 // A float or a double, which is refused for an integer parameter.
 #define VADDR_ARG_FLOAT 9
 
+// A pointer to 16-bit integers. Add one VADDR_POINTEE_* to a pointer's kind with `|`, and a launch
+// refuses the pointer if the kernel declares one to numbers of another size or class. Signedness
+// does not count, and pointers to bytes, vectors and structs fit all.
+#define VADDR_POINTEE_INT16 256
+
+// A pointer to 32-bit integers.
+#define VADDR_POINTEE_INT32 512
+
+// A pointer to 64-bit integers.
+#define VADDR_POINTEE_INT64 768
+
+// A pointer to floats.
+#define VADDR_POINTEE_FLOAT 1024
+
+// A pointer to doubles.
+#define VADDR_POINTEE_DOUBLE 1280
+
 // Success.
 #define VADDR_OK 0
 
@@ -221,7 +238,8 @@ typedef void (*vaddr_release_function)(void *user);
 
 // One parameter of a host function.
 typedef struct vaddr_param {
-  // VADDR_ARG_SCALAR, _INTEGER, _FLOAT, _LOCAL, _READ, _WRITE or _READ_WRITE.
+  // VADDR_ARG_SCALAR, _INTEGER, _FLOAT, _LOCAL, _READ, _WRITE or _READ_WRITE. The last three may
+  // include a VADDR_POINTEE_*.
   uint32_t kind;
   // A value's size; for a pointer, the alignment that it needs, or 0.
   size_t size;
@@ -280,7 +298,7 @@ typedef struct vaddr_arg {
   const void *value;
   // The size of what `value` points at, or of the __local memory.
   size_t size;
-  // One of VADDR_ARG_*.
+  // One of VADDR_ARG_*. A pointer's kind, other than AUTO, may include a VADDR_POINTEE_*.
   uint32_t kind;
   // The bytes used behind a pointer, which are then checked; or 0 if not stated.
   uint64_t extent;

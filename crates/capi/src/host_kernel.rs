@@ -8,7 +8,8 @@ use vaddr::{Error, ErrorKind, Grid, HostFunction, Param, ParamKind, Result, Valu
 
 use crate::device::{device_of, vaddr_device};
 use crate::kernel::{
-    VADDR_ARG_FLOAT, VADDR_ARG_INTEGER, VADDR_ARG_LOCAL, VADDR_ARG_SCALAR, access_of, vaddr_kernel,
+    VADDR_ARG_FLOAT, VADDR_ARG_INTEGER, VADDR_ARG_LOCAL, VADDR_ARG_SCALAR, access_of, split_kind,
+    vaddr_kernel,
 };
 use crate::status::{array, optional_text, produce, required, text};
 
@@ -25,7 +26,8 @@ pub struct vaddr_grid {
 /// One parameter of a host function.
 #[repr(C)]
 pub struct vaddr_param {
-    /// VADDR_ARG_SCALAR, _INTEGER, _FLOAT, _LOCAL, _READ, _WRITE or _READ_WRITE.
+    /// VADDR_ARG_SCALAR, _INTEGER, _FLOAT, _LOCAL, _READ, _WRITE or _READ_WRITE. The last three may
+    /// include a VADDR_POINTEE_*.
     pub kind: u32,
     /// A value's size; for a pointer, the alignment that it needs, or 0.
     pub size: usize,
@@ -68,19 +70,23 @@ impl Drop for User {
 impl vaddr_param {
     fn convert(&self, index: usize) -> Result<Param> {
         let value = |class| ParamKind::Value { len_bytes: Some(self.size), class };
-        let kind = match (self.kind, access_of(self.kind)) {
+        let (kind, pointee) = split_kind(self.kind);
+        let kind = match (kind, access_of(kind)) {
             (_, Some(access)) => ParamKind::Pointer { alignment: self.size.max(1) as u64, access },
             (VADDR_ARG_SCALAR, _) => value(ValueClass::Other),
             (VADDR_ARG_INTEGER, _) => value(ValueClass::Integer),
             (VADDR_ARG_FLOAT, _) => value(ValueClass::Float),
             (VADDR_ARG_LOCAL, _) => ParamKind::Local,
-            (kind, _) => {
+            _ => {
                 return Err(Error::invalid(format!(
-                    "parameter {index} cannot have the kind {kind}"
+                    "parameter {index} cannot have the kind {}",
+                    self.kind
                 )));
             }
         };
-        Ok(Param::new(format!("params[{index}]"), kind))
+        let mut param = Param::new(format!("params[{index}]"), kind);
+        param.pointee = pointee;
+        Ok(param)
     }
 }
 

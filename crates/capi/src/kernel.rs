@@ -4,7 +4,9 @@ use std::ffi::{c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 
 use smallvec::SmallVec;
-use vaddr::{Access, Arg, Error, Grid, Kernel, Param, ParamKind, RawHandle, Result, VAddr};
+use vaddr::{
+    Access, Arg, Error, Grid, Kernel, Param, ParamKind, RawHandle, Result, VAddr, ValueClass,
+};
 
 use crate::device::{device_of, vaddr_device};
 use crate::status::{array, guard, optional_text, produce, release, required, text};
@@ -34,6 +36,19 @@ pub const VADDR_ARG_INTEGER: u32 = 8;
 /// A float or a double, which is refused for an integer parameter.
 pub const VADDR_ARG_FLOAT: u32 = 9;
 
+/// A pointer to 16-bit integers. Add one VADDR_POINTEE_* to a pointer's kind with `|`, and a launch
+/// refuses the pointer if the kernel declares one to numbers of another size or class. Signedness
+/// does not count, and pointers to bytes, vectors and structs fit all.
+pub const VADDR_POINTEE_INT16: u32 = 0x100;
+/// A pointer to 32-bit integers.
+pub const VADDR_POINTEE_INT32: u32 = 0x200;
+/// A pointer to 64-bit integers.
+pub const VADDR_POINTEE_INT64: u32 = 0x300;
+/// A pointer to floats.
+pub const VADDR_POINTEE_FLOAT: u32 = 0x400;
+/// A pointer to doubles.
+pub const VADDR_POINTEE_DOUBLE: u32 = 0x500;
+
 /// One kernel argument.
 #[repr(C)]
 pub struct vaddr_arg {
@@ -41,7 +56,7 @@ pub struct vaddr_arg {
     pub value: *const c_void,
     /// The size of what `value` points at, or of the __local memory.
     pub size: usize,
-    /// One of VADDR_ARG_*.
+    /// One of VADDR_ARG_*. A pointer's kind, other than AUTO, may include a VADDR_POINTEE_*.
     pub kind: u32,
     /// The bytes used behind a pointer, which are then checked; or 0 if not stated.
     pub extent: u64,
@@ -60,6 +75,21 @@ pub(crate) fn access_mode(kind: u32) -> Result<Access> {
     access_of(kind).ok_or_else(|| Error::invalid(format!("{kind} is no access mode")))
 }
 
+/// Splits a `kind` field into its VADDR_ARG_* and the number that its VADDR_POINTEE_* names.
+/// Any other value comes back whole, for the caller to refuse.
+pub(crate) fn split_kind(kind: u32) -> (u32, Option<ParamKind>) {
+    let base @ VADDR_ARG_READ..=VADDR_ARG_POINTER = kind & 0xff else { return (kind, None) };
+    let (class, len_bytes) = match kind - base {
+        VADDR_POINTEE_INT16 => (ValueClass::Integer, 2),
+        VADDR_POINTEE_INT32 => (ValueClass::Integer, 4),
+        VADDR_POINTEE_INT64 => (ValueClass::Integer, 8),
+        VADDR_POINTEE_FLOAT => (ValueClass::Float, 4),
+        VADDR_POINTEE_DOUBLE => (ValueClass::Float, 8),
+        _ => return (kind, None),
+    };
+    (base, Some(ParamKind::Value { len_bytes: Some(len_bytes), class }))
+}
+
 fn exactly<const LEN: usize>(bytes: &[u8], what: &str) -> Result<[u8; LEN]> {
     bytes.try_into().map_err(|_| {
         Error::invalid(format!("expected {what} of {LEN} bytes, found {} bytes", bytes.len()))
@@ -70,8 +100,20 @@ impl vaddr_arg {
     /// # Safety
     ///
     /// `value` is null, or has `size` bytes.
-    unsafe fn convert(&self, declared: Option<ParamKind>) -> Result<Arg<'_>> {
-        let kind = match (self.kind, declared) {
+    unsafe fn convert(&self, signature: Option<&[Param]>, index: usize) -> Result<Arg<'_>> {
+        let param = signature.and_then(|params| params.get(index));
+        let (kind, pointee) = split_kind(self.kind);
+        // An `Arg` takes its pointee from a Rust type, so the launch cannot make this check for us.
+        if let Some((expected, found)) = param.and_then(|param| param.pointee).zip(pointee)
+            && expected != found
+        {
+            return Err(Error::invalid(format!(
+                "expected a pointer to {expected}, found one to {found}; `cast` it if that is meant"
+            )));
+        }
+        // An argument after the last parameter is dynamic shared memory.
+        let declared = signature.map(|_| param.map_or(ParamKind::Local, |param| param.kind));
+        let kind = match (kind, declared) {
             (VADDR_ARG_AUTO, None) => {
                 return Err(Error::invalid("the signature is unknown, so state the kind"));
             }
@@ -175,12 +217,11 @@ pub unsafe extern "C" fn vaddr_launch(
             let mut converted: SmallVec<[Arg<'_>; 64]> = SmallVec::new();
             let args = &*array(args, argc.into(), "args")?;
             for (index, arg) in args.iter().enumerate() {
-                let declared = |params: &[Param]| {
-                    params.get(index).map_or(ParamKind::Local, |param| param.kind)
-                };
-                let arg = arg.convert(params.map(declared));
-                converted.push(arg.map_err(|error| {
-                    error.context(format_args!("kernel `{name}`: argument {index}"))
+                converted.push(arg.convert(params, index).map_err(|error| {
+                    let declaration = params
+                        .and_then(|params| params.get(index))
+                        .map_or(String::new(), |param| format!(" (`{}`)", param.declaration));
+                    error.context(format_args!("kernel `{name}`: argument {index}{declaration}"))
                 })?);
             }
             stream.launch(kernel, grid, &converted[..])

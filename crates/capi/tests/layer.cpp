@@ -58,6 +58,42 @@ static void test_launches(const vaddr::stream& stream) {
   THROWS(stream.launch(axpy, 1), INVALID_INPUT, "expected 6")
 }
 
+// Launches a kernel whose parameter points at Declared with each form of a pointer to Given.
+template <class Declared, class Given>
+static void expect_pointee(const vaddr::stream& stream, const std::string& type, const char* refusal) {
+  const auto& device = stream.device();
+  const auto kernel = device.properties().kernels == VADDR_KERNELS_HOST
+                          ? device.host_kernel("takes", [](const vaddr::grid&, const Declared*) {})
+                          : device.compile("kernel void takes(global const " + type + "* p) {}", "", "takes");
+  const auto data = device.allocate<Given>(8, 64);
+  const auto launch = [&](auto pointer) {
+    // An empty grid is checked like any other, and runs nothing.
+    if (!refusal) return stream.launch(kernel, 0, pointer);
+    THROWS(stream.launch(kernel, 0, pointer), INVALID_INPUT, refusal)
+  };
+  launch(data.ptr());
+  launch(static_cast<const Given*>(data.get()));
+  launch(vaddr::ptr<Given>());
+  launch(vaddr::reads(data.ptr(), 0));
+  launch(vaddr::writes(data.get(), 8));
+  stream.launch(kernel, 0, data.ptr().template cast<Declared>());
+  stream.launch(kernel, 0, static_cast<void*>(data.get()));
+}
+
+static void test_pointees(const vaddr::stream& stream) {
+  expect_pointee<float, unsigned short>(stream, "float", "a float of 4 bytes, found one to an integer of 2 bytes");
+  expect_pointee<float, int>(stream, "float", "found one to an integer of 4 bytes");
+  expect_pointee<float, double>(stream, "float", "found one to a float of 8 bytes");
+  expect_pointee<int, float>(stream, "int", "found one to a float of 4 bytes");
+  expect_pointee<short, std::uint64_t>(stream, "short", "an integer of 2 bytes, found one to an integer of 8 bytes");
+  expect_pointee<int, unsigned>(stream, "int", nullptr);
+  expect_pointee<std::int64_t, unsigned long long>(stream, "long", nullptr);
+  expect_pointee<float, char>(stream, "float", nullptr);
+  expect_pointee<float, Shift>(stream, "float", nullptr);
+  expect_pointee<char, float>(stream, "char", nullptr);
+  expect_pointee<Shift, int>(stream, "float4", nullptr);
+}
+
 static void test_memory(const vaddr::stream& stream) {
   const auto& device = stream.device();
   auto first = device.allocate<float>(6, 256);
@@ -116,5 +152,6 @@ int main(int argc, char** argv) {
   const auto stream = vaddr::device(argv[1]).create_stream();
   test_launches(stream);
   test_memory(stream);
+  test_pointees(stream);
   test_host_kernels();
 }

@@ -72,16 +72,38 @@ struct extent {
   vaddr_t addr;
   std::uint64_t bytes;
   std::uint32_t access;
+  // One of VADDR_POINTEE_*, or 0 for a pointer that fits any parameter.
+  std::uint32_t pointee = 0;
 };
+
+namespace detail {
+
+// Only plain numbers are checked. Bytes, enums, vectors and structs may stand for anything.
+template <class T>
+constexpr std::uint32_t pointee_kind() noexcept {
+  using plain = std::remove_cv_t<T>;
+  if constexpr (std::is_integral_v<plain>) {
+    if (sizeof(T) == 2) return VADDR_POINTEE_INT16;
+    if (sizeof(T) == 4) return VADDR_POINTEE_INT32;
+    if (sizeof(T) == 8) return VADDR_POINTEE_INT64;
+  }
+  if (std::is_same_v<plain, float>) return VADDR_POINTEE_FLOAT;
+  if (std::is_same_v<plain, double>) return VADDR_POINTEE_DOUBLE;
+  return 0;
+}
+
+}  // namespace detail
 
 template <class P>
 extent reads(P pointer, std::uint64_t count) noexcept {
-  return {detail::source(pointer), detail::bytes_of<detail::element<P>>(count), VADDR_ARG_READ};
+  using T = detail::element<P>;
+  return {detail::source(pointer), detail::bytes_of<T>(count), VADDR_ARG_READ, detail::pointee_kind<T>()};
 }
 
 template <class P>
 extent writes(P pointer, std::uint64_t count) noexcept {
-  return {detail::destination(pointer), detail::bytes_of<detail::element<P>>(count), VADDR_ARG_READ_WRITE};
+  using T = detail::element<P>;
+  return {detail::destination(pointer), detail::bytes_of<T>(count), VADDR_ARG_READ_WRITE, detail::pointee_kind<T>()};
 }
 
 namespace detail {
@@ -96,7 +118,7 @@ constexpr std::uint32_t value_kind() noexcept {
 // Every kind of pointer becomes an extent, which holds the vaddr_t that the C argument points at.
 template <class T>
 extent stage(ptr<T> typed) noexcept {
-  return {typed.addr(), 0, VADDR_ARG_POINTER};
+  return {typed.addr(), 0, VADDR_ARG_POINTER, pointee_kind<T>()};
 }
 
 inline extent stage(std::nullptr_t) noexcept { return {0, 0, VADDR_ARG_POINTER}; }
@@ -112,7 +134,7 @@ decltype(auto) stage(const T& other) noexcept {
 }
 
 inline vaddr_arg describe(const extent& pointer) noexcept {
-  return {&pointer.addr, sizeof pointer.addr, pointer.access, pointer.bytes};
+  return {&pointer.addr, sizeof pointer.addr, pointer.access | pointer.pointee, pointer.bytes};
 }
 
 inline vaddr_arg describe(const local_bytes& memory) noexcept { return {nullptr, memory.size, VADDR_ARG_LOCAL, 0}; }
@@ -128,8 +150,8 @@ template <class T>
 constexpr vaddr_param param_of() noexcept {
   if constexpr (std::is_pointer_v<T>) {
     using target = std::remove_pointer_t<T>;
-    return {std::is_const_v<target> ? std::uint32_t{VADDR_ARG_READ} : std::uint32_t{VADDR_ARG_READ_WRITE},
-            alignof(std::conditional_t<std::is_void_v<target>, char, target>)};
+    constexpr std::uint32_t access = std::is_const_v<target> ? VADDR_ARG_READ : VADDR_ARG_READ_WRITE;
+    return {access | pointee_kind<target>(), alignof(std::conditional_t<std::is_void_v<target>, char, target>)};
   } else if constexpr (std::is_same_v<T, local_bytes>) {
     return {VADDR_ARG_LOCAL, 0};
   } else {
