@@ -1,9 +1,11 @@
-//! Every routine against plain loops. All operands stand at odd offsets in one allocation, and all of
+//! Every routine against the host's result. All operands stand at odd offsets in one allocation, and all of
 //! that is compared, so whatever is no result is a canary. Small integers keep every sum exact.
 
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::fmt::Debug;
 
 use vaddr::{Allocation, ErrorKind, KernelSupport, VPtr};
+use vaddr_tensor::ndarray::Array2;
 use vaddr_tensor::{Context, GemmEngine, Matrix, Real, Vector};
 
 use crate::{assert_refused, contexts};
@@ -92,21 +94,23 @@ fn check_product<T: Number>(
     [alpha, beta]: [f64; 2],
     [a, b, c]: [Placed; 3],
 ) {
-    let ([m, k], n) = (a.shape, b.shape[1]);
+    let [m, n] = c.shape;
     let results = || (0..count * m * n).map(|i| (i / (m * n), i / n % m, i % n));
-    let len =
-        [a, b, c].iter().map(|placed| placed.at(count, m.max(k), n.max(k)) + 9).max().unwrap();
+    let end = |placed: &Placed| placed.at(count, placed.shape[0], placed.shape[1]) + 9;
+    let len = [a, b, c].iter().map(end).max().unwrap();
     let is_apart = c.start > a.start.max(b.start) + 2;
     let mut arena = Arena::<T>::new(context, len, |host| {
         if beta == 0.0 && is_apart {
             results().for_each(|(batch, i, j)| host[c.at(batch, i, j)] = f64::NAN);
         }
     });
-    let before = arena.host.clone();
+    let gather = |placed: Placed, batch| {
+        Array2::from_shape_fn(placed.shape, |(i, j)| arena.host[placed.at(batch, i, j)])
+    };
+    let sums: Vec<_> = (0..count).map(|batch| gather(a, batch).dot(&gather(b, batch))).collect();
     for (batch, i, j) in results() {
-        let sum: f64 = (0..k).map(|p| before[a.at(batch, i, p)] * before[b.at(batch, p, j)]).sum();
-        let old = if beta == 0.0 { 0.0 } else { beta * before[c.at(batch, i, j)] };
-        arena.host[c.at(batch, i, j)] = alpha * sum + old;
+        let out = &mut arena.host[c.at(batch, i, j)];
+        *out = alpha * sums[batch][[i, j]] + if beta == 0.0 { 0.0 } else { beta * *out };
     }
     let [left, right, out] = [a, b, c].map(|placed| placed.matrix(arena.device.ptr()));
     context.gemm_batched(count, T::of(alpha), left, right, T::of(beta), out).unwrap();
@@ -194,6 +198,73 @@ fn products_of_every_form_on_every_engine() {
     for context in with_engines(true) {
         check_shapes::<f32>(&context, &shapes);
         check_shapes::<f64>(&context, &shapes[1..8]);
+    }
+}
+
+/// Two products of dense matrices, with gaps between them. Libraries have paths of their own for
+/// dense operands whose sides are multiples of their tiles. Bits 0 to 2 of `form` transpose a, b and c.
+fn check_dense_batch<T: Number>(context: &Context, [m, n, k]: [usize; 3], form: u8) {
+    let mut next = 3;
+    let placed = [([m, k], 1), ([k, n], 2), ([m, n], 4)].map(|(shape, bit)| {
+        let batch_stride = shape[0] * shape[1] + 5;
+        let placed = Placed { batch_stride, ..Placed::new(next, shape, form & bit != 0, 0) };
+        next += 2 * batch_stride + 6;
+        placed
+    });
+    check_product::<T>(context, 2, [2.0, f64::from(form % 2)], placed);
+}
+
+#[test]
+fn large_batches_keep_to_their_offsets_and_strides() {
+    let is_stand_in = std::env::var_os("VADDR_STAND_IN").is_some();
+    for context in with_engines(true) {
+        let shape = match context.engine() {
+            // CLBlast changes its method at a size that it tunes for each device: up to 1984 on GPUs.
+            GemmEngine::ClBlast if context.device().properties().is_cpu => [1024; 3],
+            GemmEngine::ClBlast | GemmEngine::CuBlas if !is_stand_in => [2048; 3],
+            // Beyond every block size of our own engines and of `matrixmultiply`.
+            GemmEngine::Host | GemmEngine::RegisterTiled => [576, 1088, 320],
+            // These have no block larger than 64.
+            _ => [128, 192, 128],
+        };
+        check_dense_batch::<f32>(&context, shape, 1);
+        check_dense_batch::<f64>(&context, shape, 0);
+    }
+}
+
+/// Gives CLBlast other parameters for one of its kernels, on the context's device.
+fn tune_clblast<T>(context: &Context, kernel: &CStr, parameters: &[(&CStr, usize)]) {
+    #[rustfmt::skip]
+    type Override = unsafe extern "C" fn(
+        *mut c_void, *const c_char, c_int, usize, *const *const c_char, *const usize,
+    ) -> c_int;
+    let (names, values): (Vec<_>, Vec<_>) =
+        parameters.iter().map(|(name, value)| (name.as_ptr(), value)).unzip();
+    let (device, bits) = (context.device().properties().raw_device.as_ptr(), 8 * size_of::<T>());
+    // SAFETY: the type is that of CLBlast's header, and both arrays have the stated length.
+    let status = unsafe {
+        let library = libloading::Library::new("libclblast.so.1").unwrap();
+        let set = library.get::<Override>(b"CLBlastOverrideParameters").unwrap();
+        set(device, kernel.as_ptr(), bits as c_int, names.len(), names.as_ptr(), values.as_ptr())
+    };
+    assert_eq!(status, 0);
+}
+
+/// Several GPUs use `GEMMK=1`, which writes a row-major result in place, and treat 64 as large.
+/// CLBlast keeps its parameters by device, so on a sub-device they reach no other test.
+pub fn check_clblast_tuned_for_a_gpu() {
+    let stream = vaddr::Device::open("opencl:0.0").unwrap().stream().unwrap();
+    let context = Context::with_engine(&stream, GemmEngine::ClBlast).unwrap();
+    #[rustfmt::skip]
+    let tuning = [
+        (c"GEMMK", 1), (c"KREG", 4), (c"KWG", 1), (c"KWI", 1), (c"MDIMA", 4), (c"MDIMC", 4),
+        (c"MWG", 16), (c"NDIMB", 4), (c"NDIMC", 4), (c"NWG", 16), (c"SA", 0), (c"SB", 0),
+        (c"STRM", 0), (c"STRN", 0), (c"VWM", 2), (c"VWN", 2),
+    ];
+    tune_clblast::<f32>(&context, c"Xgemm", &tuning);
+    tune_clblast::<f32>(&context, c"GemmRoutine", &[(c"XGEMM_MIN_INDIRECT_SIZE", 64)]);
+    for shape in [[64, 64, 64], [80, 48, 96], [67, 65, 69]] {
+        (0..8).for_each(|form| check_dense_batch::<f32>(&context, shape, form));
     }
 }
 

@@ -15,6 +15,11 @@ fn the_stand_in_cuda_driver_passes_too() {
 }
 
 #[test]
+fn clblast_is_right_with_the_tuning_of_a_gpu() {
+    blas::check_clblast_tuned_for_a_gpu();
+}
+
+#[test]
 fn oclgrind_finds_no_overrun_and_no_race() {
     devices::run_on_oclgrind(&["blas::small_", "operations::reductions"]);
 }
