@@ -1,16 +1,13 @@
 //! A stream with its kernels.
 
-use std::any::TypeId;
-use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use parking_lot::Mutex;
-use vaddr::{Device, Error, ErrorKind, Kernel, KernelSupport, Result, Stream};
+use vaddr::{Device, Error, ErrorKind, KernelSupport, Result, Stream};
 
-use crate::blas::{Gemm, GemmEngine};
-use crate::element::Element;
+use crate::gemm::{Gemm, GemmEngine};
+use crate::kernel_cache::KernelCache;
 
 /// A stream, with the kernels and libraries that BLAS and tensors use on it. Clones share it.
 ///
@@ -23,7 +20,7 @@ pub(crate) struct Shared {
     /// Before the stream, which a library's handle refers to.
     pub gemm: Gemm,
     stream: Stream,
-    kernels: Mutex<HashMap<(TypeId, &'static str), Kernel>>,
+    pub kernels: KernelCache,
     detaching_copies: AtomicU64,
 }
 
@@ -99,20 +96,6 @@ impl Context {
         let message =
             format!("one tensor is on {ours} and the other on {theirs}; move it with `to`");
         Err(Error::new(ErrorKind::Foreign, message))
-    }
-
-    /// The kernel `name` for elements of `T`, which `make` creates the first time.
-    pub(crate) fn kernel<T: Element>(
-        &self,
-        name: &'static str,
-        make: impl FnOnce(&Device) -> Result<Kernel>,
-    ) -> Result<Kernel> {
-        let key = (TypeId::of::<T>(), name);
-        if let Some(kernel) = self.0.kernels.lock().get(&key) {
-            return Ok(kernel.clone());
-        }
-        let kernel = make(self.device())?;
-        Ok(self.0.kernels.lock().entry(key).or_insert(kernel).clone())
     }
 }
 

@@ -21,18 +21,23 @@ extern crate loom_tests as vaddr;
 mod blas;
 mod context;
 mod element;
+mod gemm;
+mod kernel_cache;
 mod kernels;
 mod layout;
+mod matrix;
+mod strided;
 mod tensor;
 
 #[cfg(loom)]
 #[path = "../../../loom-tests/tests/tensor/models.rs"]
 mod models;
 
-pub use blas::{GemmEngine, Matrix, Vector};
 pub use context::Context;
 pub use element::{Element, Real};
+pub use gemm::GemmEngine;
 pub use layout::MAX_RANK;
+pub use matrix::{Matrix, Vector};
 /// The release of it that [`Tensor::from_ndarray`] and [`Tensor::to_ndarray`] use, and will keep using.
 pub use ndarray;
 pub use tensor::{Operand, Tensor, ViewMut, read_npy};

@@ -11,6 +11,7 @@ use vaddr::{Arg, Grid, HostKernel, Kernel, Result, VPtr};
 use crate::context::Context;
 use crate::element::Element;
 use crate::layout::{Layout, MAX_RANK, merged};
+use crate::strided::Strided;
 
 const SOURCE: &str = include_str!("strided.cl");
 
@@ -19,13 +20,6 @@ const GROUP: usize = 128;
 
 /// A reduction is a tree with this many branches at each level, which keeps rounding errors small.
 const BRANCHES: usize = 256;
-
-/// Elements of device memory.
-#[derive(Clone, Copy)]
-pub(crate) struct Strided<T> {
-    pub start: VPtr<T>,
-    pub layout: Layout,
-}
 
 #[derive(Clone, Copy)]
 pub(crate) enum Source<T> {
@@ -78,31 +72,6 @@ struct Along {
     branches: u64,
 }
 
-impl<T: Element> Strided<T> {
-    /// It must not be empty.
-    pub fn extent(&self) -> (VPtr<T>, usize) {
-        let span = self.layout.span();
-        (self.start.offset(span.start as i64), span.len())
-    }
-
-    pub fn reads(&self) -> Arg<'static> {
-        let (lowest, len) = self.extent();
-        Arg::reads(lowest, len)
-    }
-
-    pub fn writes(&self) -> Arg<'static> {
-        let (lowest, len) = self.extent();
-        Arg::writes(lowest, len)
-    }
-
-    /// With its offset counted from the start of its extent.
-    fn relative(&self) -> Layout {
-        let mut layout = self.layout;
-        layout.offset -= layout.span().start;
-        layout
-    }
-}
-
 impl<T> Map<T> {
     fn code(&self) -> u32 {
         match self {
@@ -149,7 +118,8 @@ impl Context {
         name: &'static str,
         on_host: impl HostKernel<Params>,
     ) -> Result<Kernel> {
-        self.kernel::<T>(name, |device| match self.is_host() {
+        let device = self.device();
+        self.0.kernels.get::<T>(name, || match self.is_host() {
             true => device.host_kernel(name, on_host),
             false => device.compile(SOURCE, T::OPTIONS, name),
         })

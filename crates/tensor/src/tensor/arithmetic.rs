@@ -3,11 +3,12 @@
 use vaddr::{Error, Result};
 
 use super::Tensor;
-use crate::blas::Matrix;
 use crate::context::Context;
 use crate::element::{Element, Real};
-use crate::kernels::{Map, Reduce, Source, Strided};
+use crate::kernels::{Map, Reduce, Source};
 use crate::layout::{Layout, common_shape};
+use crate::matrix::Matrix;
+use crate::strided::Strided;
 
 /// The other side of an elementwise operation: a `&Tensor`, or one number.
 #[derive(Clone, Copy, Debug)]

@@ -22,8 +22,9 @@ use vaddr::{Allocation, Error, ErrorKind, Result, VPtr};
 
 use crate::context::Context;
 use crate::element::Element;
-use crate::kernels::{Source, Strided};
+use crate::kernels::Source;
 use crate::layout::Layout;
+use crate::strided::Strided;
 
 pub use arithmetic::Operand;
 pub use npy::read_npy;

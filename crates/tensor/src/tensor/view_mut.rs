@@ -8,8 +8,9 @@ use vaddr::{Error, Result};
 use super::{Operand, Tensor};
 use crate::context::Context;
 use crate::element::Element;
-use crate::kernels::{Map, Strided};
+use crate::kernels::Map;
 use crate::layout::Layout;
+use crate::strided::Strided;
 
 /// Some of a tensor's elements, borrowed for writing. See [`Tensor::view_mut`].
 ///

@@ -1,24 +1,14 @@
 //! The BLAS routines. Each checks all of every operand before it queues anything.
 
-#[cfg(target_arch = "x86_64")]
-mod avx2;
-mod clblast;
-#[cfg(feature = "cuda")]
-mod cublas;
-mod engine;
-mod operand;
-
 use vaddr::{Allocation, Error, ErrorKind, Result};
 
 use crate::context::Context;
 use crate::element::Real;
-use crate::kernels::{Map, Reduce, Source, Strided};
+use crate::gemm::Product;
+use crate::kernels::{Map, Reduce, Source};
 use crate::layout::Layout;
-
-pub(crate) use engine::Gemm;
-pub use engine::GemmEngine;
-use engine::Product;
-pub use operand::{Matrix, Vector};
+use crate::matrix::{Matrix, Vector};
+use crate::strided::Strided;
 
 /// # BLAS
 ///
@@ -93,7 +83,7 @@ impl Context {
             true => [b, a, c].map(Matrix::transposed),
             false => [a, b, c],
         };
-        self.0.gemm.run(self, &Product { count, alpha, a, b, beta, c })
+        self.0.gemm.run(self.stream(), &self.0.kernels, &Product { count, alpha, a, b, beta, c })
     }
 
     /// `y = alpha * a * x + beta * y`. Where `beta` is 0, `y` need not hold numbers before.

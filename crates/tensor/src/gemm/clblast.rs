@@ -7,7 +7,7 @@ use bytemuck::cast;
 use libloading::Library;
 use vaddr::{Error, ErrorKind, Pinned, Result};
 
-use super::engine::{Product, is_f32};
+use super::product::{Product, is_f32};
 use crate::element::Real;
 
 const NAMES: [&str; 4] = ["libclblast.so.1", "libclblast.so", "libclblast.dylib", "clblast.dll"];

@@ -3,8 +3,8 @@
 use vaddr::{Error, ErrorKind, Result, VPtr};
 
 use crate::element::Real;
-use crate::kernels::Strided;
 use crate::layout::Layout;
+use crate::strided::Strided;
 
 /// A row-major matrix in device memory, or a batch of them. It owns nothing.
 ///
@@ -12,12 +12,12 @@ use crate::layout::Layout;
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Matrix<T> {
-    pub(super) ptr: VPtr<T>,
+    pub(crate) ptr: VPtr<T>,
     /// As stored, before any transposition.
-    pub(super) stored: [usize; 2],
-    pub(super) leading: usize,
-    pub(super) is_transposed: bool,
-    pub(super) batch_stride: usize,
+    pub(crate) stored: [usize; 2],
+    pub(crate) leading: usize,
+    pub(crate) is_transposed: bool,
+    pub(crate) batch_stride: usize,
 }
 
 /// Evenly spaced elements of device memory. It owns nothing.
@@ -25,7 +25,7 @@ pub struct Matrix<T> {
 #[must_use]
 pub struct Vector<T> {
     ptr: VPtr<T>,
-    pub(super) len: usize,
+    pub(crate) len: usize,
     step: usize,
 }
 
@@ -52,20 +52,20 @@ impl<T> Matrix<T> {
     }
 
     /// Rows and columns, after any transposition.
-    pub(super) fn shape(&self) -> [usize; 2] {
+    pub(crate) fn shape(&self) -> [usize; 2] {
         let [rows, columns] = self.stored;
         if self.is_transposed { [columns, rows] } else { [rows, columns] }
     }
 
     /// From one row to the next and from one column to the next, after any transposition.
-    pub(super) fn strides(&self) -> [usize; 2] {
+    pub(crate) fn strides(&self) -> [usize; 2] {
         if self.is_transposed { [1, self.leading] } else { [self.leading, 1] }
     }
 }
 
 impl<T: Real> Matrix<T> {
     /// Checks the shape. A stride that is never taken becomes one that every library accepts.
-    pub(super) fn normalised(mut self, count: usize) -> Result<Self> {
+    pub(crate) fn normalised(mut self, count: usize) -> Result<Self> {
         let [rows, columns] = self.stored;
         if rows <= 1 {
             self.leading = columns;
@@ -80,7 +80,7 @@ impl<T: Real> Matrix<T> {
     }
 
     /// The batch as stored.
-    pub(super) fn strided(&self, count: usize) -> Result<Strided<T>> {
+    pub(crate) fn strided(&self, count: usize) -> Result<Strided<T>> {
         let [rows, columns] = self.stored;
         strided(self.ptr, [(count, self.batch_stride), (rows, self.leading), (columns, 1)])
     }
@@ -97,13 +97,13 @@ impl<T> Vector<T> {
         Self { step, ..self }
     }
 
-    pub(super) fn column(self) -> Matrix<T> {
+    pub(crate) fn column(self) -> Matrix<T> {
         Matrix::new(self.ptr, self.len, 1).with_leading_dimension(self.step)
     }
 }
 
 impl<T: Real> Vector<T> {
-    pub(super) fn strided(&self) -> Result<Strided<T>> {
+    pub(crate) fn strided(&self) -> Result<Strided<T>> {
         if self.step == 0 {
             return Err(Error::invalid("a vector's step cannot be 0"));
         }

@@ -8,7 +8,7 @@ use cudarc::driver::sys as driver;
 use parking_lot::Mutex;
 use vaddr::{Error, ErrorKind, Pinned, RawHandle, Result, Stream};
 
-use super::engine::{Product, is_f32};
+use super::product::{Product, is_f32};
 use crate::element::Real;
 
 /// cudarc panics on a function that is missing, so each is looked up first.

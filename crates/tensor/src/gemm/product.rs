@@ -1,0 +1,70 @@
+//! The description of a batch of products that every engine takes.
+
+use std::any::TypeId;
+
+use bytemuck::{Pod, Zeroable};
+use vaddr::{Access, Error, Pinned, Result, Stream};
+
+use crate::element::Real;
+use crate::matrix::Matrix;
+
+/// A product whose shapes match and are not empty. `c` is not transposed, and overlaps nothing.
+#[derive(Clone, Copy)]
+pub(crate) struct Product<T> {
+    pub count: usize,
+    pub alpha: T,
+    pub a: Matrix<T>,
+    pub b: Matrix<T>,
+    pub beta: T,
+    pub c: Matrix<T>,
+}
+
+/// `Shape` in `shape.cl`. Strides are by batch, row and column.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Shape {
+    pub count: u64,
+    pub m: u64,
+    pub n: u64,
+    pub k: u64,
+    pub strides: [[u64; 3]; 3],
+}
+
+pub fn is_f32<T: Real>() -> bool {
+    TypeId::of::<T>() == TypeId::of::<f32>()
+}
+
+impl<T: Real> Product<T> {
+    /// The rows and columns of the result, and the length of each sum.
+    pub fn sizes(&self) -> [usize; 3] {
+        [self.c.stored[0], self.c.stored[1], self.a.shape()[1]]
+    }
+
+    pub fn shape(&self) -> Shape {
+        let [m, n, k] = self.sizes().map(|size| size as u64);
+        let strides = [self.a, self.b, self.c].map(|matrix| {
+            [matrix.batch_stride, matrix.strides()[0], matrix.strides()[1]]
+                .map(|stride| stride as u64)
+        });
+        Shape { count: self.count as u64, m, n, k, strides }
+    }
+
+    /// Pins all of `a`, `b` and `c` for a library. `None` if an index would not fit its 32 bits.
+    pub fn pin(&self, stream: &Stream) -> Result<Option<[Pinned; 3]>> {
+        let pin = |matrix: Matrix<T>, access| {
+            let (start, len) = matrix.strided(self.count)?.extent();
+            let pinned = stream.pin(start, len, access)?;
+            let end = pinned.offset() / size_of::<T>() as u64 + len as u64;
+            Ok::<_, Error>((end <= i32::MAX as u64).then_some(pinned))
+        };
+        let pins = (
+            pin(self.a, Access::Read)?,
+            pin(self.b, Access::Read)?,
+            pin(self.c, Access::ReadWrite)?,
+        );
+        Ok(match pins {
+            (Some(a), Some(b), Some(c)) => Some([a, b, c]),
+            _ => None,
+        })
+    }
+}
