@@ -2,25 +2,13 @@
 
 use std::sync::Arc;
 
-use vaddr::backend::{Backend, Buffer, Place, Program, Queue};
+use vaddr::backend::{Backend, Buffer, Program, Queue};
 use vaddr::{Error, ErrorKind, KernelSupport, Properties, RawHandle, Result};
 
 use super::kernels::TvmProgram;
-use super::link::Link;
 use super::queue::TvmQueue;
-use crate::wire::{DataType, DeviceRef, Syscall, Tensor, Value};
-
-pub struct Remote {
-    pub link: Arc<Link>,
-    pub device: DeviceRef,
-}
-
-impl Remote {
-    /// A stock handle allows no arithmetic, so the offset travels beside it.
-    pub fn tensor(&self, place: Place, skipped_bytes: u64, len_bytes: u64) -> Tensor {
-        Tensor::of_bytes(self.device, place.buffer.0, place.offset + skipped_bytes, len_bytes)
-    }
-}
+use super::remote::Remote;
+use crate::wire::{DataType, Syscall, Value};
 
 pub struct TvmBackend {
     pub remote: Arc<Remote>,

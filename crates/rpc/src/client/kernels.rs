@@ -5,7 +5,7 @@ use std::sync::Arc;
 use vaddr::backend::{BoundArg, Function, Program};
 use vaddr::{Error, Grid, Param, Result};
 
-use super::backend::Remote;
+use super::remote::Remote;
 use crate::extension::{self, ParamDescription};
 use crate::wire::{Packet, Syscall, Value};
 

@@ -5,6 +5,7 @@ mod connect;
 mod kernels;
 mod link;
 mod queue;
+mod remote;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,9 +14,10 @@ use vaddr::{Addressing, Device, DeviceSpec, Error, ErrorKind, KernelSupport, Pro
 
 use crate::extension::{self, CPU, DeviceDescription, KINDS, attribute, device_name};
 use crate::wire::{DeviceRef, Syscall, Value};
-use backend::{Remote, TvmBackend};
+use backend::TvmBackend;
 use connect::Endpoint;
 use link::Link;
+use remote::Remote;
 
 /// Opens `tvm,host=H,port=P`, or any spec of [`Device::open`].
 ///

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use vaddr::backend::{BoundArg, Fence, Function, Place, Queue};
 use vaddr::{Grid, Result};
 
-use super::backend::Remote;
 use super::kernels::TvmFunction;
 use super::link::{FailureSlot, Link};
+use super::remote::Remote;
 use crate::extension;
 use crate::wire::{Packet, Syscall, Value};
 

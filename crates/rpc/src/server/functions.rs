@@ -4,9 +4,10 @@ use serde_json::json;
 use vaddr::{Error, Result};
 
 use super::args::Args;
+use super::handle::Handle;
 use super::kernels;
 use super::memory::{len_bytes, within_limit};
-use super::session::{Handle, Session};
+use super::session::Session;
 use crate::extension;
 use crate::wire::{Tensor, Value};
 
@@ -16,7 +17,7 @@ const MAX_NAME_BYTES: usize = 1024;
 /// The longest pattern of a fill.
 const MAX_PATTERN_BYTES: usize = 128;
 
-pub type Global = (&'static str, fn(&mut Session<'_>, &mut Args) -> Result<Value>);
+type Global = (&'static str, fn(&mut Session<'_>, &mut Args) -> Result<Value>);
 
 const GLOBALS: &[Global] = &[
     (extension::MAX_PACKET, max_packet),
@@ -35,8 +36,14 @@ const GLOBALS: &[Global] = &[
     ("vaddr.echo", echo),
 ];
 
-pub fn find(name: &str) -> Option<Global> {
-    GLOBALS.iter().find(|global| global.0 == name).copied()
+/// The index of the function `name`, for [`call`].
+pub fn find(name: &str) -> Option<usize> {
+    GLOBALS.iter().position(|global| global.0 == name)
+}
+
+pub fn call(index: usize, session: &mut Session<'_>, args: &mut Args) -> Result<Value> {
+    let (name, run) = GLOBALS[index];
+    run(session, args).map_err(|error| error.context(name))
 }
 
 fn max_packet(session: &mut Session<'_>, args: &mut Args) -> Result<Value> {
@@ -58,21 +65,12 @@ fn upload(session: &mut Session<'_>, args: &mut Args) -> Result<Value> {
     Ok(Value::None)
 }
 
-/// Takes the one argument, a file's name, and returns that with the contents.
-pub fn named_file<'a>(session: &'a Session<'_>, args: &mut Args) -> Result<(String, &'a [u8])> {
-    let (name, ()) = (args.text()?, args.end()?);
-    match session.files.get(&name) {
-        Some((bytes, _)) => Ok((name, bytes)),
-        None => Err(Error::invalid(format!("this client has uploaded no file {name:?}"))),
-    }
-}
-
 fn download(session: &mut Session<'_>, args: &mut Args) -> Result<Value> {
-    Ok(Value::Bytes(named_file(session, args)?.1.to_vec()))
+    Ok(Value::Bytes(session.named_file(args)?.1.to_vec()))
 }
 
 fn remove(session: &mut Session<'_>, args: &mut Args) -> Result<Value> {
-    let name = named_file(session, args)?.0;
+    let name = session.named_file(args)?.0;
     session.files.remove(&name);
     Ok(Value::None)
 }

@@ -4,12 +4,12 @@ use std::cell::OnceCell;
 use std::rc::Rc;
 
 use serde_json::json;
-use vaddr::{Arg, Error, ErrorKind, Grid, Kernel, Param, ParamKind, Result, VAddr, ValueClass};
+use vaddr::{Arg, Error, ErrorKind, Grid, Kernel, ParamKind, Result, VAddr, ValueClass};
 
 use super::args::{Args, type_name};
-use super::functions::named_file;
-use super::memory::{Charge, len_bytes, within_limit};
-use super::session::{Handle, Session};
+use super::handle::{ClientKernel, Handle, Source};
+use super::memory::{len_bytes, within_limit};
+use super::session::Session;
 use crate::extension::{ParamDescription, device_name};
 use crate::wire::Value;
 
@@ -17,23 +17,6 @@ const MAX_KERNELS: usize = 256;
 
 /// Added to a module, so that it can be built before any of its own kernels is named.
 const PROBE: &str = "vaddr_module_probe";
-
-pub struct Source {
-    text: String,
-    options: String,
-    /// Where it is built first, and where it runs if no argument says otherwise.
-    home: usize,
-    _charge: Charge,
-}
-
-pub struct ClientKernel {
-    source: Rc<Source>,
-    name: String,
-    params: Vec<Param>,
-    /// For each device.
-    built: Vec<OnceCell<Kernel>>,
-    _token: Rc<()>,
-}
 
 /// An argument whose memory is known to be the client's.
 enum Checked {
@@ -88,7 +71,7 @@ pub fn compile(session: &mut Session<'_>, args: &mut Args) -> Result<Value> {
 }
 
 pub fn load_module(session: &mut Session<'_>, args: &mut Args) -> Result<Value> {
-    let (name, bytes) = named_file(session, args)?;
+    let (name, bytes) = session.named_file(args)?;
     if bytes.contains(&0) {
         return Err(Error::unsupported(format!(
             "{name:?} is not OpenCL C as UTF-8 text, and native code is never loaded"

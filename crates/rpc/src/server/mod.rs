@@ -4,8 +4,10 @@ mod args;
 mod connection;
 mod devices;
 mod functions;
+mod handle;
 mod kernels;
 mod memory;
+mod requests;
 mod session;
 
 use std::io;
