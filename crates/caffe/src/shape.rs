@@ -5,7 +5,6 @@ use std::ops::{Deref, RangeBounds};
 
 use vaddr::{Error, ErrorKind, Result};
 
-use crate::files::proto::BlobShape;
 use crate::{invalid, require};
 
 /// Kernels index with `int`, and their loops step a little past the end.
@@ -59,10 +58,6 @@ impl Shape {
         self.0[..].try_into().map_err(|_| {
             invalid(format_args!("it needs (images, channels, height, width), and got {self}"))
         })
-    }
-
-    pub fn to_proto(&self) -> BlobShape {
-        BlobShape { dim: self.iter().map(|&len| len as i64).collect() }
     }
 }
 

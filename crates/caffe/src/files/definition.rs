@@ -1,20 +1,14 @@
 //! Brings a net's old forms up to date, and picks the layers that a state includes.
 
-use std::path::Path;
-
 use vaddr::Result;
 
+use super::layer_kind::LayerKind;
 use super::proto::v1_layer_parameter::LayerType;
 use super::proto::{
     BlobShape, InputParameter, LayerParameter, NetParameter, NetState, NetStateRule, ParamSpec,
     V1LayerParameter,
 };
-use super::{in_file, read_text};
 use crate::require;
-
-pub fn read_net(path: &Path) -> Result<NetParameter> {
-    upgraded(read_text(path, "NetParameter")?).map_err(in_file(path))
-}
 
 /// The same net with only `layer`s.
 pub fn upgraded(mut net: NetParameter) -> Result<NetParameter> {
@@ -62,7 +56,7 @@ fn from_v1(old: V1LayerParameter) -> LayerParameter {
         LayerType::Lrn => "LRN".to_owned(),
         LayerType::SoftmaxLoss => "SoftmaxWithLoss".to_owned(),
         // The generated names of the rest are their new ones.
-        known if crate::layers::find(&format!("{known:?}")).is_ok() => format!("{known:?}"),
+        known if LayerKind::named(&format!("{known:?}")).is_ok() => format!("{known:?}"),
         unknown => unknown.as_str_name().to_owned(),
     });
     LayerParameter {

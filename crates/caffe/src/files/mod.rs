@@ -2,6 +2,7 @@
 
 mod arrays;
 mod definition;
+mod layer_kind;
 mod text;
 mod weights;
 
@@ -14,7 +15,8 @@ use tempfile::{Builder, NamedTempFile};
 use vaddr::{Error, Result};
 
 pub use arrays::{array_path, write_arrays};
-pub use definition::{read_net, upgraded};
+pub use definition::upgraded;
+pub use layer_kind::LayerKind;
 pub use text::read_text;
 pub use weights::{blob_of, read_weights, shape_of, values_of};
 
@@ -42,6 +44,10 @@ fn read_bytes(path: &Path, most_bytes: u64) -> Result<Vec<u8>> {
     }
     require!(len_bytes <= most_bytes, "it is larger than the limit of {most_bytes} bytes");
     Ok(bytes)
+}
+
+pub fn read_net(path: &Path) -> Result<proto::NetParameter> {
+    upgraded(read_text(path, "NetParameter")?).map_err(in_file(path))
 }
 
 /// `kind` is what the file should be, such as `.caffemodel`.

@@ -9,9 +9,11 @@ use prost_reflect::text_format::ParseError;
 use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor, ReflectMessage};
 use vaddr::{Error, Result};
 
+use super::definition::upgraded;
+use super::layer_kind::LayerKind;
 use super::proto::NetParameter;
-use super::{in_file, read_bytes, upgraded};
-use crate::{invalid, layers, not_implemented, require};
+use super::{in_file, read_bytes};
+use crate::{invalid, not_implemented, require};
 
 const MAX_TEXT_BYTES: u64 = 4 << 20;
 
@@ -42,7 +44,7 @@ fn check(message: &DynamicMessage, path: &Path) -> Result<()> {
     for (field, value) in message.fields() {
         if let (Some(stem), Some(kind)) = (field.name().strip_suffix("_param"), text_of("type"))
             && message.descriptor().name() == "LayerParameter"
-            && layers::find(&kind).is_ok()
+            && LayerKind::named(&kind).is_ok()
             && stem.replace('_', "") != kind.to_lowercase()
             && !matches!(
                 (stem, &*kind),
@@ -100,6 +102,6 @@ fn refusal_of_open_layer(before: &str, descriptor: &MessageDescriptor) -> Option
     })?;
     let net = upgraded(closed.transcode_to::<NetParameter>().ok()?).ok()?;
     let layer = net.layer.last().filter(|layer| layer.r#type.is_some())?;
-    let refusal = layers::find(layer.r#type()).err()?;
+    let refusal = LayerKind::named(layer.r#type()).err()?;
     Some(refusal.context(format_args!("layer {:?}", layer.name())))
 }

@@ -5,10 +5,16 @@ use std::path::Path;
 
 use vaddr::Result;
 
-use super::proto::{BlobProto, Weights};
+use super::proto::{BlobProto, BlobShape, Weights};
 use super::read_binary;
 use crate::require;
 use crate::shape::Shape;
+
+impl Shape {
+    pub fn to_proto(&self) -> BlobShape {
+        BlobShape { dim: self.iter().map(|&len| len as i64).collect() }
+    }
+}
 
 /// The name and the arrays of each layer that has any.
 pub fn read_weights(path: &Path) -> Result<Vec<(String, Vec<BlobProto>)>> {

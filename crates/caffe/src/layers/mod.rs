@@ -17,8 +17,9 @@ mod window;
 use std::ops::RangeInclusive;
 use std::path::Path;
 
-use vaddr::{Error, ErrorKind, Result, Stream, VPtr};
+use vaddr::{Result, Stream, VPtr};
 
+use crate::files::LayerKind;
 use crate::files::proto::{FillerParameter, LayerParameter};
 use crate::kernels::Kernels;
 use crate::require;
@@ -148,30 +149,24 @@ impl Setup<'_> {
 
 pub type Make = fn(&mut Setup<'_>) -> Result<Box<dyn Layer>>;
 
-const TYPES: [(&str, Make); 16] = [
-    ("Accuracy", accuracy::make),
-    ("Concat", routing::concat),
-    ("Convolution", convolution::make),
-    ("Data", data::make),
-    ("Dropout", pointwise::dropout),
-    ("Eltwise", eltwise::make),
-    ("Flatten", routing::flatten),
-    ("InnerProduct", inner_product::make),
-    ("Input", input::make),
-    ("LRN", lrn::make),
-    ("Pooling", pooling::make),
-    ("ReLU", pointwise::relu),
-    ("Slice", routing::slice),
-    ("Softmax", softmax::make),
-    ("SoftmaxWithLoss", softmax::with_loss),
-    ("Split", routing::split),
-];
-
-pub fn find(kind: &str) -> Result<Make> {
-    TYPES.iter().find(|(name, _)| *name == kind).map(|&(_, make)| make).ok_or_else(|| {
-        let known = TYPES.map(|(name, _)| name).join(", ");
-        let message = format!("the layer type {kind:?} is not implemented; these are: {known}");
-        Error::new(ErrorKind::Unsupported, message)
+pub fn find(name: &str) -> Result<Make> {
+    Ok(match LayerKind::named(name)? {
+        LayerKind::Accuracy => accuracy::make,
+        LayerKind::Concat => routing::concat,
+        LayerKind::Convolution => convolution::make,
+        LayerKind::Data => data::make,
+        LayerKind::Dropout => pointwise::dropout,
+        LayerKind::Eltwise => eltwise::make,
+        LayerKind::Flatten => routing::flatten,
+        LayerKind::InnerProduct => inner_product::make,
+        LayerKind::Input => input::make,
+        LayerKind::Lrn => lrn::make,
+        LayerKind::Pooling => pooling::make,
+        LayerKind::Relu => pointwise::relu,
+        LayerKind::Slice => routing::slice,
+        LayerKind::Softmax => softmax::make,
+        LayerKind::SoftmaxWithLoss => softmax::with_loss,
+        LayerKind::Split => routing::split,
     })
 }
 
