@@ -8,6 +8,7 @@ use log::{info, warn};
 use vaddr::Result;
 
 use super::replica::{Found, Replica, build, is_due};
+use super::team::Failure;
 use super::{Action, Progress, TrainOptions, Trained};
 use crate::files::temporary_beside;
 use crate::net::{Net, load_into};
@@ -41,7 +42,7 @@ impl<'a> Leader<'a> {
         }
     }
 
-    pub fn run(mut self, options: &TrainOptions<'_>) -> Result<Trained> {
+    pub fn run(mut self, options: &TrainOptions<'_>) -> Result<Trained, Failure> {
         let given = &self.replica.settings.given;
         if self.replica.member.is_root() {
             self.prepare(options)?;
@@ -62,7 +63,7 @@ impl<'a> Leader<'a> {
             }
             if self.replica.agree_to_stop(self.wants_to_stop)? {
                 self.snapshot()?;
-                return self.finish("Optimization stopped early.");
+                return Ok(self.finish("Optimization stopped early.")?);
             }
             let found = self.replica.step()?;
             self.test_outputs.clear();
@@ -83,7 +84,7 @@ impl<'a> Leader<'a> {
         if is_due(iteration, given.test_interval()) {
             self.test()?;
         }
-        self.finish("Optimization Done.")
+        Ok(self.finish("Optimization Done.")?)
     }
 
     /// Does all that can fail for a user's mistake, before any time is spent on training.

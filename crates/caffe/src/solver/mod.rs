@@ -20,7 +20,7 @@ use crate::require;
 use leader::Leader;
 use replica::Replica;
 use settings::Settings;
-use team::{Member, Role, is_echo};
+use team::{Failure, Member, Role};
 
 /// A solver file with its nets.
 pub struct Solver(Settings);
@@ -113,16 +113,12 @@ impl Solver {
         );
         let (first, links) = Member::first_of(devices.len(), options.cluster)?;
         let (settings, net_options, size) = (&self.0, &options.net, first.size);
-        let on =
-            |device: &Device, error: Error| if size > 1 { error.context(device) } else { error };
         thread::scope(|scope| {
             let mut others = Vec::new();
             for ((device, link), rank) in devices[1..].iter().zip(links).zip(first.rank + 1..) {
                 let run = move || {
                     let member = Member { rank, size, role: Role::Other(link) };
-                    Replica::new(settings, net_options, device, member)
-                        .and_then(follow)
-                        .map_err(|error| on(device, error))
+                    follow(Replica::new(settings, net_options, device, member)?)
                 };
                 let thread = thread::Builder::new()
                     .name(format!("vaddr-train-{rank}"))
@@ -132,33 +128,43 @@ impl Solver {
                         .map_err(|error| Error::new(ErrorKind::OutOfMemory, error.to_string()))?,
                 );
             }
-            let trained = Replica::new(settings, net_options, &devices[0], first)
-                .and_then(|replica| Leader::new(replica, &mut observe).run(&options))
-                .map_err(|error| on(&devices[0], error));
-            let ends = others
-                .into_iter()
-                .map(|other| other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
-            let errors: Vec<Error> = trained
-                .as_ref()
-                .err()
-                .cloned()
-                .into_iter()
-                .chain(ends.filter_map(Result::err))
-                .collect();
-            errors.into_iter().min_by_key(is_echo).map_or(trained, Err)
+            let led = Replica::new(settings, net_options, &devices[0], first)
+                .map_err(Failure::Own)
+                .and_then(|replica| Leader::new(replica, &mut observe).run(&options));
+            let mut trained = None;
+            let mut ends = vec![led.map(|result| trained = Some(result))];
+            for other in others {
+                ends.push(other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+            }
+            let on = |device: &Device, error: Error| {
+                if size > 1 { error.context(device) } else { error }
+            };
+            let mut peer_left = None;
+            for (device, end) in devices.iter().zip(ends) {
+                match end {
+                    Ok(()) => {}
+                    Err(Failure::Own(error)) => return Err(on(device, error)),
+                    Err(Failure::PeerLeft) => peer_left = peer_left.or(Some(device)),
+                }
+            }
+            let stopped = Error::new(ErrorKind::Execution, "another device has stopped");
+            match peer_left {
+                None => Ok(trained.expect("no device failed")),
+                Some(device) => Err(on(device, stopped)),
+            }
         })
     }
 }
 
 /// The loop of every device but a process's first.
-fn follow(mut replica: Replica<'_>) -> Result<()> {
+fn follow(mut replica: Replica<'_>) -> Result<(), Failure> {
     replica.join()?;
     while replica.iteration < replica.settings.given.max_iter() as u64
         && !replica.agree_to_stop(false)?
     {
         replica.step()?;
     }
-    replica.net.on.stream().sync()
+    Ok(replica.net.on.stream().sync()?)
 }
 
 impl fmt::Debug for Solver {

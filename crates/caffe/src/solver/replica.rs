@@ -4,12 +4,12 @@ use vaddr::{Allocation, Device, Result, VPtr};
 use vaddr_tensor::{Context, Vector};
 
 use super::settings::{NetSource, Settings};
-use super::team::Member;
+use super::team::{Failure, Member};
 use crate::files::in_file;
+use crate::invalid;
 use crate::layers::Pass;
 use crate::net::{Net, NetOptions};
 use crate::report::Output;
-use crate::require;
 
 pub struct Replica<'a> {
     pub settings: &'a Settings,
@@ -59,14 +59,14 @@ impl<'a> Replica<'a> {
     }
 
     /// Gives every replica the root's parameters, velocity, iteration and seed.
-    pub fn join(&mut self) -> Result<()> {
+    pub fn join(&mut self) -> Result<(), Failure> {
         let (flat, Member { rank, size, .. }) = (self.net.flat_parameters().0, &self.member);
         let roots = self.member.share_number(flat.len as u64)?;
-        require!(
-            roots == flat.len as u64,
-            "the net has {} parameters here, and {roots} on rank 0",
-            flat.len
-        );
+        if roots != flat.len as u64 {
+            let here = flat.len;
+            let message = format!("the net has {here} parameters here, and {roots} on rank 0");
+            return Err(invalid(message).into());
+        }
         self.iteration = self.member.share_number(self.iteration)?;
         let first = (self.iteration * self.settings.given.iter_size() as u64).wrapping_mul(*size);
         let seed = self.member.share_number(self.net.pass.seed)?;
@@ -80,12 +80,12 @@ impl<'a> Replica<'a> {
     }
 
     /// Whether any member wants to stop.
-    pub fn agree_to_stop(&self, wants_to: bool) -> Result<bool> {
+    pub fn agree_to_stop(&self, wants_to: bool) -> Result<bool, Failure> {
         let mut votes = vec![f32::from(wants_to)];
         self.member.sum(&mut votes).map(|()| votes[0] > 0.0)
     }
 
-    pub fn step(&mut self) -> Result<Found> {
+    pub fn step(&mut self) -> Result<Found, Failure> {
         let given = &self.settings.given;
         self.net.clear_gradients()?;
         let mut loss = 0.0;
@@ -107,7 +107,7 @@ impl<'a> Replica<'a> {
     }
 
     /// Sums the gradients, and averages `found`.
-    fn exchange(&mut self, found: &mut Found) -> Result<()> {
+    fn exchange(&mut self, found: &mut Found) -> Result<(), Failure> {
         let (flat, stream) = (self.net.flat_parameters().0, self.net.on.stream());
         let len = if flat.wanted_diff().is_some() { flat.len } else { 0 };
         self.staged.resize(len, 0.0);
@@ -123,7 +123,7 @@ impl<'a> Replica<'a> {
         Ok(())
     }
 
-    fn update(&self, gradients: VPtr<f32>) -> Result<()> {
+    fn update(&self, gradients: VPtr<f32>) -> Result<(), Failure> {
         let (given, on, (flat, parameters)) =
             (&self.settings.given, &self.net.on, self.net.flat_parameters());
         let mut scale = 1.0 / self.member.size as f32;

@@ -5,7 +5,7 @@
 
 use std::sync::mpsc::{Receiver, Sender, channel};
 
-use vaddr::{Error, ErrorKind, Result};
+use vaddr::{Error, Result};
 
 /// The processes of a job that spans several machines. All call the same methods in the same order.
 pub trait Cluster {
@@ -36,15 +36,21 @@ pub struct Member<'a> {
     pub role: Role<'a>,
 }
 
-const PEER_LEFT: &str = "another device has stopped";
-
-fn peer_left<E>(_: E) -> Error {
-    Error::new(ErrorKind::Execution, PEER_LEFT)
+/// Why a device's thread ended early.
+pub enum Failure {
+    Own(Error),
+    /// Another device's thread has ended, and its failure is the one to report.
+    PeerLeft,
 }
 
-/// Whether an error is only the echo of another thread's.
-pub fn is_echo(error: &Error) -> bool {
-    error.to_string().ends_with(PEER_LEFT)
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Own(error)
+    }
+}
+
+fn peer_left<E>(_: E) -> Failure {
+    Failure::PeerLeft
 }
 
 impl<'a> Member<'a> {
@@ -69,7 +75,7 @@ impl<'a> Member<'a> {
     }
 
     /// Replaces each value by its sum over all members.
-    pub fn sum(&self, values: &mut Vec<f32>) -> Result<()> {
+    pub fn sum(&self, values: &mut Vec<f32>) -> Result<(), Failure> {
         match &self.role {
             Role::Other(first) => {
                 first.to.send(std::mem::take(values)).map_err(peer_left)?;
@@ -93,7 +99,7 @@ impl<'a> Member<'a> {
     }
 
     /// The root's values, exactly.
-    pub fn share(&self, values: &mut Vec<f32>) -> Result<()> {
+    pub fn share(&self, values: &mut Vec<f32>) -> Result<(), Failure> {
         if !self.is_root() {
             // Adding this changes no number, not even a zero's sign.
             values.fill(-0.0);
@@ -102,7 +108,7 @@ impl<'a> Member<'a> {
     }
 
     /// The root's number.
-    pub fn share_number(&self, number: u64) -> Result<u64> {
+    pub fn share_number(&self, number: u64) -> Result<u64, Failure> {
         let mut bytes = number.to_le_bytes().map(f32::from).to_vec();
         self.share(&mut bytes)?;
         Ok(u64::from_le_bytes(std::array::from_fn(|i| bytes[i] as u8)))
