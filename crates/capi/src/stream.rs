@@ -23,7 +23,7 @@ pub(crate) fn count(bytes: u64) -> Result<usize> {
     })
 }
 
-/// Refuses a bad device range before a host range of that length is taken on trust.
+/// Checks the device range first, because a host slice is then made with the same length, unchecked.
 fn checked(stream: Option<&vaddr_stream>, addr: vaddr_t, bytes: u64) -> Result<&Stream> {
     let stream = stream_of(stream)?;
     if bytes > 0 {

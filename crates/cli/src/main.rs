@@ -100,7 +100,7 @@ fn main() -> ExitCode {
     let Err(error) = outcome else {
         return ExitCode::SUCCESS;
     };
-    // A reader such as `head` has left, and needs no message.
+    // A broken pipe means that a reader such as `head` has exited, which needs no message.
     if error
         .downcast_ref::<io::Error>()
         .is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe)

@@ -8,8 +8,8 @@ pub fn open(spec: &DeviceSpec) -> anyhow::Result<Device> {
     vaddr_rpc::open(&spec.to_string()).map_err(usage_or_failure)
 }
 
-/// Gives a CPU device that has no budget the machine's memory over `divisor`. Linux promises more
-/// than it has, and would kill the process only once that was filled.
+/// Gives a CPU device that has no budget one of the machine's memory divided by `divisor`. Linux
+/// overcommits, so without a budget the process would be killed instead of getting an error.
 pub fn within_host_memory(spec: &DeviceSpec, divisor: u64) -> DeviceSpec {
     let bounded = || {
         let full = spec.clone().with_environment().ok();

@@ -70,7 +70,8 @@ pub fn run(out: &mut impl Write, args: ServeArgs) -> Result<()> {
     config.max_packet_bytes = args.max_packet.unwrap_or(config.max_packet_bytes);
     config.stall_timeout = args.stall_timeout.unwrap_or(config.stall_timeout);
 
-    // Before the drivers load: a handler of LLVM's that came first would be called too, and end the process.
+    // Register before the drivers load. A handler that LLVM had installed earlier would be called too, and
+    // would end the process.
     let stop = Arc::new(AtomicBool::new(false));
     for signal in [SIGINT, SIGTERM] {
         signal_hook::flag::register(signal, stop.clone())?;

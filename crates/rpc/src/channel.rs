@@ -10,39 +10,39 @@ use socket2::{SockRef, TcpKeepalive};
 
 use crate::wire::{Packet, Reader};
 
-/// How often a blocked call looks at the clock.
-const TICK: Duration = Duration::from_millis(200);
+/// How often a blocked call checks its timeout.
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
-/// Waking a thread takes longer than a small request does. So while the peer answers within this time, a read
-/// looks again and again before it sleeps.
+/// To cut latency, a read spins for up to this long before it blocks, if the previous read was that fast.
+/// Waking a thread takes longer than a small request does.
 const SPIN: Duration = Duration::from_micros(50);
 
-/// A peer must move this much, or end its packet, within the patience. A trickle is a stall too.
+/// A peer must transfer this much, or finish its packet, within the timeout, so that a very slow one times out too.
 const PROGRESS_BYTES: usize = 64 << 10;
 
-/// Data up to here goes out in one piece with its packet.
-const JOINED_BYTES: usize = 16 << 10;
+/// A copy's data of up to this size is sent in the same write as its packet.
+const COALESCED_BYTES: usize = 16 << 10;
 
 #[derive(Debug)]
 pub struct Socket {
     stream: Arc<TcpStream>,
-    patience: Duration,
+    timeout: Duration,
     /// Only the time spent waiting for the peer counts.
     waited: Duration,
     moved_bytes: usize,
-    /// When reading ends, whatever the peer does.
+    /// The deadline after which every read fails, even if the peer is active.
     expiry: Option<Instant>,
-    is_peer_quick: bool,
+    should_spin: bool,
 }
 
 impl Socket {
     fn is_readable(&self) -> bool {
-        // If asking fails, so will the read, and say why.
+        // A failed poll counts as readable, because the read will then report the error.
         let polled = &mut [PollFd::new(&*self.stream, PollFlags::IN)];
         rustix::io::retry_on_intr(|| poll(polled, Some(&Timespec::default()))) != Ok(0)
     }
 
-    fn patiently(
+    fn with_timeout(
         &mut self,
         mut call: impl FnMut(&TcpStream) -> io::Result<usize>,
         expiry: Option<Instant>,
@@ -52,10 +52,10 @@ impl Socket {
             if expiry.is_some_and(|expiry| start >= expiry) {
                 return Err(io::Error::other("the session's own time limit has passed"));
             }
-            if self.waited >= self.patience {
+            if self.waited >= self.timeout {
                 return Err(io::Error::new(
                     ErrorKind::TimedOut,
-                    format!("timed out after {:?}", self.patience),
+                    format!("timed out after {:?}", self.timeout),
                 ));
             }
             let outcome = call(&self.stream);
@@ -63,7 +63,7 @@ impl Socket {
             match outcome {
                 Err(error)
                     if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
-                // Windows's word for a tick; elsewhere it means that the peer is gone.
+                // Windows reports the end of a poll interval like this. Elsewhere it means that the peer is gone.
                 Err(error) if cfg!(windows) && error.kind() == ErrorKind::TimedOut => {}
                 Err(error) => return Err(error),
                 Ok(len) => {
@@ -81,18 +81,18 @@ impl Socket {
 impl Read for Socket {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         let start = Instant::now();
-        while self.is_peer_quick && !self.is_readable() && start.elapsed() < SPIN {
+        while self.should_spin && !self.is_readable() && start.elapsed() < SPIN {
             std::thread::yield_now();
         }
-        let outcome = self.patiently(|mut stream| stream.read(into), self.expiry);
-        self.is_peer_quick = start.elapsed() < SPIN;
+        let outcome = self.with_timeout(|mut stream| stream.read(into), self.expiry);
+        self.should_spin = start.elapsed() < SPIN;
         outcome
     }
 }
 
 impl Write for Socket {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.patiently(|mut stream| stream.write(bytes), None)
+        self.with_timeout(|mut stream| stream.write(bytes), None)
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -107,21 +107,21 @@ pub struct Channel {
 }
 
 impl Channel {
-    pub fn new(stream: Arc<TcpStream>, patience: Duration) -> io::Result<Self> {
+    pub fn new(stream: Arc<TcpStream>, timeout: Duration) -> io::Result<Self> {
         stream.set_nodelay(true)?;
-        stream.set_read_timeout(Some(TICK))?;
-        stream.set_write_timeout(Some(TICK))?;
-        // A peer that loses power says no goodbye.
+        stream.set_read_timeout(Some(POLL_INTERVAL))?;
+        stream.set_write_timeout(Some(POLL_INTERVAL))?;
+        // Keepalive finds a peer that vanished without closing the connection.
         let minute = Duration::from_secs(60);
         SockRef::from(&*stream)
             .set_tcp_keepalive(&TcpKeepalive::new().with_time(minute).with_interval(minute / 4))?;
         let socket = Socket {
             stream,
-            patience,
+            timeout,
             waited: Duration::ZERO,
             moved_bytes: 0,
             expiry: None,
-            is_peer_quick: false,
+            should_spin: false,
         };
         Ok(Self { reader: Reader::new(BufReader::new(socket)), encoded: Vec::new() })
     }
@@ -130,10 +130,10 @@ impl Channel {
         self.reader.input.get_mut()
     }
 
-    /// Starts the clock afresh.
-    pub fn allow(&mut self, patience: Duration) {
+    /// Sets the timeout, and forgets the time that has been waited so far.
+    pub fn restart_timeout(&mut self, timeout: Duration) {
         let socket = self.socket();
-        (socket.patience, socket.waited, socket.moved_bytes) = (patience, Duration::ZERO, 0);
+        (socket.timeout, socket.waited, socket.moved_bytes) = (timeout, Duration::ZERO, 0);
     }
 
     pub fn expire_at(&mut self, expiry: Option<Instant>) {
@@ -149,7 +149,7 @@ impl Channel {
         Ok(!self.reader.input.fill_buf()?.is_empty())
     }
 
-    /// Whether a read would find something, be it the end. Never blocks.
+    /// Whether a read would return at once, with data or at the end of the stream.
     pub fn has_input(&self) -> bool {
         !self.reader.input.buffer().is_empty() || self.reader.input.get_ref().is_readable()
     }
@@ -158,11 +158,11 @@ impl Channel {
     pub fn send(&mut self, packet: &Packet, data: &[u8]) -> io::Result<()> {
         packet.encode(&mut self.encoded);
         let (joined, rest) =
-            if data.len() <= JOINED_BYTES { (data, &[][..]) } else { (&[][..], data) };
+            if data.len() <= COALESCED_BYTES { (data, &[][..]) } else { (&[][..], data) };
         self.encoded.extend_from_slice(joined);
         self.reader.input.get_mut().write_all(&self.encoded)?;
         self.encoded.clear();
-        self.encoded.shrink_to(2 * JOINED_BYTES);
+        self.encoded.shrink_to(2 * COALESCED_BYTES);
         self.send_raw(rest)
     }
 
@@ -170,10 +170,11 @@ impl Channel {
         self.socket().write_all(bytes)
     }
 
-    /// Ends our side, and reads on for a moment: closing with unread input could discard our last words.
-    pub fn close_gently(&mut self) {
+    /// Shuts down our side, and drains the input for up to a second. Closing with unread input resets the
+    /// connection, which could discard the last packet that we sent.
+    pub fn close_gracefully(&mut self) {
         let _ = self.socket().stream.shutdown(std::net::Shutdown::Write);
-        self.allow(Duration::MAX);
+        self.restart_timeout(Duration::MAX);
         self.expire_at(Some(Instant::now() + Duration::from_secs(1)));
         let _ = io::copy(&mut self.reader.input, &mut io::sink());
     }

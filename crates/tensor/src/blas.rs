@@ -63,7 +63,7 @@ impl Context {
         if out.layout.len() == 0 {
             return Ok(());
         }
-        check_batch_is_apart(&c, count)?;
+        check_batch_is_disjoint(&c, count)?;
         if k == 0 || alpha == T::ZERO {
             return match beta == T::ZERO {
                 true => self.assign(out, Source::Scalar(T::ZERO)),
@@ -149,7 +149,8 @@ impl Context {
         Ok([self.checked(x.strided(), "vector x")?, self.checked(y.strided(), "vector y")?])
     }
 
-    /// Names the operand at fault. Safety does not rest on this: each launch or pin checks again.
+    /// Checks an operand's range, so that an error can name the operand. Safety does not depend on this,
+    /// because each launch or pin checks again.
     fn checked<T: Real>(&self, operand: Result<Strided<T>>, name: &str) -> Result<Strided<T>> {
         let check = |operand: Strided<T>| {
             if operand.layout.len() == 0 {
@@ -166,7 +167,7 @@ impl Context {
         operand.and_then(check).map_err(|error| error.context(name))
     }
 
-    /// A dense copy of `input`, if its extent meets that of `out`.
+    /// A dense copy of `input`, if its extent overlaps that of `out`.
     fn copy_if_overlapping<T: Real>(
         &self,
         input: Strided<T>,
@@ -187,7 +188,7 @@ impl Context {
 }
 
 /// The matrices either follow each other, or stand side by side within the rows' spacing.
-fn check_batch_is_apart<T>(c: &Matrix<T>, count: usize) -> Result<()> {
+fn check_batch_is_disjoint<T>(c: &Matrix<T>, count: usize) -> Result<()> {
     let ([rows, columns], stride) = (c.stored, c.batch_stride);
     let follow = stride >= (rows - 1) * c.leading + columns;
     let side_by_side = stride >= columns && c.leading >= (count - 1) * stride + columns;

@@ -17,7 +17,7 @@ use crate::kernel_cache::KernelCache;
 pub struct Context(pub(crate) Arc<Shared>);
 
 pub(crate) struct Shared {
-    /// Before the stream, which a library's handle refers to.
+    /// Declared before `stream` so that it is dropped first, because a cuBLAS handle refers to the stream.
     pub gemm: Gemm,
     stream: Stream,
     pub kernels: KernelCache,

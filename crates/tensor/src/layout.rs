@@ -228,19 +228,19 @@ pub(crate) fn common_shape(first: &[usize], second: &[usize]) -> Result<Layout> 
 
 /// Layouts of one shape that is not empty, with as few axes as keep the order of their elements.
 pub(crate) fn merged<const COUNT: usize>(layouts: [Layout; COUNT]) -> [Layout; COUNT] {
-    let mut fewer = layouts.map(|layout| Layout::from_axes([], layout.offset));
+    let mut coalesced = layouts.map(|layout| Layout::from_axes([], layout.offset));
     for (axis, &len) in layouts[0].shape().iter().enumerate().filter(|&(_, &len)| len != 1) {
         let continues = |(new, old): (&Layout, &Layout)| {
             new.strides()
                 .last()
                 .is_some_and(|&outer| old.strides[axis].checked_mul(len as isize) == Some(outer))
         };
-        let joins = fewer.iter().zip(&layouts).all(continues);
-        for (new, old) in fewer.iter_mut().zip(&layouts) {
+        let joins = coalesced.iter().zip(&layouts).all(continues);
+        for (new, old) in coalesced.iter_mut().zip(&layouts) {
             new.rank += usize::from(!joins);
             new.shape[new.rank - 1] *= len;
             new.strides[new.rank - 1] = old.strides[axis];
         }
     }
-    fewer
+    coalesced
 }

@@ -64,7 +64,7 @@ impl<T> Matrix<T> {
 }
 
 impl<T: Real> Matrix<T> {
-    /// Checks the shape. A stride that is never taken becomes one that every library accepts.
+    /// Checks the shape. Strides along axes of length 1 are unused, and get values that every library accepts.
     pub(crate) fn normalised(mut self, count: usize) -> Result<Self> {
         let [rows, columns] = self.stored;
         if rows <= 1 {

@@ -13,7 +13,7 @@ pub(crate) struct Strided<T> {
 }
 
 impl<T: Element> Strided<T> {
-    /// It must not be empty.
+    /// The lowest address and the number of elements up to the highest. The layout must not be empty.
     pub fn extent(&self) -> (VPtr<T>, usize) {
         let span = self.layout.span();
         (self.start.offset(span.start as i64), span.len())

@@ -18,7 +18,7 @@ pub struct DeviceArgs {
     gpu: Option<Gpus>,
 }
 
-/// `None` is all of them.
+/// The GPU numbers of `--gpu`, or `None` for `all`.
 #[derive(Clone)]
 struct Gpus(Option<Vec<usize>>);
 
@@ -28,7 +28,8 @@ fn parse_gpus(list: &str) -> Result<Gpus, String> {
     numbers.map(Gpus).map_err(|_| "it takes numbers such as 0,1, or `all`".to_owned())
 }
 
-/// What GPU numbers count. A lone OpenCL CPU offers its sub-devices if one is not enough.
+/// The devices that GPU numbers refer to. If the only OpenCL device is a CPU and several are needed, they are
+/// its sub-devices.
 fn numbered_devices(highest: usize) -> Vec<String> {
     let kinds = vaddr::devices();
     let of_kind = |kind| kinds.iter().find(|listing| listing.kind == kind)?.devices.as_ref().ok();

@@ -71,7 +71,7 @@ fn listed_files(lists: Vec<PathBuf>) -> Vec<PathBuf> {
     lists.into_iter().flat_map(split).collect()
 }
 
-/// So that a long run does not end by finding that it cannot write its results.
+/// Checks the output folder first, so that a long run cannot fail at its end for want of one.
 fn prepare_dump(folder: Option<&Path>) -> anyhow::Result<()> {
     let Some(folder) = folder else { return Ok(()) };
     let probe = std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));

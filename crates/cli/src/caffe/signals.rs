@@ -35,13 +35,13 @@ impl Requests {
         requests.register(SIGTERM, Effect::Stop)?;
         #[cfg(unix)]
         requests.register(signal_hook::consts::SIGHUP, on_hangup)?;
-        requests.allow_impatience()?;
+        requests.allow_forced_exit()?;
         Ok(requests)
     }
 
     /// A step can be long. Once a stop has been pending for a second, another signal ends the process.
-    /// Sooner would be too soon, since `timeout` and `mpirun` deliver a signal twice.
-    fn allow_impatience(&self) -> io::Result<()> {
+    /// The delay is needed because `timeout` and `mpirun` deliver each signal twice.
+    fn allow_forced_exit(&self) -> io::Result<()> {
         let (stop, is_overdue) = (self.stop.clone(), Arc::new(AtomicBool::new(false)));
         for signal in [SIGINT, SIGTERM] {
             flag::register_conditional_shutdown(signal, 1, is_overdue.clone())?;

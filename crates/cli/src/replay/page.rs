@@ -42,7 +42,7 @@ pub struct Page<'a> {
     pub failure: Option<String>,
 }
 
-/// Text that stays text.
+/// Displays text with HTML's special characters escaped.
 struct Escaped<'a>(&'a str);
 
 impl Display for Escaped<'_> {

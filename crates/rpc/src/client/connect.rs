@@ -1,4 +1,4 @@
-//! Reaches a server, and shakes hands.
+//! Connects to a server, and performs the handshake.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -22,7 +22,8 @@ pub struct Endpoint {
 
 type Slot = Arc<Mutex<Weak<Link>>>;
 
-/// TVM's server takes one connection at a time, so a process's devices on it share one. By address and key.
+/// TVM's server takes one connection at a time, so a process's devices on it share one.
+/// They are found by the server's address and key.
 static STOCK_LINKS: Mutex<BTreeMap<(SocketAddr, String), Slot>> = Mutex::new(BTreeMap::new());
 
 impl Endpoint {
@@ -45,14 +46,14 @@ impl Endpoint {
         slots.retain(|_, slot| Arc::strong_count(slot) > 1 || slot.lock().strong_count() > 0);
         let slot = slots.entry((addr, self.key.clone())).or_default().clone();
         drop(slots);
-        // Until the server has answered, nobody knows whose it is, so other threads wait here.
+        // Only the server's answer tells whether the connection must be shared, so other threads wait for it.
         let waiting =
             || lost(addr, io::Error::other(format!("timed out after {:?}", self.timeout)));
         let mut shared = slot.try_lock_for(self.timeout).ok_or_else(waiting)?;
         if let Some(link) = shared.upgrade().filter(|link| link.is_alive()) {
             return Ok(link);
         }
-        let channel = self.shake_hands(addr).map_err(|error| lost(addr, error))?;
+        let channel = self.handshake(addr).map_err(|error| lost(addr, error))?;
         let link = Arc::new(Link::start(channel, addr, self.timeout)?);
         if !link.is_ours() {
             *shared = Arc::downgrade(&link);
@@ -60,7 +61,7 @@ impl Endpoint {
         Ok(link)
     }
 
-    fn shake_hands(&self, addr: SocketAddr) -> io::Result<Channel> {
+    fn handshake(&self, addr: SocketAddr) -> io::Result<Channel> {
         let socket = TcpStream::connect_timeout(&addr, self.timeout)?;
         let mut channel = Channel::new(Arc::new(socket), self.timeout)?;
         channel.send_raw(&greeting(&format!("client:{}", self.key)))?;

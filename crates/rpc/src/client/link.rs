@@ -19,13 +19,13 @@ use crate::channel::Channel;
 use crate::extension::{self, error_of};
 use crate::wire::{DeviceRef, Packet, ReadError, Syscall, VERSION, Value};
 
-/// The largest reply, apart from a copy's data, and the largest piece of a copy.
+/// The largest reply, apart from a copy's data, and the largest chunk of a copy.
 const MAX_PACKET_BYTES: u64 = 16 << 20;
 
 /// What a copy's packet has beside its data, with a tensor of rank 1.
 const COPY_HEADER_BYTES: u64 = 52;
 
-/// Where a stream hears of the failure of queued work.
+/// Holds the first failure of a stream's queued work until the stream reports it.
 pub type FailureSlot = Mutex<Option<Error>>;
 
 pub struct Link {
@@ -38,7 +38,7 @@ pub struct Link {
     queued: AtomicU64,
     ended: AtomicU64,
     /// What ended the connection.
-    loss: OnceLock<Error>,
+    fatal_error: OnceLock<Error>,
     state: Mutex<State>,
 }
 
@@ -48,7 +48,7 @@ struct State {
     globals: HashMap<&'static str, u64>,
     /// The device and the streams of the commands that may not have ended.
     backlog: Option<(DeviceRef, Vec<Arc<FailureSlot>>)>,
-    /// When the sync was sent whose reply has not been read.
+    /// When the pending sync request was sent, if its reply has not been read yet.
     syncing_since: Option<Instant>,
 }
 
@@ -80,7 +80,7 @@ impl Link {
             max_packet_bytes: MAX_PACKET_BYTES,
             queued,
             ended,
-            loss: OnceLock::new(),
+            fatal_error: OnceLock::new(),
             state,
         };
         link.request(&Packet::Init { version: VERSION.into(), args: Vec::new() }, &[], &mut [])?;
@@ -105,14 +105,14 @@ impl Link {
     }
 
     /// The most data of one copy packet.
-    pub fn piece_bytes(&self) -> usize {
+    pub fn chunk_bytes(&self) -> usize {
         (self.max_packet_bytes - COPY_HEADER_BYTES) as usize
     }
 
     /// Whether the server is still there, as far as can be told without asking it.
     pub fn is_alive(&self) -> bool {
         let Some(state) = self.state.try_lock() else { return true };
-        // Between requests, the only input is the end.
+        // A server sends nothing between requests, so any input means that it has closed the connection.
         state.channel.as_ref().is_some_and(|channel| !channel.has_input())
     }
 
@@ -186,8 +186,9 @@ impl Link {
         self.queued.load(Ordering::Relaxed)
     }
 
-    /// Whether the first `commands` have ended. Unless `may_wait`, it only sets the sync going.
-    pub fn settle(&self, commands: u64, may_wait: bool) -> bool {
+    /// Whether the first `commands` have ended. Without `may_wait` it sends a sync request, and
+    /// reads the reply only if that has arrived.
+    pub fn poll_or_wait(&self, commands: u64, may_wait: bool) -> bool {
         let has_ended = || self.ended.load(Ordering::Relaxed) >= commands;
         if has_ended() {
             return true;
@@ -218,7 +219,7 @@ impl Link {
 
     /// The error that ended the connection, if one has.
     pub fn check(&self) -> Result<()> {
-        self.loss.get().cloned().map_or(Ok(()), Err)
+        self.fatal_error.get().cloned().map_or(Ok(()), Err)
     }
 
     fn end_sync(&self, state: &mut State) {
@@ -266,7 +267,7 @@ impl Link {
         reply.map_err(|text| error_of(&text).context(self.peer))
     }
 
-    /// A failure here leaves the two sides out of step, so it ends the connection.
+    /// After an I/O error the position in the packet stream is unknown, so any error ends the connection.
     fn on_channel<T>(
         &self,
         state: &mut State,
@@ -274,10 +275,10 @@ impl Link {
     ) -> Result<T> {
         self.check()?;
         let channel = state.channel.as_mut().expect("it is not lost");
-        channel.allow(self.timeout);
+        channel.restart_timeout(self.timeout);
         action(channel).map_err(|error| {
             state.channel = None;
-            self.loss
+            self.fatal_error
                 .get_or_init(|| lost(self.peer, error).context("the connection is lost"))
                 .clone()
         })

@@ -1,4 +1,4 @@
-//! A stream of the `tvm` device. All of a device's streams share the server's one order.
+//! A stream of the `tvm` device. All of a device's streams share one stream on the server.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use super::remote::Remote;
 use crate::extension;
 use crate::wire::{Packet, Syscall, Value};
 
-/// Where the server cannot fill, this much is sent, and then doubled there.
+/// If the server has no fill, this much of the pattern is uploaded, and copies on the server then double it.
 const SEED_BYTES: u64 = 16 << 10;
 
 pub struct TvmQueue {
@@ -34,9 +34,9 @@ impl TvmQueue {
         &self.remote.link
     }
 
-    /// Before a transfer, so that an earlier command's failure is not taken for the transfer's.
-    fn settle(&self) {
-        self.link().settle(self.link().queued(), true);
+    /// Waits for all queued commands. A transfer does this first, so that it is not blamed for their failures.
+    fn drain(&self) {
+        self.link().poll_or_wait(self.link().queued(), true);
     }
 
     fn enqueue(&self, packet: &Packet) -> Result<()> {
@@ -44,11 +44,11 @@ impl TvmQueue {
     }
 
     fn send(&self, dst: Place, bytes: &[u8]) -> Result<()> {
-        let piece_bytes = self.link().piece_bytes();
-        bytes.chunks(piece_bytes).enumerate().try_for_each(|(index, piece)| {
-            let len_bytes = piece.len() as u64;
-            let tensor = self.remote.tensor(dst, (index * piece_bytes) as u64, len_bytes);
-            self.link().request(&Packet::CopyTo { tensor, len_bytes }, piece, &mut []).map(drop)
+        let chunk_bytes = self.link().chunk_bytes();
+        bytes.chunks(chunk_bytes).enumerate().try_for_each(|(index, chunk)| {
+            let len_bytes = chunk.len() as u64;
+            let tensor = self.remote.tensor(dst, (index * chunk_bytes) as u64, len_bytes);
+            self.link().request(&Packet::CopyTo { tensor, len_bytes }, chunk, &mut []).map(drop)
         })
     }
 
@@ -67,21 +67,21 @@ impl TvmQueue {
 
 impl Queue for TvmQueue {
     unsafe fn write(&self, dst: Place, src: *const u8, len_bytes: usize) -> Result<Arc<dyn Fence>> {
-        self.settle();
+        self.drain();
         // SAFETY: the caller vouches for the range.
         self.send(dst, unsafe { std::slice::from_raw_parts(src, len_bytes) })?;
         self.mark()
     }
 
     unsafe fn read(&self, dst: *mut u8, src: Place, len_bytes: usize) -> Result<Arc<dyn Fence>> {
-        self.settle();
+        self.drain();
         // SAFETY: the caller vouches for the range, and the library reads only into initialised memory.
         let into = unsafe { std::slice::from_raw_parts_mut(dst, len_bytes) };
-        let piece_bytes = self.link().piece_bytes();
-        for (index, piece) in into.chunks_mut(piece_bytes).enumerate() {
-            let len_bytes = piece.len() as u64;
-            let tensor = self.remote.tensor(src, (index * piece_bytes) as u64, len_bytes);
-            self.link().request(&Packet::CopyFrom { tensor, len_bytes }, &[], piece)?;
+        let chunk_bytes = self.link().chunk_bytes();
+        for (index, chunk) in into.chunks_mut(chunk_bytes).enumerate() {
+            let len_bytes = chunk.len() as u64;
+            let tensor = self.remote.tensor(src, (index * chunk_bytes) as u64, len_bytes);
+            self.link().request(&Packet::CopyFrom { tensor, len_bytes }, &[], chunk)?;
         }
         self.mark()
     }
@@ -130,7 +130,7 @@ impl Queue for TvmQueue {
     }
 
     fn finish(&self) -> Result<()> {
-        self.settle();
+        self.drain();
         self.link().check()
     }
 
@@ -141,11 +141,11 @@ impl Queue for TvmQueue {
 
 impl Fence for TvmFence {
     fn is_done(&self) -> Result<bool> {
-        Ok(self.link.settle(self.commands, false))
+        Ok(self.link.poll_or_wait(self.commands, false))
     }
 
     fn wait(&self) -> Result<()> {
-        self.link.settle(self.commands, true);
+        self.link.poll_or_wait(self.commands, true);
         Ok(())
     }
 }

@@ -13,7 +13,7 @@ pub struct Remote {
 }
 
 impl Remote {
-    /// A stock handle allows no arithmetic, so the offset travels beside it.
+    /// TVM's own data handles are opaque, so the offset is sent in the tensor's `byte_offset`.
     pub fn tensor(&self, place: Place, skipped_bytes: u64, len_bytes: u64) -> Tensor {
         Tensor::of_bytes(self.device, place.buffer.0, place.offset + skipped_bytes, len_bytes)
     }

@@ -76,7 +76,7 @@ impl Args {
         self.values.len() == 0
     }
 
-    /// Call it before the request has any effect.
+    /// Refuses arguments that are left over. Call it before the request has any effect.
     pub fn end(&self) -> Result<()> {
         match self.values.len() {
             0 => Ok(()),
@@ -88,7 +88,7 @@ impl Args {
         }
     }
 
-    /// About the value that was taken last.
+    /// The error for the value that was taken last.
     pub fn mismatch(&self, expected: &str, found: &str) -> Error {
         Error::invalid(format!("argument {}: expected {expected}, found {found}", self.taken - 1))
     }

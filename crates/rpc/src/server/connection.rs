@@ -1,4 +1,4 @@
-//! One client's conversation: the handshake, then a reply to each request.
+//! One client's connection: the handshake, then a reply to each request.
 
 use std::io;
 use std::net::TcpStream;
@@ -62,7 +62,7 @@ pub fn serve(socket: Arc<TcpStream>, shared: &Shared, admission: Admission) {
         is_replying: false,
         staging: Vec::new(),
     };
-    let outcome = connection.converse(admission);
+    let outcome = connection.run(admission);
     let Connection { session, mut channel, .. } = connection;
     drop(session);
     match outcome {
@@ -72,15 +72,15 @@ pub fn serve(socket: Arc<TcpStream>, shared: &Shared, admission: Admission) {
         }
         Err(error) => {
             info!("{peer} is disconnected: {error}");
-            channel.close_gently();
+            channel.close_gracefully();
         }
     }
 }
 
 impl Connection<'_> {
-    fn converse(&mut self, admission: Admission) -> io::Result<()> {
+    fn run(&mut self, admission: Admission) -> io::Result<()> {
         if admission == Admission::Refused {
-            self.channel.allow(Duration::from_secs(1));
+            self.channel.restart_timeout(Duration::from_secs(1));
         }
         self.greet()?;
         let limit = self.session.config().max_connections;
@@ -91,15 +91,15 @@ impl Connection<'_> {
             }
         };
         if let Some(error) = ended.as_ref().err().filter(|_| !self.is_replying) {
-            let last_words = match self.channel.has_expired() {
+            let message = match self.channel.has_expired() {
                 // The stock client takes its error class from this prefix.
                 true => {
                     format!("RPCSessionTimeoutError: {error}")
                 }
                 false => format!("the server ends the connection: {error}"),
             };
-            self.channel.allow(Duration::from_secs(1));
-            let _ = self.channel.send(&Packet::Exception(last_words), &[]);
+            self.channel.restart_timeout(Duration::from_secs(1));
+            let _ = self.channel.send(&Packet::Exception(message), &[]);
         }
         ended
     }
@@ -122,15 +122,15 @@ impl Connection<'_> {
     fn answer_all(&mut self) -> io::Result<()> {
         let config = self.session.config();
         loop {
-            // Until it is initialised, a client is on the handshake's clock.
+            // Until the client is initialised, the handshake's timeout keeps running.
             if self.is_initialised {
-                self.channel.allow(config.idle_timeout.unwrap_or(Duration::MAX));
+                self.channel.restart_timeout(config.idle_timeout.unwrap_or(Duration::MAX));
             }
             if !self.channel.await_input()? {
                 return Ok(());
             }
             if self.is_initialised {
-                self.channel.allow(config.stall_timeout);
+                self.channel.restart_timeout(config.stall_timeout);
             }
             let answered = match self.channel.reader.packet(config.max_packet_bytes) {
                 Ok(Packet::Shutdown) => return Ok(()),
@@ -146,7 +146,7 @@ impl Connection<'_> {
         }
     }
 
-    /// Answers at once, and then finds the next packet if that is within reach.
+    /// Replies with an exception, and skips the rest of the request. If too much is left, it ends the connection.
     fn refuse(&mut self, error: &Error) -> io::Result<()> {
         let config = self.session.config();
         if self.channel.reader.left_bytes()
@@ -194,7 +194,7 @@ impl Connection<'_> {
         Ok(Value::None)
     }
 
-    /// Checks a copy's whole range, and makes room to stage it in pieces.
+    /// Checks a copy's whole range, and sizes the staging buffer for its chunks.
     fn prepare(
         &mut self,
         tensor: &Tensor,
@@ -202,38 +202,38 @@ impl Connection<'_> {
     ) -> Result<(Stream, VAddr, usize), Error> {
         let (device, addr) = self.session.locate(tensor, len_bytes)?;
         let stream = self.session.stream(device, 0)?;
-        // A piece stays in cache. Drivers cost more a call than the host's own memory does.
-        let piece_bytes = match stream.device().properties().kernels {
+        // Small chunks stay in cache, but each driver call has a cost, so devices with a driver get larger ones.
+        let chunk_bytes = match stream.device().properties().kernels {
             KernelSupport::Host | KernelSupport::None => 64 << 10,
             _ => 1 << 20,
         };
-        self.staging.resize(self.staging.len().max(len_bytes.min(piece_bytes) as usize), 0);
-        Ok((stream, addr, piece_bytes as usize))
+        self.staging.resize(self.staging.len().max(len_bytes.min(chunk_bytes) as usize), 0);
+        Ok((stream, addr, chunk_bytes as usize))
     }
 
     fn receive(&mut self, tensor: &Tensor, len_bytes: u64) -> Result<Value, Failure> {
-        let (stream, addr, piece_bytes) = self.prepare(tensor, len_bytes)?;
-        for done in (0..len_bytes).step_by(piece_bytes) {
-            let piece = &mut self.staging[..(len_bytes - done).min(piece_bytes as u64) as usize];
-            self.channel.reader.data(piece)?;
-            stream.write(addr + done, piece)?;
+        let (stream, addr, chunk_bytes) = self.prepare(tensor, len_bytes)?;
+        for done in (0..len_bytes).step_by(chunk_bytes) {
+            let chunk = &mut self.staging[..(len_bytes - done).min(chunk_bytes as u64) as usize];
+            self.channel.reader.data(chunk)?;
+            stream.write(addr + done, chunk)?;
         }
         Ok(Value::None)
     }
 
     fn transmit(&mut self, tensor: &Tensor, len_bytes: u64) -> Result<(), Failure> {
-        let (stream, addr, piece_bytes) = self.prepare(tensor, len_bytes)?;
-        for done in (0..len_bytes.max(1)).step_by(piece_bytes) {
-            let piece = &mut self.staging[..(len_bytes - done).min(piece_bytes as u64) as usize];
-            let read = stream.read(piece, addr + done);
+        let (stream, addr, chunk_bytes) = self.prepare(tensor, len_bytes)?;
+        for done in (0..len_bytes.max(1)).step_by(chunk_bytes) {
+            let chunk = &mut self.staging[..(len_bytes - done).min(chunk_bytes as u64) as usize];
+            let read = stream.read(chunk, addr + done);
             if done == 0 {
                 read?;
                 self.is_replying = true;
-                self.channel.send(&Packet::CopyAck { len_bytes }, piece)?;
+                self.channel.send(&Packet::CopyAck { len_bytes }, chunk)?;
             } else {
                 // The protocol cannot take back a reply that has begun.
                 read.map_err(io::Error::other)?;
-                self.channel.send_raw(piece)?;
+                self.channel.send_raw(chunk)?;
             }
         }
         self.is_replying = false;

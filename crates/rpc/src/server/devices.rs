@@ -7,18 +7,18 @@ use crate::extension::{CPU, CUDA, DeviceDescription, EXT_DEV, OPENCL, attribute,
 use crate::wire::{DeviceRef, Value};
 
 #[derive(Debug)]
-pub struct Served {
+pub struct ServedDevice {
     pub device: Device,
     pub name: DeviceRef,
 }
 
 /// Elsewhere in the server, a device is an index into this.
 #[derive(Debug)]
-pub struct Devices(pub Vec<Served>);
+pub struct Devices(pub Vec<ServedDevice>);
 
 impl Devices {
     pub fn new(devices: Vec<Device>) -> Self {
-        let mut all: Vec<Served> = Vec::new();
+        let mut all: Vec<ServedDevice> = Vec::new();
         for device in devices {
             let kind = match device.properties().kernels {
                 KernelSupport::Host => CPU,
@@ -27,7 +27,7 @@ impl Devices {
                 _ => EXT_DEV,
             };
             let id = all.iter().filter(|earlier| earlier.name.kind == kind).count() as i32;
-            all.push(Served { device, name: DeviceRef { kind, id } });
+            all.push(ServedDevice { device, name: DeviceRef { kind, id } });
         }
         Self(all)
     }
@@ -83,7 +83,7 @@ impl Devices {
     }
 }
 
-impl Served {
+impl ServedDevice {
     pub fn compiles(&self) -> bool {
         matches!(self.name.kind, CUDA | OPENCL)
     }

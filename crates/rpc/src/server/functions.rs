@@ -111,7 +111,7 @@ fn fill(session: &mut Session<'_>, args: &mut Args) -> Result<Value> {
         return Err(Error::invalid(message));
     }
     session.stream(device, 0)?.fill_bytes(addr, &pattern, len_bytes)?;
-    session.note_queued(len_bytes).map(|()| Value::None)
+    session.throttle(len_bytes).map(|()| Value::None)
 }
 
 /// Rows `start` to `stop` along the first axis. Negative numbers count from the end.

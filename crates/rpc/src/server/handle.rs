@@ -22,7 +22,7 @@ pub struct Source {
     pub text: String,
     pub options: String,
     /// Where it is built first, and where it runs if no argument says otherwise.
-    pub home: usize,
+    pub default_device: usize,
     pub _charge: Charge,
 }
 

@@ -39,11 +39,12 @@ impl Source {
         }
         let mut candidates =
             session.current_device.into_iter().chain(0..session.shared.devices.0.len());
-        let home = device.or(candidates.find(|&device| session.served(device).compiles()));
-        let home =
-            home.ok_or_else(|| Error::unsupported("no device of the server compiles OpenCL C"))?;
+        let default_device =
+            device.or(candidates.find(|&device| session.served(device).compiles()));
+        let default_device = default_device
+            .ok_or_else(|| Error::unsupported("no device of the server compiles OpenCL C"))?;
         let _charge = session.texts.charge((text.len() + options.len()) as u64, 0)?;
-        Ok(Rc::new(Self { text, options, home, _charge }))
+        Ok(Rc::new(Self { text, options, default_device, _charge }))
     }
 
     fn build(&self, session: &Session<'_>, device: usize, name: &str) -> Result<Kernel> {
@@ -53,11 +54,11 @@ impl Source {
 
 fn add_kernel(session: &mut Session<'_>, source: Rc<Source>, name: String) -> Result<Value> {
     within_limit(Rc::strong_count(&session.kernel_token) - 1, MAX_KERNELS, "kernels")?;
-    let kernel = source.build(session, source.home, &name)?;
+    let kernel = source.build(session, source.default_device, &name)?;
     let unknown = || Error::unsupported("the driver does not describe the kernel's parameters");
     let params = kernel.params().ok_or_else(unknown)?.to_vec();
     let mut built = vec![OnceCell::new(); session.shared.devices.0.len()];
-    built[source.home] = kernel.into();
+    built[source.default_device] = kernel.into();
     let kernel = ClientKernel { source, name, params, built, _token: session.kernel_token.clone() };
     session.add_handle(Handle::Kernel(Rc::new(kernel))).map(Value::Function)
 }
@@ -80,7 +81,7 @@ pub fn load_module(session: &mut Session<'_>, args: &mut Args) -> Result<Value> 
     let text =
         format!("{}\n\nkernel void {PROBE}(global int *p) {{}}\n", String::from_utf8_lossy(bytes));
     let source = Source::new(session, text, String::new(), None)?;
-    source.build(session, source.home, PROBE)?;
+    source.build(session, source.default_device, PROBE)?;
     session.add_handle(Handle::Module(source)).map(Value::Module)
 }
 
@@ -121,7 +122,8 @@ impl ClientKernel {
                 .map_err(|error| in_kernel(error.context(format_args!("`{}`", param.declaration))))
         });
         let checked = checked.collect::<Result<Vec<_>>>()?;
-        let (grid, device) = (grid(args).map_err(in_kernel)?, device.unwrap_or(self.source.home));
+        let (grid, device) =
+            (grid(args).map_err(in_kernel)?, device.unwrap_or(self.source.default_device));
         if self.built[device].get().is_none() {
             let _ = self.built[device].set(self.source.build(session, device, &self.name)?);
         }
@@ -135,7 +137,7 @@ impl ClientKernel {
         // SAFETY: each pointer is into this client's live memory, and no handle is passed. Whoever called
         // `allow_kernels` vouches for what clients' kernels do with them.
         unsafe { stream.launch(kernel, grid, &args.collect::<Vec<_>>()[..]) }?;
-        session.note_queued(0)
+        session.throttle(0)
     }
 }
 

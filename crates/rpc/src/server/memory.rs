@@ -65,8 +65,9 @@ pub struct Block {
 pub struct Memory {
     pub allocated: Quota,
     blocks: BTreeMap<u64, Rc<Block>>,
-    /// Real pointers cannot move, so a few bytes keep a whole driver buffer. Each one that is kept is charged here.
-    kept: Quota,
+    /// Real pointers cannot move, so a small allocation keeps a whole driver buffer alive. Each such buffer is
+    /// charged here.
+    buffers: Quota,
     buffer_charges: HashMap<(usize, BufferId), Weak<Charge>>,
 }
 
@@ -85,15 +86,16 @@ pub fn within_limit(count: usize, most: usize, what: &str) -> Result<()> {
 
 impl Memory {
     pub fn new(limit_bytes: u64) -> Self {
-        // Twice, since an allocation may leave half of a buffer unused; and a few buffers of any size.
-        let kept = Quota::new(
+        // The limit is doubled because an allocation may leave half of a buffer unused. The constant lets even a
+        // small limit hold a few buffers.
+        let buffers = Quota::new(
             limit_bytes.saturating_mul(2).saturating_add(64 << 20),
             "scattered driver buffers",
         );
         Self {
             allocated: Quota::new(limit_bytes, "allocations"),
             blocks: BTreeMap::new(),
-            kept,
+            buffers,
             buffer_charges: HashMap::new(),
         }
     }
@@ -114,9 +116,9 @@ impl Memory {
         let buffer = allocation.device().resolve(allocation)?.buffer;
         let charge = match self.buffer_charges.get(&(device, buffer)).and_then(Weak::upgrade) {
             Some(charge) => charge,
-            None => {
-                Rc::new(self.kept.charge(properties.block_bytes.max(allocation.len() as u64), 0)?)
-            }
+            None => Rc::new(
+                self.buffers.charge(properties.block_bytes.max(allocation.len() as u64), 0)?,
+            ),
         };
         self.buffer_charges.insert((device, buffer), Rc::downgrade(&charge));
         Ok(Some(charge))
@@ -154,12 +156,12 @@ impl Memory {
         if block.is_freed.replace(true) {
             return Err(Error::new(ErrorKind::Freed, format!("{addr} is freed already")));
         }
-        self.let_go(block.clone());
+        self.release(block.clone());
         Ok(())
     }
 
-    /// Drops a reference, and with the last one of a freed block its memory.
-    pub fn let_go(&mut self, block: Rc<Block>) {
+    /// Drops a reference to a block. If the client has freed it and no view is left, its memory is freed.
+    pub fn release(&mut self, block: Rc<Block>) {
         if !block.is_freed.get() || Rc::strong_count(&block) > 2 {
             return;
         }
@@ -168,7 +170,7 @@ impl Memory {
         let is_large = block.allocation.len() as u64 > device.properties().block_bytes;
         drop(block);
         if is_large {
-            // Otherwise one small allocation could keep this much, beyond its client's limit.
+            // Otherwise a small allocation could reuse this large buffer, and hold it beyond the client's limit.
             device.trim_idle();
         }
     }

@@ -24,7 +24,8 @@ use crate::wire::MAX_GREETING_BYTES;
 use connection::Admission;
 use devices::Devices;
 
-/// How many clients beyond the limit are told why at once. More are only disconnected.
+/// How many clients beyond the connection limit may be getting their refusal at one time. Further ones are
+/// disconnected without a message.
 const MAX_REFUSALS: usize = 16;
 
 /// What a [`Server`] allows. Change the fields of the default.
@@ -159,7 +160,7 @@ impl Drop for Server {
         }
         let acceptor = self.acceptor.take().expect("only `drop` takes it");
         match TcpStream::connect_timeout(&own, Duration::from_secs(5)) {
-            // If it is refused, another connection has done the waking.
+            // If it is refused, another connection has already woken `accept`.
             Err(error) if error.kind() != io::ErrorKind::ConnectionRefused => {
                 warn!("cannot stop the server: {error}")
             }

@@ -121,29 +121,30 @@ impl Session<'_> {
     fn allocate(&mut self, device: usize, len_bytes: u64, alignment: u64) -> Result<Value> {
         let stream = self.stream(device, 0)?;
         let data = self.memory.allocate(device, &stream, len_bytes, alignment)?;
-        self.note_queued(len_bytes).map(|()| Value::Handle(data))
+        self.throttle(len_bytes).map(|()| Value::Handle(data))
     }
 
     fn copy(&mut self, from: &Tensor, to: &Tensor, stream_id: u64) -> Result<()> {
-        let (len, room) = (len_bytes(from)?, len_bytes(to)?);
-        if len != room {
+        let (len, to_len) = (len_bytes(from)?, len_bytes(to)?);
+        if len != to_len {
             return Err(Error::invalid(format!(
-                "the source has {len} bytes, and the destination {room}"
+                "the source has {len} bytes, and the destination {to_len}"
             )));
         }
         let (source, src) = self.locate(from, len).map_err(|error| error.context("source"))?;
         let (destination, dst) =
             self.locate(to, len).map_err(|error| error.context("destination"))?;
         // Between two devices, the stream may be of either.
-        let is_sources = self.device_of_stream(stream_id).is_some_and(|owner| owner != destination);
-        let (reading, writing) = if is_sources { (stream_id, 0) } else { (0, stream_id) };
+        let is_source_stream =
+            self.device_of_stream(stream_id).is_some_and(|owner| owner != destination);
+        let (reading, writing) = if is_source_stream { (stream_id, 0) } else { (0, stream_id) };
         let (reader, writer) = (self.stream(source, reading)?, self.stream(destination, writing)?);
         // Between two devices a copy is staged in host memory.
-        let piece_bytes = if source == destination { len.max(1) } else { 16 << 20 };
-        (0..len).step_by(piece_bytes as usize).try_for_each(|done| {
-            let step = piece_bytes.min(len - done);
+        let chunk_bytes = if source == destination { len.max(1) } else { 16 << 20 };
+        (0..len).step_by(chunk_bytes as usize).try_for_each(|done| {
+            let step = chunk_bytes.min(len - done);
             writer.copy_from(dst + done, &reader, src + done, step as usize)?;
-            self.note_queued(step)
+            self.throttle(step)
         })
     }
 }

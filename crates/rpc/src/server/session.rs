@@ -6,7 +6,7 @@ use std::rc::Rc;
 use vaddr::{Error, Result, Stream, VAddr};
 
 use super::args::Args;
-use super::devices::Served;
+use super::devices::ServedDevice;
 use super::handle::Handle;
 use super::memory::{Block, Charge, Memory, Quota, within_limit};
 use super::{Config, Shared};
@@ -37,7 +37,7 @@ pub struct Session<'a> {
     pub kernel_token: Rc<()>,
     handles: HashMap<u64, Handle>,
     streams: HashMap<u64, (usize, Stream)>,
-    /// For handles and streams. None is given out twice.
+    /// The last id given to a handle or a stream. Ids are never reused.
     last_id: u64,
     devices: Vec<DeviceState>,
     backlog_bytes: u64,
@@ -67,7 +67,7 @@ impl<'a> Session<'a> {
         &self.shared.config
     }
 
-    pub fn served(&self, device: usize) -> &'a Served {
+    pub fn served(&self, device: usize) -> &'a ServedDevice {
         &self.shared.devices.0[device]
     }
 
@@ -107,7 +107,7 @@ impl<'a> Session<'a> {
     }
 
     pub fn free_stream(&mut self, device: usize, id: u64) -> Result<()> {
-        // Waiting keeps a client from piling up streams that are only closing.
+        // Without this wait, a client could exceed its limit with streams that still have queued work.
         let ended = self.stream(device, id)?.sync();
         self.streams.remove(&id);
         if self.devices[device].current_stream == id {
@@ -131,14 +131,14 @@ impl<'a> Session<'a> {
     }
 
     /// Queued commands take host memory, so a client that never syncs is made to wait now and then.
-    pub fn note_queued(&mut self, len_bytes: u64) -> Result<()> {
+    pub fn throttle(&mut self, len_bytes: u64) -> Result<()> {
         self.backlog_bytes =
             self.backlog_bytes.saturating_add(len_bytes.max(MAX_BACKLOG_BYTES >> 10));
         if self.backlog_bytes < MAX_BACKLOG_BYTES {
             return Ok(());
         }
         self.backlog_bytes = 0;
-        // Unlike a sync, an event leaves a failure for the client's own.
+        // A sync would consume a queued failure. Waiting for an event leaves it for the client's own sync.
         self.all_streams().try_for_each(|stream| stream.record()?.wait())
     }
 
@@ -162,7 +162,7 @@ impl<'a> Session<'a> {
     pub fn free_handle(&mut self, id: u64) -> Result<()> {
         self.handle(id)?;
         if let Some(Handle::View(block)) = self.handles.remove(&id) {
-            self.memory.let_go(block);
+            self.memory.release(block);
         }
         Ok(())
     }
@@ -182,7 +182,7 @@ impl Drop for Session<'_> {
         self.handles.clear();
         self.memory = Memory::new(0);
         for stream in self.all_streams() {
-            // Nobody is left to hear of a failure.
+            // The client has gone, so a failure cannot be reported.
             let _ = stream.sync();
             stream.device().trim_idle();
         }

@@ -39,7 +39,7 @@ fn check(call: &'static str, status: cublasStatus_t) -> Result<()> {
 }
 
 /// cuBLAS works in the calling thread's context, which is left as it was.
-fn inside<T>(context: RawHandle, calls: impl FnOnce() -> Result<T>) -> Result<T> {
+fn in_context<T>(context: RawHandle, calls: impl FnOnce() -> Result<T>) -> Result<T> {
     // SAFETY: the device keeps its context alive, and has looked up both functions.
     let pushed = unsafe { driver::cuCtxPushCurrent_v2(context.as_ptr().cast()) };
     if pushed != driver::CUresult::CUDA_SUCCESS {
@@ -68,7 +68,7 @@ impl CuBlas {
         }
         let (context, mut handle) = (stream.device().properties().raw_context, ptr::null_mut());
         // SAFETY: the first writes one handle, and the stream is of the current context.
-        inside(context, || unsafe {
+        in_context(context, || unsafe {
             check("cublasCreate", sys::cublasCreate_v2(&mut handle))?;
             let created = Self { handle: Mutex::new(RawHandle::from_ptr(handle)), context };
             check(
@@ -120,7 +120,7 @@ impl CuBlas {
                 }
             };
         }
-        inside(self.context, || match is_f32::<T>() {
+        in_context(self.context, || match is_f32::<T>() {
             true => check("cublasSgemmStridedBatched", multiply!(sys::cublasSgemmStridedBatched)),
             false => check("cublasDgemmStridedBatched", multiply!(sys::cublasDgemmStridedBatched)),
         })
@@ -130,8 +130,8 @@ impl CuBlas {
 impl Drop for CuBlas {
     fn drop(&mut self) {
         let handle = self.handle.get_mut().as_ptr().cast();
-        // SAFETY: it is ours, and cuBLAS waits for its work. Nobody is left to hear of a failure.
+        // SAFETY: it is ours, and cuBLAS waits for its work. A failure cannot be reported from here.
         let destroy = || unsafe { check("cublasDestroy", sys::cublasDestroy_v2(handle)) };
-        let _ = inside(self.context, destroy);
+        let _ = in_context(self.context, destroy);
     }
 }

@@ -70,7 +70,7 @@ impl Gemm {
             (Engine::Host, Kernels::Host)
             | (Engine::RegisterTiled, Kernels::OpenClC)
             | (Engine::LocalTiled, Kernels::OpenClC | Kernels::Cuda) => Ok(Self::Own(engine)),
-            // A remote device has no queue to lend.
+            // A remote device has no local queue that CLBlast could use.
             (Engine::ClBlast, Kernels::OpenClC) if stream.raw_queue().0 != 0 => {
                 ClBlast::load().map(Self::ClBlast)
             }
@@ -118,7 +118,7 @@ fn launch<T: Real>(
     let (Product { count, alpha, a, b, beta, c }, [m, n, _]) = (*product, product.sizes());
     let compiled =
         |source, name| kernels.get::<T>(name, || stream.device().compile(source, T::OPTIONS, name));
-    // The numbers are those of the kernels' sources.
+    // The tile sizes below must match those in the kernels' sources.
     let (kernel, grid) = match engine {
         GemmEngine::Host => (
             kernels.get::<T>("gemm", || stream.device().host_kernel("gemm", host::gemm::<T>))?,

@@ -1,13 +1,13 @@
 //! The kernels of `strided.cl` as host functions. They use raw pointers, since operands may alias.
 //!
-//! Only `mod.rs` launches them, with a walk that stays within each pointer's checked extent.
+//! Only `mod.rs` launches them, with an indexer that stays within each pointer's checked extent.
 
 use vaddr::{ByValue, Grid};
 
-use super::{Along, Walk};
+use super::{Indexer, ReducedAxis};
 use crate::element::Element;
 
-impl Walk {
+impl Indexer {
     /// The three offsets of element `i`.
     fn locate(&self, mut i: u64) -> [isize; 3] {
         let mut at = self.first;
@@ -30,7 +30,7 @@ fn smaller<T: Element>(a: T, b: T) -> T {
 pub(super) fn map<T: Element>(
     _: &Grid,
     op: u32,
-    ByValue(walk): ByValue<Walk>,
+    ByValue(indexer): ByValue<Indexer>,
     out: *mut T,
     a: *const T,
     b: *const T,
@@ -39,7 +39,7 @@ pub(super) fn map<T: Element>(
     macro_rules! rows {
         ($combine:expr) => {
             // SAFETY: see above.
-            unsafe { map_rows(&walk, out, a, b, scalar, $combine) }
+            unsafe { map_rows(&indexer, out, a, b, scalar, $combine) }
         };
     }
     match op {
@@ -56,9 +56,9 @@ pub(super) fn map<T: Element>(
 
 /// # Safety
 ///
-/// The walk stays within the memory of `out`, `a` and, unless it is null, `b`.
+/// The indexer stays within the memory of `out`, `a` and, unless it is null, `b`.
 unsafe fn map_rows<T: Element>(
-    walk: &Walk,
+    indexer: &Indexer,
     out: *mut T,
     a: *const T,
     b: *const T,
@@ -66,9 +66,9 @@ unsafe fn map_rows<T: Element>(
     combine: impl Fn(T, T) -> T,
 ) {
     let (len, [out_step, a_step, b_step]) =
-        (walk.lens[0] as isize, walk.strides[0].map(|step| step as isize));
-    for first in (0..walk.count).step_by(len as usize) {
-        let at = walk.locate(first);
+        (indexer.lens[0] as isize, indexer.strides[0].map(|step| step as isize));
+    for first in (0..indexer.count).step_by(len as usize) {
+        let at = indexer.locate(first);
         // SAFETY: the caller vouches for each row. The cases differ only in what the compiler knows,
         // which lets it use vector instructions.
         unsafe {
@@ -95,23 +95,23 @@ unsafe fn map_rows<T: Element>(
 pub(super) fn reduce<T: Element>(
     _: &Grid,
     op: u32,
-    ByValue(walk): ByValue<Walk>,
-    ByValue(along): ByValue<Along>,
+    ByValue(indexer): ByValue<Indexer>,
+    ByValue(reduced): ByValue<ReducedAxis>,
     out: *mut T,
     a: *const T,
     b: *const T,
 ) {
-    let [a_step, b_step] = along.strides.map(|step| step as isize);
-    for (part, start) in (0..along.len).step_by(along.branches as usize).enumerate() {
-        let steps = start as isize..along.len.min(start + along.branches) as isize;
-        for result in 0..walk.count {
-            let at = walk.locate(result);
+    let [a_step, b_step] = reduced.strides.map(|step| step as isize);
+    for (part, start) in (0..reduced.len).step_by(reduced.branches as usize).enumerate() {
+        let steps = start as isize..reduced.len.min(start + reduced.branches) as isize;
+        for result in 0..indexer.count {
+            let at = indexer.locate(result);
             // SAFETY: see above.
             unsafe {
                 let x = |step: isize| *a.offset(at[1] + step * a_step);
                 let y = |step: isize| *b.offset(at[2] + step * b_step);
                 let steps = steps.clone();
-                *out.add(part * walk.count as usize + result as usize) = match op {
+                *out.add(part * indexer.count as usize + result as usize) = match op {
                     0 => steps.map(x).fold(T::ZERO, T::plus),
                     1 => steps.map(x).fold(x(start as isize), larger),
                     2 => steps.map(|step| x(step).magnitude()).fold(T::ZERO, T::plus),

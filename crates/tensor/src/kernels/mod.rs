@@ -1,4 +1,4 @@
-//! The strided kernels under all but matrix products: an elementwise map, and a reduction.
+//! The kernels for everything except matrix products: an elementwise map, and a reduction.
 //!
 //! Each exists in portable OpenCL C and as a host function. Every operand is passed with its whole
 //! extent, which the launch checks, so these functions are safe whatever the pointers are.
@@ -15,11 +15,11 @@ use crate::strided::Strided;
 
 const SOURCE: &str = include_str!("strided.cl");
 
-/// Fixed, since PoCL compiles again for each new size.
+/// The work-group size. It is fixed because PoCL compiles a kernel again for each new size.
 const GROUP: usize = 128;
 
 /// A reduction is a tree with this many branches at each level, which keeps rounding errors small.
-const BRANCHES: usize = 256;
+const FAN_IN: usize = 256;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Source<T> {
@@ -53,7 +53,7 @@ pub(crate) enum Reduce {
 /// How a kernel finds element `i` of three operands, from the start of each one's extent.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Walk {
+struct Indexer {
     count: u64,
     rank: u64,
     first: [i64; 3],
@@ -62,10 +62,10 @@ struct Walk {
     strides: [[i64; 3]; MAX_RANK],
 }
 
-/// The axis that a reduction runs along.
+/// The axis that a reduction runs reduced.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Along {
+struct ReducedAxis {
     len: u64,
     /// Of the two inputs.
     strides: [i64; 2],
@@ -87,20 +87,20 @@ impl<T> Map<T> {
     }
 }
 
-impl Walk {
+impl Indexer {
     /// The layouts have one shape, which is not empty.
     fn new(layouts: [Layout; 3]) -> Self {
         assert!(layouts.iter().all(|layout| layout.shape() == layouts[0].shape()));
         let layouts = merged(layouts);
         let (count, rank) = (layouts[0].len() as u64, layouts[0].shape().len());
         let first = layouts.map(|layout| layout.offset as i64);
-        let mut walk =
+        let mut indexer =
             Self { count, rank: rank.max(1) as u64, first, lens: [1; MAX_RANK], ..Self::zeroed() };
         for (inner, axis) in (0..rank).rev().enumerate() {
-            walk.lens[inner] = layouts[0].shape()[axis] as u64;
-            walk.strides[inner] = layouts.map(|layout| layout.strides()[axis] as i64);
+            indexer.lens[inner] = layouts[0].shape()[axis] as u64;
+            indexer.strides[inner] = layouts.map(|layout| layout.strides()[axis] as i64);
         }
-        walk
+        indexer
     }
 
     fn is_dense(&self) -> bool {
@@ -125,7 +125,8 @@ impl Context {
         })
     }
 
-    /// All three have one shape. `out` repeats no element, and overlaps an input only by being it.
+    /// All three have one shape. `out` repeats no element, and an input is either `out` itself or
+    /// apart from it.
     pub(crate) fn map<T: Element>(
         &self,
         out: Strided<T>,
@@ -142,12 +143,12 @@ impl Context {
             (Source::Elements(b), _) => (b.reads(), b.relative(), T::ZERO),
             (Source::Scalar(scalar), _) => (VPtr::<T>::NULL.into(), out.relative(), scalar),
         };
-        let walk = Walk::new([out.relative(), a.relative(), b_layout]);
-        let name = if walk.is_dense() { "map_dense" } else { "map" };
+        let indexer = Indexer::new([out.relative(), a.relative(), b_layout]);
+        let name = if indexer.is_dense() { "map_dense" } else { "map" };
         let kernel = self.strided_kernel::<T, _>(name, host::map::<T>)?;
         let args =
-            (op.code(), Arg::value(&walk), out.writes(), a.reads(), b_arg, scalar.into_arg());
-        // SAFETY: the walk stays within the three extents, and each element of `out` has one writer.
+            (op.code(), Arg::value(&indexer), out.writes(), a.reads(), b_arg, scalar.into_arg());
+        // SAFETY: the indexer stays within the three extents, and each element of `out` has one writer.
         unsafe { self.stream().launch(&kernel, grid(count), args) }
     }
 
@@ -177,21 +178,21 @@ impl Context {
     ) -> Result<()> {
         let kept = Layout::dense(a.layout.without(axis).shape())?;
         let (len, results) = (a.layout.shape()[axis], kept.len());
-        let parts = len.div_ceil(BRANCHES);
+        let parts = len.div_ceil(FAN_IN);
         let partial =
             (parts > 1).then(|| self.stream().allocate::<T>(parts * results)).transpose()?;
         let into = partial.as_ref().map_or(out, |partial| partial.ptr());
 
-        let walk = Walk::new([kept, a.relative().without(axis), b.relative().without(axis)]);
+        let indexer = Indexer::new([kept, a.relative().without(axis), b.relative().without(axis)]);
         let strides = [a, b].map(|input| input.layout.strides()[axis] as i64);
-        let along = Along { len: len as u64, strides, branches: BRANCHES as u64 };
+        let reduced = ReducedAxis { len: len as u64, strides, branches: FAN_IN as u64 };
         let kernel = self.strided_kernel::<T, _>("reduce", host::reduce::<T>)?;
-        let (walk, along, written) =
-            (Arg::value(&walk), Arg::value(&along), Arg::writes(into, parts * results));
-        // SAFETY: the walk and the axis together stay within the inputs' extents, and each of the
+        let (indexer, reduced, written) =
+            (Arg::value(&indexer), Arg::value(&reduced), Arg::writes(into, parts * results));
+        // SAFETY: the indexer and the axis together stay within the inputs' extents, and each of the
         // `parts * results` outputs has one writer.
         unsafe {
-            let args = (op as u32, walk, along, written, a.reads(), b.reads());
+            let args = (op as u32, indexer, reduced, written, a.reads(), b.reads());
             self.stream().launch(&kernel, grid(parts * results), args)?;
         }
         if parts == 1 {

@@ -8,13 +8,13 @@ typedef struct {
     long first[3];
     ulong lens[8];
     long strides[8][3];
-} Walk;
+} Indexer;
 
 typedef struct {
     ulong len;
     long strides[2];
     ulong branches;
-} Along;
+} ReducedAxis;
 
 #ifdef WRAPPING
 #define APPLY(a, op, b) (T)((WRAPPING)(a) op(WRAPPING)(b))
@@ -42,36 +42,36 @@ T combine(uint op, T a, T b, T scalar) {
 }
 
 // Sets the three offsets in `at` for element `i`.
-#define LOCATE(at, walk, i)                                                               \
-    long at[3] = {walk.first[0], walk.first[1], walk.first[2]};                           \
-    for (ulong axis = 0, rest = i; axis < walk.rank; axis++) {                            \
-        ulong outer = axis + 1 < walk.rank ? rest / walk.lens[axis] : 0;                  \
-        long index = rest - outer * walk.lens[axis];                                      \
-        for (int which = 0; which < 3; which++) at[which] += index * walk.strides[axis][which]; \
+#define LOCATE(at, indexer, i)                                                               \
+    long at[3] = {indexer.first[0], indexer.first[1], indexer.first[2]};                           \
+    for (ulong axis = 0, rest = i; axis < indexer.rank; axis++) {                            \
+        ulong outer = axis + 1 < indexer.rank ? rest / indexer.lens[axis] : 0;                  \
+        long index = rest - outer * indexer.lens[axis];                                      \
+        for (int which = 0; which < 3; which++) at[which] += index * indexer.strides[axis][which]; \
         rest = outer;                                                                     \
     }
 
-kernel void map(uint op, Walk walk, global T *out, global const T *a, global const T *b, T scalar) {
+kernel void map(uint op, Indexer indexer, global T *out, global const T *a, global const T *b, T scalar) {
     ulong i = get_global_id(0);
-    if (i >= walk.count) return;
-    LOCATE(at, walk, i)
+    if (i >= indexer.count) return;
+    LOCATE(at, indexer, i)
     out[at[0]] = combine(op, op == 0 ? 0 : a[at[1]], b ? b[at[2]] : scalar, scalar);
 }
 
-kernel void map_dense(uint op, Walk walk, global T *out, global const T *a, global const T *b, T scalar) {
+kernel void map_dense(uint op, Indexer indexer, global T *out, global const T *a, global const T *b, T scalar) {
     size_t i = get_global_id(0);
-    if (i < walk.count) out[i] = combine(op, op == 0 ? 0 : a[i], b ? b[i] : scalar, scalar);
+    if (i < indexer.count) out[i] = combine(op, op == 0 ? 0 : a[i], b ? b[i] : scalar, scalar);
 }
 
-kernel void reduce(uint op, Walk walk, Along along, global T *out, global const T *a, global const T *b) {
-    ulong i = get_global_id(0), start = i / walk.count * along.branches;
-    if (start >= along.len) return;
-    LOCATE(at, walk, i % walk.count)
-    T total = op == 1 ? a[at[1] + (long)start * along.strides[0]] : 0;
-    for (long step = start, end = min(along.len, start + along.branches); step < end; step++) {
-        T x = a[at[1] + step * along.strides[0]];
+kernel void reduce(uint op, Indexer indexer, ReducedAxis reduced, global T *out, global const T *a, global const T *b) {
+    ulong i = get_global_id(0), start = i / indexer.count * reduced.branches;
+    if (start >= reduced.len) return;
+    LOCATE(at, indexer, i % indexer.count)
+    T total = op == 1 ? a[at[1] + (long)start * reduced.strides[0]] : 0;
+    for (long step = start, end = min(reduced.len, start + reduced.branches); step < end; step++) {
+        T x = a[at[1] + step * reduced.strides[0]];
         if (op == 2) x = x < 0 ? APPLY(0, -, x) : x;
-        if (op == 3) x = APPLY(x, *, b[at[2] + step * along.strides[1]]);
+        if (op == 3) x = APPLY(x, *, b[at[2] + step * reduced.strides[1]]);
         total = op == 1 ? larger(total, x) : APPLY(total, +, x);
     }
     out[i] = total;

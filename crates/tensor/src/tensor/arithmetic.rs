@@ -162,7 +162,7 @@ impl<T: Real> Tensor<T> {
         let (batch, &[rows, columns]) = layout.shape().split_last_chunk().expect("it has matrices");
         let start = self.elements()?.start.offset(layout.offset as i64);
         let direct = layout.reshape(&[batch.iter().product(), rows, columns])?.and_then(|flat| {
-            // The stride of an axis of length 1 is never taken, so any will do.
+            // The stride of an axis of length 1 is never used, so any value will do.
             let stride = |axis: usize, any| match flat.shape()[axis] {
                 1 => Some(any),
                 _ => usize::try_from(flat.strides()[axis]).ok(),

@@ -20,7 +20,7 @@ impl<T: Element> Tensor<T> {
         array: impl AsArray<'a, T, D>,
     ) -> Result<Self> {
         let array = array.into();
-        // On the device first, which refuses a size that the host would abort on.
+        // Allocate on the device first: it returns an error for a size at which a host allocation would abort.
         let tensor = Self::unfilled(context, array.shape())?;
         let in_order = array.as_standard_layout();
         context

@@ -1,10 +1,10 @@
 //! Tensors: creating them, viewing them, and sharing their storage.
 //!
-//! - W1: the owners of a storage are the clones of its `Arc`. Queued work is none of them; the
+//! - W1: the owners of a storage are the clones of its `Arc`. Queued work is not an owner; the
 //!   library orders that against later writes.
 //! - W2: every write passes [`Tensor::view_mut`], and reads the address and strides only afterwards.
-//! - W3: a detaching copy is queued before its owner lets go of the old storage, so whoever is then
-//!   left alone with that writes after the copy.
+//! - W3: a detaching copy is queued before its tensor drops the old storage, so a tensor that then
+//!   becomes the only owner writes after the copy.
 
 mod arithmetic;
 mod convert;
@@ -42,10 +42,10 @@ pub use view_mut::ViewMut;
 /// `TooLarge` if a size overflows, `Foreign` for tensors of two devices, and with the device's errors.
 /// The tensor then keeps its value.
 pub struct Tensor<T> {
-    /// An error only in a clone that needed a copy and could not make one.
+    /// This is an error only in a clone that had to copy its elements and failed.
     storage: Result<Arc<Allocation<T>>>,
     layout: Layout,
-    /// Whether a writable pointer is out. The tensor is then contiguous, and its storage's one owner.
+    /// Whether a pointer from `ptr_mut` is in use. The tensor is then contiguous, and its storage's only owner.
     lent: bool,
     context: Context,
 }

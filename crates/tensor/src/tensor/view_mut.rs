@@ -1,4 +1,4 @@
-//! Writes in place, through a borrow that has passed the gate.
+//! Writes in place, through a borrow of a tensor that is the only owner of its storage.
 
 use std::fmt;
 use std::ops::RangeBounds;
@@ -96,7 +96,7 @@ impl<'a, T: Element> ViewMut<'a, T> {
 
 impl<T: Element> Tensor<T> {
     fn update(&mut self, op: Map<T>, operand: Operand<'_, T>) -> Result<()> {
-        // First, so that a call which is refused does not detach.
+        // The operand is checked first, so that a refused call does not detach.
         operand.source(&self.context, self.shape())?;
         self.view_mut()?.update(op, operand)
     }
