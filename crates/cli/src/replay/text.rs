@@ -6,7 +6,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
-use flate2::bufread::MultiGzDecoder;
+use flate2::read::MultiGzDecoder;
+use niffler::Format;
 
 /// A row is about 60 bytes. The limit makes a file that is no log fail at once.
 const MAX_LINE_BYTES: usize = 64 << 10;
@@ -32,13 +33,14 @@ pub fn open(path: &Path) -> Result<Lines> {
 }
 
 impl Lines {
-    pub fn new(mut raw: impl Read + 'static) -> Result<Self> {
-        let mut magic = Vec::new();
-        raw.by_ref().take(2).read_to_end(&mut magic)?;
-        let is_gzip = magic == [0x1f, 0x8b];
-        let raw = BufReader::new(io::Cursor::new(magic).chain(raw));
-        let plain: Box<dyn Read> =
-            if is_gzip { Box::new(MultiGzDecoder::new(raw)) } else { Box::new(raw) };
+    pub fn new(raw: impl Read + 'static) -> Result<Self> {
+        let mut raw = BufReader::new(raw);
+        // niffler would report a failed read, as of a folder, as a short file.
+        raw.fill_buf()?;
+        let plain = match niffler::sniff(Box::new(raw)).context("it has no header or row")? {
+            (packed, Format::Gzip) => Box::new(MultiGzDecoder::new(packed)),
+            (plain, _) => plain,
+        };
         let utf8 = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(plain);
         Ok(Self {
             reader: Box::new(BufReader::new(utf8)),

@@ -127,6 +127,7 @@ fn a_log_gives_the_same_result_however_it_was_saved() {
         LOG.replace('\n', "\n\n,,,,,\n"),
         format!("sep=;\nAllocations, free, and more;;;\nstream 0x0 of GPU 1\n\n{semicolons}"),
         format!("My log\n{rows}"),
+        format!("BZh is how a bzip2 file starts\n{rows}"),
         semicolons.replace("1048576", "1.048.576").replace(";1000;", ";1000,00;"),
         LOG.replace("1048576", "\"1,048,576\"")
             .replace(",1000,", ",\"1,000\",")
