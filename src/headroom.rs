@@ -12,7 +12,7 @@ use slab::Slab;
 use crate::error::{Error, ErrorKind, Result};
 
 /// How many entries a table may gain between two checks of the headroom.
-pub(crate) const ENTRIES_PER_CHECK: usize = 1024;
+pub(crate) const ENTRIES_PER_CHECK: usize = 256;
 
 /// Enough for that many entries, and to plan the compaction of a block of small allocations. It is held in
 /// pieces, which a fragmented heap can still supply.

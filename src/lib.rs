@@ -16,45 +16,45 @@
 //! # Ok::<(), vaddr::Error>(())
 //! ```
 //!
-//! Every call checks its addresses, so safe code cannot corrupt memory whatever it forges or races.
+//! Every call checks its addresses, so safe code cannot reach outside the device's live allocations, whatever
+//! it forges or races. A stale pseudo-pointer is an error. A stale real pointer is one only until its memory
+//! is reused, and from then on it names the new allocation.
+//!
 //! To add a kind of device, see [`backend`].
 
 pub mod backend;
-#[cfg(any(target_os = "linux", target_os = "android"))]
-pub mod dmabuf;
-pub mod job;
 
 mod addr;
-mod cpu;
+mod api;
 #[cfg(feature = "cuda")]
 mod cuda;
-mod device;
 mod error;
 mod fork;
 mod headroom;
 mod heap;
-mod host_block;
 mod kernel;
 mod opencl;
-mod options;
-mod order;
+mod paging;
 mod pool;
+mod schedule;
 mod shared_library;
 mod source;
 mod space;
 mod spec;
-mod stream;
 mod sync;
 
 pub use addr::{AsVPtr, VAddr, VPtr};
+#[cfg(any(target_os = "linux", target_os = "android"))]
+pub use api::dmabuf;
+pub use api::{
+    Allocation, AllocationReport, BlockReport, Device, DeviceListing, Event, HostBuffer, Kernel,
+    KindListing, LabelReport, Pinned, Report, Request, Resolved, Stats, Stream, Transfer,
+    TransferError, devices, job,
+};
+pub use backend::cpu::CpuBackend;
 pub use backend::{Addressing, External, KernelSupport, Properties, RawHandle};
 /// Elements are its `Pod` types.
 pub use bytemuck;
-pub use cpu::CpuBackend;
-pub use device::{
-    Allocation, AllocationReport, BlockReport, Device, DeviceListing, Kernel, KindListing,
-    LabelReport, Report, Request, Resolved, Stats, devices,
-};
 pub use error::{DeviceId, Error, ErrorKind, Result};
 pub use kernel::{
     Access, Arg, Args, ByValue, Grid, HostFunction, HostKernel, HostParam, LocalBytes, Param,
@@ -62,7 +62,6 @@ pub use kernel::{
 };
 pub use space::BufferId;
 pub use spec::DeviceSpec;
-pub use stream::{Event, HostBuffer, Pinned, Stream, Transfer, TransferError};
 
 /// Runs the manual's examples.
 #[cfg(doctest)]

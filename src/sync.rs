@@ -1,42 +1,130 @@
-//! Every primitive that the loom models must see, switched on `cfg(loom)`.
-//!
-//! Locks are taken in this order, and no code of the user's runs under any of them:
-//!
-//! 1. `supply`: one thread at a time creates or releases a device's blocks, or moves memory.
-//! 2. `order`: held from decode to enqueue. A peer copy takes two, the older device's first.
-//! 3. `heap`: records, space and pool. It is the only lock that `free` waits for, so nothing may wait
-//!    for a device or call a driver under it. Two devices' heaps are never held together.
+//! Every primitive that the loom models must see, switched on `cfg(loom)`, and the order of the locks.
 
 // Loom's `Arc` has no `Weak` and no unsized coercion, and no ordering here rests on its counts.
 pub(crate) use std::sync::{Arc, Weak};
 
 #[cfg(not(loom))]
-pub(crate) use {
-    parking_lot::{Mutex, MutexGuard},
-    std::sync::atomic::{AtomicPtr, AtomicU64, Ordering, fence},
-};
+pub(crate) use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering, fence};
 
 #[cfg(loom)]
-pub(crate) use loom::sync::{
-    MutexGuard,
-    atomic::{AtomicPtr, AtomicU64, Ordering, fence},
-};
+pub(crate) use loom::sync::atomic::{AtomicPtr, AtomicU64, Ordering, fence};
 
-/// Loom's mutex with `parking_lot`'s signature.
-#[cfg(loom)]
-pub(crate) struct Mutex<T>(loom::sync::Mutex<T>);
+#[cfg(not(loom))]
+use parking_lot as raw;
 
 #[cfg(loom)]
+use loom::sync as raw;
+
+/// A thread takes locks only in this order, which debug builds assert. No code of the user's runs under any.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Rank {
+    /// One thread at a time creates or releases a device's blocks, or moves its memory.
+    Growth,
+    /// Held from decoding a command's operands until it is queued. A copy between two CUDA devices takes
+    /// two, the older device's first.
+    Schedule,
+    /// The records, the space and the pool. It is the only lock that `free` waits for, so no driver is
+    /// called under it.
+    Heap,
+    /// A lock around a single value, under which nothing else is locked.
+    Leaf,
+}
+
+pub(crate) struct Mutex<T> {
+    raw: raw::Mutex<T>,
+    rank: Rank,
+}
+
+pub(crate) struct MutexGuard<'a, T> {
+    raw: raw::MutexGuard<'a, T>,
+    _held: held::Held,
+}
+
 impl<T> Mutex<T> {
-    pub(crate) fn new(value: T) -> Self {
-        Self(loom::sync::Mutex::new(value))
+    pub fn new(rank: Rank, value: T) -> Self {
+        Self { raw: raw::Mutex::new(value), rank }
     }
 
-    pub(crate) fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
-        self.0.try_lock().ok()
+    #[inline]
+    pub fn lock(&self) -> MutexGuard<'_, T> {
+        let (_held, raw) = (held::Held::new(self.rank), self.raw.lock());
+        #[cfg(loom)]
+        let raw = raw.expect("a model panicked under this lock");
+        MutexGuard { raw, _held }
     }
 
-    pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
-        self.0.lock().expect("a model panicked under this lock")
+    pub fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
+        let raw = self.raw.try_lock();
+        #[cfg(loom)]
+        let raw = raw.ok();
+        raw.map(|raw| MutexGuard { raw, _held: held::Held::new(self.rank) })
     }
+}
+
+impl<T> std::ops::Deref for MutexGuard<'_, T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        &self.raw
+    }
+}
+
+impl<T> std::ops::DerefMut for MutexGuard<'_, T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.raw
+    }
+}
+
+/// Keeps a value that is written often away from its neighbours' cache lines.
+#[repr(align(128))]
+pub(crate) struct CachePadded<T>(pub T);
+
+/// Tracks the locks of each thread in debug builds. Loom's threads share their thread-local values.
+mod held {
+    use std::cell::Cell;
+
+    use super::Rank;
+
+    const IS_CHECKED: bool = cfg!(all(debug_assertions, not(loom)));
+
+    thread_local! {
+        /// A bit for each rank.
+        static RANKS: Cell<u8> = const { Cell::new(0) };
+    }
+
+    /// The bit that this guard set.
+    pub struct Held(u8);
+
+    impl Held {
+        #[inline]
+        pub fn new(rank: Rank) -> Self {
+            if !IS_CHECKED {
+                return Self(0);
+            }
+            let (held, bit) = (RANKS.get(), 1 << rank as u8);
+            let limit = if matches!(rank, Rank::Schedule) { 2 * bit } else { bit };
+            assert!(held < limit, "the {rank:?} lock was taken out of order");
+            RANKS.set(held | bit);
+            Self(bit & !held)
+        }
+    }
+
+    impl Drop for Held {
+        #[inline]
+        fn drop(&mut self) {
+            if IS_CHECKED {
+                RANKS.set(RANKS.get() & !self.0);
+            }
+        }
+    }
+}
+
+#[cfg(all(debug_assertions, not(loom)))]
+#[test]
+#[should_panic(expected = "the Growth lock was taken out of order")]
+fn a_lock_out_of_order_is_noticed() {
+    let (heap, growth) = (Mutex::new(Rank::Heap, ()), Mutex::new(Rank::Growth, ()));
+    let _both = (heap.lock(), growth.lock());
 }

@@ -1,8 +1,8 @@
 //! Takes in a runtime's own context and memory, so that it can move over one call site at a time.
 
-use super::{DEVICE_ARENA, Device, Shared};
+use super::device::Device;
 use crate::addr::VAddr;
-use crate::backend::{Adopted, External, RawHandle};
+use crate::backend::{External, RawHandle};
 use crate::error::{Error, ErrorKind, Result};
 use crate::opencl;
 use crate::space::MAX_LEN_BYTES;
@@ -68,32 +68,13 @@ impl Device {
         self.check_process()?;
         // SAFETY: the caller's promises are passed on.
         let adopted = unsafe { self.0.backend.adopt_buffer(memory) };
-        let addr = adopted.and_then(|adopted| self.0.add_adopted(adopted));
-        addr.map_err(|error| error.context(format_args!("cannot adopt memory on {self}")))
-    }
-}
-
-impl Shared {
-    fn add_adopted(&self, adopted: Adopted) -> Result<VAddr> {
-        let (start, len_bytes) =
-            (adopted.buffer.handle().0, adopted.range.end - adopted.range.start);
-        if len_bytes > MAX_LEN_BYTES {
-            return Err(Error::new(
+        let addr = adopted.and_then(|adopted| match adopted.range.end - adopted.range.start {
+            ..=MAX_LEN_BYTES => self.0.pager.adopt(adopted),
+            len_bytes => Err(Error::new(
                 ErrorKind::TooLarge,
                 format!("{len_bytes} bytes exceed {MAX_LEN_BYTES}"),
-            ));
-        }
-        let _supply = self.supply.lock();
-        // Memory that was adopted and freed may be coming back.
-        self.give_back(|_| false);
-        // Two names for one byte would not be ordered against each other.
-        let mut order = self.order.lock();
-        if order.overlaps(&adopted) || self.heap.has_real_memory_in(&adopted.range) {
-            return Err(Error::invalid("some of it already has an address"));
-        }
-        self.reserve_block(&mut order, DEVICE_ARENA)?;
-        let id = order.add_adopted_block(adopted);
-        drop(order);
-        self.heap.adopt(id, start, len_bytes)
+            )),
+        });
+        addr.map_err(|error| error.context(format_args!("cannot adopt memory on {self}")))
     }
 }

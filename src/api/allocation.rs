@@ -6,20 +6,23 @@ use std::ops::Add;
 
 use bytemuck::Pod;
 
-use super::{Device, Patience};
+use super::device::Device;
+use super::shared::Shared;
+use super::stream::Stream;
 use crate::addr::{AsVPtr, VAddr, VPtr, bytes_of};
-use crate::error::{Error, Result};
-use crate::heap::Holder;
+use crate::error::{Error, ErrorKind, Result};
+use crate::heap::{Grant, Holder, PoolRequest};
+use crate::paging::{DEVICE_ARENA, WaitPolicy, arena_of};
 use crate::pool::Arena;
-use crate::space::RecordId;
+use crate::space::{MAX_ALIGNMENT, RecordId};
 
 /// What [`Device::allocate_raw`] is asked for.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Request<'a> {
-    pub(super) len_bytes: u64,
-    pub(super) alignment: u64,
-    pub(super) label: Option<&'a str>,
+    len_bytes: u64,
+    alignment: u64,
+    label: Option<&'a str>,
 }
 
 impl<'a> Request<'a> {
@@ -51,22 +54,123 @@ pub struct Allocation<T> {
     record: RecordId,
 }
 
-impl Device {
+impl Shared {
     #[inline]
-    pub(crate) fn allocate_in<T: Pod>(
+    fn allocate(
+        &self,
+        request: Request<'_>,
+        arena: Arena,
+        holder: Holder,
+        policy: WaitPolicy,
+    ) -> Result<Grant> {
+        self.heap.check_process()?;
+        let Request { len_bytes, alignment, label } = request;
+        let padded_bytes = self.heap.limits().padded(len_bytes, alignment.min(MAX_ALIGNMENT));
+        let request = PoolRequest {
+            len_bytes,
+            alignment,
+            padded_bytes,
+            arena,
+            holder,
+            label,
+            adopted: false,
+        };
+        let aligns = alignment.is_power_of_two() && alignment <= MAX_ALIGNMENT;
+        if !aligns || padded_bytes > self.properties.max_buffer_bytes {
+            return Err(self.refuse(&request, aligns));
+        }
+        match &self.poison_timeline {
+            Some(timeline) => self.allocate_poisoned(timeline, &request, policy),
+            None => self.pager.allocate(&request, policy),
+        }
+    }
+
+    #[cold]
+    fn refuse(&self, request: &PoolRequest<'_>, aligns: bool) -> Error {
+        let PoolRequest { len_bytes, alignment, padded_bytes, .. } = *request;
+        if !aligns {
+            let limit = MAX_ALIGNMENT;
+            return Error::invalid(format!(
+                "alignment {alignment} is no power of two up to {limit}"
+            ));
+        }
+        let size = match len_bytes {
+            u64::MAX => format!("{len_bytes} bytes or more"),
+            _ if self.heap.limits().guard_bytes > 0 => format!("{len_bytes} bytes between guards"),
+            _ if padded_bytes > len_bytes => format!("{len_bytes} bytes aligned to {alignment}"),
+            _ => format!("{len_bytes} bytes"),
+        };
+        let (device, limit) = (self.heap.device(), self.properties.max_buffer_bytes);
+        let message =
+            format!("{size} is too large for {device}, whose largest buffer is {limit} bytes");
+        Error::new(ErrorKind::TooLarge, message)
+    }
+}
+
+impl Stream {
+    /// Like [`Device::allocate`], but from blocks of this stream's own while the budget allows.
+    /// Streams are ordered by block, so this keeps independent streams from waiting for each other.
+    ///
+    /// # Errors
+    ///
+    /// As [`Device::allocate`].
+    #[inline]
+    pub fn allocate<T: Pod>(&self, len: usize) -> Result<Allocation<T>> {
+        self.device().allocate_in(arena_of(self.timeline().id()), len, WaitPolicy::MayWait)
+    }
+
+    /// Like [`Device::allocate_raw`], from the blocks that [`Stream::allocate`] uses.
+    ///
+    /// # Errors
+    ///
+    /// As [`Device::allocate_raw`].
+    pub fn allocate_raw(&self, request: Request<'_>) -> Result<VAddr> {
+        let arena = arena_of(self.timeline().id());
+        Ok(self.device().0.allocate(request, arena, Holder::Raw, WaitPolicy::MayWait)?.base)
+    }
+}
+
+impl Device {
+    /// Allocates `len` elements, whose contents are unspecified. A length of 0 gets an address too.
+    ///
+    /// # Errors
+    ///
+    /// `TooLarge` above the device's largest buffer, `OutOfMemory` if there is no room even after
+    /// releasing empty blocks, compacting and spilling. For those it may wait for queued work.
+    #[inline]
+    pub fn allocate<T: Pod>(&self, len: usize) -> Result<Allocation<T>> {
+        self.allocate_in(DEVICE_ARENA, len, WaitPolicy::MayWait)
+    }
+
+    /// Allocates memory that stays until [`Device::free`], or until the device closes.
+    ///
+    /// # Errors
+    ///
+    /// As [`Device::allocate`], and `InvalidInput` for a bad alignment.
+    ///
+    /// ```
+    /// # use vaddr::{Device, Request};
+    /// let device = Device::open("cpu")?;
+    /// let addr = device.allocate_raw(Request::bytes(100).aligned(4096).labelled("page"))?;
+    /// assert_eq!(addr.get() % 4096, 0);
+    /// device.free(addr)?;
+    /// # Ok::<(), vaddr::Error>(())
+    /// ```
+    #[inline]
+    pub fn allocate_raw(&self, request: Request<'_>) -> Result<VAddr> {
+        Ok(self.0.allocate(request, DEVICE_ARENA, Holder::Raw, WaitPolicy::MayWait)?.base)
+    }
+
+    #[inline]
+    pub(super) fn allocate_in<T: Pod>(
         &self,
         arena: Arena,
         len: usize,
-        patience: Patience,
+        policy: WaitPolicy,
     ) -> Result<Allocation<T>> {
         let request = Request::bytes(bytes_of::<T>(len)).aligned(align_of::<T>() as u64);
-        let granted = self.0.allocate(request, arena, Holder::Owner, patience)?;
-        Ok(Allocation {
-            device: self.clone(),
-            ptr: granted.base.cast(),
-            len,
-            record: granted.record,
-        })
+        let grant = self.0.allocate(request, arena, Holder::Handle, policy)?;
+        Ok(Allocation { device: self.clone(), ptr: grant.base.cast(), len, record: grant.record })
     }
 }
 

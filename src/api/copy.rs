@@ -1,15 +1,14 @@
 //! Fills and copies. Only the last command of each call changes the destination, so a call that
 //! fails leaves it as it was.
 
-use super::transfer::Host;
-use super::{Decoded, Stream, position};
+use super::stream::{Stream, blame_side};
+use super::submit::Operand;
 use crate::addr::{AsVPtr, VAddr, bytes_of};
 use crate::backend::HostMemory;
-use crate::device::{Allocation, Patience, arena_of};
+use crate::backend::host_block::HostBlock;
 use crate::error::{Error, ErrorKind, Result};
-use crate::host_block::HostBlock;
 use crate::kernel::Access;
-use crate::order::Order;
+use crate::paging::{WaitPolicy, arena_of};
 
 /// The longest pattern that drivers repeat.
 const MAX_PATTERN_BYTES: usize = 128;
@@ -34,27 +33,33 @@ impl Stream {
     ///
     /// Also `InvalidInput` unless the pattern divides `len_bytes`.
     pub fn fill_bytes(&self, dst: VAddr, pattern: &[u8], len_bytes: u64) -> Result<()> {
-        let mut order = self.order_for(len_bytes, [(dst, Access::Write)])?;
-        let Some(Decoded { block, place }) = self.decode(&order, dst, len_bytes)? else {
-            return Ok(());
-        };
-        if !len_bytes.is_multiple_of(pattern.len() as u64) {
-            return Err(Error::invalid(format!(
-                "a pattern of {} bytes does not divide {len_bytes} bytes",
-                pattern.len()
-            )));
+        if len_bytes == 0 || !len_bytes.is_multiple_of(pattern.len() as u64) {
+            self.check(dst, len_bytes)?;
+            let message =
+                format!("a pattern of {} bytes does not divide {len_bytes} bytes", pattern.len());
+            return if len_bytes == 0 { Ok(()) } else { Err(Error::invalid(message)) };
         }
         let pattern = shortest_period(pattern);
         let period = pattern.len();
         if period.is_power_of_two()
             && period <= MAX_PATTERN_BYTES
-            && position(dst, place).is_multiple_of(period as u64)
+            && dst.get().is_multiple_of(period as u64)
         {
-            // SAFETY: the range was decoded under this lock (O1), and the pattern was just checked.
-            let fill = || unsafe { self.0.queue.fill(place, pattern, len_bytes) };
-            return order.submit(self.0.lane, &[(block, Access::Write)], fill);
+            let operand =
+                Operand { alignment: period as u64, ..Operand::new(dst, len_bytes, Access::Write) };
+            match self.submit(&[operand]) {
+                Ok(mut submission) => {
+                    // SAFETY: the submission checked the range and its alignment for the pattern.
+                    let filled = submission
+                        .enqueue(|queue, at| unsafe { queue.fill(at[0], pattern, len_bytes) });
+                    return filled.map(drop);
+                }
+                // The address is aligned, but its offset in the buffer is not.
+                Err(error) if error.kind() == ErrorKind::Misaligned => {}
+                Err(error) => return Err(error),
+            }
         }
-        drop(order);
+        self.check(dst, len_bytes)?;
         let staging = HostBlock::new(len_bytes, 1)?;
         // SAFETY: the block is new, zeroed and this long.
         let bytes =
@@ -81,87 +86,58 @@ impl Stream {
     }
 
     fn copy_bytes(&self, dst: VAddr, src: VAddr, len_bytes: u64) -> Result<()> {
-        let mut order = self.order_for(len_bytes, [(dst, Access::Write), (src, Access::Read)])?;
-        let Some((to, from)) = self.decode_pair(&order, dst, src, len_bytes)? else {
-            return Ok(());
-        };
-        let overlaps =
-            to.block == from.block && to.place.offset.abs_diff(from.place.offset) < len_bytes;
-        if overlaps && !self.device().properties().overlapping_copies {
-            drop(order);
-            return self.copy_overlapping(dst, src, len_bytes);
+        let operands = [
+            Operand::new(dst, len_bytes, Access::Write),
+            Operand::new(src, len_bytes, Access::Read),
+        ];
+        let overlaps = dst.get().abs_diff(src.get()) < len_bytes;
+        if len_bytes == 0
+            || dst == src
+            || overlaps && !self.device().properties().overlapping_copies
+        {
+            self.check(dst, len_bytes).map_err(|error| blame_side(0, error))?;
+            self.check(src, len_bytes).map_err(|error| blame_side(1, error))?;
+            return if overlaps && dst != src {
+                self.copy_overlapping(operands, len_bytes)
+            } else {
+                Ok(())
+            };
         }
-        // SAFETY: both ranges were decoded under this lock (O1), and overlap only where allowed.
-        let copy = || unsafe { self.0.queue.copy(to.place, from.place, len_bytes) };
-        order.submit(self.0.lane, &[(from.block, Access::Read), (to.block, Access::Write)], copy)
-    }
-
-    /// `None` if there is nothing to copy.
-    fn decode_pair(
-        &self,
-        order: &Order,
-        dst: VAddr,
-        src: VAddr,
-        len_bytes: u64,
-    ) -> Result<Option<(Decoded, Decoded)>> {
-        let to =
-            self.decode(order, dst, len_bytes).map_err(|error| error.context("destination"))?;
-        let from = self.decode(order, src, len_bytes).map_err(|error| error.context("source"))?;
-        Ok(to.zip(from).filter(|_| dst != src))
+        let mut submission = self.shared().submit(self.timeline(), &operands, blame_side)?;
+        // SAFETY: the submission checked both ranges, which overlap only where the driver allows that.
+        submission.enqueue(|queue, at| unsafe { queue.copy(at[0], at[1], len_bytes) }).map(drop)
     }
 
     #[cold]
-    fn copy_overlapping(&self, dst: VAddr, src: VAddr, len_bytes: u64) -> Result<()> {
-        let (queue, lane) = (&self.0.queue, self.0.lane);
+    fn copy_overlapping(&self, [dst, src]: [Operand; 2], len_bytes: u64) -> Result<()> {
+        let (shared, timeline) = (self.shared(), self.timeline());
         let len = usize::try_from(len_bytes).unwrap_or(usize::MAX);
-        let temporary = match self.device().allocate_in::<u8>(arena_of(lane), len, Patience::Fail) {
-            Ok(temporary) => Some(temporary),
-            Err(error) if error.kind() == ErrorKind::OutOfMemory => None,
+        match self.device().allocate_in::<u8>(arena_of(timeline.id()), len, WaitPolicy::NeverWait) {
+            Ok(temporary) => {
+                let via = Operand::new(temporary.addr(), len_bytes, Access::Write);
+                // SAFETY: the submission checked all three ranges. The temporary was live before that, so it
+                // overlaps neither of the others.
+                let copied = shared.submit(timeline, &[dst, src, via], blame_side)?.enqueue(
+                    |queue, at| unsafe {
+                        queue.copy(at[2], at[1], len_bytes)?;
+                        queue.copy(at[0], at[2], len_bytes)
+                    },
+                );
+                return copied.map(drop);
+            }
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => {}
             Err(error) => return Err(error),
-        };
-        let via = temporary.as_ref().map_or(VAddr::NULL, Allocation::addr);
-        let mut order = self.order_for(
-            len_bytes,
-            [(dst, Access::Write), (src, Access::Read), (via, Access::Write)],
-        )?;
-        let Some((to, from)) = self.decode_pair(&order, dst, src, len_bytes)? else {
-            return Ok(());
-        };
-        let mut touches = vec![(from.block, Access::Read), (to.block, Access::Write)];
-        if let Some(temporary) = &temporary {
-            let via = self.decode(&order, temporary.addr(), len_bytes)?.expect("it is not empty");
-            touches.push((via.block, Access::ReadWrite));
-            // SAFETY: all three were decoded under this lock (O1), and the temporary was live
-            // before that, so it overlaps neither of the others.
-            return order.submit(lane, &touches, || unsafe {
-                queue.copy(via.place, from.place, len_bytes)?;
-                queue.copy(to.place, via.place, len_bytes)
-            });
         }
         let staging = HostBlock::new(len_bytes, 1)?;
-        // SAFETY: both ranges were decoded under this lock (O1). The read is waited for, and the
-        // staging memory is parked behind the write (O2).
-        let written = order.submit(lane, &touches, || unsafe {
-            // A driver may take a write's bytes at once. The lock is kept, so the copy stays whole.
-            queue.read(staging.as_mut_ptr(), from.place, len)?.wait()?;
-            queue.write(to.place, staging.as_mut_ptr(), len)
-        })?;
-        order.park(lane, written, Box::new(staging));
-        Ok(())
-    }
-
-    /// Queues a write from a block that was made with `len_bytes`.
-    pub(super) fn write_staged(
-        &self,
-        dst: VAddr,
-        staging: HostBlock,
-        len_bytes: u64,
-    ) -> Result<()> {
-        let host = Host::Source(staging.as_mut_ptr());
-        // SAFETY: the block is this long, and is parked until the write is done (O2).
-        if let Some(write) = unsafe { self.start(dst, host, len_bytes as usize) }? {
-            self.order().park(self.0.lane, (*write.fence).clone(), Box::new(staging));
-        }
+        // SAFETY: the submission checked both ranges. The read is waited for, and the staging memory is
+        // parked behind the write (O2).
+        let (written, _) =
+            shared.submit(timeline, &[dst, src], blame_side)?.enqueue(|queue, at| unsafe {
+                // A driver may take a write's bytes at once. The lock is kept, so the copy stays whole.
+                queue.read(staging.as_mut_ptr(), at[1], len)?.wait()?;
+                queue.write(at[0], staging.as_mut_ptr(), len)
+            })?;
+        shared.scheduler.park(timeline, written, Box::new(staging));
         Ok(())
     }
 }

@@ -1,35 +1,16 @@
 //! An open device: its memory, and the source of its streams and kernels.
 
-mod adopt;
-mod allocation;
-mod kernel;
-mod mover;
-mod open;
-mod report;
-mod room;
-mod stats;
-mod supply;
-
 use std::fmt;
 
-use bytemuck::Pod;
-
+use super::report::Report;
+use super::shared::Shared;
+use super::stats::Stats;
 use crate::addr::{AsVPtr, VAddr, bytes_of};
 use crate::backend::{Backend, Properties};
-use crate::error::{DeviceId, DeviceName, Error, ErrorKind, Result};
+use crate::error::{DeviceId, Error, ErrorKind, Result};
 use crate::fork::ProcessBound;
-use crate::heap::{Heap, Holder};
-use crate::order::Order;
-use crate::pool::Limits;
 use crate::space::{BufferId, Mapping};
-use crate::sync::{Arc, Mutex};
-
-pub use allocation::{Allocation, Request};
-pub use kernel::Kernel;
-pub use open::{DeviceListing, KindListing, devices};
-pub use report::{AllocationReport, BlockReport, LabelReport, Report};
-pub use stats::Stats;
-pub(crate) use supply::{DEVICE_ARENA, Patience, arena_of};
+use crate::sync::Arc;
 
 /// A device with its own address space and pool. Clones share it.
 ///
@@ -44,36 +25,7 @@ pub(crate) use supply::{DEVICE_ARENA, Patience, arena_of};
 /// # Ok::<(), vaddr::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Device(pub(crate) Arc<ProcessBound<Shared>>);
-
-/// Aligned so that decoding, which reads `heap`, shares no cache line with the reference counts.
-#[repr(align(128))]
-pub(crate) struct Shared {
-    pub heap: Arc<Heap>,
-    /// With `max_buffer_bytes` lowered to what the options and the space allow.
-    pub properties: Properties,
-    pub backend: Arc<dyn Backend>,
-    /// The pool's, which never change.
-    pub limits: Limits,
-    programs: kernel::ProgramCache,
-    on_close: Mutex<Vec<OnClose>>,
-    pub order: OwnLine<Mutex<Order>>,
-    supply: OwnLine<Mutex<()>>,
-}
-
-type OnClose = Box<dyn FnOnce(&Report) + Send>;
-
-/// Keeps a value that is written often away from its neighbours' cache lines.
-#[repr(align(128))]
-pub(crate) struct OwnLine<T>(T);
-
-impl<T> std::ops::Deref for OwnLine<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        &self.0
-    }
-}
+pub struct Device(pub(super) Arc<ProcessBound<Shared>>);
 
 /// What an address names. Only a [pin](crate::Stream::pin) keeps that true, and yields a `cl_mem`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -100,42 +52,12 @@ impl Resolved {
 impl Device {
     /// Tells this device from all others, and appears in its error messages.
     pub fn id(&self) -> DeviceId {
-        self.name().id()
+        self.0.heap.device().id()
     }
 
     /// The device's name, limits and raw handles.
     pub fn properties(&self) -> &Properties {
         &self.0.properties
-    }
-
-    /// Allocates `len` elements, whose contents are unspecified. A length of 0 gets an address too.
-    ///
-    /// # Errors
-    ///
-    /// `TooLarge` above the device's largest buffer, `OutOfMemory` if there is no room even after
-    /// giving back empty blocks, compacting and spilling. For those it may wait for queued work.
-    #[inline]
-    pub fn allocate<T: Pod>(&self, len: usize) -> Result<Allocation<T>> {
-        self.allocate_in(DEVICE_ARENA, len, Patience::Wait)
-    }
-
-    /// Allocates memory that stays until [`Device::free`], or until the device closes.
-    ///
-    /// # Errors
-    ///
-    /// As [`Device::allocate`], and `InvalidInput` for a bad alignment.
-    ///
-    /// ```
-    /// # use vaddr::{Device, Request};
-    /// let device = Device::open("cpu")?;
-    /// let addr = device.allocate_raw(Request::bytes(100).aligned(4096).labelled("page"))?;
-    /// assert_eq!(addr.get() % 4096, 0);
-    /// device.free(addr)?;
-    /// # Ok::<(), vaddr::Error>(())
-    /// ```
-    #[inline]
-    pub fn allocate_raw(&self, request: Request<'_>) -> Result<VAddr> {
-        Ok(self.0.allocate(request, DEVICE_ARENA, Holder::Raw, Patience::Wait)?.base)
     }
 
     /// Frees raw or adopted memory. It never waits, and work that is already queued is not affected. Freeing
@@ -150,7 +72,7 @@ impl Device {
         let addr = ptr.as_vptr().addr();
         // Only an adopted buffer has a reference to drop, and releasing CUDA memory would wait.
         if !addr.is_null() && self.0.heap.free_raw(addr)? && addr.is_pseudo() {
-            self.0.release_spent_blocks();
+            self.0.pager.release_spent_blocks();
         }
         Ok(())
     }
@@ -188,23 +110,26 @@ impl Device {
         self.0.heap.set_label(ptr.as_vptr().addr(), label)
     }
 
-    /// Gives every empty block back to the driver, waiting for its queued work.
+    /// Releases every empty block to the driver, waiting for its queued work.
     ///
     /// # Errors
     ///
     /// If the driver fails to wait. The blocks are then released later.
     pub fn trim(&self) -> Result<()> {
-        self.0.trim()
+        self.check_process()?;
+        self.0.pager.trim()
     }
 
     /// Like [`Device::trim`], without waiting for queued work. A block that has some is released by a later sync.
     pub fn trim_idle(&self) {
-        self.0.trim_idle();
+        if self.check_process().is_ok() {
+            self.0.pager.trim_idle();
+        }
     }
 
     /// The current counts. In a forked child they are all 0.
     pub fn stats(&self) -> Stats {
-        self.check_process().map_or(Stats::NONE, |()| Stats::of(&self.0.heap.lock()))
+        Stats::of(&self.check_process().map(|()| self.0.heap.counts()).unwrap_or_default())
     }
 
     /// Checks that this process opened the device. A forked child cannot use a device that it inherited:
@@ -218,13 +143,59 @@ impl Device {
         ProcessBound::maker(&self.0).check(self)
     }
 
-    pub(crate) fn name(&self) -> &DeviceName {
-        &self.0.heap.device
+    /// Moves allocations out of sparse blocks and gives those back, with all empty ones. It moves at most
+    /// `most_bytes`, and returns how many it moved. Addresses stay valid.
+    ///
+    /// Pinned and adopted memory stays put, and so do real pointers, for which this is [`Device::trim`].
+    /// It waits for the device's queued work.
+    ///
+    /// ```
+    /// let device = vaddr::Device::open("opencl")?;
+    /// let mut all: Vec<_> = (0..64).map(|_| device.allocate::<u8>(1 << 17)).collect::<Result<_, _>>()?;
+    /// all = all.into_iter().step_by(4).collect();
+    /// assert!(device.compact(u64::MAX)? > 0);
+    /// assert_eq!(device.stats().reserved_bytes, 16 << 17);
+    /// # Ok::<(), vaddr::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// A driver failure, or `OutOfMemory` if the host has no room to stage a block. No data is lost.
+    pub fn compact(&self, most_bytes: u64) -> Result<u64> {
+        self.check_process()?;
+        self.0.pager.compact(most_bytes)
+    }
+
+    /// Lists the device's memory. It takes time in proportion to the live allocations.
+    ///
+    /// ```
+    /// let device = vaddr::Device::open("cpu")?;
+    /// let _weights = device.allocate::<f32>(1000)?.labelled("weights");
+    /// let report = device.report();
+    /// assert_eq!(report.labels[0].live_bytes, 4000);
+    /// assert!(report.to_json().contains(r#""label": "weights""#));
+    /// # Ok::<(), vaddr::Error>(())
+    /// ```
+    pub fn report(&self) -> Report {
+        let inventory = self.check_process().map(|()| self.0.heap.inventory());
+        Report::new(self.0.heap.device(), inventory.unwrap_or_default())
+    }
+
+    /// Calls `receive` with a last report, which lists the leaks, on the thread that closes the device.
+    /// A handle of this device inside `receive` would keep it open for ever.
+    pub fn on_close(&self, receive: impl FnOnce(&Report) + Send + 'static) {
+        if self.check_process().is_ok() {
+            self.0.on_close.lock().push(Box::new(receive));
+        }
+    }
+
+    pub(super) fn backend(&self) -> &dyn Backend {
+        &*self.0.backend
     }
 
     /// Refuses a handle, described by `what`, that was made on another device.
     #[inline]
-    pub(crate) fn check_owns(&self, owner: &Self, what: impl fmt::Display) -> Result<()> {
+    pub(super) fn check_owns(&self, owner: &Self, what: impl fmt::Display) -> Result<()> {
         if self == owner {
             return Ok(());
         }
@@ -246,26 +217,12 @@ impl Eq for Device {}
 /// As in error messages: `device 2 (opencl:0)`.
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.name().fmt(f)
+        self.0.heap.device().fmt(f)
     }
 }
 
 impl fmt::Debug for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Device({self})")
-    }
-}
-
-impl Drop for Shared {
-    fn drop(&mut self) {
-        self.report_at_close();
-        let order = std::mem::take(&mut *self.order.lock());
-        if order.runs_on_this_thread() {
-            // A host kernel dropped the last handle, and its thread cannot wait for itself. If no
-            // thread can be started, the memory must leak rather than be freed under queued work.
-            let closing = std::mem::ManuallyDrop::new((order, self.backend.clone()));
-            let close = move || drop(std::mem::ManuallyDrop::into_inner(closing));
-            let _ = std::thread::Builder::new().name("vaddr-close".into()).spawn(close);
-        }
     }
 }

@@ -24,27 +24,18 @@
 //! # Ok::<(), vaddr::Error>(())
 //! ```
 
-mod backend;
-mod ioctl;
-mod mapping;
-mod queue;
-mod source;
-
 use std::any::Any;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use rustix::io::Errno;
-
+use super::device::Device;
+use super::job::{Entry, Job, JobBuilder, Profile};
+use super::stream::Stream;
 use crate::addr::AsVPtr;
-use crate::device::Device;
+use crate::backend::dmabuf::DmabufBackend;
 use crate::error::{Error, ErrorKind, Result};
-use crate::job::{Entry, Job, JobBuilder, Profile};
 use crate::kernel::Access;
-use crate::stream::Stream;
 
-use backend::DmabufBackend;
-pub(crate) use backend::{OPTIONS, list, open};
-pub use source::Source;
+pub use crate::backend::dmabuf::Source;
 
 /// Where the device gets its memory.
 ///
@@ -52,7 +43,7 @@ pub use source::Source;
 ///
 /// `Unsupported` for another kind of device.
 pub fn source(device: &Device) -> Result<&Source> {
-    Ok(&backend_of(device)?.supplier.source)
+    backend_of(device).map(DmabufBackend::source)
 }
 
 /// Creates a zeroed buffer of whole pages from the device's source, for a driver that wants one to itself,
@@ -71,7 +62,7 @@ pub fn create(device: &Device, len_bytes: u64) -> Result<OwnedFd> {
         return Err(Error::new(kind, message));
     }
     let rounds = properties.power_of_two_buffers;
-    backend.supplier.create(if rounds { len_bytes.next_power_of_two() } else { len_bytes })
+    backend.create_descriptor(if rounds { len_bytes.next_power_of_two() } else { len_bytes })
 }
 
 /// A range that is lent out as a descriptor and an offset. It stays in place until this is dropped.
@@ -129,20 +120,6 @@ unsafe fn borrow(entry: &Entry) -> BorrowedFd<'_> {
 
 fn backend_of(device: &Device) -> Result<&DmabufBackend> {
     device.check_process()?;
-    let backend: &dyn Any = &*device.0.backend;
+    let backend: &dyn Any = device.backend();
     backend.downcast_ref().ok_or_else(|| Error::unsupported(format!("{device} has no descriptors")))
-}
-
-/// Running out of descriptors is a shortage too: giving back or packing blocks cures it.
-fn failed(call: &'static str) -> impl Fn(Errno) -> Error {
-    move |errno| {
-        let kind = match errno {
-            Errno::NOMEM | Errno::NOSPC | Errno::MFILE | Errno::NFILE => ErrorKind::OutOfMemory,
-            Errno::BADF => ErrorKind::InvalidInput,
-            _ => ErrorKind::Driver,
-        };
-        let meaning = errno.to_string();
-        let meaning = meaning.split(" (os error").next().unwrap_or_default();
-        Error::driver(kind, call, errno.raw_os_error(), meaning)
-    }
 }

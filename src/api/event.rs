@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use super::Stream;
+use super::device::Device;
+use super::stream::Stream;
 use crate::backend::Fence;
-use crate::device::Device;
 use crate::error::Result;
 use crate::fork::ProcessBound;
 use crate::sync::Arc;
@@ -24,7 +24,7 @@ impl Stream {
     /// If the driver fails.
     pub fn record(&self) -> Result<Event> {
         self.device().check_process()?;
-        let fence = ProcessBound::new(self.order().mark(self.0.lane)?);
+        let fence = ProcessBound::new(self.shared().scheduler.mark(self.timeline())?);
         Ok(Event { fence, device: self.device().clone() })
     }
 
@@ -36,10 +36,12 @@ impl Stream {
     /// If the driver fails.
     pub fn wait_for(&self, event: &Event) -> Result<()> {
         self.device().check_process().and(event.device.check_process())?;
-        if event.device != *self.device() && !self.is_peer_of(&event.device) {
+        if event.device != *self.device()
+            && !self.device().backend().is_peer(event.device.backend())
+        {
             return event.wait();
         }
-        self.order().submit(self.0.lane, &[], || self.0.queue.wait_for(&event.fence))
+        self.submit(&[])?.enqueue(|queue, _| queue.wait_for(&event.fence)).map(drop)
     }
 }
 

@@ -1,17 +1,22 @@
-//! `guard=on`: finds a kernel's writes just outside its operands.
+//! `guard=on`: poisons new memory, and finds a kernel's writes just outside its operands.
 //!
 //! The canaries are written before each launch and read after it. So they need not survive a move, and
 //! the damage of one kernel is never blamed on the next.
 
-use super::Stream;
-use crate::addr::VAddr;
-use crate::backend::HostMemory;
+use super::shared::Shared;
+use super::stream::Stream;
+use super::submit::{Operand, Submission};
+use crate::backend::host_block::HostBlock;
+use crate::backend::{HostMemory, Place, Queue};
 use crate::error::{Error, ErrorKind, Result};
-use crate::host_block::HostBlock;
+use crate::heap::{Grant, Holder, PoolRequest};
 use crate::kernel::Access;
-use crate::order::{Order, Touch};
+use crate::paging::WaitPolicy;
+use crate::schedule::{Timeline, Use};
 use crate::space::Mapping;
-use crate::sync::MutexGuard;
+
+/// NaN as a float, and -1 as an integer.
+const POISON: u8 = 0xff;
 
 /// The canaries before and after one allocation.
 struct Watch {
@@ -32,68 +37,95 @@ fn canary(base: u64, len_bytes: usize) -> Vec<u8> {
     (0..len_bytes).map(byte).collect()
 }
 
+impl Shared {
+    /// It waits for the poison, since the host may write through a real pointer at once.
+    #[cold]
+    pub(super) fn allocate_poisoned(
+        &self,
+        timeline: &Timeline,
+        request: &PoolRequest<'_>,
+        policy: WaitPolicy,
+    ) -> Result<Grant> {
+        // It is owned meanwhile, so that no thread that guesses the address can free it.
+        let grant =
+            self.pager.allocate(&PoolRequest { holder: Holder::Handle, ..*request }, policy)?;
+        let len_bytes = request.len_bytes;
+        let poison = || {
+            let operand = Operand::new(grant.base, len_bytes, Access::Write);
+            // SAFETY: the submission checked the range, which is not empty.
+            let fill = |queue: &dyn Queue, at: &[Place]| unsafe {
+                queue.fill(at[0], &[POISON], len_bytes)
+            };
+            self.submit(timeline, &[operand], |_, error| error)?.enqueue(fill)?;
+            self.scheduler.sync(timeline)
+        };
+        if len_bytes > 0 {
+            poison().inspect_err(|_| self.heap.free_owned(grant.record, grant.base, len_bytes))?;
+        }
+        if request.holder == Holder::Raw {
+            self.heap.give_up_ownership(grant.record);
+        }
+        Ok(grant)
+    }
+}
+
 impl Stream {
-    /// Runs `launch` between a write and a read of the canaries of `operands`, and waits for it.
+    /// Runs `launch` between a write and a read of its operands' canaries, and waits for it.
     #[cold]
     pub(super) fn launch_guarded(
         &self,
-        mut order: MutexGuard<'_, Order>,
+        mut submission: Submission<'_>,
         kernel: &str,
-        touches: &[Touch],
-        operands: impl Iterator<Item = VAddr>,
-        launch: impl FnOnce() -> Result<()>,
+        launch: impl FnOnce(&dyn Queue, &[Place]) -> Result<()>,
     ) -> Result<()> {
-        let (heap, queue, guard_bytes) =
-            (&self.device().0.heap, &self.0.queue, self.device().0.limits.guard_bytes);
-        let (half, mut watches) = (guard_bytes as usize, Vec::<Watch>::new());
-        // The launch's own are kept, since an operand that has been freed meanwhile no longer decodes.
-        let mut touches: Vec<Touch> =
-            touches.iter().map(|&(block, _)| (block, Access::ReadWrite)).collect();
-        for mapping in operands.filter_map(|addr| heap.decode(addr, 0).ok()) {
-            touches.push((mapping.buffer, Access::ReadWrite));
+        let Shared { heap, scheduler, .. } = self.shared();
+        let (guard_bytes, timeline) = (heap.limits().guard_bytes, self.timeline());
+        let (half, operands, mut watches) =
+            (guard_bytes as usize, submission.uses().len(), Vec::<Watch>::new());
+        for position in 0..operands {
+            let mapping = submission.uses()[position].mapping;
             if heap.is_guarded(mapping.base)
-                && watches.iter().all(|watch| watch.mapping.base != mapping.base)
+                && watches.iter().all(|it| it.mapping.base != mapping.base)
             {
-                let expected = canary(mapping.base, 2 * half);
-                watches.push(Watch {
-                    mapping,
-                    expected,
-                    found: HostBlock::new(2 * guard_bytes, 1)?,
-                });
+                let (expected, found) =
+                    (canary(mapping.base, 2 * half), HostBlock::new(2 * guard_bytes, 1)?);
+                watches.push(Watch { mapping, expected, found });
+                submission.add_use(Use::of_move(mapping, Access::ReadWrite));
             }
         }
-        let sides: Vec<_> = (watches.iter())
-            .flat_map(|watch| {
-                let Mapping { buffer, offset, len_bytes, .. } = watch.mapping;
-                [(offset - guard_bytes, 0), (offset + len_bytes, half)]
-                    .map(|(at, start)| (watch, order.place(buffer, at), start))
-            })
-            .collect();
 
         let mut read = Ok(());
-        // SAFETY: the pool left `guard_bytes` on each side of these allocations, which were decoded under
-        // this lock (O1). The host memory outlives the `finish` below, which every path reaches.
-        let launched = order.submit(self.0.lane, &touches, || unsafe {
-            for &(watch, place, start) in &sides {
-                queue.write(place, watch.expected.as_ptr().add(start), half)?;
+        let launched = submission.enqueue(|queue, places| {
+            // Each canary, with its place on the device and its start in the watch's own memory.
+            let sides = watches.iter().zip(&places[operands..]).flat_map(|(watch, &start)| {
+                let offsets = [
+                    (start.offset - guard_bytes, 0),
+                    (start.offset + watch.mapping.len_bytes, half),
+                ];
+                offsets.map(|(offset, at)| (watch, Place { offset, ..start }, at))
+            });
+            for (watch, place, at) in sides.clone() {
+                // SAFETY: the pool left `guard_bytes` on each side of the allocation. The host memory outlives
+                // the wait below, which every path reaches.
+                unsafe { queue.write(place, watch.expected.as_ptr().add(at), half) }?;
             }
-            launch()?;
-            read = sides.iter().try_for_each(|&(watch, place, start)| {
-                queue.read(watch.found.as_mut_ptr().add(start), place, half).map(drop)
+            launch(queue, places)?;
+            read = sides.into_iter().try_for_each(|(watch, place, at)| {
+                // SAFETY: as above.
+                unsafe { queue.read(watch.found.as_mut_ptr().add(at), place, half) }.map(drop)
             });
             Ok(())
         });
-        let submitted = order.now();
-        drop(order);
-        let finished = self.await_work(submitted, || queue.finish());
+        drop(submission);
+        let finished =
+            scheduler.await_work(timeline, scheduler.now(), || timeline.queue().finish());
         launched?;
         // The kernel has run, so the call cannot fail now.
         let overrun = || watches.iter().try_for_each(|watch| self.check_canaries(watch));
         let named = |error: Error| error.context(format_args!("kernel `{kernel}`"));
-        if let Err(error) =
-            queue.take_failure().and(read).and(finished).and_then(|()| overrun().map_err(named))
-        {
-            self.0.held_failure.lock().get_or_insert(error);
+        let outcome = timeline.queue().take_failure().and(read).and(finished);
+        if let Err(error) = outcome.and_then(|()| overrun().map_err(named)) {
+            timeline.hold_failure(error);
         }
         Ok(())
     }
@@ -112,11 +144,5 @@ impl Stream {
         let message =
             format!("it wrote as far as {reach} bytes{or_more} {side} of {allocation} on {device}");
         Err(Error::new(ErrorKind::OutOfBounds, message))
-    }
-
-    /// The first failure of work that has ended, which is then forgotten.
-    pub(super) fn take_failure(&self) -> Result<()> {
-        let queued = self.0.queue.take_failure();
-        self.0.held_failure.lock().take().map_or(queued, Err)
     }
 }

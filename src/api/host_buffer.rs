@@ -5,12 +5,12 @@ use std::ops::{Deref, DerefMut};
 
 use bytemuck::Pod;
 
+use super::device::Device;
 use crate::addr::bytes_of;
 use crate::backend::HostMemory;
-use crate::device::Device;
+use crate::backend::host_block::{HostBlock, no_host_memory};
 use crate::error::{Error, ErrorKind, Result};
 use crate::fork::ProcessBound;
-use crate::host_block::{HostBlock, no_host_memory};
 
 /// A slice of host memory for [`write_async`](crate::Stream::write_async) and
 /// [`read_async`](crate::Stream::read_async). It works with any device, and may outlive its own.

@@ -21,23 +21,22 @@
 //! # Ok::<(), vaddr::Error>(())
 //! ```
 
-mod profile;
-
 use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use crate::addr::{AsVPtr, VAddr, bytes_of};
-use crate::backend::{Addressing, RawHandle};
-use crate::device::Device;
+use super::device::Device;
+use super::stream::Stream;
+use super::submit::{Operand, Pin};
+use crate::addr::{AsVPtr, bytes_of};
+use crate::backend::Addressing;
 use crate::error::{Error, Result};
 use crate::kernel::Access;
-use crate::space::{BufferId, RecordId};
-use crate::stream::Stream;
+use crate::space::BufferId;
 
-pub use profile::{Encoded, Profile};
+pub use crate::backend::profile::{Encoded, Entry, Location, Profile};
 
 /// A job of up to this many ranges is lowered without allocating.
 const INLINE: usize = 16;
@@ -48,27 +47,7 @@ type List<T> = SmallVec<[T; INLINE]>;
 #[derive(Clone, Debug)]
 pub struct JobBuilder {
     profile: Profile,
-    ranges: Vec<(VAddr, u64, Access)>,
-}
-
-/// A buffer in a job's table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Entry {
-    /// A file descriptor on a `dmabuf` device, a `cl_mem` on OpenCL.
-    pub buffer: RawHandle,
-    /// What the accelerator does, over all the ranges in this buffer.
-    pub access: Access,
-}
-
-/// Where a range starts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Location {
-    /// Its buffer's place in the table.
-    pub index: usize,
-    /// The distance in bytes from that buffer's start.
-    pub offset: u64,
+    ranges: Vec<Operand>,
 }
 
 /// A lowered job. Its memory stays in place, even if it is freed, until this is finished or dropped.
@@ -80,10 +59,7 @@ pub struct Job {
     profile: Profile,
     table: List<Entry>,
     locations: List<Location>,
-    /// The table's blocks. The first `ordered` of them are pinned on the stream.
-    blocks: List<BufferId>,
-    ordered: usize,
-    records: List<RecordId>,
+    pin: Pin,
     stream: Stream,
 }
 
@@ -96,7 +72,7 @@ impl JobBuilder {
     /// Adds `len` elements, on which the accelerator does `access`. Returns their place in
     /// [`Job::locations`].
     pub fn range<P: AsVPtr>(&mut self, ptr: P, len: usize, access: Access) -> usize {
-        self.ranges.push((ptr.as_vptr().addr(), bytes_of::<P::Element>(len), access));
+        self.ranges.push(Operand::new(ptr.as_vptr().addr(), bytes_of::<P::Element>(len), access));
         self.ranges.len() - 1
     }
 
@@ -126,62 +102,39 @@ impl JobBuilder {
                 "{device} has real pointers, and no buffers to make a table of"
             )));
         }
-        let mut job = Job {
-            profile: self.profile,
-            table: List::new(),
-            locations: List::new(),
-            blocks: List::new(),
-            ordered: 0,
-            records: List::new(),
-            stream: stream.clone(),
-        };
-        job.pin(&self.ranges)?;
-        stream.drain()?;
-        Ok(job)
-    }
-}
-
-impl Job {
-    /// Whatever it has pinned when it fails is let go by `drop`.
-    #[inline]
-    fn pin(&mut self, ranges: &[(VAddr, u64, Access)]) -> Result<()> {
-        let Self { profile, table, locations, blocks, records, stream, .. } = self;
-        let shared = &stream.device().0;
-        let mut order = shared.order_with(|| ranges.iter().map(|&(addr, _, how)| (addr, how)))?;
-        let mut later_blocks = BTreeMap::new();
-        let extents = ranges.iter().map(|&(addr, len_bytes, _)| (addr, len_bytes));
-        let pinned = shared.heap.pin_each(extents, |mapping| {
-            let (addr, _, access) = ranges[records.len()];
-            records.push(mapping.record);
-            let (block, offset) = (mapping.buffer, mapping.offset_of(addr.get()));
+        let blame = |position: usize, error: Error| error.context(format_args!("range {position}"));
+        let submission = stream.shared().submit(stream.timeline(), &self.ranges, blame)?;
+        let (mut table, mut locations) = (List::<Entry>::new(), List::new());
+        let (mut blocks, mut later_blocks) = (List::<BufferId>::new(), BTreeMap::new());
+        for (position, used) in submission.uses().iter().enumerate() {
+            let (block, access) = (used.mapping.buffer, used.access);
             let index = match blocks.iter().take(INLINE).position(|&earlier| earlier == block) {
                 Some(index) => index,
                 None if blocks.len() < INLINE => blocks.len(),
                 None => *later_blocks.entry(block).or_insert(blocks.len()),
             };
-            let location = Location { index, offset };
-            if !profile.admits(location) {
-                return Err(profile.refuse(location));
+            let location = Location { index, offset: used.offset() };
+            if !self.profile.admits(location) {
+                return Err(blame(position, self.profile.refuse(location)));
             }
             match table.get_mut(index) {
                 Some(entry) if entry.access != access => entry.access = Access::ReadWrite,
                 Some(_) => {}
                 None => {
                     blocks.push(block);
-                    table.push(Entry { buffer: order.place(block, 0).buffer, access });
+                    table.push(Entry { buffer: submission.buffer(block), access });
                 }
             }
             locations.push(location);
-            Ok(())
-        });
-        pinned.map_err(|error| error.context(format_args!("range {}", locations.len())))?;
-        for (&block, entry) in blocks.iter().zip(&*table) {
-            order.pin(stream.lane(), (block, entry.access))?;
-            self.ordered += 1;
         }
-        Ok(())
+        let pin = submission
+            .pin(blocks.iter().zip(&table).map(|(&block, entry)| (block, entry.access)))?;
+        let job = Job { profile: self.profile, table, locations, pin, stream: stream.clone() };
+        stream.shared().scheduler.sync(stream.timeline()).map(|()| job)
     }
+}
 
+impl Job {
     /// Each buffer that holds a range, once, in the order of first use.
     pub fn table(&self) -> &[Entry] {
         &self.table
@@ -218,16 +171,7 @@ impl Job {
 
 impl Drop for Job {
     fn drop(&mut self) {
-        if self.device().check_process().is_err() {
-            return;
-        }
-        let shared = &self.stream.device().0;
-        let mut order = shared.order.lock();
-        for (&block, entry) in self.blocks.iter().zip(&self.table).take(self.ordered) {
-            order.unpin(self.stream.lane(), (block, entry.access));
-        }
-        drop(order);
-        shared.heap.unpin_each(&self.records);
+        self.stream.shared().unpin(self.stream.timeline(), &self.pin);
     }
 }
 

@@ -4,8 +4,9 @@ use std::fmt;
 
 use dashmap::DashMap;
 
-use super::Device;
-use crate::backend::{Function, Program};
+use super::device::Device;
+use super::shared::Compiled;
+use crate::backend::Function;
 use crate::error::{Error, Result};
 use crate::fork::ProcessBound;
 use crate::kernel::{HostFunction, HostKernel, Param, ParamKind};
@@ -17,18 +18,10 @@ const CACHED_PROGRAMS: usize = 256;
 /// Longer source is built anew each time, for the same reason.
 const CACHED_SOURCE_BYTES: usize = 1 << 20;
 
-/// By source and options.
-pub(super) type ProgramCache = DashMap<(String, String), Arc<Compiled>>;
-
-pub(super) struct Compiled {
-    program: Box<dyn Program>,
-    functions: DashMap<String, Arc<dyn Function>>,
-}
-
 /// A kernel of one device. Clones share it, and any thread may launch it on any of its streams.
 #[derive(Clone)]
 pub struct Kernel {
-    pub(crate) function: ProcessBound<Arc<dyn Function>>,
+    pub(super) function: ProcessBound<Arc<dyn Function>>,
     name: Arc<str>,
     device: Device,
 }

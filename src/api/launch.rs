@@ -2,19 +2,18 @@
 
 use smallvec::SmallVec;
 
-use super::{Stream, position};
+use super::kernel::Kernel;
+use super::stream::Stream;
+use super::submit::Operand;
 use crate::addr::VAddr;
-use crate::backend::{BoundArg, Place, RawHandle};
-use crate::device::Kernel;
+use crate::backend::{BoundArg, Place, Queue, RawHandle};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::{Access, Arg, Args, Given, Grid, ParamKind, ValueClass};
-use crate::order::{Order, Touch};
-use crate::space::BufferId;
 
 /// A launch with more arguments than this allocates.
 const INLINE_ARGS: usize = 64;
 
-type Touches = SmallVec<[Touch; INLINE_ARGS]>;
+type Operands = SmallVec<[Operand; INLINE_ARGS]>;
 
 impl Stream {
     /// Queues a kernel. Pointer arguments may point anywhere inside an allocation, or be null.
@@ -72,57 +71,71 @@ impl Stream {
             return Err(in_kernel(Error::invalid(message)));
         }
 
+        let in_argument =
+            |index: usize, error: Error| match params.and_then(|params| params.get(index)) {
+                Some(param) => {
+                    error.context(format_args!("argument {index} (`{}`)", param.declaration))
+                }
+                None => error.context(format_args!("argument {index}")),
+            };
         let mut bound: SmallVec<[BoundArg<'_>; INLINE_ARGS]> = SmallVec::new();
-        let mut touches = Touches::new();
-        let operands = || {
-            args.iter().enumerate().filter_map(|(index, arg)| {
-                let (Given::Pointer { addr, access, .. }, 1..) = (arg.0, grid.items()) else {
-                    return None;
-                };
-                let declared =
-                    match params.and_then(|params| params.get(index)).map(|param| param.kind) {
-                        Some(ParamKind::Pointer { access, .. }) => access,
-                        _ => Access::ReadWrite,
-                    };
-                Some((addr, access.unwrap_or(declared)))
-            })
-        };
-        let mut order = self.device().0.order_with(operands).map_err(in_kernel)?;
+        let mut operands = Operands::new();
         for (index, arg) in args.iter().enumerate() {
             let param = params.and_then(|params| params.get(index));
             let kind = param.map_or_else(|| arg.natural_kind(), |param| param.kind);
             let checked = check_pointee(arg, param.and_then(|param| param.pointee));
-            bound.push(checked.and_then(|()| self.bind(&order, arg, kind, &mut touches)).map_err(
-                |error| {
-                    in_kernel(match param {
-                        Some(param) => error
-                            .context(format_args!("argument {index} (`{}`)", param.declaration)),
-                        None => error.context(format_args!("argument {index}")),
-                    })
-                },
-            )?);
+            let checked = checked.and_then(|()| self.bind(arg, kind, &mut operands));
+            bound.push(checked.map_err(|error| in_kernel(in_argument(index, error)))?);
         }
+        let blame = |position: usize, error: Error| {
+            let mut pointers =
+                (0..bound.len()).filter(|&index| matches!(bound[index], BoundArg::Pointer { .. }));
+            in_argument(pointers.nth(position).expect("each operand is an argument"), error)
+        };
         if grid.items() == 0 {
-            return Ok(());
+            self.device().check_process()?;
+            let check = |(position, operand)| {
+                self.shared().decode(operand).map(drop).map_err(|error| blame(position, error))
+            };
+            return operands.iter().enumerate().try_for_each(check).map_err(in_kernel);
         }
-        // SAFETY: the kernel is this backend's, its arguments were checked and decoded under this
-        // lock (O1), and the caller vouches for what it does with them.
-        let launch = || unsafe { self.0.queue.launch(&**kernel.function, grid, &bound) };
-        if self.device().0.limits.guard_bytes > 0 {
-            return self
-                .launch_guarded(order, name, &touches, operands().map(|(addr, _)| addr), launch)
-                .map_err(in_kernel);
+
+        let mut submission =
+            self.shared().submit(self.timeline(), &operands, blame).map_err(in_kernel)?;
+        let is_pointer = |arg: &&mut BoundArg<'_>| matches!(arg, BoundArg::Pointer { .. });
+        for ((arg, operand), used) in
+            bound.iter_mut().filter(is_pointer).zip(&operands).zip(submission.uses())
+        {
+            if let (BoundArg::Pointer { behind_bytes, len_bytes, .. }, None) =
+                (arg, operand.len_bytes)
+            {
+                *behind_bytes = used.addr - used.mapping.base;
+                *len_bytes = used.mapping.len_bytes - *behind_bytes;
+            }
         }
-        order.submit(self.0.lane, &touches, launch).map_err(in_kernel)
+        let launch = |queue: &dyn Queue, places: &[Place]| {
+            for (arg, &found) in bound.iter_mut().filter(is_pointer).zip(places) {
+                if let BoundArg::Pointer { place, .. } = arg {
+                    *place = found;
+                }
+            }
+            // SAFETY: the kernel is this backend's, its arguments fit its signature, the submission checked
+            // its pointers, and the caller vouches for what it does with them.
+            unsafe { queue.launch(&**kernel.function, grid, &bound) }
+        };
+        if self.shared().heap.limits().guard_bytes > 0 {
+            return self.launch_guarded(submission, name, launch).map_err(in_kernel);
+        }
+        submission.enqueue(launch).map(drop).map_err(in_kernel)
     }
 
+    /// Checks an argument against its parameter. A pointer is added to `operands`, and gets its place later.
     #[inline]
     fn bind<'a>(
         &self,
-        order: &Order,
         arg: &'a Arg<'_>,
         kind: ParamKind,
-        touches: &mut Touches,
+        operands: &mut Operands,
     ) -> Result<BoundArg<'a>> {
         match (&arg.0, kind) {
             (
@@ -132,14 +145,19 @@ impl Stream {
             (
                 &Given::Pointer { addr, extent_bytes, access, .. },
                 ParamKind::Pointer { alignment, access: declared },
-            ) => self.bind_pointer(
-                order,
-                addr,
-                extent_bytes,
-                alignment,
-                access.unwrap_or(declared),
-                touches,
-            ),
+            ) => {
+                let access: Access = access.unwrap_or(declared);
+                let operand = Operand { addr, len_bytes: extent_bytes, access, alignment };
+                if self.device().properties().unknown_pointers
+                    && let Err(error) = self.shared().heap.decode(addr, extent_bytes.unwrap_or(0))
+                {
+                    return bind_unknown(error, &operand);
+                }
+                operands.push(operand);
+                let (place, len_bytes) =
+                    (Place { buffer: RawHandle(0), offset: 0 }, extent_bytes.unwrap_or(0));
+                Ok(BoundArg::Pointer { place, behind_bytes: 0, len_bytes, access })
+            }
             (Given::Number { bytes, len_bytes, class }, _)
                 if accepts(kind, (*len_bytes).into(), *class) =>
             {
@@ -159,64 +177,25 @@ impl Stream {
             _ => Err(Error::invalid(format!("expected {kind}, found {}", arg.natural_kind()))),
         }
     }
+}
 
-    #[inline]
-    fn bind_pointer(
-        &self,
-        order: &Order,
-        addr: VAddr,
-        extent_bytes: Option<u64>,
-        alignment: u64,
-        access: Access,
-        touches: &mut Touches,
-    ) -> Result<BoundArg<'static>> {
-        let mapping = match self.device().0.heap.decode(addr, extent_bytes.unwrap_or(0)) {
-            Ok(mapping) => mapping,
-            Err(error) => return self.bind_unknown(error, addr, extent_bytes, alignment),
-        };
-        let inset = addr.get() - mapping.base;
-        let place = match mapping.buffer {
-            // Only with an empty grid, which launches nothing.
-            BufferId::SPILLED => Place { buffer: RawHandle(0), offset: inset },
-            buffer => order.place(buffer, mapping.offset_of(addr.get())),
-        };
-        if position(addr, place) & (alignment - 1) != 0 {
-            let base = VAddr::new(mapping.base);
-            let message =
-                format!("{addr} ({base} + {inset} bytes) is not aligned to {alignment} bytes");
-            return Err(Error::new(ErrorKind::Misaligned, message));
-        }
-        touches.push((mapping.buffer, access));
-        let (behind_bytes, len_bytes) = match extent_bytes {
-            Some(extent_bytes) => (0, extent_bytes),
-            None => (inset, mapping.len_bytes - inset),
-        };
-        Ok(BoundArg::Pointer { place, behind_bytes, len_bytes, access })
-    }
-
-    /// `error` says why `addr` did not decode.
-    fn bind_unknown(
-        &self,
-        error: Error,
-        addr: VAddr,
-        extent_bytes: Option<u64>,
-        alignment: u64,
-    ) -> Result<BoundArg<'static>> {
-        if !self.device().properties().unknown_pointers {
-            Err(error)
-        } else if addr.is_pseudo() {
-            Err(error.context("the device cannot decode a pseudo-pointer"))
-        } else if error.kind() != ErrorKind::Unallocated {
-            Err(error)
-        } else if extent_bytes.is_some() {
-            // Safe wrappers rest on stated extents.
-            Err(error.context("an extent can be checked only in allocated or adopted memory"))
-        } else if !addr.get().is_multiple_of(alignment) {
-            let message = format!("{addr} is not aligned to {alignment} bytes");
-            Err(Error::new(ErrorKind::Misaligned, message))
-        } else {
-            Ok(BoundArg::Unknown(addr))
-        }
+/// Passes on a pointer that no device knows, where kernels take those. `error` says why it did not decode.
+fn bind_unknown(error: Error, operand: &Operand) -> Result<BoundArg<'static>> {
+    let Operand { addr, len_bytes, alignment, .. } = *operand;
+    if addr.is_pseudo() {
+        Err(error.context("the device cannot decode a pseudo-pointer"))
+    } else if error.kind() != ErrorKind::Unallocated {
+        Err(error)
+    } else if len_bytes.is_some() {
+        // Safe wrappers rest on stated extents.
+        Err(error.context("an extent can be checked only in allocated or adopted memory"))
+    } else if !addr.get().is_multiple_of(alignment) {
+        Err(Error::new(
+            ErrorKind::Misaligned,
+            format!("{addr} is not aligned to {alignment} bytes"),
+        ))
+    } else {
+        Ok(BoundArg::Unknown(addr))
     }
 }
 

@@ -3,18 +3,19 @@
 use std::io::Write;
 use std::sync::OnceLock;
 
-use super::{Device, OwnLine, Shared};
-use crate::backend::{Addressing, Backend, Properties};
+use super::device::Device;
+use super::shared::Shared;
+use crate::backend::{Addressing, Backend, Properties, cpu};
 use crate::error::{Error, Result};
 use crate::fork::{Process, ProcessBound};
 use crate::heap::{Heap, Log, Residency, name_device};
-use crate::options::{Options, create_output};
-use crate::order::Order;
+use crate::opencl;
+use crate::paging::{LeastRecentlyUsed, Pager};
 use crate::pool::Limits;
+use crate::schedule::{Scheduler, TimelineKind};
 use crate::space::MAX_LEN_BYTES;
-use crate::spec::DeviceSpec;
-use crate::sync::{Arc, Mutex};
-use crate::{cpu, opencl};
+use crate::spec::{DeviceSpec, Options, create_output};
+use crate::sync::{Arc, Mutex, Rank};
 
 /// The least size of each canary with `guard=on`.
 const GUARD_BYTES: u64 = 1024;
@@ -75,9 +76,9 @@ const KINDS: [Kind; 4] = [
     #[cfg(any(target_os = "linux", target_os = "android"))]
     Kind {
         name: "dmabuf",
-        options: crate::dmabuf::OPTIONS,
-        list: crate::dmabuf::list,
-        open: crate::dmabuf::open,
+        options: crate::backend::dmabuf::OPTIONS,
+        list: crate::backend::dmabuf::list,
+        open: crate::backend::dmabuf::open,
     },
     #[cfg(not(any(target_os = "linux", target_os = "android")))]
     Kind { name: "dmabuf", ..NOT_BUILT },
@@ -189,23 +190,28 @@ impl Device {
             share_blocks: options.pool,
             guard_bytes: if options.guard { GUARD_BYTES.max(alignment) } else { 0 },
         };
-        let (name, mut residency, mut order) =
-            (name_device(spec.target()), Residency::default(), Order::default());
-        (residency.spills, order.tracks_residency) = (options.spill, options.spill);
-        residency.host_budget_bytes = options.host_budget_bytes.unwrap_or(u64::MAX);
+        let order = options.spill.then(|| Box::new(LeastRecentlyUsed::default()) as _);
+        let residency = Residency::new(order, options.host_budget_bytes.unwrap_or(u64::MAX));
+        let name = name_device(spec.target());
         let [log, report] = [options.log, options.report]
             .map(|path| path.map(|path| create_output(&path, name.id())));
         let (log, report) =
             (log.transpose()?.map(|(path, file)| Log::new(path, file)), report.transpose()?);
+        let heap = Heap::open(name, limits, real_pointers, residency, log)?;
+        let (backend, scheduler) =
+            (Arc::<dyn Backend>::from(backend), Arc::new(Scheduler::new(options.spill)));
+        let poison_timeline = options
+            .guard
+            .then(|| scheduler.open(TimelineKind::Internal, || backend.create_queue()));
         let device = Self(Arc::new(ProcessBound::new(Shared {
-            heap: Heap::open(name, limits, real_pointers, residency, log)?,
+            pager: Pager::new(heap.clone(), scheduler.clone(), backend.clone(), options.spill),
+            poison_timeline: poison_timeline.transpose()?,
+            heap,
+            scheduler,
             properties,
-            backend: backend.into(),
-            limits,
+            backend,
             programs: Default::default(),
-            on_close: Mutex::new(Vec::new()),
-            order: OwnLine(Mutex::new(order)),
-            supply: OwnLine(Mutex::new(())),
+            on_close: Mutex::new(Rank::Leaf, Vec::new()),
         })));
         if let Some((path, mut file)) = report {
             device.on_close(move |report| {

@@ -1,12 +1,12 @@
 //! Copies between two devices.
 
-use super::Stream;
+use super::stream::{Stream, blame_side};
+use super::submit::Operand;
 use super::transfer::Host;
 use crate::addr::{AsVPtr, VAddr, bytes_of};
 use crate::backend::HostMemory;
-use crate::device::Device;
+use crate::backend::host_block::HostBlock;
 use crate::error::Result;
-use crate::host_block::HostBlock;
 use crate::kernel::Access;
 
 impl Stream {
@@ -29,11 +29,11 @@ impl Stream {
         }
         let (dst, src) = (dst.as_vptr().addr(), src.as_vptr().addr());
         let len_bytes = bytes_of::<D::Element>(len);
-        if self.is_peer_of(src_stream.device()) {
+        self.check(dst, len_bytes).map_err(|error| blame_side(0, error))?;
+        src_stream.check(src, len_bytes).map_err(|error| blame_side(1, error))?;
+        if len_bytes > 0 && self.device().backend().is_peer(src_stream.device().backend()) {
             return self.copy_from_peer(dst, src_stream, src, len_bytes);
         }
-        self.check(dst, len_bytes).map_err(|error| error.context("destination"))?;
-        src_stream.check(src, len_bytes).map_err(|error| error.context("source"))?;
         let staging = HostBlock::new(len_bytes, 1)?;
         let host = Host::Destination(staging.as_mut_ptr());
         // SAFETY: the block is this long, and is not touched until `complete` has waited.
@@ -43,41 +43,31 @@ impl Stream {
         self.write_staged(dst, staging, len_bytes)
     }
 
-    pub(super) fn is_peer_of(&self, other: &Device) -> bool {
-        self.device().0.backend.is_peer(&*other.0.backend)
-    }
-
     /// The copy runs on this stream. `source` stands still meanwhile, so that its own device can
     /// order the copy as a read of that stream's.
     fn copy_from_peer(&self, dst: VAddr, source: &Self, src: VAddr, len_bytes: u64) -> Result<()> {
-        let (mut ours, mut theirs);
-        let (written, read) = ([(dst, Access::Write)], [(src, Access::Read)]);
-        if self.device().id() < source.device().id() {
-            (ours, theirs) =
-                (self.order_for(len_bytes, written)?, source.order_for(len_bytes, read)?);
-        } else {
-            (theirs, ours) =
-                (source.order_for(len_bytes, read)?, self.order_for(len_bytes, written)?);
-        }
-        let to =
-            self.decode(&ours, dst, len_bytes).map_err(|error| error.context("destination"))?;
-        let from =
-            source.decode(&theirs, src, len_bytes).map_err(|error| error.context("source"))?;
-        let Some((to, from)) = to.zip(from) else { return Ok(()) };
-        let (queue, peer) = (&self.0.queue, &*source.device().0.backend);
-        theirs.submit(source.0.lane, &[(from.block, Access::Read)], || {
-            let ready = source.0.queue.mark()?;
-            ours.submit(self.0.lane, &[(to.block, Access::Write)], || {
+        let write = || self.submit(&[Operand::new(dst, len_bytes, Access::Write)]);
+        let read = || source.submit(&[Operand::new(src, len_bytes, Access::Read)]);
+        let (mut ours, mut theirs) = match self.device().id() < source.device().id() {
+            true => (write()?, read()?),
+            false => read().and_then(|theirs| Ok((write()?, theirs)))?,
+        };
+        let copied = theirs.enqueue(|source_queue, from| {
+            let ready = source_queue.mark()?;
+            ours.enqueue(|queue, to| {
                 queue.wait_for(&ready)?;
-                // SAFETY: each range was decoded under its device's lock (O1), and this queue now
-                // waits for all that conflicts with either.
-                unsafe { queue.copy_from_peer(to.place, peer, from.place, len_bytes) }
-            })?;
-            if queue.mark().and_then(|copied| source.0.queue.wait_for(&copied)).is_err() {
-                // The copy is queued, so the call cannot fail now. Waiting orders it too.
-                let _ = queue.finish();
-            }
-            Ok(())
-        })
+                // SAFETY: each submission checked its range, and this queue now waits for all that conflicts
+                // with either.
+                unsafe {
+                    queue.copy_from_peer(to[0], source.device().backend(), from[0], len_bytes)
+                }?;
+                if queue.mark().and_then(|copied| source_queue.wait_for(&copied)).is_err() {
+                    // The copy is queued, so the call cannot fail now. Waiting orders it too.
+                    let _ = queue.finish();
+                }
+                Ok(())
+            })
+        });
+        copied.map(drop)
     }
 }

@@ -2,13 +2,12 @@
 
 use std::fmt;
 
-use super::Stream;
+use super::stream::Stream;
+use super::submit::{Operand, Pin};
 use crate::addr::{AsVPtr, bytes_of};
 use crate::backend::{Place, RawHandle};
 use crate::error::Result;
 use crate::kernel::Access;
-use crate::order::Touch;
-use crate::space::RecordId;
 
 /// A range that foreign code may use on the stream's queue, such as a CLBlast operand.
 ///
@@ -18,8 +17,7 @@ use crate::space::RecordId;
 #[must_use = "the handles are good only while the pin is held"]
 pub struct Pinned {
     place: Place,
-    touch: Touch,
-    record: RecordId,
+    pin: Pin,
     stream: Stream,
 }
 
@@ -41,13 +39,15 @@ impl Stream {
     ///
     /// A bad range, null even for a length of 0, or a driver failure.
     pub fn pin<P: AsVPtr>(&self, ptr: P, len: usize, access: Access) -> Result<Pinned> {
-        let (addr, heap) = (ptr.as_vptr().addr(), &self.device().0.heap);
-        let mut order = self.order_for(1, [(addr, access)])?;
-        let mapping = heap.pin(addr, bytes_of::<P::Element>(len))?;
-        let touch = (mapping.buffer, access);
-        order.pin(self.0.lane, touch).inspect_err(|_| heap.unpin(mapping.record))?;
-        let place = order.place(mapping.buffer, mapping.offset_of(addr.get()));
-        Ok(Pinned { place, touch, record: mapping.record, stream: self.clone() })
+        let operand = Operand::new(ptr.as_vptr().addr(), bytes_of::<P::Element>(len), access);
+        let submission = self.submit(&[operand])?;
+        let (block, offset) = (submission.uses()[0].mapping.buffer, submission.uses()[0].offset());
+        let place = Place { buffer: submission.buffer(block), offset };
+        Ok(Pinned {
+            place,
+            pin: submission.pin([(block, access)].into_iter())?,
+            stream: self.clone(),
+        })
     }
 }
 
@@ -70,12 +70,7 @@ impl Pinned {
 
 impl Drop for Pinned {
     fn drop(&mut self) {
-        if self.stream.device().check_process().is_err() {
-            return;
-        }
-        // The foreign work enters the block's history before the storage can be reused.
-        self.stream.order().unpin(self.stream.0.lane, self.touch);
-        self.stream.device().0.heap.unpin(self.record);
+        self.stream.shared().unpin(self.stream.timeline(), &self.pin);
     }
 }
 

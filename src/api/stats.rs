@@ -1,9 +1,9 @@
 //! A device's counts.
 
-use crate::heap::HeapState;
+use crate::heap::Counts;
 
 macro_rules! stats {
-    ($heap:ident; $($(#[$doc:meta])* $name:ident = $value:expr,)*) => {
+    ($counts:ident; $($(#[$doc:meta])* $name:ident = $value:expr,)*) => {
         /// A device's counts at one moment.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         #[non_exhaustive]
@@ -12,9 +12,7 @@ macro_rules! stats {
         }
 
         impl Stats {
-            pub(super) const NONE: Self = Self { $($name: 0,)* };
-
-            pub(super) fn of($heap: &HeapState) -> Self {
+            pub(super) fn of($counts: &Counts) -> Self {
                 Self { $($name: $value,)* }
             }
 
@@ -27,33 +25,33 @@ macro_rules! stats {
 }
 
 stats! {
-    heap;
+    counts;
     /// Allocations that have not been freed.
-    live_allocations = heap.live_allocations,
+    live_allocations = counts.live_allocations,
     /// Their sizes, as requested, wherever their bytes are.
-    live_bytes = heap.live_bytes,
+    live_bytes = counts.live_bytes,
     /// The most that `live_bytes` has been.
-    peak_live_bytes = heap.peak_live_bytes,
+    peak_live_bytes = counts.peak_live_bytes,
     /// The sizes of the driver buffers, including those that only wait for their work to end.
-    reserved_bytes = heap.pool.reserved_bytes,
+    reserved_bytes = counts.reserved_bytes,
     /// The most that `reserved_bytes` has been.
-    peak_reserved_bytes = heap.pool.peak_reserved_bytes,
+    peak_reserved_bytes = counts.peak_reserved_bytes,
     /// The limit on `reserved_bytes`.
-    budget_bytes = heap.pool.limits.budget_bytes,
+    budget_bytes = counts.budget_bytes,
     /// The sizes of adopted memory, which the other counts leave out.
-    adopted_bytes = heap.adopted_bytes,
+    adopted_bytes = counts.adopted_bytes,
     /// Driver buffers created so far.
-    driver_allocations = heap.pool.blocks_added,
+    driver_allocations = counts.blocks_added,
     /// Driver buffers released so far.
-    driver_frees = heap.pool.blocks_released,
+    driver_frees = counts.blocks_released,
     /// Bytes that compaction has moved so far. A move through the host counts once.
-    moved_bytes = heap.residency.moved_bytes,
+    moved_bytes = counts.moved_bytes,
     /// Bytes that spilling has copied to the host so far.
-    spilled_bytes = heap.residency.spilled_bytes,
-    /// Bytes brought back from the host so far.
-    restored_bytes = heap.residency.restored_bytes,
+    spilled_bytes = counts.spilled_bytes,
+    /// Bytes that have been made resident again so far.
+    restored_bytes = counts.restored_bytes,
     /// The part of `live_bytes` that is spilled now, and so only on the host.
-    absent_bytes = heap.residency.absent_bytes,
-    /// The host memory in use: `absent_bytes`, and the copies of what came back and is unchanged.
-    host_bytes = heap.residency.host_bytes,
+    absent_bytes = counts.evicted_bytes,
+    /// The host memory in use: `absent_bytes`, and the copies of what is resident again and unchanged.
+    host_bytes = counts.host_bytes,
 }

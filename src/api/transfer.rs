@@ -4,13 +4,15 @@ use std::fmt;
 
 use bytemuck::Pod;
 
-use super::{HostBuffer, Stream};
+use super::allocation::Allocation;
+use super::host_buffer::HostBuffer;
+use super::stream::Stream;
+use super::submit::Operand;
 use crate::addr::{AsVPtr, VAddr, bytes_of};
-use crate::backend::Fence;
-use crate::device::Allocation;
+use crate::backend::host_block::{HostBlock, no_host_memory};
+use crate::backend::{Fence, HostMemory};
 use crate::error::{Error, ErrorKind, Result};
 use crate::fork::ProcessBound;
-use crate::host_block::no_host_memory;
 use crate::kernel::Access;
 use crate::sync::Arc;
 
@@ -43,14 +45,13 @@ impl Stream {
     /// may have arrived. A failure of earlier work is left for the next sync or read.
     pub fn write<P: AsVPtr>(&self, dst: P, src: &[P::Element]) -> Result<()> {
         let (addr, len_bytes) = (dst.as_vptr().addr(), size_of_val(src));
-        self.device().check_process()?;
         self.check(addr, len_bytes as u64)?;
         if len_bytes > 0 {
             // A queue reports only its first failure, which must not be taken for this write's.
-            self.0.queue.finish()?;
-            match self.0.queue.take_failure() {
+            self.timeline().queue().finish()?;
+            match self.timeline().queue().take_failure() {
                 Err(error) if error.kind() == ErrorKind::Driver => return Err(error),
-                Err(earlier) => _ = self.0.held_failure.lock().get_or_insert(earlier),
+                Err(earlier) => self.timeline().hold_failure(earlier),
                 Ok(()) => {}
             }
         }
@@ -58,8 +59,11 @@ impl Stream {
         let started =
             unsafe { self.start_blocking(addr, Host::Source(src.as_ptr().cast()), len_bytes) };
         started?.map_or(Ok(()), |write| {
-            let waited = self.await_work(write.submitted, || write.fence.wait());
-            self.0.queue.take_failure().and(waited)
+            let waited =
+                self.shared()
+                    .scheduler
+                    .await_work(self.timeline(), write.submitted, || write.fence.wait());
+            self.timeline().queue().take_failure().and(waited)
         })
     }
 
@@ -181,12 +185,9 @@ impl Stream {
     ) -> Result<Option<InFlight>> {
         if self.device().properties().blocking_transfers && len_bytes > 0 {
             // Waiting here keeps the driver from waiting under the lock that other streams need.
-            let mut order = self.order_for(len_bytes as u64, [(addr, host.access())])?;
-            let block =
-                self.decode(&order, addr, len_bytes as u64)?.expect("it is not empty").block;
-            order.submit(self.0.lane, &[(block, host.access())], || Ok(()))?;
-            drop(order);
-            self.0.queue.finish()?;
+            self.submit(&[Operand::new(addr, len_bytes as u64, host.access())])?
+                .enqueue(|_, _| Ok(()))?;
+            self.timeline().queue().finish()?;
         }
         // SAFETY: the caller's promises are passed on.
         unsafe { self.start(addr, host, len_bytes) }
@@ -204,27 +205,47 @@ impl Stream {
         host: Host,
         len_bytes: usize,
     ) -> Result<Option<InFlight>> {
-        let mut order = self.order_for(len_bytes as u64, [(addr, host.access())])?;
-        let Some(range) = self.decode(&order, addr, len_bytes as u64)? else {
-            return Ok(None);
-        };
-        let (queue, place) = (&self.0.queue, range.place);
-
-        // SAFETY: the range was decoded under this lock (O1), and the caller vouches for `host`.
-        let fence = order.submit(self.0.lane, &[(range.block, host.access())], || unsafe {
+        if len_bytes == 0 {
+            return self.check(addr, 0).map(|()| None);
+        }
+        let mut submission = self.submit(&[Operand::new(addr, len_bytes as u64, host.access())])?;
+        // SAFETY: the submission checked the device's range, and the caller vouches for `host`.
+        let (fence, submitted) = submission.enqueue(|queue, places| unsafe {
             match host {
-                Host::Source(src) => queue.write(place, src, len_bytes),
-                Host::Destination(dst) => queue.read(dst, place, len_bytes),
+                Host::Source(src) => queue.write(places[0], src, len_bytes),
+                Host::Destination(dst) => queue.read(dst, places[0], len_bytes),
             }
         })?;
-        Ok(Some(InFlight { fence: ProcessBound::new(fence), submitted: order.now() }))
+        Ok(Some(InFlight { fence: ProcessBound::new(fence), submitted }))
+    }
+
+    /// Queues a write from a block that was made with `len_bytes`.
+    pub(super) fn write_staged(
+        &self,
+        dst: VAddr,
+        staging: HostBlock,
+        len_bytes: u64,
+    ) -> Result<()> {
+        let host = Host::Source(staging.as_mut_ptr());
+        // SAFETY: the block is this long, and is parked until the write is done (O2).
+        if let Some(write) = unsafe { self.start(dst, host, len_bytes as usize) }? {
+            self.shared().scheduler.park(
+                self.timeline(),
+                (*write.fence).clone(),
+                Box::new(staging),
+            );
+        }
+        Ok(())
     }
 
     /// Waits for a transfer, and reports the stream's failures.
     pub(super) fn complete(&self, transfer: &InFlight) -> Result<()> {
         self.device().check_process()?;
-        let waited = self.await_work(transfer.submitted, || transfer.fence.wait());
-        self.take_failure().and(waited)
+        let waited =
+            self.shared()
+                .scheduler
+                .await_work(self.timeline(), transfer.submitted, || transfer.fence.wait());
+        self.timeline().take_failure().and(waited)
     }
 }
 
@@ -270,7 +291,7 @@ impl<T> Drop for Transfer<T> {
             && self.stream.device().check_process().is_ok()
         {
             let (fence, memory) = (Arc::clone(&transfer.fence), Box::new(buffer.memory));
-            self.stream.order().park(self.stream.0.lane, fence, memory);
+            self.stream.shared().scheduler.park(self.stream.timeline(), fence, memory);
         }
     }
 }

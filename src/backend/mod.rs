@@ -9,6 +9,12 @@
 //! - Commands and markers are submitted to one backend by one thread at a time. Waiting is not.
 //! - Two queues never use one buffer at the same time, unless both only read.
 
+pub(crate) mod cpu;
+#[cfg(any(target_os = "linux", target_os = "android"))]
+pub(crate) mod dmabuf;
+pub(crate) mod host_block;
+pub(crate) mod profile;
+
 use std::any::Any;
 use std::ffi::c_void;
 use std::ops::Range;

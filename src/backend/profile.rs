@@ -1,10 +1,30 @@
-//! An accelerator's limits, and the bytes of Visconti's format.
+//! The table of buffers that an accelerator takes: its limits, and the bytes of Visconti's format.
 
-use super::{Entry, Location};
+use super::RawHandle;
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::Access;
 
 const VISCONTI_INDEX_BITS: u32 = 4;
+
+/// A buffer in a job's table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Entry {
+    /// A file descriptor on a `dmabuf` device, a `cl_mem` on OpenCL.
+    pub buffer: RawHandle,
+    /// What the accelerator does, over all the ranges in this buffer.
+    pub access: Access,
+}
+
+/// Where a range starts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Location {
+    /// Its buffer's place in the table.
+    pub index: usize,
+    /// The distance in bytes from that buffer's start.
+    pub offset: u64,
+}
 
 /// What an accelerator can address in one job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,7 +66,7 @@ impl Profile {
         Self { name: "the Visconti DNN profile", max_buffers: 15, ..Self::VISCONTI };
 
     /// Limits of your own: the entries of a table, and the offset at which a range may start.
-    /// Such a job has no [encoding](super::Job::encode).
+    /// Such a job has no [encoding](crate::job::Job::encode).
     pub const fn new(max_buffers: usize, max_offset: u64) -> Self {
         Self { name: "the profile", max_buffers, max_offset, is_visconti: false }
     }
@@ -64,7 +84,7 @@ impl Profile {
     }
 
     #[inline]
-    pub(super) fn admits(&self, Location { index, offset }: Location) -> bool {
+    pub(crate) fn admits(&self, Location { index, offset }: Location) -> bool {
         // All ones is Visconti's invalid address.
         let is_reserved = offset == self.max_offset && self.is_visconti && index == 15;
         index < self.max_buffers && offset <= self.max_offset && !is_reserved
@@ -72,7 +92,7 @@ impl Profile {
 
     /// The error for a location that is not admitted.
     #[cold]
-    pub(super) fn refuse(&self, Location { index, offset }: Location) -> Error {
+    pub(crate) fn refuse(&self, Location { index, offset }: Location) -> Error {
         let Self { name, max_buffers, max_offset, .. } = *self;
         let message = if index >= max_buffers {
             format!("it needs a further buffer, but {name} allows at most {max_buffers}")
@@ -85,7 +105,7 @@ impl Profile {
     }
 
     /// It takes the buffers for file descriptors.
-    pub(super) fn encode(&self, table: &[Entry], locations: &[Location]) -> Result<Encoded> {
+    pub(crate) fn encode(&self, table: &[Entry], locations: &[Location]) -> Result<Encoded> {
         if !self.is_visconti {
             return Err(Error::unsupported("only the Visconti profiles have an encoding"));
         }

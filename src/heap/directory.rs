@@ -1,15 +1,18 @@
 //! The process's open devices, to say whose a foreign address is. A good decode never comes here.
 
+use std::any::Any;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use dashmap::DashMap;
 
-use super::Heap;
 use crate::addr::VAddr;
 use crate::error::{DeviceId, DeviceName};
 use crate::space::{closed_issuer, window_of};
-use crate::sync::{Arc, Weak};
+use crate::sync::Weak;
+
+/// A device's heap. The heap holds its own entry here, so this module does not name its type.
+pub(super) type Listed = Weak<dyn Any + Send + Sync>;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Key {
@@ -17,7 +20,7 @@ enum Key {
     RealPointers(DeviceId),
 }
 
-static OPEN: LazyLock<DashMap<Key, (DeviceName, Weak<Heap>)>> = LazyLock::new(DashMap::new);
+static OPEN: LazyLock<DashMap<Key, (DeviceName, Listed)>> = LazyLock::new(DashMap::new);
 
 pub(crate) fn name_device(spec: String) -> DeviceName {
     static NEXT_ID: AtomicU64 = AtomicU64::new(1);
@@ -29,7 +32,7 @@ pub(crate) fn name_device(spec: String) -> DeviceName {
 pub(super) struct Listing(Key, DeviceId);
 
 impl Listing {
-    pub fn new(device: &DeviceName, window: Option<usize>, heap: Weak<Heap>) -> Self {
+    pub fn new(device: &DeviceName, window: Option<usize>, heap: Listed) -> Self {
         let key = window.map_or(Key::RealPointers(device.id()), Key::Window);
         OPEN.insert(key, (device.clone(), heap));
         Self(key, device.id())
@@ -45,29 +48,19 @@ impl Drop for Listing {
     }
 }
 
-pub(super) enum Owner {
-    Open(Arc<Heap>),
-    /// With its name, while that is known.
-    Closed(Option<DeviceName>),
-}
-
-/// To a forked child, an inherited device is as good as closed.
-fn own(heap: &Weak<Heap>) -> Option<Arc<Heap>> {
-    heap.upgrade().filter(|heap| heap.process.is_current())
-}
-
-pub(super) fn owner_of(addr: VAddr, asker: &Heap) -> Option<Owner> {
-    if let Some(window) = window_of(addr.get()) {
-        let listed = OPEN.get(&Key::Window(window)).map(|entry| entry.clone());
-        return match listed {
-            Some((name, heap)) => Some(own(&heap).map_or(Owner::Closed(Some(name)), Owner::Open)),
-            None => closed_issuer(addr.get()).map(Owner::Closed),
-        };
+/// The device that has or had the window of a pseudo-pointer: its name while that is known, and its heap
+/// while it is listed.
+pub(super) fn issuer_of(addr: VAddr) -> Option<(Option<DeviceName>, Option<Listed>)> {
+    let listed = OPEN.get(&Key::Window(window_of(addr.get())?)).map(|entry| entry.clone());
+    match listed {
+        Some((name, heap)) => Some((Some(name), Some(heap))),
+        None => closed_issuer(addr.get()).map(|name| (name, None)),
     }
-    // Copied out first: dropping the last reference to a heap would lock the map again.
-    let real = OPEN
-        .iter()
-        .filter(|entry| matches!(*entry.key(), Key::RealPointers(id) if id != asker.device.id()));
-    let candidates: Vec<Weak<Heap>> = real.map(|entry| entry.1.clone()).collect();
-    candidates.iter().filter_map(own).find(|heap| heap.contains(addr)).map(Owner::Open)
+}
+
+/// The heaps with real pointers, except the asker's. They are copied out, because dropping the last
+/// reference to a heap locks the directory again.
+pub(super) fn real_pointer_devices(asker: DeviceId) -> Vec<Listed> {
+    let is_other = |key: &Key| matches!(*key, Key::RealPointers(id) if id != asker);
+    OPEN.iter().filter(|entry| is_other(entry.key())).map(|entry| entry.1.clone()).collect()
 }

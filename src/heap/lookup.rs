@@ -1,11 +1,11 @@
 //! Finds the allocation behind an address, or says exactly why there is none.
 
-use super::directory::{self, Owner};
-use super::{Heap, HeapState, Space};
+use super::directory::{self, Listed};
+use super::state::{Heap, Space, State};
 use crate::addr::VAddr;
 use crate::error::{AddressFault, AllocationName, Error, ErrorKind, Result};
 use crate::space::{Finding, Mapping};
-use crate::sync::MutexGuard;
+use crate::sync::{Arc, MutexGuard};
 
 impl Heap {
     /// The allocation that holds `len_bytes` at `addr`. Lock-free for a good pseudo-pointer.
@@ -17,7 +17,7 @@ impl Heap {
         }
     }
 
-    /// `None` says nothing: ask [`Self::decode_locked`].
+    /// `None` does not mean that the address is bad, only that the caller must ask [`Self::decode_locked`].
     #[inline]
     pub fn decode_lock_free(&self, addr: VAddr) -> Option<Mapping> {
         self.table.lookup(addr.get())
@@ -34,24 +34,32 @@ impl Heap {
         &self,
         addr: VAddr,
         len_bytes: u64,
-        action: impl FnOnce(&mut HeapState, Mapping) -> Result<R, ErrorKind>,
+        action: impl FnOnce(&mut State, Mapping) -> Result<R, ErrorKind>,
     ) -> Result<R> {
         self.check_process()?;
         let mut state = self.lock();
-        let finding = match self.table.lookup(addr.get()) {
-            Some(mapping) => Finding::Near(mapping),
-            None => self.find(&mut state, addr),
-        };
-        let mut refusal = None;
-        if let Finding::Near(mapping) = finding
-            && mapping.covers(addr.get(), len_bytes)
-        {
-            match action(&mut state, mapping) {
+        let (finding, refusal) = match self.find_covering(&mut state, addr, len_bytes) {
+            Ok(mapping) => match action(&mut state, mapping) {
                 Ok(result) => return Ok(result),
-                Err(kind) => refusal = Some(kind),
-            }
-        }
+                Err(kind) => (Finding::Near(mapping), Some(kind)),
+            },
+            Err(finding) => (finding, None),
+        };
         Err(self.explain(state, addr, len_bytes, finding, refusal))
+    }
+
+    /// The allocation that holds `len_bytes` at `addr`, or else all that is known of the address.
+    #[inline]
+    pub(super) fn find_covering(
+        &self,
+        state: &mut State,
+        addr: VAddr,
+        len_bytes: u64,
+    ) -> Result<Mapping, Finding> {
+        match self.table.lookup(addr.get()).map_or_else(|| self.find(state, addr), Finding::Near) {
+            Finding::Near(mapping) if mapping.covers(addr.get(), len_bytes) => Ok(mapping),
+            finding => Err(finding),
+        }
     }
 
     pub fn name_of(&self, mapping: &Mapping) -> AllocationName {
@@ -59,28 +67,25 @@ impl Heap {
         let is_live =
             self.table.lookup(mapping.base).is_some() || !VAddr::new(mapping.base).is_pseudo();
         let label = if is_live {
-            state.labels.of_live(mapping.record)
+            state.observers.labels.of_live(mapping.record)
         } else {
-            state.labels.of_freed(mapping.base)
+            state.observers.labels.of_freed(mapping.base)
         };
         AllocationName { base: VAddr::new(mapping.base), len_bytes: mapping.len_bytes, label }
     }
 
-    pub(super) fn contains(&self, addr: VAddr) -> bool {
-        !matches!(self.find(&mut self.lock(), addr), Finding::Outside)
-    }
-
-    fn find(&self, state: &mut HeapState, addr: VAddr) -> Finding {
+    fn find(&self, state: &mut State, addr: VAddr) -> Finding {
         match &mut state.space {
             Space::Pseudo(space) => space.find(&self.table, addr.get()),
             Space::Real(space) => space.find(addr.get(), state.pool.limits.alignment),
         }
     }
 
+    /// The error for an address. `refusal` is its kind if the address itself is good.
     #[cold]
-    fn explain(
+    pub(super) fn explain(
         &self,
-        state: MutexGuard<'_, HeapState>,
+        state: MutexGuard<'_, State>,
         addr: VAddr,
         len_bytes: u64,
         finding: Finding,
@@ -111,10 +116,25 @@ impl Heap {
     }
 
     fn blame_other_device(&self, fault: &mut AddressFault) -> ErrorKind {
-        match directory::owner_of(fault.addr, self) {
+        // To a forked child, an inherited device is as good as closed.
+        let open = |listed: &Listed| {
+            let heap: Arc<Self> = listed.upgrade()?.downcast().ok()?;
+            heap.process.is_current().then_some(heap)
+        };
+        let owner = if fault.addr.is_pseudo() {
+            directory::issuer_of(fault.addr)
+                .map(|(name, listed)| listed.as_ref().and_then(open).ok_or(name))
+        } else {
+            let others = directory::real_pointer_devices(self.device.id());
+            let knows = |heap: &Arc<Self>| {
+                !matches!(heap.find(&mut heap.lock(), fault.addr), Finding::Outside)
+            };
+            others.iter().filter_map(open).find(knows).map(Ok)
+        };
+        match owner {
             None => return ErrorKind::Unallocated,
-            Some(Owner::Closed(name)) => fault.owner = name,
-            Some(Owner::Open(heap)) => {
+            Some(Err(closed)) => fault.owner = closed,
+            Some(Ok(heap)) => {
                 let mut state = heap.lock();
                 match heap.find(&mut state, fault.addr) {
                     Finding::Inherited(earlier) => fault.owner = earlier,
@@ -129,12 +149,14 @@ impl Heap {
     }
 }
 
-impl HeapState {
+impl State {
     fn name_allocation(&self, finding: &Finding) -> Option<AllocationName> {
         let (base, len_bytes, label) = match *finding {
-            Finding::Near(live) => (live.base, live.len_bytes, self.labels.of_live(live.record)),
+            Finding::Near(live) => {
+                (live.base, live.len_bytes, self.observers.labels.of_live(live.record))
+            }
             Finding::Freed(Some((base, len_bytes))) => {
-                (base, len_bytes, self.labels.of_freed(base))
+                (base, len_bytes, self.observers.labels.of_freed(base))
             }
             _ => return None,
         };

@@ -1,26 +1,26 @@
-//! Changes where an allocation's bytes are, under an address that stays. It moves no bytes itself.
+//! Changes where an allocation's bytes are, under an address that stays. It copies no bytes itself.
 //!
-//! - M1: placements change only under the order lock, so what was decoded under it stays true (O1).
-//! - M2: what is being moved is [`Held`], which counts as a pin. If it is freed meanwhile, its room and
-//!   its host copy last until the move has ended.
-//! - M3: a placement changes only once the bytes are known to have arrived.
+//! - M1: a place changes only under the schedule lock, so what was decoded under it stays true.
+//! - M2: an allocation that is being moved is [`Held`], which counts as a pin. If it is freed meanwhile, its
+//!   chunk and its host copy last until the move has ended.
+//! - M3: a place changes only once the bytes are known to have arrived.
 
 use std::collections::HashSet;
 use std::ops::Range;
 
-use super::{Heap, HeapState, Holder, NO_CHUNK};
+use super::state::{Heap, Holder, NO_CHUNK, State};
 use crate::addr::VAddr;
 use crate::backend::HostMemory;
-use crate::host_block::HostBlock;
+use crate::backend::host_block::HostBlock;
 use crate::kernel::Access;
-use crate::pool::{ChunkId, Piece};
+use crate::pool::{Arena, ChunkId, Piece, Search};
 use crate::space::{BufferId, Mapping, RecordId, Table};
 
 /// An allocation that is being moved (M2).
 pub(crate) struct Held<'a> {
     heap: &'a Heap,
     pub mapping: Mapping,
-    pub room_bytes: u64,
+    pub padded_bytes: u64,
 }
 
 impl Held<'_> {
@@ -31,41 +31,48 @@ impl Held<'_> {
 
 impl Drop for Held<'_> {
     fn drop(&mut self) {
-        self.heap.unpin(self.mapping.record);
+        self.heap.lock().records[self.mapping.record as usize].is_moving = false;
+        self.heap.unpin_each(&[self.mapping.record]);
     }
 }
 
-/// The memory that one operation names.
+/// The allocations that one call names, by their bases.
 #[derive(Default)]
 pub(crate) struct Operands {
-    /// The bases.
     pub all: Vec<u64>,
-    /// The bases of those that are only on the host.
-    pub absent: Vec<u64>,
-    pub absent_bytes: u64,
+    pub evicted: Vec<u64>,
+    pub evicted_bytes: u64,
+    is_any_moving: bool,
 }
 
-impl HeapState {
-    /// The allocation in a piece, unless that is free or must stay.
-    pub(super) fn movable(&self, table: &Table, piece: &Piece) -> Option<Mapping> {
-        let mapping = table.lookup(piece.tenant?)?;
+impl Operands {
+    /// Whether the call can go ahead.
+    pub fn are_in_place(&self) -> bool {
+        self.evicted.is_empty() && !self.is_any_moving
+    }
+}
+
+impl State {
+    /// The allocation in a piece, unless the piece is free or must stay where it is.
+    pub fn movable(&self, table: &Table, piece: &Piece) -> Option<Mapping> {
+        let mapping = table.lookup(piece.owner?)?;
         let record = &self.records[mapping.record as usize];
         (record.chunk == piece.chunk && record.pins == 0).then_some(mapping)
     }
 
     fn hold<'a>(&mut self, heap: &'a Heap, mapping: Mapping) -> Held<'a> {
         let record = &mut self.records[mapping.record as usize];
-        record.pins += 1;
-        let room_bytes = self.pool.limits.room_for(mapping.len_bytes, 1 << record.alignment_bits);
-        Held { heap, mapping, room_bytes }
+        (record.pins, record.is_moving) = (record.pins + 1, true);
+        let padded_bytes = heap.limits.padded(mapping.len_bytes, 1 << record.alignment_bits);
+        Held { heap, mapping, padded_bytes }
     }
 
     fn is_live(&self, held: &Held<'_>) -> bool {
         self.records[held.mapping.record as usize].holder != Holder::Pins
     }
 
-    /// Drops copies of resident allocations, until the host holds at most `most_bytes`.
-    fn shed_copies(&mut self, most_bytes: u64, kept: impl Fn(RecordId) -> bool) {
+    /// Drops copies of resident allocations, except the `kept` ones, until at most `most_bytes` are left.
+    fn drop_copies(&mut self, most_bytes: u64, kept: impl Fn(RecordId) -> bool) {
         if self.residency.host_bytes <= most_bytes {
             return;
         }
@@ -79,25 +86,45 @@ impl HeapState {
         }
     }
 
-    pub fn shed_spare_copies(&mut self) {
-        let most_bytes = if self.residency.spills { self.residency.host_budget_bytes } else { 0 };
-        self.shed_copies(most_bytes, |_| false);
-    }
-
-    /// Returns whether operations must look for their operands from now on.
-    pub fn end_moves(&mut self) -> bool {
-        let Self { residency, pool, .. } = self;
-        residency.has_stranded = !residency.spills && residency.absent_bytes > 0;
-        pool.is_closed = residency.has_stranded;
-        self.shed_spare_copies();
-        let tracks = self.residency.spills || !self.residency.copies.is_empty();
-        self.is_watched = tracks || self.log.is_some();
-        tracks
+    fn drop_copies_beyond_budget(&mut self) {
+        let most_bytes = if self.residency.spills() { self.residency.host_budget_bytes } else { 0 };
+        self.drop_copies(most_bytes, |_| false);
     }
 }
 
 impl Heap {
-    /// Notes the use of what an operation names. A bad address is left for the operation to refuse.
+    /// Closes the pool, so that other threads cannot take the space that the moves free.
+    pub fn begin_moves(&self) {
+        self.lock().pool.is_closed = true;
+    }
+
+    /// Returns whether calls must check from now on that their operands are resident.
+    pub fn end_moves(&self) -> bool {
+        let mut state = self.lock();
+        let State { residency, pool, .. } = &mut *state;
+        residency.has_stranded = !residency.spills() && residency.evicted_bytes > 0;
+        pool.is_closed = residency.has_stranded;
+        state.drop_copies_beyond_budget();
+        state.residency.spills() || !state.residency.copies.is_empty()
+    }
+
+    pub fn drop_copies_beyond_budget(&self) {
+        self.lock().drop_copies_beyond_budget();
+    }
+
+    /// The bases of the allocations that a failed compaction has left on the host, if one has.
+    pub fn stranded(&self) -> Option<Vec<u64>> {
+        let (state, mut bases) = (self.lock(), Vec::new());
+        state.residency.has_stranded.then(|| {
+            self.for_each_mapping(&state, |mapping, _| {
+                bases.extend((mapping.buffer == BufferId::SPILLED).then_some(mapping.base));
+            });
+            bases
+        })
+    }
+
+    /// Notes the use of what a call names, and finds what of it is evicted. If all is in place, the call is
+    /// about to outdate the host's copies of what it writes. A bad address is left for the call to refuse.
     pub fn note_uses(&self, named: &[(VAddr, Access)]) -> Operands {
         let (mut state, mut operands) = (self.lock(), Operands::default());
         for mapping in named.iter().filter_map(|(addr, _)| self.table.lookup(addr.get())) {
@@ -107,15 +134,15 @@ impl Heap {
                 continue;
             }
             operands.all.push(mapping.base);
+            operands.is_any_moving |= state.records[mapping.record as usize].is_moving;
             if mapping.buffer == BufferId::SPILLED {
-                operands.absent.push(mapping.base);
-                operands.absent_bytes += mapping.len_bytes;
+                operands.evicted.push(mapping.base);
+                operands.evicted_bytes += mapping.len_bytes;
             } else {
                 state.residency.note_use(mapping.record, mapping.base);
             }
         }
-        let written =
-            named.iter().filter(|(_, access)| access.writes() && operands.absent.is_empty());
+        let written = named.iter().filter(|(_, access)| access.writes() && operands.are_in_place());
         for mapping in written.filter_map(|(addr, _)| self.table.lookup(addr.get())) {
             state.residency.drop_copy(mapping.record);
         }
@@ -128,103 +155,99 @@ impl Heap {
         Some(state.hold(self, self.table.lookup(base)?))
     }
 
-    /// Takes the free chunks in a part of a block, so that nothing moves into them, and holds the
-    /// allocations there that can move.
-    pub fn claim(&self, block: BufferId, bytes: Range<u64>) -> (Vec<ChunkId>, Vec<Held<'_>>) {
-        let (mut state, mut fences, mut tenants) = (self.lock(), Vec::new(), Vec::new());
+    /// Holds the allocations that can move out of a part of a block. It also takes and returns the free
+    /// chunks there, so that nothing moves into them.
+    pub fn hold_run(&self, block: BufferId, bytes: Range<u64>) -> (Vec<Held<'_>>, Vec<ChunkId>) {
+        let (mut state, mut owners, mut blocked) = (self.lock(), Vec::new(), Vec::new());
         let within = |piece: &Piece| {
             piece.offset < bytes.end && bytes.start < piece.offset + piece.len_bytes
         };
         for piece in state.pool.pieces(block).filter(within).collect::<Vec<_>>() {
-            if piece.tenant.is_none() {
+            if piece.owner.is_none() {
                 state.pool.take_whole(piece.chunk);
-                fences.push(piece.chunk);
+                blocked.push(piece.chunk);
             } else if let Some(mapping) = state.movable(&self.table, &piece) {
-                tenants.push(state.hold(self, mapping));
+                owners.push(state.hold(self, mapping));
             }
         }
-        (fences, tenants)
+        (owners, blocked)
     }
 
-    /// Holds the least recently used allocations that `wanted_bytes` takes, as far as the host's budget
-    /// allows. What `operands` will bring back no longer counts against that.
-    pub fn hold_oldest(
+    /// Holds the victims that `choose` picks. It gets the allocations that can be evicted, best first, and
+    /// the bytes that the host's budget has left. Evicted `operands` are about to leave the host, so they do
+    /// not count against that.
+    pub fn hold_victims(
         &self,
-        needed_bytes: u64,
-        wanted_bytes: u64,
         operands: &Operands,
+        choose: impl FnOnce(&mut dyn Iterator<Item = Mapping>, u64) -> Vec<Mapping>,
     ) -> Vec<Held<'_>> {
         let mut state = self.lock();
         let residency = &state.residency;
-        let budget_bytes = residency.host_budget_bytes.saturating_add(operands.absent_bytes);
-        let room_bytes = budget_bytes.saturating_sub(residency.absent_bytes);
-        let candidates =
-            residency.by_age.values().filter_map(|&base| self.table.lookup(base)).filter(
-                |mapping| {
-                    state.records[mapping.record as usize].pins == 0
-                        && mapping.buffer != BufferId::SPILLED
-                        && !operands.all.contains(&mapping.base)
-                },
-            );
-        let first_of = |candidates: &mut dyn Iterator<Item = Mapping>| {
-            let (mut chosen, mut total) = (Vec::new(), 0);
-            while total < wanted_bytes
-                && let Some(mapping) = candidates.next()
-            {
-                if total + mapping.len_bytes <= room_bytes {
-                    total += mapping.len_bytes;
-                    chosen.push(mapping);
-                }
-            }
-            (chosen, total)
+        let budget_bytes = residency.host_budget_bytes.saturating_add(operands.evicted_bytes);
+        let is_evictable = |mapping: &Mapping| {
+            state.records[mapping.record as usize].pins == 0
+                && mapping.buffer != BufferId::SPILLED
+                && !operands.all.contains(&mapping.base)
         };
-        let (mut oldest, mut total) = first_of(&mut candidates.clone());
-        if total < needed_bytes {
-            // A small old one may have left the host no room for a large one.
-            let mut largest: Vec<Mapping> = candidates.collect();
-            largest.sort_by_key(|mapping| std::cmp::Reverse(mapping.len_bytes));
-            (oldest, total) = first_of(&mut largest.into_iter());
-        }
-        let has_copy = |mapping: &&Mapping| residency.copies.contains_key(&mapping.record);
-        let new_bytes =
-            total - oldest.iter().filter(has_copy).map(|mapping| mapping.len_bytes).sum::<u64>();
-        let leaving: HashSet<RecordId> = oldest.iter().map(|mapping| mapping.record).collect();
-        state.shed_copies(budget_bytes - new_bytes, |id| leaving.contains(&id));
-        oldest.into_iter().map(|mapping| state.hold(self, mapping)).collect()
+        let victims = {
+            let bases = residency.order.iter().flat_map(|order| order.candidates());
+            let mut candidates =
+                bases.filter_map(|base| self.table.lookup(base)).filter(is_evictable);
+            choose(&mut candidates, budget_bytes.saturating_sub(residency.evicted_bytes))
+        };
+        let uncopied =
+            victims.iter().filter(|victim| !residency.copies.contains_key(&victim.record));
+        let new_bytes: u64 = uncopied.map(|victim| victim.len_bytes).sum();
+        let leaving: HashSet<RecordId> = victims.iter().map(|victim| victim.record).collect();
+        state.drop_copies(budget_bytes - new_bytes, |id| leaving.contains(&id));
+        victims.into_iter().map(|mapping| state.hold(self, mapping)).collect()
     }
 
-    /// Where `held` would lie in `chunk`.
-    pub fn spot(&self, held: &Held<'_>, chunk: ChunkId) -> (BufferId, u64) {
+    /// Takes free space for a move, also while the pool is closed.
+    pub fn take_chunk(&self, scope: Search, padded_bytes: u64) -> Option<ChunkId> {
+        self.lock().pool.search(scope, padded_bytes)
+    }
+
+    pub fn release_chunk(&self, chunk: ChunkId) {
+        self.lock().pool.release(chunk);
+    }
+
+    pub fn arena_of(&self, block: BufferId) -> Arena {
+        self.lock().pool.arena_of(block)
+    }
+
+    /// The mapping that `held` would have in `chunk`.
+    pub fn mapping_in(&self, held: &Held<'_>, chunk: ChunkId) -> Mapping {
         let state = self.lock();
         let (buffer, start) = state.pool.locate(chunk);
         let alignment = 1 << state.records[held.mapping.record as usize].alignment_bits;
-        (buffer, (start + state.pool.limits.guard_bytes).next_multiple_of(alignment))
+        let offset = (start + self.limits.guard_bytes).next_multiple_of(alignment);
+        Mapping { buffer, offset, ..held.mapping }
     }
 
-    /// The bytes on the host, if they are current. They stay there while `held` is (M2), since only the
-    /// holder of the order lock drops the copy of a pinned record.
+    /// The host's copy of the bytes, if it has a current one. The copy stays for as long as `held` does
+    /// (M2), because only the mover drops the copy of a held allocation.
     pub fn copy_of(&self, held: &Held<'_>) -> Option<*mut u8> {
         self.lock().residency.copies.get(&held.mapping.record).map(|(copy, _)| copy.as_mut_ptr())
     }
 
-    /// Says that the bytes are now in `chunk` (M3), and gives up their old room.
-    pub fn settle(&self, held: &Held<'_>, chunk: ChunkId) {
-        let ((buffer, offset), mut state) = (self.spot(held, chunk), self.lock());
-        let Mapping { base, len_bytes, record, .. } = held.mapping;
+    /// Says that the bytes have arrived in `chunk` (M3), and frees their old chunk.
+    pub fn commit_move(&self, held: &Held<'_>, chunk: ChunkId) {
+        let (mapping, mut state) = (self.mapping_in(held, chunk), self.lock());
         if !state.is_live(held) {
             return state.pool.release(chunk);
         }
-        state.pool.set_tenant(chunk, base);
-        match std::mem::replace(&mut state.records[record as usize].chunk, chunk) {
-            NO_CHUNK => state.residency.absent_bytes -= len_bytes,
+        state.pool.set_owner(chunk, mapping.base);
+        match std::mem::replace(&mut state.records[mapping.record as usize].chunk, chunk) {
+            NO_CHUNK => state.residency.evicted_bytes -= mapping.len_bytes,
             old => state.pool.release(old),
         }
-        self.table.republish(&Mapping { buffer, offset, ..held.mapping });
+        self.table.republish(&mapping);
     }
 
-    /// Says that the bytes are on the host (M3), in `fresh` or in an earlier copy, and gives up their
-    /// room. A spilled allocation is not a candidate again until it is used.
-    pub fn vacate(&self, held: &Held<'_>, fresh: Option<HostBlock>, is_spill: bool) {
+    /// Says that the bytes are on the host (M3), in `fresh` or in an earlier copy, and frees their chunk.
+    /// Without `is_spill` they are only passing through, for a compaction.
+    pub fn commit_eviction(&self, held: &Held<'_>, fresh: Option<HostBlock>, is_spill: bool) {
         let (Mapping { len_bytes, record, .. }, mut state) = (held.mapping, self.lock());
         if !state.is_live(held) {
             return;
@@ -236,10 +259,17 @@ impl Heap {
         if is_spill {
             state.residency.forget_use(record);
         }
-        (state.is_watched, state.residency.absent_bytes) =
-            (true, state.residency.absent_bytes + len_bytes);
+        state.residency.evicted_bytes += len_bytes;
         let old = std::mem::replace(&mut state.records[record as usize].chunk, NO_CHUNK);
         state.pool.release(old);
         self.table.republish(&Mapping { buffer: BufferId::SPILLED, offset: 0, ..held.mapping });
+    }
+
+    pub fn count_moved(&self, len_bytes: u64) {
+        self.lock().residency.moved_bytes += len_bytes;
+    }
+
+    pub fn count_restored(&self, len_bytes: u64) {
+        self.lock().residency.restored_bytes += len_bytes;
     }
 }

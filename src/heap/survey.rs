@@ -1,114 +1,199 @@
-//! Looks over the blocks: for what is cheapest to move, and for reports.
+//! Describes the heap as plain data, for the paging policy, reports and errors.
 
-use std::ops::Range;
+use std::collections::BTreeMap;
 
-use super::{Heap, HeapState, Space};
+use super::state::{Heap, Record, Space, State};
+use crate::addr::VAddr;
 use crate::space::{BufferId, Mapping};
 use crate::sync::Arc;
 
-/// A part of a block that can be emptied.
-#[derive(Clone, PartialEq, Eq)]
-pub(crate) struct Region {
-    pub block: BufferId,
-    pub bytes: Range<u64>,
-    /// What would have to move.
-    pub used_bytes: u64,
+/// The heap's counts at one moment. `Stats` explains them.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Counts {
+    pub live_allocations: u64,
+    pub live_bytes: u64,
+    pub peak_live_bytes: u64,
+    pub reserved_bytes: u64,
+    pub peak_reserved_bytes: u64,
+    pub budget_bytes: u64,
+    pub adopted_bytes: u64,
+    pub blocks_added: u64,
+    pub blocks_released: u64,
+    pub moved_bytes: u64,
+    pub spilled_bytes: u64,
+    pub restored_bytes: u64,
+    pub evicted_bytes: u64,
+    pub host_bytes: u64,
+    pub host_budget_bytes: u64,
 }
 
-impl Region {
-    pub fn free_bytes(&self) -> u64 {
-        self.bytes.end - self.bytes.start - self.used_bytes
+impl Counts {
+    pub fn resident_bytes(&self) -> u64 {
+        self.live_bytes - self.evicted_bytes
+    }
+
+    /// How far the budget would be passed with `padded_bytes` more, however well all were packed.
+    pub fn shortage(&self, padded_bytes: u64) -> u64 {
+        self.resident_bytes().saturating_add(padded_bytes).saturating_sub(self.budget_bytes)
     }
 }
 
-/// A live allocation.
-pub(crate) struct Tenant {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Occupancy {
+    Free,
+    Movable,
+    /// Pinned, or on its way somewhere.
+    Fixed,
+}
+
+/// The size of a chunk, and what is in it. A block is a list of these.
+pub(crate) type Extent = (u64, Occupancy);
+
+pub(crate) struct LiveAllocation {
     pub mapping: Mapping,
     pub label: Option<Arc<str>>,
     pub is_pinned: bool,
     pub is_adopted: bool,
 }
 
+/// The pool's live allocations that share a label, or have none.
+#[derive(Default)]
+pub(crate) struct LabelTotal {
+    pub label: Option<Arc<str>>,
+    pub allocations: u64,
+    pub live_bytes: u64,
+    pub evicted_bytes: u64,
+    pub pinned_bytes: u64,
+    pub largest_bytes: u64,
+}
+
+/// All of the heap at one moment.
+#[derive(Default)]
+pub(crate) struct Inventory {
+    pub counts: Counts,
+    pub largest_gap_bytes: u64,
+    pub labels: Vec<LabelTotal>,
+    pub blocks: Vec<(BufferId, u64)>,
+    pub allocations: Vec<LiveAllocation>,
+}
+
+impl State {
+    fn counts(&self) -> Counts {
+        let Self { pool, residency, .. } = self;
+        Counts {
+            live_allocations: self.live_allocations,
+            live_bytes: self.live_bytes,
+            peak_live_bytes: self.peak_live_bytes,
+            reserved_bytes: pool.reserved_bytes,
+            peak_reserved_bytes: pool.peak_reserved_bytes,
+            budget_bytes: pool.limits.budget_bytes,
+            adopted_bytes: self.adopted_bytes,
+            blocks_added: pool.blocks_added,
+            blocks_released: pool.blocks_released,
+            moved_bytes: residency.moved_bytes,
+            spilled_bytes: residency.spilled_bytes,
+            restored_bytes: residency.restored_bytes,
+            evicted_bytes: residency.evicted_bytes,
+            host_bytes: residency.host_bytes,
+            host_budget_bytes: residency.host_budget_bytes,
+        }
+    }
+
+    fn label_of(&self, mapping: &Mapping, record: &Record) -> Option<Arc<str>> {
+        record.labelled.then(|| self.observers.labels.of_live(mapping.record)).flatten()
+    }
+}
+
 impl Heap {
-    /// The whole block, unless some of it must stay.
-    pub fn whole_block(&self, block: BufferId) -> Option<Region> {
-        let (state, mut region) = (self.lock(), Region { block, bytes: 0..0, used_bytes: 0 });
-        for piece in state.pool.pieces(block) {
-            region.bytes.end += piece.len_bytes;
-            if piece.tenant.is_some() {
-                state.movable(&self.table, &piece)?;
-                region.used_bytes += piece.len_bytes;
-            }
-        }
-        (region.used_bytes > 0).then_some(region)
+    pub fn counts(&self) -> Counts {
+        self.lock().counts()
     }
 
-    pub fn whole_blocks(&self) -> Vec<Region> {
-        let blocks: Vec<BufferId> = self.lock().pool.blocks().map(|(block, _)| block).collect();
-        blocks.into_iter().filter_map(|block| self.whole_block(block)).collect()
+    /// The pool's own blocks, with their sizes.
+    pub fn blocks(&self) -> Vec<(BufferId, u64)> {
+        self.lock().pool.blocks().collect()
     }
 
-    /// The run of pieces with `room_bytes` free in all that has the least in use between them.
-    pub fn cheapest_window(&self, room_bytes: u64) -> Option<Region> {
-        let (state, mut cheapest) = (self.lock(), None::<Region>);
-        for (block, _) in state.pool.blocks().filter(|&(_, len_bytes)| len_bytes > room_bytes) {
-            let pieces: Vec<_> = state.pool.pieces(block).collect();
-            let (mut first, mut free_bytes) = (0, 0);
-            for (last, piece) in pieces.iter().enumerate() {
-                if piece.tenant.is_none() {
-                    free_bytes += piece.len_bytes;
-                } else if state.movable(&self.table, piece).is_none() {
-                    (first, free_bytes) = (last + 1, 0);
-                }
-                while free_bytes >= room_bytes.max(1) {
-                    let bytes = pieces[first].offset..piece.offset + piece.len_bytes;
-                    let used_bytes = bytes.end - bytes.start - free_bytes;
-                    if cheapest.as_ref().is_none_or(|best| used_bytes < best.used_bytes) {
-                        cheapest = Some(Region { block, bytes, used_bytes });
-                    }
-                    free_bytes -= pieces[first].tenant.map_or(pieces[first].len_bytes, |_| 0);
-                    first += 1;
-                }
-            }
-        }
-        cheapest
-    }
-
-    /// Whether something in `block` fits a gap of another block.
-    pub fn could_drain(&self, block: BufferId) -> bool {
+    /// A block's chunks in order. There are none once it has been taken out of the pool.
+    pub fn extents(&self, block: BufferId) -> Vec<Extent> {
         let state = self.lock();
-        let smallest = state
-            .pool
-            .pieces(block)
-            .filter_map(|piece| piece.tenant.map(|_| piece.len_bytes))
-            .min();
-        smallest.is_some_and(|len_bytes| state.pool.has_gap(len_bytes))
+        let occupancy = |piece| match state.movable(&self.table, &piece) {
+            Some(_) => Occupancy::Movable,
+            None if piece.owner.is_none() => Occupancy::Free,
+            None => Occupancy::Fixed,
+        };
+        state.pool.pieces(block).map(|piece| (piece.len_bytes, occupancy(piece))).collect()
     }
 
-    pub fn for_each_tenant(&self, state: &HeapState, mut visit: impl FnMut(Tenant)) {
-        let each = |mapping: Mapping| {
-            let record = &state.records[mapping.record as usize];
-            let label = record.labelled.then(|| state.labels.of_live(mapping.record)).flatten();
-            visit(Tenant {
+    /// Whether some free chunk holds `len_bytes`.
+    pub fn has_gap(&self, len_bytes: u64) -> bool {
+        self.lock().pool.has_gap(len_bytes)
+    }
+
+    /// Whether guard bytes lie around the allocation. Adopted memory has none.
+    pub fn is_guarded(&self, base: u64) -> bool {
+        let found = self.with_mapping(VAddr::new(base), 0, |state, mapping| {
+            Ok(!state.records[mapping.record as usize].adopted)
+        });
+        found.unwrap_or(false)
+    }
+
+    /// The counts, and the labels with the most bytes first.
+    pub fn usage(&self) -> (Counts, Vec<LabelTotal>) {
+        let state = self.lock();
+        (state.counts(), self.label_totals(&state))
+    }
+
+    pub fn inventory(&self) -> Inventory {
+        let (state, mut allocations) = (self.lock(), Vec::new());
+        self.for_each_mapping(&state, |mapping, record| {
+            let (label, is_pinned) = (state.label_of(&mapping, record), record.pins > 0);
+            allocations.push(LiveAllocation {
                 mapping,
                 label,
-                is_pinned: record.pins > 0,
+                is_pinned,
                 is_adopted: record.adopted,
             });
-        };
+        });
+        Inventory {
+            counts: state.counts(),
+            largest_gap_bytes: state.pool.largest_fit(),
+            labels: self.label_totals(&state),
+            blocks: state.pool.blocks().collect(),
+            allocations,
+        }
+    }
+
+    fn label_totals(&self, state: &State) -> Vec<LabelTotal> {
+        let mut totals = BTreeMap::<_, LabelTotal>::new();
+        self.for_each_mapping(state, |mapping, record| {
+            if record.adopted {
+                return;
+            }
+            let total = totals.entry(state.label_of(&mapping, record)).or_default();
+            total.allocations += 1;
+            total.live_bytes += mapping.len_bytes;
+            total.largest_bytes = total.largest_bytes.max(mapping.len_bytes);
+            if mapping.buffer == BufferId::SPILLED {
+                total.evicted_bytes += mapping.len_bytes;
+            } else if record.pins > 0 {
+                total.pinned_bytes += mapping.len_bytes;
+            }
+        });
+        let mut totals: Vec<_> =
+            totals.into_iter().map(|(label, total)| LabelTotal { label, ..total }).collect();
+        totals.sort_by_key(|total| std::cmp::Reverse(total.live_bytes));
+        totals
+    }
+
+    /// Visits every live allocation.
+    pub(super) fn for_each_mapping(&self, state: &State, mut visit: impl FnMut(Mapping, &Record)) {
+        let each = |mapping: Mapping| visit(mapping, &state.records[mapping.record as usize]);
         match &state.space {
             Space::Pseudo(_) => {
                 self.table.live_bases().filter_map(|base| self.table.lookup(base)).for_each(each)
             }
             Space::Real(space) => space.mappings().for_each(each),
         }
-    }
-
-    /// Whether guard bytes lie around the allocation.
-    pub fn is_guarded(&self, base: u64) -> bool {
-        let found = self.with_mapping(crate::VAddr::new(base), 0, |state, mapping| {
-            Ok(!state.records[mapping.record as usize].adopted)
-        });
-        found.unwrap_or(false)
     }
 }

@@ -1,173 +1,133 @@
-//! Moves bytes within the device, to the host and back. `room.rs` decides what.
+//! Copies allocations within the device, to the host and back. `pressure.rs` decides which.
 //!
-//! A [`Mover`] holds the supply and order locks, and closes the pool to other threads, so that the room
-//! it makes is not taken. Its commands go on a queue of its own, and it waits for them (M3).
+//! A [`Mover`] has the growth lock and closes the pool, so that other threads cannot take the space that it
+//! frees. Its commands go on a timeline of its own, and it waits for them (M3). Calls on other memory go on
+//! meanwhile, and a call that names a held allocation waits for the growth lock.
 
 use std::ops::Range;
 
-use super::Shared;
-use crate::backend::{HostMemory, Queue};
+use super::growth::{Growth, Which};
+use super::pager::Pager;
+use crate::backend::host_block::HostBlock;
+use crate::backend::{HostMemory, Place, Queue};
 use crate::error::{Error, ErrorKind, Result};
-use crate::heap::Held;
-use crate::host_block::HostBlock;
+use crate::heap::{Heap, Held};
 use crate::kernel::Access;
-use crate::order::{LaneId, Order};
-use crate::pool::{Arena, ChunkId, Search};
+use crate::pool::{Arena, BlockSize, ChunkId, Search};
+use crate::schedule::{Index, Session, TimelineKind, Use};
 use crate::space::BufferId;
-use crate::sync::MutexGuard;
 
 pub(super) struct Mover<'a> {
-    pub device: &'a Shared,
-    /// Taken only by [`Mover::finish`].
-    order: Option<MutexGuard<'a, Order>>,
-    _supply: MutexGuard<'a, ()>,
-    /// What the driver said when it last had no memory, though the budget had.
-    pub refusal: Option<Error>,
+    pub growth: Growth<'a>,
+    pub heap: &'a Heap,
 }
 
 /// An allocation, and the chunk that has been taken for it.
 type Move<'a> = (Held<'a>, ChunkId);
 
-impl Shared {
-    /// Waits for the device's work first, with no lock held, so that other threads are held up only for
-    /// as long as the moves take.
-    pub(super) fn mover(&self) -> Result<Mover<'_>> {
-        self.heap.check_process()?;
-        let markers = self.order.lock().unfinished_work()?;
-        for (lane, (marked, fence)) in markers {
-            fence.wait()?;
-            self.order.lock().note_done(lane, marked);
-        }
-        let (_supply, order) = (self.supply.lock(), self.order.lock());
-        self.heap.lock().pool.is_closed = true;
-        Ok(Mover { device: self, order: Some(order), _supply, refusal: None })
-    }
+/// One command of a move. Its uses are the allocation's old place, its new place, or both.
+enum Command {
+    Copy { from: Use, to: Use },
+    Upload { from: *mut u8, to: Use },
+    Download { from: Use, to: *mut u8 },
 }
 
-impl Drop for Mover<'_> {
-    fn drop(&mut self) {
-        if let Some(order) = &mut self.order {
-            order.tracks_residency = self.device.heap.lock().end_moves();
-        }
+impl Pager {
+    /// Runs `moves`, and returns its result with a session in which all memory stays where it then is (M1).
+    /// It first waits for the device's work with no lock held, so that the moves themselves are quick.
+    pub(super) fn with_mover<R>(
+        &self,
+        moves: impl FnOnce(&mut Mover<'_>) -> Result<R>,
+    ) -> Result<(R, Session<'_>)> {
+        let markers = self.scheduler.session().unfinished_work()?;
+        markers.iter().try_for_each(|marker| self.scheduler.await_marker(marker))?;
+        let mut mover = Mover { growth: self.growth(), heap: &self.heap };
+        self.heap.begin_moves();
+        self.scheduler.session().set_checks_residency(true);
+        let outcome = moves(&mut mover);
+        let mut session = self.scheduler.session();
+        session.set_checks_residency(self.heap.end_moves());
+        outcome.map(|result| (result, session))
     }
 }
 
 impl<'a> Mover<'a> {
-    /// Ends the moves, and keeps the lock under which they stay true (M1).
-    pub fn finish(mut self) -> MutexGuard<'a, Order> {
-        let mut order = self.order.take().expect("it is taken once");
-        order.tracks_residency = self.device.heap.lock().end_moves();
-        order
+    /// Runs `change`, which holds or commits allocations, while no call is between decoding and queueing (M1).
+    pub fn between_calls<R>(&self, change: impl FnOnce(&'a Heap) -> R) -> R {
+        let _session = self.growth.pager.scheduler.session();
+        change(self.heap)
     }
 
-    fn order(&mut self) -> &mut Order {
-        self.order.as_mut().expect("`finish` ends the mover")
-    }
-
-    /// Releases every empty block.
-    pub fn give_back(&mut self) -> Result<()> {
-        let (heap, order) = (&self.device.heap, self.order());
-        order.retire(heap.take_empty_blocks(|_| true));
-        while let Some((lane, (marked, fence))) = order.retirement_obstacle(u64::MAX)? {
-            fence.wait()?;
-            order.note_done(lane, marked);
-        }
-        for (buffer, len_bytes) in order.take_idle_buffers() {
-            drop(buffer);
-            heap.lock().pool.note_released(len_bytes);
-        }
+    /// Releases every empty block, and waits for their work.
+    pub fn release_empty_blocks(&mut self) -> Result<()> {
+        self.growth.release_empty_blocks(Which::All);
+        while self.growth.pager.await_retired_block(Index::MAX)? {}
+        self.growth.release_empty_blocks(Which::Spent);
         Ok(())
     }
 
-    /// Room in a gap or in a new block, if there is any without moving.
-    pub fn fit(&mut self, room_bytes: u64, arena: Arena) -> Result<Option<ChunkId>> {
-        if let Some(chunk) = self.device.heap.lock().pool.search(Search::Everywhere, room_bytes) {
+    /// A chunk in a gap or in a new block, if there is one without moving anything.
+    pub fn fit(&mut self, padded_bytes: u64, arena: Arena) -> Result<Option<ChunkId>> {
+        if let Some(chunk) = self.heap.take_chunk(Search::Everywhere, padded_bytes) {
             return Ok(Some(chunk));
         }
-        self.give_back()?;
-        self.refusal = None;
-        match self.add_block(room_bytes, arena, true)? {
-            None if self.refusal.is_some() => self.add_block(room_bytes, arena, false),
-            added => Ok(added),
-        }
+        self.release_empty_blocks()?;
+        self.growth.refusal = None;
+        self.growth.add_block(padded_bytes, arena, BlockSize::Usual)
     }
 
-    fn add_block(&mut self, room_bytes: u64, arena: Arena, roomy: bool) -> Result<Option<ChunkId>> {
-        let heap = &self.device.heap;
-        let Some(plan) = heap.lock().pool.plan(room_bytes, roomy) else { return Ok(None) };
-        let headroom = self.device.reserve_block(self.order(), arena);
-        match headroom.and_then(|_headroom| self.device.backend.create_buffer(plan.len_bytes)) {
-            Ok(buffer) => {
-                let id = self.order().add_block(buffer, plan.len_bytes);
-                Ok(Some(heap.lock().pool.add_block(id, plan, arena, room_bytes)))
-            }
-            Err(error) if error.kind() == ErrorKind::OutOfMemory => {
-                self.refusal = Some(error);
-                Ok(None)
-            }
-            Err(error) => Err(error),
-        }
-    }
-
-    /// Empties a part of a block, and returns the bytes moved. Its allocations go to gaps elsewhere, or to
-    /// a new block of just their size. If the budget has no room for that yet, they wait on the host until
-    /// their old room is free, or with `release` until their block is gone.
-    pub fn clear(&mut self, block: BufferId, bytes: Range<u64>, release: bool) -> Result<u64> {
-        let heap = &self.device.heap;
-        let (fences, mut tenants) = heap.claim(block, bytes);
-        tenants.sort_by_key(|held| std::cmp::Reverse(held.room_bytes));
-        let arena = heap.lock().pool.arena_of(block);
-        let before = heap.lock().residency.moved_bytes;
-        let staged = self
-            .rehouse(tenants, arena)
-            .and_then(|left| self.move_to_host(&left, false).map(|()| left));
-        fences.into_iter().for_each(|fence| heap.lock().pool.release(fence));
+    /// Empties a part of a block. Its allocations go to gaps elsewhere, or to a new block of just their size.
+    /// If the budget does not allow that yet, they wait on the host until their old space is free, or with
+    /// `release` until their block is gone.
+    pub fn evacuate(&mut self, block: BufferId, bytes: Range<u64>, release: bool) -> Result<()> {
+        let (mut owners, blocked) = self.between_calls(|heap| heap.hold_run(block, bytes));
+        owners.sort_by_key(|held| std::cmp::Reverse(held.padded_bytes));
+        let arena = self.heap.arena_of(block);
+        let staged = self.relocate(owners, arena);
+        let staged = staged.and_then(|left| self.move_to_host(&left, false).map(|()| left));
+        blocked.into_iter().for_each(|chunk| self.heap.release_chunk(chunk));
         let mut staged = staged?;
         staged.retain(Held::is_live);
         if release {
-            self.give_back()?;
+            self.release_empty_blocks()?;
         }
-        if !self.rehouse(staged, arena)?.is_empty() {
-            let lost = Error::new(
-                ErrorKind::OutOfMemory,
-                "the driver did not give back what it had just got",
-            );
-            return Err(self
-                .refusal
-                .take()
-                .unwrap_or(lost)
-                .context("some memory waits on the host"));
+        if !self.relocate(staged, arena)?.is_empty() {
+            let message = "could not allocate a new block after releasing one of the same size";
+            let refusal = self.growth.refusal.take();
+            let error = refusal.unwrap_or_else(|| Error::new(ErrorKind::OutOfMemory, message));
+            return Err(error.context("some memory waits on the host"));
         }
-        let mut state = heap.lock();
-        state.shed_spare_copies();
-        Ok(state.residency.moved_bytes - before)
+        self.heap.drop_copies_beyond_budget();
+        Ok(())
     }
 
-    /// Moves what it can into gaps and one new block, and returns the rest. All room is taken before
-    /// anything moves, or the room that one leaves could go to the next.
-    fn rehouse(&mut self, tenants: Vec<Held<'a>>, arena: Arena) -> Result<Vec<Held<'a>>> {
-        let (heap, mut moves) = (&self.device.heap, Vec::new());
-        let mut left = self.take_gaps(tenants, &mut moves);
-        let alignment = self.device.properties.alignment;
-        let room_bytes: u64 =
-            left.iter().map(|held| held.room_bytes.max(1).next_multiple_of(alignment)).sum();
-        let added =
-            if room_bytes > 0 { self.add_block(room_bytes, arena, false) } else { Ok(None) };
+    /// Moves what it can into gaps and one new block, and returns the rest. All chunks are taken before
+    /// anything moves, or the space that one allocation leaves could go to the next.
+    fn relocate(&mut self, owners: Vec<Held<'a>>, arena: Arena) -> Result<Vec<Held<'a>>> {
+        let (mut moves, alignment) = (Vec::new(), self.heap.limits().alignment);
+        let mut left = self.take_gaps(owners, &mut moves);
+        let added = match left
+            .iter()
+            .map(|held| held.padded_bytes.max(1).next_multiple_of(alignment))
+            .sum()
+        {
+            0 => Ok(None),
+            padded_bytes => self.growth.add_block(padded_bytes, arena, BlockSize::Exact),
+        };
         if let Ok(Some(chunk)) = added {
-            heap.lock().pool.release(chunk);
+            self.heap.release_chunk(chunk);
             left = self.take_gaps(left, &mut moves);
         }
         let moved_bytes = self.move_to_device(moves)?;
-        heap.lock().residency.moved_bytes += moved_bytes;
+        self.heap.count_moved(moved_bytes);
         added.map(|_| left)
     }
 
-    /// Returns those that found none.
-    fn take_gaps(&self, tenants: Vec<Held<'a>>, moves: &mut Vec<Move<'a>>) -> Vec<Held<'a>> {
+    /// Returns the allocations that found no gap.
+    fn take_gaps(&self, owners: Vec<Held<'a>>, moves: &mut Vec<Move<'a>>) -> Vec<Held<'a>> {
         let mut left = Vec::new();
-        for held in tenants {
-            let gap = self.device.heap.lock().pool.search(Search::LastResort, held.room_bytes);
-            match gap {
+        for held in owners {
+            match self.heap.take_chunk(Search::LastResort, held.padded_bytes) {
                 Some(chunk) => moves.push((held, chunk)),
                 None => left.push(held),
             }
@@ -175,79 +135,109 @@ impl<'a> Mover<'a> {
         left
     }
 
-    /// Fills each chunk from the host's copy if there is one, and else from the allocation's old room.
+    /// Fills each chunk from the host's copy if there is one, and else from the allocation's old place.
     /// Returns the bytes. After a failure everything is where it was.
     pub fn move_to_device(&mut self, moves: Vec<Move<'_>>) -> Result<u64> {
-        let heap = &self.device.heap;
-        let copied = self.run(&moves, |order, lane, queue, (held, chunk)| {
-            let (from, (buffer, offset)) = (held.mapping, heap.spot(held, *chunk));
-            let (to, written) = (order.place(buffer, offset), (buffer, Access::Write));
+        let heap = self.heap;
+        let copied = self.run(moves.iter().map(|(held, chunk)| {
+            let to = Use::of_move(heap.mapping_in(held, *chunk), Access::Write);
             match heap.copy_of(held) {
-                _ if from.len_bytes == 0 => Ok(()),
-                // SAFETY: the chunk has room for the copy, which stays until `run` has waited (M2).
-                Some(copy) => order.submit(lane, &[written], || unsafe {
-                    queue.write(to, copy, from.len_bytes as usize).map(drop)
-                }),
-                None => {
-                    let source = order.place(from.buffer, from.offset);
-                    // SAFETY: the old room is held (M2), and the chunk was free, so the two are apart.
-                    let copy = || unsafe { queue.copy(to, source, from.len_bytes) };
-                    order.submit(lane, &[(from.buffer, Access::Read), written], copy)
+                Some(from) => Command::Upload { from, to },
+                None => Command::Copy { from: Use::of_move(held.mapping, Access::Read), to },
+            }
+        }));
+        self.between_calls(|heap| {
+            for (held, chunk) in &moves {
+                if copied.is_ok() {
+                    heap.commit_move(held, *chunk)
+                } else {
+                    heap.release_chunk(*chunk)
                 }
             }
         });
-        for (held, chunk) in &moves {
-            if copied.is_ok() {
-                heap.settle(held, *chunk)
-            } else {
-                heap.lock().pool.release(*chunk)
-            }
-        }
         copied.map(|()| moves.iter().map(|(held, _)| held.mapping.len_bytes).sum())
     }
 
-    /// Copies to the host what has no current copy there, and gives up the room of all. After a failure
+    /// Copies to the host what has no current copy there, and frees the chunks of all. After a failure
     /// everything is where it was.
-    pub fn move_to_host(&mut self, tenants: &[Held<'_>], is_spill: bool) -> Result<()> {
-        let heap = &self.device.heap;
-        let fresh = |held: &Held<'_>| {
-            heap.copy_of(held).is_none().then(|| HostBlock::new(held.mapping.len_bytes, 1))
+    pub fn move_to_host(&mut self, victims: &[Held<'_>], is_spill: bool) -> Result<()> {
+        let new_copy = |held: &Held<'_>| {
+            self.heap
+                .copy_of(held)
+                .is_none()
+                .then(|| HostBlock::new(held.mapping.len_bytes, 1))
+                .transpose()
         };
-        let copies: Vec<_> = tenants
-            .iter()
-            .map(|held| Ok((held, fresh(held).transpose()?)))
-            .collect::<Result<_>>()?;
-        self.run(&copies, |order, lane, queue, (held, copy)| {
-            let from = held.mapping;
-            let Some(copy) = copy.as_ref().filter(|_| from.len_bytes > 0) else { return Ok(()) };
-            let source = order.place(from.buffer, from.offset);
-            // SAFETY: the room is held (M2), and the copy is this long and outlives the wait in `run`.
-            let read = || unsafe {
-                queue.read(copy.as_mut_ptr(), source, from.len_bytes as usize).map(drop)
-            };
-            order.submit(lane, &[(from.buffer, Access::Read)], read)
-        })?;
-        copies.into_iter().for_each(|(held, copy)| heap.vacate(held, copy, is_spill));
+        let copies: Vec<Option<HostBlock>> = victims.iter().map(new_copy).collect::<Result<_>>()?;
+        self.run(victims.iter().zip(&copies).filter_map(|(held, copy)| {
+            let from = Use::of_move(held.mapping, Access::Read);
+            copy.as_ref().map(|copy| Command::Download { from, to: copy.as_mut_ptr() })
+        }))?;
+        self.between_calls(|heap| {
+            victims
+                .iter()
+                .zip(copies)
+                .for_each(|(held, copy)| heap.commit_eviction(held, copy, is_spill))
+        });
         Ok(())
     }
 
-    /// Queues a command for each item. When this returns all have ended, whatever the result.
-    fn run<T>(
-        &mut self,
-        items: &[T],
-        enqueue: impl Fn(&mut Order, LaneId, &dyn Queue, &T) -> Result<()>,
-    ) -> Result<()> {
-        if items.is_empty() {
+    /// Queues the commands. When this returns they have all ended, whatever the result.
+    fn run(&mut self, commands: impl Iterator<Item = Command>) -> Result<()> {
+        let mut commands = commands.filter(|command| command.len_bytes() > 0).peekable();
+        if commands.peek().is_none() {
             return Ok(());
         }
-        let (backend, order) = (&self.device.backend, self.order());
-        let (lane, queue) = order.own_lane(&**backend)?;
-        let queued = items.iter().try_for_each(|item| enqueue(order, lane, &*queue, item));
-        let finished = queue.finish();
-        order.note_done(lane, order.now());
-        let outcome = queue.take_failure().and(queued).and(finished);
-        outcome.map_err(|error| {
-            error.context(format_args!("cannot move memory on {}", self.device.heap.device))
-        })
+        let Pager { scheduler, backend, .. } = self.growth.pager;
+        let timeline = match &mut *self.growth.move_timeline {
+            Some(timeline) => timeline,
+            none => none.insert(scheduler.open(TimelineKind::Internal, || backend.create_queue())?),
+        };
+        let queued = commands.try_for_each(|command| {
+            let mut session = scheduler.session();
+            command.uses().for_each(|used| session.add_use(used));
+            // SAFETY: the allocation is held and its new chunk is taken, so both places stay (M2), and they
+            // are apart. The host's copy is as long as the allocation, and outlives the wait below.
+            session.submit(timeline, |queue, places| unsafe { command.enqueue(queue, places) })
+        });
+        let finished = scheduler.sync(timeline);
+        let context = |error: Error| {
+            error.context(format_args!("cannot move memory on {}", self.heap.device()))
+        };
+        finished.and(queued).map_err(context)
+    }
+}
+
+impl Command {
+    /// The source comes first.
+    fn uses(&self) -> impl Iterator<Item = Use> {
+        let uses = match *self {
+            Self::Copy { from, to } => [Some(from), Some(to)],
+            Self::Upload { to: only, .. } | Self::Download { from: only, .. } => [Some(only), None],
+        };
+        uses.into_iter().flatten()
+    }
+
+    fn len_bytes(&self) -> u64 {
+        self.uses().next().map_or(0, |used| used.len_bytes)
+    }
+
+    /// # Safety
+    ///
+    /// `places` are those of [`Self::uses`], and the host memory stays until the command has ended.
+    unsafe fn enqueue(&self, queue: &dyn Queue, places: &[Place]) -> Result<()> {
+        let len_bytes = self.len_bytes();
+        // SAFETY: the caller vouches for both sides.
+        unsafe {
+            match *self {
+                Self::Copy { .. } => queue.copy(places[1], places[0], len_bytes),
+                Self::Upload { from, .. } => {
+                    queue.write(places[0], from, len_bytes as usize).map(drop)
+                }
+                Self::Download { to, .. } => {
+                    queue.read(to, places[0], len_bytes as usize).map(drop)
+                }
+            }
+        }
     }
 }

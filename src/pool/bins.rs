@@ -35,6 +35,11 @@ impl Bins {
         self.heads[bin]
     }
 
+    /// The first chunk of each bin that holds one.
+    pub fn heads(&self) -> impl Iterator<Item = u32> {
+        self.heads.iter().copied().filter(|&head| head != NONE)
+    }
+
     /// Makes `chunk` the head of `bin`, and returns the previous head.
     #[inline]
     pub fn push(&mut self, bin: usize, chunk: u32) -> u32 {

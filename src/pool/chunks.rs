@@ -30,8 +30,8 @@ pub(super) struct Chunk {
 }
 
 impl Chunk {
-    /// `None` if it is free. It means nothing until [`Chunks::set_tenant`].
-    pub fn tenant(&self) -> Option<u64> {
+    /// The base of its allocation, or `None` if it is free. It means nothing until [`Chunks::set_owner`].
+    pub fn owner(&self) -> Option<u64> {
         (!self.free).then_some(u64::from(self.previous_free) << 32 | u64::from(self.next_free))
     }
 }
@@ -55,7 +55,7 @@ impl Chunks {
     }
 
     #[inline]
-    pub fn set_tenant(&mut self, id: ChunkId, base: u64) {
+    pub fn set_owner(&mut self, id: ChunkId, base: u64) {
         let chunk = self.get_mut(id);
         (chunk.previous_free, chunk.next_free) = ((base >> 32) as u32, base as u32);
     }
@@ -83,6 +83,13 @@ impl Chunks {
     pub fn reserve_arena(&mut self, headroom: &Headroom, arena: Arena) -> Result<()> {
         let more = (usize::from(arena) + 1).saturating_sub(self.arenas.len());
         headroom.reserve(&mut self.arenas, more)
+    }
+
+    /// How many chunks are in the free lists.
+    pub fn listed(&self) -> usize {
+        let next = |&id: &ChunkId| Some(self.get(id).next_free).filter(|&next| next != NONE);
+        let heads = self.arenas.iter().flat_map(Bins::heads);
+        heads.map(|head| std::iter::successors(Some(head), next).count()).sum()
     }
 
     pub fn arenas(&self) -> usize {
@@ -150,6 +157,7 @@ impl Chunks {
     /// Uses the first `units` of a free chunk.
     #[inline]
     pub fn take(&mut self, id: ChunkId, units: u32) {
+        debug_assert!(self.get(id).free && self.get(id).units >= units, "the chunk does not fit");
         self.unlist(id);
         self.shrink(id, units);
     }
@@ -175,7 +183,8 @@ impl Chunks {
     /// keeps its id for as long as the block lives.
     #[inline]
     pub fn release(&mut self, mut id: ChunkId) -> ChunkId {
-        let Chunk { before, after, .. } = *self.get(id);
+        let Chunk { before, after, free, .. } = *self.get(id);
+        debug_assert!(!free, "a chunk was freed twice");
         if self.chunks.get(after as usize).is_some_and(|after| after.free) {
             self.unlist(after);
             self.absorb(id, after);

@@ -1,6 +1,7 @@
 //! Walks the pool's blocks, for moves and reports. Nothing here is on a fast path.
 
-use super::{Arena, ChunkId, Pool};
+use super::blocks::Pool;
+use super::chunks::{Arena, ChunkId};
 use crate::space::BufferId;
 
 /// A chunk, in bytes.
@@ -9,8 +10,9 @@ pub(crate) struct Piece {
     pub chunk: ChunkId,
     pub offset: u64,
     pub len_bytes: u64,
-    /// `None` if it is free. The address may be stale, or mean nothing.
-    pub tenant: Option<u64>,
+    /// The base of its allocation, or `None` if it is free. The address is stale if the allocation was freed
+    /// while pinned, and means nothing while the chunk is taken for a move.
+    pub owner: Option<u64>,
 }
 
 impl Pool {
@@ -36,21 +38,21 @@ impl Pool {
                 chunk: id,
                 offset: u64::from(chunk.offset) * unit,
                 len_bytes,
-                tenant: chunk.tenant(),
+                owner: chunk.owner(),
             }
         })
     }
 
     /// The sizes of the free chunks.
-    pub fn gaps(&self) -> impl Iterator<Item = u64> {
+    fn gaps(&self) -> impl Iterator<Item = u64> {
         let pieces = self.blocks().flat_map(|(id, _)| self.pieces(id));
-        pieces.filter(|piece| piece.tenant.is_none()).map(|piece| piece.len_bytes)
+        pieces.filter(|piece| piece.owner.is_none()).map(|piece| piece.len_bytes)
     }
 
     /// The largest allocation that a free chunk holds.
     pub fn largest_fit(&self) -> u64 {
         let overhead =
-            self.limits.room_for(0, 1) + u64::from(self.limits.gap) * self.limits.alignment;
+            self.limits.padded(0, 1) + u64::from(self.limits.gap) * self.limits.alignment;
         self.gaps().max().unwrap_or(0).saturating_sub(overhead)
     }
 
@@ -60,6 +62,25 @@ impl Pool {
                 .any(|arena| self.chunks.any_fit(arena as Arena, units).is_some())
         };
         self.units(len_bytes).is_some_and(fits)
+    }
+
+    /// Panics unless each block is tiled by its chunks, with its free ones merged and in the free lists.
+    pub fn check_invariants(&self) {
+        let (mut reserved_bytes, mut free_chunks) = (0, 0);
+        for (id, len_bytes) in self.blocks() {
+            let (mut end, mut follows_free) = (0, false);
+            for piece in self.pieces(id) {
+                let is_free = piece.owner.is_none();
+                assert_eq!(piece.offset, end, "chunks overlap or leave a hole");
+                assert!(!(is_free && follows_free), "free neighbours were not merged");
+                (end, follows_free) = (end + piece.len_bytes, is_free);
+                free_chunks += usize::from(is_free);
+            }
+            assert!((len_bytes..=len_bytes + self.limits.alignment).contains(&end));
+            reserved_bytes += len_bytes;
+        }
+        assert_eq!(free_chunks, self.chunks.listed(), "the free lists are wrong");
+        assert!(reserved_bytes <= self.reserved_bytes);
     }
 
     /// Uses all of a free chunk.

@@ -3,10 +3,10 @@
 use std::mem;
 
 use super::layout::{self, CLASSES, Class};
+use super::mapping::{Finding, Mapping};
 use super::span::Span;
 use super::table::Table;
 use super::window::Window;
-use super::{Finding, Mapping};
 use crate::error::{DeviceName, Error, ErrorKind, Result};
 use crate::headroom::no_memory_for_tables;
 
@@ -121,6 +121,6 @@ impl Drop for PseudoSpace {
             self.record_issued(Class(class));
             self.window.cursors[class] = mem::take(&mut self.spans[class].cursor);
         }
-        mem::take(&mut self.window).give_back(&self.device);
+        mem::take(&mut self.window).release(&self.device);
     }
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use rangemap::RangeMap;
 
-use super::{BufferId, Finding, Mapping, RecordId};
+use super::mapping::{BufferId, Finding, Mapping, RecordId};
 use crate::error::Result;
 use crate::headroom::Headroom;
 

@@ -16,7 +16,7 @@
 use std::ptr;
 
 use super::layout::{CLASSES, Class, MAX_ALIGNMENT};
-use super::{BufferId, Mapping};
+use super::mapping::{BufferId, Mapping};
 use crate::sync::{AtomicPtr, AtomicU64, Ordering, fence};
 
 /// Set in every pseudo-pointer.
@@ -53,6 +53,11 @@ struct Entry {
 }
 
 impl Entry {
+    /// For the writer's assertions. They stay out of loom's way, which remembers only an atomic's last access.
+    fn is_live(&self) -> bool {
+        self.tag.load(Ordering::Relaxed) & LIVE != 0
+    }
+
     /// Relaxed: the caller holds the heap lock, or checks the tag again afterwards (R2).
     #[inline]
     fn mapping(&self, tag: u64) -> Mapping {
@@ -144,9 +149,9 @@ impl Table {
     /// Makes an allocation decodable. Its entry must exist, and must not be live.
     #[inline]
     pub(super) fn publish(&self, mapping: &Mapping, lap: u64) {
-        self.entry(mapping.base)
-            .expect("the span grew its page")
-            .store(mapping.base | lap & LAP, mapping);
+        let entry = self.entry(mapping.base).expect("the span grew its page");
+        debug_assert!(cfg!(loom) || !entry.is_live(), "R2: a live entry was rewritten");
+        entry.store(mapping.base | lap & LAP, mapping);
     }
 
     /// Gives a live allocation another place. A reader that comes in between finds nothing, and so asks
@@ -163,6 +168,10 @@ impl Table {
     #[inline]
     pub(super) fn retract(&self, base: u64) {
         let entry = self.entry(base).expect("the allocation was published");
+        debug_assert!(
+            cfg!(loom) || entry.tag.load(Ordering::Relaxed) & !LAP == base,
+            "a stale base"
+        );
         // Relaxed: it publishes nothing, and the fence in `Entry::store` orders it before reuse.
         entry.tag.store(base & !LIVE, Ordering::Relaxed);
     }

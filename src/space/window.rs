@@ -47,7 +47,7 @@ impl Window {
         })
     }
 
-    pub fn give_back(mut self, last_user: &DeviceName) {
+    pub fn release(mut self, last_user: &DeviceName) {
         // Forgetting the earlier names lets their ranges merge, which keeps the map small.
         let forget = |name: Option<DeviceName>| name.filter(|name| name == last_user);
         self.issued = self.issued.into_iter().map(|(range, name)| (range, forget(name))).collect();

@@ -6,17 +6,18 @@ mod queue;
 use std::sync::Arc;
 
 use crate::addr::VAddr;
+use crate::backend::host_block::HostBlock;
 use crate::backend::{
     Addressing, Adopted, Backend, Buffer, External, Function, KernelSupport, Properties, Queue,
     RawHandle,
 };
 use crate::error::{Error, Result};
-use crate::host_block::HostBlock;
 use crate::kernel::{HostFunction, Param};
 use crate::spec::DeviceSpec;
 
 #[cfg(any(target_os = "linux", target_os = "android"))]
 pub(crate) use batch::{Pointer, fill};
+use queue::CpuFunction;
 pub(crate) use queue::{CpuQueue, Workers};
 
 /// A cache line, and the widest vector register.
@@ -32,11 +33,6 @@ impl std::fmt::Debug for CpuBackend {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("CpuBackend").finish_non_exhaustive()
     }
-}
-
-struct CpuFunction {
-    params: Vec<Param>,
-    run: HostFunction,
 }
 
 pub(crate) fn list() -> Result<Vec<(Properties, usize)>> {
@@ -91,11 +87,5 @@ unsafe impl Backend for CpuBackend {
 
     fn host_function(&self, params: Vec<Param>, run: HostFunction) -> Result<Box<dyn Function>> {
         Ok(Box::new(CpuFunction { params, run }))
-    }
-}
-
-impl Function for CpuFunction {
-    fn params(&self) -> Option<&[Param]> {
-        Some(&self.params)
     }
 }

@@ -7,11 +7,10 @@ use std::thread::{self, JoinHandle};
 
 use parking_lot::{Condvar, Mutex};
 
-use super::CpuFunction;
 use super::batch::{Batch, Command, Pointer, Values, fill};
 use crate::backend::{BoundArg, Fence, Function, Place, Queue};
 use crate::error::{Error, ErrorKind, Result};
-use crate::kernel::Grid;
+use crate::kernel::{Grid, HostFunction, Param};
 
 /// Up to here, the caller does an idle queue's copy or fill sooner than the thread could wake.
 const DIRECT_BYTES: usize = 64 << 10;
@@ -29,7 +28,7 @@ pub(crate) struct CpuQueue {
     _workers: Arc<Workers>,
 }
 
-/// A device's threads. They are joined when it closes: a queue is dropped under the order lock,
+/// A device's threads. They are joined when it closes: a queue is dropped under the schedule lock,
 /// which a kernel's thread-local values may need when their thread ends.
 #[derive(Default)]
 pub(crate) struct Workers(Mutex<Vec<(Arc<Shared>, JoinHandle<()>)>>);
@@ -56,6 +55,17 @@ struct State {
     completed: u64,
     failure: Option<Error>,
     closed: bool,
+}
+
+pub(super) struct CpuFunction {
+    pub params: Vec<Param>,
+    pub run: HostFunction,
+}
+
+impl Function for CpuFunction {
+    fn params(&self) -> Option<&[Param]> {
+        Some(&self.params)
+    }
 }
 
 struct CpuFence {

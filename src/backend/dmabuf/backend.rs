@@ -1,32 +1,25 @@
 //! The `dmabuf` kind: its options, and buffers whose handles are file descriptors.
 
-use std::collections::HashMap;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
-use super::failed;
-use super::mapping::Mapped;
+use super::errno::failed;
+use super::mapping::{Mapped, Mappings};
 use super::queue::DmabufQueue;
 use super::source::{Source, Supplier};
+use crate::backend::cpu::{CpuQueue, Workers};
+use crate::backend::profile::Profile;
 use crate::backend::{
     Addressing, Adopted, Backend, Buffer, External, Properties, Queue, RawHandle,
 };
-use crate::cpu::{CpuQueue, Workers};
 use crate::error::{Error, Result};
-use crate::job::Profile;
 use crate::kernel::Access;
-use crate::options::parse_switch;
-use crate::spec::DeviceSpec;
+use crate::spec::{DeviceSpec, parse_switch};
 
 pub(crate) const OPTIONS: &[&str] = &["source", "heap", "contiguous", "profile"];
 
-/// By descriptor.
-pub(super) type Mappings = Mutex<HashMap<RawHandle, Arc<Mapped>>>;
-
-pub(super) struct DmabufBackend {
-    pub supplier: Supplier,
+pub(crate) struct DmabufBackend {
+    supplier: Supplier,
     profile: Option<Profile>,
     mappings: Arc<Mappings>,
     workers: Arc<Workers>,
@@ -97,6 +90,15 @@ fn first_to_open(mut candidates: Vec<Source>, contiguous: bool) -> Result<Suppli
 }
 
 impl DmabufBackend {
+    pub fn source(&self) -> &Source {
+        &self.supplier.source
+    }
+
+    /// A zeroed buffer that is the caller's own.
+    pub fn create_descriptor(&self, len_bytes: u64) -> Result<OwnedFd> {
+        self.supplier.create(len_bytes)
+    }
+
     fn enter(&self, mapped: Mapped) -> Box<dyn Buffer> {
         let mapped = Arc::new(mapped);
         self.mappings.lock().insert(mapped.handle(), mapped.clone());

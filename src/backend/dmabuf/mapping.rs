@@ -1,17 +1,23 @@
 //! A descriptor with its mapping, and the bracket around the CPU's use of it.
 
+use std::collections::HashMap;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::ptr::NonNull;
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use rustix::fs::{self, FileType};
 use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, ProtFlags};
 
-use super::failed;
+use super::errno::failed;
 use super::ioctl::{self, Edge};
 use crate::backend::RawHandle;
 use crate::error::{Error, Result};
 use crate::kernel::Access;
+
+/// A device's buffers, by descriptor.
+pub(super) type Mappings = Mutex<HashMap<RawHandle, Arc<Mapped>>>;
 
 pub(super) struct Mapped {
     fd: OwnedFd,

@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use super::backend::Mappings;
-use super::mapping::Mapped;
+use super::mapping::{Mapped, Mappings};
+use crate::backend::cpu::{CpuQueue, Pointer, fill};
 use crate::backend::{Fence, Place, Queue};
-use crate::cpu::{CpuQueue, Pointer, fill};
 use crate::error::Result;
 use crate::kernel::Access;
 

@@ -7,7 +7,8 @@ use std::path::Path;
 use rustix::fs::{self, FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags};
 use rustix::io::retry_on_intr;
 
-use super::{failed, ioctl};
+use super::errno::failed;
+use super::ioctl;
 use crate::error::{Error, ErrorKind, Result};
 
 /// The names that kernels and device trees give the default CMA heap.

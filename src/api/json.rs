@@ -1,0 +1,73 @@
+//! A report as JSON.
+//!
+//! It is written by hand because `serde_json` implements `PartialEq<Value>` for the numbers. As a dependency it
+//! would stop `assert_eq!(bytes, [])` from compiling in every program that uses this library.
+
+use std::fmt::{self, Write};
+
+use super::report::{AllocationReport, LabelReport, Report};
+use crate::space::BufferId;
+
+/// A JSON string, or null.
+struct Text<'a>(Option<&'a str>);
+
+impl fmt::Display for Text<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some(text) = self.0 else { return f.write_str("null") };
+        f.write_char('"')?;
+        text.chars().try_for_each(|letter| match letter {
+            '"' | '\\' => write!(f, "\\{letter}"),
+            '\0'..' ' => write!(f, "\\u{:04x}", letter as u32),
+            _ => f.write_char(letter),
+        })?;
+        f.write_char('"')
+    }
+}
+
+impl Report {
+    /// An object with the names of these fields, and with those of `stats` at its top. Addresses are
+    /// hexadecimal strings. No budget, no label and a spilled allocation's buffer are null.
+    pub fn to_json(&self) -> String {
+        fn list<T>(name: &str, items: &[T], fields: impl Fn(&T) -> String) -> String {
+            let rows: Vec<String> =
+                items.iter().map(|item| format!("\n    {{{}}}", fields(item))).collect();
+            format!("\"{name}\": [{}{}]", rows.join(","), if rows.is_empty() { "" } else { "\n  " })
+        }
+        let number = |value: u64, none: u64| {
+            if value == none { "null".to_owned() } else { value.to_string() }
+        };
+        let allocation = |it: &AllocationReport| {
+            let (label, buffer) =
+                (Text(it.label.as_deref()), number(it.buffer.0.into(), BufferId::SPILLED.0.into()));
+            let AllocationReport { base, len_bytes, offset, is_pinned, is_adopted, .. } = it;
+            format!(
+                r#""base": "{base}", "len_bytes": {len_bytes}, "label": {label}, "buffer": {buffer}, "offset": {offset}, "is_pinned": {is_pinned}, "is_adopted": {is_adopted}"#
+            )
+        };
+        let label = |LabelReport {
+                         label,
+                         allocations,
+                         live_bytes,
+                         absent_bytes,
+                         largest_bytes,
+                     }: &LabelReport| {
+            let label = Text(label.as_deref());
+            format!(
+                r#""label": {label}, "allocations": {allocations}, "live_bytes": {live_bytes}, "absent_bytes": {absent_bytes}, "largest_bytes": {largest_bytes}"#
+            )
+        };
+        let counts = self.stats.named().chain([("largest_gap_bytes", self.largest_gap_bytes)]);
+        let mut fields = vec![format!("\"device\": {}", Text(Some(&self.device)))];
+        fields
+            .extend(counts.map(|(name, count)| format!("\"{name}\": {}", number(count, u64::MAX))));
+        fields.extend([
+            list("labels", &self.labels, label),
+            list("leaks", &self.leaks, allocation),
+            list("blocks", &self.blocks, |it| {
+                format!(r#""buffer": {}, "len_bytes": {}"#, it.buffer.0, it.len_bytes)
+            }),
+            list("allocations", &self.allocations, allocation),
+        ]);
+        format!("{{\n  {}\n}}\n", fields.join(",\n  "))
+    }
+}

@@ -1,0 +1,36 @@
+//! The public types. They check every argument, and reach a queue only through `submit.rs`.
+
+mod adopt;
+mod allocation;
+mod copy;
+mod device;
+#[cfg(any(target_os = "linux", target_os = "android"))]
+pub mod dmabuf;
+mod event;
+mod guard;
+mod host_buffer;
+pub mod job;
+mod json;
+mod kernel;
+mod launch;
+mod open;
+mod peer;
+mod pin;
+mod report;
+mod shared;
+mod stats;
+mod stream;
+mod submit;
+mod transfer;
+
+pub use allocation::{Allocation, Request};
+pub use device::{Device, Resolved};
+pub use event::Event;
+pub use host_buffer::HostBuffer;
+pub use kernel::Kernel;
+pub use open::{DeviceListing, KindListing, devices};
+pub use pin::Pinned;
+pub use report::{AllocationReport, BlockReport, LabelReport, Report};
+pub use stats::Stats;
+pub use stream::Stream;
+pub use transfer::{Transfer, TransferError};

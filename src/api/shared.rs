@@ -1,0 +1,44 @@
+//! The parts of an open device, which all its handles share.
+
+use dashmap::DashMap;
+
+use super::report::Report;
+use crate::backend::{Backend, Function, Program, Properties};
+use crate::heap::Heap;
+use crate::paging::Pager;
+use crate::schedule::{Scheduler, Timeline};
+use crate::sync::{Arc, Mutex};
+
+/// Aligned so that decoding, which reads `heap`, shares no cache line with the reference counts.
+#[repr(align(128))]
+pub(super) struct Shared {
+    pub heap: Arc<Heap>,
+    pub scheduler: Arc<Scheduler>,
+    /// With `max_buffer_bytes` lowered to what the options and the space allow.
+    pub properties: Properties,
+    /// With `guard=on`, the timeline that poisons new memory.
+    pub poison_timeline: Option<Timeline>,
+    /// By source and options.
+    pub programs: DashMap<(String, String), Arc<Compiled>>,
+    pub on_close: Mutex<Vec<OnClose>>,
+    pub pager: Pager,
+    pub backend: Arc<dyn Backend>,
+}
+
+pub(super) struct Compiled {
+    pub program: Box<dyn Program>,
+    pub functions: DashMap<String, Arc<dyn Function>>,
+}
+
+type OnClose = Box<dyn FnOnce(&Report) + Send>;
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        let receivers = std::mem::take(&mut *self.on_close.lock());
+        if !receivers.is_empty() {
+            let report = Report::new(self.heap.device(), self.heap.inventory()).with_leaks();
+            receivers.into_iter().for_each(|receive| receive(&report));
+        }
+        self.scheduler.shut_down(&self.backend);
+    }
+}

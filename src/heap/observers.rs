@@ -1,0 +1,40 @@
+//! What is told of allocations and frees, and has no say in them.
+
+use super::labels::Labels;
+use super::log::Log;
+use crate::space::RecordId;
+
+pub(super) struct Observers {
+    pub labels: Labels,
+    log: Option<Log>,
+}
+
+impl Observers {
+    pub fn new(log: Option<Log>) -> Self {
+        Self { labels: Labels::default(), log }
+    }
+
+    #[inline]
+    pub fn allocated(&mut self, record: RecordId, base: u64, len_bytes: u64, label: Option<&str>) {
+        if let Some(label) = label {
+            self.labels.set(record, label);
+        }
+        self.record("allocate", base, len_bytes);
+    }
+
+    #[inline]
+    pub fn freed(&mut self, base: u64, len_bytes: u64) {
+        self.record("free", base, len_bytes);
+    }
+
+    pub fn refused(&mut self, len_bytes: u64) {
+        self.record("allocate failure", 0, len_bytes);
+    }
+
+    #[inline]
+    fn record(&mut self, action: &str, base: u64, len_bytes: u64) {
+        if let Some(log) = &mut self.log {
+            log.record(action, base, len_bytes);
+        }
+    }
+}

@@ -1,0 +1,39 @@
+//! A pinned allocation does not move, and its storage is not reused even if it is freed.
+
+use super::state::{Heap, Holder};
+use crate::addr::VAddr;
+use crate::error::Result;
+use crate::space::RecordId;
+
+impl Heap {
+    /// Pins the allocation of each range in turn, and adds its record to `pinned`. It stops at a bad range,
+    /// and leaves the earlier ones pinned.
+    #[inline]
+    pub fn pin_each(
+        &self,
+        ranges: impl Iterator<Item = (VAddr, u64)>,
+        pinned: &mut impl Extend<RecordId>,
+    ) -> Result<()> {
+        let mut state = self.lock();
+        for (addr, len_bytes) in ranges {
+            let record = match self.find_covering(&mut state, addr, len_bytes) {
+                Ok(mapping) => mapping.record,
+                Err(finding) => return Err(self.explain(state, addr, len_bytes, finding, None)),
+            };
+            state.records[record as usize].pins += 1;
+            pinned.extend([record]);
+        }
+        Ok(())
+    }
+
+    pub fn unpin_each(&self, records: &[RecordId]) {
+        let mut state = self.lock();
+        for &record in records {
+            let pinned = &mut state.records[record as usize];
+            pinned.pins -= 1;
+            if pinned.pins == 0 && pinned.holder == Holder::Pins {
+                state.remove_record(record);
+            }
+        }
+    }
+}

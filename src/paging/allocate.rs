@@ -1,0 +1,98 @@
+//! What an allocation tries, in order: the pool's free space, a new block, waiting, and moving memory.
+
+use super::growth::{Growth, Which};
+use super::pager::Pager;
+use super::shortage::out_of_memory;
+use crate::error::{Error, ErrorKind, Result};
+use crate::heap::{Failure, Grant, PoolRequest};
+use crate::pool::{BlockSize, Search};
+use crate::schedule::Index;
+
+/// Whether to wait for queued work, and to move memory, when nothing else makes space.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum WaitPolicy {
+    MayWait,
+    NeverWait,
+}
+
+impl Pager {
+    #[inline]
+    pub fn allocate(&self, request: &PoolRequest<'_>, policy: WaitPolicy) -> Result<Grant> {
+        match self.heap.allocate(request) {
+            Ok(grant) => Ok(grant),
+            Err(Failure::NoAddress) => Err(self.heap.no_address(request)),
+            Err(Failure::NoFreeSpace) => self.grow(request, policy).inspect_err(|_| {
+                if policy == WaitPolicy::MayWait {
+                    self.heap.note_refusal(request.len_bytes);
+                }
+            }),
+        }
+    }
+
+    #[cold]
+    fn grow(&self, request: &PoolRequest<'_>, policy: WaitPolicy) -> Result<Grant> {
+        let need = || format!("{} bytes requested", request.len_bytes);
+        let beyond_bytes = request.padded_bytes.saturating_sub(self.heap.limits().budget_bytes);
+        if beyond_bytes > 0 {
+            return Err(out_of_memory(&self.heap, &need(), beyond_bytes, None));
+        }
+        if policy == WaitPolicy::MayWait {
+            self.restore_stranded()?;
+        }
+        let refusal = loop {
+            let mut growth = self.growth();
+            if let Some(grant) = growth.allocate_without_waiting(request) {
+                return grant;
+            }
+            if policy == WaitPolicy::NeverWait {
+                return Err(Error::new(
+                    ErrorKind::OutOfMemory,
+                    "there is no space without waiting",
+                ));
+            }
+            if !self.scheduler.session().has_retired_blocks() {
+                break growth.refusal;
+            }
+            drop(growth);
+            self.await_retired_block(Index::MAX)?;
+        };
+        let short_bytes = self.heap.counts().shortage(request.padded_bytes);
+        if !self.can_move() || (short_bytes > 0 && !self.spills) {
+            return Err(out_of_memory(&self.heap, &need(), short_bytes, refusal));
+        }
+        self.allocate_by_moving(request, &need())
+    }
+}
+
+impl Growth<'_> {
+    fn allocate_without_waiting(&mut self, request: &PoolRequest<'_>) -> Option<Result<Grant>> {
+        let heap = &self.pager.heap;
+        let search = |scope| match heap.search(request, scope) {
+            Ok(grant) => Some(Ok(grant)),
+            Err(Failure::NoAddress) => Some(Err(heap.no_address(request))),
+            Err(Failure::NoFreeSpace) => None,
+        };
+        // With this much of the budget unused in blocks, streams should share them.
+        let is_wasteful = || {
+            let counts = heap.counts();
+            counts.reserved_bytes - counts.resident_bytes() > counts.budget_bytes / 4
+        };
+        search(Search::Arena(request.arena))
+            .or_else(|| is_wasteful().then(|| search(Search::Everywhere))?)
+            .or_else(|| {
+                self.release_empty_blocks(Which::UnwantedBy(request.arena));
+                self.allocate_in_new_block(request)
+            })
+            .or_else(|| search(Search::LastResort))
+            .or_else(|| {
+                self.release_empty_blocks(Which::All);
+                self.allocate_in_new_block(request)
+            })
+    }
+
+    fn allocate_in_new_block(&mut self, request: &PoolRequest<'_>) -> Option<Result<Grant>> {
+        let chunk =
+            self.add_block(request.padded_bytes, request.arena, BlockSize::Usual).transpose()?;
+        Some(chunk.and_then(|chunk| self.pager.heap.allocate_in(request, chunk)))
+    }
+}

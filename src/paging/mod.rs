@@ -1,0 +1,21 @@
+//! Finds device memory for allocations, and keeps the operands of calls resident.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `growth.rs` | creates and releases blocks |
+//! | `pressure.rs` | decides between compacting and evicting when growth fails |
+//! | `eviction.rs`, `compaction.rs` | choose what moves; they are pure, and need no device |
+//! | `mover.rs` | copies the bytes |
+
+mod allocate;
+mod compaction;
+mod eviction;
+mod growth;
+mod mover;
+mod pager;
+mod pressure;
+mod shortage;
+
+pub(crate) use allocate::WaitPolicy;
+pub(crate) use eviction::LeastRecentlyUsed;
+pub(crate) use pager::{DEVICE_ARENA, Pager, arena_of};
