@@ -26,18 +26,14 @@ pub mod backend;
 
 mod addr;
 mod api;
-#[cfg(feature = "cuda")]
-mod cuda;
 mod error;
 mod fork;
 mod headroom;
 mod heap;
 mod kernel;
-mod opencl;
 mod paging;
 mod pool;
 mod schedule;
-mod shared_library;
 mod source;
 mod space;
 mod spec;

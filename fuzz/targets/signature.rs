@@ -3,7 +3,7 @@
 #![no_main]
 
 #[expect(dead_code, reason = "only the reader is needed")]
-#[path = "../../src/cuda/ptx.rs"]
+#[path = "../../src/backend/cuda/ptx.rs"]
 mod ptx;
 #[expect(dead_code, unused_imports, reason = "some parts serve only the drivers")]
 #[path = "../../src/source/mod.rs"]

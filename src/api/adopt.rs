@@ -2,9 +2,9 @@
 
 use super::device::Device;
 use crate::addr::VAddr;
+use crate::backend::opencl;
 use crate::backend::{External, RawHandle};
 use crate::error::{Error, ErrorKind, Result};
-use crate::opencl;
 use crate::space::MAX_LEN_BYTES;
 use crate::spec::DeviceSpec;
 

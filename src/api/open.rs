@@ -5,11 +5,11 @@ use std::sync::OnceLock;
 
 use super::device::Device;
 use super::shared::Shared;
+use crate::backend::opencl;
 use crate::backend::{Addressing, Backend, Properties, cpu};
 use crate::error::{Error, Result};
 use crate::fork::{Process, ProcessBound};
 use crate::heap::{Heap, Log, Residency, name_device};
-use crate::opencl;
 use crate::paging::{LeastRecentlyUsed, Pager};
 use crate::pool::Limits;
 use crate::schedule::{Scheduler, TimelineKind};
@@ -70,7 +70,12 @@ const KINDS: [Kind; 4] = [
     Kind { name: "cpu", options: &[], list: cpu::list, open: cpu::open },
     Kind { name: "opencl", options: &[], list: opencl::list, open: opencl::open },
     #[cfg(feature = "cuda")]
-    Kind { name: "cuda", options: &[], list: crate::cuda::list, open: crate::cuda::open },
+    Kind {
+        name: "cuda",
+        options: &[],
+        list: crate::backend::cuda::list,
+        open: crate::backend::cuda::open,
+    },
     #[cfg(not(feature = "cuda"))]
     Kind { name: "cuda", ..NOT_BUILT },
     #[cfg(any(target_os = "linux", target_os = "android"))]

@@ -10,10 +10,14 @@
 //! - Two queues never use one buffer at the same time, unless both only read.
 
 pub(crate) mod cpu;
+#[cfg(feature = "cuda")]
+pub(crate) mod cuda;
 #[cfg(any(target_os = "linux", target_os = "android"))]
 pub(crate) mod dmabuf;
 pub(crate) mod host_block;
+pub(crate) mod opencl;
 pub(crate) mod profile;
+mod shared_library;
 
 use std::any::Any;
 use std::ffi::c_void;

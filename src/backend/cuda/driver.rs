@@ -11,7 +11,7 @@ use crate::error::{Error, ErrorKind, Result};
 /// Calls a driver function, in an `unsafe` block of the caller's, and checks its result.
 macro_rules! cu {
     ($function:ident($($arg:expr),* $(,)?)) => {
-        $crate::cuda::driver::check(
+        $crate::backend::cuda::driver::check(
             stringify!($function),
             cudarc::driver::sys::$function($($arg),*),
         )
@@ -73,7 +73,7 @@ fn start() -> Result<Driver> {
     if !unsafe { sys::is_culib_present() } {
         // cudarc does not say why, so the usual name is tried again.
         let name = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
-        let why = crate::shared_library::open(name).err().unwrap_or_default();
+        let why = crate::backend::shared_library::open(name).err().unwrap_or_default();
         return refuse(format!("no CUDA driver is installed, or it does not load: {why}"));
     }
     let require = |functions: &str| {

@@ -7,8 +7,8 @@ use cudarc::nvrtc::sys::{nvrtcProgram, nvrtcResult};
 use libloading::Library;
 
 use super::driver;
+use crate::backend::shared_library;
 use crate::error::{Error, ErrorKind, Result};
-use crate::shared_library;
 
 /// Names the library to use, by path or by file name.
 const VARIABLE: &str = "VADDR_NVRTC";

@@ -1,13 +1,12 @@
 //! Checks a caller's own OpenCL objects, and takes a reference to each.
 
-use std::sync::Arc;
-
 use opencl3::context::context::{CL_CONTEXT_DEVICES, get_context_info, retain_context};
 use opencl3::{command_queue, device, memory};
 
+use super::context::Context;
+use super::discover;
 use super::raw::{ClContext, ClDevice, ClMem, ClQueue, DriverResult};
-use super::{Context, OpenClBackend, discover};
-use crate::backend::{Adopted, Backend, RawHandle};
+use crate::backend::{Adopted, RawHandle};
 use crate::error::{Error, ErrorKind, Result};
 
 fn not_null(handle: RawHandle, what: &str) -> Result<*mut std::ffi::c_void> {
@@ -26,7 +25,7 @@ fn foreign(what: &str) -> Error {
 /// # Safety
 ///
 /// Each handle is null, or a live OpenCL object of its kind.
-pub(crate) unsafe fn adopt(context: RawHandle, device: RawHandle) -> Result<Box<dyn Backend>> {
+pub(super) unsafe fn context(context: RawHandle, device: RawHandle) -> Result<Context> {
     let (context, device) = (not_null(context, "cl_context")?, not_null(device, "cl_device_id")?);
     super::loader::load()?;
     let members: Vec<isize> =
@@ -46,7 +45,7 @@ pub(crate) unsafe fn adopt(context: RawHandle, device: RawHandle) -> Result<Box<
             device::retain_device(device).map(|()| ClDevice(device)).called("clRetainDevice")?;
         (device, retain_context(context).map(|()| ClContext(context)).called("clRetainContext")?)
     };
-    Ok(Box::new(OpenClBackend(Arc::new(Context::new(context, facts, Some(device))?))))
+    Context::new(context, facts, Some(device))
 }
 
 impl Context {

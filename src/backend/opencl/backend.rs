@@ -1,53 +1,19 @@
-//! The OpenCL backend, for version 1.2 and later. The driver is loaded at run time.
-
-mod adopt;
-mod build;
-mod discover;
-mod exit;
-mod icd;
-mod launch;
-mod layout;
-mod loader;
-mod memory;
-mod program;
-mod queue;
-mod raw;
-mod signature;
+//! Opens OpenCL devices, and makes their buffers, queues and programs.
 
 use std::ptr;
 use std::sync::Arc;
 
-use opencl3::command_queue::create_command_queue;
 use opencl3::context::context::{CL_CONTEXT_PLATFORM, create_context};
-use parking_lot::Mutex;
 
+use super::commands::OpenClQueue;
+use super::context::{Context, create_queue};
+use super::raw::{ClContext, DriverResult};
+use super::{discover, memory, program};
 use crate::backend::{
     Adopted, Backend, Buffer, External, HostMemory, Program, Properties, Queue, RawHandle,
 };
 use crate::error::{Error, Result};
 use crate::spec::DeviceSpec;
-use discover::Facts;
-use raw::{ClContext, ClDevice, ClQueue, DriverResult};
-
-pub(crate) use adopt::adopt;
-
-/// One device, and the context that it works in.
-struct Context {
-    /// For the backend's own commands, which must not wait behind a stream's. Locked for each
-    /// enqueue, since PoCL's `basic` device hangs if threads share a queue.
-    service: Mutex<ClQueue>,
-    handle: ClContext,
-    facts: Facts,
-    /// A caller's sub-device lives only while it is referred to.
-    _adopted_device: Option<ClDevice>,
-}
-
-impl Context {
-    fn new(handle: ClContext, facts: Facts, _adopted_device: Option<ClDevice>) -> Result<Self> {
-        let service = Mutex::new(create_queue(&handle, &facts)?);
-        Ok(Self { service, handle, facts, _adopted_device })
-    }
-}
 
 struct OpenClBackend(Arc<Context>);
 
@@ -64,10 +30,12 @@ pub(crate) fn open(spec: &DeviceSpec) -> Result<Box<dyn Backend>> {
     Ok(Box::new(OpenClBackend(Arc::new(Context::new(handle, facts, None)?))))
 }
 
-fn create_queue(context: &ClContext, facts: &Facts) -> Result<ClQueue> {
-    // SAFETY: the context was made for this device.
-    let queue = unsafe { create_command_queue(context.0, facts.device.0, 0) };
-    queue.map(ClQueue).called("clCreateCommandQueue")
+/// # Safety
+///
+/// Each handle is null, or a live OpenCL object of its kind.
+pub(crate) unsafe fn adopt(context: RawHandle, device: RawHandle) -> Result<Box<dyn Backend>> {
+    // SAFETY: the caller's promises are passed on.
+    Ok(Box::new(OpenClBackend(Arc::new(unsafe { super::adopt::context(context, device) }?))))
 }
 
 // SAFETY: queues are in order, and the driver keeps commands to their ranges. Waits fall back on
@@ -85,7 +53,7 @@ unsafe impl Backend for OpenClBackend {
 
     fn create_queue(&self) -> Result<Box<dyn Queue>> {
         let handle = create_queue(&self.0.handle, &self.0.facts)?;
-        Ok(Box::new(queue::OpenClQueue::new(self.0.clone(), handle)))
+        Ok(Box::new(OpenClQueue::new(self.0.clone(), handle)))
     }
 
     fn create_host_memory(&self, len_bytes: usize) -> Result<Option<Box<dyn HostMemory>>> {
@@ -108,7 +76,7 @@ unsafe impl Backend for OpenClBackend {
     unsafe fn adopt_queue(&self, queue: RawHandle) -> Result<Box<dyn Queue>> {
         // SAFETY: the caller's promises are passed on.
         let handle = unsafe { self.0.adopt_queue(queue) }?;
-        Ok(Box::new(queue::OpenClQueue::new(self.0.clone(), handle)))
+        Ok(Box::new(OpenClQueue::new(self.0.clone(), handle)))
     }
 
     fn compile(&self, source: &str, options: &str) -> Result<Box<dyn Program>> {

@@ -10,7 +10,7 @@ use opencl3::error_codes::{
 use opencl3::kernel::create_kernel;
 use opencl3::program::{self as cl, CL_PROGRAM_BUILD_LOG, CL_PROGRAM_KERNEL_NAMES};
 
-use super::Context;
+use super::context::Context;
 use super::raw::{ClKernel, ClProgram, DriverResult, text};
 use crate::error::{Error, ErrorKind, Result};
 use crate::source::{Options, with_prelude};

@@ -88,7 +88,7 @@ extern "C" fn drain() {
     // Taking them all leaves nothing for the older handlers to wait for again.
     for (queue, _) in queues.drain(..).filter(|&(_, process)| process == std::process::id()) {
         // SAFETY: its `Watch` has not been dropped, and cannot be while the lock is held.
-        let Ok(marker) = (unsafe { super::queue::mark(queue.as_ptr()) }) else { continue };
+        let Ok(marker) = (unsafe { super::event::mark(queue.as_ptr()) }) else { continue };
         while matches!(marker.is_done(), Ok(false)) && Instant::now() < deadline {
             std::thread::sleep(Duration::from_millis(1));
         }

@@ -3,7 +3,7 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
-use crate::shared_library;
+use crate::backend::shared_library;
 
 /// Where drivers are registered, each by a `.icd` file that names its library.
 const VENDORS: &str = match cfg!(target_os = "android") {

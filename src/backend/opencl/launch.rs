@@ -10,7 +10,7 @@ use opencl3::error_codes::{
 use opencl3::kernel::set_kernel_arg;
 use opencl3::memory::{CL_BUFFER_CREATE_TYPE_REGION, CL_MEM_READ_ONLY, create_sub_buffer};
 
-use super::queue::OpenClQueue;
+use super::commands::OpenClQueue;
 use super::raw::{ClKernel, ClMem, DriverResult, buffer_epoch, driver_error};
 use super::signature::{Signature, Space};
 use crate::backend::{BoundArg, Function, Place, Queue, RawHandle};
@@ -76,11 +76,6 @@ impl BoundBuffers {
         Ok(())
     }
 }
-
-/// A queue's buffers for `__constant` arguments, with their sizes, by argument index. The queue is
-/// in order, so each launch can overwrite them.
-#[derive(Default)]
-pub(super) struct ConstantCopies(Vec<Option<(ClMem, u64)>>);
 
 impl Function for OpenClFunction {
     fn params(&self) -> Option<&[Param]> {

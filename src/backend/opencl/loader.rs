@@ -27,7 +27,8 @@ fn search() -> Result<(), Vec<String>> {
 fn search() -> Result<(), Vec<String>> {
     let chosen = std::env::var("OPENCL_DYLIB_PATH").unwrap_or_default();
     let mut reasons = Vec::new();
-    let mut open = |name| crate::shared_library::open(name).map_err(|why| reasons.push(why)).ok();
+    let mut open =
+        |name| crate::backend::shared_library::open(name).map_err(|why| reasons.push(why)).ok();
     let mut names = chosen.split(';').filter(|name| !name.is_empty()).chain(["libOpenCL.so.1"]);
     // The library stays open until cl3 has it too, so that it is initialised only once.
     let is_loaded = if let Some(_library) = names.find_map(&mut open) {

@@ -10,7 +10,7 @@ use opencl3::error_codes::CL_OUT_OF_RESOURCES;
 use opencl3::memory::{self, CL_MAP_READ, CL_MAP_WRITE, CL_MEM_ALLOC_HOST_PTR, CL_MEM_READ_WRITE};
 use opencl3::types::{CL_FALSE, cl_mem_flags};
 
-use super::Context;
+use super::context::Context;
 use super::raw::{ClEvent, ClMem, DriverResult, driver_error};
 use crate::backend::{Buffer, HostMemory, RawHandle};
 use crate::error::{Error, ErrorKind, Result};

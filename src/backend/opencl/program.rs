@@ -12,8 +12,8 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::Context;
 use super::build::Builder;
+use super::context::Context;
 use super::launch::{BoundBuffers, Offsets, OpenClFunction};
 use super::layout::Layout;
 use super::raw::{ClKernel, ClProgram};

@@ -1,0 +1,67 @@
+//! Events, which are OpenCL's fences.
+
+use std::ptr;
+use std::time::Duration;
+
+use opencl3::command_queue as cl;
+use opencl3::error_codes::CL_EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST;
+use opencl3::event::{
+    CL_COMPLETE, CL_EVENT_COMMAND_EXECUTION_STATUS, get_event_info, wait_for_events,
+};
+use opencl3::types::cl_command_queue;
+
+use super::raw::{ClEvent, DriverResult, driver_error};
+use crate::backend::Fence;
+use crate::error::{Error, ErrorKind, Result};
+
+pub(super) fn failure_of(call: &'static str, status: i32) -> Option<Error> {
+    (status < 0).then(|| driver_error(call, status, ErrorKind::Execution).context("queued work"))
+}
+
+/// # Safety
+///
+/// `queue` is live.
+pub(super) unsafe fn mark(queue: cl_command_queue) -> Result<ClEvent> {
+    // SAFETY: the caller vouches for the queue, and the wait list is empty.
+    let marker = unsafe { cl::enqueue_marker_with_wait_list(queue, 0, ptr::null()) };
+    let marker = ClEvent(marker.called("clEnqueueMarkerWithWaitList")?);
+    // Another queue may wait for it only once it has been flushed.
+    cl::flush(queue).called("clFlush").map(|()| marker)
+}
+
+impl ClEvent {
+    /// Positive while it runs, 0 once complete, and an error code if it failed.
+    #[inline]
+    pub fn status(&self) -> Result<i32> {
+        get_event_info(self.0, CL_EVENT_COMMAND_EXECUTION_STATUS)
+            .map(i32::from)
+            .called("clGetEventInfo")
+    }
+
+    /// Waits for the command that `call` queued, and reports its failure.
+    pub fn complete(&self, call: &'static str) -> Result<()> {
+        self.wait()?;
+        failure_of(call, self.status()?).map_or(Ok(()), Err)
+    }
+}
+
+impl Fence for ClEvent {
+    fn is_done(&self) -> Result<bool> {
+        Ok(self.status()? <= CL_COMPLETE)
+    }
+
+    fn wait(&self) -> Result<()> {
+        match wait_for_events(&[self.0]) {
+            Ok(()) | Err(CL_EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST) => Ok(()),
+            failed => {
+                // The work must have ended even so, unless the driver has lost the device.
+                while matches!(self.is_done(), Ok(false)) {
+                    let queue = get_event_info(self.0, opencl3::event::CL_EVENT_COMMAND_QUEUE);
+                    let _ = queue.and_then(|queue| cl::flush(isize::from(queue) as _));
+                    std::thread::sleep(Duration::from_micros(100));
+                }
+                failed.called("clWaitForEvents")
+            }
+        }
+    }
+}

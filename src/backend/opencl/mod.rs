@@ -1,0 +1,21 @@
+//! The OpenCL backend, for version 1.2 and later. The driver is loaded at run time.
+
+mod adopt;
+mod backend;
+mod build;
+mod commands;
+mod context;
+mod discover;
+mod event;
+mod exit;
+mod icd;
+mod launch;
+mod layout;
+mod loader;
+mod memory;
+mod program;
+mod queue;
+mod raw;
+mod signature;
+
+pub(crate) use backend::{adopt, list, open};
