@@ -75,7 +75,7 @@ impl Chunks {
 
     /// Makes sure that `more` chunks can be made, and all can be freed, without allocating.
     pub fn reserve(&mut self, headroom: &Headroom, more: usize) -> Result<()> {
-        headroom.reserve(&mut self.chunks, more)?;
+        headroom.reserve(&mut self.chunks, more.saturating_sub(self.unused.len()))?;
         let freeable = self.chunks.capacity() - self.unused.len();
         headroom.reserve(&mut self.unused, freeable)
     }
