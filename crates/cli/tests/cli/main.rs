@@ -1,6 +1,7 @@
 //! The `vaddr` command, run as users run it.
 
 mod caffe;
+mod gpu_check;
 mod logs;
 mod serve;
 
