@@ -11,7 +11,7 @@ use crate::open;
 #[test]
 fn pointees_are_checked_for_their_own_alignment() {
     let source = "
-        typedef struct { char tag; double2 value; } wide;
+        typedef struct { char tag; long2 value; } wide;
         struct packed { char tag; int value; } __attribute__((packed));
         typedef float3 point;
         struct opaque;
@@ -51,7 +51,7 @@ fn pointees_are_checked_for_their_own_alignment() {
     assert_refused(launch(16, 40), ErrorKind::Misaligned, "not aligned to 16 bytes");
     launch(16, 48).unwrap();
     assert_eq!(stream.get((&data + 16).cast::<[f32; 4]>()).unwrap(), [1.0; 4]);
-    assert_eq!(stream.get((&data + 64).cast::<[f64; 2]>()).unwrap(), [2.0; 2]);
+    assert_eq!(stream.get((&data + 64).cast::<[i64; 2]>()).unwrap(), [2; 2]);
     assert_eq!(stream.get((&data + 102).cast::<i32>()).unwrap(), 3);
 }
 
@@ -113,7 +113,8 @@ fn constant_arguments_work_in_large_blocks_and_reach_backwards() {
     assert_eq!(run((&small + 3).into(), -3).unwrap(), 41, "a stale copy was used");
     assert_eq!(run(Arg::reads(&large + 777_777, 5), 4).unwrap(), 777_781 + 30);
     let unbounded = run((&large + 5).into(), 900_000);
-    if device.properties().driver.starts_with(crate::POCL) {
+    // A CPU reads constant memory in place, so its limit does not apply.
+    if device.properties().is_cpu {
         assert_eq!(unbounded.unwrap(), 900_005 + 30);
     } else {
         assert_refused(unbounded, ErrorKind::Unsupported, "state the extent");

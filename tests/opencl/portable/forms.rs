@@ -241,13 +241,19 @@ fn names_that_clash_with_built_ins_or_with_the_rewrite() {
             ),
             (
                 "#define char int\n#define ulong uint\nkernel void k(global T *x, global T *const y) BODY",
-                "-DT=int -DS=\"a\"",
+                "-DT=int",
             ),
         ],
     );
     let (device, source) =
         (open(""), format!("kernel void rotate(global int *x, global int *y) {LOCAL_BODY}"));
     assert!(adds_at(&device, &device.compile(&source, "", "rotate").unwrap(), 3, 21).unwrap());
+}
+
+#[test]
+fn an_option_with_quotes() {
+    let source = "kernel void k(global T *x, global T *const y) BODY";
+    assert_all_work(&[LOCAL_BODY], &[(source, "-DS=\"a\" -DT=int")]);
 }
 
 #[test]
@@ -265,18 +271,17 @@ fn kernels_out_of_sight_are_wrapped_or_get_sub_buffers() {
     assert_refused(compile("both.h", "other"), ErrorKind::Unsupported, "may call the kernel `k`");
 
     let (stream, tiled) = (device.stream().unwrap(), compile("tiled.h", "k").unwrap());
-    assert_refused(
-        adds_at(&device, &tiled, 3, 21),
-        ErrorKind::Unsupported,
-        "a multiple of 128 bytes",
-    );
+    let alignment = device.properties().alignment as usize;
+    let needs = format!("a multiple of {alignment} bytes");
+    assert_refused(adds_at(&device, &tiled, 3, 21), ErrorKind::Unsupported, &needs);
     assert_refused(adds_at(&device, &tiled, 0, 0), ErrorKind::Unsupported, "do not overlap");
-    let data = stream.upload(&[1; 100]).unwrap();
-    let args = (vaddr::Arg::reads(&data + 32, 8), vaddr::Arg::writes(&data + 64, 8));
+    let (x, y, len) = (alignment / 4, alignment / 2, alignment);
+    let data = stream.upload(&vec![1; len]).unwrap();
+    let args = (vaddr::Arg::reads(&data + x, 8), vaddr::Arg::writes(&data + y, 8));
     // SAFETY: both pointers have eight elements.
     unsafe { stream.launch(&tiled, Grid::new([8]).with_local([4]), args) }.unwrap();
-    let expected: Vec<i32> = (0..100).map(|i| 1 + i32::from((64..72).contains(&i))).collect();
-    assert_eq!(stream.read_vec(&data, 100).unwrap(), expected);
+    let expected: Vec<i32> = (0..len).map(|i| 1 + i32::from((y..y + 8).contains(&i))).collect();
+    assert_eq!(stream.read_vec(&data, len).unwrap(), expected);
 }
 
 #[test]
