@@ -3,9 +3,9 @@
 use std::fmt;
 use std::ops::Range;
 
-use super::lex::is_name;
+use super::lex::{is_name, words};
 use super::outline::{MentionKind, Outline, is_attribute};
-use super::{Unit, words};
+use super::unit::Unit;
 
 /// One entry of a list, such as `packed` or `aligned(8)`.
 #[derive(Clone, Debug, PartialEq, Eq)]

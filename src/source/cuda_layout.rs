@@ -7,9 +7,11 @@
 //! So each aligned member gets a last attribute with the right value. A struct's own `aligned` goes
 //! to its first member, where it can only raise the struct's alignment.
 
+use super::attributes::Attribute;
 use super::declarations::{Base, Declaration, Declarator, Record};
 use super::edit::Edits;
-use super::{Attribute, Unit, words};
+use super::lex::words;
+use super::unit::Unit;
 
 /// What `aligned` means without a number.
 const LARGEST_ALIGNMENT: &str = "16";

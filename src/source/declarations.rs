@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use super::Unit;
 use super::lex::is_name;
+use super::unit::Unit;
 
 /// The definition of a struct, union, class or enum. The fields are positions of words.
 #[derive(Clone, Copy)]
@@ -52,11 +52,6 @@ pub(super) fn is_record_keyword(word: &str) -> bool {
 }
 
 impl Unit {
-    /// Empty past the end.
-    pub(super) fn word(&self, at: usize) -> &str {
-        self.expansion.words.get(at).map_or("", String::as_str)
-    }
-
     fn skip_attributes(&self, at: usize) -> usize {
         self.outline.skip_attributes(&self.expansion.words, at)
     }

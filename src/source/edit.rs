@@ -6,7 +6,8 @@ use std::ops::Range;
 
 use super::expand::{Doubt, Location};
 use super::lex::line_breaks;
-use super::{Obstacle, Unit};
+use super::macros::Obstacle;
+use super::unit::Unit;
 
 /// What to write in place of a word.
 pub(super) type Edits = BTreeMap<usize, String>;

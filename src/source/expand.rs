@@ -6,9 +6,8 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::Obstacle;
 use super::lex::{Line, Role, Token};
-use super::macros::{Macro, Macros};
+use super::macros::{Macro, Macros, Obstacle};
 
 const MAX_DEPTH: usize = 128;
 /// Words made by macros, in all. Beyond this the kernel is wrapped instead.

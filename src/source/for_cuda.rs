@@ -3,9 +3,9 @@
 use std::fmt::Write;
 use std::ops::Range;
 
-use super::Unit;
 use super::lex::{self, Role};
 use super::outline::Mention;
+use super::unit::Unit;
 use crate::error::{Error, Result};
 
 /// The built-ins that show a kernel how its work-items are grouped.
@@ -67,8 +67,7 @@ fn is_outside_subset(word: &str) -> bool {
 impl Unit {
     /// Whether `_Pragma` turns `FP_CONTRACT` off.
     pub fn forbids_contraction(&self) -> bool {
-        let is_off =
-            |text: &str| super::words(text).ends_with(&["FP_CONTRACT".into(), "OFF".into()]);
+        let is_off = |text: &str| lex::words(text).ends_with(&["FP_CONTRACT".into(), "OFF".into()]);
         let mut operands = self.expansion.words.windows(3).filter(|words| words[0] == "_Pragma");
         operands.any(|words| is_off(words[2].trim_matches('"')))
     }

@@ -10,7 +10,9 @@ use std::path::{Path, PathBuf};
 use super::expand::{self, MAIN_FILE};
 use super::lex::{self, Line, Role};
 use super::macros::Macros;
-use super::{Options, Unit};
+use super::options::Options;
+use super::probe::directives_with_probes;
+use super::unit::Unit;
 use crate::error::Result;
 
 const MAX_DEPTH: usize = 32;
@@ -19,7 +21,7 @@ const MAX_TOTAL_BYTES: u64 = 16 << 20;
 /// The start of the guards that stand for `#pragma once`.
 pub(super) const ONCE: &str = "VADDR_ONCE_";
 
-/// Has the driver build the two parts from [`directives_with_probes`](super::directives_with_probes),
+/// Has the driver build the two parts from [`directives_with_probes`],
 /// and returns the kernels' names. `None` means that they do not compile.
 pub(crate) type Probe<'a> = &'a dyn Fn(&str, &str) -> Result<Option<Vec<String>>>;
 
@@ -161,7 +163,7 @@ impl Includer<'_> {
     /// The macros at the end of the text, from the branches that the driver takes.
     fn probed_macros(&self) -> Result<Option<Macros>> {
         let text = format!("{}{}", self.text, "\n#endif".repeat(self.conditionals));
-        let taken = match super::directives_with_probes(&text) {
+        let taken = match directives_with_probes(&text) {
             Some((directives, probes)) => (self.probe)(&directives, &probes)?,
             None => Some(Vec::new()),
         };

@@ -132,6 +132,11 @@ pub(super) fn lines(source: &str) -> Vec<Line> {
     lines
 }
 
+/// The tokens of all lines, without comments.
+pub(crate) fn words(source: &str) -> Vec<String> {
+    lines(source).into_iter().flat_map(|line| line.tokens).map(|token| token.text).collect()
+}
+
 /// Each line, with what `__LINE__` is on the line after it.
 pub(super) fn numbered_lines(source: &str) -> impl Iterator<Item = (Line, usize)> {
     let mut shift = 0usize;

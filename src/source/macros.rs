@@ -3,9 +3,11 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use super::Obstacle;
 use super::lex::{self, Token};
 use super::options::Options;
+
+/// Why a source cannot be followed or edited, as a clause for a message.
+pub(crate) type Obstacle = String;
 
 pub(super) struct Macro {
     /// `None` for a macro without parentheses.

@@ -8,8 +8,9 @@
 //! Prototypes get the same parameters, and calls from other kernels pass zeros.
 
 use super::edit::Edits;
+use super::macros::Obstacle;
 use super::outline::{Mention, MentionKind};
-use super::{Obstacle, Unit};
+use super::unit::Unit;
 
 /// A kernel as the driver reports it.
 pub(crate) struct Target {

@@ -8,8 +8,9 @@ use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 use super::declarations::{Base, Record, is_qualifier, is_record_keyword};
-use super::lex::is_name;
-use super::{Obstacle, Unit, words};
+use super::lex::{is_name, words};
+use super::macros::Obstacle;
+use super::unit::Unit;
 
 /// Bounds the chains of typedefs, which C lets refer to themselves through a tag.
 const MAX_TYPEDEFS: usize = 64;

@@ -3,6 +3,7 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use super::outline::MentionKind;
 use super::*;
 
 fn expanded(source: &str, options: &str) -> String {

@@ -1,0 +1,118 @@
+//! A translation unit: one source after preprocessing, which the other files inspect and edit.
+
+use std::collections::HashSet;
+use std::ops::Range;
+
+use super::expand::Expansion;
+use super::lex::{self, Line, Role};
+use super::macros::Obstacle;
+use super::options::Options;
+use super::outline::{Mention, MentionKind, Outline};
+use super::probe::BRANCH_PROBE;
+
+/// A source after conditionals and macros, with its functions found.
+pub(crate) struct Unit {
+    pub(super) expansion: Expansion,
+    pub(super) outline: Outline,
+    pub(super) is_cpp: bool,
+}
+
+impl Unit {
+    /// `kernel_names` are those of the program built from [`with_probes`](super::with_probes).
+    pub fn new(source: &str, options: &str, kernel_names: &[String]) -> Result<Self, Obstacle> {
+        let number = |name: &String| name.strip_prefix(BRANCH_PROBE)?.parse().ok();
+        let taken: HashSet<usize> = kernel_names.iter().filter_map(number).collect();
+        let expansion = Expansion::new(active_lines(lex::lines(source), &taken), options)?;
+        let outline = Outline::new(&expansion.words);
+        Ok(Self { expansion, outline, is_cpp: Options::parse(options).is_cpp })
+    }
+
+    /// Checks that all macros and code were seen.
+    pub fn check_complete(&self) -> Result<(), Obstacle> {
+        self.expansion.macros.incomplete.clone().map_or(Ok(()), Err)
+    }
+
+    /// The functions that the kernel `name` calls, directly or not.
+    pub fn reachable_from(&self, name: &str) -> Result<Vec<&str>, Obstacle> {
+        self.check_complete()?;
+        self.definition(name)?;
+        Ok(self.outline.reachable_from(name))
+    }
+
+    /// The C++ namespaces around a kernel's definition, outermost first, each as it is opened.
+    pub fn namespaces_of(&self, name: &str) -> Vec<String> {
+        let (Ok((_, body)), words) = (self.definition(name), &self.expansion.words) else {
+            return Vec::new();
+        };
+        let opening = |at: usize| {
+            let brace = (at..body).find(|&at| matches!(self.word(at), "{" | ";"))?;
+            (self.outline.end_of(brace) > body).then(|| words[at..=brace].join(" "))
+        };
+        (0..body)
+            .filter(|&at| self.is_cpp && words[at] == "namespace")
+            .filter_map(opening)
+            .collect()
+    }
+
+    /// Empty past the end.
+    pub(super) fn word(&self, at: usize) -> &str {
+        self.expansion.words.get(at).map_or("", String::as_str)
+    }
+
+    /// The mentions of a kernel. In C++, functions of other namespaces and classes may share its name.
+    pub(super) fn kernel_mentions(&self, name: &str) -> impl Iterator<Item = &Mention> {
+        let words = &self.expansion.words;
+        self.outline.mentions(name).iter().filter(move |mention| match mention.kind {
+            _ if !self.is_cpp => true,
+            MentionKind::Call => mention.open < 2 || words[mention.open - 2] != "::",
+            _ => self.is_kernel(mention),
+        })
+    }
+
+    /// The words in front of a function's parameters, from the start of its declaration.
+    pub(super) fn head(&self, function: &Mention) -> Range<usize> {
+        let before = &self.expansion.words[..function.open];
+        let boundary = before.iter().rposition(|word| matches!(word.as_str(), ";" | "{" | "}"));
+        boundary.map_or(0, |at| at + 1)..function.open
+    }
+
+    pub(super) fn is_kernel(&self, function: &Mention) -> bool {
+        let head = &self.expansion.words[self.head(function)];
+        head.iter().any(|word| matches!(word.as_str(), "kernel" | "__kernel"))
+    }
+
+    /// A kernel's only definition, with the position of its body.
+    pub(super) fn definition(&self, name: &str) -> Result<(&Mention, usize), Obstacle> {
+        let mut found = self.kernel_mentions(name).filter_map(|m| Some((m, m.body()?)));
+        match (found.next(), found.next()) {
+            (Some(only), None) => Ok(only),
+            _ => Err(self.unreadable(name)),
+        }
+    }
+
+    /// Why a kernel's text is not as the driver reports it.
+    pub(super) fn unreadable(&self, name: &str) -> Obstacle {
+        let otherwise = || format!("the definition of `{name}` was not recognised");
+        self.check_complete().err().unwrap_or_else(otherwise)
+    }
+}
+
+/// Drops the code in branches that were not taken. The conditionals themselves stay.
+fn active_lines(mut lines: Vec<Line>, taken: &HashSet<usize>) -> Vec<Line> {
+    let (mut enclosing, mut active, mut branch) = (Vec::new(), true, 0);
+    lines.retain(|line| {
+        match line.role() {
+            Role::If => enclosing.push(active),
+            Role::Else => {}
+            Role::EndIf => {
+                active = enclosing.pop().unwrap_or(true);
+                return true;
+            }
+            _ => return active,
+        }
+        active = taken.contains(&branch);
+        branch += 1;
+        true
+    });
+    lines
+}
