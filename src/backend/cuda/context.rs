@@ -1,13 +1,15 @@
 //! A device's facts and its primary context, which is current only for the length of a call.
 
+use std::any::Any;
 use std::ffi::CStr;
 use std::ptr;
+use std::sync::Arc;
 
 use cudarc::driver::sys::{CUcontext, CUdevice, CUdevice_attribute};
 use parking_lot::Mutex;
 
 use super::driver;
-use crate::backend::{Addressing, KernelSupport, Properties, RawHandle};
+use crate::backend::{Addressing, Backend, KernelSupport, Properties, RawHandle};
 use crate::error::Result;
 
 /// What `cuMemAlloc` aligns to.
@@ -146,5 +148,14 @@ impl Drop for Context {
     fn drop(&mut self) {
         // SAFETY: this is the reference that `retain` took. Nobody is left to hear of a failure.
         let _ = unsafe { cu!(cuDevicePrimaryCtxRelease_v2(self.facts.device)) };
+    }
+}
+
+/// The context as a [`Backend`]. It is defined here so that a queue can find the context of a peer.
+pub(super) struct CudaBackend(pub Arc<Context>);
+
+impl CudaBackend {
+    pub fn of(backend: &dyn Backend) -> Option<&Self> {
+        (backend as &dyn Any).downcast_ref()
     }
 }

@@ -172,7 +172,7 @@ mod tests {
             include_str!("driver.rs"),
             include_str!("launch.rs"),
             include_str!("memory.rs"),
-            include_str!("program.rs"),
+            include_str!("module.rs"),
             include_str!("queue.rs"),
         ];
         let calls = files.iter().flat_map(|file| file.split("cu!(").skip(1));

@@ -9,9 +9,9 @@ use smallvec::SmallVec;
 
 use super::context::DEFAULT_SHARED_BYTES;
 use super::geometry::{Geometry, Rules};
-use super::program::Module;
+use super::module::Module;
 use crate::backend::{BoundArg, Function, RawHandle};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::{Grid, Param};
 
 /// Enough for every vector type of the subset.
@@ -41,8 +41,20 @@ pub(super) struct CudaFunction {
     module: Arc<Module>,
 }
 
+impl Module {
+    pub fn function(
+        self: Arc<Self>,
+        symbol: &str,
+        signature: Signature,
+    ) -> Result<Box<dyn Function>> {
+        let missing = || Error::new(ErrorKind::Build, "that is no kernel, or is only declared");
+        let handle = self.find(symbol)?.ok_or_else(missing)?;
+        Ok(Box::new(CudaFunction::new(self, handle, signature)?))
+    }
+}
+
 impl CudaFunction {
-    pub fn new(module: Arc<Module>, handle: CUfunction, signature: Signature) -> Result<Self> {
+    fn new(module: Arc<Module>, handle: CUfunction, signature: Signature) -> Result<Self> {
         use CUfunction_attribute::*;
         let context = &module.context;
         let (mut max_threads, mut static_bytes) = (0, 0);

@@ -9,6 +9,7 @@ mod context;
 mod geometry;
 mod launch;
 mod memory;
+mod module;
 mod nvrtc;
 mod portable;
 mod program;
@@ -16,7 +17,6 @@ mod ptx;
 mod queue;
 mod signature;
 
-use std::any::Any;
 use std::sync::Arc;
 
 use crate::backend::{
@@ -24,10 +24,8 @@ use crate::backend::{
 };
 use crate::error::{Error, Result};
 use crate::spec::DeviceSpec;
-use context::{Context, Facts};
+use context::{Context, CudaBackend, Facts};
 use queue::CudaQueue;
-
-struct CudaBackend(Arc<Context>);
 
 /// Creates no context, since that takes memory on each GPU.
 pub(crate) fn list() -> Result<Vec<(Properties, usize)>> {
@@ -43,12 +41,6 @@ pub(crate) fn open(spec: &DeviceSpec) -> Result<Box<dyn Backend>> {
             Ok(Box::new(CudaBackend(Arc::new(Context::retain(Facts::query(index)?)?))))
         }
         _ => absent(format!("the last CUDA device is cuda:{last}")),
-    }
-}
-
-impl CudaBackend {
-    fn of(backend: &dyn Backend) -> Option<&Self> {
-        (backend as &dyn Any).downcast_ref()
     }
 }
 

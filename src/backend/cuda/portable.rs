@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use super::context::Context;
 use super::launch::Signature;
+use super::module::Module;
 use super::nvrtc::Compiled;
-use super::program::Module;
 use super::{ptx, signature};
 use crate::backend::{Function, Program};
 use crate::error::{Error, ErrorKind, Result};

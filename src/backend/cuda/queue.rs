@@ -7,9 +7,9 @@ use std::sync::{Arc, OnceLock};
 use cudarc::driver::sys::{CUevent_flags, CUresult, CUstream, CUstream_flags};
 use parking_lot::Mutex;
 
-use super::context::Context;
+use super::context::{Context, CudaBackend};
+use super::driver;
 use super::launch::CudaFunction;
-use super::{CudaBackend, driver};
 use crate::backend::{Backend, BoundArg, Fence, Function, Place, Queue, RawHandle};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::Grid;
