@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 use std::marker::PhantomData;
 
 use bytemuck::{Pod, Zeroable};
-use vaddr::{Arg, ByValue, Grid, HostKernel, Kernel, KernelSupport, Result, VPtr};
+use vaddr::{Arg, ByValue, Grid, HostKernel, Kernel, KernelSupport, Result, Stream, VPtr};
 use vaddr_tensor::Context;
 
 const SOURCE: &str = concat!(include_str!("on_device.cl"), include_str!("layers.cl"));
@@ -199,5 +199,21 @@ impl Kernels {
             _ => device.compile(SOURCE, &format!("-DLANES={}", self.lanes()), name),
         }?;
         Ok(slot.get_or_init(|| kernel))
+    }
+}
+
+impl Kernels {
+    pub fn stream(&self) -> &Stream {
+        self.blas.stream()
+    }
+
+    /// `y += alpha * x`.
+    pub fn add(&self, len: usize, alpha: f32, x: VPtr<f32>, y: VPtr<f32>) -> Result<()> {
+        self.blas.axpy(alpha, vaddr_tensor::Vector::new(x, len), vaddr_tensor::Vector::new(y, len))
+    }
+
+    /// Does nothing where a blob shares its memory with another.
+    pub fn copy(&self, len: usize, from: VPtr<f32>, to: VPtr<f32>) -> Result<()> {
+        if from == to { Ok(()) } else { self.stream().copy(to, from, len) }
     }
 }

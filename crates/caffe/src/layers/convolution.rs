@@ -3,8 +3,8 @@
 use vaddr::{Result, VPtr};
 use vaddr_tensor::Matrix;
 
+use super::interface::{Blob, Io, Layer, MANY, Pass, Setup};
 use super::window::{pair, slide};
-use super::{Blob, Io, Layer, MANY, Pass, Setup};
 use crate::kernels::{Kernels, Window};
 use crate::shape::Shape;
 use crate::{not_implemented, require};

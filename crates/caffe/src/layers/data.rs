@@ -7,7 +7,7 @@ use std::thread::{self, JoinHandle};
 
 use vaddr::{Error, ErrorKind, Result};
 
-use super::{Io, Layer, Pass, Setup};
+use super::interface::{Io, Layer, Pass, Setup};
 use crate::data::{Records, Transform};
 use crate::files::proto::data_parameter::Db;
 use crate::kernels::Kernels;

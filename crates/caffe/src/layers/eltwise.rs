@@ -2,7 +2,7 @@
 
 use vaddr::Result;
 
-use super::{Io, Layer, Pass, Setup};
+use super::interface::{Io, Layer, Pass, Setup};
 use crate::files::proto::eltwise_parameter::EltwiseOp;
 use crate::kernels::Kernels;
 use crate::require;

@@ -3,7 +3,7 @@
 use vaddr::{Result, VPtr};
 use vaddr_tensor::Matrix;
 
-use super::{Blob, Io, Layer, Pass, Setup};
+use super::interface::{Blob, Io, Layer, Pass, Setup};
 use crate::kernels::Kernels;
 use crate::require;
 use crate::shape::Shape;

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use vaddr::Result;
 
-use super::{Io, Layer, MANY, Pass, Setup};
+use super::interface::{Io, Layer, MANY, Pass, Setup};
 use crate::files::{array_path, in_file};
 use crate::kernels::Kernels;
 use crate::require;

@@ -3,7 +3,7 @@
 use vaddr::{Result, VPtr};
 use vaddr_tensor::Vector;
 
-use super::Setup;
+use super::interface::Setup;
 use crate::kernels::Kernels;
 use crate::require;
 

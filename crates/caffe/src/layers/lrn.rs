@@ -2,7 +2,7 @@
 
 use vaddr::{Result, VPtr};
 
-use super::{Io, Layer, Pass, Setup};
+use super::interface::{Io, Layer, Pass, Setup};
 use crate::files::proto::lrn_parameter::NormRegion;
 use crate::kernels::Kernels;
 use crate::require;

@@ -6,6 +6,7 @@ mod data;
 mod eltwise;
 mod inner_product;
 mod input;
+mod interface;
 mod labels;
 mod lrn;
 mod pointwise;
@@ -14,138 +15,11 @@ mod routing;
 mod softmax;
 mod window;
 
-use std::ops::RangeInclusive;
-use std::path::Path;
-
-use vaddr::{Result, Stream, VPtr};
+use vaddr::Result;
 
 use crate::files::LayerKind;
-use crate::files::proto::{FillerParameter, LayerParameter};
-use crate::kernels::Kernels;
-use crate::require;
-use crate::shape::Shape;
 
-/// Values, and the loss's derivatives by them.
-#[derive(Clone, Copy)]
-pub struct Blob {
-    pub data: VPtr<f32>,
-    /// Null in a bottom or a parameter whose derivatives are not wanted.
-    pub diff: VPtr<f32>,
-    pub len: usize,
-}
-
-impl Blob {
-    pub fn wanted_diff(&self) -> Option<VPtr<f32>> {
-        (!self.diff.addr().is_null()).then_some(self.diff)
-    }
-}
-
-/// A layer's memory.
-pub struct Io {
-    pub bottoms: Vec<Blob>,
-    pub tops: Vec<Blob>,
-    pub params: Vec<Blob>,
-    /// What [`Setup::kept`] asked for, which lasts from forward to backward.
-    pub kept: Vec<VPtr<f32>>,
-    /// At least [`Setup::scratch_len`] elements, which all layers share.
-    pub scratch: VPtr<f32>,
-}
-
-/// Says which data and random numbers a forward pass gets. Devices take turns along one sequence of
-/// batches, so two of them see exactly what one would at twice the batch size.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Pass {
-    pub seed: u64,
-    pub batch: u64,
-    /// From this device's batch to its next.
-    pub batch_step: u64,
-}
-
-impl Pass {
-    pub fn next(self) -> Self {
-        Self { batch: self.batch + self.batch_step, ..self }
-    }
-}
-
-pub trait Layer: Send {
-    fn forward(&mut self, on: &Kernels, io: &Io, pass: Pass) -> Result<()>;
-
-    /// Overwrites the wanted diffs of the bottoms, and adds to those of the parameters.
-    fn backward(&self, on: &Kernels, io: &Io) -> Result<()> {
-        let _ = (on, io);
-        Ok(())
-    }
-}
-
-/// How a layer's first top may use the memory of its first bottom.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Reuse {
-    Never,
-    /// It writes over the bottom, if the net gives both one name.
-    InPlace,
-    /// The values are the same.
-    Unchanged,
-}
-
-/// What a layer is told as it is made, and what it asks for. No device memory exists yet.
-pub struct Setup<'a> {
-    pub def: &'a LayerParameter,
-    pub bottoms: Vec<Shape>,
-    pub is_training: bool,
-    pub input_folder: Option<&'a Path>,
-    pub working_set: usize,
-    /// Tells this layer's random numbers from others'.
-    pub index: u64,
-
-    pub tops: Vec<Shape>,
-    pub params: Vec<(Shape, FillerParameter)>,
-    pub kept: Vec<usize>,
-    pub scratch_len: usize,
-    pub reuse: Reuse,
-    /// Whether a later layer must not write over the tops.
-    pub needs_its_tops: bool,
-    /// How many of the bottoms have derivatives. Labels do not.
-    pub differentiable: usize,
-    /// The first top's, unless the net gives another.
-    pub loss_weight: f32,
-    /// How many batches its files hold, for an Input layer.
-    pub batches: Option<usize>,
-}
-
-const MANY: RangeInclusive<usize> = 1..=usize::MAX;
-
-impl Setup<'_> {
-    fn expect(&self, bottoms: RangeInclusive<usize>, tops: RangeInclusive<usize>) -> Result<()> {
-        for (what, given, allowed) in
-            [("bottom", self.bottoms.len(), bottoms), ("top", self.def.top.len(), tops)]
-        {
-            let wanted = match (*allowed.start(), *allowed.end()) {
-                (least, usize::MAX) => format!("at least {least}"),
-                (least, most) if least == most => least.to_string(),
-                (least, most) => format!("{least} to {most}"),
-            };
-            require!(allowed.contains(&given), "it takes {wanted} {what} blobs, and has {given}");
-        }
-        Ok(())
-    }
-
-    fn only_bottom(&self) -> Result<Shape> {
-        self.expect(1..=1, 1..=1).map(|()| self.bottoms[0].clone())
-    }
-
-    fn common_shape(&self) -> Result<Shape> {
-        let first = &self.bottoms[0];
-        for other in &self.bottoms {
-            require!(other == first, "its bottoms have different shapes: {first} and {other}");
-        }
-        Ok(first.clone())
-    }
-
-    fn add_param(&mut self, shape: &[usize], filler: Option<FillerParameter>) -> Result<()> {
-        self.params.push((Shape::new(shape)?, filler.unwrap_or_default()));
-        Ok(())
-    }
-}
+pub use interface::{Blob, Io, Layer, Pass, Reuse, Setup};
 
 pub type Make = fn(&mut Setup<'_>) -> Result<Box<dyn Layer>>;
 
@@ -168,20 +42,4 @@ pub fn find(name: &str) -> Result<Make> {
         LayerKind::SoftmaxWithLoss => softmax::with_loss,
         LayerKind::Split => routing::split,
     })
-}
-
-impl Kernels {
-    pub fn stream(&self) -> &Stream {
-        self.blas.stream()
-    }
-
-    /// `y += alpha * x`.
-    pub fn add(&self, len: usize, alpha: f32, x: VPtr<f32>, y: VPtr<f32>) -> Result<()> {
-        self.blas.axpy(alpha, vaddr_tensor::Vector::new(x, len), vaddr_tensor::Vector::new(y, len))
-    }
-
-    /// Does nothing where a blob shares its memory with another.
-    fn copy(&self, len: usize, from: VPtr<f32>, to: VPtr<f32>) -> Result<()> {
-        if from == to { Ok(()) } else { self.stream().copy(to, from, len) }
-    }
 }

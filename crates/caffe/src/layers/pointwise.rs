@@ -2,7 +2,7 @@
 
 use vaddr::{Result, VPtr};
 
-use super::{Io, Layer, Pass, Reuse, Setup};
+use super::interface::{Io, Layer, Pass, Reuse, Setup};
 use crate::kernels::Kernels;
 use crate::{require, seed_from};
 

@@ -2,8 +2,8 @@
 
 use vaddr::Result;
 
+use super::interface::{Io, Layer, Pass, Setup};
 use super::window::{pair, slide};
-use super::{Io, Layer, Pass, Setup};
 use crate::files::proto::pooling_parameter::{PoolMethod, RoundMode};
 use crate::kernels::{Kernels, Window};
 use crate::shape::Shape;

@@ -2,7 +2,7 @@
 
 use vaddr::{Result, VPtr};
 
-use super::{Blob, Io, Layer, MANY, Pass, Reuse, Setup};
+use super::interface::{Blob, Io, Layer, MANY, Pass, Reuse, Setup};
 use crate::kernels::Kernels;
 use crate::require;
 use crate::shape::Shape;

@@ -2,8 +2,8 @@
 
 use vaddr::Result;
 
+use super::interface::{Io, Layer, Pass, Setup};
 use super::labels::Labelled;
-use super::{Io, Layer, Pass, Setup};
 use crate::files::proto::loss_parameter::NormalizationMode;
 use crate::kernels::Kernels;
 use crate::shape::Shape;

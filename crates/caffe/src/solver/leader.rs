@@ -8,8 +8,8 @@ use log::{info, warn};
 use vaddr::Result;
 
 use super::replica::{Found, Replica, build, is_due};
+use super::run::{Action, Progress, TrainOptions, Trained};
 use super::team::Failure;
-use super::{Action, Progress, TrainOptions, Trained};
 use crate::files::temporary_beside;
 use crate::net::{Net, load_into};
 use crate::report::{Output, Short};
