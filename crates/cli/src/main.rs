@@ -9,13 +9,16 @@ mod opening;
 mod replay;
 mod serve;
 mod units;
+mod usage;
 
 use std::io::{self, Write};
 
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use vaddr::{DeviceSpec, ErrorKind};
+use vaddr::DeviceSpec;
+
+use usage::WrongUsage;
 
 /// Pointer arithmetic on device memory
 #[derive(Parser)]
@@ -63,25 +66,6 @@ enum Command {
     Time(caffe::TimeArgs),
     /// Make an LMDB database for Data layers from IDX files, such as MNIST's
     Convert(caffe::ConvertArgs),
-}
-
-/// Arguments that parse but make no sense, such as a spec with an unknown option.
-#[derive(Debug)]
-struct WrongUsage(String);
-
-impl std::fmt::Display for WrongUsage {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
-impl std::error::Error for WrongUsage {}
-
-fn usage_or_failure(error: vaddr::Error) -> anyhow::Error {
-    match error.kind() {
-        ErrorKind::InvalidInput => WrongUsage(error.to_string()).into(),
-        _ => error.into(),
-    }
 }
 
 fn main() -> ExitCode {

@@ -2,7 +2,7 @@
 
 use vaddr::{Device, DeviceSpec};
 
-use crate::usage_or_failure;
+use crate::usage::usage_or_failure;
 
 pub fn open(spec: &DeviceSpec) -> anyhow::Result<Device> {
     vaddr_rpc::open(&spec.to_string()).map_err(usage_or_failure)

@@ -13,8 +13,8 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use vaddr::DeviceSpec;
 use vaddr_rpc::{Config, Server};
 
-use crate::WrongUsage;
 use crate::opening::{open, within_host_memory};
+use crate::usage::WrongUsage;
 
 /// How long clients' queued work may hold up the end.
 const GRACE: Duration = Duration::from_secs(10);

@@ -5,8 +5,8 @@ use clap::Args;
 use log::{info, warn};
 use vaddr::{Device, DeviceSpec};
 
-use crate::WrongUsage;
 use crate::opening::{open, within_host_memory};
+use crate::usage::WrongUsage;
 
 #[derive(Args)]
 pub struct DeviceArgs {

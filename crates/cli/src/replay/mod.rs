@@ -57,7 +57,8 @@ struct Replay<'a> {
 
 /// `VADDR_OPTIONS` may still name the log that it has just recorded.
 fn check_input_is_no_output(args: &ReplayArgs) -> Result<()> {
-    let mut spec = args.device.clone().with_environment().map_err(crate::usage_or_failure)?;
+    let mut spec =
+        args.device.clone().with_environment().map_err(crate::usage::usage_or_failure)?;
     let outputs = ["log", "report"].map(|option| spec.take_option(option).map(PathBuf::from));
     let input = args.file.canonicalize().ok();
     for output in outputs.iter().chain([&args.html]).flatten() {
