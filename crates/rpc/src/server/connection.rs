@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use log::info;
 use vaddr::{Error, KernelSupport, Stream, VAddr};
 
-use super::Shared;
 use super::session::Session;
+use super::shared::Shared;
 use crate::channel::Channel;
 use crate::extension::exception_of;
 use crate::wire::{

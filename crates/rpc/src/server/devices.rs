@@ -2,7 +2,7 @@
 
 use vaddr::{Device, Error, ErrorKind, KernelSupport, Result};
 
-use super::Config;
+use super::config::Config;
 use crate::extension::{CPU, CUDA, DeviceDescription, EXT_DEV, OPENCL, attribute, device_name};
 use crate::wire::{DeviceRef, Value};
 

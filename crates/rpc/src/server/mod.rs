@@ -1,6 +1,7 @@
 //! Listens, and gives each client a thread.
 
 mod args;
+mod config;
 mod connection;
 mod devices;
 mod functions;
@@ -9,6 +10,7 @@ mod kernels;
 mod memory;
 mod requests;
 mod session;
+mod shared;
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
@@ -20,76 +22,15 @@ use std::time::Duration;
 use log::warn;
 use vaddr::Device;
 
-use crate::wire::MAX_GREETING_BYTES;
 use connection::Admission;
 use devices::Devices;
+use shared::Shared;
+
+pub use config::Config;
 
 /// How many clients beyond the connection limit may be getting their refusal at one time. Further ones are
 /// disconnected without a message.
 const MAX_REFUSALS: usize = 16;
-
-/// What a [`Server`] allows. Change the fields of the default.
-///
-/// The fixed limits are 256 arguments, rank 64, and for each client 262,144 allocations, as many handles,
-/// 1,024 files, 256 kernels and 16 streams.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Config {
-    /// What clients must give as their key. It travels as plain text. Empty by default.
-    pub key: String,
-    allow_kernels: bool,
-    /// The most clients at once; 64.
-    pub max_connections: usize,
-    /// The most that one client allocates; 2 GiB.
-    pub client_memory_bytes: u64,
-    /// The largest packet; 16 MiB. A copy's data is streamed, and bounded only by its allocation. A client's
-    /// uploads and source text may take four times this.
-    pub max_packet_bytes: u64,
-    /// How long a client may take over its handshake, or over a packet or each 64 KiB of it; 30 seconds.
-    pub stall_timeout: Duration,
-    /// How long a client may be silent between packets; no limit.
-    pub idle_timeout: Option<Duration>,
-}
-
-impl Default for Config {
-    fn default() -> Self {
-        Self {
-            key: String::new(),
-            allow_kernels: false,
-            max_connections: 64,
-            client_memory_bytes: 2 << 30,
-            max_packet_bytes: 16 << 20,
-            stall_timeout: Duration::from_secs(30),
-            idle_timeout: None,
-        }
-    }
-}
-
-impl Config {
-    /// Lets clients compile and launch OpenCL C, which by default they cannot.
-    ///
-    /// # Safety
-    ///
-    /// Everyone who can connect keeps the promises of [`vaddr::Stream::launch`]. A kernel can reach all of its
-    /// device's memory, and on a CPU driver the whole process.
-    pub unsafe fn allow_kernels(&mut self) {
-        self.allow_kernels = true;
-    }
-
-    fn problem(&self) -> Option<&'static str> {
-        if self.key.contains(char::is_whitespace) || self.key.len() > MAX_GREETING_BYTES / 2 {
-            Some("a key has no spaces, and at most 512 bytes")
-        } else if self.max_packet_bytes < 1024 {
-            Some("the largest packet must be at least 1024 bytes")
-        } else if self.max_connections == 0 {
-            Some("at least one connection must be allowed")
-        } else if self.stall_timeout.is_zero() || self.idle_timeout == Some(Duration::ZERO) {
-            Some("a time-out cannot be zero")
-        } else {
-            None
-        }
-    }
-}
 
 /// Serves devices on threads of its own. Dropping it disconnects the clients, and waits until their work has
 /// ended and their memory is free.
@@ -99,13 +40,6 @@ pub struct Server {
     local_addr: SocketAddr,
     shared: Arc<Shared>,
     acceptor: Option<JoinHandle<()>>,
-}
-
-#[derive(Debug)]
-struct Shared {
-    config: Config,
-    devices: Devices,
-    is_stopping: AtomicBool,
 }
 
 struct Client {

@@ -6,10 +6,11 @@ use std::rc::Rc;
 use vaddr::{Error, Result, Stream, VAddr};
 
 use super::args::Args;
+use super::config::Config;
 use super::devices::ServedDevice;
 use super::handle::Handle;
 use super::memory::{Block, Charge, Memory, Quota, within_limit};
-use super::{Config, Shared};
+use super::shared::Shared;
 use crate::wire::Tensor;
 
 const MAX_HANDLES: usize = 1 << 18;
