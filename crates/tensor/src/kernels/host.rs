@@ -4,7 +4,7 @@
 
 use vaddr::{ByValue, Grid};
 
-use super::{Indexer, ReducedAxis};
+use super::indexer::{Indexer, ReducedAxis};
 use crate::element::Element;
 
 impl Indexer {

@@ -4,14 +4,15 @@
 //! extent, which the launch checks, so these functions are safe whatever the pointers are.
 
 mod host;
+mod indexer;
 
-use bytemuck::{Pod, Zeroable};
 use vaddr::{Arg, Grid, HostKernel, Kernel, Result, VPtr};
 
 use crate::context::Context;
 use crate::element::Element;
-use crate::layout::{Layout, MAX_RANK, merged};
+use crate::layout::Layout;
 use crate::strided::Strided;
+use indexer::{Indexer, ReducedAxis};
 
 const SOURCE: &str = include_str!("strided.cl");
 
@@ -50,28 +51,6 @@ pub(crate) enum Reduce {
     SumOfProducts,
 }
 
-/// How a kernel finds element `i` of three operands, from the start of each one's extent.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Indexer {
-    count: u64,
-    rank: u64,
-    first: [i64; 3],
-    /// Innermost first.
-    lens: [u64; MAX_RANK],
-    strides: [[i64; 3]; MAX_RANK],
-}
-
-/// The axis that a reduction runs reduced.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct ReducedAxis {
-    len: u64,
-    /// Of the two inputs.
-    strides: [i64; 2],
-    branches: u64,
-}
-
 impl<T> Map<T> {
     fn code(&self) -> u32 {
         match self {
@@ -84,27 +63,6 @@ impl<T> Map<T> {
             Self::Minimum => 6,
             Self::AddScaled(_) => 7,
         }
-    }
-}
-
-impl Indexer {
-    /// The layouts have one shape, which is not empty.
-    fn new(layouts: [Layout; 3]) -> Self {
-        assert!(layouts.iter().all(|layout| layout.shape() == layouts[0].shape()));
-        let layouts = merged(layouts);
-        let (count, rank) = (layouts[0].len() as u64, layouts[0].shape().len());
-        let first = layouts.map(|layout| layout.offset as i64);
-        let mut indexer =
-            Self { count, rank: rank.max(1) as u64, first, lens: [1; MAX_RANK], ..Self::zeroed() };
-        for (inner, axis) in (0..rank).rev().enumerate() {
-            indexer.lens[inner] = layouts[0].shape()[axis] as u64;
-            indexer.strides[inner] = layouts.map(|layout| layout.strides()[axis] as i64);
-        }
-        indexer
-    }
-
-    fn is_dense(&self) -> bool {
-        self.rank == 1 && self.strides[0] == [1; 3]
     }
 }
 

@@ -18,7 +18,7 @@ use std::sync::Arc;
 
 #[cfg(loom)]
 use loom::sync::Arc;
-use vaddr::{Allocation, Error, ErrorKind, Result, VPtr};
+use vaddr::{Allocation, Error, Result, VPtr};
 
 use crate::context::Context;
 use crate::element::Element;
@@ -146,7 +146,7 @@ impl<T: Element> Tensor<T> {
     /// The same elements in the same order, in another shape. It never copies: where no strides can
     /// express the result it fails, and [`Tensor::contiguous`] must come first.
     pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
-        self.viewed(view_mut::reshaped(self.layout, shape)?)
+        self.viewed(reshaped(self.layout, shape)?)
     }
 
     /// A clone if this is contiguous, and else a contiguous copy.
@@ -159,50 +159,6 @@ impl<T: Element> Tensor<T> {
     pub fn ptr(&self) -> Result<VPtr<T>> {
         self.check_contiguous()?;
         Ok(self.elements()?.start.offset(self.layout.offset as i64))
-    }
-
-    /// The first element of a contiguous tensor, for kernels that write. This counts as a write.
-    ///
-    /// Until [`Tensor::end_ptr_mut`] the storage is not shared: clones and views copy at once, so that
-    /// writes through the pointer change only this tensor. A clone that finds no memory for that fails
-    /// at each use.
-    pub fn ptr_mut(&mut self) -> Result<VPtr<T>> {
-        self.check_contiguous()?;
-        self.view_mut()?;
-        self.lent = true;
-        self.ptr()
-    }
-
-    /// Says that nothing more will be queued through a pointer from [`Tensor::ptr_mut`].
-    pub fn end_ptr_mut(&mut self) {
-        self.lent = false;
-    }
-
-    /// Borrows the elements for writing, after detaching if that is needed. Writes through the view
-    /// never copy.
-    pub fn view_mut(&mut self) -> Result<ViewMut<'_, T>> {
-        if self.obstacle_to_writing().is_some() {
-            *self = self.detached(self.layout)?;
-        }
-        Ok(ViewMut::new(&self.context, self.elements()?))
-    }
-
-    /// Like [`Tensor::view_mut`], but fails with `Owned` where that would copy.
-    pub fn try_view_mut(&mut self) -> Result<ViewMut<'_, T>> {
-        match self.obstacle_to_writing() {
-            Some(reason) => {
-                Err(Error::new(ErrorKind::Owned, format!("a write would copy, since {reason}")))
-            }
-            None => self.view_mut(),
-        }
-    }
-
-    fn obstacle_to_writing(&mut self) -> Option<&'static str> {
-        let storage = self.storage.as_mut().ok().filter(|_| self.layout.len() > 0)?;
-        if Arc::get_mut(storage).is_none() {
-            return Some("another tensor shares the storage");
-        }
-        self.layout.repeats().then_some("the tensor is broadcast, and so repeats its elements")
     }
 
     fn check_contiguous(&self) -> Result<()> {
@@ -245,6 +201,15 @@ impl<T: Element> Tensor<T> {
         self.context.assign(copy.elements()?, Source::Elements(from))?;
         Ok(copy)
     }
+}
+
+fn reshaped(layout: Layout, shape: &[usize]) -> Result<Layout> {
+    layout.reshape(shape)?.ok_or_else(|| {
+        let (from, strides) = (layout.shape(), layout.strides());
+        Error::invalid(format!(
+            "{from:?} with strides {strides:?} cannot be seen as {shape:?}; call `contiguous`"
+        ))
+    })
 }
 
 fn dense_with_len(shape: &[usize], len: usize) -> Result<Layout> {

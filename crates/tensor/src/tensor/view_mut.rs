@@ -3,9 +3,10 @@
 use std::fmt;
 use std::ops::RangeBounds;
 
-use vaddr::{Error, Result};
+use vaddr::{Error, ErrorKind, Result, VPtr};
 
-use super::{Operand, Tensor};
+use super::arithmetic::Operand;
+use super::{Arc, Tensor, reshaped};
 use crate::context::Context;
 use crate::element::Element;
 use crate::kernels::Map;
@@ -26,17 +27,8 @@ pub struct ViewMut<'a, T> {
     elements: Strided<T>,
 }
 
-pub(super) fn reshaped(layout: Layout, shape: &[usize]) -> Result<Layout> {
-    layout.reshape(shape)?.ok_or_else(|| {
-        let (from, strides) = (layout.shape(), layout.strides());
-        Error::invalid(format!(
-            "{from:?} with strides {strides:?} cannot be seen as {shape:?}; call `contiguous`"
-        ))
-    })
-}
-
 impl<'a, T: Element> ViewMut<'a, T> {
-    pub(super) fn new(context: &'a Context, elements: Strided<T>) -> Self {
+    fn new(context: &'a Context, elements: Strided<T>) -> Self {
         Self { context, elements }
     }
 
@@ -95,6 +87,50 @@ impl<'a, T: Element> ViewMut<'a, T> {
 }
 
 impl<T: Element> Tensor<T> {
+    /// The first element of a contiguous tensor, for kernels that write. This counts as a write.
+    ///
+    /// Until [`Tensor::end_ptr_mut`] the storage is not shared: clones and views copy at once, so that
+    /// writes through the pointer change only this tensor. A clone that finds no memory for that fails
+    /// at each use.
+    pub fn ptr_mut(&mut self) -> Result<VPtr<T>> {
+        self.check_contiguous()?;
+        self.view_mut()?;
+        self.lent = true;
+        self.ptr()
+    }
+
+    /// Says that nothing more will be queued through a pointer from [`Tensor::ptr_mut`].
+    pub fn end_ptr_mut(&mut self) {
+        self.lent = false;
+    }
+
+    /// Borrows the elements for writing, after detaching if that is needed. Writes through the view
+    /// never copy.
+    pub fn view_mut(&mut self) -> Result<ViewMut<'_, T>> {
+        if self.obstacle_to_writing().is_some() {
+            *self = self.detached(self.layout)?;
+        }
+        Ok(ViewMut::new(&self.context, self.elements()?))
+    }
+
+    /// Like [`Tensor::view_mut`], but fails with `Owned` where that would copy.
+    pub fn try_view_mut(&mut self) -> Result<ViewMut<'_, T>> {
+        match self.obstacle_to_writing() {
+            Some(reason) => {
+                Err(Error::new(ErrorKind::Owned, format!("a write would copy, since {reason}")))
+            }
+            None => self.view_mut(),
+        }
+    }
+
+    fn obstacle_to_writing(&mut self) -> Option<&'static str> {
+        let storage = self.storage.as_mut().ok().filter(|_| self.layout.len() > 0)?;
+        if Arc::get_mut(storage).is_none() {
+            return Some("another tensor shares the storage");
+        }
+        self.layout.repeats().then_some("the tensor is broadcast, and so repeats its elements")
+    }
+
     fn update(&mut self, op: Map<T>, operand: Operand<'_, T>) -> Result<()> {
         // The operand is checked first, so that a refused call does not detach.
         operand.source(&self.context, self.shape())?;
