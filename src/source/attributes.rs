@@ -10,7 +10,7 @@ use super::unit::Unit;
 /// One entry of a list, such as `packed` or `aligned(8)`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Attribute {
-    /// Without the underscores of `__packed__`.
+    /// The name without optional underscores, so `__packed__` is `packed`.
     pub name: String,
     pub arguments: Option<String>,
 }
@@ -80,7 +80,7 @@ impl Unit {
         entries.filter_map(|entry| Attribute::new(&words[entry])).collect()
     }
 
-    /// The attributes on a kernel's definition and prototypes, as far as they are in sight.
+    /// The attributes on a kernel's definition and prototypes, as far as they could be read.
     pub fn kernel_attributes(&self, name: &str) -> Vec<Attribute> {
         let declarations = self.kernel_mentions(name).filter(|m| m.kind != MentionKind::Call);
         let ranges = declarations.flat_map(|mention| {

@@ -12,7 +12,7 @@ pub(super) struct Record {
     pub tag: Option<usize>,
     pub open: usize,
     pub close: usize,
-    /// Past the attributes that follow its closing brace.
+    /// The position after the closing brace and any attributes that follow it.
     pub end: usize,
 }
 

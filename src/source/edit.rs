@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use super::expand::{Doubt, Location};
+use super::expand::{Ambiguity, Location};
 use super::lex::line_breaks;
 use super::macros::Obstacle;
 use super::unit::Unit;
@@ -31,10 +31,12 @@ impl Unit {
     ) -> Result<(), Obstacle> {
         words.into_iter().try_for_each(|&word| {
             let site = &self.expansion.sites[self.expansion.site_of(word)];
-            match site.doubt {
+            match site.ambiguity {
                 None => Ok(()),
-                Some(Doubt::Incomplete) => self.check_complete(),
-                Some(Doubt::Macro(what)) => Err(format!("the macro at {} {what}", site.location)),
+                Some(Ambiguity::Incomplete) => self.check_complete(),
+                Some(Ambiguity::Macro(what)) => {
+                    Err(format!("the macro at {} {what}", site.location))
+                }
             }
         })
     }

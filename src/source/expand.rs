@@ -10,17 +10,17 @@ use super::lex::{Line, Role, Token};
 use super::macros::{Macro, Macros, Obstacle};
 
 const MAX_DEPTH: usize = 128;
-/// Words made by macros, in all. Beyond this the kernel is wrapped instead.
-const MAX_MADE_WORDS: usize = 1 << 22;
+/// The most words that all macros together may produce. Beyond it, the kernel gets a wrapper instead of edits.
+const MAX_EXPANDED_WORDS: usize = 1 << 22;
 
 /// What `#line` calls the text that the user gave, as NVRTC's log does.
 pub(super) const MAIN_FILE: &str = "\"source\"";
 
 pub(super) struct Expansion {
     pub words: Vec<String>,
-    /// In source order. Each word belongs to exactly one.
+    /// The sites in source order. Each word belongs to exactly one site.
     pub sites: Vec<Site>,
-    /// As they are at the end of the source.
+    /// The macros that are defined at the end of the source.
     pub macros: Macros,
 }
 
@@ -30,14 +30,14 @@ pub(super) struct Site {
     pub words: Range<usize>,
     pub location: Location,
     /// Why writing the words in place of the span might not mean the same.
-    pub doubt: Option<Doubt>,
+    pub ambiguity: Option<Ambiguity>,
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Doubt {
+pub(super) enum Ambiguity {
     /// Macros that were not seen may take part.
     Incomplete,
-    /// What the macro does.
+    /// The macro does something that drivers may treat differently, which the text describes.
     Macro(&'static str),
 }
 
@@ -62,7 +62,7 @@ struct Word {
     after_space: bool,
     /// What `__LINE__` is here. As in Clang, a macro's words are on the line where its invocation ends.
     line: usize,
-    /// Met during its own macro's expansion, so it is never expanded again.
+    /// Whether the word was met while its own macro was being expanded. It is then never expanded again.
     frozen: bool,
     /// Part of an expanded argument, in which the driver has replaced its own macros too.
     prescanned: bool,
@@ -94,7 +94,7 @@ struct Expander {
     depth: usize,
     made_words: usize,
     site_end: usize,
-    doubt: Option<Doubt>,
+    ambiguity: Option<Ambiguity>,
     /// Whether a name in [`Macros::conditional`] was met.
     met_conditional: bool,
     /// What the last `#line` adds to each token's line, and the file that it named.
@@ -114,7 +114,7 @@ impl Expansion {
         }
         let (mut all, mut sites) = (Vec::new(), Vec::new());
         while let Some(token) = expander.next_token() {
-            expander.doubt = None;
+            expander.ambiguity = None;
             let (start, location) = (token.span.start, expander.location(&token));
             let words =
                 expander.scan(vec![expander.word(token)], Scope::Source).ok_or_else(|| {
@@ -123,9 +123,9 @@ impl Expansion {
             for Word { text, .. } in &words {
                 // The driver would expand a macro's name that is left over, if it were written out.
                 if expander.macros.get(text).is_some() {
-                    expander.doubt("leaves the name of a macro unexpanded");
+                    expander.mark_ambiguous("leaves the name of a macro unexpanded");
                 } else if text == "__COUNTER__" {
-                    expander.doubt("uses `__COUNTER__`");
+                    expander.mark_ambiguous("uses `__COUNTER__`");
                 } else if text.starts_with("\"pop_macro") {
                     expander.lose_track(|| format!("{location} has a `pop_macro` pragma"));
                 }
@@ -133,7 +133,7 @@ impl Expansion {
             let first = all.len();
             all.extend(words.into_iter().map(|word| word.text));
             let (span, words) = (start..expander.site_end, first..all.len());
-            sites.push(Site { span, words, location, doubt: expander.doubt });
+            sites.push(Site { span, words, location, ambiguity: expander.ambiguity });
         }
         Ok(Self { words: all, sites, macros: expander.macros })
     }
@@ -170,8 +170,8 @@ impl Expander {
         Location { line: token.line.wrapping_add(self.line_shift), file: self.file.clone() }
     }
 
-    fn doubt(&mut self, reason: &'static str) {
-        self.doubt.get_or_insert(Doubt::Macro(reason));
+    fn mark_ambiguous(&mut self, reason: &'static str) {
+        self.ambiguity.get_or_insert(Ambiguity::Macro(reason));
     }
 
     fn lose_track(&mut self, reason: impl FnOnce() -> Obstacle) {
@@ -189,7 +189,7 @@ impl Expander {
                 Input::Directive(line) => self.obey(&line),
             }
             // Spelling the macro out would erase the directive.
-            self.doubt("has a directive among its arguments");
+            self.mark_ambiguous("has a directive among its arguments");
         }
     }
 
@@ -256,13 +256,13 @@ impl Expander {
             };
             let mut replacement = self.substitute(&definition, &args)?;
             self.made_words += replacement.len() + 1;
-            if self.made_words > MAX_MADE_WORDS || self.open.len() > MAX_DEPTH {
+            if self.made_words > MAX_EXPANDED_WORDS || self.open.len() > MAX_DEPTH {
                 return None;
             }
             if self.macros.incomplete.is_some() {
-                self.doubt = Some(Doubt::Incomplete);
-            } else if definition.doubtful {
-                self.doubt("uses a `-D` option with quotes or backslashes");
+                self.ambiguity = Some(Ambiguity::Incomplete);
+            } else if definition.is_ambiguous {
+                self.mark_ambiguous("uses a `-D` option with quotes or backslashes");
             }
             replacement.iter_mut().for_each(|made| made.line = last_line);
             if let Some(first) = replacement.first_mut() {
@@ -355,7 +355,7 @@ impl Expander {
                 None => vec![self.word(token.clone())],
             };
             if text == "__VA_OPT__" {
-                self.doubt("uses `__VA_OPT__`");
+                self.mark_ambiguous("uses `__VA_OPT__`");
             }
             if let Some(first) = words.first_mut() {
                 first.after_space = token.after_space;
@@ -366,7 +366,7 @@ impl Expander {
             }
             (left_is_empty, pasting) = (is_empty && (left_is_empty || !pasting), false);
             output.extend(words);
-            if output.len() > MAX_MADE_WORDS {
+            if output.len() > MAX_EXPANDED_WORDS {
                 return None;
             }
         }
@@ -376,11 +376,11 @@ impl Expander {
     /// The string literal that `#` makes of an argument.
     fn stringify(&mut self, argument: Option<&[Word]>) -> String {
         if argument.is_none() {
-            self.doubt("applies `#` to something other than a parameter");
+            self.mark_ambiguous("applies `#` to something other than a parameter");
         }
         let words = argument.unwrap_or_default();
         if words.iter().any(Word::may_be_replaced) {
-            self.doubt("applies `#` to what may be one of the driver's macros");
+            self.mark_ambiguous("applies `#` to what may be one of the driver's macros");
         }
         let escaped = |text: &str| match text.starts_with(['"', '\'']) {
             true => text.replace('\\', "\\\\").replace('"', "\\\""),
@@ -397,7 +397,7 @@ impl Expander {
             None if last.text == "," => {}
             Some(first) if last.text != "," => {
                 if last.may_be_replaced() || first.may_be_replaced() {
-                    self.doubt("applies `##` to what may be one of the driver's macros");
+                    self.mark_ambiguous("applies `##` to what may be one of the driver's macros");
                 }
                 let text = format!("{}{}", last.text, first.text);
                 *first = Word { text, frozen: false, prescanned: false, ..last };
@@ -409,7 +409,7 @@ impl Expander {
     fn scan_argument(&mut self, words: Vec<Word>) -> Option<Vec<Word>> {
         self.depth += 1;
         self.made_words += words.len();
-        let within_limits = self.depth <= MAX_DEPTH && self.made_words <= MAX_MADE_WORDS;
+        let within_limits = self.depth <= MAX_DEPTH && self.made_words <= MAX_EXPANDED_WORDS;
         let expanded = within_limits.then(|| self.scan(words, Scope::Argument))?;
         self.depth -= 1;
         Some(expanded?.into_iter().map(|word| Word { prescanned: true, ..word }).collect())

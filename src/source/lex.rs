@@ -7,14 +7,14 @@ pub(super) struct Token {
     pub text: String,
     pub span: Range<usize>,
     pub after_space: bool,
-    /// Counted from 1, whatever `#line` says.
+    /// The physical line, counted from 1. `#line` does not affect it.
     pub line: usize,
 }
 
 pub(super) struct Line {
-    /// Never empty.
+    /// A line has at least one token.
     pub tokens: Vec<Token>,
-    /// Where its line break is.
+    /// The byte offset of the line's break.
     pub end: usize,
     /// The number of the line after it, counted as [`Token::line`] is.
     pub next: usize,
@@ -41,7 +41,7 @@ impl Role {
 }
 
 impl Line {
-    /// Empty past the end.
+    /// The text of a token, or an empty string past the line's end.
     pub fn word(&self, index: usize) -> &str {
         self.tokens.get(index).map_or("", |token| &token.text)
     }
@@ -73,7 +73,7 @@ pub(super) fn line_breaks(text: &str) -> usize {
     text.matches(['\n', '\r']).count() - text.matches("\r\n").count()
 }
 
-/// The first phase of translating C. C++17 has dropped it.
+/// Replaces trigraphs, as the first phase of translating C does. C++17 has no trigraphs.
 pub(super) fn without_trigraphs(source: &str) -> String {
     let pairs = "=(/)'<!>-".chars().zip(["#", "[", "\\", "]", "^", "{", "|", "}", "~"]);
     pairs.fold(source.to_owned(), |text, (last, meant)| text.replace(&format!("??{last}"), meant))

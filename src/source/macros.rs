@@ -16,7 +16,7 @@ pub(super) struct Macro {
     pub variadic: bool,
     pub body: Vec<Token>,
     /// Whether the driver may have read the body differently.
-    pub doubtful: bool,
+    pub is_ambiguous: bool,
 }
 
 #[derive(Default)]
@@ -39,12 +39,12 @@ impl Macros {
                 continue;
             };
             // Drivers differ in how they read quotes.
-            let doubtful = value.contains(['"', '\'', '\\']);
+            let is_ambiguous = value.contains(['"', '\'', '\\']);
             if name.contains(['"', '\'', '\\']) {
                 macros.incomplete = Some(format!("drivers differ in how they read `-D{name}`"));
             }
             for line in lex::lines(&format!("{name} {value}")) {
-                macros.define(&line.tokens, doubtful);
+                macros.define(&line.tokens, is_ambiguous);
             }
         }
         macros
@@ -55,7 +55,7 @@ impl Macros {
     }
 
     /// `tokens` are what follows `#define`.
-    pub fn define(&mut self, tokens: &[Token], doubtful: bool) {
+    pub fn define(&mut self, tokens: &[Token], is_ambiguous: bool) {
         let [name, rest @ ..] = tokens else { return };
         let definition = match rest {
             [open, rest @ ..] if open.text == "(" && !open.after_space => {
@@ -67,10 +67,10 @@ impl Macros {
                     params: Some(list.map(name_of).collect()),
                     variadic: rest[..close].last().is_some_and(|token| token.text == "..."),
                     body: rest[close + 1..].to_vec(),
-                    doubtful,
+                    is_ambiguous,
                 }
             }
-            body => Macro { params: None, variadic: false, body: body.to_vec(), doubtful },
+            body => Macro { params: None, variadic: false, body: body.to_vec(), is_ambiguous },
         };
         self.defined.insert(name.text.clone(), Arc::new(definition));
     }

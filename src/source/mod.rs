@@ -49,7 +49,7 @@ pub(crate) fn reserved_name(source: &str) -> Option<String> {
     words(source).into_iter().find(|word| is_reserved(word) && !word.starts_with(include::ONCE))
 }
 
-/// Without a byte order mark, or the NULs that end a C array.
+/// Strips a byte order mark and the NULs that end a C array. Any other NUL is an error.
 pub(crate) fn cleaned(source: &str) -> Result<&str> {
     let source = source.trim_start_matches('\u{feff}').trim_end_matches('\0');
     let Some(position) = source.find('\0') else { return Ok(source) };

@@ -19,7 +19,7 @@ const MAX_TYPEDEFS: usize = 64;
 pub(crate) struct TypedParam<'a> {
     pub name: &'a str,
     pub type_name: &'a str,
-    /// Whether the compiler's measure says that it points at pointers.
+    /// Whether the compiler reports that it points at pointers.
     pub measured_as_table: bool,
 }
 

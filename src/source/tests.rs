@@ -62,7 +62,7 @@ fn only_the_taken_branches_count() {
 }
 
 #[test]
-fn doubtful_macros_are_never_spelled_out() {
+fn ambiguous_macros_are_never_spelled_out() {
     let make = |prelude: &str, body: &str| {
         format!("{prelude}\n#define K(n) kernel void n(global int *p) {{ {body} }}\nK(k)")
     };

@@ -54,7 +54,7 @@ impl Unit {
             .collect()
     }
 
-    /// Empty past the end.
+    /// The word at a position, or an empty string past the end.
     pub(super) fn word(&self, at: usize) -> &str {
         self.expansion.words.get(at).map_or("", String::as_str)
     }
@@ -90,7 +90,7 @@ impl Unit {
         }
     }
 
-    /// Why a kernel's text is not as the driver reports it.
+    /// Explains why the text of a kernel that the driver reports could not be found.
     pub(super) fn unreadable(&self, name: &str) -> Obstacle {
         let otherwise = || format!("the definition of `{name}` was not recognised");
         self.check_complete().err().unwrap_or_else(otherwise)

@@ -18,14 +18,14 @@ pub(super) const ALIGNMENT: u64 = 256;
 /// The driver rounds up to 2 MiB, so a block and its gap together are a multiple of that.
 const BLOCK_BYTES: u64 = (32 << 20) - ALIGNMENT;
 
-/// The shared memory that a block has without asking.
+/// The most shared memory that a block may use unless its kernel opts in to more.
 pub(super) const DEFAULT_SHARED_BYTES: usize = 48 << 10;
 
 pub(super) struct Facts {
     pub index: i32,
     device: CUdevice,
     pub properties: Properties,
-    /// As in `90` for compute capability 9.0.
+    /// The architecture, such as `90` for compute capability 9.0.
     pub architecture: i32,
     pub max_shared_bytes: usize,
 }
@@ -114,7 +114,7 @@ impl Context {
         calls()
     }
 
-    /// Runs a call that waits. Even if it fails, the work that it was for has ended.
+    /// Runs a call that waits for work. If the call fails, this waits for the whole context instead.
     pub fn wait(&self, call: impl FnOnce() -> Result<()>) -> Result<()> {
         self.run(call).inspect_err(|_| self.finish())
     }

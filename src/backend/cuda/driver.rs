@@ -38,9 +38,9 @@ const FIRST_FUNCTIONS: &str = "cuDriverGetVersion cuGetErrorName";
 
 #[derive(Clone, Copy)]
 pub(super) struct Driver {
-    /// As in `12040`.
+    /// The driver's CUDA version, such as `12040` for 12.4.
     version: i32,
-    /// At least one.
+    /// The number of devices, which is at least one.
     pub devices: i32,
 }
 

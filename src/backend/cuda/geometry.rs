@@ -8,12 +8,12 @@ use crate::kernel::Grid;
 const MAX_BLOCK: [usize; 3] = [1024, 1024, 64];
 const MAX_BLOCKS: [usize; 3] = [i32::MAX as usize, 65_535, 65_535];
 
-/// Fills every architecture's multiprocessors, and leaves each thread enough registers.
+/// The default block size. It fills every architecture's multiprocessors, and leaves each thread enough registers.
 const PREFERRED_THREADS: usize = 256;
 
 /// What a kernel demands of its launches.
 #[derive(Clone, Copy)]
-pub(super) struct Rules {
+pub(super) struct Constraints {
     pub max_threads: usize,
     /// From `reqd_work_group_size`.
     pub required: Option<[usize; 3]>,
@@ -57,7 +57,7 @@ fn within(sizes: [usize; 3], limits: [usize; 3]) -> bool {
     (0..3).all(|dim| sizes[dim] <= limits[dim])
 }
 
-impl Rules {
+impl Constraints {
     /// `grid` is valid and not empty.
     #[inline]
     pub fn plan(&self, grid: &Grid) -> Result<Geometry> {
@@ -82,13 +82,13 @@ impl Rules {
 
     #[inline]
     fn choose(&self, items: [usize; 3]) -> [usize; 3] {
-        let mut room = PREFERRED_THREADS.min(self.max_threads);
+        let mut threads_left = PREFERRED_THREADS.min(self.max_threads);
         std::array::from_fn(|dim| {
-            let mut threads = items[dim].min(room).min(MAX_BLOCK[dim]);
+            let mut threads = items[dim].min(threads_left).min(MAX_BLOCK[dim]);
             while self.needs_whole_blocks && !items[dim].is_multiple_of(threads) {
                 threads -= 1;
             }
-            room /= threads;
+            threads_left /= threads;
             threads
         })
     }
@@ -128,8 +128,8 @@ mod tests {
             max_threads in 1..=1024usize,
             needs_whole_blocks: bool,
         ) {
-            let rules = Rules { max_threads, required: None, takes_range: true, needs_whole_blocks };
-            let Geometry { blocks, threads, .. } = rules.plan(&Grid::new(&items)).unwrap();
+            let constraints = Constraints { max_threads, required: None, takes_range: true, needs_whole_blocks };
+            let Geometry { blocks, threads, .. } = constraints.plan(&Grid::new(&items)).unwrap();
             let [blocks, threads] = [blocks, threads].map(|sizes| sizes.map(|size| size as usize));
             prop_assert!(product(threads) <= max_threads && within(threads, MAX_BLOCK));
             for (dim, items) in padded(&items).into_iter().enumerate() {
@@ -142,16 +142,16 @@ mod tests {
 
     #[test]
     fn too_many_rows_are_folded_if_the_kernel_can_unfold_them() {
-        let rules = Rules {
+        let constraints = Constraints {
             max_threads: 1024,
             required: None,
             takes_range: true,
             needs_whole_blocks: false,
         };
         let grid = Grid::new([512, 70_000, 2]);
-        let Geometry { blocks, range, .. } = rules.plan(&grid).unwrap();
+        let Geometry { blocks, range, .. } = constraints.plan(&grid).unwrap();
         assert_eq!((blocks, range.folded), ([280_000, 1, 1], [2, 70_000]));
-        assert!(Rules { takes_range: false, ..rules }.plan(&grid).is_err());
-        assert!(rules.plan(&Grid::new([1 << 20, 1 << 20])).is_err());
+        assert!(Constraints { takes_range: false, ..constraints }.plan(&grid).is_err());
+        assert!(constraints.plan(&Grid::new([1 << 20, 1 << 20])).is_err());
     }
 }

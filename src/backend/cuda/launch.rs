@@ -8,7 +8,7 @@ use cudarc::driver::sys::{CUfunction, CUfunction_attribute, CUstream};
 use smallvec::SmallVec;
 
 use super::context::DEFAULT_SHARED_BYTES;
-use super::geometry::{Geometry, Rules};
+use super::geometry::{Constraints, Geometry};
 use super::module::Module;
 use crate::backend::{BoundArg, Function, RawHandle};
 use crate::error::{Error, ErrorKind, Result};
@@ -36,7 +36,7 @@ pub(super) enum Signature {
 pub(super) struct CudaFunction {
     handle: RawHandle,
     signature: Signature,
-    rules: Rules,
+    constraints: Constraints,
     max_dynamic_shared_bytes: usize,
     module: Arc<Module>,
 }
@@ -70,24 +70,31 @@ impl CudaFunction {
                 CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
                 handle
             ))?;
-            let room = context.facts.max_shared_bytes.saturating_sub(static_bytes as usize);
+            let dynamic_bytes =
+                context.facts.max_shared_bytes.saturating_sub(static_bytes as usize);
             if context.facts.max_shared_bytes > DEFAULT_SHARED_BYTES {
                 let limit = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-                cu!(cuFuncSetAttribute(handle, limit, room as i32))?;
+                cu!(cuFuncSetAttribute(handle, limit, dynamic_bytes as i32))?;
             }
-            Ok(room)
+            Ok(dynamic_bytes)
         })?;
         let max_threads = (max_threads as usize).max(1);
-        let rules = match signature {
-            Signature::Portable { required, uses_groups, .. } => {
-                Rules { max_threads, required, takes_range: true, needs_whole_blocks: uses_groups }
-            }
-            _ => {
-                Rules { max_threads, required: None, takes_range: false, needs_whole_blocks: true }
-            }
+        let constraints = match signature {
+            Signature::Portable { required, uses_groups, .. } => Constraints {
+                max_threads,
+                required,
+                takes_range: true,
+                needs_whole_blocks: uses_groups,
+            },
+            _ => Constraints {
+                max_threads,
+                required: None,
+                takes_range: false,
+                needs_whole_blocks: true,
+            },
         };
         let handle = RawHandle::from_ptr(handle);
-        Ok(Self { handle, signature, rules, max_dynamic_shared_bytes, module })
+        Ok(Self { handle, signature, constraints, max_dynamic_shared_bytes, module })
     }
 
     /// # Safety
@@ -101,7 +108,7 @@ impl CudaFunction {
         args: &[BoundArg<'_>],
     ) -> Result<()> {
         let Geometry { blocks: [x, y, z], threads: [width, height, depth], range } =
-            self.rules.plan(grid)?;
+            self.constraints.plan(grid)?;
         let (mut shared_bytes, args) = match args {
             [rest @ .., BoundArg::Local(len_bytes)] if self.takes_trailing_local() => {
                 (*len_bytes, rest)
@@ -130,7 +137,7 @@ impl CudaFunction {
             )));
         }
         let mut values: SmallVec<[*const c_void; INLINE_ARGS + 1]> = SmallVec::new();
-        if self.rules.takes_range {
+        if self.constraints.takes_range {
             values.push((&raw const range).cast());
         }
         values.extend(args.iter().zip(&words).map(|(arg, word)| match arg {
@@ -186,6 +193,6 @@ impl Function for CudaFunction {
     }
 
     fn takes_trailing_local(&self) -> bool {
-        !self.rules.takes_range
+        !self.constraints.takes_range
     }
 }

@@ -67,7 +67,7 @@ impl Drop for Module {
     fn drop(&mut self) {
         // Launches may still be queued, and the driver does not promise to wait for them.
         self.context.finish();
-        // SAFETY: it is ours, and idle. Nobody is left to hear of a failure.
+        // SAFETY: we own the module, and it is idle. `drop` cannot report a failure.
         let _ = self.context.run(|| unsafe { cu!(cuModuleUnload(self.handle.as_ptr().cast())) });
     }
 }

@@ -14,7 +14,7 @@ pub(super) struct Compiled {
     handle: nvrtcProgram,
 }
 
-/// Machine code where possible, since a driver older than NVRTC refuses its PTX. A GPU that is
+/// Asks for machine code where possible, since a driver older than NVRTC refuses its PTX. A GPU that is
 /// newer than NVRTC gets PTX, which its driver finishes.
 fn target_option(nvrtc: &Nvrtc, architecture: i32) -> Result<String> {
     match nvrtc.architectures.iter().filter(|&&known| known <= architecture).max() {
@@ -104,7 +104,7 @@ impl Compiled {
         Ok(String::from_utf8_lossy(&log).trim_end_matches('\0').to_owned())
     }
 
-    /// With its NUL.
+    /// The PTX text, including its terminating NUL.
     pub fn ptx(&self) -> Result<Vec<u8>> {
         Self::output(
             // SAFETY: it writes one size.

@@ -28,7 +28,7 @@ const ENTRY: &str = "vaddr_entry";
 
 pub(super) struct Portable {
     compiler: Compiler,
-    /// With `__shared__` on its local variables.
+    /// The user's source, with `__shared__` added to its variables in local memory.
     source: String,
     kernels: Vec<KernelOutline>,
 }
@@ -39,7 +39,7 @@ struct Compiler {
     options: Vec<String>,
 }
 
-/// NVRTC's word for one of OpenCL's build options, if it needs one. Others are NVRTC's own.
+/// Translates an OpenCL build option for NVRTC, or drops one that it does not need. Others pass unchanged.
 fn translate_option(option: String) -> Result<Option<String>> {
     Ok(match option.as_str() {
         "-cl-fast-relaxed-math" => Some("--use_fast_math".into()),
@@ -85,8 +85,8 @@ impl Compiler {
             .collect())
     }
 
-    /// A mistake in the source is the likelier cause, so the compiler's word on that comes first.
-    fn blame(&self, source: &str, otherwise: Error) -> Error {
+    /// Returns the source's own compile error if it has one, since that is the likelier cause of `otherwise`.
+    fn compile_error_or(&self, source: &str, otherwise: Error) -> Error {
         self.compile(source, "", &[]).err().unwrap_or(otherwise)
     }
 }
@@ -109,7 +109,7 @@ impl Portable {
             unit.and_then(|unit| unit.check_complete().map(|()| unit)).map_err(|obstacle| {
                 let reason =
                     format!("for CUDA all macros and files must be followed, but {obstacle}");
-                compiler.blame(&source, Error::unsupported(reason))
+                compiler.compile_error_or(&source, Error::unsupported(reason))
             })?;
         let in_directive =
             source::words(&source).windows(2).any(|pair| pair == ["FP_CONTRACT", "OFF"]);
@@ -167,12 +167,13 @@ impl Program for Portable {
     fn function(&self, name: &str) -> Result<Box<dyn Function>> {
         let Some(kernel) = self.kernels.iter().find(|kernel| kernel.name == name) else {
             let missing = no_such_kernel(self.kernels.iter().map(|kernel| &kernel.name));
-            return Err(self.compiler.blame(&self.source, missing));
+            return Err(self.compiler.compile_error_or(&self.source, missing));
         };
         let (code, described) = entry(kernel);
         let compiled = self.compiler.compile(&self.source, &code, &[&described]);
-        // Alone, the source gives a log without the entry's errors.
-        let compiled = compiled.map_err(|error| self.compiler.blame(&self.source, error))?;
+        // Compiling the source alone gives a log that is free of errors from the generated entry.
+        let compiled =
+            compiled.map_err(|error| self.compiler.compile_error_or(&self.source, error))?;
         let numbers = signature::numbers(&compiled, &described)?;
         let (required, kinds) = numbers.split_first_chunk::<3>().expect("`entry` gave three");
         let params = kernel.params.iter().zip(kinds).map(|(param, &number)| match param.is_local {

@@ -26,10 +26,10 @@ pub(super) struct CudaQueue {
 }
 
 enum Ownership {
-    Own,
+    Owned,
     /// CUDA counts no references to a stream, so the caller may destroy it once ours is closed. From
     /// then on its last fence stands for it.
-    Callers(OnceLock<Arc<dyn Fence>>),
+    Borrowed(OnceLock<Arc<dyn Fence>>),
 }
 
 struct CudaEvent {
@@ -45,13 +45,13 @@ fn pointer(place: Place) -> u64 {
 }
 
 impl CudaQueue {
-    /// The stream does not wait for the legacy default stream, nor that for it.
+    /// Creates a stream that does not synchronise with the legacy default stream.
     pub fn create(context: Arc<Context>) -> Result<Self> {
         let (mut stream, flags) = (ptr::null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING);
         // SAFETY: it writes one handle.
         context.run(|| unsafe { cu!(cuStreamCreate(&mut stream, flags as u32)) })?;
         let handle = RawHandle::from_ptr(stream);
-        Ok(Self { handle, ownership: Ownership::Own, failure: Mutex::default(), context })
+        Ok(Self { handle, ownership: Ownership::Owned, failure: Mutex::default(), context })
     }
 
     /// # Safety
@@ -70,7 +70,7 @@ impl CudaQueue {
             let message = "the stream is not of this device's primary context";
             return Err(Error::new(ErrorKind::Foreign, message));
         }
-        let ownership = Ownership::Callers(OnceLock::new());
+        let ownership = Ownership::Borrowed(OnceLock::new());
         Ok(Self { handle, ownership, failure: Mutex::default(), context })
     }
 
@@ -80,8 +80,8 @@ impl CudaQueue {
 
     fn last_fence(&self) -> Option<&Arc<dyn Fence>> {
         match &self.ownership {
-            Ownership::Own => None,
-            Ownership::Callers(last) => last.get(),
+            Ownership::Owned => None,
+            Ownership::Borrowed(last) => last.get(),
         }
     }
 
@@ -98,7 +98,7 @@ impl CudaQueue {
         })
     }
 
-    /// Waiting takes the place of an event that could not be had.
+    /// Waits for the stream and returns a completed fence, for when no event could be recorded.
     fn finished(&self) -> Arc<dyn Fence> {
         if let Err(error) = self.finish() {
             self.failure.lock().get_or_insert(error);
@@ -234,7 +234,7 @@ impl Queue for CudaQueue {
     }
 
     fn close(&self) {
-        if let Ownership::Callers(last) = &self.ownership {
+        if let Ownership::Borrowed(last) = &self.ownership {
             let _ = last.set(self.mark().unwrap_or_else(|_| self.finished()));
         }
     }
@@ -242,7 +242,7 @@ impl Queue for CudaQueue {
 
 impl Drop for CudaQueue {
     fn drop(&mut self) {
-        if let Ownership::Own = self.ownership {
+        if let Ownership::Owned = self.ownership {
             // SAFETY: it is ours. Nobody is left to hear of a failure.
             let _ = self.context.run(|| unsafe { cu!(cuStreamDestroy_v2(self.stream())) });
         }

@@ -4,7 +4,7 @@ use super::nvrtc::Compiled;
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::{Access, Param, ParamKind, ValueClass};
 
-/// It must come before the user's macros.
+/// The templates that describe a signature. They must come before the user's macros.
 pub(super) const PRELUDE: &str = include_str!("signature.cuh");
 
 /// A name expression whose symbol holds the constant expressions `first`, and then a number for
@@ -21,7 +21,7 @@ pub(super) fn numbers(compiled: &Compiled, expression: &str) -> Result<Vec<u64>>
     numbers.ok_or_else(|| Error::new(ErrorKind::Driver, format!("cannot read the symbol {symbol}")))
 }
 
-/// Without a `declaration`, messages call it by its kind.
+/// Decodes the number of a parameter. Without a `declaration`, messages name the parameter by its kind.
 pub(super) fn param_of(number: u64, declaration: Option<&str>) -> Param {
     let size = number >> 5;
     let class = |bits| match bits {
