@@ -41,6 +41,11 @@ impl Headroom {
         table.try_reserve(more).map_err(|_| no_memory_for_tables())
     }
 
+    /// Makes sure that the table can be extended to hold `index`.
+    pub fn reserve_index<T>(&self, table: &mut Vec<T>, index: usize) -> Result<()> {
+        self.reserve(table, (index + 1).saturating_sub(table.len()))
+    }
+
     pub fn reserve_map<K: Eq + Hash, V>(
         &self,
         table: &mut HashMap<K, V>,

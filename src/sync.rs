@@ -18,10 +18,12 @@ use loom::sync as raw;
 /// A thread takes locks only in this order, which debug builds assert. No code of the user's runs under any.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Rank {
-    /// One thread at a time creates or releases a device's blocks, or moves its memory.
+    /// A stream's ring of staging memory, for the length of one copy from another device.
+    Ring,
+    /// One thread at a time creates or releases a device's blocks, or moves its memory. Only calls that need
+    /// one of those wait for it.
     Growth,
-    /// Held from decoding a command's operands until it is queued. A copy between two CUDA devices takes
-    /// two, the older device's first.
+    /// Held from decoding a command's operands until it is queued. Nothing waits under it or a later lock.
     Schedule,
     /// The records, the space and the pool. It is the only lock that `free` waits for, so no driver is
     /// called under it.
@@ -77,9 +79,33 @@ impl<T> std::ops::DerefMut for MutexGuard<'_, T> {
     }
 }
 
+pub(crate) struct Condvar(raw::Condvar);
+
+impl Condvar {
+    pub fn new() -> Self {
+        Self(raw::Condvar::new())
+    }
+
+    pub fn wait<'a, T>(&self, mut guard: MutexGuard<'a, T>) -> MutexGuard<'a, T> {
+        #[cfg(not(loom))]
+        self.0.wait(&mut guard.raw);
+        #[cfg(loom)]
+        {
+            guard.raw = self.0.wait(guard.raw).expect("a model panicked under this lock");
+        }
+        guard
+    }
+
+    pub fn notify_all(&self) {
+        self.0.notify_all();
+    }
+}
+
 /// Keeps a value that is written often away from its neighbours' cache lines.
 #[repr(align(128))]
 pub(crate) struct CachePadded<T>(pub T);
+
+pub(crate) use held::assert_may_wait;
 
 /// Tracks the locks of each thread in debug builds. Loom's threads share their thread-local values.
 mod held {
@@ -94,6 +120,17 @@ mod held {
         static RANKS: Cell<u8> = const { Cell::new(0) };
     }
 
+    /// In debug builds, panics if this thread holds a lock that every call on a device needs. Whatever may wait
+    /// for a device or a file calls it first.
+    #[inline]
+    #[track_caller]
+    pub fn assert_may_wait() {
+        assert!(
+            !IS_CHECKED || RANKS.get() < 1 << Rank::Schedule as u8,
+            "a wait under a device-wide lock"
+        );
+    }
+
     /// The bit that this guard set.
     pub struct Held(u8);
 
@@ -104,10 +141,9 @@ mod held {
                 return Self(0);
             }
             let (held, bit) = (RANKS.get(), 1 << rank as u8);
-            let limit = if matches!(rank, Rank::Schedule) { 2 * bit } else { bit };
-            assert!(held < limit, "the {rank:?} lock was taken out of order");
+            assert!(held < bit, "the {rank:?} lock was taken out of order");
             RANKS.set(held | bit);
-            Self(bit & !held)
+            Self(bit)
         }
     }
 
@@ -127,4 +163,13 @@ mod held {
 fn a_lock_out_of_order_is_noticed() {
     let (heap, growth) = (Mutex::new(Rank::Heap, ()), Mutex::new(Rank::Growth, ()));
     let _both = (heap.lock(), growth.lock());
+}
+
+#[cfg(all(debug_assertions, not(loom)))]
+#[test]
+#[should_panic(expected = "a wait under a device-wide lock")]
+fn a_wait_under_a_lock_is_noticed() {
+    let schedule = Mutex::new(Rank::Schedule, ());
+    let _held = schedule.lock();
+    assert_may_wait();
 }

@@ -7,6 +7,7 @@ mod allocate;
 mod decode;
 mod launch;
 mod lower;
+mod overlap;
 #[expect(dead_code, reason = "the other benchmarks use the rest")]
 mod table;
 
@@ -28,5 +29,6 @@ fn main() {
     allocate::run(&mut table);
     launch::run(&mut table);
     lower::run(&mut table);
+    overlap::run(&mut table);
     table.print();
 }

@@ -79,10 +79,12 @@ impl Shared {
         if !aligns || padded_bytes > self.properties.max_buffer_bytes {
             return Err(self.refuse(&request, aligns));
         }
-        match &self.poison_timeline {
+        let grant = match &self.poison_timeline {
             Some(timeline) => self.allocate_poisoned(timeline, &request, policy),
             None => self.pager.allocate(&request, policy),
-        }
+        };
+        self.heap.flush_log();
+        grant
     }
 
     #[cold]
@@ -108,8 +110,8 @@ impl Shared {
 }
 
 impl Stream {
-    /// Like [`Device::allocate`], but from blocks of this stream's own while the budget allows.
-    /// Streams are ordered by block, so this keeps independent streams from waiting for each other.
+    /// Like [`Device::allocate`], for memory that this stream will use first. It can then reuse at once what
+    /// the stream has freed, even while work on that is queued.
     ///
     /// # Errors
     ///

@@ -1,11 +1,11 @@
 //! Fills and copies. Only the last command of each call changes the destination, so a call that
 //! fails leaves it as it was.
 
+use super::staging::Staging;
 use super::stream::{Stream, blame_side};
 use super::submit::Operand;
 use crate::addr::{AsVPtr, VAddr, bytes_of};
-use crate::backend::HostMemory;
-use crate::backend::host_block::HostBlock;
+use crate::backend::{Place, Queue};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::Access;
 use crate::paging::{WaitPolicy, arena_of};
@@ -52,7 +52,7 @@ impl Stream {
                     // SAFETY: the submission checked the range and its alignment for the pattern.
                     let filled = submission
                         .enqueue(|queue, at| unsafe { queue.fill(at[0], pattern, len_bytes) });
-                    return filled.map(drop);
+                    return filled;
                 }
                 // The address is aligned, but its offset in the buffer is not.
                 Err(error) if error.kind() == ErrorKind::Misaligned => {}
@@ -60,7 +60,7 @@ impl Stream {
             }
         }
         self.check(dst, len_bytes)?;
-        let staging = HostBlock::new(len_bytes, 1)?;
+        let staging = Staging::new(&self.shared().staging, len_bytes)?;
         // SAFETY: the block is new, zeroed and this long.
         let bytes =
             unsafe { std::slice::from_raw_parts_mut(staging.as_mut_ptr(), len_bytes as usize) };
@@ -105,7 +105,7 @@ impl Stream {
         }
         let mut submission = self.shared().submit(self.timeline(), &operands, blame_side)?;
         // SAFETY: the submission checked both ranges, which overlap only where the driver allows that.
-        submission.enqueue(|queue, at| unsafe { queue.copy(at[0], at[1], len_bytes) }).map(drop)
+        submission.enqueue(|queue, at| unsafe { queue.copy(at[0], at[1], len_bytes) })
     }
 
     #[cold]
@@ -123,21 +123,35 @@ impl Stream {
                         queue.copy(at[0], at[2], len_bytes)
                     },
                 );
-                return copied.map(drop);
+                return copied;
             }
             Err(error) if error.kind() == ErrorKind::OutOfMemory => {}
             Err(error) => return Err(error),
         }
-        let staging = HostBlock::new(len_bytes, 1)?;
-        // SAFETY: the submission checked both ranges. The read is waited for, and the staging memory is
-        // parked behind the write (O2).
-        let (written, _) =
-            shared.submit(timeline, &[dst, src], blame_side)?.enqueue(|queue, at| unsafe {
-                // A driver may take a write's bytes at once. The lock is kept, so the copy stays whole.
-                queue.read(staging.as_mut_ptr(), at[1], len)?.wait()?;
-                queue.write(at[0], staging.as_mut_ptr(), len)
-            })?;
-        shared.scheduler.park(timeline, written, Box::new(staging));
+        self.copy_through_host([dst, src], len)
+    }
+
+    fn copy_through_host(&self, operands: [Operand; 2], len: usize) -> Result<()> {
+        let shared = self.shared();
+        let staging = Staging::new(&shared.staging, len as u64)?;
+        // Calls on this memory wait for the lease, so it is taken only once the copy can start.
+        self.await_turn(&operands)?;
+        let lease = shared.lease(self.timeline(), &operands, blame_side)?;
+        // SAFETY: the range is leased, and the staging memory outlives the wait below.
+        let read = |queue: &dyn Queue, at: &[Place]| unsafe {
+            queue.read(staging.as_mut_ptr(), at[0], len).map(drop)
+        };
+        let receipt = lease.transfer(&[lease.uses()[1].without_data()], read)?.receipt();
+        // A driver may take a write's bytes at once, so the read must have ended first.
+        shared.scheduler.drain(self.timeline())?;
+        // SAFETY: the range is leased, and the staging memory is kept until the write is done (O2).
+        let write = |queue: &dyn Queue, at: &[Place]| unsafe {
+            queue.write(at[0], staging.as_mut_ptr(), len).map(drop)
+        };
+        if receipt.has_failed() {
+            return shared.scheduler.take_own_failure(&receipt);
+        }
+        lease.transfer(lease.uses(), write)?.keep(staging);
         Ok(())
     }
 }

@@ -6,7 +6,7 @@ use super::report::Report;
 use super::shared::Shared;
 use super::stats::Stats;
 use crate::addr::{AsVPtr, VAddr, bytes_of};
-use crate::backend::{Backend, Properties};
+use crate::backend::{Backend, Concurrency, Properties};
 use crate::error::{DeviceId, Error, ErrorKind, Result};
 use crate::fork::ProcessBound;
 use crate::space::{BufferId, Mapping};
@@ -58,6 +58,11 @@ impl Device {
     /// The device's name, limits and raw handles.
     pub fn properties(&self) -> &Properties {
         &self.0.properties
+    }
+
+    /// What its backend allows, and so how far its streams can overlap.
+    pub fn concurrency(&self) -> &Concurrency {
+        self.0.scheduler.concurrency()
     }
 
     /// Frees raw or adopted memory. It never waits, and work that is already queued is not affected. Freeing
@@ -129,7 +134,9 @@ impl Device {
 
     /// The current counts. In a forked child they are all 0.
     pub fn stats(&self) -> Stats {
-        Stats::of(&self.check_process().map(|()| self.0.heap.counts()).unwrap_or_default())
+        let counts = self.check_process().map(|()| (self.0.heap.counts(), self.0.staging.get()));
+        let (counts, staging_bytes) = counts.unwrap_or_default();
+        Stats::of(&counts, staging_bytes)
     }
 
     /// Checks that this process opened the device. A forked child cannot use a device that it inherited:
@@ -147,7 +154,7 @@ impl Device {
     /// `most_bytes`, and returns how many it moved. Addresses stay valid.
     ///
     /// Pinned and adopted memory stays put, and so do real pointers, for which this is [`Device::trim`].
-    /// It waits for the device's queued work.
+    /// It waits for the queued work on the blocks that it empties or releases.
     ///
     /// ```
     /// let device = vaddr::Device::open("opencl")?;
@@ -177,8 +184,9 @@ impl Device {
     /// # Ok::<(), vaddr::Error>(())
     /// ```
     pub fn report(&self) -> Report {
-        let inventory = self.check_process().map(|()| self.0.heap.inventory());
-        Report::new(self.0.heap.device(), inventory.unwrap_or_default())
+        let found = self.check_process().map(|()| (self.0.heap.inventory(), self.0.staging.get()));
+        let (inventory, staging_bytes) = found.unwrap_or_default();
+        Report::new(self.0.heap.device(), inventory, staging_bytes)
     }
 
     /// Calls `receive` with a last report, which lists the leaks, on the thread that closes the device.

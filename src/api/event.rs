@@ -41,7 +41,7 @@ impl Stream {
         {
             return event.wait();
         }
-        self.submit(&[])?.enqueue(|queue, _| queue.wait_for(&event.fence)).map(drop)
+        self.submit(&[])?.enqueue(|queue, _| queue.wait_for(&event.fence))
     }
 }
 

@@ -5,14 +5,14 @@
 
 use super::shared::Shared;
 use super::stream::Stream;
-use super::submit::{Operand, Submission};
+use super::submit::{Lease, Operand, Submission};
 use crate::backend::host_block::HostBlock;
 use crate::backend::{HostMemory, Place, Queue};
 use crate::error::{Error, ErrorKind, Result};
 use crate::heap::{Grant, Holder, PoolRequest};
 use crate::kernel::Access;
 use crate::paging::WaitPolicy;
-use crate::schedule::{Timeline, Use};
+use crate::schedule::{Reach, Timeline, Use};
 use crate::space::Mapping;
 
 /// NaN as a float, and -1 as an integer.
@@ -56,8 +56,13 @@ impl Shared {
             let fill = |queue: &dyn Queue, at: &[Place]| unsafe {
                 queue.fill(at[0], &[POISON], len_bytes)
             };
-            self.submit(timeline, &[operand], |_, error| error)?.enqueue(fill)?;
-            self.scheduler.sync(timeline)
+            // The timeline is shared, so it must not be made to wait for the memory's last owner.
+            self.await_conflicts(timeline, &[operand])?;
+            let mut submission = self.submit(timeline, &[operand], |_, error| error)?;
+            submission.enqueue(fill)?;
+            let (fence, receipt) = (submission.fence()?, submission.receipt());
+            drop(submission);
+            self.scheduler.complete_alone(&receipt, &*fence)
         };
         if len_bytes > 0 {
             poison().inspect_err(|_| self.heap.free_owned(grant.record, grant.base, len_bytes))?;
@@ -70,63 +75,94 @@ impl Shared {
 }
 
 impl Stream {
-    /// Runs `launch` between a write and a read of its operands' canaries, and waits for it.
+    /// Leases a launch's operands, and after them each one's allocation with its guards.
+    #[cold]
+    pub(super) fn lease_with_guards(
+        &self,
+        operands: &[Operand],
+        blame: impl Fn(usize, Error) -> Error,
+    ) -> Result<Lease<'_>> {
+        let guards = operands.iter().map(|&it| Operand {
+            reach: Reach::Guards,
+            access: Access::ReadWrite,
+            ..it
+        });
+        let all: Vec<Operand> = operands.iter().copied().chain(guards).collect();
+        self.shared()
+            .lease(self.timeline(), &all, |position, error| blame(position % operands.len(), error))
+    }
+
+    /// Runs `launch` on the lease's first `operands`, between a write and a read of their canaries, and waits.
     #[cold]
     pub(super) fn launch_guarded(
         &self,
-        mut submission: Submission<'_>,
+        lease: Lease<'_>,
+        operands: usize,
         kernel: &str,
-        launch: impl FnOnce(&dyn Queue, &[Place]) -> Result<()>,
+        launch: impl FnOnce(&mut Submission<'_>) -> Result<()>,
     ) -> Result<()> {
         let Shared { heap, scheduler, .. } = self.shared();
-        let (guard_bytes, timeline) = (heap.limits().guard_bytes, self.timeline());
-        let (half, operands, mut watches) =
-            (guard_bytes as usize, submission.uses().len(), Vec::<Watch>::new());
-        for position in 0..operands {
-            let mapping = submission.uses()[position].mapping;
+        let guard_bytes = heap.limits().guard_bytes;
+        let (half, mut watches, mut guards) =
+            (guard_bytes as usize, Vec::<Watch>::new(), Vec::new());
+        for &used in &lease.uses()[operands..] {
+            let mapping = used.mapping;
             if heap.is_guarded(mapping.base)
                 && watches.iter().all(|it| it.mapping.base != mapping.base)
             {
                 let (expected, found) =
                     (canary(mapping.base, 2 * half), HostBlock::new(2 * guard_bytes, 1)?);
                 watches.push(Watch { mapping, expected, found });
-                submission.add_use(Use::of_move(mapping, Access::ReadWrite));
+                guards.push(Use { addr: mapping.base, ..used });
             }
         }
-
-        let mut read = Ok(());
-        let launched = submission.enqueue(|queue, places| {
-            // Each canary, with its place on the device and its start in the watch's own memory.
-            let sides = watches.iter().zip(&places[operands..]).flat_map(|(watch, &start)| {
-                let offsets = [
-                    (start.offset - guard_bytes, 0),
-                    (start.offset + watch.mapping.len_bytes, half),
-                ];
-                offsets.map(|(offset, at)| (watch, Place { offset, ..start }, at))
+        // Transfers each canary, given its place on the device and its start in the watch's own memory.
+        let each_canary = |transfer: &dyn Fn(&dyn Queue, &Watch, Place, usize) -> Result<()>| {
+            let submission = lease.transfer(&guards, |queue, starts| {
+                watches.iter().zip(starts).try_for_each(|(watch, &start)| {
+                    transfer(
+                        queue,
+                        watch,
+                        Place { offset: start.offset - guard_bytes, ..start },
+                        0,
+                    )?;
+                    transfer(
+                        queue,
+                        watch,
+                        Place { offset: start.offset + watch.mapping.len_bytes, ..start },
+                        half,
+                    )
+                })
             });
-            for (watch, place, at) in sides.clone() {
-                // SAFETY: the pool left `guard_bytes` on each side of the allocation. The host memory outlives
-                // the wait below, which every path reaches.
-                unsafe { queue.write(place, watch.expected.as_ptr().add(at), half) }?;
-            }
-            launch(queue, places)?;
-            read = sides.into_iter().try_for_each(|(watch, place, at)| {
-                // SAFETY: as above.
-                unsafe { queue.read(watch.found.as_mut_ptr().add(at), place, half) }.map(drop)
-            });
-            Ok(())
+            submission.map(|mut submission| submission.receipt())
+        };
+        // SAFETY: the pool left `guard_bytes` on each side of the leased allocations. The host memory outlives
+        // the wait below, which every path reaches.
+        let written = each_canary(&|queue, watch, place, at| unsafe {
+            queue.write(place, watch.expected.as_ptr().add(at), half).map(drop)
         });
-        drop(submission);
-        let finished =
-            scheduler.await_work(timeline, scheduler.now(), || timeline.queue().finish());
-        launched?;
-        // The kernel has run, so the call cannot fail now.
-        let overrun = || watches.iter().try_for_each(|watch| self.check_canaries(watch));
-        let named = |error: Error| error.context(format_args!("kernel `{kernel}`"));
-        let outcome = timeline.queue().take_failure().and(read).and(finished);
-        if let Err(error) = outcome.and_then(|()| overrun().map_err(named)) {
-            timeline.hold_failure(error);
-        }
+        let launched = written.and_then(|written| {
+            // The kernel claims the guards too, since it may overrun into them.
+            launch(&mut lease.submit(lease.uses()))?;
+            // SAFETY: as above.
+            let read = each_canary(&|queue, watch, place, at| unsafe {
+                queue.read(watch.found.as_mut_ptr().add(at), place, half).map(drop)
+            });
+            Ok((written, read))
+        });
+        drop(lease);
+        let finished = scheduler.drain(self.timeline());
+        let (written, read) = launched?;
+        // The kernel has run, so the call cannot fail now. Canaries whose transfer failed prove nothing.
+        let checked =
+            finished.and(read).and_then(|read| match written.has_failed() || read.has_failed() {
+                true => Ok(()),
+                false => watches
+                    .iter()
+                    .try_for_each(|watch| self.check_canaries(watch))
+                    .map_err(|error| error.context(format_args!("kernel `{kernel}`"))),
+            });
+        checked.unwrap_or_else(|error| scheduler.report_later(self.timeline(), error));
         Ok(())
     }
 

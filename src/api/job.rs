@@ -128,7 +128,7 @@ impl JobBuilder {
             locations.push(location);
         }
         let pin = submission
-            .pin(blocks.iter().zip(&table).map(|(&block, entry)| (block, entry.access)))?;
+            .pin_blocks(blocks.iter().zip(&table).map(|(&block, entry)| (block, entry.access)))?;
         let job = Job { profile: self.profile, table, locations, pin, stream: stream.clone() };
         stream.shared().scheduler.sync(stream.timeline()).map(|()| job)
     }

@@ -4,11 +4,12 @@ use smallvec::SmallVec;
 
 use super::kernel::Kernel;
 use super::stream::Stream;
-use super::submit::Operand;
+use super::submit::{Operand, Submission};
 use crate::addr::VAddr;
-use crate::backend::{BoundArg, Place, Queue, RawHandle};
+use crate::backend::{BoundArg, Place, RawHandle};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::{Access, Arg, Args, Given, Grid, ParamKind, ValueClass};
+use crate::schedule::Reach;
 
 /// A launch with more arguments than this allocates.
 const INLINE_ARGS: usize = 64;
@@ -100,33 +101,19 @@ impl Stream {
             return operands.iter().enumerate().try_for_each(check).map_err(in_kernel);
         }
 
+        if self.shared().heap.limits().guard_bytes > 0 {
+            let lease = self.lease_with_guards(&operands, blame).map_err(in_kernel)?;
+            // SAFETY: as below.
+            let launch = |submission: &mut Submission<'_>| unsafe {
+                enqueue(submission, kernel, grid, &mut bound)
+            };
+            return self.launch_guarded(lease, operands.len(), name, launch).map_err(in_kernel);
+        }
         let mut submission =
             self.shared().submit(self.timeline(), &operands, blame).map_err(in_kernel)?;
-        let is_pointer = |arg: &&mut BoundArg<'_>| matches!(arg, BoundArg::Pointer { .. });
-        for ((arg, operand), used) in
-            bound.iter_mut().filter(is_pointer).zip(&operands).zip(submission.uses())
-        {
-            if let (BoundArg::Pointer { behind_bytes, len_bytes, .. }, None) =
-                (arg, operand.len_bytes)
-            {
-                *behind_bytes = used.addr - used.mapping.base;
-                *len_bytes = used.mapping.len_bytes - *behind_bytes;
-            }
-        }
-        let launch = |queue: &dyn Queue, places: &[Place]| {
-            for (arg, &found) in bound.iter_mut().filter(is_pointer).zip(places) {
-                if let BoundArg::Pointer { place, .. } = arg {
-                    *place = found;
-                }
-            }
-            // SAFETY: the kernel is this backend's, its arguments fit its signature, the submission checked
-            // its pointers, and the caller vouches for what it does with them.
-            unsafe { queue.launch(&**kernel.function, grid, &bound) }
-        };
-        if self.shared().heap.limits().guard_bytes > 0 {
-            return self.launch_guarded(submission, name, launch).map_err(in_kernel);
-        }
-        submission.enqueue(launch).map(drop).map_err(in_kernel)
+        // SAFETY: the kernel is this device's, its arguments fit its signature, and the caller vouches for what
+        // it does with them.
+        unsafe { enqueue(&mut submission, kernel, grid, &mut bound) }.map_err(in_kernel)
     }
 
     /// Checks an argument against its parameter. A pointer is added to `operands`, and gets its place later.
@@ -147,7 +134,12 @@ impl Stream {
                 ParamKind::Pointer { alignment, access: declared },
             ) => {
                 let access: Access = access.unwrap_or(declared);
-                let operand = Operand { addr, len_bytes: extent_bytes, access, alignment };
+                let operand = Operand {
+                    addr,
+                    reach: extent_bytes.map_or(Reach::Allocation, Reach::Bytes),
+                    access,
+                    alignment,
+                };
                 if self.device().properties().unknown_pointers
                     && let Err(error) = self.shared().heap.decode(addr, extent_bytes.unwrap_or(0))
                 {
@@ -179,14 +171,46 @@ impl Stream {
     }
 }
 
+/// Completes the pointers among `args` from the submission's operands, and queues the launch.
+///
+/// # Safety
+///
+/// As [`Queue::launch`](crate::backend::Queue::launch), for all but the pointers' places.
+#[inline]
+unsafe fn enqueue(
+    submission: &mut Submission<'_>,
+    kernel: &Kernel,
+    grid: &Grid,
+    args: &mut [BoundArg<'_>],
+) -> Result<()> {
+    let is_pointer = |arg: &&mut BoundArg<'_>| matches!(arg, BoundArg::Pointer { .. });
+    for (arg, used) in args.iter_mut().filter(is_pointer).zip(submission.uses()) {
+        if let (BoundArg::Pointer { behind_bytes, len_bytes, .. }, Reach::Allocation) =
+            (arg, used.reach)
+        {
+            *behind_bytes = used.addr - used.mapping.base;
+            *len_bytes = used.mapping.len_bytes - *behind_bytes;
+        }
+    }
+    submission.enqueue(|queue, places| {
+        for (arg, &found) in args.iter_mut().filter(is_pointer).zip(places) {
+            if let BoundArg::Pointer { place, .. } = arg {
+                *place = found;
+            }
+        }
+        // SAFETY: the submission checked the pointers, and the caller vouches for the rest.
+        unsafe { queue.launch(&**kernel.function, grid, args) }
+    })
+}
+
 /// Passes on a pointer that no device knows, where kernels take those. `error` says why it did not decode.
 fn bind_unknown(error: Error, operand: &Operand) -> Result<BoundArg<'static>> {
-    let Operand { addr, len_bytes, alignment, .. } = *operand;
+    let Operand { addr, reach, alignment, .. } = *operand;
     if addr.is_pseudo() {
         Err(error.context("the device cannot decode a pseudo-pointer"))
     } else if error.kind() != ErrorKind::Unallocated {
         Err(error)
-    } else if len_bytes.is_some() {
+    } else if reach != Reach::Allocation {
         // Safe wrappers rest on stated extents.
         Err(error.context("an extent can be checked only in allocated or adopted memory"))
     } else if !addr.get().is_multiple_of(alignment) {

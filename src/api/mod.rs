@@ -18,6 +18,7 @@ mod peer;
 mod pin;
 mod report;
 mod shared;
+mod staging;
 mod stats;
 mod stream;
 mod submit;

@@ -203,8 +203,8 @@ impl Device {
         let (log, report) =
             (log.transpose()?.map(|(path, file)| Log::new(path, file)), report.transpose()?);
         let heap = Heap::open(name, limits, real_pointers, residency, log)?;
-        let (backend, scheduler) =
-            (Arc::<dyn Backend>::from(backend), Arc::new(Scheduler::new(options.spill)));
+        let backend = Arc::<dyn Backend>::from(backend);
+        let scheduler = Arc::new(Scheduler::new(heap.clone(), backend.clone(), options.spill));
         let poison_timeline = options
             .guard
             .then(|| scheduler.open(TimelineKind::Internal, || backend.create_queue()));
@@ -215,6 +215,7 @@ impl Device {
             scheduler,
             properties,
             backend,
+            staging: Default::default(),
             programs: Default::default(),
             on_close: Mutex::new(Rank::Leaf, Vec::new()),
         })));

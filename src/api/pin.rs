@@ -43,11 +43,7 @@ impl Stream {
         let submission = self.submit(&[operand])?;
         let (block, offset) = (submission.uses()[0].mapping.buffer, submission.uses()[0].offset());
         let place = Place { buffer: submission.buffer(block), offset };
-        Ok(Pinned {
-            place,
-            pin: submission.pin([(block, access)].into_iter())?,
-            stream: self.clone(),
-        })
+        Ok(Pinned { place, pin: submission.pin()?, stream: self.clone() })
     }
 }
 

@@ -73,7 +73,7 @@ pub struct AllocationReport {
 }
 
 impl Report {
-    pub(super) fn new(device: &DeviceName, inventory: Inventory) -> Self {
+    pub(super) fn new(device: &DeviceName, inventory: Inventory, staging_bytes: u64) -> Self {
         let allocation = |LiveAllocation { mapping, label, is_pinned, is_adopted }| {
             let Mapping { base, len_bytes, buffer, offset, .. } = mapping;
             let (base, label) = (VAddr::new(base), label.as_deref().map(str::to_owned));
@@ -91,7 +91,7 @@ impl Report {
         let block = |(buffer, len_bytes)| BlockReport { buffer, len_bytes };
         Self {
             device: device.to_string(),
-            stats: Stats::of(&inventory.counts),
+            stats: Stats::of(&inventory.counts, staging_bytes),
             largest_gap_bytes: inventory.largest_gap_bytes,
             labels: labels.collect(),
             blocks: inventory.blocks.into_iter().map(block).collect(),

@@ -3,7 +3,8 @@
 use dashmap::DashMap;
 
 use super::report::Report;
-use crate::backend::{Backend, Function, Program, Properties};
+use super::staging::StagingCount;
+use crate::backend::{Backend, Function, Program, Properties, Sharing};
 use crate::heap::Heap;
 use crate::paging::Pager;
 use crate::schedule::{Scheduler, Timeline};
@@ -21,6 +22,7 @@ pub(super) struct Shared {
     /// By source and options.
     pub programs: DashMap<(String, String), Arc<Compiled>>,
     pub on_close: Mutex<Vec<OnClose>>,
+    pub staging: StagingCount,
     pub pager: Pager,
     pub backend: Arc<dyn Backend>,
 }
@@ -32,13 +34,24 @@ pub(super) struct Compiled {
 
 type OnClose = Box<dyn FnOnce(&Report) + Send>;
 
+impl Shared {
+    /// Whether the driver may wait in a transfer's call, and allows that call outside the schedule lock.
+    pub fn transfers_outside_lock(&self) -> bool {
+        let concurrency = self.scheduler.concurrency();
+        self.properties.blocking_transfers
+            && concurrency.parallel_transfers
+            && concurrency.sharing == Sharing::Bytes
+    }
+}
+
 impl Drop for Shared {
     fn drop(&mut self) {
         let receivers = std::mem::take(&mut *self.on_close.lock());
         if !receivers.is_empty() {
-            let report = Report::new(self.heap.device(), self.heap.inventory()).with_leaks();
+            let report = Report::new(self.heap.device(), self.heap.inventory(), self.staging.get())
+                .with_leaks();
             receivers.into_iter().for_each(|receive| receive(&report));
         }
-        self.scheduler.shut_down(&self.backend);
+        self.scheduler.shut_down();
     }
 }

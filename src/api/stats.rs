@@ -3,7 +3,7 @@
 use crate::heap::Counts;
 
 macro_rules! stats {
-    ($counts:ident; $($(#[$doc:meta])* $name:ident = $value:expr,)*) => {
+    ($counts:ident, $staging:ident; $($(#[$doc:meta])* $name:ident = $value:expr,)*) => {
         /// A device's counts at one moment.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         #[non_exhaustive]
@@ -12,7 +12,7 @@ macro_rules! stats {
         }
 
         impl Stats {
-            pub(super) fn of($counts: &Counts) -> Self {
+            pub(super) fn of($counts: &Counts, $staging: u64) -> Self {
                 Self { $($name: $value,)* }
             }
 
@@ -25,7 +25,7 @@ macro_rules! stats {
 }
 
 stats! {
-    counts;
+    counts, staging_bytes;
     /// Allocations that have not been freed.
     live_allocations = counts.live_allocations,
     /// Their sizes, as requested, wherever their bytes are.
@@ -52,6 +52,9 @@ stats! {
     restored_bytes = counts.restored_bytes,
     /// The part of `live_bytes` that is spilled now, and so only on the host.
     absent_bytes = counts.evicted_bytes,
-    /// The host memory in use: `absent_bytes`, and the copies of what is resident again and unchanged.
-    host_bytes = counts.host_bytes,
+    /// The host memory in use: `absent_bytes`, the copies of what is resident again and unchanged, and
+    /// `staging_bytes`.
+    host_bytes = counts.host_bytes + staging_bytes,
+    /// The host memory through which queued copies and fills reach this device.
+    staging_bytes = staging_bytes,
 }

@@ -4,18 +4,20 @@ use std::fmt;
 
 use super::device::Device;
 use super::shared::Shared;
+use super::staging::Ring;
 use super::submit::{Operand, Submission};
 use crate::addr::{AsVPtr, VAddr};
 use crate::backend::{Queue, RawHandle};
 use crate::error::{Error, ErrorKind, Result};
+use crate::fork::ProcessBound;
 use crate::kernel::Access;
 use crate::schedule::{Timeline, TimelineKind};
-use crate::sync::Arc;
+use crate::sync::{Arc, Mutex, Rank};
 
 /// An in-order queue of work on one device. Clones share it, and any thread may use it.
 ///
 /// Calls that name the same memory run in the order they were submitted, also on different
-/// streams. Every call checks its whole range first, and fails with the errors of
+/// streams, and calls that share no written memory do not wait for each other. Every call checks its whole range first, and fails with the errors of
 /// [`Device::resolve`], or with `OutOfMemory` if spilled operands cannot come back together.
 /// A range of length 0 may be null, and makes no driver call.
 ///
@@ -35,6 +37,7 @@ pub struct Stream(Arc<Inner>);
 
 struct Inner {
     timeline: Timeline,
+    ring: ProcessBound<Mutex<Ring>>,
     device: Device,
 }
 
@@ -76,7 +79,11 @@ impl Device {
     ) -> Result<Stream> {
         self.check_process()?;
         let timeline = self.0.scheduler.open(kind, queue)?;
-        Ok(Stream(Arc::new(Inner { timeline, device: self.clone() })))
+        Ok(Stream(Arc::new(Inner {
+            timeline,
+            ring: ProcessBound::new(Mutex::new(Rank::Ring, Ring::default())),
+            device: self.clone(),
+        })))
     }
 }
 
@@ -128,6 +135,16 @@ impl Stream {
     #[inline]
     pub(super) fn timeline(&self) -> &Timeline {
         &self.0.timeline
+    }
+
+    pub(super) fn ring(&self) -> &Mutex<Ring> {
+        &self.0.ring
+    }
+
+    /// Waits, with no lock held, until the stream is idle and a command on `operands` could start at once.
+    pub(super) fn await_turn(&self, operands: &[Operand]) -> Result<()> {
+        self.shared().await_conflicts(self.timeline(), operands)?;
+        self.shared().scheduler.drain(self.timeline())
     }
 
     /// Starts a call whose errors need not say which operand is at fault.

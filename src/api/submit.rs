@@ -4,18 +4,18 @@ use smallvec::SmallVec;
 
 use super::shared::Shared;
 use crate::addr::VAddr;
-use crate::backend::{Place, Queue, RawHandle};
+use crate::backend::{Fence, Place, Queue, RawHandle, Sharing};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::Access;
-use crate::schedule::{Index, Session, Timeline, Use};
+use crate::schedule::{Hold, Reach, Receipt, Session, Timeline, Use};
 use crate::space::{BufferId, Mapping, RecordId};
+use crate::sync::Arc;
 
 /// Memory that a call names.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Operand {
     pub addr: VAddr,
-    /// `None` stands for all of the allocation, also before `addr`.
-    pub len_bytes: Option<u64>,
+    pub reach: Reach,
     pub access: Access,
     /// What its position in memory must be a multiple of.
     pub alignment: u64,
@@ -24,23 +24,32 @@ pub(super) struct Operand {
 impl Operand {
     #[inline]
     pub fn new(addr: VAddr, len_bytes: u64, access: Access) -> Self {
-        Self { addr, len_bytes: Some(len_bytes), access, alignment: 1 }
+        Self { addr, reach: Reach::Bytes(len_bytes), access, alignment: 1 }
     }
 }
 
 /// A call whose operands have been checked and are resident. They stay where they are for as long as this
-/// lives. Dropping it queues nothing.
+/// lives, and nothing may wait meanwhile. Dropping it queues nothing.
 pub(super) struct Submission<'a> {
     shared: &'a Shared,
     timeline: &'a Timeline,
     session: Session<'a>,
 }
 
-/// Storage that is lent to foreign code, until [`Shared::unpin`].
+/// Operands that stay in place beyond their submission, until [`Shared::unpin`].
 #[derive(Default)]
 pub(super) struct Pin {
     records: SmallVec<[RecordId; 16]>,
-    blocks: SmallVec<[(BufferId, Access); 4]>,
+    hold: Hold,
+}
+
+/// Operands that one call has to itself across several submissions, between which it may wait. Only calls
+/// that conflict with them wait for it to end.
+pub(super) struct Lease<'a> {
+    shared: &'a Shared,
+    timeline: &'a Timeline,
+    uses: SmallVec<[Use; 2]>,
+    pin: Pin,
 }
 
 impl Shared {
@@ -52,27 +61,57 @@ impl Shared {
         operands: &[Operand],
         blame: impl Fn(usize, Error) -> Error,
     ) -> Result<Submission<'a>> {
+        self.admit(timeline, operands, false, blame)
+    }
+
+    /// Like [`Self::submit`], and orders the timeline after the work that conflicts with the operands. A thread
+    /// takes one lease on a device, and those of two devices in the order of their ids.
+    pub(super) fn lease<'a>(
+        &'a self,
+        timeline: &'a Timeline,
+        operands: &[Operand],
+        blame: impl Fn(usize, Error) -> Error,
+    ) -> Result<Lease<'a>> {
+        let submission = self.admit(timeline, operands, true, blame)?;
+        let uses = submission.uses().into();
+        Ok(Lease { shared: self, timeline, uses, pin: submission.hold(true)? })
+    }
+
+    #[inline]
+    fn admit<'a>(
+        &'a self,
+        timeline: &'a Timeline,
+        operands: &[Operand],
+        as_lease: bool,
+        blame: impl Fn(usize, Error) -> Error,
+    ) -> Result<Submission<'a>> {
         self.heap.check_process()?;
-        let mut session =
-            self.pager.session_with(|| operands.iter().map(|it| (it.addr, it.access)))?;
-        for (position, operand) in operands.iter().enumerate() {
-            let mapping = self.decode(operand).map_err(|error| blame(position, error))?;
-            let len_bytes = operand.len_bytes.unwrap_or(0);
-            session.add_use(Use {
-                mapping,
-                addr: operand.addr.get(),
-                len_bytes,
-                access: operand.access,
-            });
+        loop {
+            let mut session =
+                self.pager.session_with(|| operands.iter().map(|it| (it.addr, it.access)))?;
+            for (position, operand) in operands.iter().enumerate() {
+                let Operand { addr, reach, access, .. } = *operand;
+                let mapping = self.decode(operand).map_err(|error| blame(position, error))?;
+                session.add_use(Use {
+                    mapping,
+                    addr: addr.get(),
+                    reach,
+                    access,
+                    is_data: reach != Reach::Guards,
+                });
+            }
+            if session.is_admitted(as_lease) {
+                return Ok(Submission { shared: self, timeline, session });
+            }
+            session.await_admission();
         }
-        Ok(Submission { shared: self, timeline, session })
     }
 
     /// Checks an operand, wherever its bytes are.
     #[inline]
     pub(super) fn decode(&self, operand: &Operand) -> Result<Mapping> {
-        let Operand { addr, len_bytes, alignment, .. } = *operand;
-        let mapping = self.heap.decode(addr, len_bytes.unwrap_or(0))?;
+        let Operand { addr, reach, alignment, .. } = *operand;
+        let mapping = self.heap.decode(addr, reach.stated_bytes())?;
         // An opaque buffer is aligned itself, so there it is the offset that counts.
         let position = if addr.is_pseudo() { mapping.offset_of(addr.get()) } else { addr.get() };
         if position & (alignment - 1) != 0 {
@@ -84,12 +123,18 @@ impl Shared {
         Ok(mapping)
     }
 
+    /// Waits, with no lock held, for the work that an operand conflicts with now.
+    pub(super) fn await_conflicts(&self, timeline: &Timeline, operands: &[Operand]) -> Result<()> {
+        let obstacles = self.submit(timeline, operands, |_, error| error)?.session.obstacles()?;
+        obstacles.iter().try_for_each(|marker| self.scheduler.await_marker(marker))
+    }
+
     pub(super) fn unpin(&self, timeline: &Timeline, pin: &Pin) {
         if self.heap.check_process().is_ok() {
-            // The foreign work is entered as a use before the storage can be reused.
+            // Foreign work is entered as a use before the storage can be reused, and a mover that has waited
+            // for a lease finds the storage free to move.
             let mut session = self.scheduler.session();
-            pin.blocks.iter().for_each(|&block| session.unpin(timeline.id(), block));
-            drop(session);
+            session.release(timeline, &pin.hold);
             self.heap.unpin_each(&pin.records);
         }
     }
@@ -102,37 +147,124 @@ impl Submission<'_> {
         self.session.uses()
     }
 
-    /// Adds bytes that the library itself uses beside the operands.
-    pub fn add_use(&mut self, used: Use) {
-        self.session.add_use(used);
-    }
-
     /// The driver's handle for a whole block.
     pub fn buffer(&self, block: BufferId) -> RawHandle {
-        self.session.place(block, 0).buffer
+        self.session.buffer(block)
     }
 
     /// Orders the timeline after the work that conflicts with the operands, and runs `enqueue` with a place
-    /// for each. The commands that it queues count as one submission, whose index is returned.
+    /// for each. The commands that it queues count as one submission.
     #[inline]
     pub fn enqueue<R>(
         &mut self,
         enqueue: impl FnOnce(&dyn Queue, &[Place]) -> Result<R>,
-    ) -> Result<(R, Index)> {
-        let result = self.session.submit(self.timeline, enqueue)?;
-        Ok((result, self.session.now()))
+    ) -> Result<R> {
+        self.session.submit(self.timeline, enqueue)
     }
 
-    /// Orders the timeline as for a command, and lends it the operands' `blocks`.
-    pub fn pin(mut self, blocks: impl Iterator<Item = (BufferId, Access)>) -> Result<Pin> {
-        let (shared, timeline, mut pin) = (self.shared, self.timeline, Pin::default());
-        let ranges = self.uses().iter().map(|used| (VAddr::new(used.addr), used.len_bytes));
-        let pinned = shared.heap.pin_each(ranges, &mut pin.records).and_then(|()| {
-            blocks.into_iter().try_for_each(|block| {
-                self.session.pin(timeline.id(), block).map(|()| pin.blocks.push(block))
-            })
-        });
-        drop(self);
-        pinned.inspect_err(|_| shared.unpin(timeline, &pin)).map(|()| pin)
+    /// A fence that ends with what was queued.
+    pub fn fence(&mut self) -> Result<Arc<dyn Fence>> {
+        self.session.fence(self.timeline)
+    }
+
+    /// Asks for the outcome of what was queued.
+    pub fn receipt(&mut self) -> Receipt {
+        self.session.receipt(self.timeline)
+    }
+
+    /// Makes what was queued fail if a submission of `issuer` does, whose data it takes.
+    pub fn import(&mut self, receipt: Receipt, issuer: &Shared) {
+        self.session.import(self.timeline, receipt, &issuer.scheduler);
+    }
+
+    /// Makes what was queued count as failed.
+    pub fn fail(&mut self, error: Error) {
+        self.session.fail(self.timeline, error);
+    }
+
+    /// Keeps `value` until what was queued has ended.
+    pub fn keep(&mut self, value: impl Send + 'static) {
+        self.session.keep(self.timeline, Box::new(value));
+    }
+
+    /// Lends the one operand to foreign code, which reaches it through its block's own buffer.
+    pub fn pin(mut self) -> Result<Pin> {
+        if self.shared.scheduler.concurrency().sharing != Sharing::Bytes {
+            let used = self.uses()[0];
+            self.session.claim_blocks([(used.mapping.buffer, used.access.writes())].into_iter());
+        }
+        self.hold(false)
+    }
+
+    /// Lends the operands' whole `blocks` to foreign code.
+    pub fn pin_blocks(mut self, blocks: impl Iterator<Item = (BufferId, Access)>) -> Result<Pin> {
+        self.session.claim_blocks(blocks.map(|(block, access)| (block, access.writes())));
+        self.hold(false)
+    }
+
+    fn hold(mut self, is_lease: bool) -> Result<Pin> {
+        let (heap, mut records) = (&self.shared.heap, SmallVec::new());
+        let ranges =
+            self.uses().iter().map(|used| (VAddr::new(used.addr), used.reach.stated_bytes()));
+        match heap
+            .pin_each(ranges, &mut records)
+            .and_then(|()| self.session.hold(self.timeline, is_lease))
+        {
+            Ok(hold) => Ok(Pin { records, hold }),
+            Err(error) => {
+                heap.unpin_each(&records);
+                Err(error)
+            }
+        }
+    }
+}
+
+impl<'a> Lease<'a> {
+    /// The decoded operands, in order.
+    pub fn uses(&self) -> &[Use] {
+        &self.uses
+    }
+
+    /// Starts a submission on some of the leased memory.
+    pub fn submit(&self, uses: &[Use]) -> Submission<'a> {
+        let mut session = self.shared.scheduler.session();
+        uses.iter().for_each(|&used| session.add_use(used));
+        Submission { shared: self.shared, timeline: self.timeline, session }
+    }
+
+    /// Runs `transfer`, which queues reads and writes of some of the leased memory, and returns their
+    /// submission. Where the driver may wait in those calls and allows it, they run outside the lock.
+    pub fn transfer(
+        &self,
+        uses: &[Use],
+        transfer: impl FnOnce(&dyn Queue, &[Place]) -> Result<()>,
+    ) -> Result<Submission<'a>> {
+        let mut submission = self.submit(uses);
+        if !self.shared.transfers_outside_lock() {
+            return submission.enqueue(transfer).map(|()| submission);
+        }
+        let place = |used: &Use| Place {
+            buffer: submission.buffer(used.mapping.buffer),
+            offset: used.offset(),
+        };
+        let places: SmallVec<[Place; 2]> = uses.iter().map(place).collect();
+        drop(submission);
+        let queued = transfer(self.timeline.queue(), &places);
+        let mut submission = self.submit(uses);
+        match submission.enqueue(|_, _| queued) {
+            Ok(()) => Ok(submission),
+            Err(error) => {
+                // The transfer may be under way, and the caller is about to let go of its host memory.
+                drop(submission);
+                let _ = self.shared.scheduler.drain(self.timeline);
+                Err(error)
+            }
+        }
+    }
+}
+
+impl Drop for Lease<'_> {
+    fn drop(&mut self) {
+        self.shared.unpin(self.timeline, &self.pin);
     }
 }

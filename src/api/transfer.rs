@@ -6,14 +6,16 @@ use bytemuck::Pod;
 
 use super::allocation::Allocation;
 use super::host_buffer::HostBuffer;
+use super::staging::Staging;
 use super::stream::Stream;
 use super::submit::Operand;
 use crate::addr::{AsVPtr, VAddr, bytes_of};
-use crate::backend::host_block::{HostBlock, no_host_memory};
-use crate::backend::{Fence, HostMemory};
-use crate::error::{Error, ErrorKind, Result};
+use crate::backend::host_block::no_host_memory;
+use crate::backend::{Fence, Place, Queue};
+use crate::error::{Error, Result};
 use crate::fork::ProcessBound;
 use crate::kernel::Access;
+use crate::schedule::Receipt;
 use crate::sync::Arc;
 
 /// The host's side of a transfer.
@@ -32,8 +34,8 @@ impl Host {
 
 /// A transfer that has been queued.
 pub(super) struct InFlight {
-    pub fence: ProcessBound<Arc<dyn Fence>>,
-    submitted: u64,
+    fence: ProcessBound<Arc<dyn Fence>>,
+    receipt: Receipt,
 }
 
 impl Stream {
@@ -44,26 +46,11 @@ impl Stream {
     /// A bad range, a driver failure, or the failure of this write. If it is the wait that fails, the data
     /// may have arrived. A failure of earlier work is left for the next sync or read.
     pub fn write<P: AsVPtr>(&self, dst: P, src: &[P::Element]) -> Result<()> {
-        let (addr, len_bytes) = (dst.as_vptr().addr(), size_of_val(src));
-        self.check(addr, len_bytes as u64)?;
-        if len_bytes > 0 {
-            // A queue reports only its first failure, which must not be taken for this write's.
-            self.timeline().queue().finish()?;
-            match self.timeline().queue().take_failure() {
-                Err(error) if error.kind() == ErrorKind::Driver => return Err(error),
-                Err(earlier) => self.timeline().hold_failure(earlier),
-                Ok(()) => {}
-            }
-        }
-        // SAFETY: `src` is borrowed until `await_work` has waited.
-        let started =
-            unsafe { self.start_blocking(addr, Host::Source(src.as_ptr().cast()), len_bytes) };
-        started?.map_or(Ok(()), |write| {
-            let waited =
-                self.shared()
-                    .scheduler
-                    .await_work(self.timeline(), write.submitted, || write.fence.wait());
-            self.timeline().queue().take_failure().and(waited)
+        let host = Host::Source(src.as_ptr().cast());
+        // SAFETY: `src` is borrowed until `complete_alone` has waited.
+        let started = unsafe { self.start_blocking(dst.as_vptr().addr(), host, size_of_val(src)) }?;
+        started.map_or(Ok(()), |write| {
+            self.shared().scheduler.complete_alone(&write.receipt, &**write.fence)
         })
     }
 
@@ -71,7 +58,8 @@ impl Stream {
     ///
     /// # Errors
     ///
-    /// A bad range, or a failure of this or earlier work on the stream.
+    /// A bad range, a failure of this or earlier work on the stream, or a failure of the work on another stream
+    /// that was to write the data.
     pub fn read<P: AsVPtr>(&self, dst: &mut [P::Element], src: P) -> Result<()> {
         let (len_bytes, host) = (size_of_val(dst), Host::Destination(dst.as_mut_ptr().cast()));
         // SAFETY: `dst` is borrowed until `complete` has waited, and any bytes are a valid `Pod`.
@@ -165,7 +153,7 @@ impl Stream {
         host: Host,
         buffer: HostBuffer<T>,
     ) -> Result<Transfer<T>, TransferError<T>> {
-        // SAFETY: the transfer gives the buffer up only when done; on drop it is parked (O2).
+        // SAFETY: the transfer gives the buffer up only when done; on drop the scheduler keeps it (O2).
         match unsafe { self.start(addr, host, size_of_val(&*buffer)) } {
             Ok(in_flight) => Ok(Transfer { buffer: Some(buffer), in_flight, stream: self.clone() }),
             Err(error) => Err(TransferError(Box::new((error, buffer)))),
@@ -183,11 +171,12 @@ impl Stream {
         host: Host,
         len_bytes: usize,
     ) -> Result<Option<InFlight>> {
-        if self.device().properties().blocking_transfers && len_bytes > 0 {
-            // Waiting here keeps the driver from waiting under the lock that other streams need.
-            self.submit(&[Operand::new(addr, len_bytes as u64, host.access())])?
-                .enqueue(|_, _| Ok(()))?;
-            self.timeline().queue().finish()?;
+        let concurrency = self.shared().scheduler.concurrency();
+        // A driver that waits in the call should find nothing to wait for. And a queue that cannot say which
+        // command failed must be asked about the earlier ones first, or a write would be blamed for them.
+        let is_blamed = !concurrency.numbered_submissions && host.access().writes();
+        if (self.device().properties().blocking_transfers || is_blamed) && len_bytes > 0 {
+            self.await_turn(&[Operand::new(addr, len_bytes as u64, host.access())])?;
         }
         // SAFETY: the caller's promises are passed on.
         unsafe { self.start(addr, host, len_bytes) }
@@ -208,32 +197,38 @@ impl Stream {
         if len_bytes == 0 {
             return self.check(addr, 0).map(|()| None);
         }
-        let mut submission = self.submit(&[Operand::new(addr, len_bytes as u64, host.access())])?;
-        // SAFETY: the submission checked the device's range, and the caller vouches for `host`.
-        let (fence, submitted) = submission.enqueue(|queue, places| unsafe {
-            match host {
-                Host::Source(src) => queue.write(places[0], src, len_bytes),
-                Host::Destination(dst) => queue.read(dst, places[0], len_bytes),
-            }
-        })?;
-        Ok(Some(InFlight { fence: ProcessBound::new(fence), submitted }))
+        let (operand, mut own_fence) = (Operand::new(addr, len_bytes as u64, host.access()), None);
+        let transfer = |queue: &dyn Queue, at: &[Place]| {
+            // SAFETY: the submission checked the device's range, and the caller vouches for `host`.
+            own_fence = Some(unsafe {
+                match host {
+                    Host::Source(src) => queue.write(at[0], src, len_bytes),
+                    Host::Destination(dst) => queue.read(dst, at[0], len_bytes),
+                }
+            }?);
+            Ok(())
+        };
+        let (fence, receipt) = if self.shared().transfers_outside_lock() {
+            let lease = self.shared().lease(self.timeline(), &[operand], |_, error| error)?;
+            let mut submission = lease.transfer(lease.uses(), transfer)?;
+            // Other threads may have queued commands since the transfer, and the receipt comes after those.
+            let (fence, receipt) = (submission.fence(), submission.receipt());
+            drop(submission);
+            (fence.inspect_err(|_| _ = own_fence.map(|fence| fence.wait()))?, receipt)
+        } else {
+            let mut submission = self.submit(&[operand])?;
+            submission.enqueue(transfer)?;
+            (own_fence.expect("the transfer was queued"), submission.receipt())
+        };
+        Ok(Some(InFlight { fence: ProcessBound::new(fence), receipt }))
     }
 
-    /// Queues a write from a block that was made with `len_bytes`.
-    pub(super) fn write_staged(
-        &self,
-        dst: VAddr,
-        staging: HostBlock,
-        len_bytes: u64,
-    ) -> Result<()> {
+    /// Queues a write from staging memory that was made with `len_bytes`.
+    pub(super) fn write_staged(&self, dst: VAddr, staging: Staging, len_bytes: u64) -> Result<()> {
         let host = Host::Source(staging.as_mut_ptr());
-        // SAFETY: the block is this long, and is parked until the write is done (O2).
+        // SAFETY: the memory is this long, and is kept until the write is done (O2).
         if let Some(write) = unsafe { self.start(dst, host, len_bytes as usize) }? {
-            self.shared().scheduler.park(
-                self.timeline(),
-                (*write.fence).clone(),
-                Box::new(staging),
-            );
+            self.shared().scheduler.keep(&write.receipt, Box::new(staging));
         }
         Ok(())
     }
@@ -241,11 +236,7 @@ impl Stream {
     /// Waits for a transfer, and reports the stream's failures.
     pub(super) fn complete(&self, transfer: &InFlight) -> Result<()> {
         self.device().check_process()?;
-        let waited =
-            self.shared()
-                .scheduler
-                .await_work(self.timeline(), transfer.submitted, || transfer.fence.wait());
-        self.timeline().take_failure().and(waited)
+        self.shared().scheduler.complete(&transfer.receipt, &**transfer.fence)
     }
 }
 
@@ -290,8 +281,7 @@ impl<T> Drop for Transfer<T> {
         if let (Some(buffer), Some(transfer)) = (self.buffer.take(), self.in_flight.take())
             && self.stream.device().check_process().is_ok()
         {
-            let (fence, memory) = (Arc::clone(&transfer.fence), Box::new(buffer.memory));
-            self.stream.shared().scheduler.park(self.stream.timeline(), fence, memory);
+            self.stream.shared().scheduler.keep(&transfer.receipt, Box::new(buffer.memory));
         }
     }
 }

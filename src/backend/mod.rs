@@ -8,7 +8,11 @@
 //! - A buffer, a queue or host memory is dropped only once the work that uses it has finished.
 //! - Commands and markers are submitted to one backend by one thread at a time. Waiting is not.
 //! - Two queues never use one buffer at the same time, unless both only read.
+//!
+//! The last rule makes streams wait for each other whenever their allocations share a buffer. A backend that
+//! does not need it says so through [`Backend::concurrency`].
 
+mod concurrency;
 pub(crate) mod cpu;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
@@ -27,6 +31,8 @@ use std::sync::Arc;
 use crate::addr::VAddr;
 use crate::error::{Error, Result};
 use crate::kernel::{Access, Grid, HostFunction, Param};
+
+pub use concurrency::{Concurrency, Sharing};
 
 /// A driver's own name for an object: a `cl_mem`, a real pointer, a file descriptor.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -253,6 +259,7 @@ pub enum BoundArg<'a> {
 ///   bytes after each one are in no other buffer.
 /// - With [`KernelSupport::OpenClC`] or [`KernelSupport::Cuda`], a [`Queue::handle`] or
 ///   [`Properties::raw_context`] that is not 0 means that all handles are that driver's, in this process.
+/// - What [`Backend::concurrency`] claims is true, and a fence of [`Queue::fence_after`] ends no earlier than it says.
 /// - [`HostMemory`] is valid and stays in place until it is dropped, even after the backend is.
 pub unsafe trait Backend: Any + Send + Sync {
     /// The device's facts. Read once, when it opens.
@@ -261,6 +268,28 @@ pub unsafe trait Backend: Any + Send + Sync {
     /// Creates a buffer of at least one byte. A driver that commits memory lazily should be made
     /// to do so here, so that a shortage is reported as `OutOfMemory` now.
     fn create_buffer(&self, len_bytes: u64) -> Result<Box<dyn Buffer>>;
+
+    /// Which of the [module's rules](self) this backend does not need. It is no part of [`Properties`], so that
+    /// a backend which passes on another's properties does not give up a rule unawares.
+    fn concurrency(&self) -> Concurrency {
+        Concurrency::default()
+    }
+
+    /// Creates a buffer that stands for some `bytes` of another, for [`Sharing::SubBuffers`]. It must not wait.
+    /// Unlike other buffers it may be dropped while work on it is queued, which must then go on.
+    ///
+    /// # Safety
+    ///
+    /// `buffer` came from [`Backend::create_buffer`] and outlives the result. `bytes` lie in it, are not empty,
+    /// and start at a multiple of [`Properties::alignment`].
+    unsafe fn create_sub_buffer(
+        &self,
+        buffer: RawHandle,
+        bytes: Range<u64>,
+    ) -> Result<Box<dyn Buffer>> {
+        let _ = (buffer, bytes);
+        Err(Error::unsupported("this kind of device has no sub-buffers"))
+    }
 
     /// Creates an in-order queue.
     fn create_queue(&self) -> Result<Box<dyn Queue>>;
@@ -309,6 +338,12 @@ pub unsafe trait Backend: Any + Send + Sync {
     fn is_peer(&self, other: &dyn Backend) -> bool {
         let _ = other;
         false
+    }
+
+    /// Like [`Backend::is_peer`], but only [`Stream::copy_from_async`](crate::Stream::copy_from_async) makes use
+    /// of it. Other calls go on treating the two devices as strangers.
+    fn shares_memory_with(&self, other: &dyn Backend) -> bool {
+        self.is_peer(other)
     }
 }
 
@@ -395,7 +430,7 @@ pub trait Queue: Any + Send + Sync {
     /// The [module's rules](self) hold.
     unsafe fn copy(&self, dst: Place, src: Place, len_bytes: u64) -> Result<()>;
 
-    /// Copies from a buffer of another backend, for which [`Backend::is_peer`] holds.
+    /// Copies from a buffer of another backend, for which [`Backend::shares_memory_with`] holds.
     ///
     /// # Safety
     ///
@@ -432,6 +467,32 @@ pub trait Queue: Any + Send + Sync {
 
     /// Makes later commands wait for a fence of this backend or a peer, without blocking the caller.
     fn wait_for(&self, fence: &Arc<dyn Fence>) -> Result<()>;
+
+    /// Like [`Queue::wait_for`], for a fence of any backend. It needs [`Concurrency::foreign_fences`].
+    fn wait_for_foreign(&self, fence: &Arc<dyn Fence>) -> Result<()> {
+        let _ = fence;
+        Err(Error::unsupported("this kind of device cannot wait for another's work"))
+    }
+
+    /// Says that the commands and waits that follow belong to the submission with this number. Numbers rise,
+    /// and a submission may have no commands.
+    fn begin_submission(&self, number: u64) {
+        let _ = number;
+    }
+
+    /// The earliest fence that the queue has after a submission, and after all foreign work before it, or `None`
+    /// to have a marker made. It must complete without any further call.
+    fn fence_after(&self, number: u64) -> Result<Option<Arc<dyn Fence>>> {
+        let _ = number;
+        Ok(None)
+    }
+
+    /// Like [`Queue::take_failure`], but reports each failure, with its submission if that is known. An error
+    /// means that the driver did not answer.
+    fn take_failures(&self, report: &mut dyn FnMut(Option<u64>, Error)) -> Result<()> {
+        self.take_failure().unwrap_or_else(|error| report(None, error));
+        Ok(())
+    }
 
     /// Blocks until all that has been queued has ended.
     fn finish(&self) -> Result<()>;

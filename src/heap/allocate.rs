@@ -1,10 +1,12 @@
 //! Allocating in the pool's free space, freeing, and changing who may free.
 
+use std::ops::Range;
+
 use super::state::{Failure, Grant, Heap, Holder, PoolRequest, State};
 use crate::addr::VAddr;
 use crate::error::{Error, ErrorKind, Result};
 use crate::pool::{ChunkId, Pool, Search};
-use crate::space::{Mapping, RecordId};
+use crate::space::{BufferId, Mapping, RecordId};
 
 impl Heap {
     /// Allocates from the request's arena in constant time.
@@ -28,6 +30,24 @@ impl Heap {
         state.reserve_record()?;
         let chunk = take(&mut state.pool).ok_or(Failure::NoFreeSpace)?;
         state.grant(&self.table, chunk, request).ok_or(Failure::NoAddress)
+    }
+
+    /// Takes the chunk that [`Self::allocate`] would use, and says where it is.
+    pub fn take_good_fit(
+        &self,
+        request: &PoolRequest<'_>,
+    ) -> Option<(ChunkId, BufferId, Range<u64>)> {
+        let mut state = self.lock();
+        state.reserve_record().ok()?;
+        let chunk = state.pool.take_good_fit(request.arena, request.padded_bytes)?;
+        Some((chunk, state.pool.locate(chunk).0, state.pool.bytes_of(chunk)))
+    }
+
+    /// Extends a taken chunk towards the byte `end` of its block, and returns its size.
+    pub fn widen_chunk(&self, chunk: ChunkId, end: u64) -> u64 {
+        let pool = &mut self.lock().pool;
+        pool.widen(chunk, end);
+        pool.bytes_of(chunk).end - pool.bytes_of(chunk).start
     }
 
     /// Allocates in a chunk that has been taken for the request, and releases the chunk on failure.
@@ -60,6 +80,7 @@ impl Heap {
     pub fn free_owned(&self, record: RecordId, base: VAddr, len_bytes: u64) {
         if self.process.is_current() {
             self.lock().free(&self.table, record, base.get(), len_bytes);
+            self.flush_log();
         }
     }
 
@@ -70,6 +91,7 @@ impl Heap {
             state.free(&self.table, mapping.record, mapping.base, mapping.len_bytes);
             adopted
         })
+        .inspect(|_| self.flush_log())
     }
 
     pub fn take_ownership(&self, addr: VAddr) -> Result<Mapping> {

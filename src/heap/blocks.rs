@@ -16,14 +16,14 @@ impl Heap {
     }
 
     /// Makes sure that the host has memory to track a new block in `arena`.
-    pub fn reserve_block(&self, headroom: &Headroom, arena: Arena) -> Result<()> {
+    pub fn reserve_block(&self, headroom: &Headroom, block: BufferId, arena: Arena) -> Result<()> {
         let mut state = self.lock();
         if let Space::Real(space) = &mut state.space {
-            space.reserve_buffer(headroom)?;
+            space.reserve_buffer(headroom, block)?;
         }
         headroom.reserve_slab(&mut state.records, 1)?;
         state.pool.reserve_chunks(headroom)?;
-        state.pool.reserve_block(headroom, arena)
+        state.pool.reserve_block(headroom, block, arena)
     }
 
     /// Adds a planned block, and takes a chunk of `padded_bytes` there. With real pointers the block's

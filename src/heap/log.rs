@@ -6,10 +6,20 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
+use parking_lot::Mutex;
+
+use crate::sync::assert_may_wait;
+
+/// Once this much waits behind a slow file, every thread that logs waits for it.
+const PENDING_BYTES: usize = 16 << 20;
+
+/// Rows are made under the heap lock, which puts them in order, and written after it by the same call. So a
+/// program that crashes or never closes its device loses nothing.
 pub(crate) struct Log {
     path: PathBuf,
-    /// Unbuffered, so that a program that crashes or never closes its device loses nothing.
-    file: Option<File>,
+    pending: Mutex<Vec<u8>>,
+    /// `None` after a write has failed.
+    file: Mutex<Option<File>>,
     start: Instant,
 }
 
@@ -24,29 +34,50 @@ fn thread_number() -> u64 {
 
 impl Log {
     pub fn new(path: PathBuf, file: File) -> Self {
-        let mut log = Self { path, file: Some(file), start: Instant::now() };
-        log.write("Thread,Time,Action,Pointer,Size,Stream\n");
+        let pending = Mutex::new(b"Thread,Time,Action,Pointer,Size,Stream\n".to_vec());
+        let log = Self { path, pending, file: Mutex::new(Some(file)), start: Instant::now() };
+        log.flush();
         log
     }
 
-    pub fn record(&mut self, action: &str, pointer: u64, len_bytes: u64) {
+    #[cold]
+    pub fn record(&self, action: &str, pointer: u64, len_bytes: u64) {
         let (thread, time) = (thread_number(), self.start.elapsed());
         let (seconds, micros) = (time.as_secs(), time.subsec_micros());
         let (hours, minutes, seconds) = (seconds / 3600, seconds / 60 % 60, seconds % 60);
         // Releases of RMM that parse this column with `std::stoll` throw if bit 63 is set. All
         // pseudo-pointers set it, and in a real pointer it is part of a tag, so addresses stay distinct.
         let pointer = pointer & !(1 << 63);
-        self.write(&format!(
+        let row = format!(
             "{thread},{hours:02}:{minutes:02}:{seconds:02}.{micros:06},{action},{pointer:#x},{len_bytes},0x0\n"
-        ));
+        );
+        self.pending.lock().extend(row.as_bytes());
     }
 
-    /// A full disk must not fail the program's allocations, and `free` has no one to tell.
-    fn write(&mut self, row: &str) {
-        if let Some(Err(error)) = self.file.as_mut().map(|file| file.write_all(row.as_bytes())) {
-            let _ =
-                writeln!(io::stderr(), "vaddr: the log {} ends here: {error}", self.path.display());
-            self.file = None;
+    /// Writes the pending rows, or leaves them to the thread that is writing already. So a slow file holds up
+    /// one thread and not all.
+    #[cold]
+    pub fn flush(&self) {
+        assert_may_wait();
+        loop {
+            // Looked at again after each turn, for rows whose threads found the file taken meanwhile.
+            let pending_bytes = self.pending.lock().len();
+            let turn = match pending_bytes {
+                0 => None,
+                1..PENDING_BYTES => self.file.try_lock(),
+                _ => Some(self.file.lock()),
+            };
+            let Some(mut file) = turn else { return };
+            let rows = std::mem::take(&mut *self.pending.lock());
+            // A full disk must not fail the program's allocations, and `free` has no one to tell.
+            if let Some(Err(error)) = file.as_mut().map(|file| file.write_all(&rows)) {
+                let _ = writeln!(
+                    io::stderr(),
+                    "vaddr: the log {} ends here: {error}",
+                    self.path.display()
+                );
+                *file = None;
+            }
         }
     }
 }

@@ -3,14 +3,15 @@
 use super::labels::Labels;
 use super::log::Log;
 use crate::space::RecordId;
+use crate::sync::Arc;
 
 pub(super) struct Observers {
     pub labels: Labels,
-    log: Option<Log>,
+    log: Option<Arc<Log>>,
 }
 
 impl Observers {
-    pub fn new(log: Option<Log>) -> Self {
+    pub fn new(log: Option<Arc<Log>>) -> Self {
         Self { labels: Labels::default(), log }
     }
 
@@ -33,7 +34,7 @@ impl Observers {
 
     #[inline]
     fn record(&mut self, action: &str, base: u64, len_bytes: u64) {
-        if let Some(log) = &mut self.log {
+        if let Some(log) = &self.log {
             log.record(action, base, len_bytes);
         }
     }

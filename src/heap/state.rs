@@ -23,6 +23,7 @@ pub(crate) struct Heap {
     pub(super) limits: Limits,
     pub(super) table: Table,
     state: Mutex<State>,
+    log: Option<Arc<Log>>,
     /// Last, so that the window is known as closed before the device stops being listed.
     _listing: Listing,
 }
@@ -114,6 +115,7 @@ impl Heap {
             let window = space.window();
             (Space::Pseudo(Box::new(space)), Some(window))
         };
+        let log = log.map(Arc::new);
         let state = State {
             space,
             pool: Pool::new(limits),
@@ -124,7 +126,7 @@ impl Heap {
             live_allocations: 0,
             adopted_bytes: 0,
             residency,
-            observers: Observers::new(log),
+            observers: Observers::new(log.clone()),
         };
         Ok(Arc::new_cyclic(|heap: &std::sync::Weak<Self>| Self {
             _listing: Listing::new(&device, window, heap.clone()),
@@ -132,6 +134,7 @@ impl Heap {
             process: Process::current(),
             limits,
             table: Table::new(),
+            log,
             state: Mutex::new(Rank::Heap, state),
         }))
     }
@@ -144,6 +147,14 @@ impl Heap {
     #[inline]
     pub fn limits(&self) -> &Limits {
         &self.limits
+    }
+
+    /// Writes what has been logged. Call it after allocating or freeing, once no lock is held.
+    #[inline]
+    pub fn flush_log(&self) {
+        if let Some(log) = &self.log {
+            log.flush();
+        }
     }
 
     /// Refuses a call from a forked child.
@@ -199,7 +210,7 @@ impl State {
         let (buffer, start) = self.pool.locate(chunk);
         let offset = start + if adopted { 0 } else { self.pool.limits.guard_bytes };
         let record = self.records.vacant_key() as RecordId;
-        let mut mapping = Mapping { base: 0, len_bytes, buffer, offset, record };
+        let mut mapping = Mapping { base: 0, len_bytes, buffer, offset, record, generation: 0 };
         let base = match &mut self.space {
             Space::Pseudo(space) => {
                 mapping.offset += offset.wrapping_neg() & (alignment - 1);

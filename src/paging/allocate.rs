@@ -8,6 +8,9 @@ use crate::heap::{Failure, Grant, PoolRequest};
 use crate::pool::{BlockSize, Search};
 use crate::schedule::Index;
 
+/// How many chunks in quarantine are looked at before the pool grows.
+const QUARANTINE_POLLS: usize = 64;
+
 /// Whether to wait for queued work, and to move memory, when nothing else makes space.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum WaitPolicy {
@@ -18,6 +21,11 @@ pub(crate) enum WaitPolicy {
 impl Pager {
     #[inline]
     pub fn allocate(&self, request: &PoolRequest<'_>, policy: WaitPolicy) -> Result<Grant> {
+        if self.scheduler.has_independent_streams()
+            && let Some(grant) = self.allocate_idle(request)
+        {
+            return grant;
+        }
         match self.heap.allocate(request) {
             Ok(grant) => Ok(grant),
             Err(Failure::NoAddress) => Err(self.heap.no_address(request)),
@@ -77,13 +85,17 @@ impl Growth<'_> {
             let counts = heap.counts();
             counts.reserved_bytes - counts.resident_bytes() > counts.budget_bytes / 4
         };
+        self.pager.scheduler.session().release_idle_chunks(QUARANTINE_POLLS);
         search(Search::Arena(request.arena))
             .or_else(|| is_wasteful().then(|| search(Search::Everywhere))?)
             .or_else(|| {
                 self.release_empty_blocks(Which::UnwantedBy(request.arena));
                 self.allocate_in_new_block(request)
             })
-            .or_else(|| search(Search::LastResort))
+            .or_else(|| {
+                self.pager.scheduler.session().end_quarantine();
+                search(Search::LastResort)
+            })
             .or_else(|| {
                 self.release_empty_blocks(Which::All);
                 self.allocate_in_new_block(request)

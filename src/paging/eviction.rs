@@ -95,8 +95,14 @@ mod tests {
     use crate::space::BufferId;
 
     fn chosen(quota: Quota, sizes: &[u64], host_bytes: u64) -> Vec<u64> {
-        let mapping =
-            |&len_bytes| Mapping { base: 0, len_bytes, buffer: BufferId(0), offset: 0, record: 0 };
+        let mapping = |&len_bytes| Mapping {
+            base: 0,
+            len_bytes,
+            buffer: BufferId(0),
+            offset: 0,
+            record: 0,
+            generation: 0,
+        };
         let victims = quota.choose(&mut sizes.iter().map(mapping), host_bytes);
         victims.iter().map(|victim| victim.len_bytes).collect()
     }

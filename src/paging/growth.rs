@@ -1,12 +1,12 @@
 //! Creates blocks with the driver, and releases empty ones.
 
-use super::pager::{DEVICE_ARENA, Pager};
+use super::pager::{DEVICE_ARENA, Pager, timeline_of};
 use crate::addr::VAddr;
 use crate::backend::Adopted;
 use crate::error::{Error, ErrorKind, Result};
 use crate::headroom::{ENTRIES_PER_CHECK, Headroom};
 use crate::pool::{Arena, BlockSize, ChunkId};
-use crate::schedule::{Index, Session, Timeline, TimelineId};
+use crate::schedule::{Index, Session, Timeline};
 use crate::sync::MutexGuard;
 
 /// Which empty blocks to release. Spent blocks, which were adopted or unpooled, always go.
@@ -61,8 +61,8 @@ impl Growth<'_> {
     /// Grows the tables for one more block. Hold the result while the driver makes the block.
     fn reserve_tables(&self, arena: Arena) -> Result<Headroom> {
         let headroom = Headroom::hold()?;
-        self.pager.scheduler.session().reserve(&headroom)?;
-        self.pager.heap.reserve_block(&headroom, arena).map(|()| headroom)
+        let block = self.pager.scheduler.session().reserve_block(&headroom)?;
+        self.pager.heap.reserve_block(&headroom, block, arena).map(|()| headroom)
     }
 
     /// Retires empty blocks, and releases the retired blocks whose work has ended.
@@ -73,18 +73,20 @@ impl Growth<'_> {
     /// Returns whether more may be left. Batches keep the lists short on a host that has no memory.
     fn release_batch(&self, mut session: Session<'_>, which: Which) -> bool {
         let heap = &self.pager.heap;
+        if which == Which::All {
+            session.end_quarantine();
+        }
         // Other streams keep their empty blocks: taking them would make two streams that allocate in turn
         // call the driver every time.
         let is_chosen = |arena| match which {
             Which::UnwantedBy(own) if arena != own => {
-                arena != DEVICE_ARENA && !session.has_stream(TimelineId::from(arena - 1))
+                timeline_of(arena).is_some_and(|it| !session.has_stream(it))
             }
             _ => true,
         };
         let empty = heap.take_empty_blocks((which != Which::Spent).then_some(&is_chosen));
         let is_whole_batch = empty.len() >= ENTRIES_PER_CHECK;
-        session.retire(empty);
-        let idle = session.take_idle_buffers();
+        let idle = session.retire(empty, which == Which::All);
         drop(session);
         for (buffer, len_bytes) in idle {
             drop(buffer);
@@ -120,6 +122,7 @@ impl Pager {
 
     pub fn trim_idle(&self) {
         self.growth().release_empty_blocks(Which::All);
+        self.scheduler.tidy_all();
     }
 
     pub fn trim(&self) -> Result<()> {
@@ -128,6 +131,7 @@ impl Pager {
         let cutoff = self.scheduler.now();
         while self.await_retired_block(cutoff)? {}
         self.growth().release_empty_blocks(Which::Spent);
+        self.scheduler.tidy_all();
         self.heap.check_invariants();
         Ok(())
     }
@@ -139,13 +143,13 @@ impl Pager {
         // Memory that was adopted and freed may be coming back.
         growth.release_empty_blocks(Which::Spent);
         growth.reserve_tables(DEVICE_ARENA)?;
-        let mut session = self.scheduler.session();
         // Two names for one byte would not be ordered against each other.
-        if session.overlaps(&memory) || self.heap.has_real_memory_in(&memory.range) {
-            return Err(Error::invalid("some of it already has an address"));
-        }
-        let block = session.add_adopted_block(memory);
-        drop(session);
-        self.heap.adopt(block, start, len_bytes)
+        let is_new = !self.heap.has_real_memory_in(&memory.range);
+        let block = is_new.then(|| self.scheduler.session().add_adopted_block(memory)).flatten();
+        self.heap.adopt(
+            block.ok_or_else(|| Error::invalid("some of it already has an address"))?,
+            start,
+            len_bytes,
+        )
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! | File | Job |
 //! |---|---|
+//! | `allocate.rs`, `reuse.rs` | find free space, and prefer space that no other stream works on |
 //! | `growth.rs` | creates and releases blocks |
 //! | `pressure.rs` | decides between compacting and evicting when growth fails |
 //! | `eviction.rs`, `compaction.rs` | choose what moves; they are pure, and need no device |
@@ -14,6 +15,7 @@ mod growth;
 mod mover;
 mod pager;
 mod pressure;
+mod reuse;
 mod shortage;
 
 pub(crate) use allocate::WaitPolicy;

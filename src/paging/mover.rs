@@ -3,6 +3,9 @@
 //! A [`Mover`] has the growth lock and closes the pool, so that other threads cannot take the space that it
 //! frees. Its commands go on a timeline of its own, and it waits for them (M3). Calls on other memory go on
 //! meanwhile, and a call that names a held allocation waits for the growth lock.
+//!
+//! Work on what must move may be slow. A mover that meets some lets go of everything, waits for that work,
+//! and starts again, so that no other thread waits with it.
 
 use std::ops::Range;
 
@@ -14,13 +17,20 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::heap::{Heap, Held};
 use crate::kernel::Access;
 use crate::pool::{Arena, BlockSize, ChunkId, Search};
-use crate::schedule::{Index, Session, TimelineKind, Use};
+use crate::schedule::{Index, Marker, Session, TimelineKind, Use};
 use crate::space::BufferId;
 
 pub(super) struct Mover<'a> {
     pub growth: Growth<'a>,
     pub heap: &'a Heap,
+    /// Whether it may stop and start again, and the work that it has stopped for.
+    may_yield: bool,
+    obstacles: Vec<Marker>,
 }
+
+/// After this many new starts a mover keeps what it holds while it waits. Otherwise busy streams could hold it
+/// off for ever.
+const MOST_YIELDS: usize = 8;
 
 /// An allocation, and the chunk that has been taken for it.
 type Move<'a> = (Held<'a>, ChunkId);
@@ -34,20 +44,31 @@ enum Command {
 
 impl Pager {
     /// Runs `moves`, and returns its result with a session in which all memory stays where it then is (M1).
-    /// It first waits for the device's work with no lock held, so that the moves themselves are quick.
+    /// `moves` may be run again, and must then go on from what it finds.
     pub(super) fn with_mover<R>(
         &self,
-        moves: impl FnOnce(&mut Mover<'_>) -> Result<R>,
+        mut moves: impl FnMut(&mut Mover<'_>) -> Result<R>,
     ) -> Result<(R, Session<'_>)> {
-        let markers = self.scheduler.session().unfinished_work()?;
-        markers.iter().try_for_each(|marker| self.scheduler.await_marker(marker))?;
-        let mut mover = Mover { growth: self.growth(), heap: &self.heap };
-        self.heap.begin_moves();
-        self.scheduler.session().set_checks_residency(true);
-        let outcome = moves(&mut mover);
-        let mut session = self.scheduler.session();
-        session.set_checks_residency(self.heap.end_moves());
-        outcome.map(|result| (result, session))
+        let mut yields = 0;
+        loop {
+            let (growth, may_yield) = (self.growth(), yields < MOST_YIELDS);
+            let mut mover = Mover { growth, heap: &self.heap, may_yield, obstacles: Vec::new() };
+            self.heap.begin_moves();
+            let mut session = self.scheduler.session();
+            session.begin_moves();
+            session.end_quarantine();
+            drop(session);
+
+            let outcome = moves(&mut mover);
+            let mut session = self.scheduler.session();
+            session.end_moves(self.heap.end_moves());
+            if mover.obstacles.is_empty() {
+                return outcome.map(|result| (result, session));
+            }
+            drop((session, mover.growth));
+            mover.obstacles.iter().try_for_each(|marker| self.scheduler.await_marker(marker))?;
+            yields += 1;
+        }
     }
 }
 
@@ -58,11 +79,41 @@ impl<'a> Mover<'a> {
         change(self.heap)
     }
 
+    /// Stops the moves if what `add` puts in a session would wait for work. The error only unwinds to
+    /// [`Pager::with_mover`], and leaves everything as a failed move does.
+    fn yield_if_busy(&mut self, add: impl FnOnce(&mut Session<'_>)) -> Result<()> {
+        if !self.may_yield {
+            return Ok(());
+        }
+        let mut session = self.growth.pager.scheduler.session();
+        add(&mut session);
+        self.obstacles = session.obstacles()?;
+        if self.obstacles.is_empty() { Ok(()) } else { Err(interrupted()) }
+    }
+
+    /// Waits for some of the work that keeps retired blocks, and releases those that are then idle. Returns
+    /// whether there was any.
+    fn await_retired_block(&mut self) -> Result<bool> {
+        let scheduler = &self.growth.pager.scheduler;
+        let obstacle = scheduler.session().retirement_obstacle(Index::MAX)?;
+        match &obstacle {
+            Some(marker) if self.may_yield => {
+                self.obstacles.push(marker.clone());
+                return Err(interrupted());
+            }
+            Some(marker) => scheduler.await_marker(marker)?,
+            None => {}
+        }
+        // Another thread may have seen work end since the blocks were retired.
+        let reserved_bytes = self.heap.counts().reserved_bytes;
+        self.growth.release_empty_blocks(Which::Spent);
+        Ok(obstacle.is_some() || self.heap.counts().reserved_bytes < reserved_bytes)
+    }
+
     /// Releases every empty block, and waits for their work.
     pub fn release_empty_blocks(&mut self) -> Result<()> {
         self.growth.release_empty_blocks(Which::All);
-        while self.growth.pager.await_retired_block(Index::MAX)? {}
-        self.growth.release_empty_blocks(Which::Spent);
+        while self.await_retired_block()? {}
         Ok(())
     }
 
@@ -71,15 +122,21 @@ impl<'a> Mover<'a> {
         if let Some(chunk) = self.heap.take_chunk(Search::Everywhere, padded_bytes) {
             return Ok(Some(chunk));
         }
-        self.release_empty_blocks()?;
-        self.growth.refusal = None;
-        self.growth.add_block(padded_bytes, arena, BlockSize::Usual)
+        self.growth.release_empty_blocks(Which::All);
+        loop {
+            self.growth.refusal = None;
+            let chunk = self.growth.add_block(padded_bytes, arena, BlockSize::Usual)?;
+            if chunk.is_some() || !self.await_retired_block()? {
+                return Ok(chunk);
+            }
+        }
     }
 
     /// Empties a part of a block. Its allocations go to gaps elsewhere, or to a new block of just their size.
     /// If the budget does not allow that yet, they wait on the host until their old space is free, or with
     /// `release` until their block is gone.
     pub fn evacuate(&mut self, block: BufferId, bytes: Range<u64>, release: bool) -> Result<()> {
+        self.yield_if_busy(|session| session.add_written(block, bytes.clone()))?;
         let (mut owners, blocked) = self.between_calls(|heap| heap.hold_run(block, bytes));
         owners.sort_by_key(|held| std::cmp::Reverse(held.padded_bytes));
         let arena = self.heap.arena_of(block);
@@ -88,10 +145,13 @@ impl<'a> Mover<'a> {
         blocked.into_iter().for_each(|chunk| self.heap.release_chunk(chunk));
         let mut staged = staged?;
         staged.retain(Held::is_live);
-        if release {
-            self.release_empty_blocks()?;
-        }
-        if !self.relocate(staged, arena)?.is_empty() {
+        // What waits on the host must not be left there, so from here on the mover waits in place.
+        let may_yield = self.may_yield;
+        self.may_yield &= staged.is_empty();
+        let released = if release { self.release_empty_blocks() } else { Ok(()) };
+        let left = released.and_then(|()| self.relocate(staged, arena));
+        self.may_yield = may_yield;
+        if !left?.is_empty() {
             let message = "could not allocate a new block after releasing one of the same size";
             let refusal = self.growth.refusal.take();
             let error = refusal.unwrap_or_else(|| Error::new(ErrorKind::OutOfMemory, message));
@@ -184,16 +244,19 @@ impl<'a> Mover<'a> {
 
     /// Queues the commands. When this returns they have all ended, whatever the result.
     fn run(&mut self, commands: impl Iterator<Item = Command>) -> Result<()> {
-        let mut commands = commands.filter(|command| command.len_bytes() > 0).peekable();
-        if commands.peek().is_none() {
+        let commands: Vec<Command> = commands.filter(|command| command.len_bytes() > 0).collect();
+        if commands.is_empty() {
             return Ok(());
         }
+        self.yield_if_busy(|session| {
+            commands.iter().flat_map(Command::uses).for_each(|used| session.add_use(used))
+        })?;
         let Pager { scheduler, backend, .. } = self.growth.pager;
         let timeline = match &mut *self.growth.move_timeline {
             Some(timeline) => timeline,
             none => none.insert(scheduler.open(TimelineKind::Internal, || backend.create_queue())?),
         };
-        let queued = commands.try_for_each(|command| {
+        let queued = commands.iter().try_for_each(|command| {
             let mut session = scheduler.session();
             command.uses().for_each(|used| session.add_use(used));
             // SAFETY: the allocation is held and its new chunk is taken, so both places stay (M2), and they
@@ -208,6 +271,10 @@ impl<'a> Mover<'a> {
     }
 }
 
+fn interrupted() -> Error {
+    Error::new(ErrorKind::Execution, "a move stopped to wait for queued work")
+}
+
 impl Command {
     /// The source comes first.
     fn uses(&self) -> impl Iterator<Item = Use> {
@@ -219,7 +286,7 @@ impl Command {
     }
 
     fn len_bytes(&self) -> u64 {
-        self.uses().next().map_or(0, |used| used.len_bytes)
+        self.uses().next().map_or(0, |used| used.mapping.len_bytes)
     }
 
     /// # Safety

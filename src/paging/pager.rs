@@ -14,6 +14,11 @@ pub(crate) fn arena_of(timeline: TimelineId) -> Arena {
     Arena::try_from(timeline + 1).unwrap_or(DEVICE_ARENA)
 }
 
+/// The stream whose arena this is.
+pub(super) fn timeline_of(arena: Arena) -> Option<TimelineId> {
+    TimelineId::from(arena).checked_sub(1)
+}
+
 pub(crate) struct Pager {
     pub(super) heap: Arc<Heap>,
     pub(super) scheduler: Arc<Scheduler>,

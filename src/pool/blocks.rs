@@ -1,5 +1,7 @@
 //! The pool's blocks: their sizes, the budget, and taking and freeing space in them.
 
+use std::ops::Range;
+
 use super::chunks::{Arena, ChunkId, Chunks};
 use crate::error::Result;
 use crate::headroom::{ENTRIES_PER_CHECK, Headroom};
@@ -123,8 +125,8 @@ impl Pool {
     }
 
     /// Makes sure that a block can be added to `arena`, and emptied, without allocating.
-    pub fn reserve_block(&mut self, headroom: &Headroom, arena: Arena) -> Result<()> {
-        headroom.reserve(&mut self.blocks, 1)?;
+    pub fn reserve_block(&mut self, headroom: &Headroom, id: BufferId, arena: Arena) -> Result<()> {
+        headroom.reserve_index(&mut self.blocks, id.0 as usize)?;
         for list in [&mut self.emptied, &mut self.spent] {
             headroom.reserve(list, self.blocks.capacity() - list.len())?;
         }
@@ -136,6 +138,17 @@ impl Pool {
     pub fn locate(&self, id: ChunkId) -> (BufferId, u64) {
         let chunk = self.chunks.get(id);
         (BufferId(chunk.block), u64::from(chunk.offset) * self.limits.alignment)
+    }
+
+    /// The bytes of a shared block that a chunk covers.
+    pub fn bytes_of(&self, id: ChunkId) -> Range<u64> {
+        let (start, units) = (self.locate(id).1, self.chunks.get(id).units);
+        start..start + u64::from(units) * self.limits.alignment
+    }
+
+    /// Extends a used chunk towards the byte `end`, as far as free space follows it.
+    pub fn widen(&mut self, id: ChunkId, end: u64) {
+        self.chunks.widen(id, end.div_ceil(self.limits.alignment).try_into().unwrap_or(u32::MAX));
     }
 
     /// Notes which allocation a chunk is for.

@@ -81,8 +81,7 @@ impl Chunks {
     }
 
     pub fn reserve_arena(&mut self, headroom: &Headroom, arena: Arena) -> Result<()> {
-        let more = (usize::from(arena) + 1).saturating_sub(self.arenas.len());
-        headroom.reserve(&mut self.arenas, more)
+        headroom.reserve_index(&mut self.arenas, arena.into())
     }
 
     /// How many chunks are in the free lists.
@@ -160,6 +159,18 @@ impl Chunks {
         debug_assert!(self.get(id).free && self.get(id).units >= units, "the chunk does not fit");
         self.unlist(id);
         self.shrink(id, units);
+    }
+
+    /// Extends a used chunk towards `end`, as far as a free chunk follows it.
+    pub fn widen(&mut self, id: ChunkId, end: u32) {
+        let chunk = *self.get(id);
+        let wanted = end.saturating_sub(chunk.offset + chunk.units);
+        if let Some(after) =
+            self.chunks.get(chunk.after as usize).filter(|after| after.free && wanted > 0)
+        {
+            self.take(chunk.after, wanted.min(after.units));
+            self.absorb(id, chunk.after);
+        }
     }
 
     /// Frees all but the first `units` of a used chunk that has no free chunk after it.

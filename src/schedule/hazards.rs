@@ -1,453 +1,221 @@
-//! Orders the streams of one device by the blocks that they use.
-//!
-//! OpenCL's hazard rules apply to whole buffers, so each block remembers when each stream last used
-//! and wrote it. A stream that meets a conflict waits on a marker that is made only then, so a
-//! single stream pays nothing. Time is a counter of submissions, shared by the device's streams.
-//!
-//! - O1: the schedule lock is held from decode to enqueue. Storage that is freed and reused meanwhile
-//!   can be named again only by a later submission, which the block's history orders after this one.
-//! - O2: a block, a queue or parked host memory is released only once its work is known to be done.
+//! The submissions that last read and wrote each byte of a block. Freed space keeps them, which orders its
+//! next owner after its last.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::BTreeMap;
 use std::ops::Range;
 
-use rangemap::RangeSet;
-use slab::Slab;
 use smallvec::SmallVec;
 
-use crate::backend::{Adopted, Buffer, Fence, Place, Queue, RawHandle};
-use crate::error::Result;
-use crate::headroom::Headroom;
-use crate::kernel::Access;
-use crate::space::BufferId;
-use crate::sync::Arc;
+use super::uses::Stamp;
 
-pub(crate) type TimelineId = usize;
-pub(crate) type Index = u64;
+/// A use that spans more segments than this merges them, so that the next such use is cheap again. A reader
+/// of some of those bytes then waits for the writers of all.
+const MERGED_SEGMENTS: usize = 64;
 
-/// A fence after all that its timeline submitted up to the index.
-pub(crate) type Marker = (Index, Arc<dyn Fence>);
+#[derive(Clone, Default)]
+struct Stamps(SmallVec<[Stamp; 1]>);
 
-/// A block that a command uses, and how.
-pub(crate) type BlockUse = (BufferId, Access);
+impl Stamps {
+    #[inline]
+    fn add(&mut self, stamp: Stamp, is_done: &impl Fn(Stamp) -> bool) {
+        if let Some(last) = self.0.last_mut().filter(|last| last.timeline == stamp.timeline) {
+            last.index = last.index.max(stamp.index);
+            return;
+        }
+        if self.0.len() == self.0.capacity() {
+            // Tidying only when the list is full, and then leaving it half empty, costs each add a constant.
+            self.0.retain(|earlier| !is_done(*earlier));
+            self.0.sort_unstable_by(|a, b| b.cmp(a));
+            self.0.dedup_by_key(|earlier| earlier.timeline);
+            self.0.reserve(self.0.len());
+        }
+        self.0.push(stamp);
+    }
+}
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum TimelineKind {
-    Stream,
-    /// A stream on a queue of the caller's, who may use that queue unseen.
-    AdoptedStream,
-    /// The library's own, or what is left of a dropped stream.
-    Internal,
+/// Neighbouring bytes with the same last uses.
+#[derive(Clone, Default)]
+struct Segment {
+    end: u64,
+    /// There are several only after pins, which need not wait for each other, and after a merge.
+    writers: Stamps,
+    readers: Stamps,
+}
+
+impl Segment {
+    #[inline]
+    fn side(&mut self, writes: bool) -> &mut Stamps {
+        if writes { &mut self.writers } else { &mut self.readers }
+    }
+
+    fn stamps(&self) -> impl Iterator<Item = Stamp> {
+        self.writers.0.iter().chain(&self.readers.0).copied()
+    }
 }
 
 #[derive(Default)]
-pub(crate) struct State {
-    /// Whether some allocation may be on the host, or have a copy there that a write would outdate.
-    checks_residency: bool,
-    now: Index,
-    blocks: Slab<Block>,
-    /// The extents of the blocks that are not retiring.
-    extents: RangeSet<(u64, u64)>,
-    /// Blocks that the pool has given up.
-    retiring: Vec<BufferId>,
-    timelines: Slab<Timeline>,
-    /// Timelines whose stream has been dropped.
-    closing: Vec<TimelineId>,
+pub(super) struct Hazards {
+    /// By their starts. They do not overlap.
+    segments: BTreeMap<u64, Segment>,
+    /// The number of segments at which those whose work has ended are next removed.
+    sweep_at: usize,
 }
 
-/// A stream's queue. A new timeline starts with all earlier indexes done, so its id can be reused while
-/// blocks still mention the timeline before it.
-struct Timeline {
-    queue: Arc<dyn Queue>,
-    kind: TimelineKind,
-    last_used: Index,
-    done: Index,
-    /// The newest marker.
-    marker: Option<Marker>,
-    /// The marker being polled. Polling the newest would never end on a busy stream.
-    polled: Option<Marker>,
-    /// Host memory that queued work still uses, and that no caller holds. Oldest first.
-    parked: VecDeque<(Arc<dyn Fence>, Box<dyn Send>)>,
-    /// For each other timeline, the latest index that this one already waits for.
-    awaited: Vec<Index>,
-}
-
-/// Which part of which driver object a block is.
-type Extent = Range<(u64, u64)>;
-
-fn extent_of(memory: &Adopted) -> Extent {
-    (memory.root.0, memory.range.start)..(memory.root.0, memory.range.end)
-}
-
-struct Block {
-    buffer: Box<dyn Buffer>,
-    handle: RawHandle,
-    /// What it takes of the budget.
-    len_bytes: u64,
-    extent: Extent,
-    uses: SmallVec<[LastUse; 2]>,
-    pins: Vec<(TimelineId, Access)>,
-}
-
-#[derive(Clone, Copy)]
-struct LastUse {
-    timeline: TimelineId,
-    used: Index,
-    written: Index,
-}
-
-impl State {
-    /// Makes sure that a block and a timeline can be added without allocating much.
-    pub fn reserve(&mut self, headroom: &Headroom) -> Result<()> {
-        headroom.reserve_slab(&mut self.blocks, 1)?;
-        headroom.reserve_slab(&mut self.timelines, 1)
+impl Hazards {
+    /// Visits the submissions that a use of `bytes` must follow, each with the end of its segment.
+    #[inline]
+    pub fn conflicts(&self, bytes: &Range<u64>, writes: bool, mut visit: impl FnMut(Stamp, u64)) {
+        let before_end = self.segments.range(..bytes.end).rev().map(|(_, segment)| segment);
+        for segment in before_end.take_while(|segment| segment.end > bytes.start) {
+            let readers = if writes { &segment.readers.0[..] } else { &[] };
+            segment.writers.0.iter().chain(readers).for_each(|&stamp| visit(stamp, segment.end));
+        }
     }
 
-    pub fn add_block(&mut self, buffer: Box<dyn Buffer>, len_bytes: u64) -> BufferId {
-        let root = buffer.root().0;
-        self.insert_block(buffer, len_bytes, (root, 0)..(root, len_bytes))
+    pub fn stamps(&self) -> impl Iterator<Item = Stamp> {
+        self.segments.values().flat_map(Segment::stamps)
     }
 
-    fn insert_block(
+    /// Enters a write that has waited for all earlier uses of `bytes`, and so stands for them.
+    #[inline]
+    pub fn replace(&mut self, bytes: &Range<u64>, stamp: Stamp, is_done: &impl Fn(Stamp) -> bool) {
+        let only =
+            Segment { end: bytes.end, writers: Stamps([stamp].into()), readers: Stamps::default() };
+        match self.exactly(bytes) {
+            Some(segment) => *segment = only,
+            None => {
+                self.take(bytes, is_done);
+                self.segments.insert(bytes.start, only);
+            }
+        }
+    }
+
+    /// Enters a use beside the earlier ones.
+    #[inline]
+    pub fn add(
         &mut self,
-        buffer: Box<dyn Buffer>,
-        len_bytes: u64,
-        extent: Extent,
-    ) -> BufferId {
-        self.extents.insert(extent.clone());
-        let handle = buffer.handle();
-        let block =
-            Block { buffer, handle, len_bytes, extent, uses: SmallVec::new(), pins: Vec::new() };
-        BufferId(self.blocks.insert(block) as u32)
-    }
-
-    /// Whether a block that is still in use covers some of this memory.
-    pub fn overlaps(&self, memory: &Adopted) -> bool {
-        self.extents.overlaps(&extent_of(memory))
-    }
-
-    /// The block counts as written by whatever may have used its memory before: the caller's own
-    /// queues, and the streams that used it under an earlier address.
-    pub fn add_adopted_block(&mut self, memory: Adopted) -> BufferId {
-        let extent = extent_of(&memory);
-        let retiring = self.retiring.iter().map(|id| &self.blocks[id.0 as usize]);
-        let earlier = retiring
-            .filter(|block| block.extent.start < extent.end && extent.start < block.extent.end);
-        let busy = earlier
-            .flat_map(|block| &block.uses)
-            .filter(|past| !self.known_done(past.timeline, past.used));
-        let callers = self
-            .timelines
-            .iter()
-            .filter(|(_, timeline)| timeline.kind == TimelineKind::AdoptedStream)
-            .map(|(timeline, _)| timeline);
-        let users: BTreeSet<TimelineId> = busy.map(|past| past.timeline).chain(callers).collect();
-        let id = self.insert_block(memory.buffer, 0, extent);
-        for timeline in users {
-            self.advance(timeline);
-            self.note_use(timeline, id, Access::Write);
+        bytes: &Range<u64>,
+        writes: bool,
+        stamp: Stamp,
+        is_done: &impl Fn(Stamp) -> bool,
+    ) {
+        if let Some(segment) = self.exactly(bytes) {
+            return segment.side(writes).add(stamp, is_done);
         }
-        id
-    }
-
-    #[inline]
-    pub fn place(&self, block: BufferId, offset: u64) -> Place {
-        Place { buffer: self.blocks[block.0 as usize].handle, offset }
-    }
-
-    pub fn open_timeline(&mut self, queue: Arc<dyn Queue>, kind: TimelineKind) -> TimelineId {
-        self.reap();
-        let now = self.now;
-        self.timelines.insert(Timeline {
-            queue,
-            kind,
-            last_used: now,
-            done: now,
-            marker: None,
-            polled: None,
-            parked: VecDeque::new(),
-            awaited: Vec::new(),
-        })
-    }
-
-    #[inline]
-    pub fn checks_residency(&self) -> bool {
-        self.checks_residency
-    }
-
-    pub fn set_checks_residency(&mut self, checks: bool) {
-        self.checks_residency = checks;
-    }
-
-    /// What to wait for, outside the lock, to see all work end that has been submitted.
-    pub fn unfinished_work(&mut self) -> Result<Vec<(TimelineId, Marker)>> {
-        let busy = self.timelines.iter().filter(|(_, timeline)| timeline.last_used > timeline.done);
-        let busy: Vec<_> = busy.map(|(id, timeline)| (id, timeline.last_used)).collect();
-        busy.into_iter()
-            .map(|(timeline, index)| Ok((timeline, self.marker_after(timeline, index)?)))
-            .collect()
-    }
-
-    pub fn close_timeline(&mut self, timeline: TimelineId) {
-        self.timelines[timeline].kind = TimelineKind::Internal;
-        self.timelines[timeline].queue.close();
-        self.closing.push(timeline);
-        self.reap();
-    }
-
-    /// Whether a timeline is a stream's that still exists.
-    pub fn has_stream(&self, timeline: TimelineId) -> bool {
-        self.timelines.get(timeline).is_some_and(|timeline| timeline.kind != TimelineKind::Internal)
-    }
-
-    /// Runs `enqueue` once `timeline` waits for all that conflicts with `uses_now`.
-    #[inline]
-    pub fn submit<R>(
-        &mut self,
-        timeline: TimelineId,
-        uses_now: &[BlockUse],
-        enqueue: impl FnOnce() -> Result<R>,
-    ) -> Result<R> {
-        let mut contested = false;
-        for &(block, access) in uses_now {
-            let Block { uses, pins, .. } = &self.blocks[block.0 as usize];
-            if !pins.is_empty() || uses.iter().any(|earlier| earlier.timeline != timeline) {
-                contested = true;
-                self.await_conflicts(timeline, block, access)?;
+        let mut parts = self.take(bytes, is_done);
+        parts.retain(|(_, segment)| !segment.stamps().all(is_done));
+        if parts.len() > MERGED_SEGMENTS {
+            let mut merged = Segment { end: bytes.end, ..Segment::default() };
+            for (_, segment) in parts.drain(..) {
+                segment.writers.0.iter().for_each(|&earlier| merged.writers.add(earlier, is_done));
+                segment.readers.0.iter().for_each(|&earlier| merged.readers.add(earlier, is_done));
             }
+            parts.push((bytes.start, merged));
         }
-        // Noted even on failure, since a call of several commands may have queued its first.
-        let result = enqueue();
-        self.advance(timeline);
-        for &(block, access) in uses_now {
-            if contested && access.writes() {
-                // Whoever waits for this write waits for the uses before it too.
-                self.blocks[block.0 as usize].uses.retain(|earlier| earlier.timeline == timeline);
+        let mut enter = |start, mut segment: Segment| {
+            if start < segment.end {
+                segment.side(writes).add(stamp, is_done);
+                self.segments.insert(start, segment);
             }
-            self.note_use(timeline, block, access);
-        }
-        if contested {
-            self.hold_back_pins(timeline, uses_now);
-        }
-        result
-    }
-
-    /// Lets foreign code queue work on `timeline` that uses the block, until [`Self::unpin`].
-    pub fn pin(&mut self, timeline: TimelineId, used: BlockUse) -> Result<()> {
-        self.submit(timeline, &[used], || Ok(()))?;
-        self.blocks[used.0.0 as usize].pins.push((timeline, used.1));
-        Ok(())
-    }
-
-    pub fn unpin(&mut self, timeline: TimelineId, (block, access): BlockUse) {
-        let pins = &mut self.blocks[block.0 as usize].pins;
-        let position =
-            pins.iter().position(|&pin| pin == (timeline, access)).expect("it was pinned");
-        pins.swap_remove(position);
-        self.advance(timeline);
-        self.note_use(timeline, block, access);
-    }
-
-    /// A fence after all that is in the timeline's queue now.
-    pub fn mark(&mut self, timeline: TimelineId) -> Result<Arc<dyn Fence>> {
-        self.advance(timeline);
-        self.marker_after(timeline, self.now).map(|(_, fence)| fence)
-    }
-
-    pub fn now(&self) -> Index {
-        self.now
-    }
-
-    /// Notes that the host has seen `timeline` finish all that was submitted up to `index`.
-    pub fn note_done(&mut self, timeline: TimelineId, index: Index) {
-        if let Some(timeline) = self.timelines.get_mut(timeline) {
-            timeline.done = timeline.done.max(index);
-        }
-        self.reap();
-    }
-
-    pub fn park(&mut self, timeline: TimelineId, fence: Arc<dyn Fence>, memory: Box<dyn Send>) {
-        self.timelines[timeline].parked.push_back((fence, memory));
-        self.reap();
-    }
-
-    pub fn retire(&mut self, blocks: Vec<BufferId>) {
-        for id in &blocks {
-            self.extents.remove(self.blocks[id.0 as usize].extent.clone());
-        }
-        self.retiring.extend(blocks);
-    }
-
-    /// Hands over the retired buffers whose work is done, with their sizes. Never waits.
-    pub fn take_idle_buffers(&mut self) -> Vec<(Box<dyn Buffer>, u64)> {
-        self.reap();
-        let mut idle = Vec::new();
-        for id in std::mem::take(&mut self.retiring) {
-            let uses = self.blocks[id.0 as usize].uses.clone();
-            if uses.iter().all(|earlier| self.has_finished(earlier.timeline, earlier.used)) {
-                let block = self.blocks.remove(id.0 as usize);
-                idle.push((block.buffer, block.len_bytes));
-            } else {
-                self.retiring.push(id);
-            }
-        }
-        idle
-    }
-
-    /// What to wait for, outside the lock, to release a retired block that was used by `cutoff`.
-    pub fn retirement_obstacle(&mut self, cutoff: Index) -> Result<Option<(TimelineId, Marker)>> {
-        let uses = self.retiring.iter().flat_map(|id| &self.blocks[id.0 as usize].uses);
-        let busy = uses.filter(|earlier| {
-            earlier.used <= cutoff && !self.known_done(earlier.timeline, earlier.used)
-        });
-        let Some(&LastUse { timeline, used, .. }) = busy.min_by_key(|earlier| earlier.used) else {
-            return Ok(None);
         };
-        Ok(Some((timeline, self.marker_after(timeline, used)?)))
+        let mut covered = bytes.start;
+        for (start, segment) in parts {
+            enter(covered, Segment { end: start, ..Segment::default() });
+            covered = segment.end;
+            enter(start, segment);
+        }
+        enter(covered, Segment { end: bytes.end, ..Segment::default() });
     }
 
-    pub fn has_retired_blocks(&self) -> bool {
-        !self.retiring.is_empty()
-    }
-
+    /// Programs use the same ranges again and again, so this is the usual case.
     #[inline]
-    fn advance(&mut self, timeline: TimelineId) {
-        self.now += 1;
-        self.timelines[timeline].last_used = self.now;
+    fn exactly(&mut self, bytes: &Range<u64>) -> Option<&mut Segment> {
+        self.segments.get_mut(&bytes.start).filter(|segment| segment.end == bytes.end)
     }
 
-    #[inline]
-    fn note_use(&mut self, timeline: TimelineId, block: BufferId, access: Access) {
-        let (used, uses) = (self.now, &mut self.blocks[block.0 as usize].uses);
-        let written = if access.writes() { used } else { 0 };
-        match uses.iter_mut().find(|earlier| earlier.timeline == timeline) {
-            Some(own) => *own = LastUse { timeline, used, written: own.written.max(written) },
-            None => uses.push(LastUse { timeline, used, written }),
-        }
-    }
-
-    fn conflicting_pins(
-        &self,
-        timeline: TimelineId,
-        (block, access): BlockUse,
-    ) -> SmallVec<[(TimelineId, Access); 4]> {
-        let pins = self.blocks[block.0 as usize].pins.iter().copied();
-        pins.filter(|&(holder, held)| holder != timeline && (held.writes() || access.writes()))
-            .collect()
-    }
-
-    #[inline(never)]
-    fn await_conflicts(
+    /// Removes and returns what is known of `bytes`, in order.
+    fn take(
         &mut self,
-        timeline: TimelineId,
-        block: BufferId,
-        access: Access,
-    ) -> Result<()> {
-        // Foreign code may have queued work under a pin at any time up to now.
-        for (holder, held) in self.conflicting_pins(timeline, (block, access)) {
-            self.advance(holder);
-            self.note_use(holder, block, held);
+        bytes: &Range<u64>,
+        is_done: &impl Fn(Stamp) -> bool,
+    ) -> SmallVec<[(u64, Segment); 2]> {
+        if self.segments.len() >= self.sweep_at {
+            self.segments.retain(|_, segment| !segment.stamps().all(is_done));
+            self.sweep_at = 2 * self.segments.len() + 8;
         }
-        let mut uses = std::mem::take(&mut self.blocks[block.0 as usize].uses);
-        uses.retain(|earlier| !self.known_done(earlier.timeline, earlier.used));
-        let awaited =
-            uses.iter().filter(|earlier| earlier.timeline != timeline).try_for_each(|earlier| {
-                let conflict = if access.writes() { earlier.used } else { earlier.written };
-                self.await_timeline(timeline, earlier.timeline, conflict)
-            });
-        self.blocks[block.0 as usize].uses = uses;
-        awaited
-    }
-
-    /// Orders what foreign code queues next, under a pin that is still held, after this command.
-    #[inline(never)]
-    fn hold_back_pins(&mut self, timeline: TimelineId, uses_now: &[BlockUse]) {
-        let submitted = self.now;
-        for &used in uses_now {
-            for (holder, _) in self.conflicting_pins(timeline, used) {
-                if self.await_timeline(holder, timeline, submitted).is_err() {
-                    // The command is queued, so the call cannot fail now. Waiting orders it too.
-                    let _ = self.timelines[timeline].queue.finish();
-                }
+        for cut in [bytes.start, bytes.end] {
+            if let Some((_, segment)) =
+                self.segments.range_mut(..cut).next_back().filter(|(_, it)| it.end > cut)
+            {
+                let rest = segment.clone();
+                segment.end = cut;
+                self.segments.insert(cut, rest);
             }
         }
-    }
-
-    fn await_timeline(
-        &mut self,
-        waiter: TimelineId,
-        other: TimelineId,
-        index: Index,
-    ) -> Result<()> {
-        let awaited = self.timelines[waiter].awaited.get(other).copied().unwrap_or(0);
-        if index <= awaited || self.known_done(other, index) {
-            return Ok(());
+        let mut taken = SmallVec::new();
+        while let Some((&start, _)) = self.segments.range(bytes.clone()).next() {
+            taken.extend(self.segments.remove_entry(&start));
         }
-        let (marked, fence) = self.marker_after(other, index)?;
-        self.timelines[waiter].queue.wait_for(&fence)?;
-        self.advance(waiter);
-        let awaited = &mut self.timelines[waiter].awaited;
-        awaited.resize(awaited.len().max(other + 1), 0);
-        awaited[other] = marked;
-        Ok(())
-    }
-
-    fn marker_after(&mut self, timeline: TimelineId, index: Index) -> Result<Marker> {
-        let timeline = &mut self.timelines[timeline];
-        match &timeline.marker {
-            Some(marker) if marker.0 >= index => Ok(marker.clone()),
-            _ => Ok(timeline.marker.insert((self.now, timeline.queue.mark()?)).clone()),
-        }
-    }
-
-    fn known_done(&self, timeline: TimelineId, index: Index) -> bool {
-        self.timelines.get(timeline).is_none_or(|timeline| index <= timeline.done)
-    }
-
-    /// Asks the driver. If it fails to answer, the work counts as unfinished (O2).
-    fn has_finished(&mut self, timeline: TimelineId, index: Index) -> bool {
-        while !self.known_done(timeline, index) {
-            let polled = self.timelines[timeline]
-                .polled
-                .take()
-                .map_or_else(|| self.marker_after(timeline, index), Ok);
-            let Ok((marked, fence)) = polled else { return false };
-            let timeline = &mut self.timelines[timeline];
-            if !fence.is_done().unwrap_or(false) {
-                timeline.polled = Some((marked, fence));
-                return false;
-            }
-            timeline.done = timeline.done.max(marked);
-        }
-        true
-    }
-
-    /// Releases the parked memory and closed timelines whose work is done. Never waits.
-    fn reap(&mut self) {
-        for (_, Timeline { parked, .. }) in &mut self.timelines {
-            while parked.front().is_some_and(|(fence, _)| fence.is_done().unwrap_or(false)) {
-                parked.pop_front();
-            }
-        }
-        for timeline in std::mem::take(&mut self.closing) {
-            if self.has_finished(timeline, self.timelines[timeline].last_used) {
-                self.timelines.remove(timeline);
-            } else {
-                self.closing.push(timeline);
-            }
-        }
-    }
-
-    pub fn runs_on_this_thread(&self) -> bool {
-        self.timelines.iter().any(|(_, timeline)| timeline.queue.runs_on_this_thread())
+        taken
     }
 }
 
-impl Drop for State {
-    fn drop(&mut self) {
-        for (_, timeline) in &self.timelines {
-            // Nobody is left to hear of a failure, and the work has ended either way (O2).
-            let _ = timeline.queue.finish();
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    /// The latest submission of each timeline.
+    fn latest(stamps: impl IntoIterator<Item = Stamp>) -> BTreeMap<usize, u64> {
+        BTreeSet::from_iter(stamps).into_iter().map(|stamp| (stamp.timeline, stamp.index)).collect()
+    }
+
+    #[test]
+    fn conflicts_are_those_of_a_list_for_each_byte() {
+        for seed in 0..200 {
+            let (mut random, mut hazards) = (fastrand::Rng::with_seed(seed), Hazards::default());
+            let (mut model, mut done) = (vec![Vec::<(Stamp, bool)>::new(); 40], 0);
+            for index in 1..200 {
+                let start = random.usize(..40);
+                let (end, writes) = (random.usize(start + 1..=40.min(start + 9)), random.bool());
+                let (bytes, stamp) =
+                    (start as u64..end as u64, Stamp { timeline: random.usize(..5), index });
+                done = random.u64(done..=done.max(index.saturating_sub(20)));
+                let (is_done, mut found) = (|stamp: Stamp| stamp.index <= done, Vec::new());
+
+                hazards.conflicts(&bytes, writes, |stamp, _| {
+                    found.extend(Some(stamp).filter(|&it| !is_done(it)))
+                });
+                let expected = model[start..end]
+                    .iter()
+                    .flatten()
+                    .filter(|it| (writes || it.1) && !is_done(it.0));
+                assert_eq!(latest(found), latest(expected.map(|it| it.0)));
+
+                if writes && random.bool() {
+                    hazards.replace(&bytes, stamp, &is_done);
+                    model[start..end].iter_mut().for_each(Vec::clear);
+                } else {
+                    hazards.add(&bytes, writes, stamp, &is_done);
+                }
+                model[start..end].iter_mut().for_each(|uses| uses.push((stamp, writes)));
+            }
         }
+    }
+
+    #[test]
+    fn a_wide_read_merges_many_small_writes_and_forgets_no_writer() {
+        let (mut hazards, never) = (Hazards::default(), |_| false);
+        for index in 0..1000 {
+            hazards.replace(
+                &(2 * index..2 * index + 1),
+                Stamp { timeline: index as usize % 3, index },
+                &never,
+            );
+        }
+        hazards.add(&(0..2000), false, Stamp { timeline: 7, index: 1000 }, &never);
+        assert_eq!(hazards.segments.len(), 1);
+        assert_eq!(latest(hazards.stamps()), [(0, 999), (1, 997), (2, 998), (7, 1000)].into());
     }
 }

@@ -1,8 +1,36 @@
-//! Orders the work of a device's streams by the memory that it uses, and releases what that work needed once
-//! it has ended. Only this module takes the schedule lock.
+//! Orders the work of a device's streams by the memory that it uses, follows failures through that memory,
+//! and releases what the work needed once it has ended. Only this module takes the schedule lock.
+//!
+//! - O1: the lock is held from decoding a call's operands until its commands are queued. Storage that is
+//!   freed and reused meanwhile can be named again only by a later submission, which is ordered after this one.
+//! - O2: a block, a queue or host memory is released only once its work is known to have ended.
+//! - O3: nothing waits under the lock. A call that must wait between two of its commands takes a lease.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `uses.rs`, `hazards.rs` | what a command uses; the last uses of each byte of a block |
+//! | `blocks.rs` | driver buffers, their sub-buffers, and who holds parts of them |
+//! | `track.rs`, `state.rs` | what is known of one queue, and of all |
+//! | `order.rs` | makes a submission wait for its conflicts |
+//! | `progress.rs` | learns what has ended, and releases what waited for it |
+//! | `damage.rs`, `settle.rs` | which memory failed work has left wrong, and who must hear of it |
+//! | `quarantine.rs` | keeps freed space that is still busy from other streams |
+//! | `scheduler.rs`, `session.rs` | the waits outside the lock; the calls under it |
 
+mod blocks;
+mod damage;
 mod hazards;
+mod order;
+mod progress;
+mod quarantine;
 mod scheduler;
+mod session;
+mod settle;
+mod state;
+mod track;
+mod uses;
 
-pub(crate) use hazards::{Index, TimelineId, TimelineKind};
-pub(crate) use scheduler::{Scheduler, Session, Timeline, Use};
+pub(crate) use scheduler::{Scheduler, Timeline};
+pub(crate) use session::{Hold, Session};
+pub(crate) use track::{Marker, Receipt, TimelineKind};
+pub(crate) use uses::{Index, Reach, TimelineId, Use};

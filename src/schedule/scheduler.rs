@@ -1,96 +1,73 @@
-//! The schedule lock, and the waits that happen outside it.
+//! Opens and closes timelines, and waits for their work with no lock held (O3).
 
-use std::ops::{Deref, DerefMut};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
-use super::hazards::{Index, Marker, State, TimelineId, TimelineKind};
-use crate::backend::{Backend, Fence, Place, Queue};
+use super::damage::Failure;
+use super::progress::FEW;
+use super::state::{Chores, State};
+use super::track::{Deferred, Issuer, Marker, Receipt, TimelineKind};
+use super::uses::{Index, Stamp, TimelineId};
+use crate::addr::VAddr;
+use crate::backend::{Backend, Concurrency, Fence, Queue, Sharing};
 use crate::error::{Error, Result};
 use crate::headroom::Headroom;
-use crate::kernel::Access;
-use crate::space::{BufferId, Mapping};
-use crate::sync::{Arc, Mutex, MutexGuard, Rank};
+use crate::heap::Heap;
+use crate::sync::{Arc, Condvar, Mutex, MutexGuard, Rank, assert_may_wait};
 
-/// Bytes that a command uses, and how.
-#[derive(Clone, Copy)]
-pub(crate) struct Use {
-    pub mapping: Mapping,
-    pub addr: u64,
-    pub len_bytes: u64,
-    pub access: Access,
-}
-
-impl Use {
-    /// A whole allocation, as a move uses it.
-    pub fn of_move(mapping: Mapping, access: Access) -> Self {
-        Self { mapping, addr: mapping.base, len_bytes: mapping.len_bytes, access }
-    }
-
-    /// Where it starts in its block.
-    #[inline]
-    pub fn offset(&self) -> u64 {
-        self.mapping.offset_of(self.addr)
-    }
-}
-
-/// A queue, as the scheduler knows it.
+/// A queue that the scheduler orders.
 pub(crate) struct Timeline {
     id: TimelineId,
     queue: Arc<dyn Queue>,
-    /// The first failure that has been found, and is kept for the next sync or read to report.
-    held_failure: Mutex<Option<Error>>,
 }
 
 impl Timeline {
+    #[inline]
     pub fn id(&self) -> TimelineId {
         self.id
     }
 
+    #[inline]
     pub fn queue(&self) -> &dyn Queue {
         &*self.queue
     }
-
-    pub fn hold_failure(&self, error: Error) {
-        self.held_failure.lock().get_or_insert(error);
-    }
-
-    /// The first failure of work that has ended, which is then forgotten.
-    pub fn take_failure(&self) -> Result<()> {
-        let queued = self.queue.take_failure();
-        self.held_failure.lock().take().map_or(queued, Err)
-    }
-}
-
-#[derive(Default)]
-struct Shared {
-    state: State,
-    /// Of the command that is being put together. They are kept here so that it allocates nothing.
-    uses: Vec<Use>,
-    places: Vec<Place>,
-    blocks: Vec<(BufferId, Access)>,
 }
 
 #[repr(align(128))]
-pub(crate) struct Scheduler(Mutex<Shared>);
-
-/// The schedule lock, held. No place changes meanwhile, and no other thread queues anything.
-pub(crate) struct Session<'a>(MutexGuard<'a, Shared>);
+pub(crate) struct Scheduler {
+    pub(super) state: Mutex<State>,
+    /// Signalled when a lease or a move ends.
+    pub(super) admitted: Condvar,
+    /// A copy of the state's count, for a hint that needs no lock. So it is Relaxed, and not loom's.
+    open_streams: AtomicUsize,
+    pub(super) concurrency: Concurrency,
+    pub(super) heap: Arc<Heap>,
+    pub(super) backend: Arc<dyn Backend>,
+}
 
 impl Scheduler {
-    pub fn new(checks_residency: bool) -> Self {
-        let mut shared = Shared::default();
-        shared.state.set_checks_residency(checks_residency);
-        Self(Mutex::new(Rank::Schedule, shared))
+    pub fn new(heap: Arc<Heap>, backend: Arc<dyn Backend>, checks_residency: bool) -> Self {
+        let mut state = State::default();
+        state.checks_residency = checks_residency;
+        Self {
+            state: Mutex::new(Rank::Schedule, state),
+            admitted: Condvar::new(),
+            open_streams: AtomicUsize::new(0),
+            concurrency: backend.concurrency(),
+            heap,
+            backend,
+        }
     }
 
     #[inline]
-    pub fn session(&self) -> Session<'_> {
-        let mut shared = self.0.lock();
-        shared.uses.clear();
-        Session(shared)
+    pub fn concurrency(&self) -> &Concurrency {
+        &self.concurrency
     }
 
-    pub fn try_session(&self) -> Option<Session<'_>> {
-        self.0.try_lock().map(Session)
+    /// Whether it can matter to a stream which free space of a block an allocation gets.
+    #[inline]
+    pub fn has_independent_streams(&self) -> bool {
+        self.open_streams.load(Ordering::Relaxed) > 1
+            && self.concurrency.sharing != Sharing::WholeBuffers
     }
 
     pub fn open(
@@ -99,110 +76,218 @@ impl Scheduler {
         queue: impl FnOnce() -> Result<Box<dyn Queue>>,
     ) -> Result<Timeline> {
         let headroom = Headroom::hold()?;
-        self.session().reserve(&headroom)?;
+        headroom.reserve_slab(&mut self.state.lock().tracks, 1)?;
         let queue: Arc<dyn Queue> = queue()?.into();
         drop(headroom);
-        let id = self.session().open_timeline(queue.clone(), kind);
-        Ok(Timeline { id, queue, held_failure: Mutex::new(Rank::Leaf, None) })
+        let mut state = self.state.lock();
+        let id = state.open_track(queue.clone(), kind);
+        self.open_streams.store(state.open_streams, Ordering::Relaxed);
+        self.tidy(state, FEW);
+        Ok(Timeline { id, queue })
     }
 
+    /// Closes a stream's timeline without waiting. Its queue is released once its work has ended.
     pub fn close(&self, timeline: &Timeline) {
-        self.session().close_timeline(timeline.id);
+        let mut state = self.state.lock();
+        state.close_track(timeline.id);
+        self.open_streams.store(state.open_streams, Ordering::Relaxed);
+        let last = Stamp { timeline: timeline.id, index: state.tracks[timeline.id].submitted };
+        // This has the timeline polled, and settled even if it is idle.
+        state.defer(last, Deferred::Drop(Box::new(())));
+        state.note_unsettled(timeline.id);
+        self.tidy(state, FEW);
     }
 
     /// The index of the latest submission.
     pub fn now(&self) -> Index {
-        self.session().now()
+        self.state.lock().now
     }
 
-    /// A fence after all that is in the timeline's queue now.
+    /// A fence after all that is in the timeline's queue now, foreign work too.
     pub fn mark(&self, timeline: &Timeline) -> Result<Arc<dyn Fence>> {
-        self.session().mark(timeline.id)
+        let mut state = self.state.lock();
+        state.advance(timeline.id);
+        let fence = state.tracks[timeline.id].mark();
+        state.poll_if_due(timeline.id);
+        self.tidy(state, 0);
+        fence
     }
 
-    /// Keeps `memory` until the fence is done.
-    pub fn park(&self, timeline: &Timeline, fence: Arc<dyn Fence>, memory: Box<dyn Send>) {
-        self.session().park(timeline.id, fence, memory);
+    /// Keeps `value` until the receipt's submission has ended.
+    pub fn keep(&self, receipt: &Receipt, value: Box<dyn Send>) {
+        let mut state = self.state.lock();
+        state.defer(receipt.stamp, Deferred::Drop(value));
+        self.tidy(state, FEW);
     }
 
-    /// Blocks in `wait` with no lock held, and notes that the work up to `submitted` has ended.
-    pub fn await_work(
-        &self,
-        timeline: &Timeline,
-        submitted: Index,
-        wait: impl FnOnce() -> Result<()>,
-    ) -> Result<()> {
-        let waited = wait();
-        self.session().note_done(timeline.id, submitted);
-        waited
+    /// Has the timeline's next sync or read report a failure that left no memory wrong.
+    pub fn report_later(&self, timeline: &Timeline, error: Error) {
+        let track = &mut self.state.lock().tracks[timeline.id];
+        track.fail(0..0, Failure::new(error, track.serial));
     }
 
-    pub fn await_marker(&self, (timeline, (index, fence)): &(TimelineId, Marker)) -> Result<()> {
-        fence.wait()?;
-        self.session().note_done(*timeline, *index);
+    pub fn await_marker(&self, marker: &Marker) -> Result<()> {
+        assert_may_wait();
+        marker.fence.wait()?;
+        self.state.lock().note_done(marker.stamp);
         Ok(())
     }
 
     /// Waits for all that the timeline has now, and reports its first failure.
     pub fn sync(&self, timeline: &Timeline) -> Result<()> {
-        let waited = self.await_work(timeline, self.now(), || timeline.queue.finish());
-        timeline.take_failure().and(waited)
+        self.finish(timeline, |state| state.report(timeline.id))
+    }
+
+    /// Waits for all that the timeline has now, and leaves its failures for later.
+    pub fn drain(&self, timeline: &Timeline) -> Result<()> {
+        self.finish(timeline, |_| Ok(()))
+    }
+
+    fn finish(
+        &self,
+        timeline: &Timeline,
+        then: impl FnOnce(&mut State) -> Result<()>,
+    ) -> Result<()> {
+        // A submission of its own covers foreign work too, and has the queue asked for failures.
+        let stamp = self.state.lock().advance(timeline.id);
+        self.wait(stamp, || timeline.queue.finish(), then)
+    }
+
+    /// Waits for a submission through its `fence`, and reports its failure or the timeline's first.
+    pub fn complete(&self, receipt: &Receipt, fence: &dyn Fence) -> Result<()> {
+        self.wait(
+            receipt.stamp,
+            || fence.wait(),
+            |state| state.report(receipt.stamp.timeline).and(own(receipt, state)),
+        )
+    }
+
+    /// Waits for a submission through its `fence`, and reports only its own failure.
+    pub fn complete_alone(&self, receipt: &Receipt, fence: &dyn Fence) -> Result<()> {
+        self.wait(receipt.stamp, || fence.wait(), |state| own(receipt, state))
+    }
+
+    /// The failure of a submission that has been waited for.
+    pub fn take_own_failure(&self, receipt: &Receipt) -> Result<()> {
+        own(receipt, &mut self.state.lock())
+    }
+
+    /// Blocks in `wait`, which ends with the submission even if it fails. `then` sees it settled.
+    fn wait(
+        &self,
+        stamp: Stamp,
+        wait: impl FnOnce() -> Result<()>,
+        then: impl FnOnce(&mut State) -> Result<()>,
+    ) -> Result<()> {
+        assert_may_wait();
+        let waited = wait();
+        let mut state = self.state.lock();
+        state.note_done(stamp);
+        state.poll(FEW);
+        let (mut state, settled) = self.settle(state, Index::MAX);
+        let reported = settled.and_then(|()| then(&mut state));
+        drop_garbage(state);
+        reported.and(waited)
+    }
+
+    /// Releases all that has waited for work which has ended.
+    pub fn tidy_all(&self) {
+        self.tidy(self.state.lock(), usize::MAX);
+    }
+
+    fn tidy(&self, mut state: MutexGuard<'_, State>, polls: usize) {
+        state.poll(polls);
+        // If the driver fails to answer, the next call asks again.
+        drop_garbage(self.settle(state, Index::MAX).0);
+    }
+
+    /// Settles what has ended, up to `limit`. It releases the lock to settle imports on their own devices.
+    /// Those were submitted earlier, so two devices that copy to each other cannot go round for ever.
+    fn settle<'a>(
+        &'a self,
+        mut state: MutexGuard<'a, State>,
+        limit: Index,
+    ) -> (MutexGuard<'a, State>, Result<()>) {
+        let is_live = |addr, generation| {
+            self.heap
+                .decode(VAddr::new(addr), 1)
+                .is_ok_and(|mapping| mapping.generation == generation)
+        };
+        loop {
+            let (receipt, issuer) = match state.settle(limit, is_live) {
+                Ok(Some(import)) => import,
+                settled => return (state, settled.map(drop)),
+            };
+            drop(state);
+            issuer.upgrade().inspect(|issuer| issuer.settle_through(receipt.stamp));
+            // A device that closes has settled everything, so only one whose driver fails leaves this open.
+            receipt.outcome.get_or_init(|| None);
+            state = self.state.lock();
+        }
+    }
+
+    #[cold]
+    pub(super) fn do_chores(&self, chores: Chores) {
+        if let Some(queue) = chores.finish {
+            let _ = queue.finish();
+        }
+        if chores.settle {
+            // If the driver fails to answer, the next call asks again.
+            let _ = self.settle(self.state.lock(), Index::MAX);
+        }
     }
 
     /// Waits for all work, and releases every block and queue.
-    pub fn shut_down(&self, backend: &Arc<dyn Backend>) {
-        let state = std::mem::take(&mut self.0.lock().state);
-        if state.runs_on_this_thread() {
-            // A host kernel dropped the last handle, and its thread cannot wait for itself. If no
-            // thread can be started, the memory must leak rather than be freed under queued work.
-            let closing = std::mem::ManuallyDrop::new((state, backend.clone()));
-            let close = move || drop(std::mem::ManuallyDrop::into_inner(closing));
+    pub fn shut_down(self: &Arc<Self>) {
+        let queues: Vec<_> =
+            self.state.lock().tracks.iter().map(|(id, track)| (id, track.queue.clone())).collect();
+        if queues.iter().any(|(_, queue)| queue.runs_on_this_thread()) {
+            // A host kernel dropped the last handle, and its thread cannot wait for itself. If no thread can
+            // be started, the memory must leak rather than be freed under queued work.
+            let scheduler = std::mem::ManuallyDrop::new(self.clone());
+            let close = move || std::mem::ManuallyDrop::into_inner(scheduler).shut_down();
             let _ = std::thread::Builder::new().name("vaddr-close".into()).spawn(close);
+            return;
         }
-    }
-}
-
-impl Session<'_> {
-    #[inline]
-    pub fn add_use(&mut self, used: Use) {
-        self.0.uses.push(used);
-    }
-
-    #[inline]
-    pub fn uses(&self) -> &[Use] {
-        &self.0.uses
-    }
-
-    /// Runs `enqueue` once `timeline` waits for all that conflicts with the uses. It gets a place for each.
-    #[inline]
-    pub fn submit<R>(
-        &mut self,
-        timeline: &Timeline,
-        enqueue: impl FnOnce(&dyn Queue, &[Place]) -> Result<R>,
-    ) -> Result<R> {
-        let Shared { state, uses, places, blocks } = &mut *self.0;
-        places.clear();
-        blocks.clear();
-        for used in &*uses {
-            places.push(state.place(used.mapping.buffer, used.offset()));
-            blocks.push((used.mapping.buffer, used.access));
+        for (_, queue) in &queues {
+            // Nobody is left to hear of a failure, and the work has ended either way (O2).
+            let _ = queue.finish();
         }
-        state.submit(timeline.id, blocks, || enqueue(&*timeline.queue, places))
+        let mut state = self.state.lock();
+        let index = state.now;
+        queues.iter().for_each(|&(timeline, _)| state.note_done(Stamp { timeline, index }));
+        // Other devices may hold receipts of this one's.
+        let rest = std::mem::take(&mut *self.settle(state, Index::MAX).0);
+        drop(rest);
     }
 }
 
-impl Deref for Session<'_> {
-    type Target = State;
-
-    #[inline]
-    fn deref(&self) -> &State {
-        &self.0.state
+impl Issuer for Scheduler {
+    fn settle_through(&self, stamp: Stamp) {
+        let mut state = self.state.lock();
+        state.note_done(stamp);
+        let _ = self.settle(state, stamp.index);
     }
 }
 
-impl DerefMut for Session<'_> {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut State {
-        &mut self.0.state
+impl State {
+    fn report(&mut self, timeline: TimelineId) -> Result<()> {
+        self.tracks[timeline].report(self.now)
     }
+}
+
+/// A settled submission's own failure, which the timeline then need not report again.
+fn own(receipt: &Receipt, state: &mut State) -> Result<()> {
+    let Some(Some((failure, error))) = receipt.outcome.get() else { return Ok(()) };
+    let track = &mut state.tracks[receipt.stamp.timeline];
+    if let Some(position) = track.unreported.iter().position(|it| it == failure) {
+        track.unreported.remove(position).note_reported(track.serial, state.now);
+    }
+    Err(error.clone())
+}
+
+fn drop_garbage(mut state: MutexGuard<'_, State>) {
+    let garbage = std::mem::take(&mut state.garbage);
+    drop(state);
+    drop(garbage);
 }

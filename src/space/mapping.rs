@@ -22,6 +22,8 @@ pub(crate) struct Mapping {
     pub buffer: BufferId,
     pub offset: u64,
     pub record: RecordId,
+    /// Tells a real pointer's allocation from the earlier ones at its address. A pseudo-pointer has 0.
+    pub generation: u32,
 }
 
 impl Mapping {

@@ -14,6 +14,7 @@ pub(crate) struct RealSpace {
     /// Changes only when a buffer comes or goes, which keeps it off the path of `insert`.
     ranges: RangeMap<u64, BufferId>,
     buffers: Vec<BufferIndex>,
+    generation: u32,
 }
 
 #[derive(Default)]
@@ -21,13 +22,13 @@ struct BufferIndex {
     start: u64,
     /// Whether its range is in `ranges`.
     listed: bool,
-    /// Length and record by offset.
-    allocations: BTreeMap<u64, (u64, RecordId)>,
+    /// Length, record and generation by offset.
+    allocations: BTreeMap<u64, (u64, RecordId, u32)>,
 }
 
 impl RealSpace {
-    pub fn reserve_buffer(&mut self, headroom: &Headroom) -> Result<()> {
-        headroom.reserve(&mut self.buffers, 1)
+    pub fn reserve_buffer(&mut self, headroom: &Headroom, buffer: BufferId) -> Result<()> {
+        headroom.reserve_index(&mut self.buffers, buffer.0 as usize)
     }
 
     /// `len_bytes` takes in the gap after a created buffer, which the backend keeps clear of others.
@@ -62,7 +63,10 @@ impl RealSpace {
     /// Returns the base address.
     pub fn insert(&mut self, mapping: Mapping) -> u64 {
         let index = &mut self.buffers[mapping.buffer.0 as usize];
-        index.allocations.insert(mapping.offset, (mapping.len_bytes, mapping.record));
+        self.generation = self.generation.wrapping_add(1);
+        index
+            .allocations
+            .insert(mapping.offset, (mapping.len_bytes, mapping.record, self.generation));
         index.start + mapping.offset
     }
 
@@ -73,12 +77,15 @@ impl RealSpace {
 
     pub fn mappings(&self) -> impl Iterator<Item = Mapping> {
         self.buffers.iter().zip((0..).map(BufferId)).flat_map(|(index, buffer)| {
-            index.allocations.iter().map(move |(&offset, &(len_bytes, record))| Mapping {
-                base: index.start + offset,
-                len_bytes,
-                buffer,
-                offset,
-                record,
+            index.allocations.iter().map(move |(&offset, &(len_bytes, record, generation))| {
+                Mapping {
+                    base: index.start + offset,
+                    len_bytes,
+                    buffer,
+                    offset,
+                    record,
+                    generation,
+                }
             })
         })
     }
@@ -92,11 +99,11 @@ impl RealSpace {
         };
         let index = &self.buffers[buffer.0 as usize];
         match index.allocations.range(..=addr - index.start).next_back() {
-            Some((&offset, &(len_bytes, record)))
+            Some((&offset, &(len_bytes, record, generation)))
                 if addr - index.start - offset < len_bytes + gap_bytes =>
             {
                 let base = index.start + offset;
-                Finding::Near(Mapping { base, len_bytes, buffer, offset, record })
+                Finding::Near(Mapping { base, len_bytes, buffer, offset, record, generation })
             }
             _ if inside.is_none() => Finding::Outside,
             _ => Finding::Freed(None),

@@ -68,6 +68,7 @@ impl Entry {
             offset: self.offset.load(Ordering::Relaxed),
             buffer: BufferId(ids as u32),
             record: (ids >> 32) as u32,
+            generation: 0,
         }
     }
 

@@ -43,8 +43,10 @@ fn a_buffer_that_fails_at_first_use_is_out_of_memory() {
     let sim = Sim::new();
     let stream = sim.open("").unwrap().stream().unwrap();
     let x = stream.allocate::<u8>(100).unwrap();
-    sim.fail_call(0, ErrorKind::OutOfMemory);
-    assert_refused(stream.fill(&x, 1, 100), ErrorKind::OutOfMemory, "fill");
+    for (skipped, call) in [(0, "create_sub_buffer"), (1, "fill")] {
+        sim.fail_call(skipped, ErrorKind::OutOfMemory);
+        assert_refused(stream.fill(&x, 1, 100), ErrorKind::OutOfMemory, call);
+    }
     stream.fill(&x, 2, 100).unwrap();
     assert_eq!(stream.get(&x + 99).unwrap(), 2);
     drop((x, stream));
@@ -77,7 +79,7 @@ fn a_queued_failure_surfaces_once_on_its_own_stream() {
     for observe in observers {
         sim.fail_next_command_later();
         failing.fill(&x, 2, 8).unwrap();
-        assert_eq!(other.get(&x).unwrap(), 1);
+        assert_refused(other.get(&x), ErrorKind::Execution, "another stream");
         other.sync().unwrap();
         failing.write(&x + 7, &[1]).unwrap();
         assert_refused(observe(), ErrorKind::Execution, "injected");

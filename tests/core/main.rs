@@ -4,12 +4,16 @@
 mod common;
 
 mod adoption;
+mod damage;
 mod failures;
 mod host_kernels;
 mod jobs;
 mod limits;
 mod moving;
 mod ordering;
+mod overlap;
+mod peers;
+mod plain_backend;
 mod pool;
 mod watching;
 

@@ -9,7 +9,7 @@ use vaddr_testkit::{Sim, Stall};
 use crate::common::{add_kernel, items};
 
 /// Runs a test on the simulated device, which must find no hazard, and on the CPU.
-fn on_both(options: &str, test: impl Fn(&Device, Stream, Stream)) {
+pub fn on_both(options: &str, test: impl Fn(&Device, Stream, Stream)) {
     let sim = Sim::new();
     for device in [sim.open(options).unwrap(), Device::open(&format!("cpu,{options}")).unwrap()] {
         test(&device, device.stream().unwrap(), device.stream().unwrap());
@@ -18,7 +18,7 @@ fn on_both(options: &str, test: impl Fn(&Device, Stream, Stream)) {
 }
 
 /// Whether the stream is held up. Given time, a stream that is not would get through.
-fn is_blocked(stream: &Stream) -> bool {
+pub fn is_blocked(stream: &Stream) -> bool {
     let event = stream.record().unwrap();
     thread::sleep(Duration::from_millis(20));
     !event.is_done().unwrap()
@@ -26,7 +26,8 @@ fn is_blocked(stream: &Stream) -> bool {
 
 #[test]
 fn a_stalled_read_sees_the_old_data_after_free_and_reuse() {
-    on_both("", |device, first, second| {
+    // With no other space in the budget, the busy space is reused.
+    on_both("budget=512", |device, first, second| {
         let old = device.allocate::<u32>(100).unwrap();
         first.fill(&old, 1, 100).unwrap();
         let (storage, stall) = (device.resolve(&old).unwrap(), Stall::new(&first).unwrap());
@@ -74,7 +75,7 @@ fn readers_do_not_wait_for_each_other_and_unknown_access_is_a_write() {
 fn a_single_stream_makes_one_driver_call_for_each_command() {
     let sim = Sim::new();
     let stream = sim.open("").unwrap().stream().unwrap();
-    drop(stream.allocate::<u8>(1).unwrap());
+    stream.fill(&stream.allocate::<u8>(64).unwrap(), 1, 64).unwrap();
     let before = sim.calls();
     for _ in 0..100 {
         stream.fill(&stream.allocate::<u8>(64).unwrap(), 1, 64).unwrap();
@@ -189,6 +190,7 @@ fn staged_writes_behind_a_stall_cost_a_constant_number_of_driver_calls() {
     let sim = Sim::new();
     let stream = sim.open("").unwrap().stream().unwrap();
     let (x, _stall) = (stream.allocate::<[f32; 3]>(1).unwrap(), Stall::new(&stream).unwrap());
+    stream.set(&x, [0.0; 3]).unwrap();
     let before = sim.calls();
     (0..1000).for_each(|_| stream.set(&x, [1.0, 2.0, 3.0]).unwrap());
     assert!(sim.calls() - before <= 2000);

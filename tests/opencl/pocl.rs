@@ -108,7 +108,8 @@ fn offsets_beyond_four_gibibytes_reach_the_kernel() {
 
 #[test]
 fn a_stalled_read_sees_the_old_data_after_free_and_reuse() {
-    let device = open("");
+    // With no other space in the budget, the busy space is reused.
+    let device = open("budget=512");
     let (first, second) = (device.stream().unwrap(), device.stream().unwrap());
     let (old, buffer) = (device.allocate::<u32>(100).unwrap(), device.host_buffer(100).unwrap());
     first.fill(&old, 1, 100).unwrap();

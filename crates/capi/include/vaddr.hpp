@@ -267,6 +267,11 @@ class stream : public detail::shared_handle<vaddr_stream, vaddr_stream_destroy> 
     static_assert(detail::can_copy<P, Q>, "the two pointers have different elements");
     check(vaddr_copy_from(raw(), detail::destination(dst), src_stream.raw(), detail::source(src), bytes<P>(count)));
   }
+  template <class P, class Q>
+  void copy_from_async(P dst, const stream& src_stream, Q src, std::uint64_t count) const {
+    static_assert(detail::can_copy<P, Q>, "the two pointers have different elements");
+    check(vaddr_copy_from_async(raw(), detail::destination(dst), src_stream.raw(), detail::source(src), bytes<P>(count)));
+  }
   template <class P>
   void write_async(P dst, const host_buffer<detail::element<P>>& src, std::size_t count) const {
     check(vaddr_write_async(raw(), detail::destination(dst), src.raw(), bytes<P>(count)));

@@ -68,7 +68,8 @@ pub struct vaddr_stats {
     pub restored_bytes: u64,
     /// The part of live_bytes that is only on the host now.
     pub absent_bytes: u64,
-    /// That, and the host's copies of what came back and is unchanged.
+    /// That, the host's copies of what is resident again and unchanged, and the host memory through which
+    /// queued copies and fills reach the device.
     pub host_bytes: u64,
     pub reserved: [u64; 10],
 }
@@ -184,7 +185,7 @@ pub extern "C" fn vaddr_device_trim(device: Option<&vaddr_device>) -> c_int {
 }
 
 /// Moves at most `most_bytes` out of sparse blocks, and gives those back with all empty ones. Addresses
-/// stay valid. `out` gets the bytes moved. It waits for the device's queued work.
+/// stay valid. `out` gets the bytes moved. It waits for the queued work on those blocks.
 #[unsafe(no_mangle)]
 pub extern "C" fn vaddr_device_compact(
     device: Option<&vaddr_device>,

@@ -137,6 +137,28 @@ pub extern "C" fn vaddr_copy_from(
     })
 }
 
+/// Queues a copy from the device of `src_stream` to that of `stream`, as a read on the one and a write on the
+/// other. Devices that share memory copy directly. Between others the data passes through at most 8 MiB of host
+/// memory, and the call does the waiting if one of them is a CUDA device.
+#[unsafe(no_mangle)]
+pub extern "C" fn vaddr_copy_from_async(
+    stream: Option<&vaddr_stream>,
+    dst: vaddr_t,
+    src_stream: Option<&vaddr_stream>,
+    src: vaddr_t,
+    bytes: u64,
+) -> c_int {
+    guard(|| {
+        let src_stream = &required(src_stream, "src_stream")?.0;
+        stream_of(stream)?.copy_from_async(
+            VAddr::new(dst),
+            src_stream,
+            VAddr::new(src),
+            count(bytes)?,
+        )
+    })
+}
+
 /// Queues repeating a pattern of any size that divides `bytes`. The pattern is copied.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vaddr_fill(

@@ -1,60 +1,131 @@
 //! A driver with no threads, for loom. It records what is queued, and checks that for hazards.
 
 use std::any::Any;
+use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use loom::sync::Mutex;
-use vaddr::backend::{Backend, BoundArg, Buffer, Fence, Function, Place, Queue};
-use vaddr::{Addressing, Device, Grid, HostFunction, Param, Properties, RawHandle, Result};
+use vaddr::backend::{
+    Adopted, Backend, BoundArg, Buffer, Concurrency, Fence, Function, HostMemory, Place, Queue,
+    Sharing,
+};
+use vaddr::{
+    Addressing, Device, Error, ErrorKind, External, Grid, HostFunction, Param, Properties,
+    RawHandle, Result,
+};
 
 use crate::hazards::{Clock, Hazards};
 
+/// The kinds of backend that the library orders in different ways.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    /// Pseudo-pointers, and none of the optional calls.
+    Plain,
+    /// Pseudo-pointers, sub-buffers and numbered submissions.
+    OpenCl,
+    /// Real pointers, transfers outside the lock, and direct copies between devices.
+    Cuda,
+}
+
 /// Its lock is loom's, so that other threads can run at every driver call.
 #[derive(Clone)]
-pub struct Driver(Arc<Mutex<State>>);
+pub struct Driver(Arc<Mutex<State>>, Kind);
+
+/// A byte of a whole buffer.
+type Byte = (u64, u64);
 
 #[derive(Default)]
 struct State {
     last_id: u64,
     hazards: Hazards,
+    /// The whole buffer and the bytes that each handle stands for.
+    buffers: HashMap<u64, (u64, Range<u64>)>,
     /// Each write in the order queued: the fill's byte, or [`KERNEL`].
-    writes: Vec<(Place, u8)>,
+    writes: Vec<(Byte, u8)>,
+    /// Each command's queue and submission, and what has ended once it has.
+    commands: Vec<(u64, u64, Clock)>,
+    failed: Vec<(u64, u64, Clock)>,
+    fails_next_write: bool,
+    completes: bool,
+    waits: usize,
 }
 
 /// What a launch writes.
 pub const KERNEL: u8 = 0xff;
 
+/// A handle of the caller's own buffer.
+pub const EXTERNAL: RawHandle = RawHandle(1 << 40);
+
 impl Driver {
-    pub fn open(options: &str) -> (Self, Device) {
-        let driver = Self(Arc::new(Mutex::new(State::default())));
-        let spec = format!("model,{options}").parse().unwrap();
-        (driver.clone(), Device::with_backend(&spec, Box::new(driver)).unwrap())
+    pub fn new(kind: Kind) -> Self {
+        Self(Arc::new(Mutex::new(State::default())), kind)
+    }
+
+    pub fn open(&self, options: &str) -> Device {
+        Device::with_backend(&format!("model,{options}").parse().unwrap(), Box::new(self.clone()))
+            .unwrap()
     }
 
     fn with<R>(&self, action: impl FnOnce(&mut State) -> R) -> R {
         action(&mut self.0.lock().unwrap())
     }
 
-    fn object(&self) -> Object {
-        let id = self.with(|state| {
-            state.last_id += 1;
-            state.last_id
-        });
-        Object { id, driver: self.clone() }
+    /// Makes work end as soon as it is asked about. Otherwise it ends only when it is waited for.
+    pub fn complete_when_polled(&self) {
+        self.with(|state| state.completes = true);
     }
 
-    /// Queues a write, as the library or as foreign code under a pin.
+    /// Makes the next write be accepted, and then fail instead of running.
+    pub fn fail_next_write(&self) {
+        self.with(|state| state.fails_next_write = true);
+    }
+
+    /// Queues a write of ten bytes, as foreign code does under a pin.
     pub fn queue_write(&self, queue: RawHandle, place: Place, byte: u8) {
-        self.with(|state| {
-            state.hazards.command(queue.0, &[(place.buffer.0, true)]);
-            state.writes.push((place, byte));
-        });
+        self.command((queue.0, u64::MAX), None, Some(place), 10, Some(byte));
     }
 
-    /// A range holds one byte: the last that was written at its start.
-    pub fn byte_at(&self, place: Place) -> u8 {
+    /// Copies a range's byte, or with `byte` writes that, and returns it. A range holds one byte: the last that
+    /// was written at its start.
+    fn command(
+        &self,
+        (queue, submission): (u64, u64),
+        src: Option<Place>,
+        dst: Option<Place>,
+        len_bytes: u64,
+        byte: Option<u8>,
+    ) -> u8 {
         self.with(|state| {
-            state.writes.iter().rfind(|write| write.0 == place).map_or(0, |write| write.1)
+            let locate = |place: Place| {
+                // A buffer that has been released is left for `hazards` to report.
+                let (buffer, bytes) =
+                    state.buffers.get(&place.buffer.0).cloned().unwrap_or((0, 0..0));
+                let start = bytes.start + place.offset;
+                (
+                    (buffer, start),
+                    if self.1 == Kind::Cuda { start..start + len_bytes } else { bytes },
+                )
+            };
+            let (src, dst) = (src.map(locate), dst.map(locate));
+            let operands = [(src.clone(), false), (dst.clone(), true)];
+            let operands = operands
+                .into_iter()
+                .filter_map(|(it, writes)| it.map(|(at, bytes)| (at.0, bytes, writes)));
+            state.hazards.command(queue, &operands.collect::<Vec<_>>());
+            let command = (queue, submission, state.hazards.mark(queue));
+            let found = src
+                .and_then(|(at, _)| state.writes.iter().rfind(|write| write.0 == at))
+                .map_or(0, |write| write.1);
+            match dst {
+                Some(_) if std::mem::take(&mut state.fails_next_write) => {
+                    state.failed.push(command.clone())
+                }
+                _ => state.writes.extend(dst.map(|(at, _)| (at, byte.unwrap_or(found)))),
+            }
+            state.commands.push(command);
+            found
         })
     }
 
@@ -66,52 +137,141 @@ impl Driver {
         })
     }
 
+    /// The queue of the first command.
+    pub fn first_to_run(&self) -> RawHandle {
+        self.with(|state| RawHandle(state.commands[0].0))
+    }
+
+    /// How often a queue has been made to wait for another.
+    pub fn waits(&self) -> usize {
+        self.with(|state| state.waits)
+    }
+
     pub fn assert_no_hazard(&self) {
         assert_eq!(self.with(|state| state.hazards.found.clone()), [""; 0]);
     }
+
+    /// A whole buffer, or these bytes of another. The handles are far apart, so that they serve as real pointers.
+    fn buffer(&self, parent: Option<u64>, bytes: Range<u64>) -> ModelBuffer {
+        let id = self.with(|state| {
+            state.last_id += 1 << 20;
+            state.buffers.insert(state.last_id, (parent.unwrap_or(state.last_id), bytes));
+            state.hazards.create(state.last_id);
+            state.last_id
+        });
+        ModelBuffer(id, self.clone())
+    }
+
+    fn fence(&self, clock: Clock) -> Arc<dyn Fence> {
+        Arc::new(ModelFence(clock, self.clone()))
+    }
 }
 
-struct Object {
-    id: u64,
-    driver: Driver,
-}
+struct ModelBuffer(u64, Driver);
 
-struct ModelBuffer(Object);
+/// A buffer stands for it, so that transfers through it are checked too.
+struct ModelHostMemory(Box<[std::sync::atomic::AtomicU8]>, ModelBuffer);
 
 struct ModelKernel(Vec<Param>);
 
 struct ModelFence(Clock, Driver);
 
+struct ModelQueue {
+    id: u64,
+    submission: AtomicU64,
+    driver: Driver,
+}
+
 // SAFETY: a transfer touches only its first byte, before it returns, and kernels never run.
 unsafe impl Backend for Driver {
     fn properties(&self) -> Properties {
-        Properties::new("model", Addressing::Pseudo)
+        let mut properties = Properties::new(
+            "model",
+            if self.1 == Kind::Cuda { Addressing::Real } else { Addressing::Pseudo },
+        );
+        properties.blocking_transfers = self.1 == Kind::Cuda;
+        properties.block_bytes = 4096;
+        properties
     }
 
-    fn create_buffer(&self, _: u64) -> Result<Box<dyn Buffer>> {
-        let object = self.object();
-        self.with(|state| state.hazards.create(object.id));
-        Ok(Box::new(ModelBuffer(object)))
+    fn concurrency(&self) -> Concurrency {
+        let mut allowed = Concurrency::default();
+        match self.1 {
+            Kind::Plain => {}
+            Kind::OpenCl => {
+                (allowed.sharing, allowed.numbered_submissions, allowed.foreign_fences) =
+                    (Sharing::SubBuffers, true, true)
+            }
+            Kind::Cuda => (allowed.sharing, allowed.parallel_transfers) = (Sharing::Bytes, true),
+        }
+        allowed
+    }
+
+    fn create_buffer(&self, len_bytes: u64) -> Result<Box<dyn Buffer>> {
+        Ok(Box::new(self.buffer(None, 0..len_bytes)))
+    }
+
+    unsafe fn create_sub_buffer(
+        &self,
+        buffer: RawHandle,
+        bytes: Range<u64>,
+    ) -> Result<Box<dyn Buffer>> {
+        Ok(Box::new(self.buffer(Some(buffer.0), bytes)))
+    }
+
+    unsafe fn adopt_buffer(&self, _: External) -> Result<Adopted> {
+        self.with(|state| {
+            if state.buffers.insert(EXTERNAL.0, (EXTERNAL.0, 0..10)).is_none() {
+                state.hazards.create(EXTERNAL.0);
+            }
+        });
+        Ok(Adopted::new(Box::new(self.buffer(Some(EXTERNAL.0), 0..10)), EXTERNAL, 0..10))
+    }
+
+    fn create_host_memory(&self, len_bytes: usize) -> Result<Option<Box<dyn HostMemory>>> {
+        let memory =
+            ModelHostMemory((0..len_bytes).map(|_| 0.into()).collect(), self.buffer(None, 0..1));
+        self.with(|state| {
+            state.buffers.insert(memory.as_mut_ptr().addr() as u64, (memory.1.0, 0..1))
+        });
+        Ok(Some(Box::new(memory)))
     }
 
     fn create_queue(&self) -> Result<Box<dyn Queue>> {
-        Ok(Box::new(self.object()))
+        let id = self.with(|state| {
+            state.last_id += 1 << 20;
+            state.last_id
+        });
+        Ok(Box::new(ModelQueue { id, submission: AtomicU64::new(0), driver: self.clone() }))
     }
 
     fn host_function(&self, params: Vec<Param>, _: HostFunction) -> Result<Box<dyn Function>> {
         Ok(Box::new(ModelKernel(params)))
     }
+
+    fn is_peer(&self, _: &dyn Backend) -> bool {
+        self.1 == Kind::Cuda
+    }
 }
 
 impl Buffer for ModelBuffer {
     fn handle(&self) -> RawHandle {
-        RawHandle(self.0.id)
+        RawHandle(self.0)
     }
 }
 
 impl Drop for ModelBuffer {
     fn drop(&mut self) {
-        self.0.driver.with(|state| state.hazards.release(self.0.id));
+        self.1.with(|state| {
+            state.buffers.retain(|&handle, (buffer, _)| handle != self.0 && *buffer != self.0);
+            state.hazards.release(self.0);
+        });
+    }
+}
+
+impl HostMemory for ModelHostMemory {
+    fn as_mut_ptr(&self) -> *mut u8 {
+        self.0.as_ptr().cast_mut().cast()
     }
 }
 
@@ -121,10 +281,9 @@ impl Function for ModelKernel {
     }
 }
 
-/// Work ends only when it is waited for, which is the hardest case.
 impl Fence for ModelFence {
     fn is_done(&self) -> Result<bool> {
-        Ok(false)
+        Ok(self.1.with(|state| state.completes.then(|| state.hazards.host_saw(&self.0)).is_some()))
     }
 
     fn wait(&self) -> Result<()> {
@@ -133,56 +292,98 @@ impl Fence for ModelFence {
     }
 }
 
-impl Queue for Object {
+impl ModelQueue {
+    fn run(&self, src: Option<Place>, dst: Option<Place>, len_bytes: u64, byte: Option<u8>) -> u8 {
+        self.driver.command((self.id, self.submission.load(Relaxed)), src, dst, len_bytes, byte)
+    }
+
+    /// The buffer that stands for host memory of this driver's.
+    fn staging(&self, host: *const u8) -> Option<Place> {
+        let buffer = RawHandle(host.addr() as u64);
+        self.driver
+            .with(|state| state.buffers.contains_key(&buffer.0))
+            .then_some(Place { buffer, offset: 0 })
+    }
+}
+
+impl Queue for ModelQueue {
     fn handle(&self) -> RawHandle {
         RawHandle(self.id)
     }
 
-    unsafe fn write(&self, dst: Place, src: *const u8, _: usize) -> Result<Arc<dyn Fence>> {
+    unsafe fn write(&self, dst: Place, src: *const u8, len_bytes: usize) -> Result<Arc<dyn Fence>> {
         // SAFETY: no range is empty.
-        self.driver.queue_write(self.handle(), dst, unsafe { *src });
+        self.run(self.staging(src), Some(dst), len_bytes as u64, Some(unsafe { *src }));
         self.mark()
     }
 
-    unsafe fn read(&self, dst: *mut u8, src: Place, _: usize) -> Result<Arc<dyn Fence>> {
-        self.driver.with(|state| state.hazards.command(self.id, &[(src.buffer.0, false)]));
+    unsafe fn read(&self, dst: *mut u8, src: Place, len_bytes: usize) -> Result<Arc<dyn Fence>> {
         // SAFETY: no range is empty.
-        unsafe { *dst = self.driver.byte_at(src) };
+        unsafe { *dst = self.run(Some(src), self.staging(dst), len_bytes as u64, None) };
         self.mark()
     }
 
-    unsafe fn fill(&self, dst: Place, pattern: &[u8], _: u64) -> Result<()> {
-        self.driver.queue_write(self.handle(), dst, pattern[0]);
+    unsafe fn fill(&self, dst: Place, pattern: &[u8], len_bytes: u64) -> Result<()> {
+        self.run(None, Some(dst), len_bytes, Some(pattern[0]));
         Ok(())
     }
 
-    unsafe fn copy(&self, dst: Place, src: Place, _: u64) -> Result<()> {
-        let buffers = [(dst.buffer.0, true), (src.buffer.0, false)];
-        let byte = self.driver.byte_at(src);
-        self.driver.with(|state| {
-            state.hazards.command(self.id, &buffers);
-            state.writes.push((dst, byte));
-        });
+    unsafe fn copy(&self, dst: Place, src: Place, len_bytes: u64) -> Result<()> {
+        self.run(Some(src), Some(dst), len_bytes, None);
+        Ok(())
+    }
+
+    unsafe fn copy_from_peer(
+        &self,
+        dst: Place,
+        _: &dyn Backend,
+        src: Place,
+        len_bytes: u64,
+    ) -> Result<()> {
+        self.run(Some(src), Some(dst), len_bytes, None);
         Ok(())
     }
 
     unsafe fn launch(&self, _: &dyn Function, _: &Grid, args: &[BoundArg<'_>]) -> Result<()> {
-        let [BoundArg::Pointer { place, .. }] = args else {
+        let [BoundArg::Pointer { place, len_bytes, .. }] = args else {
             unreachable!("kernels take one pointer")
         };
-        self.driver.queue_write(self.handle(), *place, KERNEL);
+        self.run(None, Some(*place), *len_bytes, Some(KERNEL));
         Ok(())
     }
 
     fn mark(&self) -> Result<Arc<dyn Fence>> {
-        let clock = self.driver.with(|state| state.hazards.mark(self.id));
-        Ok(Arc::new(ModelFence(clock, self.driver.clone())))
+        Ok(self.driver.fence(self.driver.with(|state| state.hazards.mark(self.id))))
     }
 
     fn wait_for(&self, fence: &Arc<dyn Fence>) -> Result<()> {
         let ModelFence(clock, _) = (&**fence as &dyn Any).downcast_ref().unwrap();
-        self.driver.with(|state| state.hazards.queue_waits(self.id, clock));
+        self.driver.with(|state| {
+            state.hazards.queue_waits(self.id, clock);
+            state.commands.push((
+                self.id,
+                self.submission.load(Relaxed),
+                state.hazards.mark(self.id),
+            ));
+            state.waits += 1;
+        });
         Ok(())
+    }
+
+    fn wait_for_foreign(&self, fence: &Arc<dyn Fence>) -> Result<()> {
+        self.wait_for(fence)
+    }
+
+    fn begin_submission(&self, number: u64) {
+        self.submission.store(number, Relaxed);
+    }
+
+    fn fence_after(&self, number: u64) -> Result<Option<Arc<dyn Fence>>> {
+        let last = |state: &mut State| {
+            state.commands.iter().rfind(|it| (it.0, it.1) == (self.id, number)).cloned()
+        };
+        let last = (self.driver.1 == Kind::OpenCl).then(|| self.driver.with(last)).flatten();
+        Ok(last.map(|command| self.driver.fence(command.2)))
     }
 
     fn finish(&self) -> Result<()> {
@@ -190,6 +391,26 @@ impl Queue for Object {
     }
 
     fn take_failure(&self) -> Result<()> {
+        unreachable!("the library calls `take_failures`")
+    }
+
+    fn take_failures(&self, report: &mut dyn FnMut(Option<u64>, Error)) -> Result<()> {
+        self.driver.with(|State { failed, hazards, .. }| {
+            for (_, submission, _) in
+                failed.extract_if(.., |it| it.0 == self.id && hazards.has_ended(&it.2))
+            {
+                report(
+                    (self.driver.1 == Kind::OpenCl).then_some(submission),
+                    Error::new(ErrorKind::Execution, "failed"),
+                );
+            }
+        });
         Ok(())
+    }
+}
+
+impl Drop for ModelQueue {
+    fn drop(&mut self) {
+        self.driver.with(|state| state.hazards.release_queue(self.id));
     }
 }

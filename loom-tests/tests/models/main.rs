@@ -9,15 +9,16 @@ mod driver;
 #[path = "../../../crates/testkit/src/sim/hazards.rs"]
 mod hazards;
 mod moves;
+mod streams;
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use loom::thread;
 use vaddr::backend::Place;
 use vaddr::job::{JobBuilder, Profile};
 use vaddr::{Access, Device, ErrorKind, Grid, Kernel, Request, Result, Stream, VAddr};
 
-use driver::{Driver, KERNEL};
+use driver::{Driver, KERNEL, Kind};
 
 /// The address of a fresh device's small allocation `number`, given that of its first.
 fn nth_address(first: VAddr, number: u64) -> VAddr {
@@ -36,37 +37,50 @@ struct Rig {
 
 /// Explores a model twice, with either side of its race on the main thread. Loom remembers only the
 /// last access to an atomic, so a writer that loads before it stores hides an earlier reader.
-fn model(options: &'static str, body: fn(&Rc<Rig>)) {
+fn model(options: &'static str, body: fn(&Arc<Rig>)) {
     bounded_model(options, None, body);
 }
 
-fn bounded_model(options: &'static str, preemptions: Option<usize>, body: fn(&Rc<Rig>)) {
+fn bounded_model(options: &'static str, preemptions: Option<usize>, body: fn(&Arc<Rig>)) {
+    model_of(Kind::OpenCl, options, preemptions, body);
+}
+
+fn model_of(kind: Kind, options: &'static str, preemptions: Option<usize>, body: fn(&Arc<Rig>)) {
     let mut builder = loom::model::Builder::new();
     (builder.preemption_bound, builder.max_branches) = (preemptions, 10_000);
     for swapped in [false, true] {
-        builder.check(move || {
-            let (driver, device) = Driver::open(options);
+        let run = move || {
+            let driver = Driver::new(kind);
+            let device = driver.open(options);
             let streams = [(); 2].map(|()| device.stream().unwrap());
             let kernel = device.host_kernel("writer", |_: &Grid, _: *mut u8| {}).unwrap();
-            let rig = Rc::new(Rig { driver, device, streams, kernel, options, swapped });
+            let rig = Arc::new(Rig { driver, device, streams, kernel, options, swapped });
             body(&rig);
-            rig.driver.assert_no_hazard();
-        });
+            let driver = rig.driver.clone();
+            drop(rig);
+            driver.assert_no_hazard();
+        };
+        builder.check(move || spawn(run).join().unwrap());
     }
 }
 
+/// Loom's own stacks are too small for a launch that moves memory, in a debug build.
+fn spawn<T: Send + 'static>(body: impl FnOnce() -> T + Send + 'static) -> thread::JoinHandle<T> {
+    thread::Builder::new().stack_size(1 << 14).spawn(body).unwrap()
+}
+
 impl Rig {
-    fn race<A: 'static, B: 'static>(
-        self: &Rc<Self>,
-        first: impl FnOnce(&Self) -> A + 'static,
-        second: impl FnOnce(&Self) -> B + 'static,
+    fn race<A: Send + 'static, B: Send + 'static>(
+        self: &Arc<Self>,
+        first: impl FnOnce(&Self) -> A + Send + 'static,
+        second: impl FnOnce(&Self) -> B + Send + 'static,
     ) -> (A, B) {
         let rig = self.clone();
         if self.swapped {
-            let (other, own) = (thread::spawn(move || second(&rig)), first(self));
+            let (other, own) = (spawn(move || second(&rig)), first(self));
             (own, other.join().unwrap())
         } else {
-            let (other, own) = (thread::spawn(move || first(&rig)), second(self));
+            let (other, own) = (spawn(move || first(&rig)), second(self));
             (other.join().unwrap(), own)
         }
     }
@@ -75,7 +89,7 @@ impl Rig {
         self.device.allocate_raw(Request::bytes(len_bytes)).unwrap()
     }
 
-    /// Frees `old`, and allocates `len_bytes` in its room.
+    /// Frees `old`, and allocates `len_bytes` in its place.
     fn replace(&self, old: VAddr, len_bytes: u64) -> VAddr {
         self.device.free(old).unwrap();
         self.allocate(len_bytes)
@@ -127,7 +141,7 @@ fn resolve_racing_table_growth_always_finds_a_live_allocation() {
     });
 }
 
-/// Fails without the supply lock: both threads then create a block.
+/// Fails without the growth lock: both threads then create a block.
 #[test]
 fn racing_allocations_share_one_block() {
     model("budget=2KiB", |rig| {
@@ -139,7 +153,7 @@ fn racing_allocations_share_one_block() {
     });
 }
 
-/// Fails without the supply lock too.
+/// Fails without the growth lock too.
 #[test]
 fn racing_allocations_keep_the_budget() {
     model("budget=2KiB", |rig| {
@@ -165,10 +179,10 @@ fn of_two_racing_frees_exactly_one_succeeds() {
     });
 }
 
-/// Fails if the order lock is let go between decode and enqueue.
+/// Fails if the schedule lock is let go between decode and enqueue. The budget leaves no other space.
 #[test]
 fn launch_racing_free_never_overwrites_the_next_owner() {
-    model("", |rig| {
+    model("budget=64", |rig| {
         let old = rig.allocate(10);
         let reuse = move |rig: &Rig| rig.streams[1].fill(rig.replace(old, 10), 1, 10).unwrap();
         match rig.race(reuse, move |rig| rig.launch(old)).1 {
@@ -192,10 +206,11 @@ fn launch_racing_free_and_trim_never_loses_its_buffer() {
     });
 }
 
-/// Fails if free ignores pins, or if dropping a pin leaves no trace in the block's history.
+/// Fails if free ignores pins, or if dropping a pin leaves no trace in the block's hazards.
 #[test]
 fn pin_racing_free_keeps_its_storage_and_its_order() {
-    model("", |rig| {
+    // On this kind freed space is reused at once, even while it is busy.
+    model_of(Kind::Plain, "", None, |rig| {
         let old = rig.allocate(10);
         let use_pinned = move |rig: &Rig| {
             let pinned = rig.streams[0].pin(old, 10, Access::Write).ok()?;
@@ -213,10 +228,10 @@ fn pin_racing_free_keeps_its_storage_and_its_order() {
     });
 }
 
-/// Fails if lowering decodes a range before it holds the lock under which it pins it.
+/// Fails if a range is pinned without being decoded again under the heap lock.
 #[test]
 fn lowering_racing_free_keeps_its_storage() {
-    model("", |rig| {
+    model_of(Kind::Plain, "", None, |rig| {
         let old = rig.allocate(10);
         let lower = move |rig: &Rig| {
             let mut builder = JobBuilder::new(Profile::UNLIMITED);

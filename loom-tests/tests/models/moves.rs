@@ -1,7 +1,7 @@
 //! A move against a launch, a pin, a free and a decode. A move takes many locks, so these have a bound of
 //! two preemptions.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use vaddr::backend::Place;
 use vaddr::{Access, BufferId, ErrorKind, VAddr};
@@ -14,7 +14,7 @@ const OLD: u8 = 7;
 /// Blocks have 128 bytes. The first makes compaction copy, and the second makes `displace` spill.
 const BUDGETS: [&str; 2] = ["budget=2KiB", "budget=2KiB,spill=on"];
 
-fn each_move(body: fn(&Rc<Rig>)) {
+fn each_move(body: fn(&Arc<Rig>)) {
     BUDGETS.into_iter().for_each(|options| bounded_model(options, Some(2), body));
 }
 
@@ -26,16 +26,16 @@ fn survivor(rig: &Rig) -> VAddr {
     second
 }
 
-/// Moves the survivor if it can, and leaves a mark in whatever room that gave.
+/// Moves the survivor if it can, and leaves a mark in whatever space that gave.
 fn displace(rig: &Rig) {
     let len = if rig.options == BUDGETS[0] { 2048 - 64 } else { 2048 };
     let marked =
         rig.device.allocate::<u8>(len).and_then(|large| rig.streams[1].fill(&large, 1, len));
-    // A pin on the survivor leaves no room.
+    // A pin on the survivor leaves no space.
     assert!(marked.err().is_none_or(|error| error.kind() == ErrorKind::OutOfMemory));
 }
 
-/// Fails if a launch skips the look for its operands.
+/// Fails if a launch does not check that its operands are resident, or that none is being moved.
 #[test]
 fn move_racing_launch_keeps_what_the_kernel_wrote() {
     each_move(|rig| {
@@ -60,7 +60,7 @@ fn move_racing_pin_keeps_what_foreign_code_wrote() {
     });
 }
 
-/// Fails if a move settles an allocation that has been freed meanwhile.
+/// Fails if a move commits an allocation that has been freed meanwhile.
 #[test]
 fn move_racing_free_leaves_nothing_behind() {
     each_move(|rig| {
@@ -87,7 +87,7 @@ fn move_racing_resolve_gives_one_place_or_the_other() {
     });
 }
 
-/// Fails if a guarded launch orders only the operands that still decode.
+/// Fails if a lease does not pin its operands.
 #[test]
 fn guarded_launch_racing_free_and_trim_never_loses_its_buffer() {
     bounded_model("guard=on", Some(2), |rig| {

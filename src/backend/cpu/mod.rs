@@ -3,13 +3,14 @@
 mod batch;
 mod queue;
 
+use std::any::Any;
 use std::sync::Arc;
 
 use crate::addr::VAddr;
 use crate::backend::host_block::HostBlock;
 use crate::backend::{
-    Addressing, Adopted, Backend, Buffer, External, Function, KernelSupport, Properties, Queue,
-    RawHandle,
+    Addressing, Adopted, Backend, Buffer, Concurrency, External, Function, KernelSupport,
+    Properties, Queue, RawHandle, Sharing,
 };
 use crate::error::{Error, Result};
 use crate::kernel::{HostFunction, Param};
@@ -22,6 +23,14 @@ pub(crate) use queue::{CpuQueue, Workers};
 
 /// A cache line, and the widest vector register.
 const ALIGNMENT: usize = 64;
+
+/// Of every backend whose queues are [`CpuQueue`]s.
+pub(crate) const CONCURRENCY: Concurrency = Concurrency {
+    sharing: Sharing::Bytes,
+    numbered_submissions: true,
+    parallel_transfers: false,
+    foreign_fences: true,
+};
 
 /// The backend of `cpu` devices, for a backend of your own to build on.
 #[derive(Default)]
@@ -59,6 +68,14 @@ unsafe impl Backend for CpuBackend {
             overlapping_copies: true,
             ..Properties::new(format!("{} host", std::env::consts::ARCH), Addressing::Real)
         }
+    }
+
+    fn concurrency(&self) -> Concurrency {
+        CONCURRENCY
+    }
+
+    fn shares_memory_with(&self, other: &dyn Backend) -> bool {
+        (other as &dyn Any).is::<Self>()
     }
 
     fn create_buffer(&self, len_bytes: u64) -> Result<Box<dyn Buffer>> {

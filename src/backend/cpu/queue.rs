@@ -2,15 +2,18 @@
 
 use std::any::Any;
 use std::cell::Cell;
+use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
 
 use parking_lot::{Condvar, Mutex};
 
 use super::batch::{Batch, Command, Pointer, Values, fill};
-use crate::backend::{BoundArg, Fence, Function, Place, Queue};
+use crate::backend::{Backend, BoundArg, Fence, Function, Place, Queue};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::{Grid, HostFunction, Param};
+use crate::sync::assert_may_wait;
 
 /// Up to here, the caller does an idle queue's copy or fill sooner than the thread could wake.
 const DIRECT_BYTES: usize = 64 << 10;
@@ -25,11 +28,13 @@ thread_local! {
 
 pub(crate) struct CpuQueue {
     shared: Arc<Shared>,
+    /// The current submission. Relaxed: one thread at a time submits.
+    submission: AtomicU64,
     _workers: Arc<Workers>,
 }
 
-/// A device's threads. They are joined when it closes: a queue is dropped under the schedule lock,
-/// which a kernel's thread-local values may need when their thread ends.
+/// A device's threads. They are joined when it closes: a queue may be dropped on its own
+/// thread, and dropping a stream must not wait for a kernel's thread-local values.
 #[derive(Default)]
 pub(crate) struct Workers(Mutex<Vec<(Arc<Shared>, JoinHandle<()>)>>);
 
@@ -53,7 +58,9 @@ struct State {
     pending: Batch,
     submitted: u64,
     completed: u64,
-    failure: Option<Error>,
+    /// The submission of each command that has not completed.
+    unfinished: VecDeque<u64>,
+    failures: Vec<(u64, Error)>,
     closed: bool,
 }
 
@@ -83,9 +90,14 @@ impl CpuQueue {
         })?;
 
         let mut running = workers.0.lock();
-        running.retain(|(_, earlier)| !earlier.is_finished());
+        if running.len() == running.capacity() || running.len() < 16 {
+            // Looking only when the list is full costs each new stream a constant.
+            running.retain(|(_, earlier)| !earlier.is_finished());
+            let still_running = running.len();
+            running.reserve(still_running);
+        }
         running.push((shared.clone(), worker));
-        Ok(Self { shared, _workers: workers.clone() })
+        Ok(Self { shared, submission: AtomicU64::new(0), _workers: workers.clone() })
     }
 
     /// Queues `work` on `len_bytes` of memory. It must not panic.
@@ -94,7 +106,7 @@ impl CpuQueue {
         if !self.can_run_directly(len_bytes) {
             self.push(|_| Command::Run(Box::new(work)));
         } else if let Err(error) = work() {
-            self.shared.state.lock().failure.get_or_insert(error);
+            self.shared.state.lock().failures.push((self.submission.load(Relaxed), error));
         }
     }
 
@@ -103,6 +115,7 @@ impl CpuQueue {
         let command = command(&mut state.pending.values);
         state.pending.commands.push(command);
         state.submitted += 1;
+        state.unfinished.push_back(self.submission.load(Relaxed));
         drop(state);
         self.shared.submitted.notify_one();
     }
@@ -148,7 +161,8 @@ impl Shared {
                 let outcome = unsafe { command.run(&batch.values, &mut pointers) };
                 let mut state = self.state.lock();
                 state.completed += 1;
-                state.failure = state.failure.take().or(outcome.err());
+                let submission = state.unfinished.pop_front().expect("each command has one");
+                state.failures.extend(outcome.err().map(|error| (submission, error)));
                 drop(state);
                 self.completed.notify_all();
             }
@@ -157,6 +171,7 @@ impl Shared {
     }
 
     fn wait_until(&self, commands: u64) {
+        assert_may_wait();
         self.completed.wait_while(&mut self.state.lock(), |state| state.completed < commands);
     }
 }
@@ -194,6 +209,17 @@ impl Queue for CpuQueue {
         Ok(())
     }
 
+    unsafe fn copy_from_peer(
+        &self,
+        dst: Place,
+        _: &dyn Backend,
+        src: Place,
+        len_bytes: u64,
+    ) -> Result<()> {
+        // SAFETY: the caller vouches for both ranges, and a peer's buffers are host memory too.
+        unsafe { self.copy(dst, src, len_bytes) }
+    }
+
     unsafe fn launch(
         &self,
         kernel: &dyn Function,
@@ -225,8 +251,30 @@ impl Queue for CpuQueue {
         Ok(())
     }
 
+    fn wait_for_foreign(&self, fence: &Arc<dyn Fence>) -> Result<()> {
+        self.wait_for(fence)
+    }
+
+    #[inline]
+    fn begin_submission(&self, number: u64) {
+        self.submission.store(number, Relaxed);
+    }
+
+    fn fence_after(&self, number: u64) -> Result<Option<Arc<dyn Fence>>> {
+        let state = self.shared.state.lock();
+        let commands =
+            state.completed + state.unfinished.partition_point(|&it| it <= number) as u64;
+        Ok(Some(Arc::new(CpuFence { shared: self.shared.clone(), commands })))
+    }
+
     fn take_failure(&self) -> Result<()> {
-        self.shared.state.lock().failure.take().map_or(Ok(()), Err)
+        self.shared.state.lock().failures.drain(..).next().map_or(Ok(()), |(_, error)| Err(error))
+    }
+
+    fn take_failures(&self, report: &mut dyn FnMut(Option<u64>, Error)) -> Result<()> {
+        let failures = std::mem::take(&mut self.shared.state.lock().failures);
+        failures.into_iter().for_each(|(submission, error)| report(Some(submission), error));
+        Ok(())
     }
 
     fn runs_on_this_thread(&self) -> bool {

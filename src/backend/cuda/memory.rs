@@ -10,6 +10,7 @@ use super::context::{ALIGNMENT, Context};
 use crate::addr::VAddr;
 use crate::backend::{Adopted, Buffer, HostMemory, RawHandle};
 use crate::error::{Error, ErrorKind, Result};
+use crate::sync::assert_may_wait;
 
 pub(super) struct DeviceMemory {
     start: u64,
@@ -34,6 +35,8 @@ impl Buffer for DeviceMemory {
 
 impl Drop for DeviceMemory {
     fn drop(&mut self) {
+        // Releasing memory waits for the whole context.
+        assert_may_wait();
         // SAFETY: it is ours, and its work has ended. Nobody is left to hear of a failure.
         let _ = self.context.run(|| unsafe { cu!(cuMemFree_v2(self.start)) });
     }
@@ -63,6 +66,8 @@ impl HostMemory for PageLocked {
 
 impl Drop for PageLocked {
     fn drop(&mut self) {
+        // Releasing memory waits for the whole context.
+        assert_may_wait();
         // SAFETY: it is ours, and its work has ended. Nobody is left to hear of a failure.
         let _ = self.context.run(|| unsafe { cu!(cuMemFreeHost(self.start.as_ptr())) });
     }

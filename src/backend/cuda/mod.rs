@@ -20,7 +20,8 @@ mod signature;
 use std::sync::Arc;
 
 use crate::backend::{
-    Adopted, Backend, Buffer, External, HostMemory, Program, Properties, Queue, RawHandle,
+    Adopted, Backend, Buffer, Concurrency, External, HostMemory, Program, Properties, Queue,
+    RawHandle, Sharing,
 };
 use crate::error::{Error, Result};
 use crate::spec::DeviceSpec;
@@ -52,6 +53,10 @@ unsafe impl Backend for CudaBackend {
     fn properties(&self) -> Properties {
         let raw_context = RawHandle::from_ptr(self.0.handle);
         Properties { raw_context, ..self.0.facts.properties.clone() }
+    }
+
+    fn concurrency(&self) -> Concurrency {
+        Concurrency { sharing: Sharing::Bytes, parallel_transfers: true, ..Concurrency::default() }
     }
 
     fn create_buffer(&self, len_bytes: u64) -> Result<Box<dyn Buffer>> {

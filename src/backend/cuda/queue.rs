@@ -13,6 +13,7 @@ use super::launch::CudaFunction;
 use crate::backend::{Backend, BoundArg, Fence, Function, Place, Queue, RawHandle};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::Grid;
+use crate::sync::assert_may_wait;
 
 /// `CU_STREAM_PER_THREAD`, which names another stream on each thread.
 const PER_THREAD: RawHandle = RawHandle(2);
@@ -135,6 +136,8 @@ impl Queue for CudaQueue {
     }
 
     unsafe fn write(&self, dst: Place, src: *const u8, len_bytes: usize) -> Result<Arc<dyn Fence>> {
+        // With ordinary host memory, the driver may wait for the stream.
+        assert_may_wait();
         // SAFETY: the caller vouches for both ranges.
         self.fenced(|| unsafe {
             cu!(cuMemcpyHtoDAsync_v2(pointer(dst), src.cast(), len_bytes, self.stream()))
@@ -142,6 +145,8 @@ impl Queue for CudaQueue {
     }
 
     unsafe fn read(&self, dst: *mut u8, src: Place, len_bytes: usize) -> Result<Arc<dyn Fence>> {
+        // With ordinary host memory, the driver may wait for the stream.
+        assert_may_wait();
         // SAFETY: the caller vouches for both ranges.
         self.fenced(|| unsafe {
             cu!(cuMemcpyDtoHAsync_v2(dst.cast(), pointer(src), len_bytes, self.stream()))

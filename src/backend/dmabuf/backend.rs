@@ -7,10 +7,10 @@ use super::errno::failed;
 use super::mapping::{Mapped, Mappings};
 use super::queue::DmabufQueue;
 use super::source::{Source, Supplier};
-use crate::backend::cpu::{CpuQueue, Workers};
+use crate::backend::cpu::{CONCURRENCY, CpuQueue, Workers};
 use crate::backend::profile::Profile;
 use crate::backend::{
-    Addressing, Adopted, Backend, Buffer, External, Properties, Queue, RawHandle,
+    Addressing, Adopted, Backend, Buffer, Concurrency, External, Properties, Queue, RawHandle,
 };
 use crate::error::{Error, Result};
 use crate::kernel::Access;
@@ -130,6 +130,10 @@ unsafe impl Backend for DmabufBackend {
             overlapping_copies: true,
             ..Properties::new(self.supplier.source.to_string(), Addressing::Pseudo)
         }
+    }
+
+    fn concurrency(&self) -> Concurrency {
+        CONCURRENCY
     }
 
     fn create_buffer(&self, len_bytes: u64) -> Result<Box<dyn Buffer>> {

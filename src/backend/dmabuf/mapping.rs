@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use rustix::fs::{self, FileType};
 use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, ProtFlags};
@@ -28,6 +28,8 @@ pub(super) struct Mapped {
     /// Its first byte, or why the exporter would not map it.
     start: Result<NonNull<u8>>,
     is_writable: bool,
+    /// Held for the length of a bracket.
+    turn: Mutex<()>,
 }
 
 // SAFETY: it owns its mapping, and hands out only raw pointers.
@@ -61,7 +63,15 @@ impl Mapped {
         #[allow(clippy::unnecessary_cast, reason = "the types differ between targets")]
         let identity = RawHandle(stat.st_ino as u64 ^ (stat.st_dev as u64).rotate_left(40));
         let start = start.map(|start| NonNull::new(start.cast()).expect("a mapping is not at 0"));
-        Ok(Self { fd, identity, len_bytes, is_dmabuf, start, is_writable: writable.is_ok() })
+        Ok(Self {
+            fd,
+            identity,
+            len_bytes,
+            is_dmabuf,
+            start,
+            is_writable: writable.is_ok(),
+            turn: Mutex::new(()),
+        })
     }
 
     pub fn handle(&self) -> RawHandle {
@@ -75,6 +85,15 @@ impl Mapped {
             return Err(Error::unsupported("the memory was adopted from a read-only descriptor"));
         }
         Ok(start.as_ptr().wrapping_add(offset as usize))
+    }
+
+    /// Waits until no other thread has a bracket open. A plain file needs no brackets, and so no turns.
+    pub fn take_turn(&self) -> Option<MutexGuard<'_, ()>> {
+        self.is_dmabuf.then(|| self.turn.lock())
+    }
+
+    pub fn is_in_use(&self) -> bool {
+        self.turn.is_locked()
     }
 
     /// Runs `work` between the two sync calls that the CPU's access needs.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::mapping::{Mapped, Mappings};
 use crate::backend::cpu::{CpuQueue, Pointer, fill};
 use crate::backend::{Fence, Place, Queue};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::kernel::Access;
 
 pub(super) struct DmabufQueue {
@@ -35,11 +35,29 @@ impl DmabufQueue {
             unsafe { dst.get().copy_from(src.get(), len_bytes) };
             Ok(())
         };
-        self.cpu.run(len_bytes, move || {
+        self.run([Some(buffer.clone()), also_read.clone()], len_bytes, move || {
             buffer.bracket(access, || match also_read {
                 Some(source) => source.bracket(Access::Read, copy),
                 None => copy(),
             })
+        });
+    }
+
+    /// Queues `work`, which opens brackets on `buffers`. Opening one can discard the CPU's cache of the whole
+    /// buffer, and with it what another stream is writing there, so a buffer has one bracket at a time.
+    fn run(
+        &self,
+        mut buffers: [Option<Arc<Mapped>>; 2],
+        len_bytes: usize,
+        work: impl FnOnce() -> Result<()> + Send + 'static,
+    ) {
+        buffers.sort_by_key(|buffer| buffer.as_ref().map(|buffer| buffer.handle().0));
+        // Short work runs on the calling thread, which must not wait for another stream.
+        let is_contended = buffers.iter().flatten().any(|buffer| buffer.is_in_use());
+        self.cpu.run(if is_contended { usize::MAX } else { len_bytes }, move || {
+            let _turns =
+                buffers.each_ref().map(|buffer| buffer.as_ref().map(|buffer| buffer.take_turn()));
+            work()
         });
     }
 }
@@ -63,7 +81,7 @@ impl Queue for DmabufQueue {
     unsafe fn fill(&self, dst: Place, pattern: &[u8], len_bytes: u64) -> Result<()> {
         let (buffer, dst) = self.locate(dst, Access::Write)?;
         let (pattern, len_bytes) = (pattern.to_vec(), len_bytes as usize);
-        self.cpu.run(len_bytes, move || {
+        self.run([Some(buffer.clone()), None], len_bytes, move || {
             buffer.bracket(Access::Write, || {
                 // SAFETY: the caller vouches for the range.
                 unsafe { fill(dst.get(), len_bytes, &pattern) };
@@ -88,6 +106,22 @@ impl Queue for DmabufQueue {
 
     fn wait_for(&self, fence: &Arc<dyn Fence>) -> Result<()> {
         self.cpu.wait_for(fence)
+    }
+
+    fn wait_for_foreign(&self, fence: &Arc<dyn Fence>) -> Result<()> {
+        self.cpu.wait_for_foreign(fence)
+    }
+
+    fn begin_submission(&self, number: u64) {
+        self.cpu.begin_submission(number);
+    }
+
+    fn fence_after(&self, number: u64) -> Result<Option<Arc<dyn Fence>>> {
+        self.cpu.fence_after(number)
+    }
+
+    fn take_failures(&self, report: &mut dyn FnMut(Option<u64>, Error)) -> Result<()> {
+        self.cpu.take_failures(report)
     }
 
     fn finish(&self) -> Result<()> {

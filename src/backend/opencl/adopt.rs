@@ -90,11 +90,7 @@ impl Context {
                 "the cl_mem is no buffer; pass an image to a kernel as a handle",
             ));
         }
-        let root = match isize::from(info(memory::CL_MEM_ASSOCIATED_MEMOBJECT)?) {
-            0 => buffer,
-            parent => RawHandle(parent as usize as u64),
-        };
-        let start = usize::from(info(memory::CL_MEM_OFFSET)?) as u64;
+        let (root, start) = super::memory::root_of(buffer)?;
         let end = start + usize::from(info(memory::CL_MEM_SIZE)?) as u64;
         // SAFETY: the caller vouches for the buffer.
         unsafe { memory::retain_mem_object(handle) }.called("clRetainMemObject")?;

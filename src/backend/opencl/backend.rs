@@ -1,5 +1,7 @@
 //! Opens OpenCL devices, and makes their buffers, queues and programs.
 
+use std::any::Any;
+use std::ops::Range;
 use std::ptr;
 use std::sync::Arc;
 
@@ -10,7 +12,8 @@ use super::context::{Context, create_queue};
 use super::raw::{ClContext, DriverResult};
 use super::{discover, memory, program};
 use crate::backend::{
-    Adopted, Backend, Buffer, External, HostMemory, Program, Properties, Queue, RawHandle,
+    Adopted, Backend, Buffer, Concurrency, External, HostMemory, Program, Properties, Queue,
+    RawHandle, Sharing,
 };
 use crate::error::{Error, Result};
 use crate::spec::DeviceSpec;
@@ -45,6 +48,30 @@ unsafe impl Backend for OpenClBackend {
     fn properties(&self) -> Properties {
         let raw_context = RawHandle::from_ptr(self.0.handle.0);
         Properties { raw_context, ..self.0.facts.properties.clone() }
+    }
+
+    fn concurrency(&self) -> Concurrency {
+        Concurrency {
+            sharing: Sharing::SubBuffers,
+            numbered_submissions: true,
+            parallel_transfers: false,
+            foreign_fences: true,
+        }
+    }
+
+    unsafe fn create_sub_buffer(
+        &self,
+        buffer: RawHandle,
+        bytes: Range<u64>,
+    ) -> Result<Box<dyn Buffer>> {
+        // SAFETY: the caller's promises are passed on.
+        Ok(Box::new(unsafe { memory::sub_buffer(buffer, bytes) }?))
+    }
+
+    fn shares_memory_with(&self, other: &dyn Backend) -> bool {
+        (other as &dyn Any)
+            .downcast_ref::<Self>()
+            .is_some_and(|other| other.0.handle.0 == self.0.handle.0)
     }
 
     fn create_buffer(&self, len_bytes: u64) -> Result<Box<dyn Buffer>> {

@@ -65,3 +65,16 @@ impl Fence for ClEvent {
         }
     }
 }
+
+/// The fence of work that is known to have ended.
+pub(super) struct Passed;
+
+impl Fence for Passed {
+    fn is_done(&self) -> Result<bool> {
+        Ok(true)
+    }
+
+    fn wait(&self) -> Result<()> {
+        Ok(())
+    }
+}

@@ -6,8 +6,9 @@
 //! handler. Those run newest first, and the compiler adds its own as it goes, so that one is added
 //! again after each of the first builds.
 
+use std::collections::BTreeMap;
 use std::ffi::c_int;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -21,8 +22,9 @@ const MAX_WAIT: Duration = Duration::from_secs(10);
 /// The compiler has made its statics long before this many builds.
 const MAX_HANDLERS: u32 = 16;
 
-/// Each queue with the process that made it, since a forked child has no driver threads.
-static QUEUES: Mutex<Vec<(RawHandle, u32)>> = Mutex::new(Vec::new());
+/// Each watched queue with the process that made it, since a forked child has no driver threads. A queue can
+/// be adopted twice, so each watch has a number.
+static QUEUES: Mutex<BTreeMap<u64, (RawHandle, u32)>> = Mutex::new(BTreeMap::new());
 
 unsafe extern "C" {
     safe fn atexit(handler: extern "C" fn()) -> c_int;
@@ -53,22 +55,21 @@ static WATCH_MAIN_THREAD: extern "C" fn() = {
 };
 
 /// Has `exit` wait for a queue. It must be dropped before the queue is.
-pub(super) struct Watch(RawHandle);
+pub(super) struct Watch(u64);
 
 impl Watch {
     pub fn new(queue: &ClQueue) -> Self {
-        let handle = RawHandle::from_ptr(queue.0);
-        QUEUES.lock().push((handle, std::process::id()));
-        Self(handle)
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        // Relaxed: the numbers only have to differ.
+        let number = NEXT.fetch_add(1, Ordering::Relaxed);
+        QUEUES.lock().insert(number, (RawHandle::from_ptr(queue.0), std::process::id()));
+        Self(number)
     }
 }
 
 impl Drop for Watch {
     fn drop(&mut self) {
-        let mut queues = QUEUES.lock();
-        if let Some(position) = queues.iter().position(|(queue, _)| *queue == self.0) {
-            queues.swap_remove(position);
-        }
+        QUEUES.lock().remove(&self.0);
     }
 }
 
@@ -86,7 +87,10 @@ extern "C" fn drain() {
     // A forked child may have inherited the lock while it was held.
     let Some(mut queues) = QUEUES.try_lock_for(Duration::from_secs(1)) else { return };
     // Taking them all leaves nothing for the older handlers to wait for again.
-    for (queue, _) in queues.drain(..).filter(|&(_, process)| process == std::process::id()) {
+    for (queue, _) in std::mem::take(&mut *queues)
+        .into_values()
+        .filter(|&(_, process)| process == std::process::id())
+    {
         // SAFETY: its `Watch` has not been dropped, and cannot be while the lock is held.
         let Ok(marker) = (unsafe { super::event::mark(queue.as_ptr()) }) else { continue };
         while matches!(marker.is_done(), Ok(false)) && Instant::now() < deadline {

@@ -8,9 +8,10 @@ use opencl3::error_codes::{
     CL_INVALID_GLOBAL_WORK_SIZE, CL_INVALID_WORK_GROUP_SIZE, CL_INVALID_WORK_ITEM_SIZE,
 };
 use opencl3::kernel::set_kernel_arg;
-use opencl3::memory::{CL_BUFFER_CREATE_TYPE_REGION, CL_MEM_READ_ONLY, create_sub_buffer};
+use opencl3::memory::CL_MEM_READ_ONLY;
 
 use super::commands::OpenClQueue;
+use super::memory;
 use super::raw::{ClKernel, ClMem, DriverResult, buffer_epoch, driver_error};
 use super::signature::{Signature, Space};
 use crate::backend::{BoundArg, Function, Place, Queue, RawHandle};
@@ -332,11 +333,11 @@ fn sub_buffer(
     } else if args[..index].iter().any(conflicts) {
         "arguments that do not overlap where one is written (state their extents)".to_owned()
     } else {
-        let region = [place.offset as usize, len_bytes as usize];
-        let (parent, kind) = (place.buffer.as_ptr(), CL_BUFFER_CREATE_TYPE_REGION);
-        // SAFETY: `region` has the layout of `cl_buffer_region`, and lies in the live parent.
-        let created = unsafe { create_sub_buffer(parent, 0, kind, region.as_ptr().cast()) };
-        return created.map(ClMem).called("clCreateSubBuffer");
+        // Sub-buffers cannot nest, and the argument's place is usually in one already.
+        let (root, start) = memory::root_of(place.buffer)?;
+        let start = start + place.offset;
+        // SAFETY: the range lies in the live root, and is aligned as the sub-buffer that holds it is.
+        return unsafe { memory::sub_buffer(root, start..start + len_bytes) };
     };
     Err(Error::unsupported(format!(
         "this kernel cannot be given offsets ({obstacle}), so it needs {need}"

@@ -1,5 +1,6 @@
 //! Device buffers, and page-locked host memory.
 
+use std::ops::Range;
 use std::ptr;
 use std::sync::Arc;
 
@@ -50,6 +51,32 @@ fn as_shortage(error: Error) -> Error {
         }
         _ => error,
     }
+}
+
+/// # Safety
+///
+/// `buffer` is live and no sub-buffer itself. `bytes` lie in it, and start at a multiple of the alignment.
+pub(super) unsafe fn sub_buffer(buffer: RawHandle, bytes: Range<u64>) -> Result<ClMem> {
+    let (region, kind) = (
+        [bytes.start as usize, (bytes.end - bytes.start) as usize],
+        memory::CL_BUFFER_CREATE_TYPE_REGION,
+    );
+    // SAFETY: `region` has the layout of `cl_buffer_region`, and the caller vouches for the rest.
+    let created =
+        unsafe { memory::create_sub_buffer(buffer.as_ptr(), 0, kind, region.as_ptr().cast()) };
+    created.map(ClMem).called("clCreateSubBuffer")
+}
+
+/// The buffer that `buffer` is a part of, or else itself, and where it starts there.
+pub(super) fn root_of(buffer: RawHandle) -> Result<(RawHandle, u64)> {
+    let info =
+        |what| memory::get_mem_object_info(buffer.as_ptr(), what).called("clGetMemObjectInfo");
+    Ok(match isize::from(info(memory::CL_MEM_ASSOCIATED_MEMOBJECT)?) {
+        0 => (buffer, 0),
+        parent => {
+            (RawHandle(parent as usize as u64), usize::from(info(memory::CL_MEM_OFFSET)?) as u64)
+        }
+    })
 }
 
 impl Buffer for ClMem {

@@ -8,6 +8,7 @@ mod context;
 mod discover;
 mod event;
 mod exit;
+mod history;
 mod icd;
 mod launch;
 mod layout;
@@ -16,6 +17,7 @@ mod memory;
 mod program;
 mod queue;
 mod raw;
+mod relay;
 mod signature;
 
 pub(crate) use backend::{adopt, list, open};

@@ -3,16 +3,20 @@
 use std::any::Any;
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use opencl3::command_queue as cl;
+use opencl3::event::create_user_event;
 use opencl3::types::CL_FALSE;
 
 use super::commands::OpenClQueue;
-use super::event::mark;
+use super::event::{Passed, mark};
+use super::history::End;
 use super::launch::OpenClFunction;
 use super::raw::{ClEvent, DriverResult};
-use crate::backend::{BoundArg, Fence, Function, Place, Queue, RawHandle};
-use crate::error::Result;
+use super::relay::{Relay, Signal};
+use crate::backend::{Backend, BoundArg, Fence, Function, Place, Queue, RawHandle};
+use crate::error::{Error, Result};
 use crate::kernel::Grid;
 
 impl Queue for OpenClQueue {
@@ -73,6 +77,17 @@ impl Queue for OpenClQueue {
         })
     }
 
+    unsafe fn copy_from_peer(
+        &self,
+        dst: Place,
+        _: &dyn Backend,
+        src: Place,
+        len_bytes: u64,
+    ) -> Result<()> {
+        // SAFETY: the caller vouches for both ranges, and a peer's buffers are of this context.
+        unsafe { self.copy(dst, src, len_bytes) }
+    }
+
     unsafe fn launch(
         &self,
         kernel: &dyn Function,
@@ -91,15 +106,42 @@ impl Queue for OpenClQueue {
     }
 
     fn wait_for(&self, fence: &Arc<dyn Fence>) -> Result<()> {
-        let event: &ClEvent =
-            (&**fence as &dyn Any).downcast_ref().expect("a fence of this backend");
         // Skipping one that has ended also keeps its stream's failure out of this stream.
-        if event.is_done()? {
+        if fence.is_done()? {
             return Ok(());
         }
-        // SAFETY: the list is one live event of this context.
-        self.track("clEnqueueBarrierWithWaitList", unsafe {
-            cl::enqueue_barrier_with_wait_list(self.handle.0, 1, &event.0)
+        self.barrier((&**fence as &dyn Any).downcast_ref().expect("a fence of this backend"))
+    }
+
+    fn wait_for_foreign(&self, fence: &Arc<dyn Fence>) -> Result<()> {
+        if fence.is_done()? {
+            return Ok(());
+        }
+        let mut relay = self.relay.lock();
+        let relay = match &mut *relay {
+            Some(relay) => relay,
+            none => none.insert(Relay::start()?),
+        };
+        let signal =
+            Signal(ClEvent(create_user_event(self.context.handle.0).called("clCreateUserEvent")?));
+        self.barrier(&signal.0).map(|()| relay.forward(fence.clone(), signal))
+    }
+
+    #[inline]
+    fn begin_submission(&self, number: u64) {
+        self.submission.store(number, Relaxed);
+    }
+
+    fn fence_after(&self, number: u64) -> Result<Option<Arc<dyn Fence>>> {
+        let end = self.history.lock().end_of(number);
+        Ok(match end {
+            End::Passed => Some(Arc::new(Passed)),
+            End::Event(event) => {
+                // Another queue may wait for it only once it has been flushed.
+                cl::flush(self.handle.0).called("clFlush")?;
+                Some(event)
+            }
+            End::Unknown => None,
         })
     }
 
@@ -111,8 +153,25 @@ impl Queue for OpenClQueue {
     }
 
     fn take_failure(&self) -> Result<()> {
+        let mut first = None;
+        let asked = self.take_failures(&mut |_, error| _ = first.get_or_insert(error));
+        first.map_or(asked, Err)
+    }
+
+    fn take_failures(&self, report: &mut dyn FnMut(Option<u64>, Error)) -> Result<()> {
         let mut history = self.history.lock();
-        let asked = history.forget_finished();
-        history.failure.take().map_or(asked, Err)
+        let asked = history.forget_ended();
+        history.failures.drain(..).for_each(|(submission, error)| report(Some(submission), error));
+        asked
+    }
+}
+
+impl OpenClQueue {
+    /// Makes later commands wait for an event of this context.
+    fn barrier(&self, event: &ClEvent) -> Result<()> {
+        // SAFETY: the list is one live event.
+        self.track("clEnqueueBarrierWithWaitList", unsafe {
+            cl::enqueue_barrier_with_wait_list(self.handle.0, 1, &event.0)
+        })
     }
 }

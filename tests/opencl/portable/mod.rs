@@ -14,8 +14,13 @@ use crate::try_open;
 
 #[test]
 fn conforms() {
+    // Oclgrind runs commands inside the calls that flush them, so no stream of it can be held.
+    let runs_in_calls = try_open("").unwrap().properties().driver.starts_with("Oclgrind");
     for base in ["", "pool=off"] {
-        assert_conforms(&|options| try_open(&merged(base, options)), 0);
+        assert_conforms(
+            &|options| try_open(&merged(base, options)),
+            if runs_in_calls { 2 } else { 0 },
+        );
     }
 }
 

@@ -2,7 +2,7 @@
 
 use vaddr::{Addressing, Allocation, ErrorKind, Request, VAddr, VPtr};
 
-use super::{Check, Outcome, Rig, Verdict, holds, ramp, refused, same};
+use super::rig::{Check, Outcome, Rig, Verdict, holds, ramp, refused, same};
 
 pub(super) const CHECKS: &[Check] = &[
     ("arithmetic is plain, and every interior address decodes exactly", arithmetic),

@@ -4,8 +4,6 @@ use std::time::{Duration, Instant};
 
 use vaddr::{Allocation, Device, Grid, Kernel, KernelSupport, Result, Stream};
 
-use super::{Outcome, Verdict};
-
 const SOURCE: &str = "
 kernel void add_one(global float *p) { p[get_global_id(0)] += 1.0f; }
 
@@ -70,10 +68,11 @@ fn spin(_: &Grid, rounds: u32, out: *mut u32) {
 }
 
 impl Kernels {
-    pub fn new(device: &Device) -> Verdict<Self> {
+    /// `None` if the device runs no kernels.
+    pub fn new(device: &Device) -> Result<Option<Self>> {
         let support = device.properties().kernels;
         if support == KernelSupport::None {
-            return Err(Outcome::NotApplicable("the device runs no kernels"));
+            return Ok(None);
         }
         macro_rules! kernels {
             ($($name:ident),*) => {
@@ -83,7 +82,7 @@ impl Kernels {
                 }),* }
             };
         }
-        Ok(kernels!(add_one, axpy, before_or, coordinates, spin))
+        Ok(Some(kernels!(add_one, axpy, before_or, coordinates, spin)))
     }
 }
 

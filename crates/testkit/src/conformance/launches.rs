@@ -2,8 +2,7 @@
 
 use vaddr::{Access, Arg, ErrorKind, Grid, KernelSupport, VAddr, VPtr};
 
-use super::kernels::Kernels;
-use super::{Check, Outcome, Rig, Verdict, ramp, refused, same, same_elements};
+use super::rig::{Check, Outcome, Rig, Verdict, kernels_of, ramp, refused, same, same_elements};
 
 pub(super) const CHECKS: &[Check] = &[
     ("a kernel at p + 3 changes exactly elements 3 to 12", offset_kernel),
@@ -53,7 +52,7 @@ fn aliased_arguments(rig: &Rig<'_>) -> Verdict {
 
 fn null_arguments(rig: &Rig<'_>) -> Verdict {
     let other = (rig.open)("")?.stream()?;
-    let (ours, theirs) = (rig.kernels()?, Kernels::new(other.device())?);
+    let (ours, theirs) = (rig.kernels()?, kernels_of(other.device())?);
     let values = rig.stream.upload(&[10, 20, 30])?;
     for (stream, kernels) in [(&rig.stream, ours), (&other, &theirs)] {
         let out = stream.upload(&[0, 0])?;

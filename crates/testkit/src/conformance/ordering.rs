@@ -1,15 +1,16 @@
 //! Calls that name the same memory run in order, whatever their streams.
 
-use vaddr::{Error, KernelSupport, Stream};
+use vaddr::{Device, Error, KernelSupport, Stream};
 
 use super::kernels::Delay;
-use super::{Check, Rig, Verdict, same, same_elements};
+use super::rig::{Check, Rig, Verdict, same, same_elements};
 
 pub(super) const CHECKS: &[Check] = &[
     ("reads and writes on two streams run in the order submitted", two_streams),
     ("a queued read sees the old data after its source is freed and reused", reuse_after_free),
     ("a dropped stream's work still runs, and is still waited for", dropped_stream),
     ("events order streams, also of two devices", events),
+    ("a queued copy between devices is ordered on both", queued_copies),
 ];
 
 const LEN: usize = 1000;
@@ -73,5 +74,28 @@ fn events(rig: &Rig<'_>) -> Verdict {
         waiter.wait_for(&event)?;
         waiter.record()?.wait()?;
         same("the awaited event is done", event.is_done()?, true)
+    })
+}
+
+fn queued_copies(rig: &Rig<'_>) -> Verdict {
+    // More than one piece of the ring, at odd offsets.
+    const LEN: usize = (1 << 19) + 3;
+    let ramp: Vec<u32> = (0..=LEN as u32).collect();
+    let (slow, x) = (rig.device.stream()?, rig.stream.upload(&ramp)?);
+    let lag = lag(rig, &slow)?;
+    [(rig.open)("")?, Device::open("cpu")?].iter().try_for_each(|other| {
+        let there = other.stream()?;
+        let y = there.upload(&vec![0u32; LEN + 1])?;
+        rig.stream.write(&x, &ramp)?;
+        lag()?;
+        slow.set(&x + 1, 77)?;
+        there.copy_from_async(&y, &rig.stream, &x + 1, LEN)?;
+        slow.fill(&x, 9, LEN + 1)?;
+        there.set(&y + 1, 88)?;
+        lag()?;
+        slow.copy_from_async(&x + 1, &there, &y, LEN)?;
+        there.fill(&y, 0, LEN)?;
+        let expected = [&[9, 77, 88], &ramp[3..]].concat();
+        same_elements("there and back", &rig.stream.read_vec(&x, LEN + 1)?, &expected)
     })
 }

@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 use vaddr::{Allocation, Error, ErrorKind, Stream, VAddr};
 
-use super::{Check, Rig, Verdict, refused, same, same_elements};
+use super::rig::{Check, Rig, Verdict, refused, same, same_elements};
 
 pub(super) const CHECKS: &[Check] = &[
     ("writes and reads keep to their range at any byte offset", writes_and_reads),

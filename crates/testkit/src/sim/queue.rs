@@ -1,16 +1,32 @@
 //! The simulated device's queues: each command is counted, checked, and passed to a CPU queue.
 
 use std::any::Any;
+use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
+use parking_lot::Mutex;
 use vaddr::backend::{Backend, BoundArg, Fence, Function, Place, Queue};
-use vaddr::{CpuBackend, Error, ErrorKind, Grid, HostFunction, RawHandle, Result};
+use vaddr::{CpuBackend, Error, ErrorKind, Grid, HostFunction, Param, RawHandle, Result};
 
+use super::driver::{Object, Sim};
 use super::hazards::Clock;
-use super::{Object, Sim, SimFunction};
+
+pub(super) struct SimFunction {
+    pub inner: Box<dyn Function>,
+    pub _counted: Object,
+}
+
+impl Function for SimFunction {
+    fn params(&self) -> Option<&[Param]> {
+        self.inner.params()
+    }
+}
 
 pub(super) struct SimQueue {
     inner: Box<dyn Queue>,
+    /// For each submission that the host has not seen end, what has ended when the one before it has.
+    starts: Mutex<VecDeque<(u64, Clock)>>,
     object: Object,
 }
 
@@ -25,7 +41,7 @@ type Range = (Place, u64, bool);
 
 impl SimQueue {
     pub fn new(inner: Box<dyn Queue>, object: Object) -> Self {
-        Self { inner, object }
+        Self { inner, starts: Mutex::default(), object }
     }
 
     fn sim(&self) -> &Sim {
@@ -44,15 +60,19 @@ impl SimQueue {
     fn accept(&self, name: &'static str, ranges: &[Range]) -> Result<Vec<Place>> {
         self.sim().call(name)?;
         let mut state = self.sim().0.lock();
-        let on_host = |&(place, len_bytes, _): &Range| {
-            let memory = state.buffers.get(&place.buffer.0)?;
-            let fits = place.offset.checked_add(len_bytes)? <= memory.len() as u64;
-            fits.then(|| Place { buffer: RawHandle::from_ptr(memory.as_mut_ptr()), ..place })
+        let locate = |&(place, len_bytes, writes): &Range| {
+            let whole =
+                || Some((place.buffer.0, 0..state.buffers.get(&place.buffer.0)?.len() as u64));
+            let (buffer, bytes) = state.sub_buffers.get(&place.buffer.0).cloned().or_else(whole)?;
+            let (memory, offset) =
+                (state.buffers.get(&buffer)?, bytes.start.checked_add(place.offset)?);
+            let on_host = Place { buffer: RawHandle::from_ptr(memory.as_mut_ptr()), offset };
+            (offset.checked_add(len_bytes)? <= bytes.end)
+                .then_some((on_host, (buffer, bytes, writes)))
         };
-        let places: Option<Vec<Place>> = ranges.iter().map(on_host).collect();
-        let buffers: Vec<_> =
-            ranges.iter().map(|&(place, _, writes)| (place.buffer.0, writes)).collect();
-        state.hazards.command(self.object.id, &buffers);
+        let located: Option<(Vec<Place>, Vec<_>)> = ranges.iter().map(locate).collect();
+        let (places, operands) = located.unzip();
+        state.hazards.command(self.object.id, &operands.unwrap_or_default());
         drop(state);
         self.require(places.is_some(), "a range lies within a live buffer")?;
         Ok(places.unwrap_or_default())
@@ -63,11 +83,29 @@ impl SimQueue {
         if !std::mem::take(&mut self.sim().0.lock().fail_next_command) {
             return command();
         }
-        let fail =
-            HostFunction::new(|_, _| Err(Error::new(ErrorKind::Execution, "an injected failure")));
-        let kernel = CpuBackend::default().host_function(Vec::new(), fail)?;
+        self.run(HostFunction::new(|_, _| {
+            Err(Error::new(ErrorKind::Execution, "an injected failure"))
+        }))
+    }
+
+    fn run(&self, function: HostFunction) -> Result<()> {
+        let kernel = CpuBackend::default().host_function(Vec::new(), function)?;
         // SAFETY: the kernel takes no arguments and touches no memory.
         unsafe { self.inner.launch(&*kernel, &1.into(), &[]) }
+    }
+
+    /// Queues the time that a transfer spends on the link.
+    fn occupy_link(&self, direction: usize, len_bytes: usize) -> Result<()> {
+        let state = self.sim().0.lock();
+        let (Some(rate), link) = (state.link_bytes_per_second, state.link.clone()) else {
+            return Ok(());
+        };
+        drop(state);
+        self.run(HostFunction::new(move |_, _| {
+            let _turn = link[direction].lock();
+            std::thread::sleep(Duration::from_secs_f64(len_bytes as f64 / rate as f64));
+            Ok(())
+        }))
     }
 
     fn fence(&self, inner: Arc<dyn Fence>) -> Arc<dyn Fence> {
@@ -84,6 +122,7 @@ impl Queue for SimQueue {
     unsafe fn write(&self, dst: Place, src: *const u8, len_bytes: usize) -> Result<Arc<dyn Fence>> {
         self.require(len_bytes > 0, "a write is not empty")?;
         let places = self.accept("write", &[(dst, len_bytes as u64, true)])?;
+        self.occupy_link(0, len_bytes)?;
         // SAFETY: `accept` checked the device's range, and the caller vouches for the host's.
         self.unless_doomed(|| unsafe { self.inner.write(places[0], src, len_bytes) }.map(drop))?;
         Ok(self.fence(self.inner.mark()?))
@@ -92,6 +131,7 @@ impl Queue for SimQueue {
     unsafe fn read(&self, dst: *mut u8, src: Place, len_bytes: usize) -> Result<Arc<dyn Fence>> {
         self.require(len_bytes > 0, "a read is not empty")?;
         let places = self.accept("read", &[(src, len_bytes as u64, false)])?;
+        self.occupy_link(1, len_bytes)?;
         // SAFETY: `accept` checked the device's range, and the caller vouches for the host's.
         self.unless_doomed(|| unsafe { self.inner.read(dst, places[0], len_bytes) }.map(drop))?;
         Ok(self.fence(self.inner.mark()?))
@@ -160,6 +200,43 @@ impl Queue for SimQueue {
         self.inner.wait_for(&fence.inner)
     }
 
+    fn wait_for_foreign(&self, fence: &Arc<dyn Fence>) -> Result<()> {
+        self.sim().call("wait_for_foreign")?;
+        let simulated = (&**fence as &dyn Any).downcast_ref::<SimFence>();
+        if let Some(own) = simulated.filter(|fence| Arc::ptr_eq(&fence.object.sim.0, &self.sim().0))
+        {
+            self.sim().0.lock().hazards.queue_waits(self.object.id, &own.clock);
+            return self.inner.wait_for(&own.inner);
+        }
+        self.inner.wait_for(fence)
+    }
+
+    fn begin_submission(&self, number: u64) {
+        let (mut starts, hazards) = (self.starts.lock(), &self.sim().0.lock().hazards);
+        while starts.get(1).is_some_and(|(_, clock)| hazards.has_ended(clock)) {
+            starts.pop_front();
+        }
+        starts.push_back((number, hazards.mark(self.object.id)));
+        self.inner.begin_submission(number);
+    }
+
+    fn fence_after(&self, number: u64) -> Result<Option<Arc<dyn Fence>>> {
+        let starts = self.starts.lock();
+        let next = starts.get(starts.partition_point(|start| start.0 <= number));
+        let clock = next.map_or_else(
+            || self.sim().0.lock().hazards.mark(self.object.id),
+            |next| next.1.clone(),
+        );
+        let fence =
+            |inner| Arc::new(SimFence { inner, clock, object: self.sim().new_object() }) as _;
+        Ok(self.inner.fence_after(number)?.map(fence))
+    }
+
+    fn take_failures(&self, report: &mut dyn FnMut(Option<u64>, Error)) -> Result<()> {
+        self.sim().call("take_failures")?;
+        self.inner.take_failures(report)
+    }
+
     fn finish(&self) -> Result<()> {
         let clock = self.sim().0.lock().hazards.mark(self.object.id);
         self.inner.finish()?;
@@ -174,6 +251,12 @@ impl Queue for SimQueue {
 
     fn runs_on_this_thread(&self) -> bool {
         self.inner.runs_on_this_thread()
+    }
+}
+
+impl Drop for SimQueue {
+    fn drop(&mut self) {
+        self.sim().0.lock().hazards.release_queue(self.object.id);
     }
 }
 

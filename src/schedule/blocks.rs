@@ -1,0 +1,124 @@
+//! A block as the driver sees it: its buffer, the sub-buffers that commands use, and who holds parts of it.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use super::hazards::Hazards;
+use super::uses::{Claim, Reach, TimelineId, Use};
+use crate::backend::{Backend, Buffer, Place, RawHandle, Sharing};
+use crate::error::Result;
+use crate::pool::Limits;
+
+/// A block drops its sub-buffers when it has this many. PoCL 7.1's launches slow down with their number.
+const SUB_BUFFERS_KEPT: usize = 64;
+
+/// Which bytes of which driver object a block is, as (root, offset) pairs.
+pub(super) type Extent = Range<(u64, u64)>;
+
+/// A claim that lasts until its holder gives it up.
+#[derive(Clone, PartialEq, Eq)]
+pub(super) struct HeldClaim {
+    pub timeline: TimelineId,
+    pub claim: Claim,
+    /// Calls that conflict with a lease wait for it to end. Those that conflict with a pin are ordered
+    /// against the holder's queue.
+    pub is_lease: bool,
+}
+
+pub(super) struct Block {
+    /// By their bytes. They come before `buffer`, so that they are released first.
+    sub_buffers: BTreeMap<(u64, u64), Box<dyn Buffer>>,
+    buffer: Box<dyn Buffer>,
+    pub handle: RawHandle,
+    pub extent: Extent,
+    pub is_adopted: bool,
+    pub hazards: Hazards,
+    pub holders: Vec<HeldClaim>,
+    /// Once the pool has given it up: the number of timelines whose work on it has not ended.
+    pub retired_with: Option<usize>,
+}
+
+impl Block {
+    pub fn new(buffer: Box<dyn Buffer>, extent: Extent, is_adopted: bool) -> Self {
+        Self {
+            sub_buffers: BTreeMap::new(),
+            handle: buffer.handle(),
+            buffer,
+            extent,
+            is_adopted,
+            hazards: Hazards::default(),
+            holders: Vec::new(),
+            retired_with: None,
+        }
+    }
+
+    #[inline]
+    pub fn len_bytes(&self) -> u64 {
+        self.extent.end.1 - self.extent.start.1
+    }
+
+    /// The buffer, and what it takes of the budget.
+    pub fn into_buffer(self) -> (Box<dyn Buffer>, u64) {
+        let counted_bytes = if self.is_adopted { 0 } else { self.len_bytes() };
+        (self.buffer, counted_bytes)
+    }
+
+    /// What `used` must claim of this block, on a backend whose queues share buffers in this way.
+    #[inline]
+    pub fn claim(&self, used: &Use, sharing: Sharing, limits: &Limits) -> Claim {
+        let Use { mapping, reach, .. } = *used;
+        let with_guards = || {
+            mapping.offset.saturating_sub(limits.guard_bytes)
+                ..mapping.offset + mapping.len_bytes + limits.guard_bytes
+        };
+        let bytes = match (sharing, reach) {
+            (Sharing::Bytes, Reach::Bytes(len_bytes)) => used.offset()..used.offset() + len_bytes,
+            (Sharing::Bytes, Reach::Allocation) => {
+                mapping.offset..mapping.offset + mapping.len_bytes
+            }
+            (Sharing::Bytes, Reach::Guards) => with_guards(),
+            (Sharing::SubBuffers, _) if !self.is_adopted => {
+                let (Range { start, end }, mask) = (with_guards(), limits.alignment - 1);
+                // An empty allocation can lie at the block's very end.
+                let start = start.min((self.len_bytes() - 1) & !mask);
+                start..((end.max(start + 1) + mask) & !mask).min(self.len_bytes())
+            }
+            _ => 0..self.len_bytes(),
+        };
+        // Even a use of no bytes must keep the block from being released.
+        let bytes = bytes.start..bytes.end.max(bytes.start + 1);
+        Claim { block: mapping.buffer, bytes, writes: used.access.writes() }
+    }
+
+    /// Keeps the sub-buffers few. Call it between submissions, when only a lease's places can refer to one.
+    #[inline]
+    pub fn limit_sub_buffers(&mut self) {
+        if self.sub_buffers.len() >= SUB_BUFFERS_KEPT
+            && !self.holders.iter().any(|held| held.is_lease)
+        {
+            self.sub_buffers.clear();
+        }
+    }
+
+    /// Where `offset` is, in a sub-buffer of exactly `bytes`.
+    #[inline]
+    pub fn place_in(
+        &mut self,
+        bytes: &Range<u64>,
+        offset: u64,
+        backend: &dyn Backend,
+    ) -> Result<Place> {
+        if bytes.end - bytes.start == self.len_bytes() {
+            return Ok(Place { buffer: self.handle, offset });
+        }
+        let buffer = match self.sub_buffers.get(&(bytes.start, bytes.end)) {
+            Some(buffer) => buffer.handle(),
+            None => {
+                // SAFETY: the bytes are a claim in this live buffer, which `claim` has aligned.
+                let buffer = unsafe { backend.create_sub_buffer(self.handle, bytes.clone()) }?;
+                self.sub_buffers.entry((bytes.start, bytes.end)).or_insert(buffer).handle()
+            }
+        };
+        Ok(Place { buffer, offset: offset - bytes.start })
+    }
+}

@@ -1,0 +1,113 @@
+//! The addresses whose contents are wrong, because the work that was to write them failed.
+//!
+//! A command that reads damaged memory damages what it writes, unless its stream had already reported that
+//! failure, so that the program went on knowingly. Any other write repairs the bytes that it covers.
+
+use std::ops::Range;
+
+use parking_lot::Mutex;
+use rangemap::RangeMap;
+
+use super::uses::Index;
+use crate::error::Error;
+use crate::kernel::Access;
+use crate::sync::Arc;
+
+/// Tells a timeline from the earlier ones that had its id.
+pub(super) type Serial = Index;
+
+/// One failure, shared by all that it has reached. Clones are equal.
+#[derive(Clone)]
+pub(super) struct Failure(Arc<Shared>);
+
+struct Shared {
+    error: Error,
+    origin: Serial,
+    /// The timelines that have reported it, and when. Only used under the schedule lock.
+    reports: Mutex<Vec<(Serial, Index)>>,
+}
+
+impl Failure {
+    pub fn new(error: Error, origin: Serial) -> Self {
+        Self(Arc::new(Shared { error, origin, reports: Mutex::default() }))
+    }
+
+    pub fn is_from(&self, timeline: Serial) -> bool {
+        self.0.origin == timeline
+    }
+
+    /// The error as `timeline` reports it.
+    pub fn error_on(&self, timeline: Serial) -> Error {
+        let error = self.0.error.clone();
+        if self.is_from(timeline) {
+            error
+        } else {
+            error.context("the data comes from failed work on another stream")
+        }
+    }
+
+    pub fn note_reported(&self, timeline: Serial, now: Index) {
+        self.0.reports.lock().push((timeline, now));
+    }
+
+    pub fn was_reported_before(&self, timeline: Serial, index: Index) -> bool {
+        self.0.reports.lock().iter().any(|&(reporter, when)| reporter == timeline && when < index)
+    }
+}
+
+impl PartialEq for Failure {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Failure {}
+
+/// One operand of a submission whose outcome is not known yet.
+#[derive(Clone)]
+pub(super) struct Entry {
+    pub index: Index,
+    pub addresses: Range<u64>,
+    /// Of the allocation, since real pointers recur.
+    pub generation: u32,
+    pub access: Access,
+}
+
+#[derive(Default)]
+pub(super) struct Damage(RangeMap<u64, (u32, Failure)>);
+
+impl Damage {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// The failures whose damage an operand reads.
+    pub fn read_by<'a>(&'a self, entry: &'a Entry) -> impl Iterator<Item = &'a Failure> {
+        let damaged = self.0.overlapping(&entry.addresses).map(|(_, damage)| damage);
+        damaged
+            .filter(|damage| entry.access != Access::Write && damage.0 == entry.generation)
+            .map(|damage| &damage.1)
+    }
+
+    /// Applies an operand of a submission that succeeded, or else had this failure.
+    pub fn apply(&mut self, entry: &Entry, failure: Option<&Failure>) {
+        match failure {
+            _ if !entry.access.writes() => {}
+            Some(failure) => {
+                self.0.insert(entry.addresses.clone(), (entry.generation, failure.clone()))
+            }
+            None => self.0.remove(entry.addresses.clone()),
+        }
+    }
+
+    /// Keeps the damage of the allocations that still exist.
+    pub fn retain(&mut self, is_live: impl Fn(u64, u32) -> bool) {
+        let all = std::mem::take(&mut self.0).into_iter();
+        self.0 = all.filter(|(addresses, damage)| is_live(addresses.start, damage.0)).collect();
+    }
+}

@@ -1,0 +1,107 @@
+//! Makes a submission wait for the earlier ones that it conflicts with, and for no others.
+
+use smallvec::SmallVec;
+
+use super::blocks::HeldClaim;
+use super::state::{State, is_done};
+use super::uses::{Claim, Stamp, TimelineId};
+use crate::error::Result;
+
+impl State {
+    /// Starts a submission that waits for all that conflicts with `claims`.
+    #[inline]
+    pub fn begin(&mut self, timeline: TimelineId, claims: &[Claim]) -> Result<Stamp> {
+        for claim in claims {
+            // Foreign code may have queued work under a pin at any time up to now.
+            for pin in self.conflicting_pins(timeline, claim) {
+                self.note_foreign_work(&pin);
+            }
+        }
+        let stamp = self.advance(timeline);
+        self.find_conflicts(claims, Some(timeline));
+        while let Some(earlier) = self.draft.conflicts.pop() {
+            self.wait(stamp, earlier)?;
+        }
+        Ok(stamp)
+    }
+
+    /// Enters a submission's claims, once its commands are queued.
+    #[inline]
+    pub fn end(&mut self, stamp: Stamp, claims: &[Claim]) {
+        for claim in claims {
+            let hazards = &mut self.blocks[claim.block.0 as usize].hazards;
+            let is_done = |stamp| is_done(&self.tracks, stamp);
+            if claim.writes {
+                hazards.replace(&claim.bytes, stamp, &is_done);
+            } else {
+                hazards.add(&claim.bytes, false, stamp, &is_done);
+            }
+            // What foreign code queues next, under a pin that is still held, must follow this submission.
+            for pin in self.conflicting_pins(stamp.timeline, claim) {
+                let holder = self.advance(pin.timeline);
+                if self.wait(holder, stamp).is_err() {
+                    // The command is queued, so the call cannot fail now. Waiting for it orders it too.
+                    self.chores.finish = Some(self.tracks[stamp.timeline].queue.clone());
+                }
+            }
+        }
+    }
+
+    /// Leaves the unfinished submissions that `claims` conflict with in the draft, except those of one
+    /// timeline. The latest of each timeline comes last.
+    #[inline]
+    pub fn find_conflicts(&mut self, claims: &[Claim], except: Option<TimelineId>) {
+        let conflicts = &mut self.draft.conflicts;
+        conflicts.clear();
+        for claim in claims {
+            self.blocks[claim.block.0 as usize].hazards.conflicts(
+                &claim.bytes,
+                claim.writes,
+                |earlier, _| {
+                    if Some(earlier.timeline) != except && !is_done(&self.tracks, earlier) {
+                        conflicts.push(earlier);
+                    }
+                },
+            );
+        }
+        conflicts.sort_unstable();
+    }
+
+    #[inline(never)]
+    fn wait(&mut self, waiter: Stamp, earlier: Stamp) -> Result<()> {
+        let awaited = self.tracks[waiter.timeline].awaited.get(&earlier.timeline);
+        if awaited.is_some_and(|&awaited| earlier.index <= awaited) {
+            return Ok(());
+        }
+        let (index, fence) = self.tracks[earlier.timeline].fence_after(earlier.index)?;
+        let track = &mut self.tracks[waiter.timeline];
+        track.queue.wait_for(&fence)?;
+        track.awaited.insert(earlier.timeline, index);
+        track.waits.push_back((waiter.index, Stamp { index, ..earlier }));
+        Ok(())
+    }
+
+    #[inline]
+    fn conflicting_pins(&self, timeline: TimelineId, claim: &Claim) -> SmallVec<[HeldClaim; 1]> {
+        let holders = &self.blocks[claim.block.0 as usize].holders;
+        if holders.is_empty() {
+            return SmallVec::new();
+        }
+        let conflicts = |held: &&HeldClaim| {
+            !held.is_lease && held.timeline != timeline && held.claim.conflicts_with(claim)
+        };
+        holders.iter().filter(conflicts).cloned().collect()
+    }
+
+    /// Enters all that the holder's queue has now as a use of what it holds.
+    pub fn note_foreign_work(&mut self, pin: &HeldClaim) {
+        let (stamp, Claim { block, bytes, writes }) = (self.advance(pin.timeline), &pin.claim);
+        let is_done = |stamp| is_done(&self.tracks, stamp);
+        self.blocks[block.0 as usize].hazards.add(bytes, *writes, stamp, &is_done);
+    }
+
+    pub fn is_leased(&self, claim: &Claim) -> bool {
+        let holders = &self.blocks[claim.block.0 as usize].holders;
+        holders.iter().any(|held| held.is_lease && held.claim.conflicts_with(claim))
+    }
+}

@@ -1,0 +1,385 @@
+//! What can be done under the schedule lock.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use super::blocks::HeldClaim;
+use super::damage::{Entry, Failure};
+use super::progress::FEW;
+use super::scheduler::{Scheduler, Timeline};
+use super::state::{State, is_done};
+use super::track::{Deferred, Issuer, Marker, Receipt, TimelineKind};
+use super::uses::{Claim, Index, Stamp, TimelineId, Use};
+use crate::backend::{Adopted, Buffer, Fence, Place, Queue, RawHandle, Sharing};
+use crate::error::{Error, Result};
+use crate::headroom::Headroom;
+use crate::pool::ChunkId;
+use crate::space::BufferId;
+use crate::sync::{Arc, MutexGuard, Weak};
+
+/// The schedule lock, held. No allocation changes its place meanwhile, and no other thread queues anything.
+pub(crate) struct Session<'a> {
+    /// `None` only while the lock is being released.
+    state: Option<MutexGuard<'a, State>>,
+    scheduler: &'a Scheduler,
+}
+
+/// Claims that last until [`Session::release`]: those of a pin, or of a lease.
+#[derive(Default)]
+pub(crate) struct Hold(SmallVec<[HeldClaim; 2]>);
+
+impl Scheduler {
+    #[inline]
+    pub fn session(&self) -> Session<'_> {
+        Session::new(self, self.state.lock())
+    }
+
+    pub fn try_session(&self) -> Option<Session<'_>> {
+        self.state.try_lock().map(|state| Session::new(self, state))
+    }
+}
+
+impl<'a> Session<'a> {
+    #[inline]
+    fn new(scheduler: &'a Scheduler, mut state: MutexGuard<'a, State>) -> Self {
+        state.draft.uses.clear();
+        state.draft.claims.clear();
+        Self { state: Some(state), scheduler }
+    }
+
+    #[inline]
+    fn state(&self) -> &State {
+        self.state.as_ref().expect("the lock is held")
+    }
+
+    #[inline]
+    fn state_mut(&mut self) -> &mut State {
+        self.state.as_mut().expect("the lock is held")
+    }
+
+    /// Adds to the submission that is being put together.
+    #[inline]
+    pub fn add_use(&mut self, used: Use) {
+        let (scheduler, state) = (self.scheduler, self.state_mut());
+        let block = state.block(used.mapping.buffer);
+        block.limit_sub_buffers();
+        let claim = block.claim(&used, scheduler.concurrency.sharing, scheduler.heap.limits());
+        state.draft.claims.push(claim);
+        state.draft.uses.push(used);
+    }
+
+    /// Makes the submission claim these whole blocks, and nothing else.
+    pub fn claim_blocks(&mut self, blocks: impl Iterator<Item = (BufferId, bool)>) {
+        let state = self.state_mut();
+        state.draft.claims.clear();
+        for (block, writes) in blocks {
+            let bytes = 0..state.block(block).len_bytes();
+            state.draft.claims.push(Claim { block, bytes, writes });
+        }
+    }
+
+    #[inline]
+    pub fn uses(&self) -> &[Use] {
+        &self.state().draft.uses
+    }
+
+    /// The driver's handle for a whole block.
+    pub fn buffer(&self, block: BufferId) -> RawHandle {
+        self.state().blocks[block.0 as usize].handle
+    }
+
+    /// Runs `enqueue` once `timeline` waits for all that conflicts with the uses. It gets a place for each.
+    #[inline]
+    pub fn submit<R>(
+        &mut self,
+        timeline: &Timeline,
+        enqueue: impl FnOnce(&dyn Queue, &[Place]) -> Result<R>,
+    ) -> Result<R> {
+        let (scheduler, State { blocks, draft, .. }) = (self.scheduler, self.state_mut());
+        draft.places.clear();
+        for (used, claim) in draft.uses.iter().zip(&draft.claims) {
+            let block = &mut blocks[claim.block.0 as usize];
+            draft.places.push(match scheduler.concurrency.sharing {
+                Sharing::SubBuffers => {
+                    block.place_in(&claim.bytes, used.offset(), &*scheduler.backend)?
+                }
+                _ => Place { buffer: block.handle, offset: used.offset() },
+            });
+        }
+        let result = self.order(timeline, |places| enqueue(timeline.queue(), places));
+        if !scheduler.concurrency.numbered_submissions && !self.uses().is_empty() {
+            self.mark_for_other_streams(timeline);
+        }
+        result
+    }
+
+    #[inline]
+    fn order<R>(
+        &mut self,
+        timeline: &Timeline,
+        enqueue: impl FnOnce(&[Place]) -> Result<R>,
+    ) -> Result<R> {
+        let state = self.state_mut();
+        let claims = std::mem::take(&mut state.draft.claims);
+        let result = state.begin(timeline.id(), &claims).and_then(|stamp| {
+            let result = enqueue(&state.draft.places);
+            // The claims count even on failure, since a call of several commands may have queued its first.
+            state.end(stamp, &claims);
+            let journal = &mut state.tracks[stamp.timeline].journal;
+            for used in state.draft.uses.iter().filter(|used| used.is_data && result.is_ok()) {
+                let (addresses, generation) = (used.addresses(), used.mapping.generation);
+                if !addresses.is_empty() {
+                    journal.push_back(Entry {
+                        index: stamp.index,
+                        addresses,
+                        generation,
+                        access: used.access,
+                    });
+                    state.journal_entries += 1;
+                }
+            }
+            result
+        });
+        state.draft.claims = claims;
+        state.poll_if_due(timeline.id());
+        result
+    }
+
+    /// Gives the latest submission a fence of its own, so that another stream need wait for nothing later. A
+    /// device with one stream pays nothing. If the driver fails, a later fence serves.
+    fn mark_for_other_streams(&mut self, timeline: &Timeline) {
+        let state = self.state_mut();
+        if state.open_streams > 1 {
+            let _ = state.tracks[timeline.id()].mark();
+        }
+    }
+
+    fn latest(&self, timeline: &Timeline) -> Stamp {
+        Stamp { timeline: timeline.id(), index: self.state().tracks[timeline.id()].submitted }
+    }
+
+    /// A fence that ends with the timeline's latest submission.
+    pub fn fence(&mut self, timeline: &Timeline) -> Result<Arc<dyn Fence>> {
+        let stamp = self.latest(timeline);
+        self.state_mut().marker(stamp).map(|marker| marker.fence)
+    }
+
+    /// Asks for the outcome of the timeline's latest submission.
+    pub fn receipt(&mut self, timeline: &Timeline) -> Receipt {
+        let receipt = Receipt { stamp: self.latest(timeline), outcome: Arc::default() };
+        self.state_mut().tracks[timeline.id()].receipts.push_back(receipt.clone());
+        receipt
+    }
+
+    /// Makes the timeline's latest submission fail if one of another device does, for which it waits.
+    pub fn import(&mut self, timeline: &Timeline, receipt: Receipt, issuer: &Arc<Scheduler>) {
+        let (index, issuer) =
+            (self.latest(timeline).index, Arc::downgrade(issuer) as Weak<dyn Issuer>);
+        self.state_mut().tracks[timeline.id()].imports.push_back((index, (receipt, issuer)));
+    }
+
+    /// Makes the timeline's latest submission count as failed.
+    pub fn fail(&mut self, timeline: &Timeline, error: Error) {
+        let track = &mut self.state_mut().tracks[timeline.id()];
+        track.fail(track.submitted..track.submitted + 1, Failure::new(error, track.serial));
+    }
+
+    /// Keeps `value` until the timeline's latest submission has ended.
+    pub fn keep(&mut self, timeline: &Timeline, value: Box<dyn Send>) {
+        let stamp = self.latest(timeline);
+        self.state_mut().defer(stamp, Deferred::Drop(value));
+    }
+
+    /// Orders the timeline as for a command, and keeps the claims. Under a pin, foreign code may queue work on
+    /// the timeline at any moment. Under a lease, no other call that conflicts is admitted.
+    pub fn hold(&mut self, timeline: &Timeline, is_lease: bool) -> Result<Hold> {
+        self.state_mut().draft.uses.iter_mut().for_each(|used| used.is_data &= !is_lease);
+        self.order(timeline, |_| Ok(()))?;
+        let State { draft, blocks, leases, .. } = self.state_mut();
+        let held = draft.claims.iter().map(|claim| HeldClaim {
+            timeline: timeline.id(),
+            claim: claim.clone(),
+            is_lease,
+        });
+        let hold = Hold(held.collect());
+        hold.0
+            .iter()
+            .for_each(|held| blocks[held.claim.block.0 as usize].holders.push(held.clone()));
+        *leases += if is_lease { hold.0.len() } else { 0 };
+        Ok(hold)
+    }
+
+    pub fn release(&mut self, timeline: &Timeline, hold: &Hold) {
+        let (scheduler, state) = (self.scheduler, self.state_mut());
+        for held in &hold.0 {
+            let holders = &mut state.block(held.claim.block).holders;
+            holders.swap_remove(holders.iter().position(|it| it == held).expect("it is held"));
+            if held.is_lease {
+                state.leases -= 1;
+                scheduler.admitted.notify_all();
+            } else {
+                state.note_foreign_work(held);
+            }
+        }
+        if hold.0.iter().any(|held| !held.is_lease) {
+            self.mark_for_other_streams(timeline);
+        }
+    }
+
+    /// Whether the submission may go ahead, as a command or with `as_lease` as a lease.
+    #[inline]
+    pub fn is_admitted(&self, as_lease: bool) -> bool {
+        let state = self.state();
+        let is_leased =
+            state.leases > 0 && state.draft.claims.iter().any(|claim| state.is_leased(claim));
+        !(is_leased || as_lease && state.is_moving)
+    }
+
+    /// Releases the lock until a lease or a move has ended. The caller must then start again.
+    pub fn await_admission(mut self) {
+        drop(self.scheduler.admitted.wait(self.state.take().expect("the lock is held")));
+    }
+
+    /// Admits no further lease, and waits for the present ones. A lease pins its memory for a moment, which a
+    /// mover would take for a shortage.
+    pub fn begin_moves(&mut self) {
+        (self.state_mut().is_moving, self.state_mut().checks_residency) = (true, true);
+        while self.state().leases > 0 {
+            self.state = self.state.take().map(|state| self.scheduler.admitted.wait(state));
+        }
+    }
+
+    pub fn end_moves(&mut self, checks_residency: bool) {
+        (self.state_mut().is_moving, self.state_mut().checks_residency) = (false, checks_residency);
+        self.scheduler.admitted.notify_all();
+    }
+
+    #[inline]
+    pub fn checks_residency(&self) -> bool {
+        self.state().checks_residency
+    }
+
+    /// Adds bytes of a block to what [`Self::obstacles`] looks at.
+    pub fn add_written(&mut self, block: BufferId, bytes: Range<u64>) {
+        self.state_mut().draft.claims.push(Claim { block, bytes, writes: true });
+    }
+
+    /// What to wait for, outside the lock, so that the submission would wait for nothing.
+    pub fn obstacles(&mut self) -> Result<Vec<Marker>> {
+        let state = self.state_mut();
+        let claims = std::mem::take(&mut state.draft.claims);
+        state.find_conflicts(&claims, None);
+        state.draft.claims = claims;
+        let mut conflicts = state.draft.conflicts.clone();
+        conflicts.reverse();
+        conflicts.dedup_by_key(|stamp| stamp.timeline);
+        let mut markers = Vec::new();
+        for stamp in conflicts {
+            if !state.has_ended(stamp) {
+                markers.push(state.marker(stamp)?);
+            }
+        }
+        Ok(markers)
+    }
+
+    /// Makes sure that the host has memory to track another block, and returns the id that it will get.
+    pub fn reserve_block(&mut self, headroom: &Headroom) -> Result<BufferId> {
+        let blocks = &mut self.state_mut().blocks;
+        headroom.reserve_slab(blocks, 1).map(|()| BufferId(blocks.vacant_key() as u32))
+    }
+
+    pub fn add_block(&mut self, buffer: Box<dyn Buffer>, len_bytes: u64) -> BufferId {
+        self.state_mut().add_block(buffer, len_bytes)
+    }
+
+    /// `None` if a block that is still in use covers some of this memory.
+    pub fn add_adopted_block(&mut self, memory: Adopted) -> Option<BufferId> {
+        (!self.state().overlaps(&memory)).then(|| self.state_mut().add_adopted_block(memory))
+    }
+
+    /// Takes blocks that the pool has given up. It hands over the buffers of all retired blocks whose work has
+    /// ended, with what each takes of the budget. Unless it is `thorough`, it polls only a few timelines.
+    pub fn retire(&mut self, blocks: Vec<BufferId>, thorough: bool) -> Vec<(Box<dyn Buffer>, u64)> {
+        let state = self.state_mut();
+        blocks.into_iter().for_each(|block| state.retire(block));
+        state.poll(if thorough { usize::MAX } else { FEW });
+        std::mem::take(&mut state.idle_blocks)
+            .into_iter()
+            .map(|id| state.remove_block(id).into_buffer())
+            .collect()
+    }
+
+    pub fn has_retired_blocks(&self) -> bool {
+        !(self.state().retirements.is_empty() && self.state().idle_blocks.is_empty())
+    }
+
+    /// What to wait for, outside the lock, to get nearer to releasing a block that was used by `cutoff`.
+    pub fn retirement_obstacle(&mut self, cutoff: Index) -> Result<Option<Marker>> {
+        let oldest = self.state().retirements.first().copied().filter(|oldest| oldest.0 <= cutoff);
+        oldest
+            .map(|(index, timeline, _)| self.state_mut().marker(Stamp { timeline, index }))
+            .transpose()
+    }
+
+    /// Whether a timeline is a stream's that still exists.
+    pub fn has_stream(&self, timeline: TimelineId) -> bool {
+        let kind = self.state().tracks.get(timeline).and_then(|track| track.kind);
+        kind.is_some_and(|kind| kind != TimelineKind::Internal)
+    }
+
+    /// If another timeline than `user` still works on some of `bytes`, puts their chunk in quarantine.
+    /// `widen` first extends the chunk to the end of what that work uses, and returns its size.
+    pub fn quarantine_if_busy(
+        &mut self,
+        (chunk, block, bytes): (ChunkId, BufferId, Range<u64>),
+        user: Option<TimelineId>,
+        widen: impl FnOnce(u64) -> u64,
+    ) -> bool {
+        let (state, mut users) = (self.state_mut(), SmallVec::<[(Stamp, u64); 4]>::new());
+        state.blocks[block.0 as usize].hazards.conflicts(&bytes, true, |stamp, end| {
+            users.extend(
+                (Some(stamp.timeline) != user && !is_done(&state.tracks, stamp))
+                    .then_some((stamp, end)),
+            );
+        });
+        let busy = users.into_iter().find(|&(stamp, _)| !state.has_ended(stamp));
+        busy.map(|(stamp, end)| state.quarantine.add(chunk, widen(end), stamp)).is_some()
+    }
+
+    pub fn quarantined_bytes(&self) -> u64 {
+        self.state().quarantine.bytes()
+    }
+
+    /// Looks at up to `most` chunks in quarantine, and gives the pool those whose work has ended.
+    pub fn release_idle_chunks(&mut self, most: usize) {
+        let (heap, state) = (&self.scheduler.heap, self.state_mut());
+        let mut quarantine = std::mem::take(&mut state.quarantine);
+        quarantine.offer(most, |chunk, until| {
+            state.has_ended(until).then(|| heap.release_chunk(chunk)).is_some()
+        });
+        state.quarantine = quarantine;
+    }
+
+    /// Gives the pool all chunks in quarantine.
+    pub fn end_quarantine(&mut self) {
+        let heap = &self.scheduler.heap;
+        self.state_mut().quarantine.offer(usize::MAX, |chunk, _| {
+            heap.release_chunk(chunk);
+            true
+        });
+    }
+}
+
+impl Drop for Session<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(mut state) = self.state.take()
+            && (state.chores.settle || state.chores.finish.is_some())
+        {
+            let chores = std::mem::take(&mut state.chores);
+            drop(state);
+            self.scheduler.do_chores(chores);
+        }
+    }
+}

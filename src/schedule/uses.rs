@@ -1,0 +1,103 @@
+//! What a command uses, and when.
+
+use std::ops::Range;
+
+use crate::kernel::Access;
+use crate::space::{BufferId, Mapping};
+
+pub(crate) type TimelineId = usize;
+
+/// A submission's number. All the timelines of a device count together.
+pub(crate) type Index = u64;
+
+/// A submission.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Stamp {
+    pub timeline: TimelineId,
+    pub index: Index,
+}
+
+/// How much of an allocation a command may touch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Reach {
+    /// This many bytes, from the address on.
+    Bytes(u64),
+    /// All of the allocation.
+    Allocation,
+    /// All of the allocation, and its guards.
+    Guards,
+}
+
+impl Reach {
+    /// The bytes that must exist at the address.
+    #[inline]
+    pub fn stated_bytes(self) -> u64 {
+        if let Self::Bytes(len_bytes) = self { len_bytes } else { 0 }
+    }
+}
+
+/// Memory that a command uses, and how.
+#[derive(Clone, Copy)]
+pub(crate) struct Use {
+    pub mapping: Mapping,
+    pub addr: u64,
+    pub reach: Reach,
+    pub access: Access,
+    /// Whether the command makes or consumes the contents, so that a failure follows them. A move does not.
+    pub is_data: bool,
+}
+
+impl Use {
+    /// A whole allocation, as a move uses it.
+    pub fn of_move(mapping: Mapping, access: Access) -> Self {
+        Self {
+            mapping,
+            addr: mapping.base,
+            reach: Reach::Bytes(mapping.len_bytes),
+            access,
+            is_data: false,
+        }
+    }
+
+    /// The same bytes, only for ordering.
+    pub fn without_data(self) -> Self {
+        Self { is_data: false, ..self }
+    }
+
+    pub fn part(self, start: u64, len_bytes: u64) -> Self {
+        Self { addr: self.addr + start, reach: Reach::Bytes(len_bytes), ..self }
+    }
+
+    /// Where the address lies in its block.
+    #[inline]
+    pub fn offset(&self) -> u64 {
+        self.mapping.offset_of(self.addr)
+    }
+
+    /// The addresses that it may touch.
+    #[inline]
+    pub(super) fn addresses(&self) -> Range<u64> {
+        match self.reach {
+            Reach::Bytes(len_bytes) => self.addr..self.addr + len_bytes,
+            _ => self.mapping.base..self.mapping.base + self.mapping.len_bytes,
+        }
+    }
+}
+
+/// The bytes of a block that a command must have to itself, or share only with readers. It can be wider than
+/// the use, because the driver sees whole buffers and sub-buffers.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Claim {
+    pub block: BufferId,
+    /// Never empty.
+    pub bytes: Range<u64>,
+    pub writes: bool,
+}
+
+impl Claim {
+    pub(super) fn conflicts_with(&self, other: &Self) -> bool {
+        (self.writes || other.writes)
+            && self.bytes.start < other.bytes.end
+            && other.bytes.start < self.bytes.end
+    }
+}
