@@ -207,6 +207,9 @@ static void test_transfers_and_events(void) {
   OK(vaddr_copy_from(other, adopted, stream, addr, 8));
   OK(vaddr_stream_sync(other));
   EXPECT(done && adopted == (vaddr_t)(uintptr_t)own && own[0] == 5 && own[1] == 6);
+  OK(vaddr_copy_from_async(other, adopted, stream, addr + 4, 4));
+  OK(vaddr_stream_sync(other));
+  EXPECT(own[0] == 6 && own[1] == 6);
   OK(vaddr_event_destroy(event));
   OK(vaddr_stream_destroy(other));
   OK(vaddr_free(device, addr));
@@ -298,6 +301,7 @@ static void test_null_arguments(void) {
       vaddr_write(NULL, addr, "", 1), vaddr_write(stream, addr, NULL, 1), vaddr_read(NULL, &out, addr, 1),
       vaddr_read(stream, NULL, addr, 1), vaddr_copy(NULL, addr, addr, 1), vaddr_fill(stream, addr, NULL, 1, 1),
       vaddr_copy_from(stream, addr, NULL, addr, 1), vaddr_copy_from(NULL, addr, stream, addr, 1),
+      vaddr_copy_from_async(stream, addr, NULL, addr, 1), vaddr_copy_from_async(NULL, addr, stream, addr, 1),
       vaddr_event_record(NULL, &out.event), vaddr_event_record(stream, NULL), vaddr_event_wait(NULL),
       vaddr_event_is_done(NULL, &out.flag), vaddr_stream_wait_for(stream, NULL),
       vaddr_host_buffer_create(NULL, 1, &out.buffer), vaddr_host_buffer_data(NULL, &out.pointer),

@@ -115,6 +115,8 @@ static void test_memory(const vaddr::stream& stream) {
   other.wait_for(stream.record());
   other.copy_from(copy.ptr(), stream, first.ptr(), 2);
   EXPECT(other.read_vector(copy.ptr(), 2) == (floats{7, 1}));
+  other.copy_from_async(copy.ptr(), stream, first.ptr() + 1, 1);
+  EXPECT(other.read_vector(copy.ptr(), 2) == (floats{1, 1}));
   EXPECT(stream.pin(first + 5, 1, vaddr::access::read).offset_elements() == stream.pin(first.get(), 1, vaddr::access::read).offset_elements() + 5);
 
   void* untyped = first.get();
