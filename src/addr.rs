@@ -1,6 +1,7 @@
 //! The address types. They are plain integers: every check happens where one is used.
 
 use std::cmp::Ordering;
+use std::ffi::c_void;
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::marker::PhantomData;
@@ -294,5 +295,21 @@ impl<T> fmt::Display for VPtr<T> {
 impl<T> fmt::Debug for VPtr<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "VPtr<{}>({})", std::any::type_name::<T>(), self.0)
+    }
+}
+
+/// A driver's own name for an object: a `cl_mem`, a real pointer, a file descriptor.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct RawHandle(pub u64);
+
+impl RawHandle {
+    /// The handle for a pointer or for a driver's pointer-like type.
+    pub fn from_ptr<T>(ptr: *mut T) -> Self {
+        Self(ptr.expose_provenance() as u64)
+    }
+
+    /// The handle as the pointer that OpenCL's types are.
+    pub fn as_ptr(self) -> *mut c_void {
+        std::ptr::with_exposed_provenance_mut(self.0 as usize)
     }
 }

@@ -6,6 +6,7 @@
 use super::shared::Shared;
 use super::stream::Stream;
 use super::submit::{Lease, Operand, Submission};
+use super::transfer::Host;
 use crate::backend::host_block::HostBlock;
 use crate::backend::{HostMemory, Place, Queue};
 use crate::error::{Error, ErrorKind, Result};
@@ -116,39 +117,29 @@ impl Stream {
                 guards.push(Use { addr: mapping.base, ..used });
             }
         }
-        // Transfers each canary, given its place on the device and its start in the watch's own memory.
-        let each_canary = |transfer: &dyn Fn(&dyn Queue, &Watch, Place, usize) -> Result<()>| {
+        // `host` gives the host's side of a canary, from its start in the watch's own memory.
+        let transfer_canaries = |host: fn(&Watch, usize) -> Host| {
             let submission = lease.transfer(&guards, |queue, starts| {
-                watches.iter().zip(starts).try_for_each(|(watch, &start)| {
-                    transfer(
-                        queue,
-                        watch,
-                        Place { offset: start.offset - guard_bytes, ..start },
-                        0,
-                    )?;
-                    transfer(
-                        queue,
-                        watch,
-                        Place { offset: start.offset + watch.mapping.len_bytes, ..start },
-                        half,
-                    )
-                })
+                for (watch, &start) in watches.iter().zip(starts) {
+                    let (before, after) =
+                        (start.offset - guard_bytes, start.offset + watch.mapping.len_bytes);
+                    for (offset, at) in [(before, 0), (after, half)] {
+                        // SAFETY: the pool left `guard_bytes` on each side of the leased allocation. The host
+                        // memory outlives the wait below, which every path reaches.
+                        unsafe { host(watch, at).enqueue(queue, Place { offset, ..start }, half) }?;
+                    }
+                }
+                Ok(())
             });
             submission.map(|mut submission| submission.receipt())
         };
-        // SAFETY: the pool left `guard_bytes` on each side of the leased allocations. The host memory outlives
-        // the wait below, which every path reaches.
-        let written = each_canary(&|queue, watch, place, at| unsafe {
-            queue.write(place, watch.expected.as_ptr().add(at), half).map(drop)
-        });
+        let written = transfer_canaries(|watch, at| Host::Source(watch.expected[at..].as_ptr()));
         let launched = written.and_then(|written| {
             // The kernel claims the guards too, since it may overrun into them.
             launch(&mut lease.submit(lease.uses()))?;
-            // SAFETY: as above.
-            let read = each_canary(&|queue, watch, place, at| unsafe {
-                queue.read(watch.found.as_mut_ptr().add(at), place, half).map(drop)
-            });
-            Ok((written, read))
+            let found =
+                |watch: &Watch, at| Host::Destination(watch.found.as_mut_ptr().wrapping_add(at));
+            Ok((written, transfer_canaries(found)))
         });
         drop(lease);
         let finished = scheduler.drain(self.timeline());

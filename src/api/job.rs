@@ -72,7 +72,8 @@ impl JobBuilder {
     /// Adds `len` elements, on which the accelerator does `access`. Returns their place in
     /// [`Job::locations`].
     pub fn range<P: AsVPtr>(&mut self, ptr: P, len: usize, access: Access) -> usize {
-        self.ranges.push(Operand::new(ptr.as_vptr().addr(), bytes_of::<P::Element>(len), access));
+        let operand = Operand::new(ptr.as_vptr().addr(), bytes_of::<P::Element>(len), access);
+        self.ranges.push(Operand { claims_block: true, ..operand });
         self.ranges.len() - 1
     }
 

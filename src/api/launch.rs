@@ -139,6 +139,7 @@ impl Stream {
                     reach: extent_bytes.map_or(Reach::Allocation, Reach::Bytes),
                     access,
                     alignment,
+                    claims_block: false,
                 };
                 if self.device().properties().unknown_pointers
                     && let Err(error) = self.shared().heap.decode(addr, extent_bytes.unwrap_or(0))

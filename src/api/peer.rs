@@ -1,11 +1,10 @@
 //! Copies between two devices.
 
-use super::staging::{Ring, SLOT_BYTES, Slot, Staging};
+use super::staging::{SLOT_BYTES, Slot, Staging};
 use super::stream::{Stream, blame_side};
-use super::submit::{Lease, Operand};
+use super::submit::{Lease, Operand, Submission};
 use super::transfer::Host;
 use crate::addr::{AsVPtr, VAddr, bytes_of};
-use crate::backend::Queue;
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::Access;
 
@@ -38,7 +37,7 @@ impl Stream {
             Some(copy) if self.device().backend().is_peer(src_stream.device().backend()) => {
                 copy.directly()
             }
-            Some(copy) => copy.through_staging(0, copy.len_bytes),
+            Some(copy) => copy.through_staging(),
         }
     }
 
@@ -117,6 +116,9 @@ impl Crossing<'_> {
     /// The destination's and the source's. With them the copy is whole, though it has several commands.
     fn leases(&self) -> Result<(Lease<'_>, Lease<'_>)> {
         let [written, read] = self.operands();
+        // Making an operand resident may wait for slow work, which must not happen under the other's lease.
+        drop(self.to.submit(&[written]).map_err(|error| blame_side(0, error))?);
+        drop(self.from.submit(&[read]).map_err(|error| blame_side(1, error))?);
         let dst = || {
             self.to.shared().lease(self.to.timeline(), &[written], |_, error| blame_side(0, error))
         };
@@ -130,16 +132,13 @@ impl Crossing<'_> {
         }
     }
 
-    fn through_staging(&self, start: u64, len_bytes: u64) -> Result<()> {
-        let staging = Staging::new(&self.to.shared().staging, len_bytes)?;
+    fn through_staging(&self) -> Result<()> {
+        let staging = Staging::new(&self.to.shared().staging, self.len_bytes)?;
         let host = Host::Destination(staging.as_mut_ptr());
         // SAFETY: the staging memory is this long, and is not touched until `complete` has waited.
-        if let Some(read) =
-            unsafe { self.from.start_blocking(self.src + start, host, len_bytes as usize) }?
-        {
-            self.from.complete(&read)?;
-        }
-        self.to.write_staged(self.dst + start, staging, len_bytes)
+        let read = unsafe { self.from.start_blocking(self.src, host, self.len_bytes as usize) }?;
+        read.map_or(Ok(()), |read| self.from.complete(&read))?;
+        self.to.write_staged(self.dst, staging, self.len_bytes)
     }
 
     /// The copy runs on the destination's stream. The source's stands still meanwhile, so that its own device
@@ -184,12 +183,19 @@ impl Crossing<'_> {
         let backends = [self.to, self.from].map(|stream| stream.device().backend());
         ring.prepare(self.len_bytes.div_ceil(SLOT_BYTES), &self.to.shared().staging, backends)?;
         let (dst, src) = self.leases()?;
-        let pass =
-            |start: u64, ring: &mut Ring| self.pass(ring.turn(), (&dst, &src), start, queues_wait);
-        pass(0, &mut ring)?;
+        let mut pass = |start: u64| -> Result<()> {
+            let (slot, len_bytes) = (ring.turn(), SLOT_BYTES.min(self.len_bytes - start));
+            let host = slot.memory.as_mut_ptr();
+            let read = Chunk { start, len_bytes, host: Host::Destination(host) };
+            let receipt = read.transfer(&src, slot, queues_wait)?.receipt();
+            let write = Chunk { host: Host::Source(host), ..read };
+            write.transfer(&dst, slot, queues_wait)?.import(receipt, self.from.shared());
+            Ok(())
+        };
+        pass(0)?;
         for start in (SLOT_BYTES..self.len_bytes).step_by(SLOT_BYTES as usize) {
             // The copy has begun, so from here on it fails as queued work does.
-            if let Err(error) = pass(start, &mut ring) {
+            if let Err(error) = pass(start) {
                 let mut rest = dst.submit(&[dst.uses()[0].part(start, self.len_bytes - start)]);
                 let _ = rest.enqueue(|_, _| Ok(()));
                 rest.fail(Error::new(ErrorKind::Execution, format!("a copy broke off: {error}")));
@@ -198,46 +204,38 @@ impl Crossing<'_> {
         }
         Ok(())
     }
+}
 
-    /// Queues the read of one chunk into `slot`, and its write from there.
-    fn pass(
-        &self,
+/// A part of a leased range, on its way into a slot of the ring or out of it.
+#[derive(Clone, Copy)]
+struct Chunk {
+    start: u64,
+    len_bytes: u64,
+    host: Host,
+}
+
+impl Chunk {
+    /// Queues the transfer, after the slot's last use.
+    fn transfer<'a>(
+        self,
+        lease: &Lease<'a>,
         slot: &mut Slot,
-        (dst, src): (&Lease<'_>, &Lease<'_>),
-        start: u64,
-        queues_wait: bool,
-    ) -> Result<()> {
-        let (len_bytes, host) = (SLOT_BYTES.min(self.len_bytes - start), slot.memory.as_mut_ptr());
-        let mut step = |lease: &Lease<'_>, is_read: bool, import| {
-            let earlier = match &slot.last_use {
-                Some(fence) if !queues_wait => fence.wait().map(|()| None)?,
-                earlier => earlier.clone(),
-            };
-            let transfer = |queue: &dyn Queue, at: &[_]| {
-                earlier.iter().try_for_each(|fence| queue.wait_for_foreign(fence))?;
-                // SAFETY: the device's range is leased. The slot holds the chunk, its last use has ended before
-                // this command runs, and the submission keeps it (O2).
-                let fence = unsafe {
-                    if is_read {
-                        queue.read(host, at[0], len_bytes as usize)
-                    } else {
-                        queue.write(at[0], host, len_bytes as usize)
-                    }
-                };
-                fence.map(|fence| slot.last_use = Some(fence))
-            };
-            let mut submission =
-                lease.transfer(&[lease.uses()[0].part(start, len_bytes)], transfer)?;
-            submission.keep(slot.memory.clone());
-            match import {
-                Some(receipt) => {
-                    submission.import(receipt, self.from.shared());
-                    Ok(None)
-                }
-                None => Ok::<_, Error>(Some(submission.receipt())),
-            }
+        queue_waits: bool,
+    ) -> Result<Submission<'a>> {
+        let earlier = match &slot.last_use {
+            Some(fence) if !queue_waits => fence.wait().map(|()| None)?,
+            earlier => earlier.clone(),
         };
-        let receipt = step(src, true, None)?;
-        step(dst, false, receipt).map(drop)
+        let part = lease.uses()[0].part(self.start, self.len_bytes);
+        let mut submission = lease.transfer(&[part], |queue, at| {
+            earlier.iter().try_for_each(|fence| queue.wait_for_foreign(fence))?;
+            // SAFETY: the device's range is leased. The slot holds the chunk, its last use ends before this
+            // command runs, and the submission keeps it (O2).
+            slot.last_use =
+                Some(unsafe { self.host.enqueue(queue, at[0], self.len_bytes as usize) }?);
+            Ok(())
+        })?;
+        submission.keep(slot.memory.clone());
+        Ok(submission)
     }
 }

@@ -5,7 +5,7 @@ use std::fmt;
 use super::stream::Stream;
 use super::submit::{Operand, Pin};
 use crate::addr::{AsVPtr, bytes_of};
-use crate::backend::{Place, RawHandle};
+use crate::backend::{Place, RawHandle, Sharing};
 use crate::error::Result;
 use crate::kernel::Access;
 
@@ -40,7 +40,9 @@ impl Stream {
     /// A bad range, null even for a length of 0, or a driver failure.
     pub fn pin<P: AsVPtr>(&self, ptr: P, len: usize, access: Access) -> Result<Pinned> {
         let operand = Operand::new(ptr.as_vptr().addr(), bytes_of::<P::Element>(len), access);
-        let submission = self.submit(&[operand])?;
+        // Foreign code gets no sub-buffer, since it may want to make its own, and they cannot nest.
+        let claims_block = self.device().concurrency().sharing != Sharing::Bytes;
+        let submission = self.submit(&[Operand { claims_block, ..operand }])?;
         let (block, offset) = (submission.uses()[0].mapping.buffer, submission.uses()[0].offset());
         let place = Place { buffer: submission.buffer(block), offset };
         Ok(Pinned { place, pin: submission.pin()?, stream: self.clone() })

@@ -40,6 +40,7 @@ impl Shared {
         let concurrency = self.scheduler.concurrency();
         self.properties.blocking_transfers
             && concurrency.parallel_transfers
+            && !concurrency.numbered_submissions
             && concurrency.sharing == Sharing::Bytes
     }
 }

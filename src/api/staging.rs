@@ -102,7 +102,7 @@ impl Ring {
 
     pub fn turn(&mut self) -> &mut Slot {
         let slot = self.next;
-        self.next = (slot + 1) % SLOTS;
+        self.next = if slot + 1 < SLOTS { slot + 1 } else { 0 };
         &mut self.slots[slot]
     }
 }

@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use super::shared::Shared;
 use crate::addr::VAddr;
-use crate::backend::{Fence, Place, Queue, RawHandle, Sharing};
+use crate::backend::{Fence, Place, Queue, RawHandle};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::Access;
 use crate::schedule::{Hold, Reach, Receipt, Session, Timeline, Use};
@@ -19,12 +19,14 @@ pub(super) struct Operand {
     pub access: Access,
     /// What its position in memory must be a multiple of.
     pub alignment: u64,
+    /// Whether foreign code reaches it through its block's own buffer.
+    pub claims_block: bool,
 }
 
 impl Operand {
     #[inline]
     pub fn new(addr: VAddr, len_bytes: u64, access: Access) -> Self {
-        Self { addr, reach: Reach::Bytes(len_bytes), access, alignment: 1 }
+        Self { addr, reach: Reach::Bytes(len_bytes), access, alignment: 1, claims_block: false }
     }
 }
 
@@ -90,7 +92,7 @@ impl Shared {
             let mut session =
                 self.pager.session_with(|| operands.iter().map(|it| (it.addr, it.access)))?;
             for (position, operand) in operands.iter().enumerate() {
-                let Operand { addr, reach, access, .. } = *operand;
+                let Operand { addr, reach, access, claims_block, .. } = *operand;
                 let mapping = self.decode(operand).map_err(|error| blame(position, error))?;
                 session.add_use(Use {
                     mapping,
@@ -98,6 +100,7 @@ impl Shared {
                     reach,
                     access,
                     is_data: reach != Reach::Guards,
+                    claims_block,
                 });
             }
             if session.is_admitted(as_lease) {
@@ -187,16 +190,12 @@ impl Submission<'_> {
         self.session.keep(self.timeline, Box::new(value));
     }
 
-    /// Lends the one operand to foreign code, which reaches it through its block's own buffer.
-    pub fn pin(mut self) -> Result<Pin> {
-        if self.shared.scheduler.concurrency().sharing != Sharing::Bytes {
-            let used = self.uses()[0];
-            self.session.claim_blocks([(used.mapping.buffer, used.access.writes())].into_iter());
-        }
+    /// Lends the operands to foreign code.
+    pub fn pin(self) -> Result<Pin> {
         self.hold(false)
     }
 
-    /// Lends the operands' whole `blocks` to foreign code.
+    /// Like [`Self::pin`], for operands that claim their `blocks`. It holds each of those once.
     pub fn pin_blocks(mut self, blocks: impl Iterator<Item = (BufferId, Access)>) -> Result<Pin> {
         self.session.claim_blocks(blocks.map(|(block, access)| (block, access.writes())));
         self.hold(false)

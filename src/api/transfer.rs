@@ -30,6 +30,24 @@ impl Host {
     fn access(self) -> Access {
         if matches!(self, Self::Source(_)) { Access::Write } else { Access::Read }
     }
+
+    /// # Safety
+    ///
+    /// As [`Queue::write`] or [`Queue::read`].
+    pub unsafe fn enqueue(
+        self,
+        queue: &dyn Queue,
+        place: Place,
+        len_bytes: usize,
+    ) -> Result<Arc<dyn Fence>> {
+        // SAFETY: the caller's promises are passed on.
+        unsafe {
+            match self {
+                Self::Source(src) => queue.write(place, src, len_bytes),
+                Self::Destination(dst) => queue.read(dst, place, len_bytes),
+            }
+        }
+    }
 }
 
 /// A transfer that has been queued.
@@ -200,12 +218,7 @@ impl Stream {
         let (operand, mut own_fence) = (Operand::new(addr, len_bytes as u64, host.access()), None);
         let transfer = |queue: &dyn Queue, at: &[Place]| {
             // SAFETY: the submission checked the device's range, and the caller vouches for `host`.
-            own_fence = Some(unsafe {
-                match host {
-                    Host::Source(src) => queue.write(at[0], src, len_bytes),
-                    Host::Destination(dst) => queue.read(dst, at[0], len_bytes),
-                }
-            }?);
+            own_fence = Some(unsafe { host.enqueue(queue, at[0], len_bytes) }?);
             Ok(())
         };
         let (fence, receipt) = if self.shared().transfers_outside_lock() {

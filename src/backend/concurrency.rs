@@ -26,7 +26,7 @@ pub struct Concurrency {
     pub numbered_submissions: bool,
     /// Whether a read or write may be submitted while another thread submits too. The library then keeps
     /// [blocking transfers](super::Properties::blocking_transfers) outside its locks. It needs
-    /// [`Sharing::Bytes`].
+    /// [`Sharing::Bytes`], and counts only without `numbered_submissions`, since such a transfer has no number.
     pub parallel_transfers: bool,
     /// Whether queues implement [`wait_for_foreign`](super::Queue::wait_for_foreign).
     pub foreign_fences: bool,

@@ -24,7 +24,6 @@ pub(crate) mod profile;
 mod shared_library;
 
 use std::any::Any;
-use std::ffi::c_void;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -32,23 +31,8 @@ use crate::addr::VAddr;
 use crate::error::{Error, Result};
 use crate::kernel::{Access, Grid, HostFunction, Param};
 
+pub use crate::addr::RawHandle;
 pub use concurrency::{Concurrency, Sharing};
-
-/// A driver's own name for an object: a `cl_mem`, a real pointer, a file descriptor.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct RawHandle(pub u64);
-
-impl RawHandle {
-    /// The handle for a pointer or for a driver's pointer-like type.
-    pub fn from_ptr<T>(ptr: *mut T) -> Self {
-        Self(ptr.expose_provenance() as u64)
-    }
-
-    /// The handle as the pointer that OpenCL's types are.
-    pub fn as_ptr(self) -> *mut c_void {
-        std::ptr::with_exposed_provenance_mut(self.0 as usize)
-    }
-}
 
 /// How a device's memory is addressed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -500,7 +484,8 @@ pub trait Queue: Any + Send + Sync {
     /// Reports the earliest failure among the commands that have ended, and forgets them all.
     fn take_failure(&self) -> Result<()>;
 
-    /// Says that the queue's stream has been dropped. Only marks and waits of the host follow.
+    /// Says that the queue's stream has been dropped. Only marks and waits of the host follow, and with
+    /// [`Concurrency::numbered_submissions`] also [`Queue::fence_after`] and [`Queue::take_failures`].
     fn close(&self) {}
 
     /// Whether the caller is the thread that runs this queue, and so must not wait for it.

@@ -3,8 +3,7 @@
 use bytemuck::Pod;
 
 use super::{Access, ParamKind, ValueClass};
-use crate::addr::{AsVPtr, VAddr, bytes_of};
-use crate::backend::RawHandle;
+use crate::addr::{AsVPtr, RawHandle, VAddr, bytes_of};
 
 /// One kernel argument. Pointers and numbers convert by themselves; the constructors cover the rest.
 ///

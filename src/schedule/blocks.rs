@@ -72,6 +72,7 @@ impl Block {
                 ..mapping.offset + mapping.len_bytes + limits.guard_bytes
         };
         let bytes = match (sharing, reach) {
+            _ if used.claims_block => 0..self.len_bytes(),
             (Sharing::Bytes, Reach::Bytes(len_bytes)) => used.offset()..used.offset() + len_bytes,
             (Sharing::Bytes, Reach::Allocation) => {
                 mapping.offset..mapping.offset + mapping.len_bytes

@@ -8,7 +8,7 @@ use super::state::{Chores, State};
 use super::track::{Deferred, Issuer, Marker, Receipt, TimelineKind};
 use super::uses::{Index, Stamp, TimelineId};
 use crate::addr::VAddr;
-use crate::backend::{Backend, Concurrency, Fence, Queue, Sharing};
+use crate::backend::{Backend, Concurrency, Fence, Queue, Sharing, cpu};
 use crate::error::{Error, Result};
 use crate::headroom::Headroom;
 use crate::heap::Heap;
@@ -89,7 +89,7 @@ impl Scheduler {
     /// Closes a stream's timeline without waiting. Its queue is released once its work has ended.
     pub fn close(&self, timeline: &Timeline) {
         let mut state = self.state.lock();
-        state.close_track(timeline.id);
+        state.close_track(timeline.id, self.concurrency.numbered_submissions);
         self.open_streams.store(state.open_streams, Ordering::Relaxed);
         let last = Stamp { timeline: timeline.id, index: state.tracks[timeline.id].submitted };
         // This has the timeline polled, and settled even if it is idle.
@@ -219,9 +219,12 @@ impl Scheduler {
                 settled => return (state, settled.map(drop)),
             };
             drop(state);
-            issuer.upgrade().inspect(|issuer| issuer.settle_through(receipt.stamp));
-            // A device that closes has settled everything, so only one whose driver fails leaves this open.
-            receipt.outcome.get_or_init(|| None);
+            // A device that has closed has settled everything. If its driver does not answer, the data is in doubt.
+            let doubt =
+                issuer.upgrade().and_then(|issuer| issuer.settle_through(receipt.stamp).err());
+            receipt
+                .outcome
+                .get_or_init(|| doubt.map(|error| (Failure::new(error.clone(), 0), error)));
             state = self.state.lock();
         }
     }
@@ -232,8 +235,7 @@ impl Scheduler {
             let _ = queue.finish();
         }
         if chores.settle {
-            // If the driver fails to answer, the next call asks again.
-            let _ = self.settle(self.state.lock(), Index::MAX);
+            self.tidy(self.state.lock(), 0);
         }
     }
 
@@ -241,9 +243,9 @@ impl Scheduler {
     pub fn shut_down(self: &Arc<Self>) {
         let queues: Vec<_> =
             self.state.lock().tracks.iter().map(|(id, track)| (id, track.queue.clone())).collect();
-        if queues.iter().any(|(_, queue)| queue.runs_on_this_thread()) {
-            // A host kernel dropped the last handle, and its thread cannot wait for itself. If no thread can
-            // be started, the memory must leak rather than be freed under queued work.
+        if cpu::is_stream_thread() || queues.iter().any(|(_, queue)| queue.runs_on_this_thread()) {
+            // A host kernel dropped the last handle, and the queues may be waiting for that kernel. If no thread
+            // can be started, the memory must leak rather than be freed under queued work.
             let scheduler = std::mem::ManuallyDrop::new(self.clone());
             let close = move || std::mem::ManuallyDrop::into_inner(scheduler).shut_down();
             let _ = std::thread::Builder::new().name("vaddr-close".into()).spawn(close);
@@ -263,10 +265,12 @@ impl Scheduler {
 }
 
 impl Issuer for Scheduler {
-    fn settle_through(&self, stamp: Stamp) {
+    fn settle_through(&self, stamp: Stamp) -> Result<()> {
         let mut state = self.state.lock();
         state.note_done(stamp);
-        let _ = self.settle(state, stamp.index);
+        let (state, settled) = self.settle(state, stamp.index);
+        drop_garbage(state);
+        settled
     }
 }
 

@@ -134,7 +134,7 @@ impl<'a> Session<'a> {
                         index: stamp.index,
                         addresses,
                         generation,
-                        access: used.access,
+                        access: used.data_access(),
                     });
                     state.journal_entries += 1;
                 }

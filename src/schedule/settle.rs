@@ -44,10 +44,10 @@ impl State {
         entries
             .chunk_by(|a, b| a.1.index == b.1.index)
             .for_each(|submission| self.replay(submission));
-        // A journal may still hold a read of memory that has been freed.
-        if has_failures
-            && (self.journal_entries == 0 || self.damage.len() > self.damage_limit.max(4096))
-        {
+        // A journal may still hold a read of memory that has been freed, so its damage goes only once there is
+        // much, or when that is cheap and safe.
+        let is_quiet = self.journal_entries == 0 && self.damage.len() <= 16;
+        if has_failures && (is_quiet || self.damage.len() > self.damage_limit.max(4096)) {
             self.damage.retain(is_live);
             self.damage_limit = 2 * self.damage.len();
         }

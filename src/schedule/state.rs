@@ -97,9 +97,14 @@ impl State {
     }
 
     /// Marks a stream's track as closed. It stays until its work has ended and been settled.
-    pub fn close_track(&mut self, id: TimelineId) {
-        self.tracks[id].kind = None;
-        self.tracks[id].queue.close();
+    /// A queue without numbered submissions has been promised that nobody asks it for failures from here on.
+    pub fn close_track(&mut self, id: TimelineId, is_numbered: bool) {
+        let track = &mut self.tracks[id];
+        if !is_numbered {
+            let _ = track.collect_failures();
+        }
+        (track.kind, track.may_ask) = (None, is_numbered);
+        track.queue.close();
         self.open_streams -= 1;
         self.adopted_streams.remove(&id);
     }
@@ -145,9 +150,11 @@ impl State {
     pub fn add_adopted_block(&mut self, memory: Adopted) -> BufferId {
         let mut users: Vec<Stamp> =
             self.blocks_under(&memory).flat_map(|block| block.hazards.stamps()).collect();
-        users.extend(
-            self.adopted_streams.clone().into_iter().map(|timeline| self.advance(timeline)),
-        );
+        for timeline in self.adopted_streams.clone() {
+            users.push(self.advance(timeline));
+            // Without a marker of its own, a later one serves.
+            let _ = self.tracks[timeline].mark();
+        }
         let extent = extent_of(&memory);
         let mut block = Block::new(memory.buffer, extent, true);
         let (all, is_done) = (0..block.len_bytes(), |stamp| is_done(&self.tracks, stamp));

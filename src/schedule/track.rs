@@ -35,7 +35,7 @@ pub(crate) struct Marker {
 /// The scheduler that issued a receipt, as another device needs it.
 pub(super) trait Issuer: Send + Sync {
     /// Works out the outcome of a submission that is known to have ended.
-    fn settle_through(&self, stamp: Stamp);
+    fn settle_through(&self, stamp: Stamp) -> Result<()>;
 }
 
 /// Gets the outcome of one submission, once that has ended.
@@ -67,6 +67,8 @@ pub(super) struct Track {
     /// `None` once it has been closed.
     pub kind: Option<TimelineKind>,
     pub serial: Serial,
+    /// Whether the queue may be asked for failures.
+    pub may_ask: bool,
     /// Its latest submission, the latest that is known to have ended, and the latest whose outcome is known.
     pub submitted: Index,
     pub done: Index,
@@ -100,6 +102,7 @@ impl Track {
             queue,
             kind: Some(kind),
             serial: now,
+            may_ask: true,
             submitted: now,
             done: now,
             settled: now,
@@ -139,6 +142,9 @@ impl Track {
 
     /// Asks the queue which commands have failed.
     pub fn collect_failures(&mut self) -> Result<()> {
+        if !self.may_ask {
+            return Ok(());
+        }
         let mut found = Vec::new();
         let asked = self.queue.take_failures(&mut |index, error| found.push((index, error)));
         for (index, error) in found {

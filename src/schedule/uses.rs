@@ -45,6 +45,8 @@ pub(crate) struct Use {
     pub access: Access,
     /// Whether the command makes or consumes the contents, so that a failure follows them. A move does not.
     pub is_data: bool,
+    /// Whether it names the block's own buffer, whatever the backend allows.
+    pub claims_block: bool,
 }
 
 impl Use {
@@ -56,6 +58,7 @@ impl Use {
             reach: Reach::Bytes(mapping.len_bytes),
             access,
             is_data: false,
+            claims_block: false,
         }
     }
 
@@ -72,6 +75,16 @@ impl Use {
     #[inline]
     pub fn offset(&self) -> u64 {
         self.mapping.offset_of(self.addr)
+    }
+
+    /// What it does to the contents. A kernel that may write anywhere in an allocation leaves most as it was.
+    #[inline]
+    pub(super) fn data_access(&self) -> Access {
+        if self.access.writes() && self.reach == Reach::Allocation {
+            Access::ReadWrite
+        } else {
+            self.access
+        }
     }
 
     /// The addresses that it may touch.

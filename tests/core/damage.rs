@@ -1,6 +1,6 @@
 //! A failure follows the data.
 
-use vaddr::{Allocation, Device, ErrorKind, Grid, Stream};
+use vaddr::{Access, Allocation, Arg, Device, ErrorKind, Grid, Stream};
 use vaddr_testkit::{Sim, Stall};
 
 use crate::assert_clean;
@@ -121,4 +121,16 @@ fn it_crosses_to_another_device_even_after_the_first_has_closed() {
         assert_refused(other.get(&y), ErrorKind::Execution, "the source of a copy");
         assert_refused(there.sync(), ErrorKind::Execution, "injected");
     }
+}
+
+#[test]
+fn a_kernel_that_may_write_anywhere_in_an_allocation_repairs_none_of_it() {
+    with_streams("", |sim, device, [first, second, _], [x, _y, _z]| {
+        sim.fail_next_command_later();
+        first.fill(&x, 9, 4).unwrap();
+        let tail = Arg::pointer(x.addr() + 4, None, Some(Access::Write));
+        // SAFETY: there are four bytes.
+        unsafe { second.launch(&add_kernel(device).unwrap(), items(4), (1u8, tail)) }.unwrap();
+        assert_refused(second.get(&x), ErrorKind::Execution, ELSEWHERE);
+    });
 }

@@ -65,9 +65,10 @@ fn stated_extents_of_one_allocation_are_independent_with_real_pointers() {
     let ([first, second], add) =
         ([(); 2].map(|()| device.stream().unwrap()), add_kernel(&device).unwrap());
     let (x, stall) = (first.upload(&[0u8; 100]).unwrap(), Stall::new(&first).unwrap());
-    // SAFETY: each extent has a byte for each work-item.
     let add_to = |stream: &Stream, start, len| {
-        unsafe { stream.launch(&add, items(len), (1u8, Arg::writes(&x + start, len))) }.unwrap()
+        let args = (1u8, Arg::writes(&x + start, len));
+        // SAFETY: the extent has a byte for each work-item.
+        unsafe { stream.launch(&add, items(len), args) }.unwrap()
     };
     add_to(&first, 10, 33);
     let _pinned = first.pin(&x + 90, 10, Access::Write).unwrap();

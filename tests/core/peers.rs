@@ -117,3 +117,35 @@ fn a_bad_range_queues_nothing_and_a_driver_failure_is_never_lost() {
         }
     }
 }
+
+#[test]
+fn a_ring_goes_with_its_stream_though_the_source_is_never_waited_for() {
+    each_pair(|to, from| {
+        let (x, y) = (from.upload(&[1u8; 8]).unwrap(), to.allocate::<u8>(8).unwrap());
+        let brief = to.device().stream().unwrap();
+        brief.copy_from_async(&y, &from, &x, 8).and_then(|()| brief.sync()).unwrap();
+        drop(brief);
+        assert_eq!(to.device().stats().staging_bytes, 0);
+    });
+}
+
+#[test]
+fn a_kernel_can_hold_the_last_handle_of_a_device_that_waits_for_it() {
+    let (from, to) = (
+        Device::open("cpu").unwrap().stream().unwrap(),
+        Sim::new().open("").unwrap().stream().unwrap(),
+    );
+    let (x, y) = (from.upload(&[1u8; 8]).unwrap(), to.allocate::<u8>(8).unwrap());
+    let (dst, stall) = (y.ptr(), Stall::new(&from).unwrap());
+    let holder = from.device().host_kernel("holder", move |_: &vaddr::Grid| _ = y.len()).unwrap();
+    // SAFETY: the kernel touches no memory.
+    unsafe { from.launch(&holder, 1, ()) }.unwrap();
+    to.copy_from_async(dst, &from, &x, 8).unwrap();
+    drop((holder, to, stall));
+    let (sender, receiver) = std::sync::mpsc::channel();
+    thread::spawn(move || sender.send(from.sync()));
+    receiver
+        .recv_timeout(std::time::Duration::from_secs(30))
+        .expect("the thread waited for itself")
+        .unwrap();
+}

@@ -42,8 +42,8 @@ pub extern "C" fn vaddr_malloc_aligned(
     produce(out, || Ok(device_of(device)?.allocate_raw(request(bytes, alignment))?.get()))
 }
 
-/// Like vaddr_malloc_aligned, from the stream's own blocks, so that independent streams do not wait
-/// for each other. Any stream may use the memory.
+/// Like vaddr_malloc_aligned, for memory that this stream will use first. It can then reuse at once what
+/// the stream has freed, even while work on that is queued. Any stream may use the memory.
 #[unsafe(no_mangle)]
 pub extern "C" fn vaddr_stream_malloc(
     stream: Option<&vaddr_stream>,

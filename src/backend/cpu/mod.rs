@@ -19,7 +19,7 @@ use crate::spec::DeviceSpec;
 #[cfg(any(target_os = "linux", target_os = "android"))]
 pub(crate) use batch::{Pointer, fill};
 use queue::CpuFunction;
-pub(crate) use queue::{CpuQueue, Workers};
+pub(crate) use queue::{CpuQueue, Workers, is_stream_thread};
 
 /// A cache line, and the widest vector register.
 const ALIGNMENT: usize = 64;

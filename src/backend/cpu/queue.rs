@@ -26,6 +26,11 @@ thread_local! {
     static RUNNING: Cell<*const Shared> = const { Cell::new(std::ptr::null()) };
 }
 
+/// Whether the caller is the thread of some CPU stream.
+pub(crate) fn is_stream_thread() -> bool {
+    !RUNNING.get().is_null()
+}
+
 pub(crate) struct CpuQueue {
     shared: Arc<Shared>,
     /// The current submission. Relaxed: one thread at a time submits.

@@ -96,6 +96,17 @@ fn work_queued_before_adoption_is_ordered() {
 }
 
 #[test]
+fn two_devices_of_one_context_copy_without_host_memory() {
+    let runtime = Runtime::new();
+    let [to, from] = [(); 2].map(|()| runtime.adopt().stream().unwrap());
+    let _neighbours = [&to, &from].map(|stream| stream.upload(&[0u8]).unwrap());
+    let (x, y) = (from.upload(&[1u32, 2, 3, 4]).unwrap(), to.upload(&[9u32; 4]).unwrap());
+    to.copy_from_async(&y + 1, &from, &x + 2, 2).and(from.fill(&x, 0, 4)).unwrap();
+    assert_eq!(to.device().stats().staging_bytes, 0);
+    assert_eq!(to.read_vec(&y, 4).unwrap(), [9, 3, 4, 9]);
+}
+
+#[test]
 fn references_are_taken_and_given_back() {
     let runtime = Runtime::new();
     let before = runtime.references();

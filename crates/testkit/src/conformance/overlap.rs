@@ -91,21 +91,22 @@ fn independent_streams(rig: &Rig<'_>) -> Verdict {
     slow.fill(&temporary, 1, LEN)?;
     slow.fill(&halves, 2, LEN / 2)?;
     let finishes = |what: &str, memory, value: u32, len| {
-        same_elements(what, &free.read_vec(memory, len)?, &vec![value; len])?;
-        holds(&format!("{what} ran beside the held stream"), !held.end.is_done()?)
+        same_elements(what, &free.read_vec(memory, len)?, &vec![value; len])
     };
     free.fill(&ours, 3, LEN)?;
-    finishes("a fill of a neighbouring allocation", ours.ptr(), 3, LEN)?;
+    finishes("a neighbouring allocation", ours.ptr(), 3, LEN)?;
     free.copy(&ours, &weights, LEN)?;
-    finishes("a copy from what both streams only read", ours.ptr(), 7, LEN)?;
+    finishes("a copy of what both streams only read", ours.ptr(), 7, LEN)?;
     if has_real_pointers {
         free.fill(&halves + LEN / 2, 4, LEN / 2)?;
-        finishes("a fill of the other half of an allocation", &halves + LEN / 2, 4, LEN / 2)?;
+        finishes("the other half of an allocation", &halves + LEN / 2, 4, LEN / 2)?;
     }
+    holds("work on other memory ran beside the held stream", !held.end.is_done()?)?;
     drop(temporary);
     let next = allocate()?;
     free.fill(&next, 5, LEN)?;
-    finishes("a fill of memory allocated after a busy one was freed", next.ptr(), 5, LEN)?;
+    finishes("memory allocated after busy memory was freed", next.ptr(), 5, LEN)?;
+    holds("work on new memory ran beside the held stream", !held.end.is_done()?)?;
     drop(held);
     same_elements("the held stream's copy", &free.read_vec(&theirs, LEN)?, &[7; LEN])?;
     same_elements("the held stream's fill", &free.read_vec(&halves, LEN / 2)?, &[2; LEN / 2])
