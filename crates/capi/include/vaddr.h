@@ -208,7 +208,8 @@ typedef struct vaddr_stats {
   uint64_t restored_bytes;
   // The part of live_bytes that is only on the host now.
   uint64_t absent_bytes;
-  // That, and the host's copies of what came back and is unchanged.
+  // That, the host's copies of what is resident again and unchanged, and the host memory through which
+  // queued copies and fills reach the device.
   uint64_t host_bytes;
   uint64_t reserved[10];
 } vaddr_stats;
@@ -348,7 +349,7 @@ int vaddr_device_stats(struct vaddr_device *device, struct vaddr_stats *out);
 int vaddr_device_trim(struct vaddr_device *device);
 
 // Moves at most `most_bytes` out of sparse blocks, and gives those back with all empty ones. Addresses
-// stay valid. `out` gets the bytes moved. It waits for the device's queued work.
+// stay valid. `out` gets the bytes moved. It waits for the queued work on those blocks.
 int vaddr_device_compact(struct vaddr_device *device,
                          uint64_t most_bytes,
                          uint64_t *out);
@@ -444,8 +445,8 @@ int vaddr_malloc_aligned(struct vaddr_device *device,
                          uint64_t alignment,
                          vaddr_t *out);
 
-// Like vaddr_malloc_aligned, from the stream's own blocks, so that independent streams do not wait
-// for each other. Any stream may use the memory.
+// Like vaddr_malloc_aligned, for memory that this stream will use first. It can then reuse at once what
+// the stream has freed, even while work on that is queued. Any stream may use the memory.
 int vaddr_stream_malloc(struct vaddr_stream *stream,
                         uint64_t bytes,
                         uint64_t alignment,
@@ -541,6 +542,15 @@ int vaddr_copy_from(struct vaddr_stream *stream,
                     struct vaddr_stream *src_stream,
                     vaddr_t src,
                     uint64_t bytes);
+
+// Queues a copy from the device of `src_stream` to that of `stream`, as a read on the one and a write on the
+// other. Devices that share memory copy directly. Between others the data passes through at most 8 MiB of host
+// memory, and the call does the waiting if one of them is a CUDA device.
+int vaddr_copy_from_async(struct vaddr_stream *stream,
+                          vaddr_t dst,
+                          struct vaddr_stream *src_stream,
+                          vaddr_t src,
+                          uint64_t bytes);
 
 // Queues repeating a pattern of any size that divides `bytes`. The pattern is copied.
 int vaddr_fill(struct vaddr_stream *stream,
