@@ -140,7 +140,8 @@ fn forks_and_shortages_of_host_memory_are_errors() {
             a_host_without_memory_gives_an_error(spec, mebibytes << 20);
         }
     }
-    for spec in ["cpu", "dmabuf", "opencl"] {
+    // Where the parent's threads are at the fork differs from run to run.
+    for spec in ["cpu", "dmabuf"].repeat(20).into_iter().chain(["opencl"]) {
         an_inherited_device_is_refused_and_never_released(spec);
     }
 }

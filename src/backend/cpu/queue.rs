@@ -1,13 +1,14 @@
 //! A stream's thread on the CPU. It is a driver of its own, so it uses no primitive of loom's.
+//!
+//! Its locks are the standard library's. An idle thread would sleep in `parking_lot`'s process-wide table, and
+//! its stale entry there would corrupt that table for the threads of a forked child.
 
 use std::any::Any;
 use std::cell::Cell;
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
-
-use parking_lot::{Condvar, Mutex};
 
 use super::batch::{Batch, Command, Pointer, Values, fill};
 use crate::backend::{Backend, BoundArg, Fence, Function, Place, Queue};
@@ -45,7 +46,9 @@ pub(crate) struct Workers(Mutex<Vec<(Arc<Shared>, JoinHandle<()>)>>);
 
 impl Drop for Workers {
     fn drop(&mut self) {
-        let others = self.0.get_mut().drain(..).filter(|(queue, _)| !queue.runs_on_this_thread());
+        let others = unpoisoned(self.0.get_mut())
+            .drain(..)
+            .filter(|(queue, _)| !queue.runs_on_this_thread());
         // Each has been told to stop, and catches every kernel's panic.
         others.for_each(|(_, worker)| drop(worker.join()));
     }
@@ -67,6 +70,9 @@ struct State {
     unfinished: VecDeque<u64>,
     failures: Vec<(u64, Error)>,
     closed: bool,
+    /// Whether the thread sleeps, and the fewest commands that a waiter waits for. Waking costs a system call.
+    is_idle: bool,
+    awaited: Option<u64>,
 }
 
 pub(super) struct CpuFunction {
@@ -94,7 +100,7 @@ impl CpuQueue {
             Error::new(ErrorKind::OutOfMemory, format!("cannot start a stream's thread: {error}"))
         })?;
 
-        let mut running = workers.0.lock();
+        let mut running = unpoisoned(workers.0.lock());
         if running.len() == running.capacity() || running.len() < 16 {
             // Looking only when the list is full costs each new stream a constant.
             running.retain(|(_, earlier)| !earlier.is_finished());
@@ -111,23 +117,26 @@ impl CpuQueue {
         if !self.can_run_directly(len_bytes) {
             self.push(|_| Command::Run(Box::new(work)));
         } else if let Err(error) = work() {
-            self.shared.state.lock().failures.push((self.submission.load(Relaxed), error));
+            self.shared.lock().failures.push((self.submission.load(Relaxed), error));
         }
     }
 
     fn push(&self, command: impl FnOnce(&mut Values) -> Command) {
-        let mut state = self.shared.state.lock();
+        let mut state = self.shared.lock();
         let command = command(&mut state.pending.values);
         state.pending.commands.push(command);
         state.submitted += 1;
         state.unfinished.push_back(self.submission.load(Relaxed));
+        let is_idle = std::mem::take(&mut state.is_idle);
         drop(state);
-        self.shared.submitted.notify_one();
+        if is_idle {
+            self.shared.submitted.notify_one();
+        }
     }
 
     /// Only one thread submits at a time, so an idle queue stays idle while the caller works.
     fn can_run_directly(&self, len_bytes: usize) -> bool {
-        let state = self.shared.state.lock();
+        let state = self.shared.lock();
         len_bytes <= DIRECT_BYTES && state.completed == state.submitted
     }
 
@@ -144,7 +153,16 @@ impl CpuQueue {
     }
 }
 
+/// Kernels run with no lock held, so only a fault of our own could poison one.
+fn unpoisoned<T>(locked: Result<T, PoisonError<T>>) -> T {
+    locked.unwrap_or_else(PoisonError::into_inner)
+}
+
 impl Shared {
+    fn lock(&self) -> MutexGuard<'_, State> {
+        unpoisoned(self.state.lock())
+    }
+
     fn runs_on_this_thread(&self) -> bool {
         std::ptr::eq(RUNNING.get(), self)
     }
@@ -153,9 +171,11 @@ impl Shared {
         RUNNING.set(self);
         let (mut batch, mut pointers) = (Batch::default(), Vec::new());
         loop {
-            let mut state = self.state.lock();
-            self.submitted
-                .wait_while(&mut state, |state| state.pending.commands.is_empty() && !state.closed);
+            let mut state = self.lock();
+            while state.pending.commands.is_empty() && !state.closed {
+                state.is_idle = true;
+                state = unpoisoned(self.submitted.wait(state));
+            }
             if state.pending.commands.is_empty() {
                 return;
             }
@@ -164,12 +184,16 @@ impl Shared {
             for command in batch.commands.drain(..) {
                 // SAFETY: every command came through an unsafe method of `Queue`.
                 let outcome = unsafe { command.run(&batch.values, &mut pointers) };
-                let mut state = self.state.lock();
+                let mut state = self.lock();
                 state.completed += 1;
                 let submission = state.unfinished.pop_front().expect("each command has one");
                 state.failures.extend(outcome.err().map(|error| (submission, error)));
+                let completed = state.completed;
+                let is_awaited = state.awaited.take_if(|awaited| *awaited <= completed).is_some();
                 drop(state);
-                self.completed.notify_all();
+                if is_awaited {
+                    self.completed.notify_all();
+                }
             }
             batch.values.clear();
         }
@@ -177,7 +201,11 @@ impl Shared {
 
     fn wait_until(&self, commands: u64) {
         assert_may_wait();
-        self.completed.wait_while(&mut self.state.lock(), |state| state.completed < commands);
+        let mut state = self.lock();
+        while state.completed < commands {
+            state.awaited = Some(state.awaited.map_or(commands, |awaited| awaited.min(commands)));
+            state = unpoisoned(self.completed.wait(state));
+        }
     }
 }
 
@@ -239,7 +267,7 @@ impl Queue for CpuQueue {
     }
 
     fn mark(&self) -> Result<Arc<dyn Fence>> {
-        let commands = self.shared.state.lock().submitted;
+        let commands = self.shared.lock().submitted;
         Ok(Arc::new(CpuFence { shared: self.shared.clone(), commands }))
     }
 
@@ -251,7 +279,7 @@ impl Queue for CpuQueue {
     }
 
     fn finish(&self) -> Result<()> {
-        let commands = self.shared.state.lock().submitted;
+        let commands = self.shared.lock().submitted;
         self.shared.wait_until(commands);
         Ok(())
     }
@@ -266,18 +294,18 @@ impl Queue for CpuQueue {
     }
 
     fn fence_after(&self, number: u64) -> Result<Option<Arc<dyn Fence>>> {
-        let state = self.shared.state.lock();
+        let state = self.shared.lock();
         let commands =
             state.completed + state.unfinished.partition_point(|&it| it <= number) as u64;
         Ok(Some(Arc::new(CpuFence { shared: self.shared.clone(), commands })))
     }
 
     fn take_failure(&self) -> Result<()> {
-        self.shared.state.lock().failures.drain(..).next().map_or(Ok(()), |(_, error)| Err(error))
+        self.shared.lock().failures.drain(..).next().map_or(Ok(()), |(_, error)| Err(error))
     }
 
     fn take_failures(&self, report: &mut dyn FnMut(Option<u64>, Error)) -> Result<()> {
-        let failures = std::mem::take(&mut self.shared.state.lock().failures);
+        let failures = std::mem::take(&mut self.shared.lock().failures);
         failures.into_iter().for_each(|(submission, error)| report(Some(submission), error));
         Ok(())
     }
@@ -289,7 +317,7 @@ impl Queue for CpuQueue {
 
 impl Fence for CpuFence {
     fn is_done(&self) -> Result<bool> {
-        Ok(self.shared.state.lock().completed >= self.commands)
+        Ok(self.shared.lock().completed >= self.commands)
     }
 
     fn wait(&self) -> Result<()> {
@@ -300,7 +328,7 @@ impl Fence for CpuFence {
 
 impl Drop for CpuQueue {
     fn drop(&mut self) {
-        self.shared.state.lock().closed = true;
+        self.shared.lock().closed = true;
         self.shared.submitted.notify_one();
     }
 }
