@@ -79,6 +79,12 @@ impl Shared {
         if !aligns || padded_bytes > self.properties.max_buffer_bytes {
             return Err(self.refuse(&request, aligns));
         }
+        if self.poison_timeline.is_none()
+            && let Some(grant) = self.pager.allocate_at_once(&request)
+        {
+            self.heap.flush_log();
+            return Ok(grant);
+        }
         let grant = match &self.poison_timeline {
             Some(timeline) => self.allocate_poisoned(timeline, &request, policy),
             None => self.pager.allocate(&request, policy),

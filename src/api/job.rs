@@ -31,7 +31,7 @@ use super::device::Device;
 use super::stream::Stream;
 use super::submit::{Operand, Pin};
 use crate::addr::{AsVPtr, bytes_of};
-use crate::backend::Addressing;
+use crate::backend::{Addressing, RawHandle};
 use crate::error::{Error, Result};
 use crate::kernel::Access;
 use crate::space::BufferId;
@@ -103,36 +103,65 @@ impl JobBuilder {
                 "{device} has real pointers, and no buffers to make a table of"
             )));
         }
-        let blame = |position: usize, error: Error| error.context(format_args!("range {position}"));
-        let submission = stream.shared().submit(stream.timeline(), &self.ranges, blame)?;
-        let (mut table, mut locations) = (List::<Entry>::new(), List::new());
-        let (mut blocks, mut later_blocks) = (List::<BufferId>::new(), BTreeMap::new());
-        for (position, used) in submission.uses().iter().enumerate() {
-            let (block, access) = (used.mapping.buffer, used.access);
-            let index = match blocks.iter().take(INLINE).position(|&earlier| earlier == block) {
+        let (shared, timeline) = (stream.shared(), stream.timeline());
+        let mut table = List::new();
+        let mut locations = List::from_elem(Location { index: 0, offset: 0 }, self.ranges.len());
+        let merge = |places: &[_], buffer: &dyn Fn(_) -> _| {
+            self.tabulate(places, buffer, &mut table, &mut locations)
+        };
+        let pin = shared.pin_blocks(timeline, &self.ranges, blame_range, merge)?;
+        let job = Job { profile: self.profile, table, locations, pin, stream: stream.clone() };
+        shared.scheduler.sync(timeline)?;
+        if shared.scheduler.has_damage() {
+            // The pin named only blocks. An empty command on the ranges finds whether the job reads damage.
+            shared.submit(timeline, &self.ranges, blame_range)?.enqueue(|_, _| Ok(()))?;
+            shared.scheduler.sync(timeline)?;
+        }
+        Ok(job)
+    }
+
+    /// Makes the table and the locations from each range's block and offset. Returns the table's blocks, each
+    /// with whether it is written.
+    #[inline]
+    fn tabulate(
+        &self,
+        places: &[(BufferId, u64)],
+        buffer: &dyn Fn(BufferId) -> RawHandle,
+        table: &mut List<Entry>,
+        locations: &mut [Location],
+    ) -> Result<List<(BufferId, bool)>> {
+        table.clear();
+        let (mut blocks, mut later_blocks) = (List::<(BufferId, bool)>::new(), BTreeMap::new());
+        for (position, (&(block, offset), &Operand { access, .. })) in
+            places.iter().zip(&self.ranges).enumerate()
+        {
+            let index = match blocks.iter().take(INLINE).position(|earlier| earlier.0 == block) {
                 Some(index) => index,
                 None if blocks.len() < INLINE => blocks.len(),
                 None => *later_blocks.entry(block).or_insert(blocks.len()),
             };
-            let location = Location { index, offset: used.offset() };
+            let location = Location { index, offset };
             if !self.profile.admits(location) {
-                return Err(blame(position, self.profile.refuse(location)));
+                return Err(blame_range(position, self.profile.refuse(location)));
             }
             match table.get_mut(index) {
-                Some(entry) if entry.access != access => entry.access = Access::ReadWrite,
+                Some(entry) if entry.access != access => {
+                    (entry.access, blocks[index].1) = (Access::ReadWrite, true)
+                }
                 Some(_) => {}
                 None => {
-                    blocks.push(block);
-                    table.push(Entry { buffer: submission.buffer(block), access });
+                    blocks.push((block, access.writes()));
+                    table.push(Entry { buffer: buffer(block), access });
                 }
             }
-            locations.push(location);
+            locations[position] = location;
         }
-        let pin = submission
-            .pin_blocks(blocks.iter().zip(&table).map(|(&block, entry)| (block, entry.access)))?;
-        let job = Job { profile: self.profile, table, locations, pin, stream: stream.clone() };
-        stream.shared().scheduler.sync(stream.timeline()).map(|()| job)
+        Ok(blocks)
     }
+}
+
+fn blame_range(position: usize, error: Error) -> Error {
+    error.context(format_args!("range {position}"))
 }
 
 impl Job {

@@ -1,6 +1,7 @@
-//! The one way to a queue. Transfers, fills, copies, launches, pins and jobs all start with [`Shared::submit`].
+//! The one way to a queue. Transfers, fills, copies, launches, pins and jobs all start here, most with
+//! [`Shared::submit`].
 
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::shared::Shared;
 use crate::addr::VAddr;
@@ -27,6 +28,14 @@ impl Operand {
     #[inline]
     pub fn new(addr: VAddr, len_bytes: u64, access: Access) -> Self {
         Self { addr, reach: Reach::Bytes(len_bytes), access, alignment: 1, claims_block: false }
+    }
+
+    /// An opaque buffer is aligned itself, so there it is the offset that counts.
+    #[inline]
+    fn is_aligned_in(&self, mapping: &Mapping) -> bool {
+        let addr = self.addr.get();
+        let position = if self.addr.is_pseudo() { mapping.offset_of(addr) } else { addr };
+        position & (self.alignment - 1) == 0
     }
 }
 
@@ -87,13 +96,14 @@ impl Shared {
         as_lease: bool,
         blame: impl Fn(usize, Error) -> Error,
     ) -> Result<Submission<'a>> {
-        self.heap.check_process()?;
         loop {
-            let mut session =
-                self.pager.session_with(|| operands.iter().map(|it| (it.addr, it.access)))?;
+            let mut session = self.session_for(operands)?;
             for (position, operand) in operands.iter().enumerate() {
                 let Operand { addr, reach, access, claims_block, .. } = *operand;
-                let mapping = self.decode(operand).map_err(|error| blame(position, error))?;
+                let mapping = match self.decode_lock_free(operand) {
+                    Some(mapping) => mapping,
+                    None => self.decode(operand).map_err(|error| blame(position, error))?,
+                };
                 session.add_use(Use {
                     mapping,
                     addr: addr.get(),
@@ -110,14 +120,64 @@ impl Shared {
         }
     }
 
-    /// Checks an operand, wherever its bytes are.
     #[inline]
+    fn session_for(&self, operands: &[Operand]) -> Result<Session<'_>> {
+        self.heap.check_process()?;
+        self.pager.session_with(|| operands.iter().map(|it| (it.addr, it.access)))
+    }
+
+    /// Like [`Self::submit`] and [`Submission::pin`], for many operands in few blocks. `merge` gets each operand's
+    /// block and offset, and returns each block once, with whether it is written. Only those are ordered.
+    #[inline]
+    pub(super) fn pin_blocks<B: IntoIterator<Item = (BufferId, bool)>>(
+        &self,
+        timeline: &Timeline,
+        operands: &[Operand],
+        blame: impl Fn(usize, Error) -> Error,
+        mut merge: impl FnMut(&[(BufferId, u64)], &dyn Fn(BufferId) -> RawHandle) -> Result<B>,
+    ) -> Result<Pin> {
+        loop {
+            let mut session = self.session_for(operands)?;
+            // These are filled through slices, which is cheaper than pushing to a small vector.
+            let mut records: SmallVec<[_; 16]> = smallvec![0; operands.len()];
+            let mut places: SmallVec<[_; 16]> = smallvec![(BufferId(0), 0); operands.len()];
+            let (ranges, mut count) =
+                (operands.iter().map(|it| (it.addr, it.reach.stated_bytes())), 0);
+            let (record_at, place_at) = (&mut records[..], &mut places[..]);
+            let pinned = self.heap.pin_each(ranges, |addr, mapping| {
+                (record_at[count], place_at[count]) =
+                    (mapping.record, (mapping.buffer, mapping.offset_of(addr.get())));
+                count += 1;
+            });
+            let held = pinned.map_err(|error| blame(count, error)).and_then(|()| {
+                let blocks = merge(&places, &|block| session.buffer(block))?;
+                session.claim_blocks(blocks.into_iter());
+                session.is_admitted(false).then(|| session.hold(timeline, false)).transpose()
+            });
+            if let Ok(Some(hold)) = held {
+                return Ok(Pin { records, hold });
+            }
+            self.heap.unpin_each(&records[..count]);
+            held?;
+            session.await_admission();
+        }
+    }
+
+    /// The usual case of [`Self::decode`], which moves no `Error` about.
+    #[inline]
+    fn decode_lock_free(&self, operand: &Operand) -> Option<Mapping> {
+        let mapping = self.heap.decode_lock_free(operand.addr)?;
+        (mapping.covers(operand.addr.get(), operand.reach.stated_bytes())
+            && operand.is_aligned_in(&mapping))
+        .then_some(mapping)
+    }
+
+    /// Checks an operand, wherever its bytes are.
+    #[inline(never)]
     pub(super) fn decode(&self, operand: &Operand) -> Result<Mapping> {
         let Operand { addr, reach, alignment, .. } = *operand;
         let mapping = self.heap.decode(addr, reach.stated_bytes())?;
-        // An opaque buffer is aligned itself, so there it is the offset that counts.
-        let position = if addr.is_pseudo() { mapping.offset_of(addr.get()) } else { addr.get() };
-        if position & (alignment - 1) != 0 {
+        if !operand.is_aligned_in(&mapping) {
             let (base, inset) = (VAddr::new(mapping.base), addr.get() - mapping.base);
             let message =
                 format!("{addr} ({base} + {inset} bytes) is not aligned to {alignment} bytes");
@@ -195,18 +255,12 @@ impl Submission<'_> {
         self.hold(false)
     }
 
-    /// Like [`Self::pin`], for operands that claim their `blocks`. It holds each of those once.
-    pub fn pin_blocks(mut self, blocks: impl Iterator<Item = (BufferId, Access)>) -> Result<Pin> {
-        self.session.claim_blocks(blocks.map(|(block, access)| (block, access.writes())));
-        self.hold(false)
-    }
-
     fn hold(mut self, is_lease: bool) -> Result<Pin> {
         let (heap, mut records) = (&self.shared.heap, SmallVec::new());
         let ranges =
             self.uses().iter().map(|used| (VAddr::new(used.addr), used.reach.stated_bytes()));
         match heap
-            .pin_each(ranges, &mut records)
+            .pin_each(ranges, |_, mapping| records.push(mapping.record))
             .and_then(|()| self.session.hold(self.timeline, is_lease))
         {
             Ok(hold) => Ok(Pin { records, hold }),

@@ -86,12 +86,13 @@ impl Heap {
 
     /// Returns whether the memory was adopted.
     pub fn free_raw(&self, addr: VAddr) -> Result<bool> {
-        self.with_raw_record(addr, |state, mapping| {
-            let adopted = state.records[mapping.record as usize].adopted;
+        let adopted = self.with_raw_record(addr, |state, mapping| {
+            let adopted = state.records[mapping.record as usize].is_adopted();
             state.free(&self.table, mapping.record, mapping.base, mapping.len_bytes);
             adopted
-        })
-        .inspect(|_| self.flush_log())
+        })?;
+        self.flush_log();
+        Ok(adopted)
     }
 
     pub fn take_ownership(&self, addr: VAddr) -> Result<Mapping> {

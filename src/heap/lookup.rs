@@ -49,7 +49,7 @@ impl Heap {
     }
 
     /// The allocation that holds `len_bytes` at `addr`, or else all that is known of the address.
-    #[inline]
+    #[inline(always)]
     pub(super) fn find_covering(
         &self,
         state: &mut State,

@@ -8,7 +8,7 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use super::state::{Heap, Holder, NO_CHUNK, State};
+use super::state::{Heap, Holder, NO_CHUNK, State, Storage};
 use crate::addr::VAddr;
 use crate::backend::HostMemory;
 use crate::backend::host_block::HostBlock;
@@ -31,7 +31,7 @@ impl Held<'_> {
 
 impl Drop for Held<'_> {
     fn drop(&mut self) {
-        self.heap.lock().records[self.mapping.record as usize].is_moving = false;
+        self.heap.lock().records[self.mapping.record as usize].storage = Storage::Pooled;
         self.heap.unpin_each(&[self.mapping.record]);
     }
 }
@@ -62,7 +62,7 @@ impl State {
 
     fn hold<'a>(&mut self, heap: &'a Heap, mapping: Mapping) -> Held<'a> {
         let record = &mut self.records[mapping.record as usize];
-        (record.pins, record.is_moving) = (record.pins + 1, true);
+        (record.pins, record.storage) = (record.pins + 1, Storage::Moving);
         let padded_bytes = heap.limits.padded(mapping.len_bytes, 1 << record.alignment_bits);
         Held { heap, mapping, padded_bytes }
     }
@@ -128,13 +128,14 @@ impl Heap {
     pub fn note_uses(&self, named: &[(VAddr, Access)]) -> Operands {
         let (mut state, mut operands) = (self.lock(), Operands::default());
         for mapping in named.iter().filter_map(|(addr, _)| self.table.lookup(addr.get())) {
-            if state.records[mapping.record as usize].adopted
+            if state.records[mapping.record as usize].is_adopted()
                 || operands.all.contains(&mapping.base)
             {
                 continue;
             }
             operands.all.push(mapping.base);
-            operands.is_any_moving |= state.records[mapping.record as usize].is_moving;
+            operands.is_any_moving |=
+                state.records[mapping.record as usize].storage == Storage::Moving;
             if mapping.buffer == BufferId::SPILLED {
                 operands.evicted.push(mapping.base);
                 operands.evicted_bytes += mapping.len_bytes;

@@ -3,25 +3,28 @@
 use super::state::{Heap, Holder};
 use crate::addr::VAddr;
 use crate::error::Result;
-use crate::space::RecordId;
+use crate::space::{Mapping, RecordId};
 
 impl Heap {
-    /// Pins the allocation of each range in turn, and adds its record to `pinned`. It stops at a bad range,
+    /// Pins the allocation of each range in turn, and passes it to `pinned`. It stops at a bad range,
     /// and leaves the earlier ones pinned.
     #[inline]
     pub fn pin_each(
         &self,
         ranges: impl Iterator<Item = (VAddr, u64)>,
-        pinned: &mut impl Extend<RecordId>,
+        mut pinned: impl FnMut(VAddr, &Mapping),
     ) -> Result<()> {
         let mut state = self.lock();
         for (addr, len_bytes) in ranges {
-            let record = match self.find_covering(&mut state, addr, len_bytes) {
-                Ok(mapping) => mapping.record,
-                Err(finding) => return Err(self.explain(state, addr, len_bytes, finding, None)),
+            let mapping = match self.table.lookup(addr.get()) {
+                Some(mapping) if mapping.covers(addr.get(), len_bytes) => mapping,
+                _ => match self.find_covering(&mut state, addr, len_bytes) {
+                    Ok(mapping) => mapping,
+                    Err(finding) => return Err(self.explain(state, addr, len_bytes, finding, None)),
+                },
             };
-            state.records[record as usize].pins += 1;
-            pinned.extend([record]);
+            state.records[mapping.record as usize].pins += 1;
+            pinned(addr, &mapping);
         }
         Ok(())
     }

@@ -54,12 +54,28 @@ pub(super) struct Record {
     pub chunk: ChunkId,
     pub pins: u64,
     pub holder: Holder,
-    /// Whether a mover holds it.
-    pub is_moving: bool,
+    pub storage: Storage,
     pub labelled: bool,
-    pub adopted: bool,
     /// The alignment that was asked for, which a move must keep.
     pub alignment_bits: u8,
+}
+
+const _: () = assert!(size_of::<Record>() <= 16, "four records share a cache line");
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Storage {
+    Pooled,
+    /// Pooled, and held by a mover.
+    Moving,
+    /// The caller's own, which never moves.
+    Adopted,
+}
+
+impl Record {
+    #[inline]
+    pub fn is_adopted(&self) -> bool {
+        self.storage == Storage::Adopted
+    }
 }
 
 /// Who may free an allocation.
@@ -227,15 +243,8 @@ impl State {
             }
         };
         let (labelled, alignment_bits) = (label.is_some(), alignment.trailing_zeros() as u8);
-        self.records.insert(Record {
-            chunk,
-            pins: 0,
-            holder,
-            is_moving: false,
-            labelled,
-            adopted,
-            alignment_bits,
-        });
+        let storage = if adopted { Storage::Adopted } else { Storage::Pooled };
+        self.records.insert(Record { chunk, pins: 0, holder, storage, labelled, alignment_bits });
         self.pool.set_owner(chunk, base);
         if adopted {
             self.adopted_bytes += len_bytes;
@@ -260,7 +269,7 @@ impl State {
             Space::Real(space) => {
                 let buffer = self.pool.locate(record.chunk).0;
                 space.remove(buffer, base);
-                if record.adopted {
+                if record.is_adopted() {
                     // The caller may release it now, and the driver may hand it out again.
                     space.remove_buffer(buffer);
                 }
@@ -269,7 +278,7 @@ impl State {
         if record.labelled {
             self.observers.labels.note_freed(id, base);
         }
-        if record.adopted {
+        if record.is_adopted() {
             self.adopted_bytes -= len_bytes;
         } else {
             self.live_allocations -= 1;

@@ -133,7 +133,7 @@ impl Heap {
     /// Whether guard bytes lie around the allocation. Adopted memory has none.
     pub fn is_guarded(&self, base: u64) -> bool {
         let found = self.with_mapping(VAddr::new(base), 0, |state, mapping| {
-            Ok(!state.records[mapping.record as usize].adopted)
+            Ok(!state.records[mapping.record as usize].is_adopted())
         });
         found.unwrap_or(false)
     }
@@ -152,7 +152,7 @@ impl Heap {
                 mapping,
                 label,
                 is_pinned,
-                is_adopted: record.adopted,
+                is_adopted: record.is_adopted(),
             });
         });
         Inventory {
@@ -167,7 +167,7 @@ impl Heap {
     fn label_totals(&self, state: &State) -> Vec<LabelTotal> {
         let mut totals = BTreeMap::<_, LabelTotal>::new();
         self.for_each_mapping(state, |mapping, record| {
-            if record.adopted {
+            if record.is_adopted() {
                 return;
             }
             let total = totals.entry(state.label_of(&mapping, record)).or_default();

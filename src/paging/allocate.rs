@@ -19,7 +19,17 @@ pub(crate) enum WaitPolicy {
 }
 
 impl Pager {
+    /// The usual case of [`Self::allocate`], which moves no `Error` about.
     #[inline]
+    pub fn allocate_at_once(&self, request: &PoolRequest<'_>) -> Option<Grant> {
+        if self.scheduler.has_independent_streams() {
+            None
+        } else {
+            self.heap.allocate(request).ok()
+        }
+    }
+
+    #[inline(never)]
     pub fn allocate(&self, request: &PoolRequest<'_>, policy: WaitPolicy) -> Result<Grant> {
         if self.scheduler.has_independent_streams()
             && let Some(grant) = self.allocate_idle(request)

@@ -64,7 +64,7 @@ impl Block {
     }
 
     /// What `used` must claim of this block, on a backend whose queues share buffers in this way.
-    #[inline]
+    #[inline(always)]
     pub fn claim(&self, used: &Use, sharing: Sharing, limits: &Limits) -> Claim {
         let Use { mapping, reach, .. } = *used;
         let with_guards = || {

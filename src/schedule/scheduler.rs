@@ -103,6 +103,11 @@ impl Scheduler {
         self.state.lock().now
     }
 
+    /// Whether failed work has left some memory wrong.
+    pub fn has_damage(&self) -> bool {
+        !self.state.lock().damage.is_empty()
+    }
+
     /// A fence after all that is in the timeline's queue now, foreign work too.
     pub fn mark(&self, timeline: &Timeline) -> Result<Arc<dyn Fence>> {
         let mut state = self.state.lock();

@@ -59,7 +59,7 @@ impl<'a> Session<'a> {
     }
 
     /// Adds to the submission that is being put together.
-    #[inline]
+    #[inline(always)]
     pub fn add_use(&mut self, used: Use) {
         let (scheduler, state) = (self.scheduler, self.state_mut());
         let block = state.block(used.mapping.buffer);

@@ -1,5 +1,6 @@
 //! A failure follows the data.
 
+use vaddr::job::{JobBuilder, Profile};
 use vaddr::{Access, Allocation, Arg, Device, ErrorKind, Grid, Stream};
 use vaddr_testkit::{Sim, Stall};
 
@@ -132,5 +133,20 @@ fn a_kernel_that_may_write_anywhere_in_an_allocation_repairs_none_of_it() {
         // SAFETY: there are four bytes.
         unsafe { second.launch(&add_kernel(device).unwrap(), items(4), (1u8, tail)) }.unwrap();
         assert_refused(second.get(&x), ErrorKind::Execution, ELSEWHERE);
+    });
+}
+
+#[test]
+fn a_job_is_refused_only_if_it_reads_damage() {
+    with_streams("", |sim, _, [writer, lowerer, _], [x, y, _z]| {
+        sim.fail_next_command_later();
+        writer.fill(&x, 9, 8).unwrap();
+        let lower = |memory| {
+            let mut builder = JobBuilder::new(Profile::UNLIMITED);
+            builder.range(memory, 8, Access::Read);
+            builder.lower(&lowerer)
+        };
+        lower(&y).unwrap().finish();
+        assert_refused(lower(&x), ErrorKind::Execution, ELSEWHERE);
     });
 }

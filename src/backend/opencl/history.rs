@@ -10,8 +10,9 @@ use super::event::failure_of;
 use super::raw::ClEvent;
 use crate::error::{Error, Result};
 
-/// From this many commands on, those that have ended are dropped before the list grows.
-const FIRST_DEPTH: usize = 2048;
+/// The events of ended commands are released after this many new ones. Intel's driver launches a fifth faster
+/// when it can reuse their memory while that is still in the cache.
+const RELEASE_EVERY: usize = 32;
 
 /// Most events are never shared, and so need no allocation.
 enum Event {
@@ -47,6 +48,8 @@ impl Command {
 #[derive(Default)]
 pub(super) struct History {
     unfinished: VecDeque<Command>,
+    /// Counts commands, modulo [`RELEASE_EVERY`].
+    kept: usize,
     /// The submission of the last command that has been seen to end.
     ended: u64,
     pub failures: Vec<(u64, Error)>,
@@ -63,9 +66,8 @@ pub(super) enum End {
 impl History {
     #[inline]
     pub fn keep(&mut self, event: ClEvent, call: &'static str, submission: u64) {
-        if self.unfinished.len() == self.unfinished.capacity()
-            && self.unfinished.len() >= FIRST_DEPTH
-        {
+        self.kept = (self.kept + 1) % RELEASE_EVERY;
+        if self.kept == 0 {
             // If the driver fails to answer, the list grows and the next sync asks again.
             let _ = self.forget_ended();
         }
