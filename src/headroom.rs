@@ -28,6 +28,11 @@ fn set_aside(len_bytes: usize) -> Result<Vec<u8>> {
     Ok(std::hint::black_box(memory))
 }
 
+/// Checks that the host has `len_bytes` for lists that the caller is about to make.
+pub(crate) fn check_room(len_bytes: usize) -> Result<()> {
+    set_aside(len_bytes).map(drop)
+}
+
 impl Headroom {
     pub fn hold() -> Result<Self> {
         let mut headroom = Self(Default::default());
@@ -58,7 +63,7 @@ impl Headroom {
     pub fn reserve_slab<T>(&self, table: &mut Slab<T>, more: usize) -> Result<()> {
         if table.capacity() - table.len() < more {
             let capacity = (2 * table.capacity()).max(table.len() + more);
-            drop(set_aside(capacity.saturating_mul(size_of::<(usize, T)>()))?);
+            check_room(capacity.saturating_mul(size_of::<(usize, T)>()))?;
             table.reserve_exact(capacity - table.len());
         }
         Ok(())

@@ -484,8 +484,9 @@ pub trait Queue: Any + Send + Sync {
     /// Reports the earliest failure among the commands that have ended, and forgets them all.
     fn take_failure(&self) -> Result<()>;
 
-    /// Says that the queue's stream has been dropped. Only marks and waits of the host follow, and with
-    /// [`Concurrency::numbered_submissions`] also [`Queue::fence_after`] and [`Queue::take_failures`].
+    /// Says that the queue's stream has been dropped. Only marks and waits of the host follow. A backend that
+    /// numbers its submissions or shares buffers, as its [`Concurrency`] says, also gets [`Queue::fence_after`]
+    /// and [`Queue::take_failures`].
     fn close(&self) {}
 
     /// Whether the caller is the thread that runs this queue, and so must not wait for it.

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use super::state::{Heap, Record, Space, State};
 use crate::addr::VAddr;
+use crate::error::Result;
+use crate::headroom::check_room;
 use crate::space::{BufferId, Mapping};
 use crate::sync::Arc;
 
@@ -109,9 +111,13 @@ impl Heap {
         self.lock().counts()
     }
 
-    /// The pool's own blocks, with their sizes.
-    pub fn blocks(&self) -> Vec<(BufferId, u64)> {
-        self.lock().pool.blocks().collect()
+    /// The pool's own blocks, with their sizes. It fails if the host has no memory to plan a move among them.
+    pub fn blocks(&self) -> Result<Vec<(BufferId, u64)>> {
+        // A plan keeps three lists of blocks, and each may have doubled.
+        const PLAN_BYTES_PER_BLOCK: usize = 256;
+        let state = self.lock();
+        check_room(state.pool.blocks().count() * PLAN_BYTES_PER_BLOCK)?;
+        Ok(state.pool.blocks().collect())
     }
 
     /// A block's chunks in order. There are none once it has been taken out of the pool.

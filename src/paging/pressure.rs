@@ -43,7 +43,7 @@ impl Pager {
         self.with_mover(|mover| {
             mover.release_empty_blocks()?;
             let whole = |(block, _)| Run::whole_block(block, &self.heap.extents(block));
-            let blocks = self.heap.blocks().into_iter().filter_map(whole).collect();
+            let blocks = self.heap.blocks()?.into_iter().filter_map(whole).collect();
             mover.release_blocks(blocks, 0, &mut moved_bytes, |run, moved_bytes| {
                 is_sparse(run) && run.used_bytes <= most_bytes - moved_bytes
             })
@@ -148,15 +148,14 @@ impl Mover<'_> {
             let target_bytes = limit_bytes.saturating_sub(block_bytes);
             let excess_bytes = counts.reserved_bytes.saturating_sub(target_bytes);
 
-            let plan = (short_bytes == 0 && !has_compacted).then(|| {
+            let plan = if short_bytes == 0 && !has_compacted {
                 let blocks =
-                    heap.blocks().into_iter().map(|(block, _)| (block, heap.extents(block)));
-                compaction::plan(
-                    blocks,
-                    &Goal { gap_bytes: padded_bytes, excess_bytes, is_estimate },
-                )
-            });
-            let plan = plan.flatten();
+                    heap.blocks()?.into_iter().map(|(block, _)| (block, heap.extents(block)));
+                let goal = Goal { gap_bytes: padded_bytes, excess_bytes, is_estimate };
+                compaction::plan(blocks, &goal)
+            } else {
+                None
+            };
             // Where memory is evicted anyway, a full pool would be compacted again and again.
             let is_costly =
                 |&(cost, _): &(u64, _)| counts.evicted_bytes > 0 && cost > 2 * padded_bytes;

@@ -89,7 +89,8 @@ impl Scheduler {
     /// Closes a stream's timeline without waiting. Its queue is released once its work has ended.
     pub fn close(&self, timeline: &Timeline) {
         let mut state = self.state.lock();
-        state.close_track(timeline.id, self.concurrency.numbered_submissions);
+        let Concurrency { sharing, numbered_submissions, .. } = self.concurrency;
+        state.close_track(timeline.id, numbered_submissions || sharing != Sharing::WholeBuffers);
         self.open_streams.store(state.open_streams, Ordering::Relaxed);
         let last = Stamp { timeline: timeline.id, index: state.tracks[timeline.id].submitted };
         // This has the timeline polled, and settled even if it is idle.

@@ -97,13 +97,13 @@ impl State {
     }
 
     /// Marks a stream's track as closed. It stays until its work has ended and been settled.
-    /// A queue without numbered submissions has been promised that nobody asks it for failures from here on.
-    pub fn close_track(&mut self, id: TimelineId, is_numbered: bool) {
+    /// Without `may_ask`, its queue has been promised that nobody asks it for failures from here on.
+    pub fn close_track(&mut self, id: TimelineId, may_ask: bool) {
         let track = &mut self.tracks[id];
-        if !is_numbered {
+        if !may_ask {
             let _ = track.collect_failures();
         }
-        (track.kind, track.may_ask) = (None, is_numbered);
+        (track.kind, track.may_ask) = (None, may_ask);
         track.queue.close();
         self.open_streams -= 1;
         self.adopted_streams.remove(&id);

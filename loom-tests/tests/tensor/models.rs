@@ -13,10 +13,15 @@ fn owners() -> [Tensor<i32>; 2] {
     [tensor.to(&second).unwrap(), tensor]
 }
 
-fn check(model: impl Fn() + Send + Sync + 'static) {
+/// Loom's own stacks are too small for a build that is not optimised.
+fn spawn<T: Send + 'static>(body: impl FnOnce() -> T + Send + 'static) -> thread::JoinHandle<T> {
+    thread::Builder::new().stack_size(1 << 16).spawn(body).unwrap()
+}
+
+fn check(model: fn()) {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound = Some(3);
-    builder.check(model);
+    builder.check(move || spawn(model).join().unwrap());
 }
 
 /// Fails if the gate lets a shared tensor through, or if an owner lets go before its copy is queued.
@@ -24,7 +29,7 @@ fn check(model: impl Fn() + Send + Sync + 'static) {
 fn two_owners_that_write_at_once_each_see_only_their_own_write() {
     check(|| {
         let [mut theirs, mut ours] = owners();
-        let other = thread::spawn(move || theirs.add_assign(10).map(|()| theirs));
+        let other = spawn(move || theirs.add_assign(10).map(|()| theirs));
         ours.add_assign(100).unwrap();
         let theirs = other.join().unwrap().unwrap();
         assert_eq!([ours.to_vec().unwrap(), theirs.to_vec().unwrap()], [[101, 102], [11, 12]]);
@@ -38,7 +43,7 @@ fn two_owners_that_write_at_once_each_see_only_their_own_write() {
 fn a_reader_that_lets_go_never_sees_the_last_owners_write() {
     check(|| {
         let [theirs, mut ours] = owners();
-        let other = thread::spawn(move || theirs.add(0));
+        let other = spawn(move || theirs.add(0));
         ours.fill(9).unwrap();
         assert_eq!(other.join().unwrap().unwrap().to_vec().unwrap(), [1, 2]);
     });
