@@ -70,8 +70,8 @@ impl Device {
     ///
     /// # Errors
     ///
-    /// `Interior` unless `ptr` is an allocation's start, `Owned` if an [`Allocation`] holds it, and
-    /// those of [`Device::resolve`].
+    /// `Interior` unless `ptr` is an allocation's start, `Owned` if an [`Allocation`](crate::Allocation)
+    /// holds it, and those of [`Device::resolve`].
     #[inline]
     pub fn free(&self, ptr: impl AsVPtr) -> Result<()> {
         let addr = ptr.as_vptr().addr();
