@@ -19,13 +19,13 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     source::with_probes(text);
     source::directives_with_probes(text);
     let taken = [0, 2, 3].map(|branch| format!("vaddr_branch_{branch}"));
-    let Some(unit) = Unit::new(text, options, &taken) else { return };
+    let Ok(unit) = Unit::new(text, options, &taken) else { return };
     let _ = unit.for_cuda(text, &source::definitions(&source::Options::parse(options).macros));
     unit.kernels();
-    unit.reachable_from("k");
+    let _ = unit.reachable_from("k");
     for shift in [Shift::Assign, Shift::Redeclare] {
         let pointers = vec![PointerParam { index: 0, name: "p".into(), space: "__global" }];
-        if let Some(rewritten) =
+        if let Ok(rewritten) =
             unit.rewrite(text, &[Target { name: "k".into(), params: 1, pointers }], shift)
         {
             assert!(rewritten.contains("vaddr_offset_0"), "{rewritten}");
