@@ -4,7 +4,7 @@
 //! text, cannot report failure. So whatever takes much of the host's memory holds a [`Headroom`] meanwhile,
 //! which leaves that much for them afterwards.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::hash::Hash;
 
 use slab::Slab;
@@ -44,6 +44,11 @@ impl Headroom {
 
     pub fn reserve<T>(&self, table: &mut Vec<T>, more: usize) -> Result<()> {
         table.try_reserve(more).map_err(|_| no_memory_for_tables())
+    }
+
+    /// Makes sure that the queue can hold `len` items in all.
+    pub fn reserve_queue<T>(&self, queue: &mut VecDeque<T>, len: usize) -> Result<()> {
+        queue.try_reserve(len - queue.len()).map_err(|_| no_memory_for_tables())
     }
 
     /// Makes sure that the table can be extended to hold `index`.

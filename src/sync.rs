@@ -4,10 +4,10 @@
 pub(crate) use std::sync::{Arc, Weak};
 
 #[cfg(not(loom))]
-pub(crate) use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering, fence};
+pub(crate) use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, Ordering, fence};
 
 #[cfg(loom)]
-pub(crate) use loom::sync::atomic::{AtomicPtr, AtomicU64, Ordering, fence};
+pub(crate) use loom::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, Ordering, fence};
 
 #[cfg(not(loom))]
 use parking_lot as raw;
@@ -25,9 +25,10 @@ pub(crate) enum Rank {
     Growth,
     /// Held from decoding a command's operands until it is queued. Nothing waits under it or a later lock.
     Schedule,
-    /// The records, the space and the pool. It is the only lock that `free` waits for, so no driver is
-    /// called under it.
+    /// The records, the space and the pool. `free` may wait for it, so no driver is called under it.
     Heap,
+    /// One stream's cache of small chunks.
+    Cache,
     /// A lock around a single value, under which nothing else is locked.
     Leaf,
 }

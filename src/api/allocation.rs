@@ -252,7 +252,7 @@ impl<T> Allocation<T> {
 impl<T> Drop for Allocation<T> {
     #[inline]
     fn drop(&mut self) {
-        self.device.0.heap.free_owned(self.record, self.addr(), bytes_of::<T>(self.len));
+        self.device.0.heap.free_owned(self.record, self.addr());
     }
 }
 

@@ -66,7 +66,7 @@ impl Shared {
             self.scheduler.complete_alone(&receipt, &*fence)
         };
         if len_bytes > 0 {
-            poison().inspect_err(|_| self.heap.free_owned(grant.record, grant.base, len_bytes))?;
+            poison().inspect_err(|_| self.heap.free_owned(grant.record, grant.base))?;
         }
         if request.holder == Holder::Raw {
             self.heap.give_up_ownership(grant.record);

@@ -64,7 +64,10 @@ impl Report {
             list("labels", &self.labels, label),
             list("leaks", &self.leaks, allocation),
             list("blocks", &self.blocks, |it| {
-                format!(r#""buffer": {}, "len_bytes": {}"#, it.buffer.0, it.len_bytes)
+                format!(
+                    r#""buffer": {}, "len_bytes": {}, "reserved_bytes": {}"#,
+                    it.buffer.0, it.len_bytes, it.reserved_bytes
+                )
             }),
             list("allocations", &self.allocations, allocation),
         ]);

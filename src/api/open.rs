@@ -170,6 +170,12 @@ impl Device {
         if !alignment.is_power_of_two() || alignment > 64 << 10 {
             return Err(Error::invalid(format!("a backend cannot have alignment {alignment}")));
         }
+        let page_bytes = backend.page_bytes();
+        if let Some(page_bytes) = page_bytes.filter(|it| !it.is_power_of_two() || *it > 1 << 30) {
+            return Err(Error::invalid(format!(
+                "a backend cannot have pages of {page_bytes} bytes"
+            )));
+        }
         let mut max_buffer_bytes = properties
             .max_buffer_bytes
             .min(options.max_buffer_bytes.unwrap_or(u64::MAX))
@@ -193,6 +199,7 @@ impl Device {
             max_buffer_bytes,
             budget_bytes: options.budget_bytes.or(properties.memory_bytes).unwrap_or(u64::MAX),
             share_blocks: options.pool,
+            page_bytes: page_bytes.filter(|_| real_pointers),
             guard_bytes: if options.guard { GUARD_BYTES.max(alignment) } else { 0 },
         };
         let order = options.spill.then(|| Box::new(LeastRecentlyUsed::default()) as _);
@@ -202,7 +209,7 @@ impl Device {
             .map(|path| path.map(|path| create_output(&path, name.id())));
         let (log, report) =
             (log.transpose()?.map(|(path, file)| Log::new(path, file)), report.transpose()?);
-        let heap = Heap::open(name, limits, real_pointers, residency, log)?;
+        let heap = Heap::open(name, limits, residency, log)?;
         let backend = Arc::<dyn Backend>::from(backend);
         let scheduler = Arc::new(Scheduler::new(heap.clone(), backend.clone(), options.spill));
         let poison_timeline = options

@@ -50,6 +50,8 @@ pub struct BlockReport {
     pub buffer: BufferId,
     /// Its size.
     pub len_bytes: u64,
+    /// The part of that which has memory. On the CPU it can be far less.
+    pub reserved_bytes: u64,
 }
 
 /// A live allocation.
@@ -88,7 +90,8 @@ impl Report {
             absent_bytes: total.evicted_bytes,
             largest_bytes: total.largest_bytes,
         });
-        let block = |(buffer, len_bytes)| BlockReport { buffer, len_bytes };
+        let block =
+            |(buffer, len_bytes, reserved_bytes)| BlockReport { buffer, len_bytes, reserved_bytes };
         Self {
             device: device.to_string(),
             stats: Stats::of(&inventory.counts, staging_bytes),

@@ -238,7 +238,7 @@ pub enum BoundArg<'a> {
 /// - A command that returns an error has not been queued.
 /// - Once [`Queue::finish`] or [`Fence::wait`] returns, *even with an error*, or
 ///   [`Fence::is_done`] says so, the work before that point no longer touches memory.
-/// - [`Queue::read`] writes only initialised bytes, also from a buffer that was never written.
+/// - [`Queue::read`] writes only initialised bytes, also from a buffer that was never written or a page that was released.
 /// - With [`Addressing::Real`], created buffers have the stated alignment and are disjoint, and that many
 ///   bytes after each one are in no other buffer.
 /// - With [`KernelSupport::OpenClC`] or [`KernelSupport::Cuda`], a [`Queue::handle`] or
@@ -273,6 +273,23 @@ pub unsafe trait Backend: Any + Send + Sync {
     ) -> Result<Box<dyn Buffer>> {
         let _ = (buffer, bytes);
         Err(Error::unsupported("this kind of device has no sub-buffers"))
+    }
+
+    /// The size of the pages that [`Backend::release_pages`] takes, which is a power of two up to 1 GiB. It counts only with
+    /// [`Addressing::Real`], and means that a page of a buffer takes no memory until it is touched. The library then
+    /// creates buffers far larger than it needs, and counts only the pages that it uses against the budget.
+    fn page_bytes(&self) -> Option<u64> {
+        None
+    }
+
+    /// Gives back the memory of some pages. Their addresses stay valid, and their contents are lost.
+    ///
+    /// # Safety
+    ///
+    /// `addresses` are whole pages of a live buffer from [`Backend::create_buffer`], which nothing uses.
+    unsafe fn release_pages(&self, addresses: Range<u64>) -> Result<()> {
+        let _ = addresses;
+        Err(Error::unsupported("this kind of device releases no pages"))
     }
 
     /// Creates an in-order queue.

@@ -1,12 +1,12 @@
 //! Allocating in the pool's free space, freeing, and changing who may free.
 
-use std::ops::Range;
-
-use super::state::{Failure, Grant, Heap, Holder, PoolRequest, State};
+use super::idle::Taken;
+use super::record::Holder;
+use super::state::{Failure, Grant, Heap, PoolRequest, State};
 use crate::addr::VAddr;
 use crate::error::{Error, ErrorKind, Result};
-use crate::pool::{ChunkId, Pool, Search};
-use crate::space::{BufferId, Mapping, RecordId};
+use crate::pool::{Arena, ChunkId, Pool, Search};
+use crate::space::{Mapping, RecordId};
 
 impl Heap {
     /// Allocates from the request's arena in constant time.
@@ -27,20 +27,40 @@ impl Heap {
         take: impl FnOnce(&mut Pool) -> Option<ChunkId>,
     ) -> Result<Grant, Failure> {
         let mut state = self.lock();
-        state.reserve_record()?;
+        state.reserve_record(&self.table)?;
         let chunk = take(&mut state.pool).ok_or(Failure::NoFreeSpace)?;
-        state.grant(&self.table, chunk, request).ok_or(Failure::NoAddress)
+        state.grant(self, chunk, request).ok_or(Failure::NoAddress)
     }
 
     /// Takes the chunk that [`Self::allocate`] would use, and says where it is.
-    pub fn take_good_fit(
-        &self,
-        request: &PoolRequest<'_>,
-    ) -> Option<(ChunkId, BufferId, Range<u64>)> {
+    pub fn take_good_fit(&self, request: &PoolRequest<'_>) -> Option<Taken> {
         let mut state = self.lock();
-        state.reserve_record().ok()?;
+        state.reserve_record(&self.table).ok()?;
         let chunk = state.pool.take_good_fit(request.arena, request.padded_bytes)?;
-        Some((chunk, state.pool.locate(chunk).0, state.pool.bytes_of(chunk)))
+        Some(state.taken(chunk))
+    }
+
+    /// Every arena but one.
+    pub fn lenders(&self, borrower: Arena) -> impl Iterator<Item = Arena> + use<> {
+        self.lock().pool.arenas().filter(move |&arena| arena != borrower)
+    }
+
+    /// Takes space in the first of `lenders` that has some. Without `shares_blocks` it must be an empty block.
+    pub fn borrow(
+        &self,
+        lenders: &mut impl Iterator<Item = Arena>,
+        padded_bytes: u64,
+        shares_blocks: bool,
+    ) -> Option<Taken> {
+        let mut state = self.lock();
+        state.reserve_record(&self.table).ok()?;
+        let chunk = state.pool.borrow(lenders, padded_bytes, shares_blocks)?;
+        Some(state.taken(chunk))
+    }
+
+    /// Gives `arena` the block of a borrowed chunk, if the block holds nothing else.
+    pub fn rehome(&self, chunk: ChunkId, arena: Arena) {
+        self.lock().pool.rehome(chunk, arena);
     }
 
     /// Extends a taken chunk towards the byte `end` of its block, and returns its size.
@@ -52,21 +72,13 @@ impl Heap {
 
     /// Allocates in a chunk that has been taken for the request, and releases the chunk on failure.
     pub fn allocate_in(&self, request: &PoolRequest<'_>, chunk: ChunkId) -> Result<Grant> {
-        let mut state = self.lock();
-        let grant = match state.reserve_record() {
-            Ok(()) => state.grant(&self.table, chunk, request),
-            Err(_) => {
-                state.pool.release(chunk);
-                None
-            }
-        };
-        grant.ok_or_else(|| state.no_address(request))
+        self.lock().grant_taken(self, chunk, request)
     }
 
     /// The error for [`Failure::NoAddress`].
     #[cold]
     pub fn no_address(&self, request: &PoolRequest<'_>) -> Error {
-        self.lock().no_address(request)
+        self.lock().space.exhausted(request.len_bytes)
     }
 
     /// Tells the observers that a request has failed for good.
@@ -77,9 +89,9 @@ impl Heap {
 
     /// Frees for an `Allocation` handle. Nobody else can free it, so the record's id cannot be stale.
     #[inline]
-    pub fn free_owned(&self, record: RecordId, base: VAddr, len_bytes: u64) {
+    pub fn free_owned(&self, record: RecordId, base: VAddr) {
         if self.process.is_current() {
-            self.lock().free(&self.table, record, base.get(), len_bytes);
+            self.lock().free(&self.table, record, base.get());
             self.flush_log();
         }
     }
@@ -87,8 +99,8 @@ impl Heap {
     /// Returns whether the memory was adopted.
     pub fn free_raw(&self, addr: VAddr) -> Result<bool> {
         let adopted = self.with_raw_record(addr, |state, mapping| {
-            let adopted = state.records[mapping.record as usize].is_adopted();
-            state.free(&self.table, mapping.record, mapping.base, mapping.len_bytes);
+            let adopted = state.records[mapping.record].is_adopted();
+            state.free(&self.table, mapping.record, mapping.base);
             adopted
         })?;
         self.flush_log();
@@ -97,21 +109,23 @@ impl Heap {
 
     pub fn take_ownership(&self, addr: VAddr) -> Result<Mapping> {
         self.with_raw_record(addr, |state, mapping| {
-            state.records[mapping.record as usize].holder = Holder::Handle;
+            state.records[mapping.record].holder = Holder::Handle;
             mapping
         })
     }
 
     pub fn give_up_ownership(&self, record: RecordId) {
         if self.process.is_current() {
-            self.lock().records[record as usize].holder = Holder::Raw;
+            self.lock().records[record].holder = Holder::Raw;
         }
     }
 
     pub fn set_label(&self, addr: VAddr, label: &str) -> Result<()> {
         self.with_mapping(addr, 0, |state, mapping| {
-            state.records[mapping.record as usize].labelled = true;
-            state.observers.labels.set(mapping.record, label);
+            let record = &mut state.records[mapping.record];
+            record.labelled = true;
+            let len_bytes = (!record.is_adopted()).then_some(mapping.len_bytes);
+            state.observers.labels.set(mapping.record, label, len_bytes);
             Ok(())
         })
     }
@@ -126,7 +140,7 @@ impl Heap {
         self.with_mapping(addr, 0, |state, mapping| {
             if mapping.base != addr.get() {
                 Err(ErrorKind::Interior)
-            } else if state.records[mapping.record as usize].holder == Holder::Handle {
+            } else if state.records[mapping.record].holder == Holder::Handle {
                 Err(ErrorKind::Owned)
             } else {
                 Ok(action(state, mapping))

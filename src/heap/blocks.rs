@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use super::state::{Heap, Holder, PoolRequest, Space};
+use super::record::Holder;
+use super::state::{Heap, PoolRequest};
 use crate::addr::VAddr;
 use crate::error::Result;
 use crate::headroom::Headroom;
@@ -10,20 +11,21 @@ use crate::pool::{Arena, BlockSize, ChunkId, Plan};
 use crate::space::BufferId;
 
 impl Heap {
-    /// The block to create for `padded_bytes`, if the budget allows one.
+    /// The block to create for `padded_bytes`, if the budget allows one. The budget is kept for it until
+    /// [`Self::add_block`] or [`Self::cancel_plan`].
     pub fn plan_block(&self, padded_bytes: u64, size: BlockSize) -> Option<Plan> {
         self.lock().pool.plan(padded_bytes, size)
     }
 
-    /// Makes sure that the host has memory to track a new block in `arena`.
-    pub fn reserve_block(&self, headroom: &Headroom, block: BufferId, arena: Arena) -> Result<()> {
+    pub fn cancel_plan(&self) {
+        self.lock().pool.planned_bytes = 0;
+    }
+
+    /// Makes sure that the host has memory to track a new block.
+    pub fn reserve_block(&self, headroom: &Headroom, block: BufferId) -> Result<()> {
         let mut state = self.lock();
-        if let Space::Real(space) = &mut state.space {
-            space.reserve_buffer(headroom, block)?;
-        }
-        headroom.reserve_slab(&mut state.records, 1)?;
-        state.pool.reserve_chunks(headroom)?;
-        state.pool.reserve_block(headroom, block, arena)
+        state.grow_tables(&self.table, headroom)?;
+        state.pool.reserve_block(headroom, block)
     }
 
     /// Adds a planned block, and takes a chunk of `padded_bytes` there. With real pointers the block's
@@ -36,14 +38,18 @@ impl Heap {
         padded_bytes: u64,
     ) -> ChunkId {
         let mut state = self.lock();
-        if let Space::Real(space) = &mut state.space {
-            space.add_buffer(block, start, plan.len_bytes + self.limits.alignment);
-        }
-        state.pool.add_block(block, plan, arena, padded_bytes)
+        let start = self.real_start(start);
+        state.space.add_buffer(start..start + plan.len_bytes + self.limits.alignment, block, None);
+        state.pool.add_block((block, start), plan, arena, padded_bytes)
     }
 
     pub fn has_real_memory_in(&self, range: &Range<u64>) -> bool {
-        matches!(&self.lock().space, Space::Real(space) if space.overlaps(range))
+        self.lock().space.has_buffer_in(range)
+    }
+
+    /// An opaque buffer's handle is no address, so its block starts at 0.
+    fn real_start(&self, handle: u64) -> u64 {
+        if self.limits.gap { handle } else { 0 }
     }
 
     /// Gives an address to a block that is the caller's.
@@ -58,32 +64,11 @@ impl Heap {
             adopted: true,
         };
         let mut state = self.lock();
-        if let Space::Real(space) = &mut state.space {
-            space.add_buffer(block, start, len_bytes);
-        }
-        let chunk = state.pool.add_adopted_block(block);
-        let grant = state.grant(&self.table, chunk, &request);
-        grant.map(|grant| grant.base).ok_or_else(|| state.no_address(&request))
-    }
-
-    /// Whether some block is empty and cannot be used again.
-    pub fn has_spent_blocks(&self) -> bool {
-        self.lock().pool.has_spent_blocks()
-    }
-
-    /// Takes out the chosen arenas' empty blocks, and a batch of the spent ones. They count as reserved until
-    /// [`Self::note_released`].
-    pub fn take_empty_blocks(&self, chosen: Option<&dyn Fn(Arena) -> bool>) -> Vec<BufferId> {
-        let mut state = self.lock();
-        let blocks = state.pool.take_empty_blocks(chosen);
-        if let Space::Real(space) = &mut state.space {
-            blocks.iter().for_each(|&block| space.remove_buffer(block));
-        }
-        blocks
-    }
-
-    pub fn note_released(&self, len_bytes: u64) {
-        self.lock().pool.note_released(len_bytes);
+        let addresses = self.real_start(start)..self.real_start(start) + len_bytes;
+        let chunk = state.pool.add_adopted_block(block, addresses.clone());
+        let grant = state.grant_taken(self, chunk, &request)?;
+        state.space.add_buffer(addresses, block, Some(grant.record));
+        Ok(grant.base)
     }
 
     /// In debug builds, checks that the pool and the table agree with themselves and with the records.

@@ -1,14 +1,14 @@
 //! Finds the allocation behind an address, or says exactly why there is none.
 
 use super::directory::{self, Listed};
-use super::state::{Heap, Space, State};
+use super::state::{Heap, State};
 use crate::addr::VAddr;
 use crate::error::{AddressFault, AllocationName, Error, ErrorKind, Result};
 use crate::space::{Finding, Mapping};
 use crate::sync::{Arc, MutexGuard};
 
 impl Heap {
-    /// The allocation that holds `len_bytes` at `addr`. Lock-free for a good pseudo-pointer.
+    /// The allocation that holds `len_bytes` at `addr`. Lock-free for a good address.
     #[inline]
     pub fn decode(&self, addr: VAddr, len_bytes: u64) -> Result<Mapping> {
         match self.decode_lock_free(addr) {
@@ -64,8 +64,10 @@ impl Heap {
 
     pub fn name_of(&self, mapping: &Mapping) -> AllocationName {
         let state = self.lock();
-        let is_live =
-            self.table.lookup(mapping.base).is_some() || !VAddr::new(mapping.base).is_pseudo();
+        let is_live = self
+            .table
+            .get(mapping.base, mapping.record)
+            .is_some_and(|it| it.generation == mapping.generation);
         let label = if is_live {
             state.observers.labels.of_live(mapping.record)
         } else {
@@ -75,10 +77,7 @@ impl Heap {
     }
 
     fn find(&self, state: &mut State, addr: VAddr) -> Finding {
-        match &mut state.space {
-            Space::Pseudo(space) => space.find(&self.table, addr.get()),
-            Space::Real(space) => space.find(addr.get(), state.pool.limits.alignment),
-        }
+        state.space.find(&self.table, addr.get())
     }
 
     /// The error for an address. `refusal` is its kind if the address itself is good.

@@ -4,19 +4,23 @@
 mod allocate;
 mod blocks;
 mod directory;
+mod idle;
 mod labels;
 mod log;
 mod lookup;
 mod moves;
 mod observers;
 mod pins;
+mod record;
 mod residency;
 mod state;
 mod survey;
 
 pub(crate) use directory::name_device;
+pub(crate) use idle::Taken;
 pub(crate) use log::Log;
 pub(crate) use moves::{Held, Operands};
+pub(crate) use record::Holder;
 pub(crate) use residency::{EvictionOrder, Residency};
-pub(crate) use state::{Failure, Grant, Heap, Holder, PoolRequest};
+pub(crate) use state::{Failure, Grant, Heap, PoolRequest};
 pub(crate) use survey::{Counts, Extent, Inventory, LiveAllocation, Occupancy};

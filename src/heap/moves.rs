@@ -1,14 +1,15 @@
 //! Changes where an allocation's bytes are, under an address that stays. It copies no bytes itself.
 //!
 //! - M1: a place changes only under the schedule lock, so what was decoded under it stays true.
-//! - M2: an allocation that is being moved is [`Held`], which counts as a pin. If it is freed meanwhile, its
+//! - M2: an allocation that is being moved is [`Held`]. If it is freed meanwhile, its
 //!   chunk and its host copy last until the move has ended.
 //! - M3: a place changes only once the bytes are known to have arrived.
 
 use std::collections::HashSet;
 use std::ops::Range;
 
-use super::state::{Heap, Holder, NO_CHUNK, State, Storage};
+use super::record::{Holder, NO_CHUNK, Storage};
+use super::state::{Heap, State};
 use crate::addr::VAddr;
 use crate::backend::HostMemory;
 use crate::backend::host_block::HostBlock;
@@ -31,8 +32,9 @@ impl Held<'_> {
 
 impl Drop for Held<'_> {
     fn drop(&mut self) {
-        self.heap.lock().records[self.mapping.record as usize].storage = Storage::Pooled;
-        self.heap.unpin_each(&[self.mapping.record]);
+        let mut state = self.heap.lock();
+        state.records[self.mapping.record].storage = Storage::Pooled;
+        state.remove_if_unused(self.mapping.record);
     }
 }
 
@@ -56,19 +58,19 @@ impl State {
     /// The allocation in a piece, unless the piece is free or must stay where it is.
     pub fn movable(&self, table: &Table, piece: &Piece) -> Option<Mapping> {
         let mapping = table.lookup(piece.owner?)?;
-        let record = &self.records[mapping.record as usize];
-        (record.chunk == piece.chunk && record.pins == 0).then_some(mapping)
+        let record = &self.records[mapping.record];
+        (record.chunk == piece.chunk && !record.is_fixed()).then_some(mapping)
     }
 
     fn hold<'a>(&mut self, heap: &'a Heap, mapping: Mapping) -> Held<'a> {
-        let record = &mut self.records[mapping.record as usize];
-        (record.pins, record.storage) = (record.pins + 1, Storage::Moving);
+        let record = &mut self.records[mapping.record];
+        record.storage = Storage::Moving;
         let padded_bytes = heap.limits.padded(mapping.len_bytes, 1 << record.alignment_bits);
         Held { heap, mapping, padded_bytes }
     }
 
     fn is_live(&self, held: &Held<'_>) -> bool {
-        self.records[held.mapping.record as usize].holder != Holder::Pins
+        self.records[held.mapping.record].holder != Holder::Pins
     }
 
     /// Drops copies of resident allocations, except the `kept` ones, until at most `most_bytes` are left.
@@ -77,7 +79,7 @@ impl State {
             return;
         }
         let mut spare: Vec<RecordId> = self.residency.copies.keys().copied().collect();
-        spare.retain(|&id| self.records[id as usize].chunk != NO_CHUNK && !kept(id));
+        spare.retain(|&id| self.records[id].chunk != NO_CHUNK && !kept(id));
         spare.sort_unstable();
         while self.residency.host_bytes > most_bytes
             && let Some(id) = spare.pop()
@@ -128,14 +130,11 @@ impl Heap {
     pub fn note_uses(&self, named: &[(VAddr, Access)]) -> Operands {
         let (mut state, mut operands) = (self.lock(), Operands::default());
         for mapping in named.iter().filter_map(|(addr, _)| self.table.lookup(addr.get())) {
-            if state.records[mapping.record as usize].is_adopted()
-                || operands.all.contains(&mapping.base)
-            {
+            if state.records[mapping.record].is_adopted() || operands.all.contains(&mapping.base) {
                 continue;
             }
             operands.all.push(mapping.base);
-            operands.is_any_moving |=
-                state.records[mapping.record as usize].storage == Storage::Moving;
+            operands.is_any_moving |= state.records[mapping.record].storage == Storage::Moving;
             if mapping.buffer == BufferId::SPILLED {
                 operands.evicted.push(mapping.base);
                 operands.evicted_bytes += mapping.len_bytes;
@@ -186,7 +185,7 @@ impl Heap {
         let residency = &state.residency;
         let budget_bytes = residency.host_budget_bytes.saturating_add(operands.evicted_bytes);
         let is_evictable = |mapping: &Mapping| {
-            state.records[mapping.record as usize].pins == 0
+            !state.records[mapping.record].is_fixed()
                 && mapping.buffer != BufferId::SPILLED
                 && !operands.all.contains(&mapping.base)
         };
@@ -206,7 +205,9 @@ impl Heap {
 
     /// Takes free space for a move, also while the pool is closed.
     pub fn take_chunk(&self, scope: Search, padded_bytes: u64) -> Option<ChunkId> {
-        self.lock().pool.search(scope, padded_bytes)
+        let mut state = self.lock();
+        state.pool.reserve_chunks()?;
+        state.pool.search(scope, padded_bytes)
     }
 
     pub fn release_chunk(&self, chunk: ChunkId) {
@@ -221,7 +222,7 @@ impl Heap {
     pub fn mapping_in(&self, held: &Held<'_>, chunk: ChunkId) -> Mapping {
         let state = self.lock();
         let (buffer, start) = state.pool.locate(chunk);
-        let alignment = 1 << state.records[held.mapping.record as usize].alignment_bits;
+        let alignment = 1 << state.records[held.mapping.record].alignment_bits;
         let offset = (start + self.limits.guard_bytes).next_multiple_of(alignment);
         Mapping { buffer, offset, ..held.mapping }
     }
@@ -239,11 +240,11 @@ impl Heap {
             return state.pool.release(chunk);
         }
         state.pool.set_owner(chunk, mapping.base);
-        match std::mem::replace(&mut state.records[mapping.record as usize].chunk, chunk) {
+        match std::mem::replace(&mut state.records[mapping.record].chunk, chunk) {
             NO_CHUNK => state.residency.evicted_bytes -= mapping.len_bytes,
             old => state.pool.release(old),
         }
-        self.table.republish(&mapping);
+        state.space.republish(&self.table, &mapping);
     }
 
     /// Says that the bytes are on the host (M3), in `fresh` or in an earlier copy, and frees their chunk.
@@ -261,9 +262,12 @@ impl Heap {
             state.residency.forget_use(record);
         }
         state.residency.evicted_bytes += len_bytes;
-        let old = std::mem::replace(&mut state.records[record as usize].chunk, NO_CHUNK);
+        let old = std::mem::replace(&mut state.records[record].chunk, NO_CHUNK);
         state.pool.release(old);
-        self.table.republish(&Mapping { buffer: BufferId::SPILLED, offset: 0, ..held.mapping });
+        state.space.republish(
+            &self.table,
+            &Mapping { buffer: BufferId::SPILLED, offset: 0, ..held.mapping },
+        );
     }
 
     pub fn count_moved(&self, len_bytes: u64) {

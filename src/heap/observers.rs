@@ -18,7 +18,7 @@ impl Observers {
     #[inline]
     pub fn allocated(&mut self, record: RecordId, base: u64, len_bytes: u64, label: Option<&str>) {
         if let Some(label) = label {
-            self.labels.set(record, label);
+            self.labels.set(record, label, Some(len_bytes));
         }
         self.record("allocate", base, len_bytes);
     }

@@ -1,6 +1,6 @@
 //! A pinned allocation does not move, and its storage is not reused even if it is freed.
 
-use super::state::{Heap, Holder};
+use super::state::Heap;
 use crate::addr::VAddr;
 use crate::error::Result;
 use crate::space::{Mapping, RecordId};
@@ -23,7 +23,9 @@ impl Heap {
                     Err(finding) => return Err(self.explain(state, addr, len_bytes, finding, None)),
                 },
             };
-            state.records[mapping.record as usize].pins += 1;
+            let record = &mut state.records[mapping.record];
+            record.pins += 1;
+            state.pinned_bytes += if record.pins == 1 { record.counted_bytes() } else { 0 };
             pinned(addr, &mapping);
         }
         Ok(())
@@ -32,10 +34,11 @@ impl Heap {
     pub fn unpin_each(&self, records: &[RecordId]) {
         let mut state = self.lock();
         for &record in records {
-            let pinned = &mut state.records[record as usize];
+            let pinned = &mut state.records[record];
             pinned.pins -= 1;
-            if pinned.pins == 0 && pinned.holder == Holder::Pins {
-                state.remove_record(record);
+            if pinned.pins == 0 {
+                state.pinned_bytes -= pinned.counted_bytes();
+                state.remove_if_unused(record);
             }
         }
     }

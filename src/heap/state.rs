@@ -1,28 +1,25 @@
 //! What the heap lock guards, and the two changes that all others build on: granting and freeing.
 
-use slab::Slab;
-
 use super::directory::Listing;
 use super::log::Log;
 use super::observers::Observers;
+use super::record::{Holder, NO_CHUNK, Record, Storage};
 use super::residency::Residency;
 use crate::addr::VAddr;
-use crate::error::{DeviceName, Error, Result};
+use crate::error::{DeviceName, Result};
 use crate::fork::Process;
 use crate::headroom::{ENTRIES_PER_CHECK, Headroom, no_memory_for_tables};
 use crate::pool::{Arena, ChunkId, Limits, Pool};
-use crate::space::{Mapping, PseudoSpace, RealSpace, RecordId, Table};
-use crate::sync::{Arc, Mutex, MutexGuard, Rank};
-
-/// The chunk of an evicted allocation, whose bytes are only on the host.
-pub(super) const NO_CHUNK: ChunkId = ChunkId::MAX;
+use crate::segmented::Segmented;
+use crate::space::{Mapping, Origin, RecordId, Space, Table};
+use crate::sync::{Arc, CachePadded, Mutex, MutexGuard, Rank};
 
 pub(crate) struct Heap {
     pub(super) device: DeviceName,
     pub(super) process: Process,
     pub(super) limits: Limits,
     pub(super) table: Table,
-    state: Mutex<State>,
+    state: CachePadded<Mutex<State>>,
     log: Option<Arc<Log>>,
     /// Last, so that the window is known as closed before the device stops being listed.
     _listing: Listing,
@@ -31,62 +28,17 @@ pub(crate) struct Heap {
 pub(super) struct State {
     pub space: Space,
     pub pool: Pool,
-    pub records: Slab<Record>,
+    pub records: Segmented<Record>,
     /// The number of records up to which the host is known to have memory for all tables.
-    checked_records: usize,
+    pub checked_records: usize,
     pub live_bytes: u64,
     pub peak_live_bytes: u64,
     pub live_allocations: u64,
     pub adopted_bytes: u64,
+    /// The part of `live_bytes` that is pinned.
+    pub pinned_bytes: u64,
     pub residency: Residency,
     pub observers: Observers,
-}
-
-pub(super) enum Space {
-    Pseudo(Box<PseudoSpace>),
-    Real(RealSpace),
-}
-
-/// An allocation's record. If the allocation is freed while pinned, the record stays until the last pin is
-/// dropped. It has no base or length, because whoever frees knows both, and smaller records stay in cache.
-pub(super) struct Record {
-    /// Where its bytes are.
-    pub chunk: ChunkId,
-    pub pins: u64,
-    pub holder: Holder,
-    pub storage: Storage,
-    pub labelled: bool,
-    /// The alignment that was asked for, which a move must keep.
-    pub alignment_bits: u8,
-}
-
-const _: () = assert!(size_of::<Record>() <= 16, "four records share a cache line");
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Storage {
-    Pooled,
-    /// Pooled, and held by a mover.
-    Moving,
-    /// The caller's own, which never moves.
-    Adopted,
-}
-
-impl Record {
-    #[inline]
-    pub fn is_adopted(&self) -> bool {
-        self.storage == Storage::Adopted
-    }
-}
-
-/// Who may free an allocation.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Holder {
-    /// Only its `Allocation` handle.
-    Handle,
-    /// Whoever has the address.
-    Raw,
-    /// Nobody: it has been freed, and waits for its last pin.
-    Pins,
 }
 
 /// A request for memory that has been validated.
@@ -120,27 +72,23 @@ impl Heap {
     pub fn open(
         device: DeviceName,
         limits: Limits,
-        real_pointers: bool,
         residency: Residency,
         log: Option<Log>,
     ) -> Result<Arc<Self>> {
-        let (space, window) = if real_pointers {
-            (Space::Real(RealSpace::default()), None)
-        } else {
-            let space = PseudoSpace::new(device.clone())?;
-            let window = space.window();
-            (Space::Pseudo(Box::new(space)), Some(window))
-        };
+        let space =
+            if limits.gap { Space::real(limits.alignment) } else { Space::pseudo(device.clone())? };
+        let window = space.window();
         let log = log.map(Arc::new);
         let state = State {
             space,
             pool: Pool::new(limits),
-            records: Slab::new(),
+            records: Segmented::default(),
             checked_records: 0,
             live_bytes: 0,
             peak_live_bytes: 0,
             live_allocations: 0,
             adopted_bytes: 0,
+            pinned_bytes: 0,
             residency,
             observers: Observers::new(log.clone()),
         };
@@ -149,9 +97,9 @@ impl Heap {
             device,
             process: Process::current(),
             limits,
-            table: Table::new(),
+            table: Table::new(window),
             log,
-            state: Mutex::new(Rank::Heap, state),
+            state: CachePadded(Mutex::new(Rank::Heap, state)),
         }))
     }
 
@@ -181,70 +129,61 @@ impl Heap {
 
     #[inline]
     pub(super) fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock()
+        self.state.0.lock()
     }
 }
 
 impl State {
     /// Makes sure that the host has memory to track another allocation.
     #[inline]
-    pub fn reserve_record(&mut self) -> Result<(), Failure> {
+    pub fn reserve_record(&mut self, table: &Table) -> Result<(), Failure> {
         if self.records.len() < self.checked_records && !self.pool.is_short_of_chunks() {
             return Ok(());
         }
-        self.grow_tables().map_err(|_| Failure::NoAddress)
+        let grown = Headroom::hold().and_then(|headroom| self.grow_tables(table, &headroom));
+        grown.map_err(|_| Failure::NoAddress)
     }
 
     #[cold]
-    fn grow_tables(&mut self) -> Result<()> {
-        let headroom = Headroom::hold()?;
-        headroom.reserve_slab(&mut self.records, ENTRIES_PER_CHECK)?;
-        self.pool.reserve_chunks(&headroom)?;
-        self.observers.labels.reserve(&headroom)?;
-        self.residency.reserve(&headroom)?;
+    pub fn grow_tables(&mut self, table: &Table, headroom: &Headroom) -> Result<()> {
+        let records = self.space.reserve(table, &mut self.records, ENTRIES_PER_CHECK);
+        records.and_then(|()| self.pool.reserve_chunks()).ok_or_else(no_memory_for_tables)?;
+        self.residency.reserve(headroom)?;
         self.checked_records = self.records.len() + ENTRIES_PER_CHECK;
         Ok(())
-    }
-
-    /// The error for [`Failure::NoAddress`].
-    pub fn no_address(&self, request: &PoolRequest<'_>) -> Error {
-        match &self.space {
-            Space::Pseudo(space) => space.exhausted(request.len_bytes),
-            Space::Real(_) => no_memory_for_tables(),
-        }
     }
 
     /// Gives `chunk` an address and a record. Without an address, the chunk goes back to the pool.
     #[inline]
     pub fn grant(
         &mut self,
-        table: &Table,
+        heap: &Heap,
         chunk: ChunkId,
         request: &PoolRequest<'_>,
     ) -> Option<Grant> {
         let PoolRequest { len_bytes, alignment, holder, label, adopted, .. } = *request;
-        let (buffer, start) = self.pool.locate(chunk);
-        let offset = start + if adopted { 0 } else { self.pool.limits.guard_bytes };
-        let record = self.records.vacant_key() as RecordId;
-        let mut mapping = Mapping { base: 0, len_bytes, buffer, offset, record, generation: 0 };
-        let base = match &mut self.space {
-            Space::Pseudo(space) => {
-                mapping.offset += offset.wrapping_neg() & (alignment - 1);
-                let Some(base) = space.insert(table, mapping) else {
-                    self.pool.release(chunk);
-                    return None;
-                };
-                base
-            }
-            Space::Real(space) => {
-                mapping.offset +=
-                    (space.start_of(buffer) + offset).wrapping_neg() & (alignment - 1);
-                space.insert(mapping)
-            }
-        };
         let (labelled, alignment_bits) = (label.is_some(), alignment.trailing_zeros() as u8);
         let storage = if adopted { Storage::Adopted } else { Storage::Pooled };
-        self.records.insert(Record { chunk, pins: 0, holder, storage, labelled, alignment_bits });
+        let record = self.records.insert(Record {
+            chunk,
+            len_bytes,
+            pins: 0,
+            holder,
+            storage,
+            labelled,
+            alignment_bits,
+        });
+
+        let ((buffer, offset), addresses) =
+            (self.pool.locate(chunk), self.pool.addresses_of(chunk));
+        let inset = if adopted { 0 } else { self.pool.limits.guard_bytes };
+        let inset = inset + ((addresses.start + inset).wrapping_neg() & (alignment - 1));
+        let (base, offset, origin) = (addresses.start + inset, offset + inset, Origin::HEAP);
+        let mapping = Mapping { base, len_bytes, buffer, offset, record, generation: 0, origin };
+        let Some(base) = self.space.insert(&heap.table, mapping, addresses) else {
+            self.remove_record(record);
+            return None;
+        };
         self.pool.set_owner(chunk, base);
         if adopted {
             self.adopted_bytes += len_bytes;
@@ -258,27 +197,43 @@ impl State {
         Some(Grant { base: VAddr::new(base), record })
     }
 
-    /// Ends an allocation's address. Its chunk is free at once, unless it is pinned.
-    #[inline]
-    pub fn free(&mut self, table: &Table, id: RecordId, base: u64, len_bytes: u64) {
-        let record = &mut self.records[id as usize];
-        debug_assert!(record.holder != Holder::Pins, "an allocation was freed twice");
-        record.holder = Holder::Pins;
-        match &mut self.space {
-            Space::Pseudo(space) => space.remove(table, base),
-            Space::Real(space) => {
-                let buffer = self.pool.locate(record.chunk).0;
-                space.remove(buffer, base);
-                if record.is_adopted() {
-                    // The caller may release it now, and the driver may hand it out again.
-                    space.remove_buffer(buffer);
-                }
-            }
+    /// Like [`Self::grant`], for a chunk that was taken before a record was reserved.
+    pub fn grant_taken(
+        &mut self,
+        heap: &Heap,
+        chunk: ChunkId,
+        request: &PoolRequest<'_>,
+    ) -> Result<Grant> {
+        if self.reserve_record(&heap.table).is_err() {
+            self.pool.release(chunk);
+            return Err(no_memory_for_tables());
         }
+        self.grant(heap, chunk, request).ok_or_else(|| self.space.exhausted(request.len_bytes))
+    }
+
+    /// Takes a record's real addresses from it, once its entry has been retracted.
+    #[inline]
+    pub fn release_addresses(&mut self, table: &Table, id: RecordId) {
+        self.space.release_addresses(table, || self.pool.addresses_of(self.records[id].chunk));
+    }
+
+    /// Ends an allocation's address. Its chunk is free at once, unless it is pinned or being moved.
+    #[inline]
+    pub fn free(&mut self, table: &Table, id: RecordId, base: u64) {
+        table.retract(base, id);
+        self.space.release_slot(table, base);
+        self.release_addresses(table, id);
+        let record = &mut self.records[id];
+        debug_assert!(record.holder != Holder::Pins, "an allocation was freed twice");
+        self.pinned_bytes -= if record.pins > 0 { record.counted_bytes() } else { 0 };
+        record.holder = Holder::Pins;
+        let len_bytes = record.len_bytes;
         if record.labelled {
             self.observers.labels.note_freed(id, base);
         }
         if record.is_adopted() {
+            // The caller may release it now, and the driver may hand it out again.
+            self.space.remove_buffer(self.pool.locate(record.chunk).0, base);
             self.adopted_bytes -= len_bytes;
         } else {
             self.live_allocations -= 1;
@@ -289,7 +244,13 @@ impl State {
             }
             self.observers.freed(base, len_bytes);
         }
-        if record.pins == 0 {
+        self.remove_if_unused(id);
+    }
+
+    /// Removes the record of a freed allocation that nothing holds any more.
+    #[inline]
+    pub fn remove_if_unused(&mut self, id: RecordId) {
+        if self.records[id].holder == Holder::Pins && !self.records[id].is_fixed() {
             self.remove_record(id);
         }
     }
@@ -297,18 +258,16 @@ impl State {
     #[inline]
     pub fn remove_record(&mut self, id: RecordId) {
         self.residency.drop_copy(id);
-        match self.records.remove(id as usize).chunk {
+        match self.records[id].chunk {
             NO_CHUNK => {}
             chunk => self.pool.release(chunk),
         }
+        self.records.remove(id);
     }
 }
 
 impl Drop for Heap {
-    /// Closing frees what is left, so those addresses too must keep their distance from reuse.
     fn drop(&mut self) {
-        if let Space::Pseudo(space) = &mut self.state.lock().space {
-            self.table.live_bases().for_each(|base| space.release_slot(base));
-        }
+        self.lock().space.close(&self.table);
     }
 }

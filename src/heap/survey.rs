@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::state::{Heap, Record, Space, State};
+use super::labels::Share;
+use super::record::Record;
+use super::state::{Heap, State};
 use crate::addr::VAddr;
 use crate::error::Result;
 use crate::headroom::check_room;
@@ -19,6 +21,7 @@ pub(crate) struct Counts {
     pub peak_reserved_bytes: u64,
     pub budget_bytes: u64,
     pub adopted_bytes: u64,
+    pub pinned_bytes: u64,
     pub blocks_added: u64,
     pub blocks_released: u64,
     pub moved_bytes: u64,
@@ -65,7 +68,6 @@ pub(crate) struct LabelTotal {
     pub allocations: u64,
     pub live_bytes: u64,
     pub evicted_bytes: u64,
-    pub pinned_bytes: u64,
     pub largest_bytes: u64,
 }
 
@@ -75,21 +77,24 @@ pub(crate) struct Inventory {
     pub counts: Counts,
     pub largest_gap_bytes: u64,
     pub labels: Vec<LabelTotal>,
-    pub blocks: Vec<(BufferId, u64)>,
+    /// Each with its size, and what it takes of the budget.
+    pub blocks: Vec<(BufferId, u64, u64)>,
     pub allocations: Vec<LiveAllocation>,
 }
 
 impl State {
-    fn counts(&self) -> Counts {
+    fn counts(&mut self) -> Counts {
+        let peak_reserved_bytes = self.pool.note_peak();
         let Self { pool, residency, .. } = self;
         Counts {
             live_allocations: self.live_allocations,
             live_bytes: self.live_bytes,
             peak_live_bytes: self.peak_live_bytes,
             reserved_bytes: pool.reserved_bytes,
-            peak_reserved_bytes: pool.peak_reserved_bytes,
+            peak_reserved_bytes,
             budget_bytes: pool.limits.budget_bytes,
             adopted_bytes: self.adopted_bytes,
+            pinned_bytes: self.pinned_bytes,
             blocks_added: pool.blocks_added,
             blocks_released: pool.blocks_released,
             moved_bytes: residency.moved_bytes,
@@ -139,19 +144,28 @@ impl Heap {
     /// Whether guard bytes lie around the allocation. Adopted memory has none.
     pub fn is_guarded(&self, base: u64) -> bool {
         let found = self.with_mapping(VAddr::new(base), 0, |state, mapping| {
-            Ok(!state.records[mapping.record as usize].is_adopted())
+            Ok(!state.records[mapping.record].is_adopted())
         });
         found.unwrap_or(false)
     }
 
-    /// The counts, and the labels with the most bytes first.
-    pub fn usage(&self) -> (Counts, Vec<LabelTotal>) {
-        let state = self.lock();
-        (state.counts(), self.label_totals(&state))
+    /// The counts, and the `most` labels with the most bytes. Unlabelled memory counts as one.
+    pub fn usage(&self, most: usize) -> (Counts, Vec<(Option<Arc<str>>, Share)>) {
+        let mut state = self.lock();
+        let (counts, labels) = (state.counts(), &state.observers.labels);
+        let unlabelled = Share {
+            allocations: counts.live_allocations - labels.total.allocations,
+            live_bytes: counts.live_bytes - labels.total.live_bytes,
+        };
+        let mut shares = Vec::from_iter((unlabelled.allocations > 0).then_some((None, unlabelled)));
+        shares.extend(labels.shares().take(most).map(|(label, share)| (Some(label), share)));
+        shares.sort_by_key(|(_, share)| std::cmp::Reverse(share.live_bytes));
+        shares.truncate(most);
+        (counts, shares)
     }
 
     pub fn inventory(&self) -> Inventory {
-        let (state, mut allocations) = (self.lock(), Vec::new());
+        let (mut state, mut allocations) = (self.lock(), Vec::new());
         self.for_each_mapping(&state, |mapping, record| {
             let (label, is_pinned) = (state.label_of(&mapping, record), record.pins > 0);
             allocations.push(LiveAllocation {
@@ -165,7 +179,11 @@ impl Heap {
             counts: state.counts(),
             largest_gap_bytes: state.pool.largest_fit(),
             labels: self.label_totals(&state),
-            blocks: state.pool.blocks().collect(),
+            blocks: state
+                .pool
+                .blocks()
+                .map(|(id, len_bytes)| (id, len_bytes, state.pool.counted_bytes(id)))
+                .collect(),
             allocations,
         }
     }
@@ -182,8 +200,6 @@ impl Heap {
             total.largest_bytes = total.largest_bytes.max(mapping.len_bytes);
             if mapping.buffer == BufferId::SPILLED {
                 total.evicted_bytes += mapping.len_bytes;
-            } else if record.pins > 0 {
-                total.pinned_bytes += mapping.len_bytes;
             }
         });
         let mut totals: Vec<_> =
@@ -194,12 +210,8 @@ impl Heap {
 
     /// Visits every live allocation.
     pub(super) fn for_each_mapping(&self, state: &State, mut visit: impl FnMut(Mapping, &Record)) {
-        let each = |mapping: Mapping| visit(mapping, &state.records[mapping.record as usize]);
-        match &state.space {
-            Space::Pseudo(_) => {
-                self.table.live_bases().filter_map(|base| self.table.lookup(base)).for_each(each)
-            }
-            Space::Real(space) => space.mappings().for_each(each),
+        for mapping in state.space.mappings(&self.table, &state.records) {
+            visit(mapping, &state.records[mapping.record]);
         }
     }
 }

@@ -11,6 +11,9 @@ use crate::schedule::Index;
 /// How many chunks in quarantine are looked at before the pool grows.
 const QUARANTINE_POLLS: usize = 64;
 
+/// How often an allocation waits for the work on free pages. Other threads could go on freeing such pages for ever.
+const MOST_PAGE_WAITS: usize = 16;
+
 /// Whether to wait for queued work, and to move memory, when nothing else makes space.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum WaitPolicy {
@@ -57,9 +60,14 @@ impl Pager {
         if policy == WaitPolicy::MayWait {
             self.restore_stranded()?;
         }
+        let mut page_waits = 0..MOST_PAGE_WAITS;
         let refusal = loop {
             let mut growth = self.growth();
             if let Some(grant) = growth.allocate_without_waiting(request) {
+                if self.heap.limits().page_bytes.is_some() {
+                    growth.shed(self.heap.excess(None), request.arena);
+                    self.heap.note_peak();
+                }
                 return grant;
             }
             if policy == WaitPolicy::NeverWait {
@@ -68,10 +76,14 @@ impl Pager {
                     "there is no space without waiting",
                 ));
             }
-            if !self.scheduler.session().has_retired_blocks() {
+            let busy = std::mem::take(&mut growth.busy);
+            if !self.scheduler.session().has_retired_blocks()
+                && (busy.is_empty() || page_waits.next().is_none())
+            {
                 break growth.refusal;
             }
             drop(growth);
+            self.await_markers(&busy)?;
             self.await_retired_block(Index::MAX)?;
         };
         let short_bytes = self.heap.counts().shortage(request.padded_bytes);
@@ -84,31 +96,31 @@ impl Pager {
 
 impl Growth<'_> {
     fn allocate_without_waiting(&mut self, request: &PoolRequest<'_>) -> Option<Result<Grant>> {
-        let heap = &self.pager.heap;
+        let (pager, heap) = (self.pager, &self.pager.heap);
         let search = |scope| match heap.search(request, scope) {
             Ok(grant) => Some(Ok(grant)),
             Err(Failure::NoAddress) => Some(Err(heap.no_address(request))),
             Err(Failure::NoFreeSpace) => None,
         };
-        // With this much of the budget unused in blocks, streams should share them.
-        let is_wasteful = || {
-            let counts = heap.counts();
-            counts.reserved_bytes - counts.resident_bytes() > counts.budget_bytes / 4
-        };
-        self.pager.scheduler.session().release_idle_chunks(QUARANTINE_POLLS);
+        // With this much of the budget unused in blocks, streams should share them even if they must wait.
+        let is_wasteful = || heap.unused_bytes() > heap.limits().budget_bytes / 4;
+        pager.scheduler.session().release_idle_chunks(QUARANTINE_POLLS);
         search(Search::Arena(request.arena))
+            .or_else(|| pager.allocate_borrowed(request))
             .or_else(|| is_wasteful().then(|| search(Search::Everywhere))?)
             .or_else(|| {
-                self.release_empty_blocks(Which::UnwantedBy(request.arena));
-                self.allocate_in_new_block(request)
+                self.release_empty_blocks(Which::Spent);
+                self.shed(heap.excess(Some(request.padded_bytes)), request.arena);
+                // The space may have been there, and the budget too short for its pages.
+                search(Search::Arena(request.arena)).or_else(|| self.allocate_in_new_block(request))
             })
             .or_else(|| {
-                self.pager.scheduler.session().end_quarantine();
+                pager.scheduler.session().end_quarantine();
                 search(Search::LastResort)
             })
             .or_else(|| {
                 self.release_empty_blocks(Which::All);
-                self.allocate_in_new_block(request)
+                search(Search::LastResort).or_else(|| self.allocate_in_new_block(request))
             })
     }
 

@@ -92,7 +92,7 @@ impl Quota {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::space::BufferId;
+    use crate::space::{BufferId, Origin};
 
     fn chosen(quota: Quota, sizes: &[u64], host_bytes: u64) -> Vec<u64> {
         let mapping = |&len_bytes| Mapping {
@@ -102,6 +102,7 @@ mod tests {
             offset: 0,
             record: 0,
             generation: 0,
+            origin: Origin::HEAP,
         };
         let victims = quota.choose(&mut sizes.iter().map(mapping), host_bytes);
         victims.iter().map(|victim| victim.len_bytes).collect()

@@ -3,7 +3,8 @@
 //! | File | Job |
 //! |---|---|
 //! | `allocate.rs`, `reuse.rs` | find free space, and prefer space that no other stream works on |
-//! | `growth.rs` | creates and releases blocks |
+//! | `growth.rs` | creates blocks |
+//! | `release.rs` | gives idle blocks and pages back |
 //! | `pressure.rs` | decides between compacting and evicting when growth fails |
 //! | `eviction.rs`, `compaction.rs` | choose what moves; they are pure, and need no device |
 //! | `mover.rs` | copies the bytes |
@@ -15,6 +16,7 @@ mod growth;
 mod mover;
 mod pager;
 mod pressure;
+mod release;
 mod reuse;
 mod shortage;
 

@@ -66,7 +66,7 @@ impl Pager {
                 return outcome.map(|result| (result, session));
             }
             drop((session, mover.growth));
-            mover.obstacles.iter().try_for_each(|marker| self.scheduler.await_marker(marker))?;
+            self.await_markers(&mover.obstacles)?;
             yields += 1;
         }
     }
@@ -126,6 +126,7 @@ impl<'a> Mover<'a> {
         loop {
             self.growth.refusal = None;
             let chunk = self.growth.add_block(padded_bytes, arena, BlockSize::Usual)?;
+            let chunk = chunk.or_else(|| self.heap.take_chunk(Search::LastResort, padded_bytes));
             if chunk.is_some() || !self.await_retired_block()? {
                 return Ok(chunk);
             }

@@ -15,8 +15,8 @@ pub(super) fn out_of_memory(
     short_bytes: u64,
     refusal: Option<Error>,
 ) -> Error {
-    let (counts, holders) = heap.usage();
-    let pinned_bytes: u64 = holders.iter().map(|holder| holder.pinned_bytes).sum();
+    let (counts, holders) = heap.usage(HOLDERS_NAMED);
+    let pinned_bytes = counts.pinned_bytes;
     let has_host_budget = counts.host_budget_bytes != u64::MAX;
     let clause = |applies: bool, text: String| if applies { text } else { String::new() };
     let mut message = [
@@ -33,16 +33,12 @@ pub(super) fn out_of_memory(
         clause(has_host_budget, format!(", whose host-budget is {}", counts.host_budget_bytes)),
     ]
     .concat();
-    for (rank, holder) in holders.iter().take(HOLDERS_NAMED).enumerate() {
-        let name =
-            holder.label.as_ref().map_or("unlabelled".to_owned(), |label| format!("{label:?}"));
+    for (rank, (label, holder)) in holders.iter().enumerate() {
+        let name = label.as_ref().map_or("unlabelled".to_owned(), |label| format!("{label:?}"));
         message += if rank == 0 { "; the largest holders are " } else { ", " };
         message += &match holder.allocations {
             1 => format!("{name} ({} bytes)", holder.live_bytes),
-            count => format!(
-                "{name} ({} bytes in {count} allocations of up to {})",
-                holder.live_bytes, holder.largest_bytes
-            ),
+            count => format!("{name} ({} bytes in {count} allocations)", holder.live_bytes),
         };
     }
     match refusal {

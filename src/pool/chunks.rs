@@ -6,15 +6,25 @@
 //! ```
 
 use super::bins::{Bins, NONE, bin_of};
-use crate::error::Result;
-use crate::headroom::Headroom;
+use crate::pages::Zero;
+use crate::segmented::Segmented;
 
 /// Which set of free lists a block is in: 0 for the device's, else one stream's.
 pub(crate) type Arena = u16;
 
 pub(crate) type ChunkId = u32;
 
-#[derive(Clone, Copy)]
+/// What a block holds. Each arena has free lists for each.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[repr(u8)]
+pub(super) enum Tier {
+    #[default]
+    Small,
+    Large,
+    Empty,
+}
+
+#[derive(Clone, Copy, Default)]
 #[repr(align(32))]
 pub(super) struct Chunk {
     pub offset: u32,
@@ -25,9 +35,13 @@ pub(super) struct Chunk {
     /// In a used chunk these two hold its allocation's base, which keeps a chunk in half a cache line.
     previous_free: ChunkId,
     next_free: ChunkId,
-    arena: Arena,
+    pub arena: Arena,
+    tier: Tier,
     free: bool,
 }
+
+// SAFETY: its fields are integers, a `bool`, and an enum whose first variant is 0.
+unsafe impl Zero for Chunk {}
 
 impl Chunk {
     /// The base of its allocation, or `None` if it is free. It means nothing until [`Chunks::set_owner`].
@@ -38,20 +52,20 @@ impl Chunk {
 
 #[derive(Default)]
 pub(super) struct Chunks {
-    chunks: Vec<Chunk>,
-    unused: Vec<ChunkId>,
-    arenas: Vec<Bins>,
+    chunks: Segmented<Chunk>,
+    /// By arena and tier. An arena has them once it has had a block.
+    arenas: Vec<Option<Box<[Bins; 3]>>>,
 }
 
 impl Chunks {
     #[inline]
     pub fn get(&self, id: ChunkId) -> &Chunk {
-        &self.chunks[id as usize]
+        &self.chunks[id]
     }
 
     #[inline]
     fn get_mut(&mut self, id: ChunkId) -> &mut Chunk {
-        &mut self.chunks[id as usize]
+        &mut self.chunks[id]
     }
 
     #[inline]
@@ -70,48 +84,56 @@ impl Chunks {
     /// How many chunks can be made before the table must grow.
     #[inline]
     pub fn spare(&self) -> usize {
-        self.chunks.capacity() - self.chunks.len() + self.unused.len()
+        self.chunks.spare()
     }
 
-    /// Makes sure that `more` chunks can be made, and all can be freed, without allocating.
-    pub fn reserve(&mut self, headroom: &Headroom, more: usize) -> Result<()> {
-        headroom.reserve(&mut self.chunks, more.saturating_sub(self.unused.len()))?;
-        let freeable = self.chunks.capacity() - self.unused.len();
-        headroom.reserve(&mut self.unused, freeable)
+    /// Makes sure that `more` chunks can be made. `None` if the host has no room.
+    pub fn reserve(&mut self, more: usize) -> Option<()> {
+        self.chunks.reserve(more)
     }
 
-    pub fn reserve_arena(&mut self, headroom: &Headroom, arena: Arena) -> Result<()> {
-        headroom.reserve_index(&mut self.arenas, arena.into())
+    pub fn shrink_table(&mut self) {
+        self.chunks.shrink_with(drop);
+    }
+
+    fn add_arena(&mut self, arena: Arena) {
+        self.arenas.resize_with(self.arenas.len().max(usize::from(arena) + 1), || None);
+        self.arenas[usize::from(arena)].get_or_insert_default();
+    }
+
+    #[inline]
+    fn bins(&self, arena: Arena, tier: Tier) -> Option<&Bins> {
+        Some(&self.arenas.get(usize::from(arena))?.as_ref()?[tier as usize])
+    }
+
+    #[inline]
+    fn bins_mut(&mut self, arena: Arena, tier: Tier) -> &mut Bins {
+        &mut self.arenas[usize::from(arena)].as_mut().expect("the arena was added")[tier as usize]
     }
 
     /// How many chunks are in the free lists.
     pub fn listed(&self) -> usize {
         let next = |&id: &ChunkId| Some(self.get(id).next_free).filter(|&next| next != NONE);
-        let heads = self.arenas.iter().flat_map(Bins::heads);
+        let heads =
+            self.arenas.iter().flatten().flat_map(|tiers| tiers.iter()).flat_map(Bins::heads);
         heads.map(|head| std::iter::successors(Some(head), next).count()).sum()
     }
 
-    pub fn arenas(&self) -> usize {
-        self.arenas.len()
+    pub fn arenas(&self) -> impl Iterator<Item = Arena> + use<> {
+        (0..=Arena::MAX).take(self.arenas.len())
     }
 
     /// Adds a block as one used chunk.
-    pub fn add_block(&mut self, block: u32, arena: Arena, units: u32) -> ChunkId {
-        if self.arenas.len() <= arena.into() {
-            self.arenas.resize_with(usize::from(arena) + 1, Bins::default);
-        }
-        let (before, after, previous_free, next_free) = (NONE, NONE, NONE, NONE);
-        let free = false;
-        self.create(Chunk {
-            offset: 0,
+    pub fn add_block(&mut self, block: u32, arena: Arena, tier: Tier, units: u32) -> ChunkId {
+        self.add_arena(arena);
+        self.chunks.insert(Chunk {
             units,
             block,
-            before,
-            after,
-            previous_free,
-            next_free,
+            before: NONE,
+            after: NONE,
             arena,
-            free,
+            tier,
+            ..Chunk::default()
         })
     }
 
@@ -120,44 +142,64 @@ impl Chunks {
         if self.get(id).free {
             self.unlist(id);
         }
-        self.unused.push(id);
+        self.chunks.remove(id);
     }
 
     /// Whether the chunk is free and is its whole block.
     #[inline]
     pub fn is_empty_block(&self, id: ChunkId) -> bool {
-        let chunk = self.get(id);
-        chunk.free & (chunk.before == NONE) & (chunk.after == NONE)
+        self.get(id).tier == Tier::Empty
+    }
+
+    pub fn has_free_neighbour(&self, id: ChunkId) -> bool {
+        [self.get(id).before, self.get(id).after]
+            .iter()
+            .any(|&it| self.chunks.get(it).is_some_and(|it| it.free))
+    }
+
+    /// Gives `arena` the block of a used chunk, if the block holds nothing else.
+    pub fn rehome(&mut self, id: ChunkId, arena: Arena) {
+        let Chunk { before, after, .. } = *self.get(id);
+        let is_alone = self.chunks.get(after).is_none_or(|rest| rest.free && rest.after == NONE);
+        if before == NONE && is_alone {
+            self.add_arena(arena);
+            self.get_mut(id).arena = arena;
+            if after != NONE {
+                self.unlist(after);
+                self.get_mut(after).arena = arena;
+                self.list(after);
+            }
+        }
     }
 
     /// A free chunk of at least `units`, in constant time. It can miss one that barely fits.
     #[inline]
-    pub fn good_fit(&self, arena: Arena, units: u32) -> Option<ChunkId> {
-        let bins = self.arenas.get(usize::from(arena))?;
-        let bin = bin_of(units);
+    pub fn good_fit(&self, arena: Arena, tier: Tier, units: u32) -> Option<ChunkId> {
+        let (bins, bin) = (self.bins(arena, tier)?, bin_of(units));
         // Programs repeat their sizes, so the request's own bin often holds an exact fit.
-        match self.chunks.get(bins.head(bin) as usize) {
+        match self.chunks.get(bins.head(bin)) {
             Some(head) if head.units >= units => Some(bins.head(bin)),
             _ => bins.first_above(bin),
         }
     }
 
-    /// Like [`Self::good_fit`], but searches the request's whole bin before it gives up.
-    pub fn any_fit(&self, arena: Arena, units: u32) -> Option<ChunkId> {
-        self.good_fit(arena, units).or_else(|| {
-            let mut id = self.arenas.get(usize::from(arena))?.head(bin_of(units));
-            while self.chunks.get(id as usize)?.units < units {
-                id = self.get(id).next_free;
-            }
-            Some(id)
-        })
+    /// Like [`Self::good_fit`], but first searches up to `most` chunks of the request's own bin.
+    pub fn best_fit(&self, arena: Arena, tier: Tier, units: u32, most: usize) -> Option<ChunkId> {
+        let (bins, bin) = (self.bins(arena, tier)?, bin_of(units));
+        let listed = |id| Some(id).filter(|&id| id != NONE);
+        let own =
+            std::iter::successors(listed(bins.head(bin)), |&id| listed(self.get(id).next_free));
+        own.take(most).find(|&id| self.get(id).units >= units).or_else(|| bins.first_above(bin))
     }
 
-    /// Uses the first `units` of a free chunk.
+    /// Uses the first `units` of a free chunk. An empty block becomes one of `tier`.
     #[inline]
-    pub fn take(&mut self, id: ChunkId, units: u32) {
+    pub fn take(&mut self, id: ChunkId, units: u32, tier: Tier) {
         debug_assert!(self.get(id).free && self.get(id).units >= units, "the chunk does not fit");
         self.unlist(id);
+        if self.is_empty_block(id) {
+            self.get_mut(id).tier = tier;
+        }
         self.shrink(id, units);
     }
 
@@ -165,10 +207,8 @@ impl Chunks {
     pub fn widen(&mut self, id: ChunkId, end: u32) {
         let chunk = *self.get(id);
         let wanted = end.saturating_sub(chunk.offset + chunk.units);
-        if let Some(after) =
-            self.chunks.get(chunk.after as usize).filter(|after| after.free && wanted > 0)
-        {
-            self.take(chunk.after, wanted.min(after.units));
+        if let Some(after) = self.chunks.get(chunk.after).filter(|after| after.free && wanted > 0) {
+            self.take(chunk.after, wanted.min(after.units), chunk.tier);
             self.absorb(id, chunk.after);
         }
     }
@@ -181,8 +221,8 @@ impl Chunks {
             return;
         }
         let (offset, rest) = (chunk.offset + units, chunk.units - units);
-        let rest = self.create(Chunk { offset, units: rest, before: id, ..chunk });
-        if let Some(after) = self.chunks.get_mut(chunk.after as usize) {
+        let rest = self.chunks.insert(Chunk { offset, units: rest, before: id, ..chunk });
+        if let Some(after) = self.chunks.get_mut(chunk.after) {
             after.before = rest;
         }
         let chunk = self.get_mut(id);
@@ -196,11 +236,11 @@ impl Chunks {
     pub fn release(&mut self, mut id: ChunkId) -> ChunkId {
         let Chunk { before, after, free, .. } = *self.get(id);
         debug_assert!(!free, "a chunk was freed twice");
-        if self.chunks.get(after as usize).is_some_and(|after| after.free) {
+        if self.chunks.get(after).is_some_and(|after| after.free) {
             self.unlist(after);
             self.absorb(id, after);
         }
-        if self.chunks.get(before as usize).is_some_and(|before| before.free) {
+        if self.chunks.get(before).is_some_and(|before| before.free) {
             self.unlist(before);
             self.absorb(before, id);
             id = before;
@@ -215,28 +255,23 @@ impl Chunks {
         let merged = self.get_mut(first);
         merged.units += units;
         merged.after = after;
-        if let Some(after) = self.chunks.get_mut(after as usize) {
+        if let Some(after) = self.chunks.get_mut(after) {
             after.before = first;
         }
-        self.unused.push(second);
-    }
-
-    #[inline]
-    fn create(&mut self, chunk: Chunk) -> ChunkId {
-        if let Some(id) = self.unused.pop() {
-            *self.get_mut(id) = chunk;
-            return id;
-        }
-        self.chunks.push(chunk);
-        (self.chunks.len() - 1) as ChunkId
+        self.chunks.remove(second);
     }
 
     #[inline]
     fn list(&mut self, id: ChunkId) {
-        let chunk = &mut self.chunks[id as usize];
-        let next = self.arenas[usize::from(chunk.arena)].push(bin_of(chunk.units), id);
+        let chunk = self.get_mut(id);
+        if (chunk.before == NONE) & (chunk.after == NONE) {
+            chunk.tier = Tier::Empty;
+        }
+        let Chunk { units, arena, tier, .. } = *chunk;
+        let next = self.bins_mut(arena, tier).push(bin_of(units), id);
+        let chunk = self.get_mut(id);
         (chunk.free, chunk.previous_free, chunk.next_free) = (true, NONE, next);
-        if let Some(next) = self.chunks.get_mut(next as usize) {
+        if let Some(next) = self.chunks.get_mut(next) {
             next.previous_free = id;
         }
     }
@@ -245,12 +280,12 @@ impl Chunks {
     fn unlist(&mut self, id: ChunkId) {
         let chunk = self.get_mut(id);
         chunk.free = false;
-        let Chunk { previous_free, next_free, units, arena, .. } = *chunk;
-        match self.chunks.get_mut(previous_free as usize) {
+        let Chunk { previous_free, next_free, units, arena, tier, .. } = *chunk;
+        match self.chunks.get_mut(previous_free) {
             Some(previous) => previous.next_free = next_free,
-            None => self.arenas[usize::from(arena)].pop(bin_of(units), next_free),
+            None => self.bins_mut(arena, tier).pop(bin_of(units), next_free),
         }
-        if let Some(next) = self.chunks.get_mut(next_free as usize) {
+        if let Some(next) = self.chunks.get_mut(next_free) {
             next.previous_free = previous_free;
         }
     }

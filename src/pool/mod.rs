@@ -1,11 +1,19 @@
-//! Places allocations in large blocks, within a byte budget. It knows no driver: others create the blocks
-//! that the pool plans, and release those that it gives up.
+//! Places allocations in blocks, within a byte budget. It knows no driver: others create the blocks that the pool
+//! plans, and release the blocks and pages that it gives up.
 
 mod bins;
 mod blocks;
 mod chunks;
+mod fit;
+mod holes;
+mod idle;
+mod limits;
+mod release;
 mod walk;
 
-pub(crate) use blocks::{BlockSize, Limits, Plan, Pool, Search};
+pub(crate) use blocks::Pool;
 pub(crate) use chunks::{Arena, ChunkId};
+pub(crate) use fit::Search;
+pub(crate) use limits::{BlockSize, Limits, Plan, SMALL_BYTES};
+pub(crate) use release::IdlePages;
 pub(crate) use walk::Piece;

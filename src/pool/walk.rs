@@ -1,7 +1,9 @@
 //! Walks the pool's blocks, for moves and reports. Nothing here is on a fast path.
 
+use std::ops::Range;
+
 use super::blocks::Pool;
-use super::chunks::{Arena, ChunkId};
+use super::chunks::ChunkId;
 use crate::space::BufferId;
 
 /// A chunk, in bytes.
@@ -18,22 +20,21 @@ pub(crate) struct Piece {
 impl Pool {
     /// The pool's own blocks, with their sizes.
     pub fn blocks(&self) -> impl Iterator<Item = (BufferId, u64)> {
-        let all = (0..).map(BufferId).zip(self.blocks.iter().map(|block| block.len_bytes));
-        all.filter(|&(_, len_bytes)| len_bytes > 0)
-    }
-
-    pub fn arena_of(&self, id: BufferId) -> Arena {
-        self.blocks[id.0 as usize].arena
+        let all = (0..).map(BufferId).zip(&self.blocks);
+        all.filter(|(_, block)| block.is_own()).map(|(id, block)| (id, block.len_bytes))
     }
 
     /// In order. There are none in a block that has been given up.
     pub fn pieces(&self, id: BufferId) -> impl Iterator<Item = Piece> {
         let (block, unit) = (self.blocks[id.0 as usize], self.limits.alignment);
-        let chunks = (block.len_bytes > 0).then(|| self.chunks.starting_at(block.first_chunk));
+        let chunks = block.is_own().then(|| self.chunks.starting_at(block.first_chunk));
         chunks.into_iter().flatten().map(move |id| {
             let chunk = self.chunks.get(id);
-            let len_bytes =
-                if block.shared { u64::from(chunk.units) * unit } else { block.len_bytes };
+            let len_bytes = if block.kind.is_shared() {
+                u64::from(chunk.units) * unit
+            } else {
+                block.len_bytes
+            };
             Piece {
                 chunk: id,
                 offset: u64::from(chunk.offset) * unit,
@@ -43,25 +44,21 @@ impl Pool {
         })
     }
 
-    /// The sizes of the free chunks.
-    fn gaps(&self) -> impl Iterator<Item = u64> {
-        let pieces = self.blocks().flat_map(|(id, _)| self.pieces(id));
-        pieces.filter(|piece| piece.owner.is_none()).map(|piece| piece.len_bytes)
+    /// What a block takes of the budget.
+    pub fn counted_bytes(&self, id: BufferId) -> u64 {
+        self.blocks[id.0 as usize].counted_bytes
     }
 
-    /// The largest allocation that a free chunk holds.
+    /// The largest allocation that a free chunk holds, with pages that the budget allows.
     pub fn largest_fit(&self) -> u64 {
-        let overhead =
-            self.limits.padded(0, 1) + u64::from(self.limits.gap) * self.limits.alignment;
-        self.gaps().max().unwrap_or(0).saturating_sub(overhead)
-    }
-
-    pub fn has_gap(&self, len_bytes: u64) -> bool {
-        let fits = |units| {
-            (0..self.chunks.arenas())
-                .any(|arena| self.chunks.any_fit(arena as Arena, units).is_some())
+        let room_bytes = self.limits.budget_bytes - self.reserved_bytes;
+        let usable_bytes = |piece: Piece| {
+            let Range { start, end } = self.addresses_of(piece.chunk);
+            self.holes.reach(start..end - self.limits.gap_bytes(), room_bytes) - start
         };
-        self.units(len_bytes).is_some_and(fits)
+        let pieces = self.blocks().flat_map(|(id, _)| self.pieces(id));
+        let largest = pieces.filter(|piece| piece.owner.is_none()).map(usable_bytes).max();
+        largest.unwrap_or(0).saturating_sub(self.limits.padded(0, 1))
     }
 
     /// Panics unless each block is tiled by its chunks, with its free ones merged and in the free lists.
@@ -77,14 +74,11 @@ impl Pool {
                 free_chunks += usize::from(is_free);
             }
             assert!((len_bytes..=len_bytes + self.limits.alignment).contains(&end));
-            reserved_bytes += len_bytes;
+            let block = &self.blocks[id.0 as usize];
+            assert_eq!(block.counted_bytes + self.holes.missing(&block.addresses()), len_bytes);
+            reserved_bytes += block.counted_bytes;
         }
         assert_eq!(free_chunks, self.chunks.listed(), "the free lists are wrong");
         assert!(reserved_bytes <= self.reserved_bytes);
-    }
-
-    /// Uses all of a free chunk.
-    pub fn take_whole(&mut self, id: ChunkId) {
-        self.chunks.take(id, self.chunks.get(id).units);
     }
 }

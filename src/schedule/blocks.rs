@@ -57,10 +57,8 @@ impl Block {
         self.extent.end.1 - self.extent.start.1
     }
 
-    /// The buffer, and what it takes of the budget.
-    pub fn into_buffer(self) -> (Box<dyn Buffer>, u64) {
-        let counted_bytes = if self.is_adopted { 0 } else { self.len_bytes() };
-        (self.buffer, counted_bytes)
+    pub fn into_buffer(self) -> Box<dyn Buffer> {
+        self.buffer
     }
 
     /// What `used` must claim of this block, on a backend whose queues share buffers in this way.

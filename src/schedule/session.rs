@@ -9,12 +9,12 @@ use super::damage::{Entry, Failure};
 use super::progress::FEW;
 use super::scheduler::{Scheduler, Timeline};
 use super::state::{State, is_done};
-use super::track::{Deferred, Issuer, Marker, Receipt, TimelineKind};
+use super::track::{Deferred, Issuer, Marker, Receipt};
 use super::uses::{Claim, Index, Stamp, TimelineId, Use};
 use crate::backend::{Adopted, Buffer, Fence, Place, Queue, RawHandle, Sharing};
 use crate::error::{Error, Result};
 use crate::headroom::Headroom;
-use crate::pool::ChunkId;
+use crate::heap::Taken;
 use crate::space::BufferId;
 use crate::sync::{Arc, MutexGuard, Weak};
 
@@ -299,14 +299,18 @@ impl<'a> Session<'a> {
     }
 
     /// Takes blocks that the pool has given up. It hands over the buffers of all retired blocks whose work has
-    /// ended, with what each takes of the budget. Unless it is `thorough`, it polls only a few timelines.
-    pub fn retire(&mut self, blocks: Vec<BufferId>, thorough: bool) -> Vec<(Box<dyn Buffer>, u64)> {
+    /// ended. Unless it is `thorough`, it polls only a few timelines.
+    pub fn retire(
+        &mut self,
+        blocks: Vec<BufferId>,
+        thorough: bool,
+    ) -> Vec<(BufferId, Box<dyn Buffer>)> {
         let state = self.state_mut();
         blocks.into_iter().for_each(|block| state.retire(block));
         state.poll(if thorough { usize::MAX } else { FEW });
         std::mem::take(&mut state.idle_blocks)
             .into_iter()
-            .map(|id| state.remove_block(id).into_buffer())
+            .map(|id| (id, state.remove_block(id).into_buffer()))
             .collect()
     }
 
@@ -322,29 +326,44 @@ impl<'a> Session<'a> {
             .transpose()
     }
 
-    /// Whether a timeline is a stream's that still exists.
-    pub fn has_stream(&self, timeline: TimelineId) -> bool {
-        let kind = self.state().tracks.get(timeline).and_then(|track| track.kind);
-        kind.is_some_and(|kind| kind != TimelineKind::Internal)
-    }
-
-    /// If another timeline than `user` still works on some of `bytes`, puts their chunk in quarantine.
-    /// `widen` first extends the chunk to the end of what that work uses, and returns its size.
-    pub fn quarantine_if_busy(
+    /// Unfinished work of another timeline than `user` on some of `bytes`, with the end of what it uses.
+    fn work_on(
         &mut self,
-        (chunk, block, bytes): (ChunkId, BufferId, Range<u64>),
+        block: BufferId,
+        bytes: &Range<u64>,
         user: Option<TimelineId>,
-        widen: impl FnOnce(u64) -> u64,
-    ) -> bool {
+    ) -> Option<(Stamp, u64)> {
         let (state, mut users) = (self.state_mut(), SmallVec::<[(Stamp, u64); 4]>::new());
-        state.blocks[block.0 as usize].hazards.conflicts(&bytes, true, |stamp, end| {
+        state.blocks[block.0 as usize].hazards.conflicts(bytes, true, |stamp, end| {
             users.extend(
                 (Some(stamp.timeline) != user && !is_done(&state.tracks, stamp))
                     .then_some((stamp, end)),
             );
         });
-        let busy = users.into_iter().find(|&(stamp, _)| !state.has_ended(stamp));
-        busy.map(|(stamp, end)| state.quarantine.add(chunk, widen(end), stamp)).is_some()
+        users.into_iter().find(|&(stamp, _)| !state.has_ended(stamp))
+    }
+
+    /// Whether another timeline than `user` still works on some of `bytes`.
+    pub fn is_busy(
+        &mut self,
+        block: BufferId,
+        bytes: &Range<u64>,
+        user: Option<TimelineId>,
+    ) -> bool {
+        self.work_on(block, bytes, user).is_some()
+    }
+
+    /// Puts a chunk in quarantine if it [is busy](Self::is_busy). `widen` first extends the chunk to the end of
+    /// what that work uses, and returns its size.
+    pub fn quarantine_if_busy(
+        &mut self,
+        taken: &Taken,
+        user: Option<TimelineId>,
+        widen: impl FnOnce(u64) -> u64,
+    ) -> bool {
+        let busy = self.work_on(taken.block, &taken.bytes, user);
+        busy.map(|(stamp, end)| self.state_mut().quarantine.add(taken.chunk, widen(end), stamp))
+            .is_some()
     }
 
     pub fn quarantined_bytes(&self) -> u64 {

@@ -72,6 +72,11 @@ impl Class {
         self.slots() / 8
     }
 
+    /// The most entries of its table page.
+    pub const fn max_capacity(self) -> u64 {
+        2 * self.max_live()
+    }
+
     pub const fn max_len_bytes(self) -> u64 {
         1 << (self.slot_shift() - 1)
     }
@@ -113,6 +118,11 @@ impl Class {
         hash >> (u64::BITS - (bits - low_bits)) << low_bits
     }
 
+    /// An address that selects the table entry of the slot that is `number`.
+    pub fn probe(self, number: u64) -> u64 {
+        self.slot_start(0, self.scatter(number))
+    }
+
     /// The first address of `slot`, which may be one past the span's last.
     #[inline]
     pub fn slot_start(self, window_start: u64, slot: u64) -> u64 {
@@ -139,7 +149,7 @@ mod tests {
     #[test]
     fn scattering_can_be_undone_and_keeps_table_entries_apart() {
         for class in (0..CLASSES).map(Class) {
-            let capacity = (2 * class.max_live()).min(1 << 18);
+            let capacity = class.max_capacity().min(1 << 18);
             let mut is_taken = vec![false; capacity as usize];
             for number in class.slots() - capacity..class.slots() {
                 let slot = class.scatter(number);

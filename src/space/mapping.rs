@@ -14,6 +14,53 @@ impl BufferId {
 /// An allocation's index in the heap's records.
 pub(crate) type RecordId = u32;
 
+/// One of a device's caches of small chunks. They count from 1.
+pub(crate) type CacheId = u8;
+
+/// The cache that may take an allocation back without the heap lock, and what it must know for that.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Origin(u32);
+
+impl Origin {
+    /// What a word has left beside an offset of up to 2 TiB.
+    pub(super) const BITS: u32 = 22;
+
+    /// Only the heap may free the allocation.
+    pub const HEAP: Self = Self(0);
+
+    /// `units` is what the chunk can hold, below 8192, and `is_raw` whether it is freed by its address.
+    #[inline]
+    pub fn new(cache: CacheId, is_raw: bool, units: u32) -> Self {
+        Self(u32::from(cache) | u32::from(is_raw) << 8 | units << 9)
+    }
+
+    #[inline]
+    pub(super) fn from_bits(word: u64) -> Self {
+        Self(word as u32 & ((1 << Self::BITS) - 1))
+    }
+
+    #[inline]
+    pub(super) fn bits(self) -> u64 {
+        self.0.into()
+    }
+
+    /// 0 for the heap.
+    #[inline]
+    pub fn cache(self) -> CacheId {
+        self.0 as CacheId
+    }
+
+    #[inline]
+    pub fn is_raw(self) -> bool {
+        self.0 & 1 << 8 != 0
+    }
+
+    #[inline]
+    pub fn units(self) -> u32 {
+        self.0 >> 9
+    }
+}
+
 /// An allocation's addresses and where its bytes are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Mapping {
@@ -24,6 +71,7 @@ pub(crate) struct Mapping {
     pub record: RecordId,
     /// Tells a real pointer's allocation from the earlier ones at its address. A pseudo-pointer has 0.
     pub generation: u32,
+    pub origin: Origin,
 }
 
 impl Mapping {

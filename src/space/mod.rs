@@ -1,19 +1,30 @@
 //! A device's address space: which addresses exist, and which allocation each one names.
 //!
 //! It knows nothing of drivers or of how storage is shared out.
+//!
+//! | | Pseudo-pointers | Real pointers | Either |
+//! |---|---|---|---|
+//! | with no lock | `slot_table.rs` | `page_map.rs` | `table.rs` |
+//! | under the heap lock | `pseudo.rs`, `span.rs` | `real.rs` | `writer.rs` |
 
+mod entry;
 mod layout;
+mod lease;
 mod mapping;
+mod occupancy;
+mod page_map;
 mod pseudo;
 mod real;
+mod slot_table;
 mod span;
 mod table;
 mod window;
+mod writer;
 
 pub(crate) use layout::{MAX_ALIGNMENT, MAX_LEN_BYTES, window_of};
+pub(crate) use lease::Lease;
 pub use mapping::BufferId;
-pub(crate) use mapping::{Finding, Mapping, RecordId};
-pub(crate) use pseudo::PseudoSpace;
-pub(crate) use real::RealSpace;
+pub(crate) use mapping::{CacheId, Finding, Mapping, Origin, RecordId};
 pub(crate) use table::Table;
 pub(crate) use window::closed_issuer;
+pub(crate) use writer::Space;

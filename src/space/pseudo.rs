@@ -1,16 +1,17 @@
-//! The writing side of a space of pseudo-pointers. [`Table`] is its reading side.
+//! The writing side of a space of pseudo-pointers. [`SlotTable`] is its reading side.
 
 use std::mem;
 
 use super::layout::{self, CLASSES, Class};
 use super::mapping::{Finding, Mapping};
+use super::slot_table::SlotTable;
 use super::span::Span;
 use super::table::Table;
 use super::window::Window;
 use crate::error::{DeviceName, Error, ErrorKind, Result};
 use crate::headroom::no_memory_for_tables;
 
-pub(crate) struct PseudoSpace {
+pub(super) struct PseudoSpace {
     start: u64,
     spans: [Span; CLASSES],
     /// How far each cursor had come when `window.issued` was last brought up to date.
@@ -33,28 +34,48 @@ impl PseudoSpace {
         self.window.index
     }
 
+    /// The span of the smallest class, from which caches lease.
+    #[inline]
+    pub fn small(&self) -> &Span {
+        &self.spans[0]
+    }
+
+    pub fn small_mut(&mut self) -> &mut Span {
+        &mut self.spans[0]
+    }
+
     /// Gives `mapping` a base address and publishes it. `None` means [`Self::exhausted`].
     #[inline]
-    pub fn insert(&mut self, table: &Table, mut mapping: Mapping) -> Option<u64> {
-        let class = Class::for_len(mapping.len_bytes);
-        let position = self.spans[class.0].take(table)?;
-        let (lap, slot) = (position >> class.slots().trailing_zeros(), class.scatter(position));
-        mapping.base = class.slot_start(self.start, slot) + class.guard_bytes();
-        table.publish(&mapping, lap);
-        Some(mapping.base)
+    pub fn insert(&mut self, table: &Table, mapping: Mapping) -> Option<u64> {
+        let span = &mut self.spans[Class::for_len(mapping.len_bytes).0];
+        let position = span.take(&table.slots)?;
+        let base = table.publish_at(self.start, span.class, mapping, position);
+        span.note_change(&table.slots, base);
+        Some(base)
     }
 
     #[inline]
-    pub fn remove(&mut self, table: &Table, base: u64) {
-        table.retract(base);
-        self.release_slot(base);
-    }
-
-    /// Ends an allocation without touching the table, which is enough when the device closes.
-    #[inline]
-    pub fn release_slot(&mut self, base: u64) {
+    pub fn release_slot(&mut self, table: &SlotTable, base: u64) {
         let class = Class::of_addr(base);
+        self.note_change(table, base);
         self.spans[class.0].release(class.number_of(base));
+    }
+
+    #[inline]
+    pub fn note_change(&self, table: &SlotTable, base: u64) {
+        self.spans[Class::of_addr(base).0].note_change(table, base);
+    }
+
+    pub fn bases(&self, table: &SlotTable) -> impl Iterator<Item = u64> {
+        self.spans.iter().flat_map(|span| span.bases(table))
+    }
+
+    pub fn shrink(&mut self, table: &SlotTable) {
+        self.spans.iter_mut().for_each(|span| span.shrink(table));
+    }
+
+    pub fn close(&mut self, table: &SlotTable) {
+        self.spans.iter_mut().for_each(|span| span.release_all(table));
     }
 
     pub fn exhausted(&self, len_bytes: u64) -> Error {
@@ -70,20 +91,20 @@ impl PseudoSpace {
         Error::new(ErrorKind::OutOfMemory, message)
     }
 
-    pub fn find(&mut self, table: &Table, addr: u64) -> Finding {
+    pub fn find(&mut self, table: &SlotTable, addr: u64) -> Finding {
         if layout::window_of(addr) != Some(self.window.index) {
             return Finding::Outside;
         }
         let class = Class::of_addr(addr);
         let (span, slot) = (&self.spans[class.0], class.number_of(addr));
-        let mut skipped = false;
+        let mut skipped = span.is_unissued(slot);
         if let Some((mapping, live)) = table.occupant(addr) {
             let occupant_slot = class.number_of(mapping.base);
             match (occupant_slot == slot, live) {
                 (true, true) => return Finding::Near(mapping),
                 (true, false) => return Finding::Freed(Some((mapping.base, mapping.len_bytes))),
                 // The entry was already taken when the cursor came by.
-                (false, true) => skipped = span.age(occupant_slot) > span.age(slot),
+                (false, true) => skipped |= span.age(occupant_slot) > span.age(slot),
                 (false, false) => {}
             }
         }

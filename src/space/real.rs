@@ -1,112 +1,76 @@
-//! A space of real pointers: the driver chose the addresses, and this only looks them up.
+//! The writing side of a space of real pointers, which the driver has chosen. [`PageMap`] is its reading side.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
 use rangemap::RangeMap;
 
+use super::lease::{Lease, STRIPE};
 use super::mapping::{BufferId, Finding, Mapping, RecordId};
-use crate::error::Result;
-use crate::headroom::Headroom;
+use super::page_map::{PageMap, Tree};
 
-#[derive(Default)]
-pub(crate) struct RealSpace {
-    /// Changes only when a buffer comes or goes, which keeps it off the path of `insert`.
-    ranges: RangeMap<u64, BufferId>,
-    buffers: Vec<BufferIndex>,
-    generation: u32,
-}
-
-#[derive(Default)]
-struct BufferIndex {
-    start: u64,
-    /// Whether its range is in `ranges`.
-    listed: bool,
-    /// Length, record and generation by offset.
-    allocations: BTreeMap<u64, (u64, RecordId, u32)>,
+pub(super) struct RealSpace {
+    pub tree: Tree,
+    /// The buffers, with the record of each adopted one. The tree lacks an adopted buffer's unaligned ends.
+    buffers: RangeMap<u64, (BufferId, Option<RecordId>)>,
+    alignment: u64,
+    generation: u64,
 }
 
 impl RealSpace {
-    pub fn reserve_buffer(&mut self, headroom: &Headroom, buffer: BufferId) -> Result<()> {
-        headroom.reserve_index(&mut self.buffers, buffer.0 as usize)
+    pub fn new(alignment: u64) -> Self {
+        Self { tree: Tree::new(alignment), buffers: RangeMap::new(), alignment, generation: 0 }
     }
 
-    /// `len_bytes` takes in the gap after a created buffer, which the backend keeps clear of others.
-    pub fn add_buffer(&mut self, buffer: BufferId, start: u64, len_bytes: u64) {
-        self.ranges.insert(start..start + len_bytes, buffer);
-        let index = buffer.0 as usize;
-        if self.buffers.len() <= index {
-            self.buffers.resize_with(index + 1, BufferIndex::default);
-        }
-        (self.buffers[index].start, self.buffers[index].listed) = (start, true);
+    /// `addresses` take in the gap after a created buffer, which the backend keeps clear of others.
+    pub fn add_buffer(
+        &mut self,
+        addresses: Range<u64>,
+        buffer: BufferId,
+        adopted: Option<RecordId>,
+    ) {
+        self.buffers.insert(addresses, (buffer, adopted));
     }
 
-    pub fn overlaps(&self, range: &Range<u64>) -> bool {
-        self.ranges.overlaps(range)
+    pub fn overlaps(&self, addresses: &Range<u64>) -> bool {
+        self.buffers.overlaps(addresses)
     }
 
     /// Does nothing the second time.
-    pub fn remove_buffer(&mut self, buffer: BufferId) {
-        if !std::mem::take(&mut self.buffers[buffer.0 as usize].listed) {
-            return;
+    pub fn remove_buffer(&mut self, buffer: BufferId, start: u64) {
+        if let Some((addresses, _)) =
+            self.buffers.get_key_value(&start).filter(|it| it.1.0 == buffer)
+        {
+            self.buffers.remove(addresses.clone());
         }
-        let start = self.start_of(buffer);
-        let (range, _) = self.ranges.get_key_value(&start).expect("the buffer was added");
-        self.ranges.remove(range.clone());
     }
 
-    #[inline]
-    pub fn start_of(&self, buffer: BufferId) -> u64 {
-        self.buffers[buffer.0 as usize].start
+    /// Publishes an allocation whose chunk has `addresses`. `None` if the host has no room.
+    pub fn insert(&mut self, map: &PageMap, mapping: Mapping, addresses: Range<u64>) -> Option<()> {
+        self.tree.insert(map, addresses, mapping.record)?;
+        map.publish(&Mapping { generation: self.generation as u32, ..mapping });
+        self.generation += 1;
+        Some(())
     }
 
-    /// Returns the base address.
-    pub fn insert(&mut self, mapping: Mapping) -> u64 {
-        let index = &mut self.buffers[mapping.buffer.0 as usize];
-        self.generation = self.generation.wrapping_add(1);
-        index
-            .allocations
-            .insert(mapping.offset, (mapping.len_bytes, mapping.record, self.generation));
-        index.start + mapping.offset
+    pub fn lease(&mut self) -> Lease {
+        let lease = Lease::starting_at(self.generation);
+        self.generation = lease.first + STRIPE;
+        lease
     }
 
-    pub fn remove(&mut self, buffer: BufferId, base: u64) {
-        let index = &mut self.buffers[buffer.0 as usize];
-        index.allocations.remove(&(base - index.start));
-    }
-
-    pub fn mappings(&self) -> impl Iterator<Item = Mapping> {
-        self.buffers.iter().zip((0..).map(BufferId)).flat_map(|(index, buffer)| {
-            index.allocations.iter().map(move |(&offset, &(len_bytes, record, generation))| {
-                Mapping {
-                    base: index.start + offset,
-                    len_bytes,
-                    buffer,
-                    offset,
-                    record,
-                    generation,
-                }
-            })
-        })
-    }
-
-    /// `gap_bytes` is how far past its end an address surely belongs to no other allocation.
-    pub fn find(&self, addr: u64, gap_bytes: u64) -> Finding {
-        let inside = self.ranges.get(&addr);
+    pub fn find(&self, map: &PageMap, addr: u64) -> Finding {
+        let inside = self.buffers.get(&addr);
         // Adopted memory has no gap, so its end address lies just outside its range.
-        let Some(&buffer) = inside.or_else(|| self.ranges.get(&addr.wrapping_sub(1))) else {
+        let Some(&(_, adopted)) = inside.or_else(|| self.buffers.get(&addr.wrapping_sub(1))) else {
             return Finding::Outside;
         };
-        let index = &self.buffers[buffer.0 as usize];
-        match index.allocations.range(..=addr - index.start).next_back() {
-            Some((&offset, &(len_bytes, record, generation)))
-                if addr - index.start - offset < len_bytes + gap_bytes =>
-            {
-                let base = index.start + offset;
-                Finding::Near(Mapping { base, len_bytes, buffer, offset, record, generation })
-            }
-            _ if inside.is_none() => Finding::Outside,
-            _ => Finding::Freed(None),
+        // This far past its end, an address surely belongs to no other allocation.
+        let is_near = |it: &Mapping| addr.wrapping_sub(it.base) < it.len_bytes + self.alignment;
+        match adopted.or_else(|| map.hint(addr)).and_then(|record| map.get(record)).filter(is_near)
+        {
+            Some(mapping) => Finding::Near(mapping),
+            None if inside.is_none() => Finding::Outside,
+            None => Finding::Freed(None),
         }
     }
 }

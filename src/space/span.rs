@@ -1,21 +1,33 @@
-//! Chooses the slots of one size class.
+//! Chooses the slots of one size class, and the size of its table page.
 //!
 //! A cursor walks round the span and takes the next slot whose table entry is vacant. Addresses so
 //! keep advancing while entries are reused, and the table follows the peak live count. Slots are named here by
 //! their number in the cursor's order, which [`Class::scatter`] turns into their place.
 //!
 //! A freed slot is not taken again before the cursor has passed half of the span. At most half of
-//! the entries are live and at most an eighth of the slots rest, so that takes at least
+//! the entries are live or leased, and at most an eighth of the slots rest, so that takes at least
 //! `slots / 8` allocations: 2^24 in the smallest class.
+//!
+//! A page that is half full is copied to a larger one, a few entries with each allocation. Until that is done
+//! every change goes to both, and nothing is leased.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use rangemap::RangeSet;
 
 use super::layout::Class;
-use super::table::Table;
-use crate::headroom::Headroom;
+use super::lease::{Lease, STRIPE};
+use super::mapping::CacheId;
+use super::occupancy::Occupancy;
+use super::slot_table::SlotTable;
 
-/// Small under loom, so that a model reaches reuse and growth in a few steps.
+/// These are small under loom, so that a model reaches reuse, growth and shrinking in a few steps.
 const FIRST_CAPACITY: u64 = if cfg!(loom) { 2 } else { 256 };
+const COPIED_AT_ONCE: u64 = if cfg!(loom) { 2 } else { 128 };
+const SHRINKS_FROM: u64 = if cfg!(loom) { 8 } else { 1 << 14 };
+
+/// How many stripes may wait for the cache that used them last, before others take its stripes over.
+const MOST_SET_ASIDE: usize = 8;
 
 /// The part of a span that outlives its device, so that reopening does not repeat addresses.
 #[derive(Default)]
@@ -27,50 +39,80 @@ pub(super) struct Cursor {
 }
 
 impl Cursor {
-    #[cold]
-    fn must_skip(&mut self, position: u64) -> bool {
-        while self.resting.first().is_some_and(|&first| first < position) {
-            self.resting.pop_first();
+    /// Moves on to `end`, and reports the resting positions on the way.
+    #[inline]
+    fn advance(&mut self, end: u64, mut rests: impl FnMut(u64)) {
+        while !self.resting.is_empty() && self.resting.first() < Some(&end) {
+            self.resting.pop_first().into_iter().for_each(&mut rests);
         }
-        self.resting.remove(&position)
+        self.passed = end;
     }
 }
 
 pub(super) struct Span {
     pub class: Class,
     pub cursor: Cursor,
-    live: u64,
-    /// The table page's entries; 0 before the first allocation.
-    capacity: u64,
-    /// A bit for each live entry.
-    occupied: Vec<u64>,
+    /// The slots that are live or leased, or whose freeing a cache has yet to report.
+    taken: u64,
+    occupancy: Occupancy,
+    /// The page that is being filled, and how many of the current entries have been copied there.
+    larger: Option<(Occupancy, u64)>,
+    /// Those of the pages before. Unmapping a large one would be a pause, so they wait for a trim.
+    outgrown: Vec<Occupancy>,
+    /// The leases that no cache holds at present.
+    set_aside: BTreeMap<CacheId, VecDeque<Lease>>,
+    /// The positions of the first lap that were leased and never issued.
+    revoked: RangeSet<u64>,
 }
 
 impl Span {
     pub fn new(class: Class, cursor: Cursor) -> Self {
-        Self { class, cursor, live: 0, capacity: 0, occupied: Vec::new() }
+        Self {
+            class,
+            cursor,
+            taken: 0,
+            occupancy: Occupancy::default(),
+            larger: None,
+            outgrown: Vec::new(),
+            set_aside: BTreeMap::new(),
+            revoked: RangeSet::new(),
+        }
     }
 
-    /// Takes a slot, and returns how many the cursor passed before it. `None` at
-    /// [`Class::max_live`] or if the table cannot grow.
+    /// Whether taking `slots` more would fill over half of the page.
     #[inline]
-    pub fn take(&mut self, table: &Table) -> Option<u64> {
-        if self.live * 2 >= self.capacity {
-            self.grow(table)?;
+    pub fn is_crowded(&self, slots: u64) -> bool {
+        (self.taken + slots) * 2 > self.occupancy.capacity
+    }
+
+    #[inline]
+    pub fn is_growing(&self) -> bool {
+        self.larger.is_some()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.taken >= self.class.max_live()
+    }
+
+    /// Takes a slot, and returns how many the cursor passed before it. `None` at [`Class::max_live`] or if the
+    /// table cannot grow. If the span [is crowded](Self::is_crowded), no cache may be open.
+    #[inline]
+    pub fn take(&mut self, table: &SlotTable) -> Option<u64> {
+        if self.is_crowded(1) || self.is_growing() {
+            self.grow(table);
+            if self.is_crowded(1) && !self.is_growing() {
+                return None;
+            }
         }
         loop {
-            let entry = self.cursor.passed & (self.capacity - 1);
-            let word = &mut self.occupied[(entry / 64) as usize];
-            let busy_run = (*word >> (entry % 64)).trailing_ones();
-            if busy_run > 0 {
-                self.cursor.passed += u64::from(busy_run);
-                continue;
-            }
-            let position = self.cursor.passed;
-            self.cursor.passed += 1;
-            if self.cursor.resting.is_empty() || !self.cursor.must_skip(position) {
-                *word |= 1 << (entry % 64);
-                self.live += 1;
+            let (position, mut rests) = (self.occupancy.next_vacant(self.cursor.passed), false);
+            self.cursor.advance(position + 1, |resting| rests |= resting == position);
+            if !rests {
+                self.occupancy.take(position);
+                if let Some((larger, _)) = &mut self.larger {
+                    larger.take(position);
+                }
+                self.taken += 1;
                 return Some(position);
             }
         }
@@ -78,13 +120,29 @@ impl Span {
 
     #[inline]
     pub fn release(&mut self, slot: u64) {
-        let entry = slot & (self.capacity - 1);
-        self.occupied[(entry / 64) as usize] &= !(1 << (entry % 64));
-        self.live -= 1;
-        let ahead = self.class.slots() - 1 - self.age(slot);
-        if ahead < self.class.slots() / 2 {
-            self.cursor.resting.insert(self.cursor.passed + ahead);
+        self.occupancy.vacate(slot);
+        if let Some((larger, _)) = &mut self.larger {
+            larger.vacate(slot);
         }
+        self.taken -= 1;
+        if let Some(position) = self.rest_of(slot) {
+            self.cursor.resting.insert(position);
+        }
+    }
+
+    /// Ends the span's use. No cache may be open.
+    pub fn release_all(&mut self, table: &SlotTable) {
+        let mut resting = std::mem::take(&mut self.cursor.resting);
+        resting
+            .extend(self.bases(table).filter_map(|base| self.rest_of(self.class.number_of(base))));
+        self.cursor.resting = resting;
+    }
+
+    /// The position at which the cursor must skip a slot that is freed now, if it comes there too soon.
+    #[inline]
+    fn rest_of(&self, slot: u64) -> Option<u64> {
+        let ahead = self.class.slots() - 1 - self.age(slot);
+        (ahead < self.class.slots() / 2).then_some(self.cursor.passed + ahead)
     }
 
     /// How many slots the cursor has passed since it last passed `slot`.
@@ -93,25 +151,128 @@ impl Span {
         self.cursor.passed.wrapping_sub(slot + 1) & (self.class.slots() - 1)
     }
 
-    pub fn is_full(&self) -> bool {
-        self.live >= self.class.max_live()
+    /// The bases of the live allocations. No cache may be open.
+    pub fn bases(&self, table: &SlotTable) -> impl Iterator<Item = u64> {
+        let occupants = self.occupancy.entries().map(|entry| self.class.probe(entry));
+        occupants.filter_map(|addr| table.occupant(addr).filter(|it| it.1)).map(|it| it.0.base)
     }
 
-    #[cold]
-    fn grow(&mut self, table: &Table) -> Option<()> {
-        if self.is_full() {
-            return None;
+    /// Slots for a cache. It gets the stripes that it had before where it can, so that two threads seldom write
+    /// one line of the table. `None` if the page must grow first.
+    pub fn lease(&mut self, cache: CacheId) -> Option<Lease> {
+        if let Some(lease) = self.set_aside.entry(cache).or_default().pop_front() {
+            return Some(lease);
         }
-        let headroom = Headroom::hold().ok()?;
-        let capacity = (self.capacity * 2).max(FIRST_CAPACITY).min(self.class.max_live() * 2);
-        let (mut occupied, words) = (Vec::new(), capacity.div_ceil(64) as usize);
-        headroom.reserve(&mut occupied, words).ok()?;
-        occupied.resize(words, 0);
-        table.grow(self.class, capacity as usize, |base| {
-            let entry = self.class.number_of(base) & (capacity - 1);
-            occupied[(entry / 64) as usize] |= 1 << (entry % 64);
-        })?;
-        (self.capacity, self.occupied) = (capacity, occupied);
+        while !self.is_crowded(STRIPE) && !self.is_growing() {
+            let mut lease = Lease::starting_at(self.occupancy.next_vacant(self.cursor.passed));
+            self.cursor.advance(lease.first + STRIPE, |resting| lease.remove(resting));
+            self.occupancy.take_lease(&mut lease);
+            self.taken += lease.len();
+            let lessee = self.occupancy.lessee(lease.first);
+            match self.set_aside.get_mut(lessee) {
+                _ if lease.len() == 0 => {}
+                Some(waiting) if *lessee != cache && waiting.len() < MOST_SET_ASIDE => {
+                    waiting.push_back(lease)
+                }
+                _ => {
+                    *lessee = cache;
+                    return Some(lease);
+                }
+            }
+        }
+        None
+    }
+
+    /// Keeps what is left of a lease for when its cache opens again.
+    pub fn set_aside(&mut self, cache: CacheId, lease: Lease) {
+        if lease.len() > 0 {
+            self.set_aside.entry(cache).or_default().push_front(lease);
+        }
+    }
+
+    /// Whether the cursor has passed `slot` once, for a lease that has not issued it. No cache may be open.
+    pub fn is_unissued(&self, slot: u64) -> bool {
+        let is_first_lap = self.cursor.passed <= self.class.slots() + slot;
+        (is_first_lap && self.revoked.contains(&slot))
+            || self.set_aside.values().flatten().any(|lease| lease.has(slot))
+    }
+
+    /// No cache may be open.
+    pub fn revoke_leases(&mut self) {
+        for mut lease in std::mem::take(&mut self.set_aside).into_values().flatten() {
+            while let Some(position) = lease.take() {
+                self.occupancy.vacate(position);
+                self.taken -= 1;
+                if position < self.class.slots() {
+                    self.revoked.insert(position..position + 1);
+                }
+            }
+        }
+    }
+
+    /// Takes one step towards a page of twice the size, if there can be one. No cache may be open.
+    #[cold]
+    pub fn grow(&mut self, table: &SlotTable) -> Option<()> {
+        let (class, old_capacity) = (self.class, self.occupancy.capacity);
+        let capacity = (old_capacity * 2).max(FIRST_CAPACITY).min(class.max_capacity());
+        self.revoke_leases();
+        let page = table.page(class, capacity).filter(|_| capacity > old_capacity)?;
+        let (larger, copied) = match &mut self.larger {
+            Some(larger) => larger,
+            none => none.insert((Occupancy::new(capacity)?, 0)),
+        };
+        // Slots that differ modulo the old size differ modulo a multiple of it, so none collide.
+        for entry in (*copied..old_capacity).take(COPIED_AT_ONCE as usize) {
+            if let Some(base) = table.copy_entry(class.slot_start(0, entry), page) {
+                larger.take(class.number_of(base));
+            }
+        }
+        *copied += COPIED_AT_ONCE;
+        if *copied >= old_capacity {
+            table.change_page(class, capacity);
+            let (larger, _) = self.larger.take()?;
+            self.outgrown.push(std::mem::replace(&mut self.occupancy, larger));
+        }
         Some(())
+    }
+
+    /// Repeats a change to the entry of `base` in the page that is being filled.
+    #[inline]
+    pub fn note_change(&self, table: &SlotTable, base: u64) {
+        if let Some((larger, _)) = &self.larger {
+            table.copy_entry(base, table.page(self.class, larger.capacity).expect("it was made"));
+        }
+    }
+
+    /// Gives back the pages that are out of use, and changes to a smaller one if little is live. No cache may
+    /// be open.
+    pub fn shrink(&mut self, table: &SlotTable) {
+        let class = self.class;
+        let clear = |old: Occupancy| {
+            if old.capacity > 0 {
+                table.page(class, old.capacity).expect("it was in use").clear();
+            }
+        };
+        self.outgrown.drain(..).for_each(clear);
+        let leased: u64 = self.set_aside.values().flatten().map(Lease::len).sum();
+        let (live, capacity) = (self.taken - leased, self.occupancy.capacity);
+        if capacity < SHRINKS_FROM || live * 8 > capacity {
+            return;
+        }
+        // Survivors that would share an entry need a larger page than their number does.
+        let least = (live * 4).next_power_of_two().max(FIRST_CAPACITY);
+        let fits = |capacity| {
+            let mut smaller = Occupancy::new(capacity)?;
+            let are_apart = self.bases(table).all(|base| smaller.take(class.number_of(base)));
+            are_apart.then_some(smaller)
+        };
+        let sizes = (least.ilog2()..capacity.ilog2()).map(|bits| 1 << bits);
+        let Some(smaller) = sizes.filter_map(fits).next() else { return };
+        let Some(page) = table.page(class, smaller.capacity) else { return };
+        self.revoke_leases();
+        self.bases(table).for_each(|base| _ = table.copy_entry(base, page));
+        table.change_page(class, smaller.capacity);
+        clear(std::mem::replace(&mut self.occupancy, smaller));
+        self.larger.take().into_iter().for_each(|(larger, _)| clear(larger));
     }
 }

@@ -65,7 +65,10 @@ fn compaction_frees_the_budget_to_its_last_byte() {
 fn one_block_that_is_the_whole_budget_is_compacted_around_its_pin() {
     with_stream("budget=1MiB", |_, device, stream| {
         drop(stream.allocate::<u8>(1024 * KIB).unwrap());
+        // A smaller allocation would not start on the empty block.
+        let [_, back] = [(); 2].map(|()| stream.allocate::<u8>(512 * KIB).unwrap());
         let first = stream.allocate::<u8>(128 * KIB).unwrap();
+        drop(back);
         let all: Vec<_> = tagged(stream, 64 * KIB, 0..14).into_iter().step_by(2).collect();
         let (_pinned, place) =
             (stream.pin(&all[1].0, 1, Access::Read).unwrap(), device.resolve(&all[1].0).unwrap());

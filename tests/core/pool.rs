@@ -31,7 +31,8 @@ fn a_repeated_step_stops_calling_the_driver() {
 fn freed_neighbours_merge() {
     let device = Sim::new().open("").unwrap();
     drop(device.allocate::<u8>(8 << 20).unwrap());
-    let mut parts: Vec<_> = (0..64).map(|_| device.allocate::<u8>(128 << 10).unwrap()).collect();
+    let sizes = [4 << 20].into_iter().chain([128 << 10; 32]);
+    let mut parts: Vec<_> = sizes.map(|len| device.allocate::<u8>(len).unwrap()).collect();
     fastrand::Rng::with_seed(2).shuffle(&mut parts);
     drop(parts);
     drop(device.allocate::<u8>(8 << 20).unwrap());
@@ -53,8 +54,8 @@ fn without_the_pool_each_allocation_has_a_buffer_of_its_exact_size() {
 fn a_stream_borrows_from_other_blocks_before_it_fails() {
     let device = Sim::new().open("budget=1MiB").unwrap();
     drop(device.allocate::<u8>(1 << 20).unwrap());
-    let _holds_the_only_block = device.allocate::<u8>(100 << 10).unwrap();
-    device.stream().unwrap().allocate::<u8>(900 << 10).unwrap();
+    let _holds_the_only_block = device.allocate::<u8>(600 << 10).unwrap();
+    device.stream().unwrap().allocate::<u8>(400 << 10).unwrap();
     assert_eq!(device.stats().driver_allocations, 1);
 }
 

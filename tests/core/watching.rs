@@ -25,7 +25,7 @@ fn a_report_and_a_shortage_name_the_largest_holders() {
             .collect();
         assert_eq!(groups, [(Some("b"), 2, 300_000), (None, 1, 5000), (Some("a\"\n"), 1, 300)]);
         assert_eq!(
-            report.blocks.iter().map(|block| block.len_bytes).sum::<u64>(),
+            report.blocks.iter().map(|block| block.reserved_bytes).sum::<u64>(),
             report.stats.reserved_bytes
         );
         assert!(report.to_json().contains(r#""label": "a\"\u000a""#) && report.leaks.is_empty());
@@ -38,12 +38,12 @@ fn a_report_and_a_shortage_name_the_largest_holders() {
         ] {
             assert!(message.contains(part), "{message}");
         }
-        for (extra, new_blocks) in [(1, 1), (0, 0)].into_iter().rev() {
-            drop(device.allocate::<u8>(report.largest_gap_bytes as usize + extra).unwrap());
-            assert_eq!(
-                device.stats().driver_allocations,
-                report.stats.driver_allocations + new_blocks
-            );
+        // On the CPU it is the budget that ends the gap.
+        let report = device.report();
+        for (extra, fits) in [(0, true), (1, false)] {
+            let outcome = device.allocate::<u8>(report.largest_gap_bytes as usize + extra);
+            let is_same_pool = device.stats().driver_allocations == report.stats.driver_allocations;
+            assert_eq!(outcome.is_ok() && is_same_pool, fits, "{device}");
         }
     }
 }

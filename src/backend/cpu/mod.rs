@@ -4,16 +4,18 @@ mod batch;
 mod queue;
 
 use std::any::Any;
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::addr::VAddr;
-use crate::backend::host_block::HostBlock;
+use crate::backend::host_block::{HostBlock, no_host_memory};
 use crate::backend::{
     Addressing, Adopted, Backend, Buffer, Concurrency, External, Function, KernelSupport,
     Properties, Queue, RawHandle, Sharing,
 };
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::{HostFunction, Param};
+use crate::pages::{self, Pages};
 use crate::spec::DeviceSpec;
 
 #[cfg(any(target_os = "linux", target_os = "android"))]
@@ -23,6 +25,9 @@ pub(crate) use queue::{CpuQueue, Workers, is_stream_thread};
 
 /// A cache line, and the widest vector register.
 const ALIGNMENT: usize = 64;
+
+/// Buffers from this size on are mapped, so that their pages take no memory until they are touched.
+const MAPPED_BYTES: u64 = 1 << 20;
 
 /// Of every backend whose queues are [`CpuQueue`]s.
 pub(crate) const CONCURRENCY: Concurrency = Concurrency {
@@ -55,7 +60,13 @@ pub(crate) fn open(spec: &DeviceSpec) -> Result<Box<dyn Backend>> {
     }
 }
 
-// SAFETY: `HostBlock`s are zeroed, aligned, and own the gap after their end. One thread runs each
+impl Buffer for Pages {
+    fn handle(&self) -> RawHandle {
+        RawHandle::from_ptr(self.start())
+    }
+}
+
+// SAFETY: buffers are zeroed, aligned, and own the gap after their end. One thread runs each
 // queue in order, and counts a command as done only after it has returned.
 unsafe impl Backend for CpuBackend {
     fn properties(&self) -> Properties {
@@ -79,7 +90,24 @@ unsafe impl Backend for CpuBackend {
     }
 
     fn create_buffer(&self, len_bytes: u64) -> Result<Box<dyn Buffer>> {
-        Ok(Box::new(HostBlock::new(len_bytes, ALIGNMENT)?))
+        if len_bytes < MAPPED_BYTES {
+            return Ok(Box::new(HostBlock::new(len_bytes, ALIGNMENT)?));
+        }
+        let with_gap = usize::try_from(len_bytes).ok().and_then(|len| len.checked_add(ALIGNMENT));
+        Ok(Box::new(with_gap.and_then(Pages::new).ok_or_else(|| no_host_memory(len_bytes))?))
+    }
+
+    fn page_bytes(&self) -> Option<u64> {
+        pages::page_bytes()
+    }
+
+    unsafe fn release_pages(&self, addresses: Range<u64>) -> Result<()> {
+        let [start, end] = [addresses.start, addresses.end].map(|it| RawHandle(it).as_ptr().cast());
+        // SAFETY: the caller vouches that they are unused pages of a buffer, which is private memory.
+        let released = unsafe { pages::release(start..end) };
+        released.map_err(|error| {
+            Error::new(ErrorKind::Driver, format!("cannot release pages: {error}"))
+        })
     }
 
     fn create_queue(&self) -> Result<Box<dyn Queue>> {

@@ -1,0 +1,112 @@
+//! Takes idle memory out of the pool. The caller releases its buffers and pages.
+
+use std::ops::Range;
+
+use super::state::{Heap, State};
+use crate::pool::{Arena, BlockSize, ChunkId, IdlePages};
+use crate::space::BufferId;
+
+/// A chunk that has been taken, and where it is.
+pub(crate) struct Taken {
+    pub chunk: ChunkId,
+    pub block: BufferId,
+    pub bytes: Range<u64>,
+}
+
+impl State {
+    pub fn taken(&self, chunk: ChunkId) -> Taken {
+        Taken { chunk, block: self.pool.locate(chunk).0, bytes: self.pool.bytes_of(chunk) }
+    }
+
+    fn give_up(&mut self, block: BufferId) {
+        let start = self.pool.give_up(block);
+        self.space.remove_buffer(block, start);
+    }
+}
+
+impl Heap {
+    /// Whether some block is empty and cannot be used again.
+    pub fn has_spent_blocks(&self) -> bool {
+        self.lock().pool.has_spent_blocks()
+    }
+
+    /// Takes out a batch of the spent blocks, and with `all` of the empty ones too. They count as reserved until
+    /// [`Self::note_released`].
+    pub fn take_empty_blocks(&self, all: bool) -> Vec<BufferId> {
+        let mut state = self.lock();
+        let blocks = state.pool.take_empty_blocks(all);
+        blocks.iter().for_each(|&block| state.give_up(block));
+        blocks
+    }
+
+    pub fn note_released(&self, block: BufferId) {
+        self.lock().pool.note_released(block);
+    }
+
+    /// What is reserved only because work on it has not ended.
+    pub fn retired_bytes(&self) -> u64 {
+        self.lock().pool.retired_bytes
+    }
+
+    /// What is reserved and not live.
+    pub fn unused_bytes(&self) -> u64 {
+        let state = self.lock();
+        state.pool.reserved_bytes.saturating_sub(state.live_bytes - state.residency.evicted_bytes)
+    }
+
+    /// How much to release before a block is made for `padded_bytes`, or with `None` after pages were committed.
+    pub fn excess(&self, padded_bytes: Option<u64>) -> u64 {
+        let mut state = self.lock();
+        let plan = padded_bytes
+            .and_then(|bytes| self.limits.plan(bytes, BlockSize::Usual, self.limits.budget_bytes));
+        let demand_bytes = state.peak_live_bytes.max(state.live_bytes + padded_bytes.unwrap_or(0));
+        state.pool.excess(demand_bytes, plan.map_or(0, |plan| plan.counted_bytes))
+    }
+
+    pub fn note_shed(&self, len_bytes: u64) {
+        self.lock().pool.note_shed(len_bytes);
+    }
+
+    pub fn note_peak(&self) {
+        self.lock().pool.note_peak();
+    }
+
+    /// The most calls of [`Self::take_oldest_empty`] and [`Self::take_idle_pages`] that can find something new.
+    pub fn idle_steps(&self) -> (usize, usize) {
+        self.lock().pool.idle_steps()
+    }
+
+    /// Takes all of the block that has been empty longest, and says what it counts and whose it is.
+    pub fn take_oldest_empty(
+        &self,
+        steps: &mut usize,
+        wanted_bytes: u64,
+    ) -> Option<(Taken, u64, Arena)> {
+        let mut state = self.lock();
+        let (chunk, counted_bytes) = state.pool.take_oldest_empty(steps, wanted_bytes)?;
+        let taken = state.taken(chunk);
+        let arena = state.pool.arena_of(taken.block);
+        Some((taken, counted_bytes, arena))
+    }
+
+    /// Takes out a block of [`Self::take_oldest_empty`]. It counts as reserved until [`Self::note_released`].
+    pub fn give_up(&self, block: BufferId) {
+        self.lock().give_up(block);
+    }
+
+    pub fn take_idle_pages(&self) -> Vec<IdlePages> {
+        self.lock().pool.take_idle_pages()
+    }
+
+    pub fn return_idle_pages(&self, idle: &IdlePages, released: Vec<Range<u64>>) {
+        self.lock().pool.return_idle_pages(idle, released);
+    }
+
+    /// Gives back the memory that the tables no longer need.
+    pub fn shrink_tables(&self) {
+        let state = &mut *self.lock();
+        state.space.shrink(&self.table, &mut state.records);
+        state.pool.shrink_tables();
+        state.checked_records = 0;
+    }
+}

@@ -1,0 +1,67 @@
+//! What the heap knows of an allocation beyond its address.
+
+use crate::pages::Zero;
+use crate::pool::ChunkId;
+
+/// The chunk of an evicted allocation, whose bytes are only on the host.
+pub(super) const NO_CHUNK: ChunkId = ChunkId::MAX;
+
+/// If the allocation is freed while it [is fixed](Self::is_fixed), the record stays for as long as it is.
+#[derive(Default)]
+pub(super) struct Record {
+    /// Where its bytes are.
+    pub chunk: ChunkId,
+    pub len_bytes: u64,
+    pub pins: u64,
+    pub holder: Holder,
+    pub storage: Storage,
+    pub labelled: bool,
+    /// The alignment that was asked for, which a move must keep.
+    pub alignment_bits: u8,
+}
+
+// SAFETY: its fields are integers, a `bool`, and enums whose first variants are 0.
+unsafe impl Zero for Record {}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[repr(u8)]
+pub(super) enum Storage {
+    #[default]
+    Pooled,
+    /// Pooled, and held by a mover.
+    Moving,
+    /// The caller's own, which never moves.
+    Adopted,
+}
+
+/// Who may free an allocation.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[repr(u8)]
+pub(crate) enum Holder {
+    /// Only its `Allocation` handle.
+    #[default]
+    Handle,
+    /// Whoever has the address.
+    Raw,
+    /// Nobody: it has been freed, and waits for its last pin.
+    Pins,
+}
+
+impl Record {
+    #[inline]
+    pub fn is_adopted(&self) -> bool {
+        self.storage == Storage::Adopted
+    }
+
+    /// Whether a pin or a mover needs its bytes where they are.
+    #[inline]
+    pub fn is_fixed(&self) -> bool {
+        self.pins > 0 || self.storage == Storage::Moving
+    }
+
+    /// What it adds to the device's live bytes.
+    #[inline]
+    pub fn counted_bytes(&self) -> u64 {
+        if self.is_adopted() || self.holder == Holder::Pins { 0 } else { self.len_bytes }
+    }
+}

@@ -1,0 +1,161 @@
+//! Finds and takes free space for a request.
+
+use std::ops::Range;
+
+use super::blocks::Pool;
+use super::chunks::{Arena, ChunkId, Tier};
+
+/// How many chunks of nearly the right size a search looks at, unless it is the last resort.
+const LOOKED_AT: usize = 32;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Search {
+    Arena(Arena),
+    Everywhere,
+    /// Everywhere, and in any block whatever its size and whatever it holds.
+    LastResort,
+}
+
+impl Pool {
+    /// Takes space from the arena's blocks in constant time. It commits pages only below the peak.
+    #[inline]
+    pub fn take_good_fit(&mut self, arena: Arena, padded_bytes: u64) -> Option<ChunkId> {
+        let units = self.limits.units(padded_bytes).filter(|_| !self.is_closed)?;
+        let id = self.chunks.good_fit(arena, Tier::of(padded_bytes), units).or_else(|| {
+            self.chunks
+                .good_fit(arena, Tier::Empty, units)
+                .filter(|&id| self.may_split(id, padded_bytes))
+        })?;
+        self.take(id, padded_bytes, units, self.peak_reserved_bytes)
+    }
+
+    /// Takes space with a more thorough search than [`Self::take_good_fit`], and commits pages within the budget.
+    pub fn search(&mut self, scope: Search, padded_bytes: u64) -> Option<ChunkId> {
+        let own = Tier::of(padded_bytes);
+        match scope {
+            Search::Arena(arena) => self.take_in(arena, &[own, Tier::Empty], padded_bytes),
+            Search::Everywhere => self
+                .chunks
+                .arenas()
+                .find_map(|arena| self.take_in(arena, &[own, Tier::Empty], padded_bytes)),
+            Search::LastResort => {
+                let units = self.limits.units(padded_bytes)?;
+                let other = if own == Tier::Small { Tier::Large } else { Tier::Small };
+                [own, other, Tier::Empty].into_iter().find_map(|tier| {
+                    self.chunks.arenas().find_map(|arena| {
+                        let id = self.chunks.best_fit(arena, tier, units, usize::MAX)?;
+                        self.take(id, padded_bytes, units, self.limits.budget_bytes)
+                    })
+                })
+            }
+        }
+    }
+
+    /// Takes space in the first of `lenders` that has some. Without `shares_blocks` it must be an empty block.
+    pub fn borrow(
+        &mut self,
+        lenders: &mut impl Iterator<Item = Arena>,
+        padded_bytes: u64,
+        shares_blocks: bool,
+    ) -> Option<ChunkId> {
+        let tiers = [Tier::Empty, Tier::of(padded_bytes)];
+        lenders.find_map(|arena| {
+            self.take_in(arena, &tiers[..1 + usize::from(shares_blocks)], padded_bytes)
+        })
+    }
+
+    pub fn arenas(&self) -> impl Iterator<Item = Arena> + use<> {
+        self.chunks.arenas()
+    }
+
+    /// Gives `arena` the block of a borrowed chunk, if the block holds nothing else.
+    pub fn rehome(&mut self, id: ChunkId, arena: Arena) {
+        self.chunks.rehome(id, arena);
+    }
+
+    fn take_in(&mut self, arena: Arena, tiers: &[Tier], padded_bytes: u64) -> Option<ChunkId> {
+        let units = self.limits.units(padded_bytes)?;
+        tiers.iter().find_map(|&tier| {
+            let id = self.chunks.best_fit(arena, tier, units, LOOKED_AT);
+            let id = id.filter(|&id| tier != Tier::Empty || self.may_split(id, padded_bytes))?;
+            self.take(id, padded_bytes, units, self.limits.budget_bytes)
+        })
+    }
+
+    /// Whether a request may start on an empty block. If it lived long it would keep all of a much larger one,
+    /// unless that can release its pages.
+    #[inline]
+    fn may_split(&self, id: ChunkId, padded_bytes: u64) -> bool {
+        let len_bytes = self.blocks[self.chunks.get(id).block as usize].len_bytes;
+        let takes_any = self.limits.page_bytes.is_some() || self.idle.is_thrashing();
+        len_bytes
+            <= self
+                .limits
+                .block_for(self.limits.usual_block_bytes().next_multiple_of(self.limits.alignment))
+            || len_bytes / 2 <= padded_bytes
+            || (takes_any && Tier::of(padded_bytes) == Tier::Large)
+    }
+
+    /// Uses the start of a free chunk, unless its pages would take the reserved bytes above `most_bytes`.
+    #[inline]
+    fn take(
+        &mut self,
+        id: ChunkId,
+        padded_bytes: u64,
+        units: u32,
+        most_bytes: u64,
+    ) -> Option<ChunkId> {
+        let chunk = self.chunks.get(id);
+        let block = &self.blocks[chunk.block as usize];
+        let start = block.start + u64::from(chunk.offset) * self.limits.alignment;
+        let units = self.limits.whole_pages(start, units).min(chunk.units);
+        if block.counted_bytes < block.len_bytes {
+            self.commit(id, start..start + padded_bytes, most_bytes)?;
+        }
+        self.chunks.take(id, units, Tier::of(padded_bytes));
+        Some(id)
+    }
+
+    #[inline(never)]
+    fn commit(&mut self, id: ChunkId, addresses: Range<u64>, most_bytes: u64) -> Option<()> {
+        let block = &mut self.blocks[self.chunks.get(id).block as usize];
+        let pages = self.holes.pages_under(addresses);
+        let missing_bytes = self.holes.missing(&pages);
+        if missing_bytes > 0 {
+            if self.reserved_bytes + self.planned_bytes + missing_bytes > most_bytes {
+                return None;
+            }
+            self.reserved_bytes += missing_bytes;
+            block.counted_bytes += missing_bytes;
+            self.holes.remove(pages);
+        }
+        Some(())
+    }
+
+    /// Extends a used chunk towards the byte `end`, as far as free space follows it. It commits nothing.
+    pub fn widen(&mut self, id: ChunkId, end: u64) {
+        self.chunks.widen(id, end.div_ceil(self.limits.alignment).try_into().unwrap_or(u32::MAX));
+    }
+
+    /// Uses all of a free chunk, to keep others out of it. It commits nothing.
+    pub fn take_whole(&mut self, id: ChunkId) {
+        self.chunks.take(id, self.chunks.get(id).units, Tier::Large);
+    }
+
+    /// Notes which allocation a chunk is for.
+    #[inline]
+    pub fn set_owner(&mut self, id: ChunkId, base: u64) {
+        self.chunks.set_owner(id, base);
+    }
+
+    pub fn has_gap(&self, padded_bytes: u64) -> bool {
+        let fits = |units| {
+            let has_fit =
+                |arena, tier| self.chunks.best_fit(arena, tier, units, usize::MAX).is_some();
+            self.arenas().any(|arena| {
+                [Tier::Small, Tier::Large, Tier::Empty].into_iter().any(|tier| has_fit(arena, tier))
+            })
+        };
+        self.limits.units(padded_bytes).is_some_and(fits)
+    }
+}

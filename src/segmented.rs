@@ -1,0 +1,208 @@
+//! Tables that grow without copying, and shrink again.
+//!
+//! Each segment is twice as long as the one before. An id is a segment's number above a place in it, and
+//! new items go to the first segment with room, so that the later ones empty.
+
+use std::ops::{Index, IndexMut};
+use std::sync::OnceLock;
+
+use crate::pages::{SharedZero, Zero, Zeroed};
+
+const SEGMENTS: usize = 32;
+const PLACE_BITS: u32 = 26;
+const FIRST_LEN: u64 = if cfg!(loom) { 8 } else { 1024 };
+
+/// No id has this bit.
+pub(crate) const SPARE_ID_BIT: u32 = (SEGMENTS as u32) << PLACE_BITS;
+
+fn len_of(segment: usize) -> usize {
+    (FIRST_LEN << segment).min(1 << PLACE_BITS) as usize
+}
+
+#[inline]
+fn split(id: u32) -> (usize, usize) {
+    ((id >> PLACE_BITS) as usize, (id & ((1 << PLACE_BITS) - 1)) as usize)
+}
+
+/// Items under ids that are reused.
+#[derive(Default)]
+pub(crate) struct Segmented<T> {
+    segments: [Segment<T>; SEGMENTS],
+    /// A bit for each segment that has room.
+    roomy: u32,
+    spare: usize,
+    capacity: usize,
+}
+
+#[derive(Default)]
+struct Segment<T> {
+    items: Zeroed<T>,
+    /// The places from here on have never been used.
+    fresh: usize,
+    /// A stack of the places that have been vacated, and its height.
+    vacated: Zeroed<u32>,
+    vacancies: usize,
+}
+
+impl<T: Zero> Segmented<T> {
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.capacity - self.spare
+    }
+
+    /// How many items can be inserted.
+    #[inline]
+    pub fn spare(&self) -> usize {
+        self.spare
+    }
+
+    /// Makes room for `more` items. `None` if the host has none.
+    pub fn reserve(&mut self, more: usize) -> Option<()> {
+        self.reserve_with(more, |_| Some(()))
+    }
+
+    /// The same, and gives `mirror` an item for each new id.
+    pub fn reserve_mirrored<M: SharedZero>(
+        &mut self,
+        more: usize,
+        mirror: &Mirror<M>,
+    ) -> Option<()> {
+        self.reserve_with(more, |index| mirror.reserve(index))
+    }
+
+    fn reserve_with(&mut self, more: usize, prepare: impl Fn(usize) -> Option<()>) -> Option<()> {
+        while self.spare < more {
+            let index = self.segments.iter().position(|segment| segment.items.is_empty())?;
+            prepare(index)?;
+            let len = len_of(index);
+            let (items, vacated) = (Zeroed::new(len)?, Zeroed::new(len)?);
+            self.segments[index] = Segment { items, vacated, fresh: 0, vacancies: 0 };
+            (self.roomy, self.spare) = (self.roomy | 1 << index, self.spare + len);
+            self.capacity += len;
+        }
+        Some(())
+    }
+
+    /// Room must have been reserved.
+    #[inline]
+    pub fn insert(&mut self, item: T) -> u32 {
+        let index = self.roomy.trailing_zeros();
+        let segment = &mut self.segments[index as usize];
+        let place = if segment.vacancies > 0 {
+            segment.vacancies -= 1;
+            segment.vacated[segment.vacancies] as usize
+        } else {
+            segment.fresh += 1;
+            segment.fresh - 1
+        };
+        segment.items[place] = item;
+        let is_full = (segment.vacancies == 0) & (segment.fresh == segment.items.len());
+        self.roomy &= !(u32::from(is_full) << index);
+        self.spare -= 1;
+        index << PLACE_BITS | place as u32
+    }
+
+    /// It never allocates.
+    #[inline]
+    pub fn remove(&mut self, id: u32) {
+        let (index, place) = split(id);
+        let segment = &mut self.segments[index];
+        segment.vacated[segment.vacancies] = place as u32;
+        segment.vacancies += 1;
+        (self.roomy, self.spare) = (self.roomy | 1 << index, self.spare + 1);
+    }
+
+    /// `None` for an id with [`SPARE_ID_BIT`].
+    #[inline]
+    pub fn get(&self, id: u32) -> Option<&T> {
+        let (index, place) = split(id);
+        Some(&self.segments.get(index)?.items[place])
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self, id: u32) -> Option<&mut T> {
+        let (index, place) = split(id);
+        Some(&mut self.segments.get_mut(index)?.items[place])
+    }
+
+    /// The ids in use, among some that have been removed.
+    pub fn ids(&self) -> impl Iterator<Item = u32> {
+        self.segments.iter().zip(0..).flat_map(|(segment, index)| {
+            (0..segment.fresh as u32).map(move |place| index << PLACE_BITS | place)
+        })
+    }
+
+    /// Gives back the empty segments but the first, and the same parts of `mirror`.
+    pub fn shrink<M: SharedZero>(&mut self, mirror: &Mirror<M>) {
+        self.shrink_with(|index| mirror.0[index].get().into_iter().for_each(Zeroed::clear));
+    }
+
+    /// Gives back the empty segments but the first, and reports the number of each.
+    pub fn shrink_with(&mut self, mut report: impl FnMut(usize)) {
+        for (index, segment) in self.segments.iter_mut().enumerate().skip(1) {
+            if segment.fresh > 0 && segment.vacancies == segment.fresh {
+                let len = std::mem::take(segment).items.len();
+                (self.spare, self.capacity) = (self.spare - len, self.capacity - len);
+                self.roomy &= !(1 << index);
+                report(index);
+            }
+        }
+    }
+}
+
+impl<T: Zero> Index<u32> for Segmented<T> {
+    type Output = T;
+
+    #[inline]
+    fn index(&self, id: u32) -> &T {
+        self.get(id).expect("it is an id")
+    }
+}
+
+impl<T: Zero> IndexMut<u32> for Segmented<T> {
+    #[inline]
+    fn index_mut(&mut self, id: u32) -> &mut T {
+        self.get_mut(id).expect("it is an id")
+    }
+}
+
+/// Atomics under the ids of a [`Segmented`], for readers that take no lock. Its addresses stay valid for as
+/// long as it lives, so a reader may follow any id, however stale.
+#[derive(Default)]
+pub(crate) struct Mirror<T>([OnceLock<Zeroed<T>>; SEGMENTS]);
+
+impl<T: SharedZero> Mirror<T> {
+    /// It ignores [`SPARE_ID_BIT`].
+    #[inline]
+    pub fn get(&self, id: u32) -> Option<&T> {
+        let (index, place) = split(id);
+        self.0[index % SEGMENTS].get()?.get(place)
+    }
+
+    fn reserve(&self, segment: usize) -> Option<()> {
+        match self.0[segment].get() {
+            Some(_) => Some(()),
+            None => self.0[segment].set(Zeroed::new(len_of(segment))?).ok(),
+        }
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+#[test]
+fn items_keep_their_ids_while_segments_come_and_go() {
+    let (mut table, mut model) = (Segmented::<u64>::default(), Vec::new());
+    let mut random = fastrand::Rng::with_seed(1);
+    for len in [20_000, 100, 9000, 0] {
+        while model.len() < len {
+            let item = random.u64(..);
+            table.reserve(1).unwrap();
+            model.push((table.insert(item), item));
+        }
+        while model.len() > len {
+            table.remove(model.swap_remove(random.usize(..model.len())).0);
+        }
+        table.shrink_with(drop);
+        assert!(model.iter().all(|&(id, item)| table[id] == item));
+    }
+    assert_eq!(table.spare(), len_of(0));
+}

@@ -1,0 +1,58 @@
+//! What a stream's cache may issue with no device-wide lock.
+
+/// How many positions a lease spans. Small under loom, so that a model uses one up.
+pub(super) const STRIPE: u64 = if cfg!(loom) { 2 } else { 512 };
+
+const WORDS: usize = STRIPE.div_ceil(64) as usize;
+
+/// Some positions in one stripe. For pseudo-pointers they are positions of the smallest class's cursor, and
+/// for real pointers they are generations.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Lease {
+    pub(super) first: u64,
+    /// A bit for each position that is left.
+    pub(super) left: [u64; WORDS],
+    /// The words before this one are used up.
+    word: usize,
+}
+
+impl Lease {
+    /// The positions from `position` to the end of its stripe.
+    pub(super) fn starting_at(position: u64) -> Self {
+        let (first, inset) = (position - position % STRIPE, position % STRIPE);
+        let below =
+            |end: u64, word: u64| !u64::MAX.unbounded_shl(end.saturating_sub(64 * word) as u32);
+        let left =
+            std::array::from_fn(|word| below(STRIPE, word as u64) & !below(inset, word as u64));
+        Self { first, left, word: 0 }
+    }
+
+    pub fn len(&self) -> u64 {
+        self.left.iter().map(|word| u64::from(word.count_ones())).sum()
+    }
+
+    pub(super) fn has(&self, position: u64) -> bool {
+        let inset = position.wrapping_sub(self.first);
+        inset < STRIPE && self.left[inset as usize / 64] >> (inset % 64) & 1 != 0
+    }
+
+    pub(super) fn remove(&mut self, position: u64) {
+        if self.has(position) {
+            let inset = position - self.first;
+            self.left[inset as usize / 64] &= !(1 << (inset % 64));
+        }
+    }
+
+    #[inline]
+    pub fn take(&mut self) -> Option<u64> {
+        loop {
+            let left = self.left.get_mut(self.word)?;
+            if *left != 0 {
+                let inset = 64 * self.word as u64 + u64::from(left.trailing_zeros());
+                *left &= *left - 1;
+                return Some(self.first + inset);
+            }
+            self.word += 1;
+        }
+    }
+}
