@@ -1,5 +1,7 @@
 //! Every primitive that the loom models must see, switched on `cfg(loom)`, and the order of the locks.
 
+use std::ops::{Deref, DerefMut};
+
 // Loom's `Arc` has no `Weak` and no unsized coercion, and no ordering here rests on its counts.
 pub(crate) use std::sync::{Arc, Weak};
 
@@ -38,8 +40,10 @@ pub(crate) struct Mutex<T> {
     rank: Rank,
 }
 
-pub(crate) struct MutexGuard<'a, T> {
-    raw: raw::MutexGuard<'a, T>,
+pub(crate) type MutexGuard<'a, T> = Guard<raw::MutexGuard<'a, T>>;
+
+pub(crate) struct Guard<G> {
+    raw: G,
     _held: held::Held,
 }
 
@@ -64,19 +68,71 @@ impl<T> Mutex<T> {
     }
 }
 
-impl<T> std::ops::Deref for MutexGuard<'_, T> {
-    type Target = T;
+impl<G: Deref> Deref for Guard<G> {
+    type Target = G::Target;
 
     #[inline]
-    fn deref(&self) -> &T {
+    fn deref(&self) -> &G::Target {
         &self.raw
     }
 }
 
-impl<T> std::ops::DerefMut for MutexGuard<'_, T> {
+impl<G: DerefMut> DerefMut for Guard<G> {
     #[inline]
-    fn deref_mut(&mut self) -> &mut T {
+    fn deref_mut(&mut self) -> &mut G::Target {
         &mut self.raw
+    }
+}
+
+pub(crate) use brief::{BriefGuard, BriefMutex};
+
+#[cfg(loom)]
+mod brief {
+    pub(crate) use super::{Mutex as BriefMutex, MutexGuard as BriefGuard};
+}
+
+/// A lock for a few instructions that one thread mostly has to itself. Nobody needs waking, so unlocking is a plain
+/// store, which saves a fifth of a cached allocation's time.
+#[cfg(not(loom))]
+mod brief {
+    use std::time::Duration;
+
+    use spin::mutex::{SpinMutex, SpinMutexGuard};
+
+    use super::Rank;
+    use super::held::Held;
+
+    pub(crate) struct BriefMutex<T>(SpinMutex<T>, Rank);
+
+    pub(crate) type BriefGuard<'a, T> = super::Guard<SpinMutexGuard<'a, T>>;
+
+    impl<T> BriefMutex<T> {
+        pub fn new(rank: Rank, value: T) -> Self {
+            Self(SpinMutex::new(value), rank)
+        }
+
+        #[inline]
+        pub fn lock(&self) -> BriefGuard<'_, T> {
+            let _held = Held::new(self.1);
+            BriefGuard { raw: self.0.try_lock().unwrap_or_else(|| self.wait()), _held }
+        }
+
+        /// It ends by sleeping, so that a holder of lower priority gets to run.
+        #[cold]
+        fn wait(&self) -> SpinMutexGuard<'_, T> {
+            let mut tries = 0_u32;
+            loop {
+                match tries {
+                    0..6 => (0..2 << tries).for_each(|_| std::hint::spin_loop()),
+                    6..32 => std::thread::yield_now(),
+                    _ => std::thread::sleep(Duration::from_micros(20)),
+                }
+                if let Some(guard) = self.0.try_lock() {
+                    return guard;
+                }
+                tries = tries.saturating_add(1);
+            }
+        }
     }
 }
 

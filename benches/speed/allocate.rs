@@ -1,14 +1,19 @@
 //! Warm allocate + free: a random one of the live allocations is replaced by one of another size.
 
+use libmimalloc_sys::{mi_free, mi_malloc};
 use offset_allocator::Allocator;
 use parking_lot::Mutex;
-use vaddr::{Device, Request};
+use vaddr::{Device, Request, Stream};
 
 use crate::table::{Peer, Table, Target, timed};
-use crate::{mixed_size, open};
+use crate::threads::on_two_threads;
+use crate::{mixed_size, open, resident_kib};
 
 const LIVE: usize = 10_000;
 const PAIRS: usize = 1 << 17;
+
+/// Enough runs of the script that starting a thread does not count.
+const PASSES: usize = 4;
 
 /// Which allocation to replace, and the new size.
 type Script = Vec<(u32, u32)>;
@@ -35,6 +40,27 @@ fn owned(device: &Device, script: &Script) -> impl FnMut() {
     churn(script, |size| device.allocate::<u8>(size as usize).unwrap(), drop)
 }
 
+fn through(stream: &Stream, script: &Script) -> impl FnMut() {
+    churn(script, |size| stream.allocate::<u8>(size as usize).unwrap(), drop)
+}
+
+/// Memory from a host allocator that checks nothing.
+struct Mimalloc(*mut std::ffi::c_void);
+
+impl Mimalloc {
+    fn new(size: u32) -> Self {
+        // SAFETY: any size may be asked for.
+        Self(unsafe { mi_malloc(size as usize) })
+    }
+}
+
+impl Drop for Mimalloc {
+    fn drop(&mut self) {
+        // SAFETY: it came from `mi_malloc`, and is freed only here.
+        unsafe { mi_free(self.0) }
+    }
+}
+
 fn compare(
     table: &mut Table,
     name: &str,
@@ -54,8 +80,11 @@ fn compare(
     (0..10).for_each(|_| ours());
     drop(margin);
     let warm = device.stats();
-    let peers =
-        &mut [Peer("`Mutex<offset_allocator::Allocator>`", target, &mut || timed(&mut theirs))];
+    let mut unchecked = churn(script, Mimalloc::new, drop);
+    let peers = &mut [
+        Peer("`Mutex<offset_allocator::Allocator>`", target, &mut || timed(&mut theirs)),
+        Peer("mimalloc", Target::Report, &mut || timed(&mut unchecked)),
+    ];
     table.compare(name, PAIRS, &mut || timed(&mut ours), peers);
     let after = device.stats();
     assert_eq!(
@@ -63,12 +92,6 @@ fn compare(
         (warm.driver_allocations, warm.driver_frees),
         "a warm pool called the driver"
     );
-}
-
-fn resident_kib() -> u64 {
-    let status = std::fs::read_to_string("/proc/self/status").expect("this measure needs Linux");
-    let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
-    line.trim_end_matches("kB").trim().parse().unwrap()
 }
 
 /// The device's memory is never touched, so resident memory can grow only by metadata.
@@ -79,38 +102,58 @@ fn endurance(script: &Script) -> String {
     cycles(1_000_000);
     let (before, warm) = (resident_kib(), device.stats().driver_allocations);
     let time = timed(|| cycles(100_000_000));
-    let (growth, calls) =
-        (resident_kib() as i64 - before as i64, device.stats().driver_allocations - warm);
+    let (growth, calls) = (resident_kib() - before, device.stats().driver_allocations - warm);
     assert!(growth < 256, "metadata grew by {growth} KiB");
     format!("{time:.1?}; resident memory grew by {growth} KiB, with {calls} driver allocations")
 }
 
+/// Each thread fills its own live set, at the same time as the other, as a program's threads would.
+fn two_streams(table: &mut Table, name: &str, spec: &str, script: &Script) {
+    let [device, twin] = &[(); 2].map(|()| open(spec));
+    let streams = &[device, device, twin].map(|device| device.stream().unwrap());
+    let mut runs = [None, None];
+    let [first, second] = &mut runs;
+    on_two_threads(
+        || *first = Some(through(&streams[0], script)),
+        || *second = Some(through(&streams[1], script)),
+    );
+    let [first, second] = runs.map(|run| Mutex::new(run.unwrap()));
+    let apart = Mutex::new(through(&streams[2], script));
+    let passes = |run: &Mutex<_>| {
+        let run: &mut dyn FnMut() = &mut *run.lock();
+        (0..PASSES).for_each(|_| run());
+    };
+    let alone = &mut || timed(|| passes(&first));
+    // Two devices share nothing, so they show what the machine's two threads can do.
+    let unshared = &mut || on_two_threads(|| passes(&first), || passes(&apart));
+    let peers = &mut [
+        Peer("one thread alone", Target::FasterBy(1.7), alone),
+        Peer("a device for each thread", Target::Report, unshared),
+    ];
+    let ours = &mut || on_two_threads(|| passes(&first), || passes(&second));
+    table.compare(name, PASSES * PAIRS, ours, peers);
+}
+
 pub fn run(table: &mut Table) {
     let script = &script();
-    let device = &open("opencl");
-    compare(
-        table,
-        "allocate + free",
-        device,
-        script,
-        owned(device, script),
-        Target::TimeAtMost(1.5),
-    );
-
-    let device = &open("opencl");
-    let allocate = |size: u32| device.allocate_raw(Request::bytes(size.into())).unwrap();
-    let raw = churn(script, allocate, |addr| device.free(addr).unwrap());
-    compare(table, "allocate + free by address", device, script, raw, Target::TimeAtMost(1.5));
-
-    let device = &open("cpu");
-    compare(
-        table,
-        "allocate + free on the CPU",
-        device,
-        script,
-        owned(device, script),
-        Target::Report,
-    );
-
+    // First, since the kernel may give mimalloc huge pages at any time after it has run.
     table.once("allocate + free, 100 million cycles", || endurance(script));
+    for (spec, place, most) in [("opencl", "", 0.8), ("cpu", " on the CPU", 1.0)] {
+        let name = |how: &str| format!("allocate + free {how}{place}");
+        let device = &open(spec);
+        let stream = &device.stream().unwrap();
+        let (ours, target) = (through(stream, script), Target::TimeAtMost(most));
+        compare(table, &name("through a stream"), device, script, ours, target);
+
+        let device = &open(spec);
+        let (ours, target) = (owned(device, script), Target::TimeAtMost(1.5));
+        compare(table, &name("through the device"), device, script, ours, target);
+
+        let device = &open(spec);
+        let allocate = |size: u32| device.allocate_raw(Request::bytes(size.into())).unwrap();
+        let raw = churn(script, allocate, |addr| device.free(addr).unwrap());
+        compare(table, &name("by address"), device, script, raw, Target::TimeAtMost(1.5));
+
+        two_streams(table, &name("on two threads"), spec, script);
+    }
 }

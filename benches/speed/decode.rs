@@ -1,6 +1,6 @@
 //! Decoding of random interior addresses.
 
-use std::hint::{black_box, spin_loop};
+use std::hint::black_box;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::thread;
 use std::time::Duration;
@@ -10,6 +10,7 @@ use rangemap::RangeMap;
 use vaddr::{Allocation, BufferId, Device, VAddr};
 
 use crate::table::{Peer, Table, Target, timed};
+use crate::threads::{meet, on_two_threads};
 use crate::{mixed_size, open};
 
 const ADDRESSES: usize = 1 << 19;
@@ -95,25 +96,8 @@ fn decode_passes(work: &Workload) {
     (0..PASSES).for_each(|_| work.decode_all());
 }
 
-/// Both threads spin until the other is running, since waking from a barrier takes too long.
-fn meet(arrived: &AtomicUsize) {
-    arrived.fetch_add(1, SeqCst);
-    while arrived.load(SeqCst) < 2 {
-        spin_loop();
-    }
-}
-
-/// Half the time until both threads have done the work of one.
-fn on_two_threads(first: &Workload, second: &Workload) -> Duration {
-    let arrived = AtomicUsize::new(0);
-    let run = |work| {
-        meet(&arrived);
-        timed(|| decode_passes(work))
-    };
-    thread::scope(|scope| {
-        let other = scope.spawn(|| run(second));
-        run(first).max(other.join().unwrap()) / 2
-    })
+fn decode_on_two_threads(first: &Workload, second: &Workload) -> Duration {
+    on_two_threads(|| decode_passes(first), || decode_passes(second))
 }
 
 fn beside_an_allocator(work: &Workload) -> Duration {
@@ -142,20 +126,20 @@ pub fn run(table: &mut Table) {
         table,
         "decode on the CPU, 10000 live",
         &Workload::new("cpu", 10_000),
-        Target::Report,
+        Target::FasterBy(8.0),
     );
 
     for count in [10_000, 1] {
         let [work, twin] = &[(); 2].map(|()| Workload::new("opencl", count));
         let (alone, apart) =
-            (&mut || timed(|| decode_passes(work)), &mut || on_two_threads(work, twin));
+            (&mut || timed(|| decode_passes(work)), &mut || decode_on_two_threads(work, twin));
         // Two devices share nothing, so they show what the machine's two threads can do.
         let peers = &mut [
             Peer("one thread alone", Target::FasterBy(1.7), alone),
             Peer("a device for each thread", Target::Report, apart),
         ];
         let name = format!("decode on two threads, {count} live");
-        table.compare(&name, PASSES * ADDRESSES, &mut || on_two_threads(work, work), peers);
+        table.compare(&name, PASSES * ADDRESSES, &mut || decode_on_two_threads(work, work), peers);
     }
 
     let work = &Workload::new("opencl", 10_000);

@@ -8,8 +8,10 @@ mod decode;
 mod launch;
 mod lower;
 mod overlap;
+mod scale;
 #[expect(dead_code, reason = "the other benchmarks use the rest")]
 mod table;
+mod threads;
 
 use table::Table;
 
@@ -23,10 +25,17 @@ fn open(spec: &str) -> vaddr::Device {
     vaddr::Device::open(spec).expect("the benchmarks need OpenCL; run scripts/demo once")
 }
 
+fn resident_kib() -> i64 {
+    let status = std::fs::read_to_string("/proc/self/status").expect("this measure needs Linux");
+    let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
+    line.trim_end_matches("kB").trim().parse().unwrap()
+}
+
 fn main() {
     let mut table = Table::from_args();
     decode::run(&mut table);
     allocate::run(&mut table);
+    scale::run(&mut table);
     launch::run(&mut table);
     lower::run(&mut table);
     overlap::run(&mut table);

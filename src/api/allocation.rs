@@ -11,10 +11,10 @@ use super::shared::Shared;
 use super::stream::Stream;
 use crate::addr::{AsVPtr, VAddr, VPtr, bytes_of};
 use crate::error::{Error, ErrorKind, Result};
-use crate::heap::{Grant, Holder, PoolRequest};
+use crate::heap::{Exit, Grant, Heap, Holder, PoolRequest};
 use crate::paging::{DEVICE_ARENA, WaitPolicy, arena_of};
 use crate::pool::Arena;
-use crate::space::{MAX_ALIGNMENT, RecordId};
+use crate::space::{MAX_ALIGNMENT, Origin, RecordId};
 
 /// What [`Device::allocate_raw`] is asked for.
 #[derive(Clone, Copy, Debug)]
@@ -30,6 +30,11 @@ impl<'a> Request<'a> {
     #[inline]
     pub fn bytes(len_bytes: u64) -> Self {
         Self { len_bytes, alignment: 1, label: None }
+    }
+
+    #[inline]
+    fn array<T>(len: usize) -> Self {
+        Self::bytes(bytes_of::<T>(len)).aligned(align_of::<T>() as u64)
     }
 
     /// Aligns the address, and its offset in an opaque buffer, to a power of two up to 512 KiB.
@@ -48,14 +53,17 @@ impl<'a> Request<'a> {
 ///
 /// Dropping does not wait, unless that [closes the device](Device). Queued work is not affected.
 pub struct Allocation<T> {
-    device: Device,
+    /// One reference stands for all the handles that a cache has issued (C4),
+    /// since counting each would take a quarter of the time and make threads share a line.
+    device: ManuallyDrop<Device>,
     ptr: VPtr<T>,
     len: usize,
     record: RecordId,
+    origin: Origin,
 }
 
 impl Shared {
-    #[inline]
+    #[inline(always)]
     fn allocate(
         &self,
         request: Request<'_>,
@@ -64,8 +72,34 @@ impl Shared {
         policy: WaitPolicy,
     ) -> Result<Grant> {
         self.heap.check_process()?;
-        let Request { len_bytes, alignment, label } = request;
-        let padded_bytes = self.heap.limits().padded(len_bytes, alignment.min(MAX_ALIGNMENT));
+        let cached = match request.label.is_none() && request.alignment.is_power_of_two() {
+            true => {
+                self.heap.allocate_cached(arena, (request.len_bytes, request.alignment), holder)
+            }
+            false => Err(Origin::HEAP),
+        };
+        match cached {
+            Ok(grant) => Ok(grant),
+            Err(origin) => {
+                // Taken apart, so that the usual case stays in registers.
+                let Grant { base, record, origin, is_alone } =
+                    self.allocate_in_pool(request, (arena, origin), holder, policy)?;
+                Ok(Grant { base, record, origin, is_alone })
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn allocate_in_pool(
+        &self,
+        Request { len_bytes, alignment, label }: Request<'_>,
+        (arena, origin): (Arena, Origin),
+        holder: Holder,
+        policy: WaitPolicy,
+    ) -> Result<Grant> {
+        let limits = self.heap.limits();
+        let class_bytes = u64::from(origin.units()) * limits.alignment;
+        let padded_bytes = limits.padded(len_bytes, alignment.min(MAX_ALIGNMENT)).max(class_bytes);
         let request = PoolRequest {
             len_bytes,
             alignment,
@@ -74,6 +108,7 @@ impl Shared {
             holder,
             label,
             adopted: false,
+            origin,
         };
         let aligns = alignment.is_power_of_two() && alignment <= MAX_ALIGNMENT;
         if !aligns || padded_bytes > self.properties.max_buffer_bytes {
@@ -124,7 +159,19 @@ impl Stream {
     /// As [`Device::allocate`].
     #[inline]
     pub fn allocate<T: Pod>(&self, len: usize) -> Result<Allocation<T>> {
-        self.device().allocate_in(arena_of(self.timeline().id()), len, WaitPolicy::MayWait)
+        self.allocate_with(len, WaitPolicy::MayWait)
+    }
+
+    #[inline]
+    pub(super) fn allocate_with<T: Pod>(
+        &self,
+        len: usize,
+        policy: WaitPolicy,
+    ) -> Result<Allocation<T>> {
+        let arena = arena_of(self.timeline().id());
+        let grant =
+            self.shared().allocate(Request::array::<T>(len), arena, Holder::Handle, policy)?;
+        Ok(Allocation::new(self.device(), grant, len))
     }
 
     /// Like [`Device::allocate_raw`], from the blocks that [`Stream::allocate`] uses.
@@ -132,6 +179,7 @@ impl Stream {
     /// # Errors
     ///
     /// As [`Device::allocate_raw`].
+    #[inline]
     pub fn allocate_raw(&self, request: Request<'_>) -> Result<VAddr> {
         let arena = arena_of(self.timeline().id());
         Ok(self.device().0.allocate(request, arena, Holder::Raw, WaitPolicy::MayWait)?.base)
@@ -147,7 +195,9 @@ impl Device {
     /// releasing empty blocks, compacting and spilling. For those it may wait for queued work.
     #[inline]
     pub fn allocate<T: Pod>(&self, len: usize) -> Result<Allocation<T>> {
-        self.allocate_in(DEVICE_ARENA, len, WaitPolicy::MayWait)
+        let request = Request::array::<T>(len);
+        let grant = self.0.allocate(request, DEVICE_ARENA, Holder::Handle, WaitPolicy::MayWait)?;
+        Ok(Allocation::new(self, grant, len))
     }
 
     /// Allocates memory that stays until [`Device::free`], or until the device closes.
@@ -168,36 +218,46 @@ impl Device {
     pub fn allocate_raw(&self, request: Request<'_>) -> Result<VAddr> {
         Ok(self.0.allocate(request, DEVICE_ARENA, Holder::Raw, WaitPolicy::MayWait)?.base)
     }
-
-    #[inline]
-    pub(super) fn allocate_in<T: Pod>(
-        &self,
-        arena: Arena,
-        len: usize,
-        policy: WaitPolicy,
-    ) -> Result<Allocation<T>> {
-        let request = Request::bytes(bytes_of::<T>(len)).aligned(align_of::<T>() as u64);
-        let grant = self.0.allocate(request, arena, Holder::Handle, policy)?;
-        Ok(Allocation { device: self.clone(), ptr: grant.base.cast(), len, record: grant.record })
-    }
 }
 
 impl<T> Allocation<T> {
+    #[inline]
+    fn new(device: &Device, Grant { base, record, origin, is_alone }: Grant, len: usize) -> Self {
+        let device = ManuallyDrop::new(match is_alone {
+            true => device.clone(),
+            // SAFETY: the copy is dropped only in place of the clone that the cache's first handle made (C4).
+            false => unsafe { std::ptr::read(device) },
+        });
+        Self { device, ptr: base.cast(), len, record, origin }
+    }
+
+    /// Ends the handle with `end`. A forked child leaves everything as it is.
+    ///
+    /// # Safety
+    ///
+    /// The handle is not used or dropped afterwards.
+    #[inline]
+    unsafe fn end(&mut self, end: impl FnOnce(&Heap, VAddr, RecordId, Origin) -> Exit<'_>) {
+        let heap = &self.device.0.heap;
+        if !heap.is_inherited() && end(heap, self.addr(), self.record, self.origin).leave() {
+            // SAFETY: the reference is this handle's own, or the one that it was the last to share.
+            unsafe { ManuallyDrop::drop(&mut self.device) };
+        }
+    }
+
     /// Takes ownership of memory from [`Device::allocate_raw`] or [`Allocation::into_raw`].
     ///
     /// # Errors
     ///
     /// Those of [`Device::free`], and `InvalidInput` if the size is no whole number of elements.
     pub fn from_raw(device: &Device, ptr: VPtr<T>) -> Result<Self> {
-        let mapping = device.0.heap.take_ownership(ptr.addr())?;
-        let len = mapping.len_bytes.checked_div(size_of::<T>() as u64).unwrap_or(0);
+        let (grant, len_bytes) = device.0.heap.take_ownership(ptr.addr())?;
+        let len = len_bytes.checked_div(size_of::<T>() as u64).unwrap_or(0);
         match usize::try_from(len) {
-            Ok(len) if bytes_of::<T>(len) == mapping.len_bytes => {
-                Ok(Self { device: device.clone(), ptr, len, record: mapping.record })
-            }
+            Ok(len) if bytes_of::<T>(len) == len_bytes => Ok(Self::new(device, grant, len)),
             _ => {
-                device.0.heap.give_up_ownership(mapping.record);
-                let (len_bytes, element) = (mapping.len_bytes, std::any::type_name::<T>());
+                device.0.heap.give_up_ownership(grant.base, grant.record, grant.origin);
+                let element = std::any::type_name::<T>();
                 Err(Error::invalid(format!("{len_bytes} bytes at {ptr} are no array of {element}")))
             }
         }
@@ -206,10 +266,9 @@ impl<T> Allocation<T> {
     /// Gives up ownership. The memory stays until [`Device::free`], or until the device closes.
     #[must_use = "nothing else can free this memory"]
     pub fn into_raw(self) -> VPtr<T> {
-        let this = ManuallyDrop::new(self);
-        // SAFETY: `this` is never dropped or used again, so its device is moved out exactly once.
-        let device = unsafe { std::ptr::read(&this.device) };
-        device.0.heap.give_up_ownership(this.record);
+        let mut this = ManuallyDrop::new(self);
+        // SAFETY: `this` is never dropped, and only its pointer is read.
+        unsafe { this.end(Heap::give_up_ownership) };
         this.ptr
     }
 
@@ -217,7 +276,7 @@ impl<T> Allocation<T> {
     #[must_use]
     pub fn labelled(self, label: &str) -> Self {
         // An owned allocation is live, so this fails only in a forked child.
-        let _ = self.device.set_label(self.addr(), label);
+        let _ = self.device().set_label(self.addr(), label);
         self
     }
 
@@ -244,6 +303,7 @@ impl<T> Allocation<T> {
     }
 
     /// The device that holds the memory.
+    #[inline]
     pub fn device(&self) -> &Device {
         &self.device
     }
@@ -252,7 +312,8 @@ impl<T> Allocation<T> {
 impl<T> Drop for Allocation<T> {
     #[inline]
     fn drop(&mut self) {
-        self.device.0.heap.free_owned(self.record, self.addr());
+        // SAFETY: this is the drop.
+        unsafe { self.end(Heap::free_owned) };
     }
 }
 
@@ -293,11 +354,11 @@ impl<T> From<&Allocation<T>> for VPtr<T> {
 
 impl<T> fmt::Debug for Allocation<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { ptr, len, device, .. } = self;
+        let Self { ptr, len, .. } = self;
         f.debug_struct("Allocation")
             .field("ptr", ptr)
             .field("len", len)
-            .field("device", device)
+            .field("device", self.device())
             .finish()
     }
 }

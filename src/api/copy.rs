@@ -8,7 +8,7 @@ use crate::addr::{AsVPtr, VAddr, bytes_of};
 use crate::backend::{Place, Queue};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::Access;
-use crate::paging::{WaitPolicy, arena_of};
+use crate::paging::WaitPolicy;
 
 /// The longest pattern that drivers repeat.
 const MAX_PATTERN_BYTES: usize = 128;
@@ -112,7 +112,7 @@ impl Stream {
     fn copy_overlapping(&self, [dst, src]: [Operand; 2], len_bytes: u64) -> Result<()> {
         let (shared, timeline) = (self.shared(), self.timeline());
         let len = usize::try_from(len_bytes).unwrap_or(usize::MAX);
-        match self.device().allocate_in::<u8>(arena_of(timeline.id()), len, WaitPolicy::NeverWait) {
+        match self.allocate_with::<u8>(len, WaitPolicy::NeverWait) {
             Ok(temporary) => {
                 let via = Operand::new(temporary.addr(), len_bytes, Access::Write);
                 // SAFETY: the submission checked all three ranges. The temporary was live before that, so it

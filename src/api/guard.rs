@@ -50,9 +50,9 @@ impl Shared {
         // It is owned meanwhile, so that no thread that guesses the address can free it.
         let grant =
             self.pager.allocate(&PoolRequest { holder: Holder::Handle, ..*request }, policy)?;
-        let len_bytes = request.len_bytes;
+        let (Grant { base, record, origin, .. }, len_bytes) = (grant, request.len_bytes);
         let poison = || {
-            let operand = Operand::new(grant.base, len_bytes, Access::Write);
+            let operand = Operand::new(base, len_bytes, Access::Write);
             // SAFETY: the submission checked the range, which is not empty.
             let fill = |queue: &dyn Queue, at: &[Place]| unsafe {
                 queue.fill(at[0], &[POISON], len_bytes)
@@ -66,10 +66,10 @@ impl Shared {
             self.scheduler.complete_alone(&receipt, &*fence)
         };
         if len_bytes > 0 {
-            poison().inspect_err(|_| self.heap.free_owned(grant.record, grant.base))?;
+            poison().inspect_err(|_| _ = self.heap.free_owned(base, record, origin))?;
         }
         if request.holder == Holder::Raw {
-            self.heap.give_up_ownership(grant.record);
+            self.heap.give_up_ownership(base, record, origin);
         }
         Ok(grant)
     }

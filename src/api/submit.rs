@@ -8,6 +8,7 @@ use crate::addr::VAddr;
 use crate::backend::{Fence, Place, Queue, RawHandle};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::Access;
+use crate::paging::arena_of;
 use crate::schedule::{Hold, Reach, Receipt, Session, Timeline, Use};
 use crate::space::{BufferId, Mapping, RecordId};
 use crate::sync::Arc;
@@ -104,6 +105,9 @@ impl Shared {
                     Some(mapping) => mapping,
                     None => self.decode(operand).map_err(|error| blame(position, error))?,
                 };
+                if self.scheduler.has_independent_streams() {
+                    self.heap.note_user(&mapping, arena_of(timeline.id()));
+                }
                 session.add_use(Use {
                     mapping,
                     addr: addr.get(),

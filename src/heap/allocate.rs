@@ -1,12 +1,14 @@
 //! Allocating in the pool's free space, freeing, and changing who may free.
 
+use super::caching::Exit;
 use super::idle::Taken;
-use super::record::Holder;
-use super::state::{Failure, Grant, Heap, PoolRequest, State};
+use super::record::{Grant, Holder};
+use super::state::{Failure, Heap, PoolRequest, State};
 use crate::addr::VAddr;
 use crate::error::{Error, ErrorKind, Result};
 use crate::pool::{Arena, ChunkId, Pool, Search};
-use crate::space::{Mapping, RecordId};
+use crate::space::{Mapping, Origin, RecordId};
+use crate::sync::MutexGuard;
 
 impl Heap {
     /// Allocates from the request's arena in constant time.
@@ -89,15 +91,45 @@ impl Heap {
 
     /// Frees for an `Allocation` handle. Nobody else can free it, so the record's id cannot be stale.
     #[inline]
-    pub fn free_owned(&self, record: RecordId, base: VAddr) {
-        if self.process.is_current() {
-            self.lock().free(&self.table, record, base.get());
-            self.flush_log();
+    pub fn free_owned(&self, base: VAddr, record: RecordId, origin: Origin) -> Exit<'_> {
+        match self.free_cached((base.get(), record), origin) {
+            None => self.free_in_pool(base, record, origin),
+            cache => Exit(cache),
         }
     }
 
+    #[inline(never)]
+    fn free_in_pool(&self, base: VAddr, record: RecordId, origin: Origin) -> Exit<'_> {
+        self.lock_owned(base, record, origin).free(&self.table, record, base.get());
+        self.flush_log();
+        self.exit(origin)
+    }
+
+    /// Locks the heap, and takes an owned allocation over from its cache.
+    #[inline]
+    fn lock_owned(&self, base: VAddr, record: RecordId, origin: Origin) -> MutexGuard<'_, State> {
+        let mut state = self.lock();
+        if origin != Origin::HEAP {
+            state.take_over(self, base.get(), record, origin.cache());
+        }
+        state
+    }
+
     /// Returns whether the memory was adopted.
-    pub fn free_raw(&self, addr: VAddr) -> Result<bool> {
+    #[inline]
+    pub fn free_raw(&self, base: VAddr) -> Result<bool> {
+        if let Some(Mapping { record, origin, .. }) = self.table.lookup(base.get())
+            && origin.is_raw()
+            && self.process.is_current()
+            && self.free_cached((base.get(), record), origin).is_some()
+        {
+            return Ok(false);
+        }
+        self.free_raw_in_pool(base)
+    }
+
+    #[inline(never)]
+    fn free_raw_in_pool(&self, addr: VAddr) -> Result<bool> {
         let adopted = self.with_raw_record(addr, |state, mapping| {
             let adopted = state.records[mapping.record].is_adopted();
             state.free(&self.table, mapping.record, mapping.base);
@@ -107,17 +139,20 @@ impl Heap {
         Ok(adopted)
     }
 
-    pub fn take_ownership(&self, addr: VAddr) -> Result<Mapping> {
+    /// Also returns the length.
+    pub fn take_ownership(&self, addr: VAddr) -> Result<(Grant, u64)> {
         self.with_raw_record(addr, |state, mapping| {
             state.records[mapping.record].holder = Holder::Handle;
-            mapping
+            (
+                Grant { base: addr, record: mapping.record, origin: Origin::HEAP, is_alone: true },
+                mapping.len_bytes,
+            )
         })
     }
 
-    pub fn give_up_ownership(&self, record: RecordId) {
-        if self.process.is_current() {
-            self.lock().records[record].holder = Holder::Raw;
-        }
+    pub fn give_up_ownership(&self, base: VAddr, record: RecordId, origin: Origin) -> Exit<'_> {
+        self.lock_owned(base, record, origin).records[record].holder = Holder::Raw;
+        self.exit(origin)
     }
 
     pub fn set_label(&self, addr: VAddr, label: &str) -> Result<()> {

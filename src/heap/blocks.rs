@@ -8,7 +8,7 @@ use crate::addr::VAddr;
 use crate::error::Result;
 use crate::headroom::Headroom;
 use crate::pool::{Arena, BlockSize, ChunkId, Plan};
-use crate::space::BufferId;
+use crate::space::{BufferId, Origin};
 
 impl Heap {
     /// The block to create for `padded_bytes`, if the budget allows one. The budget is kept for it until
@@ -62,6 +62,7 @@ impl Heap {
             holder: Holder::Raw,
             label: None,
             adopted: true,
+            origin: Origin::HEAP,
         };
         let mut state = self.lock();
         let addresses = self.real_start(start)..self.real_start(start) + len_bytes;
@@ -76,7 +77,7 @@ impl Heap {
         if !cfg!(debug_assertions) {
             return;
         }
-        let state = self.lock();
+        let state = self.lock_settled();
         state.pool.check_invariants();
         let mut live_bytes = 0;
         self.for_each_mapping(&state, |mapping, record| {

@@ -50,21 +50,21 @@ impl Heap {
 
     /// What is reserved and not live.
     pub fn unused_bytes(&self) -> u64 {
-        let state = self.lock();
+        let state = self.lock_settled();
         state.pool.reserved_bytes.saturating_sub(state.live_bytes - state.residency.evicted_bytes)
     }
 
     /// How much to release before a block is made for `padded_bytes`, or with `None` after pages were committed.
     pub fn excess(&self, padded_bytes: Option<u64>) -> u64 {
-        let mut state = self.lock();
+        let mut state = self.lock_settled();
         let plan = padded_bytes
             .and_then(|bytes| self.limits.plan(bytes, BlockSize::Usual, self.limits.budget_bytes));
         let demand_bytes = state.peak_live_bytes.max(state.live_bytes + padded_bytes.unwrap_or(0));
         state.pool.excess(demand_bytes, plan.map_or(0, |plan| plan.counted_bytes))
     }
 
-    pub fn note_shed(&self, len_bytes: u64) {
-        self.lock().pool.note_shed(len_bytes);
+    pub fn note_shed(&self) {
+        self.lock().pool.note_shed();
     }
 
     pub fn note_peak(&self) {
@@ -104,7 +104,7 @@ impl Heap {
 
     /// Gives back the memory that the tables no longer need.
     pub fn shrink_tables(&self) {
-        let state = &mut *self.lock();
+        let state = &mut *self.lock_settled();
         state.space.shrink(&self.table, &mut state.records);
         state.pool.shrink_tables();
         state.checked_records = 0;

@@ -48,7 +48,8 @@ impl Heap {
         Err(self.explain(state, addr, len_bytes, finding, refusal))
     }
 
-    /// The allocation that holds `len_bytes` at `addr`, or else all that is known of the address.
+    /// The allocation that holds `len_bytes` at `addr`, which is the heap's from then on (C3), or else all that is
+    /// known of the address.
     #[inline(always)]
     pub(super) fn find_covering(
         &self,
@@ -56,9 +57,18 @@ impl Heap {
         addr: VAddr,
         len_bytes: u64,
     ) -> Result<Mapping, Finding> {
-        match self.table.lookup(addr.get()).map_or_else(|| self.find(state, addr), Finding::Near) {
-            Finding::Near(mapping) if mapping.covers(addr.get(), len_bytes) => Ok(mapping),
-            finding => Err(finding),
+        loop {
+            let found = self.table.lookup(addr.get());
+            match found.map_or_else(|| self.find(state, addr), Finding::Near) {
+                Finding::Near(mapping) if mapping.covers(addr.get(), len_bytes) => {
+                    match mapping.origin.cache() {
+                        0 => return Ok(mapping),
+                        // Its cache may free it first, so it is looked up again.
+                        cache => state.take_over(self, mapping.base, mapping.record, cache),
+                    }
+                }
+                finding => return Err(finding),
+            }
         }
     }
 
@@ -77,6 +87,7 @@ impl Heap {
     }
 
     fn find(&self, state: &mut State, addr: VAddr) -> Finding {
+        state.close_caches(self);
         state.space.find(&self.table, addr.get())
     }
 

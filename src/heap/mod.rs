@@ -3,6 +3,8 @@
 
 mod allocate;
 mod blocks;
+mod cache;
+mod caching;
 mod directory;
 mod idle;
 mod labels;
@@ -16,11 +18,12 @@ mod residency;
 mod state;
 mod survey;
 
+pub(crate) use caching::Exit;
 pub(crate) use directory::name_device;
 pub(crate) use idle::Taken;
 pub(crate) use log::Log;
 pub(crate) use moves::{Held, Operands};
-pub(crate) use record::Holder;
+pub(crate) use record::{Grant, Holder};
 pub(crate) use residency::{EvictionOrder, Residency};
-pub(crate) use state::{Failure, Grant, Heap, PoolRequest};
+pub(crate) use state::{Failure, Heap, PoolRequest};
 pub(crate) use survey::{Counts, Extent, Inventory, LiveAllocation, Occupancy};

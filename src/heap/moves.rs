@@ -97,7 +97,9 @@ impl State {
 impl Heap {
     /// Closes the pool, so that other threads cannot take the space that the moves free.
     pub fn begin_moves(&self) {
-        self.lock().pool.is_closed = true;
+        let mut state = self.lock();
+        state.pool.is_closed = true;
+        state.take_over_all(self);
     }
 
     /// Returns whether calls must check from now on that their operands are resident.

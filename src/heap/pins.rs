@@ -17,7 +17,7 @@ impl Heap {
         let mut state = self.lock();
         for (addr, len_bytes) in ranges {
             let mapping = match self.table.lookup(addr.get()) {
-                Some(mapping) if mapping.covers(addr.get(), len_bytes) => mapping,
+                Some(it) if it.covers(addr.get(), len_bytes) && it.origin.cache() == 0 => it,
                 _ => match self.find_covering(&mut state, addr, len_bytes) {
                     Ok(mapping) => mapping,
                     Err(finding) => return Err(self.explain(state, addr, len_bytes, finding, None)),

@@ -1,7 +1,9 @@
 //! What the heap knows of an allocation beyond its address.
 
+use crate::addr::VAddr;
 use crate::pages::Zero;
 use crate::pool::ChunkId;
+use crate::space::{Origin, RecordId};
 
 /// The chunk of an evicted allocation, whose bytes are only on the host.
 pub(super) const NO_CHUNK: ChunkId = ChunkId::MAX;
@@ -32,6 +34,16 @@ pub(super) enum Storage {
     Moving,
     /// The caller's own, which never moves.
     Adopted,
+}
+
+/// A new allocation.
+#[derive(Clone, Copy)]
+pub(crate) struct Grant {
+    pub base: VAddr,
+    pub record: RecordId,
+    pub origin: Origin,
+    /// Whether a handle for it must take a reference to the device (C4).
+    pub is_alone: bool,
 }
 
 /// Who may free an allocation.

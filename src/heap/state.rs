@@ -1,9 +1,10 @@
 //! What the heap lock guards, and the two changes that all others build on: granting and freeing.
 
+use super::cache::{Caches, Roster};
 use super::directory::Listing;
 use super::log::Log;
 use super::observers::Observers;
-use super::record::{Holder, NO_CHUNK, Record, Storage};
+use super::record::{Grant, Holder, NO_CHUNK, Record, Storage};
 use super::residency::Residency;
 use crate::addr::VAddr;
 use crate::error::{DeviceName, Result};
@@ -19,6 +20,7 @@ pub(crate) struct Heap {
     pub(super) process: Process,
     pub(super) limits: Limits,
     pub(super) table: Table,
+    pub(super) caches: Caches,
     state: CachePadded<Mutex<State>>,
     log: Option<Arc<Log>>,
     /// Last, so that the window is known as closed before the device stops being listed.
@@ -31,9 +33,11 @@ pub(super) struct State {
     pub records: Segmented<Record>,
     /// The number of records up to which the host is known to have memory for all tables.
     pub checked_records: usize,
+    pub roster: Roster,
+    /// These two are exact once every cache is closed.
     pub live_bytes: u64,
-    pub peak_live_bytes: u64,
     pub live_allocations: u64,
+    pub peak_live_bytes: u64,
     pub adopted_bytes: u64,
     /// The part of `live_bytes` that is pinned.
     pub pinned_bytes: u64,
@@ -52,13 +56,16 @@ pub(crate) struct PoolRequest<'a> {
     pub holder: Holder,
     pub label: Option<&'a str>,
     pub adopted: bool,
+    /// The cache that may keep the chunk afterwards. If it has units, `padded_bytes` is rounded up to those.
+    pub origin: Origin,
 }
 
-/// A new allocation.
-#[derive(Clone, Copy)]
-pub(crate) struct Grant {
-    pub base: VAddr,
-    pub record: RecordId,
+impl PoolRequest<'_> {
+    /// The same request, for no cache.
+    pub fn exact(&self, limits: &Limits) -> Self {
+        let padded_bytes = limits.padded(self.len_bytes, self.alignment);
+        Self { padded_bytes, origin: Origin::HEAP, ..*self }
+    }
 }
 
 /// Why a request got no grant. It is no `Error`, since moving one took a tenth of an allocation's time.
@@ -78,12 +85,15 @@ impl Heap {
         let space =
             if limits.gap { Space::real(limits.alignment) } else { Space::pseudo(device.clone())? };
         let window = space.window();
+        let caches =
+            Caches::new(&limits, log.is_some() || residency.spills() || limits.guard_bytes > 0);
         let log = log.map(Arc::new);
         let state = State {
             space,
             pool: Pool::new(limits),
             records: Segmented::default(),
             checked_records: 0,
+            roster: Roster::new(),
             live_bytes: 0,
             peak_live_bytes: 0,
             live_allocations: 0,
@@ -98,6 +108,7 @@ impl Heap {
             process: Process::current(),
             limits,
             table: Table::new(window),
+            caches,
             log,
             state: CachePadded(Mutex::new(Rank::Heap, state)),
         }))
@@ -125,6 +136,11 @@ impl Heap {
     #[inline]
     pub fn check_process(&self) -> Result<()> {
         self.process.check(&self.device)
+    }
+
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        !self.process.is_current()
     }
 
     #[inline]
@@ -162,6 +178,12 @@ impl State {
         request: &PoolRequest<'_>,
     ) -> Option<Grant> {
         let PoolRequest { len_bytes, alignment, holder, label, adopted, .. } = *request;
+        if self.roster.open != 0
+            && (self.live_bytes + len_bytes > self.peak_live_bytes || self.space.is_crowded())
+        {
+            self.close_caches(heap);
+        }
+        let origin = self.origin_for(heap, request);
         let (labelled, alignment_bits) = (label.is_some(), alignment.trailing_zeros() as u8);
         let storage = if adopted { Storage::Adopted } else { Storage::Pooled };
         let record = self.records.insert(Record {
@@ -178,7 +200,7 @@ impl State {
             (self.pool.locate(chunk), self.pool.addresses_of(chunk));
         let inset = if adopted { 0 } else { self.pool.limits.guard_bytes };
         let inset = inset + ((addresses.start + inset).wrapping_neg() & (alignment - 1));
-        let (base, offset, origin) = (addresses.start + inset, offset + inset, Origin::HEAP);
+        let (base, offset) = (addresses.start + inset, offset + inset);
         let mapping = Mapping { base, len_bytes, buffer, offset, record, generation: 0, origin };
         let Some(base) = self.space.insert(&heap.table, mapping, addresses) else {
             self.remove_record(record);
@@ -194,7 +216,9 @@ impl State {
             self.residency.note_use(record, base);
             self.observers.allocated(record, base, len_bytes, label);
         }
-        Some(Grant { base: VAddr::new(base), record })
+        let is_counted = origin.cache() != 0 && !origin.is_raw();
+        let is_alone = !is_counted || heap.caches.lock(origin.cache()).join();
+        Some(Grant { base: VAddr::new(base), record, origin, is_alone })
     }
 
     /// Like [`Self::grant`], for a chunk that was taken before a record was reserved.
@@ -217,7 +241,7 @@ impl State {
         self.space.release_addresses(table, || self.pool.addresses_of(self.records[id].chunk));
     }
 
-    /// Ends an allocation's address. Its chunk is free at once, unless it is pinned or being moved.
+    /// Ends the address of an allocation that is the heap's (C3). Its chunk is free at once, unless it is pinned or being moved.
     #[inline]
     pub fn free(&mut self, table: &Table, id: RecordId, base: u64) {
         table.retract(base, id);
@@ -268,6 +292,6 @@ impl State {
 
 impl Drop for Heap {
     fn drop(&mut self) {
-        self.lock().space.close(&self.table);
+        self.lock_settled().space.close(&self.table);
     }
 }

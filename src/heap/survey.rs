@@ -113,7 +113,7 @@ impl State {
 
 impl Heap {
     pub fn counts(&self) -> Counts {
-        self.lock().counts()
+        self.lock_settled().counts()
     }
 
     /// The pool's own blocks, with their sizes. It fails if the host has no memory to plan a move among them.
@@ -151,7 +151,7 @@ impl Heap {
 
     /// The counts, and the `most` labels with the most bytes. Unlabelled memory counts as one.
     pub fn usage(&self, most: usize) -> (Counts, Vec<(Option<Arc<str>>, Share)>) {
-        let mut state = self.lock();
+        let mut state = self.lock_settled();
         let (counts, labels) = (state.counts(), &state.observers.labels);
         let unlabelled = Share {
             allocations: counts.live_allocations - labels.total.allocations,
@@ -165,7 +165,7 @@ impl Heap {
     }
 
     pub fn inventory(&self) -> Inventory {
-        let (mut state, mut allocations) = (self.lock(), Vec::new());
+        let (mut state, mut allocations) = (self.lock_settled(), Vec::new());
         self.for_each_mapping(&state, |mapping, record| {
             let (label, is_pinned) = (state.label_of(&mapping, record), record.pins > 0);
             allocations.push(LiveAllocation {

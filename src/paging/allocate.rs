@@ -86,6 +86,7 @@ impl Pager {
             self.await_markers(&busy)?;
             self.await_retired_block(Index::MAX)?;
         };
+        let request = &request.exact(self.heap.limits());
         let short_bytes = self.heap.counts().shortage(request.padded_bytes);
         if !self.can_move() || (short_bytes > 0 && !self.spills) {
             return Err(out_of_memory(&self.heap, &need(), short_bytes, refusal));
@@ -97,14 +98,16 @@ impl Pager {
 impl Growth<'_> {
     fn allocate_without_waiting(&mut self, request: &PoolRequest<'_>) -> Option<Result<Grant>> {
         let (pager, heap) = (self.pager, &self.pager.heap);
-        let search = |scope| match heap.search(request, scope) {
+        let search_for = |request, scope| match heap.search(request, scope) {
             Ok(grant) => Some(Ok(grant)),
             Err(Failure::NoAddress) => Some(Err(heap.no_address(request))),
             Err(Failure::NoFreeSpace) => None,
         };
+        let (search, exact) = (|scope| search_for(request, scope), &request.exact(heap.limits()));
         // With this much of the budget unused in blocks, streams should share them even if they must wait.
         let is_wasteful = || heap.unused_bytes() > heap.limits().budget_bytes / 4;
         pager.scheduler.session().release_idle_chunks(QUARANTINE_POLLS);
+        heap.drain_full_caches();
         search(Search::Arena(request.arena))
             .or_else(|| pager.allocate_borrowed(request))
             .or_else(|| is_wasteful().then(|| search(Search::Everywhere))?)
@@ -116,11 +119,12 @@ impl Growth<'_> {
             })
             .or_else(|| {
                 pager.scheduler.session().end_quarantine();
-                search(Search::LastResort)
+                heap.cool_caches();
+                search_for(exact, Search::LastResort)
             })
             .or_else(|| {
                 self.release_empty_blocks(Which::All);
-                search(Search::LastResort).or_else(|| self.allocate_in_new_block(request))
+                search_for(exact, Search::LastResort).or_else(|| self.allocate_in_new_block(exact))
             })
     }
 

@@ -59,7 +59,9 @@ impl Growth<'_> {
             }
         }
         shed_bytes += self.release_pages(wanted_bytes.saturating_sub(shed_bytes));
-        heap.note_shed(shed_bytes);
+        if shed_bytes > 0 {
+            heap.note_shed();
+        }
     }
 
     /// Releases up to `wanted_bytes` of the free pages that no work uses, and returns how much.
@@ -141,6 +143,7 @@ impl Pager {
     /// Returns the work that has kept free pages.
     fn release_all(&self) -> Vec<Marker> {
         let mut growth = self.growth();
+        self.heap.cool_caches();
         growth.release_empty_blocks(Which::All);
         growth.busy
     }

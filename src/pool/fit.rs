@@ -87,7 +87,7 @@ impl Pool {
     #[inline]
     fn may_split(&self, id: ChunkId, padded_bytes: u64) -> bool {
         let len_bytes = self.blocks[self.chunks.get(id).block as usize].len_bytes;
-        let takes_any = self.limits.page_bytes.is_some() || self.idle.is_thrashing();
+        let takes_any = self.limits.page_bytes.is_some() || self.idle.is_thrashing;
         len_bytes
             <= self
                 .limits
@@ -113,6 +113,7 @@ impl Pool {
             self.commit(id, start..start + padded_bytes, most_bytes)?;
         }
         self.chunks.take(id, units, Tier::of(padded_bytes));
+        self.idle.note_taken(padded_bytes);
         Some(id)
     }
 
@@ -135,6 +136,15 @@ impl Pool {
     /// Extends a used chunk towards the byte `end`, as far as free space follows it. It commits nothing.
     pub fn widen(&mut self, id: ChunkId, end: u64) {
         self.chunks.widen(id, end.div_ceil(self.limits.alignment).try_into().unwrap_or(u32::MAX));
+    }
+
+    /// Frees what a used chunk has beyond `padded_bytes`, if the host has room to track that.
+    pub fn narrow(&mut self, id: ChunkId, padded_bytes: u64) {
+        let units = self.limits.units(padded_bytes).filter(|&it| it < self.chunks.get(id).units);
+        if let Some(units) = units.filter(|_| self.reserve_chunks().is_some()) {
+            self.chunks.widen(id, u32::MAX);
+            self.chunks.shrink(id, units);
+        }
     }
 
     /// Uses all of a free chunk, to keep others out of it. It commits nothing.

@@ -12,8 +12,9 @@ use crate::space::BufferId;
 /// The allowance is the peak of live bytes, and this part of it more.
 const SLACK: u64 = 32;
 
-/// A pool that has released this many times its peak, while the peak stayed, gets more slack.
-const THRASHING_TURNOVER: u64 = 4;
+/// A program that has allocated this many times its peak, while the peak stayed, is repeating itself. If the pool
+/// must still release memory then, it would do so in every round, and so it gets more slack.
+const THRASHING_TURNOVER: u64 = 16;
 const THRASHING_SLACK: u64 = 8;
 
 #[derive(Default)]
@@ -24,9 +25,10 @@ pub(super) struct Idle {
     pub dirty: VecDeque<BufferId>,
     /// Empty blocks that are not shared, and so of no further use.
     pub spent: Vec<BufferId>,
-    /// The most that was live, and what has been released to stay within the allowance since then.
+    /// The most that was live, and what has been allocated since then.
     demand_bytes: u64,
-    shed_bytes: u64,
+    taken_bytes: u64,
+    pub is_thrashing: bool,
 }
 
 impl Idle {
@@ -40,20 +42,21 @@ impl Idle {
     /// What may be reserved, if `demand_bytes` were once live.
     pub fn allowance(&mut self, demand_bytes: u64, block_bytes: u64) -> u64 {
         if demand_bytes > self.demand_bytes {
-            (self.demand_bytes, self.shed_bytes) = (demand_bytes, 0);
+            (self.demand_bytes, self.taken_bytes, self.is_thrashing) = (demand_bytes, 0, false);
         }
-        match self.is_thrashing() {
+        match self.is_thrashing {
             true => self.demand_bytes + self.demand_bytes / THRASHING_SLACK + 2 * block_bytes,
             false => self.demand_bytes + self.demand_bytes / SLACK,
         }
     }
 
-    pub fn note_shed(&mut self, len_bytes: u64) {
-        self.shed_bytes = self.shed_bytes.saturating_add(len_bytes);
+    #[inline]
+    pub fn note_taken(&mut self, len_bytes: u64) {
+        self.taken_bytes = self.taken_bytes.saturating_add(len_bytes);
     }
 
-    #[inline]
-    pub fn is_thrashing(&self) -> bool {
-        self.shed_bytes / THRASHING_TURNOVER > self.demand_bytes
+    /// Notes that memory has been released to stay within the allowance.
+    pub fn note_shed(&mut self) {
+        self.is_thrashing |= self.taken_bytes / THRASHING_TURNOVER > self.demand_bytes;
     }
 }

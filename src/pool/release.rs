@@ -53,9 +53,9 @@ impl Pool {
             .saturating_sub(allowance.min(self.limits.budget_bytes))
     }
 
-    /// Notes what has been released for an [excess](Self::excess).
-    pub fn note_shed(&mut self, len_bytes: u64) {
-        self.idle.note_shed(len_bytes);
+    /// Notes that memory has been released for an [excess](Self::excess).
+    pub fn note_shed(&mut self) {
+        self.idle.note_shed();
     }
 
     /// Whether some block is empty and cannot be used again.

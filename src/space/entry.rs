@@ -4,7 +4,7 @@
 //!   open, and otherwise the holder of the heap lock.
 //! - R2: an entry's other words change only while its tag is not live, and it comes back to life
 //!   under another tag. So a reader that sees one live tag before and after read one allocation
-//!   in one place. The [`Origin`] alone may be cleared at any time, under its cache's lock.
+//!   in one place. The [`Origin`] alone may be cleared at any time, while its cache is locked or closed.
 
 use super::mapping::Origin;
 use crate::pages::{SharedZero, Zero};

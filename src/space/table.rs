@@ -24,6 +24,12 @@ impl Table {
         }
     }
 
+    /// Whether its addresses are pseudo-pointers.
+    #[inline]
+    pub fn has_slots(&self) -> bool {
+        self.start.is_some()
+    }
+
     /// The live allocation that holds `addr` or ends at it.
     #[inline]
     pub fn lookup(&self, addr: u64) -> Option<Mapping> {
@@ -40,7 +46,7 @@ impl Table {
         found.filter(|mapping| (mapping.base == base) & (mapping.record == record))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn entry(&self, base: u64, record: RecordId) -> &Entry {
         let entry = match VAddr::new(base).is_pseudo() {
             true => self.slots.entry(base),

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::layout::Class;
 use super::lease::Lease;
 use super::mapping::{BufferId, CacheId, Finding, Mapping, RecordId};
 use super::pseudo::PseudoSpace;
@@ -110,6 +111,13 @@ impl Space {
         }
     }
 
+    /// The same for what an open cache has freed, which is all of the smallest class.
+    pub fn release_cached_slots(&mut self, bases: &[u64]) {
+        if let Kind::Pseudo(space) = &mut self.0 {
+            bases.iter().for_each(|&base| space.small_mut().release(Class(0).number_of(base)));
+        }
+    }
+
     /// Takes a chunk's real addresses from its record, after [`Table::retract`].
     #[inline]
     pub fn release_addresses(&mut self, table: &Table, chunk: impl FnOnce() -> Range<u64>) {
@@ -124,7 +132,7 @@ impl Space {
         self.note_change(table, mapping.base);
     }
 
-    /// The allocation's cache must be locked.
+    /// The allocation's cache must be locked or closed.
     pub fn clear_origin(&self, table: &Table, mapping: &Mapping) {
         table.entry(mapping.base, mapping.record).clear_origin(mapping.offset);
         self.note_change(table, mapping.base);
@@ -145,9 +153,9 @@ impl Space {
     }
 
     /// Takes a closing cache's slots into keeping, so that all unissued ones are known here.
-    pub fn set_aside(&mut self, cache: CacheId, lease: &mut Lease) {
+    pub fn set_aside(&mut self, cache: CacheId, lease: Lease) {
         if let Kind::Pseudo(space) = &mut self.0 {
-            space.small_mut().set_aside(cache, std::mem::take(lease));
+            space.small_mut().set_aside(cache, lease);
         }
     }
 
@@ -173,13 +181,21 @@ impl Space {
         records: &'a Segmented<T>,
     ) -> Box<dyn Iterator<Item = Mapping> + 'a> {
         match &self.0 {
-            Kind::Pseudo(space) => {
-                Box::new(space.bases(&table.slots).filter_map(|base| table.slots.lookup(base)))
-            }
+            Kind::Pseudo(_) => Box::new(self.pseudo_mappings(table)),
             Kind::Real(_) => {
                 Box::new(records.ids().filter_map(|record| table.page_map.get(record)))
             }
         }
+    }
+
+    /// The same for pseudo-pointers alone, which need no records.
+    pub fn pseudo_mappings(&self, table: &Table) -> impl Iterator<Item = Mapping> {
+        let space = match &self.0 {
+            Kind::Pseudo(space) => Some(space),
+            Kind::Real(_) => None,
+        };
+        let bases = space.into_iter().flat_map(|space| space.bases(&table.slots));
+        bases.filter_map(|base| table.slots.lookup(base))
     }
 
     /// Gives back the memory of the tables that is out of use. No cache may be open.
