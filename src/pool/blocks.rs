@@ -161,6 +161,7 @@ impl Pool {
         (self.reserved_bytes, self.planned_bytes) = (self.reserved_bytes + counted_bytes, 0);
         debug_assert!(self.reserved_bytes <= self.limits.budget_bytes, "the budget was passed");
         self.blocks_added += 1;
+        self.idle.note_taken(padded_bytes);
         first_chunk
     }
 

@@ -20,8 +20,13 @@ pub(crate) type ChunkId = u32;
 pub(super) enum Tier {
     #[default]
     Small,
+    Medium,
     Large,
     Empty,
+}
+
+impl Tier {
+    pub const ALL: [Self; 4] = [Self::Small, Self::Medium, Self::Large, Self::Empty];
 }
 
 #[derive(Clone, Copy, Default)]
@@ -54,7 +59,7 @@ impl Chunk {
 pub(super) struct Chunks {
     chunks: Segmented<Chunk>,
     /// By arena and tier. An arena has them once it has had a block.
-    arenas: Vec<Option<Box<[Bins; 3]>>>,
+    arenas: Vec<Option<Box<[Bins; Tier::ALL.len()]>>>,
 }
 
 impl Chunks {

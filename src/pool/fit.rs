@@ -40,8 +40,8 @@ impl Pool {
                 .find_map(|arena| self.take_in(arena, &[own, Tier::Empty], padded_bytes)),
             Search::LastResort => {
                 let units = self.limits.units(padded_bytes)?;
-                let other = if own == Tier::Small { Tier::Large } else { Tier::Small };
-                [own, other, Tier::Empty].into_iter().find_map(|tier| {
+                let others = Tier::ALL.into_iter().filter(|&tier| tier != own);
+                [own].into_iter().chain(others).find_map(|tier| {
                     self.chunks.arenas().find_map(|arena| {
                         let id = self.chunks.best_fit(arena, tier, units, usize::MAX)?;
                         self.take(id, padded_bytes, units, self.limits.budget_bytes)
@@ -87,13 +87,13 @@ impl Pool {
     #[inline]
     fn may_split(&self, id: ChunkId, padded_bytes: u64) -> bool {
         let len_bytes = self.blocks[self.chunks.get(id).block as usize].len_bytes;
-        let takes_any = self.limits.page_bytes.is_some() || self.idle.is_thrashing;
+        let takes_any = self.limits.page_bytes.is_some() || self.idle.is_settling();
         len_bytes
             <= self
                 .limits
                 .block_for(self.limits.usual_block_bytes().next_multiple_of(self.limits.alignment))
             || len_bytes / 2 <= padded_bytes
-            || (takes_any && Tier::of(padded_bytes) == Tier::Large)
+            || (takes_any && Tier::of(padded_bytes) != Tier::Small)
     }
 
     /// Uses the start of a free chunk, unless its pages would take the reserved bytes above `most_bytes`.
@@ -162,9 +162,7 @@ impl Pool {
         let fits = |units| {
             let has_fit =
                 |arena, tier| self.chunks.best_fit(arena, tier, units, usize::MAX).is_some();
-            self.arenas().any(|arena| {
-                [Tier::Small, Tier::Large, Tier::Empty].into_iter().any(|tier| has_fit(arena, tier))
-            })
+            self.arenas().any(|arena| Tier::ALL.into_iter().any(|tier| has_fit(arena, tier)))
         };
         self.limits.units(padded_bytes).is_some_and(fits)
     }

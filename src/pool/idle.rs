@@ -12,10 +12,13 @@ use crate::space::BufferId;
 /// The allowance is the peak of live bytes, and this part of it more.
 const SLACK: u64 = 32;
 
-/// A program that has allocated this many times its peak, while the peak stayed, is repeating itself. If the pool
-/// must still release memory then, it would do so in every round, and so it gets more slack.
-const THRASHING_TURNOVER: u64 = 16;
-const THRASHING_SLACK: u64 = 8;
+/// A program that has allocated this many times its peak, while the peak stayed, is in a steady state. If the pool
+/// then releases memory at the same place in the program as before, it would do so in every round. So it settles:
+/// it splits any empty block, and doubles its slack, up to a quarter.
+const STEADY_TURNOVER: u64 = 16;
+const MOST_DOUBLINGS: u32 = 3;
+
+const FIBONACCI: u64 = 0x9e37_79b9_7f4a_7c15;
 
 #[derive(Default)]
 pub(super) struct Idle {
@@ -28,7 +31,10 @@ pub(super) struct Idle {
     /// The most that was live, and what has been allocated since then.
     demand_bytes: u64,
     taken_bytes: u64,
-    pub is_thrashing: bool,
+    doublings: u32,
+    /// A hash of the last four sizes, which stands for a place in the program, and the places of recent releases.
+    place: u64,
+    shed_at: [[u32; 32]; 32],
 }
 
 impl Idle {
@@ -42,21 +48,32 @@ impl Idle {
     /// What may be reserved, if `demand_bytes` were once live.
     pub fn allowance(&mut self, demand_bytes: u64, block_bytes: u64) -> u64 {
         if demand_bytes > self.demand_bytes {
-            (self.demand_bytes, self.taken_bytes, self.is_thrashing) = (demand_bytes, 0, false);
+            (self.demand_bytes, self.taken_bytes, self.doublings) = (demand_bytes, 0, 0);
         }
-        match self.is_thrashing {
-            true => self.demand_bytes + self.demand_bytes / THRASHING_SLACK + 2 * block_bytes,
-            false => self.demand_bytes + self.demand_bytes / SLACK,
-        }
+        let blocks_bytes = if self.is_settling() { 2 * block_bytes } else { 0 };
+        self.demand_bytes + self.demand_bytes / (SLACK >> self.doublings) + blocks_bytes
+    }
+
+    #[inline]
+    pub fn is_settling(&self) -> bool {
+        self.doublings > 0
     }
 
     #[inline]
     pub fn note_taken(&mut self, len_bytes: u64) {
         self.taken_bytes = self.taken_bytes.saturating_add(len_bytes);
+        self.place = self.place << 16 | len_bytes.wrapping_mul(FIBONACCI) >> 48;
     }
 
     /// Notes that memory has been released to stay within the allowance.
     pub fn note_shed(&mut self) {
-        self.is_thrashing |= self.taken_bytes / THRASHING_TURNOVER > self.demand_bytes;
+        let (hash, places) = (self.place.wrapping_mul(FIBONACCI), self.shed_at.as_flattened_mut());
+        let (index, mark) = ((hash >> 54) as usize, (hash >> 22) as u32);
+        let is_again = std::mem::replace(&mut places[index], mark) == mark;
+        // A second release for one request is another place.
+        self.place = hash;
+        if is_again && self.taken_bytes / STEADY_TURNOVER > self.demand_bytes {
+            (self.doublings, self.taken_bytes) = (MOST_DOUBLINGS.min(self.doublings + 1), 0);
+        }
     }
 }

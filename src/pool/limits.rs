@@ -5,6 +5,9 @@ use super::chunks::Tier;
 /// Allocations up to this size have blocks of their own, so that a small survivor keeps no large block.
 pub(crate) const SMALL_BYTES: u64 = 64 << 10;
 
+/// The same again, since even a temporary of this size would keep a very large block from its next use.
+const MEDIUM_BYTES: u64 = 1 << 20;
+
 /// The addresses that a large block reserves where pages can be released. A 32-bit host has none to spare.
 const RESERVATION_BYTES: u64 = if usize::BITS < 64 { 0 } else { 256 << 20 };
 
@@ -67,7 +70,11 @@ impl Kind {
 impl Tier {
     #[inline]
     pub fn of(padded_bytes: u64) -> Self {
-        if padded_bytes <= SMALL_BYTES { Self::Small } else { Self::Large }
+        match padded_bytes {
+            ..=SMALL_BYTES => Self::Small,
+            _ if padded_bytes <= MEDIUM_BYTES => Self::Medium,
+            _ => Self::Large,
+        }
     }
 }
 
@@ -126,7 +133,7 @@ impl Limits {
 
     /// The block to create for `padded_bytes`, if it may take no more than `room_bytes` of the budget.
     pub fn plan(&self, padded_bytes: u64, size: BlockSize, room_bytes: u64) -> Option<Plan> {
-        let is_large = size == BlockSize::Usual && Tier::of(padded_bytes) == Tier::Large;
+        let is_large = size == BlockSize::Usual && padded_bytes > SMALL_BYTES;
         if is_large
             && let Some(plan) =
                 self.plan_reservation(padded_bytes).filter(|it| it.counted_bytes <= room_bytes)
