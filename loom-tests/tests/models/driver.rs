@@ -27,6 +27,14 @@ pub enum Kind {
     OpenCl,
     /// Real pointers, transfers outside the lock, and direct copies between devices.
     Cuda,
+    /// Real pointers, and pages that can be released.
+    Cpu,
+}
+
+impl Kind {
+    fn is_real(self) -> bool {
+        matches!(self, Self::Cuda | Self::Cpu)
+    }
 }
 
 /// Its lock is loom's, so that other threads can run at every driver call.
@@ -103,10 +111,7 @@ impl Driver {
                 let (buffer, bytes) =
                     state.buffers.get(&place.buffer.0).cloned().unwrap_or((0, 0..0));
                 let start = bytes.start + place.offset;
-                (
-                    (buffer, start),
-                    if self.1 == Kind::Cuda { start..start + len_bytes } else { bytes },
-                )
+                ((buffer, start), if self.1.is_real() { start..start + len_bytes } else { bytes })
             };
             let (src, dst) = (src.map(locate), dst.map(locate));
             let operands = [(src.clone(), false), (dst.clone(), true)];
@@ -187,7 +192,7 @@ unsafe impl Backend for Driver {
     fn properties(&self) -> Properties {
         let mut properties = Properties::new(
             "model",
-            if self.1 == Kind::Cuda { Addressing::Real } else { Addressing::Pseudo },
+            if self.1.is_real() { Addressing::Real } else { Addressing::Pseudo },
         );
         properties.blocking_transfers = self.1 == Kind::Cuda;
         properties.block_bytes = 4096;
@@ -198,6 +203,7 @@ unsafe impl Backend for Driver {
         let mut allowed = Concurrency::default();
         match self.1 {
             Kind::Plain => {}
+            Kind::Cpu => allowed.sharing = Sharing::Bytes,
             Kind::OpenCl => {
                 (allowed.sharing, allowed.numbered_submissions, allowed.foreign_fences) =
                     (Sharing::SubBuffers, true, true)
@@ -209,6 +215,20 @@ unsafe impl Backend for Driver {
 
     fn create_buffer(&self, len_bytes: u64) -> Result<Box<dyn Buffer>> {
         Ok(Box::new(self.buffer(None, 0..len_bytes)))
+    }
+
+    fn page_bytes(&self) -> Option<u64> {
+        (self.1 == Kind::Cpu).then_some(1024)
+    }
+
+    /// It counts as a write by the host, which ends at once.
+    unsafe fn release_pages(&self, addresses: Range<u64>) -> Result<()> {
+        let buffer = addresses.start >> 20 << 20;
+        self.with(|State { hazards, .. }| {
+            hazards.command(0, &[(buffer, addresses.start - buffer..addresses.end - buffer, true)]);
+            hazards.host_saw(&hazards.mark(0));
+        });
+        Ok(())
     }
 
     unsafe fn create_sub_buffer(

@@ -5,11 +5,13 @@
 
 extern crate loom_tests as vaddr;
 
+mod caches;
 mod driver;
 #[path = "../../../crates/testkit/src/sim/hazards.rs"]
 mod hazards;
 mod moves;
 mod streams;
+mod tables;
 
 use std::sync::Arc;
 
