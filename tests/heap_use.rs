@@ -77,3 +77,12 @@ fn allocate_free_and_failed_lookups_of_pseudo_pointers_allocate_nothing() {
     };
     assert_eq!(allocations_when_warm(work), 0);
 }
+
+#[test]
+fn a_warm_cache_allocates_nothing() {
+    for spec in ["cpu", "opencl"] {
+        let stream = Device::open(spec).unwrap().stream().unwrap();
+        let work = || (0..1000).for_each(|len| drop(stream.allocate::<u32>(len).unwrap()));
+        assert_eq!(allocations_when_warm(work), 0, "{spec}");
+    }
+}

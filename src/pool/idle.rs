@@ -34,7 +34,7 @@ pub(super) struct Idle {
     doublings: u32,
     /// A hash of the last four sizes, which stands for a place in the program, and the places of recent releases.
     place: u64,
-    shed_at: [[u32; 32]; 32],
+    shed_at: Box<[[u32; 32]; 32]>,
 }
 
 impl Idle {

@@ -115,7 +115,7 @@ impl Limits {
         let len_bytes = u64::from(units) * self.alignment;
         match self
             .page_bytes
-            .filter(|page_bytes| len_bytes > SMALL_BYTES.max(16 * page_bytes) + self.alignment)
+            .filter(|page_bytes| len_bytes > SMALL_BYTES.max(64 * page_bytes) + self.alignment)
         {
             Some(page_bytes) => {
                 let extra_bytes = (start + len_bytes).wrapping_neg() & (page_bytes - 1);

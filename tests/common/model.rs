@@ -30,6 +30,8 @@ pub enum Step {
         through_stream: bool,
     },
     Free(Index),
+    /// Enough small allocations that the stream begins to cache them.
+    WarmUp(u64),
     Write(Part, u8),
     Fill(Part, [u8; 3]),
     Copy {
@@ -59,6 +61,7 @@ pub fn steps(most: usize) -> impl Strategy<Value = Vec<(usize, Step)>> {
         8 => (len, alignment, any::<bool>())
             .prop_map(|(len, alignment, through_stream)| Step::Allocate { len, alignment, through_stream }),
         6 => any::<Index>().prop_map(Step::Free),
+        1 => any::<u64>().prop_map(Step::WarmUp),
         2 => (part(), any::<u8>()).prop_map(|(part, seed)| Step::Write(part, seed)),
         2 => (part(), any::<[u8; 3]>()).prop_map(|(part, value)| Step::Fill(part, value)),
         2 => (part(), part()).prop_map(|(dst, src)| Step::Copy { dst, src }),
@@ -176,6 +179,7 @@ impl Machine<'_> {
                 self.allocate(&stream, len, alignment, through_stream);
             }
             Step::ReplaceStream => self.streams[number] = self.insist(|| self.device.stream()),
+            Step::WarmUp(seed) => self.warm_up(&stream, seed),
             Step::Sync => self.insist(|| stream.sync()),
             Step::Trim => self.insist(|| self.device.trim()),
             Step::Compact(most_bytes) => {
@@ -245,6 +249,20 @@ impl Machine<'_> {
                 });
                 let base = self.device.resolve(addr).unwrap().base;
                 self.pins.get_mut().push((pinned, base, self.device.resolve(base).unwrap()));
+            }
+        }
+    }
+
+    fn warm_up(&self, stream: &Stream, seed: u64) {
+        let (mut random, before) = (fastrand::Rng::with_seed(seed), self.device.stats());
+        for round in 0..1100 {
+            let request = Request::bytes(random.u64(..20_000) >> random.u8(..8));
+            // Other steps check failures. Without the pool nothing is cached, and this would take long.
+            let Ok(addr) = stream.allocate_raw(request) else { return };
+            self.device.free(addr).unwrap();
+            if round == 8 && self.device.stats().driver_allocations > before.driver_allocations + 8
+            {
+                return;
             }
         }
     }

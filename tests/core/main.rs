@@ -4,6 +4,7 @@
 mod common;
 
 mod adoption;
+mod caches;
 mod damage;
 mod failures;
 mod host_kernels;

@@ -68,7 +68,7 @@ fn model_of(kind: Kind, options: &'static str, preemptions: Option<usize>, body:
 
 /// Loom's own stacks are too small for a launch that moves memory, in a debug build.
 fn spawn<T: Send + 'static>(body: impl FnOnce() -> T + Send + 'static) -> thread::JoinHandle<T> {
-    thread::Builder::new().stack_size(1 << 14).spawn(body).unwrap()
+    thread::Builder::new().stack_size(1 << 16).spawn(body).unwrap()
 }
 
 impl Rig {

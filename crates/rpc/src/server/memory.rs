@@ -124,18 +124,19 @@ impl Memory {
         Ok(Some(charge))
     }
 
-    /// `stream` is one of `device`. The zeroing is queued, and so ordered before any use.
+    /// The streams are of `device`. All of a client's memory comes from the blocks of `owner`, since each stream
+    /// would keep blocks of its own while it is busy. The zeroing is queued on `stream`, and so ordered before any use.
     pub fn allocate(
         &mut self,
         device: usize,
-        stream: &Stream,
+        [owner, stream]: [&Stream; 2],
         len_bytes: u64,
         alignment: u64,
     ) -> Result<u64> {
         within_limit(self.blocks.len(), MAX_ALLOCATIONS, "allocations")?;
         let slack_bytes = alignment.saturating_sub(stream.device().properties().alignment);
         let _charge = self.allocated.charge(len_bytes.saturating_add(slack_bytes), 0)?;
-        let addr = stream.allocate_raw(Request::bytes(len_bytes).aligned(alignment.max(1)))?;
+        let addr = owner.allocate_raw(Request::bytes(len_bytes).aligned(alignment.max(1)))?;
         let owned = Allocation::from_raw(stream.device(), addr.cast());
         let allocation = owned.inspect_err(|_| drop(stream.device().free(addr)))?;
         let _buffer_charge = self.charge_buffer(device, &allocation)?;

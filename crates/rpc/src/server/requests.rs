@@ -119,8 +119,8 @@ impl Session<'_> {
     }
 
     fn allocate(&mut self, device: usize, len_bytes: u64, alignment: u64) -> Result<Value> {
-        let stream = self.stream(device, 0)?;
-        let data = self.memory.allocate(device, &stream, len_bytes, alignment)?;
+        let (owner, user) = (self.default_stream(device)?, self.stream(device, 0)?);
+        let data = self.memory.allocate(device, [&owner, &user], len_bytes, alignment)?;
         self.throttle(len_bytes).map(|()| Value::Handle(data))
     }
 

@@ -87,16 +87,22 @@ impl<'a> Session<'a> {
 
     /// The stream `id` of `device`; for 0, its current one.
     pub fn stream(&mut self, device: usize, id: u64) -> Result<Stream> {
-        let (served, state) = (self.served(device), &mut self.devices[device]);
-        match (if id == 0 { state.current_stream } else { id }, &state.default_stream) {
-            (0, Some(stream)) => Ok(stream.clone()),
-            (0, None) => Ok(state.default_stream.insert(served.device.stream()?).clone()),
-            (id, _) => match self.streams.get(&id) {
+        match if id == 0 { self.devices[device].current_stream } else { id } {
+            0 => self.default_stream(device),
+            id => match self.streams.get(&id) {
                 Some((owner, stream)) if *owner == device => Ok(stream.clone()),
                 _ => Err(Error::invalid(format!(
                     "{id:#x} is no stream of this client on that device"
                 ))),
             },
+        }
+    }
+
+    pub fn default_stream(&mut self, device: usize) -> Result<Stream> {
+        let (served, state) = (self.served(device), &mut self.devices[device]);
+        match &state.default_stream {
+            Some(stream) => Ok(stream.clone()),
+            None => Ok(state.default_stream.insert(served.device.stream()?).clone()),
         }
     }
 

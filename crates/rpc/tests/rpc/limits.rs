@@ -108,14 +108,38 @@ fn a_clients_memory_is_limited_and_its_own() {
 
 #[test]
 fn a_client_cannot_keep_the_device_by_scattering_small_allocations() {
-    let (server, _) = serve(&["cpu,budget=128MiB"], |config| config.client_memory_bytes = 4 << 20);
+    let (server, devices) =
+        serve(&["cpu,budget=128MiB"], |config| config.client_memory_bytes = 4 << 20);
     let mut raw = Raw::connect(&server);
-    let mut round = |n: u64| {
-        let large = raw.allocate(CPU, (1 << 20) + 256 * n)?;
-        raw.allocate(CPU, 64).and_then(|_| raw.free(&large))
-    };
-    assert_names((0..64).find_map(|n| round(n).err()).unwrap(), "scattered driver buffers");
+    for n in 0..64 {
+        let large = raw.allocate(CPU, (1 << 20) + 256 * n).unwrap();
+        raw.allocate(CPU, 64).and_then(|_| raw.read(&large, 1)).unwrap();
+        raw.free(&large).unwrap();
+    }
+    assert!(devices[0].stats().peak_reserved_bytes <= 4 << 20);
     Raw::connect(&server).allocate(CPU, 4 << 20).unwrap();
+}
+
+#[test]
+fn the_driver_buffers_that_a_client_keeps_are_limited() {
+    let (server, _) = serve(&["cpu,pool=off"], |config| config.client_memory_bytes = 4 << 20);
+    let mut raw = Raw::connect(&server);
+    let refusal = (0..64).find_map(|_| raw.allocate(CPU, 64).err());
+    assert_names(refusal.unwrap(), "scattered driver buffers");
+}
+
+#[test]
+fn a_client_cannot_pass_its_limit_by_rotating_streams() {
+    let (server, devices) = serve(&["cpu"], |config| config.client_memory_bytes = 32 << 20);
+    let (mut raw, device) = (Raw::connect(&server), Value::Device(CPU));
+    for _ in 0..16 {
+        let stream = raw.handle(Syscall::DevCreateStream, std::slice::from_ref(&device)).unwrap();
+        raw.syscall(Syscall::DevSetStream, &[device.clone(), Value::Handle(stream)]).unwrap();
+        let all = [(); 16].map(|()| raw.allocate(CPU, 2 << 20).unwrap());
+        all.iter().for_each(|tensor| drop(raw.free(tensor).unwrap()));
+    }
+    let peak_bytes = devices[0].stats().peak_reserved_bytes;
+    assert!(peak_bytes <= (2 * 32 + 64) << 20, "{peak_bytes}");
 }
 
 #[test]
