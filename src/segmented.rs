@@ -12,6 +12,9 @@ const SEGMENTS: usize = 32;
 const PLACE_BITS: u32 = 26;
 const FIRST_LEN: u64 = if cfg!(loom) { 8 } else { 1024 };
 
+/// Shrinking leaves this much room, since a caller may have reserved it before it let go of the lock.
+const KEPT_SPARE: usize = 256;
+
 /// No id has this bit.
 pub(crate) const SPARE_ID_BIT: u32 = (SEGMENTS as u32) << PLACE_BITS;
 
@@ -140,7 +143,8 @@ impl<T: Zero> Segmented<T> {
     /// Gives back the empty segments but the first, and reports the number of each.
     pub fn shrink_with(&mut self, mut report: impl FnMut(usize)) {
         for (index, segment) in self.segments.iter_mut().enumerate().skip(1) {
-            if segment.fresh > 0 && segment.vacancies == segment.fresh {
+            let is_empty = segment.fresh > 0 && segment.vacancies == segment.fresh;
+            if is_empty && self.spare >= segment.items.len() + KEPT_SPARE {
                 let len = std::mem::take(segment).items.len();
                 (self.spare, self.capacity) = (self.spare - len, self.capacity - len);
                 self.roomy &= !(1 << index);
@@ -205,4 +209,10 @@ fn items_keep_their_ids_while_segments_come_and_go() {
         assert!(model.iter().all(|&(id, item)| table[id] == item));
     }
     assert_eq!(table.spare(), len_of(0));
+
+    table.reserve(len_of(0) + 1).unwrap();
+    let last = (0..=len_of(0)).map(|_| table.insert(0)).max().unwrap();
+    table.remove(last);
+    table.shrink_with(drop);
+    assert!(table.spare() >= KEPT_SPARE, "reserved room was taken away");
 }

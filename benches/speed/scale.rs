@@ -85,7 +85,10 @@ pub fn run(table: &mut Table) {
         table.once(&format!("scale: a refused allocate, {spec}"), || refusal(spec));
         table.once(&format!("scale: resident tables, {spec}"), || left_after_trim(spec));
         table.once(&format!("scale: reserved over live with 5% small survivors, {spec}"), || {
-            verdict((0..5).map(|seed| survivors(spec, seed)).fold(0.0, f64::max), 1.25)
+            let mut ratios: Vec<f64> = (0..11).map(|seed| survivors(spec, seed)).collect();
+            ratios.sort_by(f64::total_cmp);
+            let [median, worst] = [ratios[5], ratios[10]].map(|ratio| verdict(ratio, 1.25));
+            format!("the median of 11 seeds is {median}, and the worst {worst}")
         });
     }
 }

@@ -100,16 +100,8 @@ impl Shared {
         let limits = self.heap.limits();
         let class_bytes = u64::from(origin.units()) * limits.alignment;
         let padded_bytes = limits.padded(len_bytes, alignment.min(MAX_ALIGNMENT)).max(class_bytes);
-        let request = PoolRequest {
-            len_bytes,
-            alignment,
-            padded_bytes,
-            arena,
-            holder,
-            label,
-            adopted: false,
-            origin,
-        };
+        let request =
+            PoolRequest { len_bytes, alignment, padded_bytes, arena, holder, label, origin };
         let aligns = alignment.is_power_of_two() && alignment <= MAX_ALIGNMENT;
         if !aligns || padded_bytes > self.properties.max_buffer_bytes {
             return Err(self.refuse(&request, aligns));
@@ -152,7 +144,8 @@ impl Shared {
 
 impl Stream {
     /// Like [`Device::allocate`], for memory that this stream will use first. It can then reuse at once what
-    /// the stream has freed, even while work on that is queued.
+    /// the stream has freed, even while work on that is queued. Threads with a stream each allocate and free
+    /// small sizes without waiting for each other.
     ///
     /// # Errors
     ///

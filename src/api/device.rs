@@ -82,7 +82,7 @@ impl Device {
         Ok(())
     }
 
-    /// Decodes an address inside an allocation, or at its end. For a good pseudo-pointer this takes
+    /// Decodes an address inside an allocation, or at its end. For a good address this takes
     /// no lock and writes no shared memory.
     ///
     /// # Errors
@@ -115,7 +115,8 @@ impl Device {
         self.0.heap.set_label(ptr.as_vptr().addr(), label)
     }
 
-    /// Releases every empty block to the driver, waiting for its queued work.
+    /// Releases every empty block to the driver, and on the CPU every free page, waiting for their queued work.
+    /// It also empties the streams' caches, and shrinks the library's own tables.
     ///
     /// # Errors
     ///

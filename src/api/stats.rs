@@ -32,7 +32,8 @@ stats! {
     live_bytes = counts.live_bytes,
     /// The most that `live_bytes` has been.
     peak_live_bytes = counts.peak_live_bytes,
-    /// The sizes of the driver buffers, including those that only wait for their work to end.
+    /// The sizes of the driver buffers, including those that only wait for their work to end. On the CPU,
+    /// pages that are unused or have been released do not count.
     reserved_bytes = counts.reserved_bytes,
     /// The most that `reserved_bytes` has been.
     peak_reserved_bytes = counts.peak_reserved_bytes,

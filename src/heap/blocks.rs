@@ -61,8 +61,7 @@ impl Heap {
             arena: 0,
             holder: Holder::Raw,
             label: None,
-            adopted: true,
-            origin: Origin::HEAP,
+            origin: Origin::ADOPTED,
         };
         let mut state = self.lock();
         let addresses = self.real_start(start)..self.real_start(start) + len_bytes;

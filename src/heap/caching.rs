@@ -144,8 +144,11 @@ impl State {
     #[inline]
     pub fn origin_for(&mut self, heap: &Heap, request: &PoolRequest<'_>) -> Origin {
         let (origin, roster) = (request.origin, &mut self.roster);
+        if origin.cache() == 0 {
+            return origin;
+        }
         roster.has_issued |= origin.units() > 0;
-        if origin.cache() == 0 || self.pool.is_closed {
+        if self.pool.is_closed {
             return Origin::HEAP;
         }
         if roster.warm >> origin.cache() & 1 != 0 {
@@ -252,7 +255,7 @@ impl State {
         }
         for mapping in self.space.pseudo_mappings(&heap.table) {
             let record = &mut self.records[mapping.record];
-            if mapping.origin != Origin::HEAP {
+            if mapping.origin.cache() != 0 {
                 self.space.clear_origin(&heap.table, &mapping);
                 refresh(record, &mut self.pool, &mapping);
             }

@@ -59,8 +59,9 @@ impl Heap {
         let mut state = self.lock_settled();
         let plan = padded_bytes
             .and_then(|bytes| self.limits.plan(bytes, BlockSize::Usual, self.limits.budget_bytes));
-        let demand_bytes = state.peak_live_bytes.max(state.live_bytes + padded_bytes.unwrap_or(0));
-        state.pool.excess(demand_bytes, plan.map_or(0, |plan| plan.counted_bytes))
+        let (peak_bytes, wanted_bytes) =
+            (state.peak_live_bytes, state.live_bytes + padded_bytes.unwrap_or(0));
+        state.pool.excess(peak_bytes, wanted_bytes, plan.map_or(0, |plan| plan.counted_bytes))
     }
 
     pub fn note_shed(&self) {

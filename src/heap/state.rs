@@ -55,7 +55,6 @@ pub(crate) struct PoolRequest<'a> {
     pub arena: Arena,
     pub holder: Holder,
     pub label: Option<&'a str>,
-    pub adopted: bool,
     /// The cache that may keep the chunk afterwards. If it has units, `padded_bytes` is rounded up to those.
     pub origin: Origin,
 }
@@ -177,7 +176,8 @@ impl State {
         chunk: ChunkId,
         request: &PoolRequest<'_>,
     ) -> Option<Grant> {
-        let PoolRequest { len_bytes, alignment, holder, label, adopted, .. } = *request;
+        let PoolRequest { len_bytes, alignment, holder, label, .. } = *request;
+        let adopted = request.origin == Origin::ADOPTED;
         if self.roster.open != 0
             && (self.live_bytes + len_bytes > self.peak_live_bytes || self.space.is_crowded())
         {

@@ -29,7 +29,7 @@ pub(super) struct Idle {
     /// Empty blocks that are not shared, and so of no further use.
     pub spent: Vec<BufferId>,
     /// The most that was live, and what has been allocated since then.
-    demand_bytes: u64,
+    peak_bytes: u64,
     taken_bytes: u64,
     doublings: u32,
     /// A hash of the last four sizes, which stands for a place in the program, and the places of recent releases.
@@ -45,13 +45,14 @@ impl Idle {
         headroom.reserve(&mut self.spent, more)
     }
 
-    /// What may be reserved, if `demand_bytes` were once live.
-    pub fn allowance(&mut self, demand_bytes: u64, block_bytes: u64) -> u64 {
-        if demand_bytes > self.demand_bytes {
-            (self.demand_bytes, self.taken_bytes, self.doublings) = (demand_bytes, 0, 0);
+    /// What may be reserved. `wanted_bytes` is not remembered, since its request may yet be refused.
+    pub fn allowance(&mut self, peak_bytes: u64, wanted_bytes: u64, block_bytes: u64) -> u64 {
+        if peak_bytes > self.peak_bytes {
+            (self.peak_bytes, self.taken_bytes, self.doublings) = (peak_bytes, 0, 0);
         }
+        let demand_bytes = peak_bytes.max(wanted_bytes);
         let blocks_bytes = if self.is_settling() { 2 * block_bytes } else { 0 };
-        self.demand_bytes + self.demand_bytes / (SLACK >> self.doublings) + blocks_bytes
+        demand_bytes + demand_bytes / (SLACK >> self.doublings) + blocks_bytes
     }
 
     #[inline]
@@ -72,7 +73,7 @@ impl Idle {
         let is_again = std::mem::replace(&mut places[index], mark) == mark;
         // A second release for one request is another place.
         self.place = hash;
-        if is_again && self.taken_bytes / STEADY_TURNOVER > self.demand_bytes {
+        if is_again && self.taken_bytes / STEADY_TURNOVER > self.peak_bytes {
             (self.doublings, self.taken_bytes) = (MOST_DOUBLINGS.min(self.doublings + 1), 0);
         }
     }

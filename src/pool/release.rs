@@ -43,11 +43,12 @@ impl Pool {
         }
     }
 
-    /// How far `incoming_bytes` more would take the pool past its allowance, if `demand_bytes` were once live.
-    pub fn excess(&mut self, demand_bytes: u64, incoming_bytes: u64) -> u64 {
+    /// How far `incoming_bytes` more would take the pool past its allowance. `peak_bytes` have been live, and
+    /// `wanted_bytes` are about to be.
+    pub fn excess(&mut self, peak_bytes: u64, wanted_bytes: u64, incoming_bytes: u64) -> u64 {
         let allowance = self
             .idle
-            .allowance(demand_bytes, self.limits.usual_block_bytes())
+            .allowance(peak_bytes, wanted_bytes, self.limits.usual_block_bytes())
             .max(self.peak_reserved_bytes);
         (self.reserved_bytes + incoming_bytes)
             .saturating_sub(allowance.min(self.limits.budget_bytes))

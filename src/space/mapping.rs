@@ -28,6 +28,9 @@ impl Origin {
     /// Only the heap may free the allocation.
     pub const HEAP: Self = Self(0);
 
+    /// The same, and it has no gap, so its end may be another's start.
+    pub const ADOPTED: Self = Self(1 << 9);
+
     /// `units` is what the chunk can hold, below 8192, and `is_raw` whether it is freed by its address.
     #[inline]
     pub fn new(cache: CacheId, is_raw: bool, units: u32) -> Self {

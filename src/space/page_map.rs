@@ -15,7 +15,7 @@
 use std::ops::Range;
 
 use super::entry::{Entry, LIVE, Words};
-use super::mapping::{BufferId, Mapping, RecordId};
+use super::mapping::{BufferId, Mapping, Origin, RecordId};
 use crate::pages::{SharedZero, Zero};
 use crate::segmented::{Mirror, SPARE_ID_BIT, Segmented};
 use crate::sync::{AtomicU32, AtomicU64, Ordering};
@@ -80,10 +80,11 @@ impl PageMap {
         Some(Mapping { base: rest, len_bytes, offset, buffer, record, generation, origin })
     }
 
-    /// The live allocation that holds `addr` or ends at it.
+    /// The live allocation that holds `addr`, or that ends at it and has a gap.
     #[inline]
     pub fn lookup(&self, addr: u64) -> Option<Mapping> {
-        self.get(self.hint(addr)?).filter(|mapping| mapping.covers(addr, 0))
+        self.get(self.hint(addr)?)
+            .filter(|it| it.covers(addr, (it.origin == Origin::ADOPTED).into()))
     }
 
     /// Makes an allocation decodable. Its entry must exist, and must not be live.

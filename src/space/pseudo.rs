@@ -103,8 +103,7 @@ impl PseudoSpace {
             match (occupant_slot == slot, live) {
                 (true, true) => return Finding::Near(mapping),
                 (true, false) => return Finding::Freed(Some((mapping.base, mapping.len_bytes))),
-                // The entry was already taken when the cursor came by.
-                (false, true) => skipped |= span.age(occupant_slot) > span.age(slot),
+                (false, true) => skipped |= span.was_skipped(slot, occupant_slot),
                 (false, false) => {}
             }
         }

@@ -22,7 +22,7 @@ use crate::sync::{AtomicPtr, Ordering};
 /// Clear in every base. A large class's bases recur soon, and the lap keeps their tags apart.
 const LAP: u64 = MAX_ALIGNMENT - 1;
 
-/// What a move adds to a tag's lap. It is odd, and far from every small multiple of itself, so a few moves
+/// What a move or a copy adds to a tag's lap. It is odd, and far from every small multiple of itself, so a few moves
 /// never give the tag of a few laps.
 const MOVE_STEP: u64 = 324_027;
 
@@ -128,7 +128,11 @@ impl SlotTable {
         let words = self.entry(addr).map(Entry::peek).filter(|words| words.tag != 0)?;
         let copy = to.entry(words.tag);
         copy.retract(0);
-        copy.write(words);
+        // The page may have held this entry before it was cleared, and a reader may still be there (R2).
+        copy.write(Words {
+            tag: words.tag & !LAP | words.tag.wrapping_add(MOVE_STEP) & LAP,
+            ..words
+        });
         (words.tag & LIVE != 0).then_some(words.tag & !LAP)
     }
 

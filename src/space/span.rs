@@ -10,6 +10,9 @@
 //!
 //! A page that is half full is copied to a larger one, a few entries with each allocation. Until that is done
 //! every change goes to both, and nothing is leased.
+//!
+//! A leased slot that is never issued would shorten that distance. So leases survive the page's growth, and a page
+//! shrinks only if they are few beside the allocations that made it grow.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -63,6 +66,8 @@ pub(super) struct Span {
     set_aside: BTreeMap<CacheId, VecDeque<Lease>>,
     /// The positions of the first lap that were leased and never issued.
     revoked: RangeSet<u64>,
+    /// Where the cursor was when the page last shrank.
+    shrunk_at: u64,
 }
 
 impl Span {
@@ -76,6 +81,7 @@ impl Span {
             outgrown: Vec::new(),
             set_aside: BTreeMap::new(),
             revoked: RangeSet::new(),
+            shrunk_at: 0,
         }
     }
 
@@ -119,12 +125,17 @@ impl Span {
     }
 
     #[inline]
-    pub fn release(&mut self, slot: u64) {
+    fn vacate(&mut self, slot: u64) {
         self.occupancy.vacate(slot);
         if let Some((larger, _)) = &mut self.larger {
             larger.vacate(slot);
         }
         self.taken -= 1;
+    }
+
+    #[inline]
+    pub fn release(&mut self, slot: u64) {
+        self.vacate(slot);
         if let Some(position) = self.rest_of(slot) {
             self.cursor.resting.insert(position);
         }
@@ -147,8 +158,14 @@ impl Span {
 
     /// How many slots the cursor has passed since it last passed `slot`.
     #[inline]
-    pub fn age(&self, slot: u64) -> u64 {
+    fn age(&self, slot: u64) -> u64 {
         self.cursor.passed.wrapping_sub(slot + 1) & (self.class.slots() - 1)
+    }
+
+    /// Whether the cursor skipped `slot`, given the live slot that has its entry. Before the page last shrank, the
+    /// two may have had an entry each.
+    pub fn was_skipped(&self, slot: u64, occupant: u64) -> bool {
+        self.age(slot) < self.age(occupant).min(self.cursor.passed - self.shrunk_at)
     }
 
     /// The bases of the live allocations. No cache may be open.
@@ -198,11 +215,10 @@ impl Span {
     }
 
     /// No cache may be open.
-    pub fn revoke_leases(&mut self) {
+    fn revoke_leases(&mut self) {
         for mut lease in std::mem::take(&mut self.set_aside).into_values().flatten() {
             while let Some(position) = lease.take() {
-                self.occupancy.vacate(position);
-                self.taken -= 1;
+                self.vacate(position);
                 if position < self.class.slots() {
                     self.revoked.insert(position..position + 1);
                 }
@@ -215,11 +231,17 @@ impl Span {
     pub fn grow(&mut self, table: &SlotTable) -> Option<()> {
         let (class, old_capacity) = (self.class, self.occupancy.capacity);
         let capacity = (old_capacity * 2).max(FIRST_CAPACITY).min(class.max_capacity());
-        self.revoke_leases();
-        let page = table.page(class, capacity).filter(|_| capacity > old_capacity)?;
+        let Some(page) = table.page(class, capacity).filter(|_| capacity > old_capacity) else {
+            self.revoke_leases();
+            return None;
+        };
         let (larger, copied) = match &mut self.larger {
             Some(larger) => larger,
-            none => none.insert((Occupancy::new(capacity)?, 0)),
+            none => {
+                let mut larger = Occupancy::new(capacity)?;
+                self.set_aside.values_mut().flatten().for_each(|lease| larger.take_lease(lease));
+                none.insert((larger, 0))
+            }
         };
         // Slots that differ modulo the old size differ modulo a multiple of it, so none collide.
         for entry in (*copied..old_capacity).take(COPIED_AT_ONCE as usize) {
@@ -256,7 +278,7 @@ impl Span {
         self.outgrown.drain(..).for_each(clear);
         let leased: u64 = self.set_aside.values().flatten().map(Lease::len).sum();
         let (live, capacity) = (self.taken - leased, self.occupancy.capacity);
-        if capacity < SHRINKS_FROM || live * 8 > capacity {
+        if capacity < SHRINKS_FROM || live * 8 + leased * 16 > capacity {
             return;
         }
         // Survivors that would share an entry need a larger page than their number does.
@@ -272,6 +294,7 @@ impl Span {
         self.revoke_leases();
         self.bases(table).for_each(|base| _ = table.copy_entry(base, page));
         table.change_page(class, smaller.capacity);
+        self.shrunk_at = self.cursor.passed;
         clear(std::mem::replace(&mut self.occupancy, smaller));
         self.larger.take().into_iter().for_each(|(larger, _)| clear(larger));
     }

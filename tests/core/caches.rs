@@ -201,3 +201,35 @@ fn threads_that_free_each_others_memory_never_share_a_byte() {
         assert_eq!((stats.live_allocations, stats.live_bytes, stats.reserved_bytes), (0, 0, 0));
     }
 }
+
+/// The cursor may pass eight slots for each allocation before addresses would recur too soon.
+#[test]
+fn streams_that_seldom_allocate_waste_no_addresses() {
+    let device = Sim::new().open("").unwrap();
+    let streams: Vec<_> = (0..120).map(|_| device.stream().unwrap()).collect();
+    let _kept: Vec<_> = streams.iter().map(|stream| stream.allocate::<u8>(1).unwrap()).collect();
+    // This size is not cached, and its address shows the cursor's position modulo 2^16.
+    let position = || device.allocate::<u8>(1 << 17).unwrap().addr().get() >> 21;
+    let (mut last, mut passed, mut allocations) = (position(), 0, 0);
+    for _ in 0..100 {
+        let turns = [(&streams[0], 1030)].into_iter().chain(streams.iter().map(|it| (it, 16)));
+        for (stream, count) in turns {
+            (0..count).for_each(|_| drop(stream.allocate::<u8>(1).unwrap()));
+            let now = position();
+            passed += now.wrapping_sub(std::mem::replace(&mut last, now)) % (1 << 16);
+            allocations += count + 1;
+        }
+        device.trim_idle();
+    }
+    assert!(passed <= 2 * allocations, "{passed} slots for {allocations} allocations");
+}
+
+#[test]
+fn freed_addresses_stay_freed_when_the_table_shrinks() {
+    let device = Sim::new().open("").unwrap();
+    let allocate = |count| Vec::from_iter((0..count).map(|_| device.allocate::<u8>(1).unwrap()));
+    let _kept = allocate(50);
+    let freed: Vec<_> = allocate(20_000).iter().map(Allocation::addr).collect();
+    device.trim().unwrap();
+    freed.iter().for_each(|&addr| assert_refused(device.resolve(addr), ErrorKind::Freed, ""));
+}

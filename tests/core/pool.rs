@@ -154,8 +154,11 @@ fn streams_that_take_turns_share_their_memory() {
 
 #[test]
 fn sizes_that_keep_growing_leave_no_blocks_behind() {
-    for device in sim_and_cpu("") {
+    for device in sim_and_cpu("budget=1GiB") {
         let mut live = Vec::new();
+        // A request that is refused earns no slack.
+        let _kept = device.allocate::<u8>(MIB).unwrap();
+        assert!(device.allocate::<u8>(1024 * MIB).is_err());
         for round in 0..400 {
             live.push(device.allocate::<u8>(8 * MIB + round * 65536).unwrap());
             live.drain(..live.len().saturating_sub(4));

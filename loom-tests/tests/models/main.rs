@@ -132,7 +132,7 @@ fn resolve_of_a_guessed_address_never_sees_half_an_entry() {
     });
 }
 
-/// Fails if the page's swap is not Release, or its load not Acquire.
+/// Fails if the page's load is not Acquire.
 #[test]
 fn resolve_racing_table_growth_always_finds_a_live_allocation() {
     model("", |rig| {

@@ -5,6 +5,16 @@ use vaddr::ErrorKind;
 use crate::driver::Kind;
 use crate::{Rig, bounded_model, model, model_of};
 
+/// Fails if a page's swap is not Release. A copied entry has a fence of its own, so only the first page shows it.
+#[test]
+fn resolve_racing_the_first_page_of_a_class_sees_all_of_it_or_none() {
+    model("", |rig| {
+        let in_the_next_class = rig.allocate(10) + (1 << 48);
+        let resolve = move |rig: &Rig| rig.device.resolve(in_the_next_class);
+        assert!(rig.race(|rig| rig.allocate(2 << 20), resolve).1.is_err());
+    });
+}
+
 /// Fails if a free is not repeated in the page that is being filled.
 #[test]
 fn a_free_racing_the_copy_to_a_larger_table_stays_freed() {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fmt::{self, Display, Write};
 
-use vaddr::{AllocationReport, BufferId, Report, Stats};
+use vaddr::{AllocationReport, BlockReport, BufferId, Report, Stats};
 
 use crate::units::size;
 
@@ -178,8 +178,14 @@ impl Page<'_> {
             .allocations
             .iter()
             .for_each(|allocation| tenants.entry(allocation.buffer).or_default().push(allocation));
-        let mut blocks: Vec<_> = report.blocks.iter().collect();
-        blocks.sort_by_key(|block| std::cmp::Reverse(block.len_bytes));
+        // On the CPU a block can be mostly addresses with no memory, and those after its last allocation are left out.
+        let drawn_bytes = |block: &BlockReport| {
+            let ends =
+                tenants.get(&block.buffer).into_iter().flatten().map(|it| it.offset + it.len_bytes);
+            ends.fold(block.reserved_bytes.max(1), u64::max)
+        };
+        let mut blocks: Vec<_> = report.blocks.iter().map(|it| (it, drawn_bytes(it))).collect();
+        blocks.sort_by_key(|&(_, drawn_bytes)| std::cmp::Reverse(drawn_bytes));
         let (count, gap) = (blocks.len(), size(report.largest_gap_bytes));
         let shown = if count > MAX_BLOCKS {
             format!(", of which the {MAX_BLOCKS} largest are drawn")
@@ -194,12 +200,12 @@ impl Page<'_> {
         writeln!(f, "<p>{}{}", key("live", "allocations"), key("reserved", "free"))?;
 
         blocks.truncate(MAX_BLOCKS);
-        let total_bytes: u64 = blocks.iter().map(|block| block.len_bytes).sum();
-        let row_bytes = blocks.first().map_or(1, |block| block.len_bytes).max(total_bytes / 10);
+        let total_bytes: u64 = blocks.iter().map(|block| block.1).sum();
+        let row_bytes = blocks.first().map_or(1, |block| block.1).max(total_bytes / 10);
         let (scale, mut left, mut top, mut shapes) =
             (WIDTH / row_bytes as f64, 0.0, 0.0, String::new());
-        for block in blocks {
-            let width = (block.len_bytes as f64 * scale).max(1.0);
+        for (block, drawn_bytes) in blocks {
+            let width = (drawn_bytes as f64 * scale).max(1.0);
             if left > 0.0 && left + width > WIDTH {
                 (left, top) = (0.0, top + 26.0);
             }
@@ -209,12 +215,11 @@ impl Page<'_> {
                     "<rect class={class} x={x:.2} y={top} width={width:.2} height=20><title>{title}</title></rect>"
                 )
             };
-            rectangle(
-                "reserved",
-                left,
-                width,
-                &format_args!("a block of {}", size(block.len_bytes)),
-            )?;
+            let mut title = format!("a block of {}", size(block.len_bytes));
+            if block.reserved_bytes < block.len_bytes {
+                title += &format!(", of which {} has memory", size(block.reserved_bytes));
+            }
+            rectangle("reserved", left, width, &title)?;
             // Those narrower than a pixel are drawn together.
             let place = |allocation: &AllocationReport| (allocation.offset as f64 * scale) as u64;
             let all = tenants.get(&block.buffer).map_or(&[][..], Vec::as_slice);
