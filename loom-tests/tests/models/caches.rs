@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use vaddr::{Access, Device, ErrorKind, Request, Stream, VAddr};
+use vaddr::{Access, Allocation, Device, ErrorKind, Request, Stream, VAddr};
 
 use crate::driver::Kind;
 use crate::{Rig, model_of};
@@ -27,19 +27,21 @@ fn live(device: &Device) -> (u64, u64) {
     (stats.live_allocations, stats.live_bytes)
 }
 
-/// Fails if the heap frees what it has not taken over.
+/// Fails if the heap changes what it has not taken over.
 #[test]
-fn of_two_racing_frees_into_a_cache_exactly_one_succeeds() {
+fn of_a_free_into_a_cache_and_a_new_owner_exactly_one_succeeds() {
     each_kind(|rig| {
         warm_up(&rig.streams[0]);
         let addr = allocate(&rig.streams[0], 10);
-        let label_and_free = move |rig: &Rig| {
-            rig.device.set_label(addr, "only the heap frees this")?;
-            rig.device.free(addr)
-        };
-        let (first, second) = rig.race(label_and_free, move |rig| rig.device.free(addr));
-        assert!(first.is_ok() != second.is_ok());
-        assert_eq!(first.and(second).unwrap_err().kind(), ErrorKind::Freed);
+        let own = move |rig: &Rig| Allocation::<u8>::from_raw(&rig.device, addr.cast());
+        match rig.race(own, move |rig| rig.device.free(addr)) {
+            (Ok(owned), freed) => {
+                assert_eq!((owned.len(), freed.unwrap_err().kind()), (10, ErrorKind::Owned))
+            }
+            (Err(error), freed) => {
+                assert_eq!((error.kind(), freed.is_ok()), (ErrorKind::Freed, true))
+            }
+        }
         assert_eq!(live(&rig.device), (0, 0));
     });
 }
