@@ -54,14 +54,19 @@ impl Heap {
         state.pool.reserved_bytes.saturating_sub(state.live_bytes - state.residency.evicted_bytes)
     }
 
-    /// How much to release before a block is made for `padded_bytes`, or with `None` after pages were committed.
-    pub fn excess(&self, padded_bytes: Option<u64>) -> u64 {
-        let mut state = self.lock_settled();
-        let plan = padded_bytes
-            .and_then(|bytes| self.limits.plan(bytes, BlockSize::Usual, self.limits.budget_bytes));
-        let (peak_bytes, wanted_bytes) =
-            (state.peak_live_bytes, state.live_bytes + padded_bytes.unwrap_or(0));
-        state.pool.excess(peak_bytes, wanted_bytes, plan.map_or(0, |plan| plan.counted_bytes))
+    /// The size of the block to make for `padded_bytes`, and how much to release first.
+    pub fn prepare_growth(&self, padded_bytes: u64) -> (BlockSize, u64) {
+        let State { pool, live_bytes, peak_live_bytes, .. } = &mut *self.lock_settled();
+        let size = pool.block_size(padded_bytes, *peak_live_bytes);
+        let plan = self.limits.plan(padded_bytes, size, self.limits.budget_bytes);
+        let incoming_bytes = plan.map_or(0, |plan| plan.counted_bytes);
+        (size, pool.excess(*peak_live_bytes, *live_bytes + padded_bytes, incoming_bytes))
+    }
+
+    /// How much to release, after pages were committed.
+    pub fn excess(&self) -> u64 {
+        let State { pool, peak_live_bytes, .. } = &mut *self.lock();
+        pool.excess(*peak_live_bytes, 0, 0)
     }
 
     pub fn note_shed(&self) {

@@ -65,7 +65,7 @@ impl Pager {
             let mut growth = self.growth();
             if let Some(grant) = growth.allocate_without_waiting(request) {
                 if self.heap.limits().page_bytes.is_some() {
-                    growth.shed(self.heap.excess(None), request.arena);
+                    growth.shed(self.heap.excess(), request.arena);
                     self.heap.note_peak();
                 }
                 return grant;
@@ -113,9 +113,11 @@ impl Growth<'_> {
             .or_else(|| is_wasteful().then(|| search(Search::Everywhere))?)
             .or_else(|| {
                 self.release_empty_blocks(Which::Spent);
-                self.shed(heap.excess(Some(request.padded_bytes)), request.arena);
+                let (size, excess_bytes) = heap.prepare_growth(request.padded_bytes);
+                self.shed(excess_bytes, request.arena);
                 // The space may have been there, and the budget too short for its pages.
-                search(Search::Arena(request.arena)).or_else(|| self.allocate_in_new_block(request))
+                search(Search::Arena(request.arena))
+                    .or_else(|| self.allocate_in_new_block(request, size))
             })
             .or_else(|| {
                 pager.scheduler.session().end_quarantine();
@@ -124,13 +126,17 @@ impl Growth<'_> {
             })
             .or_else(|| {
                 self.release_empty_blocks(Which::All);
-                search_for(exact, Search::LastResort).or_else(|| self.allocate_in_new_block(exact))
+                search_for(exact, Search::LastResort)
+                    .or_else(|| self.allocate_in_new_block(exact, BlockSize::Usual))
             })
     }
 
-    fn allocate_in_new_block(&mut self, request: &PoolRequest<'_>) -> Option<Result<Grant>> {
-        let chunk =
-            self.add_block(request.padded_bytes, request.arena, BlockSize::Usual).transpose()?;
+    fn allocate_in_new_block(
+        &mut self,
+        request: &PoolRequest<'_>,
+        size: BlockSize,
+    ) -> Option<Result<Grant>> {
+        let chunk = self.add_block(request.padded_bytes, request.arena, size).transpose()?;
         Some(chunk.and_then(|chunk| self.pager.heap.allocate_in(request, chunk)))
     }
 }

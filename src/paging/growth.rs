@@ -56,7 +56,7 @@ impl<'a> Growth<'a> {
             Err(error) if error.kind() == ErrorKind::OutOfMemory => {
                 self.refusal = Some(error);
                 match heap.limits().plan(padded_bytes, BlockSize::Exact, u64::MAX) {
-                    Some(exact) if size == BlockSize::Usual && exact != plan => {
+                    Some(exact) if size != BlockSize::Exact && exact != plan => {
                         self.add_block(padded_bytes, arena, BlockSize::Exact)
                     }
                     _ => Ok(None),

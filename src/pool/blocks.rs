@@ -123,6 +123,10 @@ impl Pool {
         self.chunks.get(self.blocks[id.0 as usize].first_chunk).arena
     }
 
+    pub fn block_size(&mut self, padded_bytes: u64, peak_bytes: u64) -> BlockSize {
+        self.idle.block_size(padded_bytes, peak_bytes)
+    }
+
     /// The block to create for `padded_bytes`, if the budget allows one.
     pub fn plan(&mut self, padded_bytes: u64, size: BlockSize) -> Option<Plan> {
         let plan =

@@ -5,18 +5,24 @@
 
 use std::collections::VecDeque;
 
+use super::limits::BlockSize;
 use crate::error::Result;
 use crate::headroom::Headroom;
 use crate::space::BufferId;
 
 /// The allowance is the peak of live bytes, and this part of it more.
-const SLACK: u64 = 32;
+const SLACK: u64 = 24;
 
 /// A program that has allocated this many times its peak, while the peak stayed, is in a steady state. If the pool
 /// then releases memory at the same place in the program as before, it would do so in every round. So it settles:
-/// it splits any empty block, and doubles its slack, up to a quarter.
+/// it splits any empty block, and doubles its slack, up to a third.
 const STEADY_TURNOVER: u64 = 16;
 const MOST_DOUBLINGS: u32 = 3;
+
+/// A size that has just needed a block gets one for this many, within this part of the peak. That saves driver calls,
+/// and what it wastes fits in the slack.
+const SEVERAL: u64 = 3;
+const SEVERAL_PART: u64 = 32;
 
 const FIBONACCI: u64 = 0x9e37_79b9_7f4a_7c15;
 
@@ -32,6 +38,8 @@ pub(super) struct Idle {
     peak_bytes: u64,
     taken_bytes: u64,
     doublings: u32,
+    /// The last requests that needed a block.
+    grown_for: [u64; 2],
     /// A hash of the last four sizes, which stands for a place in the program, and the places of recent releases.
     place: u64,
     shed_at: Box<[[u32; 32]; 32]>,
@@ -53,6 +61,18 @@ impl Idle {
         let demand_bytes = peak_bytes.max(wanted_bytes);
         let blocks_bytes = if self.is_settling() { 2 * block_bytes } else { 0 };
         demand_bytes + demand_bytes / (SLACK >> self.doublings) + blocks_bytes
+    }
+
+    /// The block to make for a request that has found no space.
+    pub fn block_size(&mut self, padded_bytes: u64, peak_bytes: u64) -> BlockSize {
+        let repeats = self.grown_for.contains(&padded_bytes);
+        self.grown_for = [padded_bytes, self.grown_for[0]];
+        let len_bytes = padded_bytes.saturating_mul(SEVERAL).min(peak_bytes / SEVERAL_PART);
+        if repeats && len_bytes / 2 >= padded_bytes {
+            BlockSize::Several(len_bytes)
+        } else {
+            BlockSize::Usual
+        }
     }
 
     #[inline]

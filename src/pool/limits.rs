@@ -6,7 +6,7 @@ use super::chunks::Tier;
 pub(crate) const SMALL_BYTES: u64 = 64 << 10;
 
 /// The same again, since even a temporary of this size would keep a very large block from its next use.
-const MEDIUM_BYTES: u64 = 1 << 20;
+const MEDIUM_BYTES: u64 = 512 << 10;
 
 /// The addresses that a large block reserves where pages can be released. A 32-bit host has none to spare.
 const RESERVATION_BYTES: u64 = if usize::BITS < 64 { 0 } else { 256 << 20 };
@@ -56,6 +56,8 @@ pub(super) enum Kind {
 pub(crate) enum BlockSize {
     /// A request gets a block with space for more, unless it is large itself.
     Usual,
+    /// The same, but of about this size if that is more.
+    Several(u64),
     /// Just enough for the request.
     Exact,
 }
@@ -133,7 +135,7 @@ impl Limits {
 
     /// The block to create for `padded_bytes`, if it may take no more than `room_bytes` of the budget.
     pub fn plan(&self, padded_bytes: u64, size: BlockSize, room_bytes: u64) -> Option<Plan> {
-        let is_large = size == BlockSize::Usual && padded_bytes > SMALL_BYTES;
+        let is_large = size != BlockSize::Exact && padded_bytes > SMALL_BYTES;
         if is_large
             && let Some(plan) =
                 self.plan_reservation(padded_bytes).filter(|it| it.counted_bytes <= room_bytes)
@@ -145,7 +147,13 @@ impl Limits {
             most = 1 << most.checked_ilog2()?;
         }
         let (needed, gap) = (self.block_for(padded_bytes), self.gap_bytes());
-        let mut wanted = if size == BlockSize::Usual { self.usual_block_bytes() } else { 0 };
+        let mut wanted = match size {
+            BlockSize::Usual => self.usual_block_bytes(),
+            BlockSize::Several(len_bytes) => {
+                len_bytes.min(self.budget_bytes / 16).max(self.usual_block_bytes())
+            }
+            BlockSize::Exact => 0,
+        };
         if is_large {
             // Programs repeat their sizes, and a whole number of this one leaves nothing over.
             let each = needed.next_multiple_of(self.alignment) + gap;

@@ -92,10 +92,11 @@ fn wrong_usage_exits_with_2() {
 #[test]
 fn recorded_traces_verify_within_the_pools_targets() {
     let traces = [
-        ("resnet18-train", "opencl", 2676, 1.15),
-        ("resnet18-train", "cpu", 2676, 1.15),
-        ("gpt2-train-ragged", "opencl", 11309, 1.15),
-        ("gpt2-decode", "opencl", 17356, 1.30),
+        ("resnet18-train", "opencl", 2676, 1.05),
+        ("resnet18-train", "cpu", 2676, 1.05),
+        ("gpt2-train-ragged", "opencl", 11309, 1.05),
+        ("gpt2-decode", "opencl", 17356, 1.10),
+        ("gpt2-decode", "cpu", 17356, 1.10),
     ];
     for (name, device, allocations, most) in traces {
         let trace = format!("{}/../../traces/{name}.csv.gz", env!("CARGO_MANIFEST_DIR"));
@@ -190,7 +191,7 @@ fn a_broken_row_gets_its_line_and_the_cause() {
 fn a_trace_verifies_in_a_tight_budget_and_in_half_of_it_with_spilling() {
     let trace = concat!(env!("CARGO_MANIFEST_DIR"), "/../../traces/gpt2-decode.csv.gz");
     for (budget, spill, key) in
-        [(66_334_741, "off", "moved_bytes"), (31_587_972, "on", "spilled_bytes")]
+        [(64_439_463, "off", "moved_bytes"), (31_587_972, "on", "spilled_bytes")]
     {
         let device = format!("opencl,budget={budget},spill={spill}");
         let report =
