@@ -4,7 +4,10 @@
 //! new items go to the first segment with room, so that the later ones empty.
 
 use std::ops::{Index, IndexMut};
+use std::ptr::NonNull;
 use std::sync::OnceLock;
+// Loom need not see these: like the `OnceLock`, each is set once, before any id leads to it.
+use std::sync::atomic::{AtomicPtr, Ordering};
 
 use crate::pages::{SharedZero, Zero, Zeroed};
 
@@ -18,8 +21,9 @@ const KEPT_SPARE: usize = 256;
 /// No id has this bit.
 pub(crate) const SPARE_ID_BIT: u32 = (SEGMENTS as u32) << PLACE_BITS;
 
-fn len_of(segment: usize) -> usize {
-    (FIRST_LEN << segment).min(1 << PLACE_BITS) as usize
+const fn len_of(segment: usize) -> usize {
+    let len = FIRST_LEN << segment;
+    if len < 1 << PLACE_BITS { len as usize } else { 1 << PLACE_BITS }
 }
 
 #[inline]
@@ -137,7 +141,7 @@ impl<T: Zero> Segmented<T> {
 
     /// Gives back the empty segments but the first, and the same parts of `mirror`.
     pub fn shrink<M: SharedZero>(&mut self, mirror: &Mirror<M>) {
-        self.shrink_with(|index| mirror.0[index].get().into_iter().for_each(Zeroed::clear));
+        self.shrink_with(|index| mirror.segments[index].get().into_iter().for_each(Zeroed::clear));
     }
 
     /// Gives back the empty segments but the first, and reports the number of each.
@@ -173,21 +177,40 @@ impl<T: Zero> IndexMut<u32> for Segmented<T> {
 /// Atomics under the ids of a [`Segmented`], for readers that take no lock. Its addresses stay valid for as
 /// long as it lives, so a reader may follow any id, however stale.
 #[derive(Default)]
-pub(crate) struct Mirror<T>([OnceLock<Zeroed<T>>; SEGMENTS]);
+pub(crate) struct Mirror<T> {
+    /// Null, or the first item of the segment. Going through its `OnceLock` would slow decoding.
+    starts: [AtomicPtr<T>; SEGMENTS],
+    segments: [OnceLock<Zeroed<T>>; SEGMENTS],
+}
+
+/// The last place of each segment.
+const LAST_PLACES: [u32; SEGMENTS] = {
+    let (mut places, mut segment) = ([0; SEGMENTS], 0);
+    while segment < SEGMENTS {
+        places[segment] = len_of(segment) as u32 - 1;
+        segment += 1;
+    }
+    places
+};
 
 impl<T: SharedZero> Mirror<T> {
     /// It ignores [`SPARE_ID_BIT`].
     #[inline]
     pub fn get(&self, id: u32) -> Option<&T> {
-        let (index, place) = split(id);
-        self.0[index % SEGMENTS].get()?.get(place)
+        let segment = split(id).0 % SEGMENTS;
+        // Acquire: pairs with the store in `reserve`.
+        let start = NonNull::new(self.starts[segment].load(Ordering::Acquire))?;
+        // SAFETY: the segment lives as long as `self`, and the mask keeps the place inside it.
+        Some(unsafe { start.add((id & LAST_PLACES[segment]) as usize).as_ref() })
     }
 
     fn reserve(&self, segment: usize) -> Option<()> {
-        match self.0[segment].get() {
-            Some(_) => Some(()),
-            None => self.0[segment].set(Zeroed::new(len_of(segment))?).ok(),
+        if self.segments[segment].get().is_none() {
+            let items = Zeroed::new(len_of(segment))?;
+            let items = self.segments[segment].get_or_init(|| items);
+            self.starts[segment].store(items.as_ptr().cast_mut(), Ordering::Release);
         }
+        Some(())
     }
 }
 

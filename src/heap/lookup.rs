@@ -25,7 +25,10 @@ impl Heap {
 
     #[inline(never)]
     pub fn decode_locked(&self, addr: VAddr, len_bytes: u64) -> Result<Mapping> {
-        self.with_mapping(addr, len_bytes, |_, mapping| Ok(mapping))
+        match self.table.lookup_end(addr.get()) {
+            Some(mapping) if mapping.covers(addr.get(), len_bytes) => Ok(mapping),
+            _ => self.with_mapping(addr, len_bytes, |_, mapping| Ok(mapping)),
+        }
     }
 
     /// Decodes under the lock, and runs `action` before anything can change.

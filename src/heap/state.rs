@@ -238,7 +238,9 @@ impl State {
     /// Takes a record's real addresses from it, once its entry has been retracted.
     #[inline]
     pub fn release_addresses(&mut self, table: &Table, id: RecordId) {
-        self.space.release_addresses(table, || self.pool.addresses_of(self.records[id].chunk));
+        let record = &self.records[id];
+        self.space
+            .release_addresses(table, record.is_adopted(), || self.pool.addresses_of(record.chunk));
     }
 
     /// Ends the address of an allocation that is the heap's (C3). Its chunk is free at once, unless it is pinned or being moved.

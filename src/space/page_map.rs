@@ -1,9 +1,9 @@
 //! Finds a real pointer's entry with no lock, through a radix tree like a processor's page table.
 //!
 //! ```text
-//!  root -> Node -> Node -> Node        a slot of the lowest level stands for one unit of alignment
+//!  root -> Node -> Node -> Node        a slot of the lowest level stands for one unit of addresses
 //!            |       |       |
-//!            +-------+-------+-> entries[record]     a slot that lies wholly in one chunk names its record
+//!            +-------+-------+-> entries[record]     a slot that belongs to one chunk names its record
 //!  Entry { generation, buffer | len_bytes | offset, origin | base }
 //! ```
 //!
@@ -80,11 +80,11 @@ impl PageMap {
         Some(Mapping { base: rest, len_bytes, offset, buffer, record, generation, origin })
     }
 
-    /// The live allocation that holds `addr`, or that ends at it and has a gap.
+    /// The live allocation that the slot of `slot_addr` names, if it holds `addr`, or ends at it and has a gap.
     #[inline]
-    pub fn lookup(&self, addr: u64) -> Option<Mapping> {
-        self.get(self.hint(addr)?)
-            .filter(|it| it.covers(addr, (it.origin == Origin::ADOPTED).into()))
+    pub fn lookup(&self, slot_addr: u64, addr: u64) -> Option<Mapping> {
+        let found = self.get(self.hint(slot_addr)?);
+        found.filter(|it| it.covers(addr, (it.origin == Origin::ADOPTED).into()))
     }
 
     /// Makes an allocation decodable. Its entry must exist, and must not be live.
@@ -99,7 +99,7 @@ impl PageMap {
 
 /// The writing side of the tree.
 pub(super) struct Tree {
-    /// The logarithm of the device's alignment.
+    /// The logarithm of a unit's bytes.
     unit_shift: u32,
     /// `None` while the tree is empty.
     root: Option<Level>,
@@ -135,8 +135,8 @@ impl Level {
 }
 
 impl Tree {
-    pub fn new(alignment: u64) -> Self {
-        Self { unit_shift: alignment.ilog2(), root: None, used: Segmented::default() }
+    pub fn new(unit_bytes: u64) -> Self {
+        Self { unit_shift: unit_bytes.ilog2(), root: None, used: Segmented::default() }
     }
 
     /// The whole units in `addresses`, if there are any.

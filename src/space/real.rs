@@ -5,7 +5,7 @@ use std::ops::Range;
 use rangemap::RangeMap;
 
 use super::lease::{Lease, STRIPE};
-use super::mapping::{BufferId, Finding, Mapping, RecordId};
+use super::mapping::{BufferId, Finding, Mapping, Origin, RecordId};
 use super::page_map::{PageMap, Tree};
 
 pub(super) struct RealSpace {
@@ -18,7 +18,7 @@ pub(super) struct RealSpace {
 
 impl RealSpace {
     pub fn new(alignment: u64) -> Self {
-        Self { tree: Tree::new(alignment), buffers: RangeMap::new(), alignment, generation: 0 }
+        Self { tree: Tree::new(2 * alignment), buffers: RangeMap::new(), alignment, generation: 0 }
     }
 
     /// `addresses` take in the gap after a created buffer, which the backend keeps clear of others.
@@ -46,10 +46,26 @@ impl RealSpace {
 
     /// Publishes an allocation whose chunk has `addresses`. `None` if the host has no room.
     pub fn insert(&mut self, map: &PageMap, mapping: Mapping, addresses: Range<u64>) -> Option<()> {
-        self.tree.insert(map, addresses, mapping.record)?;
+        self.tree.insert(
+            map,
+            self.covered(addresses, mapping.origin == Origin::ADOPTED),
+            mapping.record,
+        )?;
         map.publish(&Mapping { generation: self.generation as u32, ..mapping });
         self.generation += 1;
         Some(())
+    }
+
+    /// Takes a chunk's addresses from its record.
+    pub fn remove(&mut self, map: &PageMap, addresses: Range<u64>, is_adopted: bool) {
+        self.tree.remove(map, self.covered(addresses, is_adopted));
+    }
+
+    /// What the tree holds of a chunk. Its slots stand for two units of alignment, which halves its size. A gap
+    /// follows each of the pool's allocations, so no slot has the bytes of two.
+    fn covered(&self, chunk: Range<u64>, is_adopted: bool) -> Range<u64> {
+        let mask = !(2 * self.alignment - 1);
+        if is_adopted { chunk } else { chunk.start & mask..chunk.end & mask }
     }
 
     pub fn lease(&mut self) -> Lease {
@@ -66,8 +82,10 @@ impl RealSpace {
         };
         // This far past its end, an address surely belongs to no other allocation.
         let is_near = |it: &Mapping| addr.wrapping_sub(it.base) < it.len_bytes + self.alignment;
-        match adopted.or_else(|| map.hint(addr)).and_then(|record| map.get(record)).filter(is_near)
-        {
+        // The slot of a gap may name the next allocation.
+        let hints = [addr, addr.wrapping_sub(self.alignment)].map(|addr| map.hint(addr));
+        let records = if adopted.is_some() { [adopted, None] } else { hints };
+        match records.into_iter().filter_map(|record| map.get(record?)).find(is_near) {
             Some(mapping) => Finding::Near(mapping),
             None if inside.is_none() => Finding::Outside,
             None => Finding::Freed(None),

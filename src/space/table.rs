@@ -30,10 +30,15 @@ impl Table {
         self.start.is_some()
     }
 
-    /// The live allocation that holds `addr` or ends at it.
+    /// The live allocation that holds `addr` or ends at it, but see [`Self::lookup_end`].
     #[inline]
     pub fn lookup(&self, addr: u64) -> Option<Mapping> {
-        self.slots.lookup(addr).or_else(|| self.page_map.lookup(addr))
+        self.slots.lookup(addr).or_else(|| self.page_map.lookup(addr, addr))
+    }
+
+    /// Finds the end of a real allocation where [`Self::lookup`] does not, because the next one has its slot.
+    pub fn lookup_end(&self, addr: u64) -> Option<Mapping> {
+        self.page_map.lookup(addr.wrapping_sub(1), addr)
     }
 
     /// The live allocation that starts at `base` and has this record.

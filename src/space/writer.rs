@@ -120,9 +120,14 @@ impl Space {
 
     /// Takes a chunk's real addresses from its record, after [`Table::retract`].
     #[inline]
-    pub fn release_addresses(&mut self, table: &Table, chunk: impl FnOnce() -> Range<u64>) {
+    pub fn release_addresses(
+        &mut self,
+        table: &Table,
+        is_adopted: bool,
+        chunk: impl FnOnce() -> Range<u64>,
+    ) {
         if let Kind::Real(space) = &mut self.0 {
-            space.tree.remove(&table.page_map, chunk());
+            space.remove(&table.page_map, chunk(), is_adopted);
         }
     }
 
