@@ -27,6 +27,7 @@ pub mod backend;
 mod addr;
 mod api;
 mod error;
+mod forecast;
 mod fork;
 mod headroom;
 mod heap;

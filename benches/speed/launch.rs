@@ -7,7 +7,7 @@ use std::ffi::c_void;
 use std::ptr;
 
 use opencl3::{command_queue, kernel, memory, program};
-use vaddr::Grid;
+use vaddr::{Grid, Stream};
 
 use crate::open;
 use crate::table::{Peer, Table, Target, timed};
@@ -22,18 +22,24 @@ const BY_HAND: &str = "kernel void empty(global float *a, ulong i, global float 
 
 type Handle = *mut c_void;
 
-pub fn run(table: &mut Table) {
-    let device = open("opencl");
-    let (stream, empty) = (device.stream().unwrap(), device.compile(SOURCE, "", "empty").unwrap());
+fn launches(stream: Stream) -> impl Fn() {
+    let device = stream.device();
+    let empty = device.compile(SOURCE, "", "empty").unwrap();
     let [a, b, c] = [(); 3].map(|()| device.allocate::<f32>(2000).unwrap());
-    let ours = || {
+    move || {
         for i in 0..LAUNCHES {
             let args = (&a + i, &b + (i + 3), &c + (i + 7));
             // SAFETY: the kernel touches no memory.
             unsafe { stream.launch(&empty, Grid::new([1]).with_local([1]), args) }.unwrap();
         }
         stream.sync().unwrap();
-    };
+    }
+}
+
+pub fn run(table: &mut Table) {
+    let device = open("opencl");
+    let stream = device.stream().unwrap();
+    let ours = launches(stream.clone());
 
     let (context, queue) = (device.properties().raw_context.as_ptr(), stream.raw_queue().as_ptr());
     let source = program::create_program_with_source(context, &[BY_HAND]).unwrap();
@@ -85,5 +91,15 @@ pub fn run(table: &mut Table) {
         command_queue::finish(queue).unwrap();
     };
     let peers = &mut [Peer("raw OpenCL", Target::TimeAtMost(1.1), &mut || timed(raw))];
-    table.compare("launch", LAUNCHES, &mut || timed(ours), peers);
+    table.compare("launch", LAUNCHES, &mut || timed(&ours), peers);
+}
+
+/// The same launch with `spill=on` and enough room, where every use is recorded.
+pub fn with_spill(table: &mut Table) {
+    let [mut on, mut off] = ["opencl,spill=on", "opencl"].map(|spec| {
+        let launches = launches(open(spec).stream().unwrap());
+        move || timed(&launches)
+    });
+    let peers = &mut [Peer("`spill=off`", Target::TimeAtMost(1.05), &mut off)];
+    table.compare("launch with `spill=on`", LAUNCHES, &mut on, peers);
 }

@@ -37,6 +37,7 @@ fn main() {
     allocate::run(&mut table);
     scale::run(&mut table);
     launch::run(&mut table);
+    launch::with_spill(&mut table);
     lower::run(&mut table);
     overlap::run(&mut table);
     table.print();

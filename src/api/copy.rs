@@ -46,7 +46,7 @@ impl Stream {
             && dst.get().is_multiple_of(period as u64)
         {
             let operand =
-                Operand { alignment: period as u64, ..Operand::new(dst, len_bytes, Access::Write) };
+                Operand { alignment: period as u64, ..Operand::destination(dst, len_bytes) };
             match self.submit(&[operand]) {
                 Ok(mut submission) => {
                     // SAFETY: the submission checked the range and its alignment for the pattern.
@@ -86,10 +86,8 @@ impl Stream {
     }
 
     fn copy_bytes(&self, dst: VAddr, src: VAddr, len_bytes: u64) -> Result<()> {
-        let operands = [
-            Operand::new(dst, len_bytes, Access::Write),
-            Operand::new(src, len_bytes, Access::Read),
-        ];
+        let operands =
+            [Operand::destination(dst, len_bytes), Operand::new(src, len_bytes, Access::Read)];
         let overlaps = dst.get().abs_diff(src.get()) < len_bytes;
         if len_bytes == 0
             || dst == src

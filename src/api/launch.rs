@@ -140,6 +140,7 @@ impl Stream {
                     access,
                     alignment,
                     claims_block: false,
+                    is_overwritten: false,
                 };
                 if self.device().properties().unknown_pointers
                     && let Err(error) = self.shared().heap.decode(addr, extent_bytes.unwrap_or(0))

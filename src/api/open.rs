@@ -10,7 +10,7 @@ use crate::backend::{Addressing, Backend, Properties, cpu};
 use crate::error::{Error, Result};
 use crate::fork::{Process, ProcessBound};
 use crate::heap::{Heap, Log, Residency, name_device};
-use crate::paging::{LeastRecentlyUsed, Pager};
+use crate::paging::Pager;
 use crate::pool::Limits;
 use crate::schedule::{Scheduler, TimelineKind};
 use crate::space::MAX_LEN_BYTES;
@@ -202,8 +202,8 @@ impl Device {
             page_bytes: page_bytes.filter(|_| real_pointers),
             guard_bytes: if options.guard { GUARD_BYTES.max(alignment) } else { 0 },
         };
-        let order = options.spill.then(|| Box::new(LeastRecentlyUsed::default()) as _);
-        let residency = Residency::new(order, options.host_budget_bytes.unwrap_or(u64::MAX));
+        let residency =
+            Residency::new(options.spill, options.host_budget_bytes.unwrap_or(u64::MAX));
         let name = name_device(spec.target());
         let [log, report] = [options.log, options.report]
             .map(|path| path.map(|path| create_output(&path, name.id())));

@@ -7,6 +7,7 @@ use super::shared::Shared;
 use crate::addr::VAddr;
 use crate::backend::{Fence, Place, Queue, RawHandle};
 use crate::error::{Error, ErrorKind, Result};
+use crate::heap::Named;
 use crate::kernel::Access;
 use crate::paging::arena_of;
 use crate::schedule::{Hold, Reach, Receipt, Session, Timeline, Use};
@@ -23,12 +24,28 @@ pub(super) struct Operand {
     pub alignment: u64,
     /// Whether foreign code reaches it through its block's own buffer.
     pub claims_block: bool,
+    /// Whether the call replaces all the bytes that it states, which a kernel does not promise. It counts only for the
+    /// first operand.
+    pub is_overwritten: bool,
 }
 
 impl Operand {
     #[inline]
     pub fn new(addr: VAddr, len_bytes: u64, access: Access) -> Self {
-        Self { addr, reach: Reach::Bytes(len_bytes), access, alignment: 1, claims_block: false }
+        Self {
+            addr,
+            reach: Reach::Bytes(len_bytes),
+            access,
+            alignment: 1,
+            claims_block: false,
+            is_overwritten: false,
+        }
+    }
+
+    /// The destination of a command that writes it all.
+    #[inline]
+    pub fn destination(addr: VAddr, len_bytes: u64) -> Self {
+        Self { is_overwritten: true, ..Self::new(addr, len_bytes, Access::Write) }
     }
 
     /// An opaque buffer is aligned itself, so there it is the offset that counts.
@@ -46,6 +63,8 @@ pub(super) struct Submission<'a> {
     shared: &'a Shared,
     timeline: &'a Timeline,
     session: Session<'a>,
+    /// Whether the first operand [is overwritten](Operand::is_overwritten).
+    overwrites: bool,
 }
 
 /// Operands that stay in place beyond their submission, until [`Shared::unpin`].
@@ -97,8 +116,9 @@ impl Shared {
         as_lease: bool,
         blame: impl Fn(usize, Error) -> Error,
     ) -> Result<Submission<'a>> {
+        let overwrites = !as_lease && operands.first().is_some_and(|it| it.is_overwritten);
         loop {
-            let mut session = self.session_for(operands)?;
+            let mut session = self.session_for(timeline, operands, overwrites)?;
             for (position, operand) in operands.iter().enumerate() {
                 let Operand { addr, reach, access, claims_block, .. } = *operand;
                 let mapping = match self.decode_lock_free(operand) {
@@ -118,16 +138,26 @@ impl Shared {
                 });
             }
             if session.is_admitted(as_lease) {
-                return Ok(Submission { shared: self, timeline, session });
+                return Ok(Submission { shared: self, timeline, session, overwrites });
             }
             session.await_admission();
         }
     }
 
     #[inline]
-    fn session_for(&self, operands: &[Operand]) -> Result<Session<'_>> {
+    fn session_for(
+        &self,
+        timeline: &Timeline,
+        operands: &[Operand],
+        overwrites: bool,
+    ) -> Result<Session<'_>> {
         self.heap.check_process()?;
-        self.pager.session_with(|| operands.iter().map(|it| (it.addr, it.access)))
+        let named = |(position, &Operand { addr, access, reach, .. })| {
+            let overwritten_bytes =
+                if overwrites && position == 0 { reach.stated_bytes() } else { 0 };
+            Named { addr, access, overwritten_bytes }
+        };
+        self.pager.session_with(timeline.id(), || operands.iter().enumerate().map(named))
     }
 
     /// Like [`Self::submit`] and [`Submission::pin`], for many operands in few blocks. `merge` gets each operand's
@@ -141,7 +171,7 @@ impl Shared {
         mut merge: impl FnMut(&[(BufferId, u64)], &dyn Fn(BufferId) -> RawHandle) -> Result<B>,
     ) -> Result<Pin> {
         loop {
-            let mut session = self.session_for(operands)?;
+            let mut session = self.session_for(timeline, operands, false)?;
             // These are filled through slices, which is cheaper than pushing to a small vector.
             let mut records: SmallVec<[_; 16]> = smallvec![0; operands.len()];
             let mut places: SmallVec<[_; 16]> = smallvec![(BufferId(0), 0); operands.len()];
@@ -226,7 +256,11 @@ impl Submission<'_> {
         &mut self,
         enqueue: impl FnOnce(&dyn Queue, &[Place]) -> Result<R>,
     ) -> Result<R> {
-        self.session.submit(self.timeline, enqueue)
+        let result = self.session.submit(self.timeline, enqueue)?;
+        if self.overwrites && self.session.checks_residency() {
+            self.shared.heap.note_overwritten(&self.uses()[0].mapping);
+        }
+        Ok(result)
     }
 
     /// A fence that ends with what was queued.
@@ -286,7 +320,7 @@ impl<'a> Lease<'a> {
     pub fn submit(&self, uses: &[Use]) -> Submission<'a> {
         let mut session = self.shared.scheduler.session();
         uses.iter().for_each(|&used| session.add_use(used));
-        Submission { shared: self.shared, timeline: self.timeline, session }
+        Submission { shared: self.shared, timeline: self.timeline, session, overwrites: false }
     }
 
     /// Runs `transfer`, which queues reads and writes of some of the leased memory, and returns their

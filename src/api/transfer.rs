@@ -26,9 +26,12 @@ pub(super) enum Host {
 }
 
 impl Host {
-    /// What the transfer does to the device's memory.
-    fn access(self) -> Access {
-        if matches!(self, Self::Source(_)) { Access::Write } else { Access::Read }
+    /// The device's side.
+    fn operand(self, addr: VAddr, len_bytes: usize) -> Operand {
+        match self {
+            Self::Source(_) => Operand::destination(addr, len_bytes as u64),
+            Self::Destination(_) => Operand::new(addr, len_bytes as u64, Access::Read),
+        }
     }
 
     /// # Safety
@@ -192,9 +195,9 @@ impl Stream {
         let concurrency = self.shared().scheduler.concurrency();
         // A driver that waits in the call should find nothing to wait for. And a queue that cannot say which
         // command failed must be asked about the earlier ones first, or a write would be blamed for them.
-        let is_blamed = !concurrency.numbered_submissions && host.access().writes();
+        let is_blamed = !concurrency.numbered_submissions && matches!(host, Host::Source(_));
         if (self.device().properties().blocking_transfers || is_blamed) && len_bytes > 0 {
-            self.await_turn(&[Operand::new(addr, len_bytes as u64, host.access())])?;
+            self.await_turn(&[host.operand(addr, len_bytes)])?;
         }
         // SAFETY: the caller's promises are passed on.
         unsafe { self.start(addr, host, len_bytes) }
@@ -215,7 +218,7 @@ impl Stream {
         if len_bytes == 0 {
             return self.check(addr, 0).map(|()| None);
         }
-        let (operand, mut own_fence) = (Operand::new(addr, len_bytes as u64, host.access()), None);
+        let (operand, mut own_fence) = (host.operand(addr, len_bytes), None);
         let transfer = |queue: &dyn Queue, at: &[Place]| {
             // SAFETY: the submission checked the device's range, and the caller vouches for `host`.
             own_fence = Some(unsafe { host.enqueue(queue, at[0], len_bytes) }?);

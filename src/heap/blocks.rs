@@ -78,15 +78,20 @@ impl Heap {
         }
         let state = self.lock_settled();
         state.pool.check_invariants();
-        let mut live_bytes = 0;
+        let (mut live_bytes, mut host_bytes) = (0, 0);
         self.for_each_mapping(&state, |mapping, record| {
             assert!(record.holder != Holder::Pins, "a freed allocation still decodes");
             live_bytes += mapping.len_bytes;
+            host_bytes += record.host_bytes();
+            assert!(
+                record.host_bytes() == 0 || state.residency.copies.contains_key(&mapping.record)
+            );
             if mapping.buffer != BufferId::SPILLED {
                 let (block, start) = state.pool.locate(record.chunk);
                 assert!(block == mapping.buffer && start <= mapping.offset, "a place is stale");
             }
         });
         assert_eq!(live_bytes, state.live_bytes + state.adopted_bytes);
+        assert_eq!(host_bytes, state.residency.needed_host_bytes);
     }
 }

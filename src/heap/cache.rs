@@ -63,6 +63,7 @@ pub(super) struct Cache {
     pub credit_bytes: u64,
     /// How many more it has allocated than freed, since the heap last asked.
     pub allocations: i64,
+    pub has_reissued: bool,
     handles: usize,
     pub lease: Lease,
     /// The pseudo-pointers that it has freed, whose slots the heap still takes for live.
@@ -93,8 +94,8 @@ pub(super) struct Roster {
     pub open: u128,
     /// How many more small allocations the pool serves exactly, before caches warm up.
     pub countdown: u64,
-    /// Whether some allocation may be a cache's, or have a chunk that was rounded up for one.
-    pub has_issued: bool,
+    /// Whether some allocation may have a stale record, or a chunk that was rounded up.
+    pub is_inexact: bool,
 }
 
 impl Roster {
@@ -102,7 +103,7 @@ impl Roster {
     pub const WARM_UP: u64 = if cfg!(loom) { 4 } else { 1024 };
 
     pub fn new() -> Self {
-        Self { warm: 0, open: 0, countdown: Self::WARM_UP, has_issued: false }
+        Self { warm: 0, open: 0, countdown: Self::WARM_UP, is_inexact: false }
     }
 }
 
@@ -163,6 +164,7 @@ impl Caches {
                 spare_bytes: 0,
                 credit_bytes: 0,
                 allocations: 0,
+                has_reissued: false,
                 handles: 0,
                 lease: Lease::default(),
                 freed: Vec::with_capacity(MOST_FREED),
@@ -210,6 +212,7 @@ impl Cache {
         self.room_bytes += chunk_bytes;
         self.credit_bytes = credit_bytes;
         self.allocations += 1;
+        self.has_reissued = true;
         let origin = Origin::new(self.id, is_raw, class.units);
         let mapping = Mapping { base, len_bytes, buffer, offset, record, generation: 0, origin };
         let base = VAddr::new(table.reissue(mapping, position));

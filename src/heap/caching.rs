@@ -147,7 +147,8 @@ impl State {
         if origin.cache() == 0 {
             return origin;
         }
-        roster.has_issued |= origin.units() > 0;
+        roster.is_inexact |=
+            request.padded_bytes > request.len_bytes.max(1).next_multiple_of(heap.limits.alignment);
         if self.pool.is_closed {
             return Origin::HEAP;
         }
@@ -198,6 +199,7 @@ impl State {
             self.roster.open &= !(1 << id);
             self.live_bytes -= std::mem::take(&mut cache.credit_bytes);
             self.count_allocations(cache);
+            self.roster.is_inexact |= std::mem::take(&mut cache.has_reissued);
             self.space.set_aside(id, std::mem::take(&mut cache.lease));
             self.space.release_cached_slots(&cache.freed);
             cache.freed.clear();
@@ -247,10 +249,10 @@ impl State {
         refresh(&mut self.records[record], &mut self.pool, &mapping);
     }
 
-    /// Prepares for moves: every allocation becomes the heap's, in a chunk of its exact size.
+    /// Prepares for moves, which need every record to be current, and every chunk to have its exact size.
     pub fn take_over_all(&mut self, heap: &Heap) {
         self.cool_caches(heap);
-        if !std::mem::take(&mut self.roster.has_issued) {
+        if !std::mem::take(&mut self.roster.is_inexact) {
             return;
         }
         for mapping in self.space.pseudo_mappings(&heap.table) {

@@ -113,6 +113,7 @@ impl Heap {
         let state = &mut *self.lock_settled();
         state.space.shrink(&self.table, &mut state.records);
         state.pool.shrink_tables();
+        state.residency.forecast.iter_mut().for_each(|forecast| forecast.shrink());
         state.checked_records = 0;
     }
 }

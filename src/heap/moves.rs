@@ -8,20 +8,21 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use super::record::{Holder, NO_CHUNK, Storage};
+use super::operands::Operands;
+use super::record::{Contents, Holder, NO_CHUNK, Storage};
 use super::state::{Heap, State};
-use crate::addr::VAddr;
 use crate::backend::HostMemory;
 use crate::backend::host_block::HostBlock;
-use crate::kernel::Access;
 use crate::pool::{Arena, ChunkId, Piece, Search};
-use crate::space::{BufferId, Mapping, RecordId, Table};
+use crate::space::{BufferId, Mapping, Origin, RecordId, Table};
 
 /// An allocation that is being moved (M2).
 pub(crate) struct Held<'a> {
     heap: &'a Heap,
     pub mapping: Mapping,
     pub padded_bytes: u64,
+    /// If not, it has no bytes worth copying.
+    pub is_written: bool,
 }
 
 impl Held<'_> {
@@ -38,20 +39,20 @@ impl Drop for Held<'_> {
     }
 }
 
-/// The allocations that one call names, by their bases.
-#[derive(Default)]
-pub(crate) struct Operands {
-    pub all: Vec<u64>,
-    pub evicted: Vec<u64>,
-    pub evicted_bytes: u64,
-    is_any_moving: bool,
+/// An allocation that could be evicted.
+#[derive(Clone, Copy)]
+pub(crate) struct Candidate {
+    pub mapping: Mapping,
+    /// What that would take of the host's budget.
+    pub host_bytes: u64,
+    /// What has been evicted in its stead since its last use.
+    pub spared_bytes: u64,
 }
 
-impl Operands {
-    /// Whether the call can go ahead.
-    pub fn are_in_place(&self) -> bool {
-        self.evicted.is_empty() && !self.is_any_moving
-    }
+pub(crate) struct Choice {
+    pub victims: Vec<Candidate>,
+    /// Better candidates that were passed over for their size.
+    pub spared: Vec<Candidate>,
 }
 
 impl State {
@@ -62,11 +63,15 @@ impl State {
         (record.chunk == piece.chunk && !record.is_fixed()).then_some(mapping)
     }
 
-    fn hold<'a>(&mut self, heap: &'a Heap, mapping: Mapping) -> Held<'a> {
+    fn hold<'a>(&mut self, heap: &'a Heap, mut mapping: Mapping) -> Held<'a> {
+        if mapping.origin.cache() != 0 {
+            self.take_over(heap, mapping.base, mapping.record, mapping.origin.cache());
+            mapping.origin = Origin::HEAP;
+        }
         let record = &mut self.records[mapping.record];
         record.storage = Storage::Moving;
         let padded_bytes = heap.limits.padded(mapping.len_bytes, 1 << record.alignment_bits);
-        Held { heap, mapping, padded_bytes }
+        Held { heap, mapping, padded_bytes, is_written: record.contents != Contents::Unwritten }
     }
 
     fn is_live(&self, held: &Held<'_>) -> bool {
@@ -79,7 +84,7 @@ impl State {
             return;
         }
         let mut spare: Vec<RecordId> = self.residency.copies.keys().copied().collect();
-        spare.retain(|&id| self.records[id].chunk != NO_CHUNK && !kept(id));
+        spare.retain(|&id| self.records[id].is_current_on_device() && !kept(id));
         spare.sort_unstable();
         while self.residency.host_bytes > most_bytes
             && let Some(id) = spare.pop()
@@ -127,30 +132,6 @@ impl Heap {
         })
     }
 
-    /// Notes the use of what a call names, and finds what of it is evicted. If all is in place, the call is
-    /// about to outdate the host's copies of what it writes. A bad address is left for the call to refuse.
-    pub fn note_uses(&self, named: &[(VAddr, Access)]) -> Operands {
-        let (mut state, mut operands) = (self.lock(), Operands::default());
-        for mapping in named.iter().filter_map(|(addr, _)| self.table.lookup(addr.get())) {
-            if state.records[mapping.record].is_adopted() || operands.all.contains(&mapping.base) {
-                continue;
-            }
-            operands.all.push(mapping.base);
-            operands.is_any_moving |= state.records[mapping.record].storage == Storage::Moving;
-            if mapping.buffer == BufferId::SPILLED {
-                operands.evicted.push(mapping.base);
-                operands.evicted_bytes += mapping.len_bytes;
-            } else {
-                state.residency.note_use(mapping.record, mapping.base);
-            }
-        }
-        let written = named.iter().filter(|(_, access)| access.writes() && operands.are_in_place());
-        for mapping in written.filter_map(|(addr, _)| self.table.lookup(addr.get())) {
-            state.residency.drop_copy(mapping.record);
-        }
-        operands
-    }
-
     /// `None` if it has been freed.
     pub fn hold(&self, base: u64) -> Option<Held<'_>> {
         let mut state = self.lock();
@@ -181,28 +162,34 @@ impl Heap {
     pub fn hold_victims(
         &self,
         operands: &Operands,
-        choose: impl FnOnce(&mut dyn Iterator<Item = Mapping>, u64) -> Vec<Mapping>,
+        choose: impl FnOnce(&mut dyn Iterator<Item = Candidate>, u64) -> Choice,
     ) -> Vec<Held<'_>> {
-        let mut state = self.lock();
-        let residency = &state.residency;
-        let budget_bytes = residency.host_budget_bytes.saturating_add(operands.evicted_bytes);
-        let is_evictable = |mapping: &Mapping| {
-            !state.records[mapping.record].is_fixed()
-                && mapping.buffer != BufferId::SPILLED
-                && !operands.all.contains(&mapping.base)
+        let state = &mut *self.lock();
+        let State { residency, records, .. } = state;
+        let Some(forecast) = &mut residency.forecast else { return Vec::new() };
+        let budget_bytes = residency.host_budget_bytes.saturating_add(operands.host_bytes);
+        let candidate = |(base, spared_bytes)| {
+            let mapping = self.table.lookup(base).filter(|_| !operands.bases.contains(&base))?;
+            let record = &records[mapping.record];
+            let host_bytes =
+                if record.contents == Contents::Written { record.len_bytes } else { 0 };
+            (!record.is_fixed()).then_some(Candidate { mapping, host_bytes, spared_bytes })
         };
-        let victims = {
-            let bases = residency.order.iter().flat_map(|order| order.candidates());
-            let mut candidates =
-                bases.filter_map(|base| self.table.lookup(base)).filter(is_evictable);
-            choose(&mut candidates, budget_bytes.saturating_sub(residency.evicted_bytes))
-        };
+        forecast.sort();
+        let room_bytes = budget_bytes.saturating_sub(residency.needed_host_bytes);
+        let Choice { victims, spared } =
+            choose(&mut forecast.candidates().filter_map(candidate), room_bytes);
+        let evicted_bytes = victims.iter().map(|victim| victim.mapping.len_bytes).sum();
+        spared
+            .iter()
+            .for_each(|it| forecast.note_spared(records[it.mapping.record].usage, evicted_bytes));
+
         let uncopied =
-            victims.iter().filter(|victim| !residency.copies.contains_key(&victim.record));
-        let new_bytes: u64 = uncopied.map(|victim| victim.len_bytes).sum();
-        let leaving: HashSet<RecordId> = victims.iter().map(|victim| victim.record).collect();
+            victims.iter().filter(|it| !residency.copies.contains_key(&it.mapping.record));
+        let new_bytes: u64 = uncopied.map(|victim| victim.host_bytes).sum();
+        let leaving: HashSet<RecordId> = victims.iter().map(|it| it.mapping.record).collect();
         state.drop_copies(budget_bytes - new_bytes, |id| leaving.contains(&id));
-        victims.into_iter().map(|mapping| state.hold(self, mapping)).collect()
+        victims.into_iter().map(|victim| state.hold(self, victim.mapping)).collect()
     }
 
     /// Takes free space for a move, also while the pool is closed.
@@ -235,16 +222,31 @@ impl Heap {
         self.lock().residency.copies.get(&held.mapping.record).map(|(copy, _)| copy.as_mut_ptr())
     }
 
-    /// Says that the bytes have arrived in `chunk` (M3), and frees their old chunk.
-    pub fn commit_move(&self, held: &Held<'_>, chunk: ChunkId) {
+    /// Whether the host may keep the copies that it needs now, once the moves have ended.
+    pub fn is_within_host_budget(&self) -> bool {
+        let residency = &self.lock().residency;
+        residency.needed_host_bytes <= residency.host_budget_bytes
+    }
+
+    /// Says that the bytes have arrived in `chunk` (M3), and frees their old chunk. With `is_due` they have not,
+    /// because a call is about to overwrite them.
+    pub fn commit_move(&self, held: &Held<'_>, chunk: ChunkId, is_due: bool) {
         let (mapping, mut state) = (self.mapping_in(held, chunk), self.lock());
         if !state.is_live(held) {
             return state.pool.release(chunk);
         }
         state.pool.set_owner(chunk, mapping.base);
-        match std::mem::replace(&mut state.records[mapping.record].chunk, chunk) {
-            NO_CHUNK => state.residency.evicted_bytes -= mapping.len_bytes,
-            old => state.pool.release(old),
+        let (old, usage) = state.change(mapping.record, |record| {
+            if held.is_written {
+                record.contents = if is_due { Contents::Due } else { Contents::Written };
+            }
+            (std::mem::replace(&mut record.chunk, chunk), record.usage)
+        });
+        if old == NO_CHUNK {
+            state.residency.evicted_bytes -= mapping.len_bytes;
+            state.residency.set_resident(usage, true);
+        } else {
+            state.pool.release(old);
         }
         state.space.republish(&self.table, &mapping);
     }
@@ -260,11 +262,14 @@ impl Heap {
             state.residency.keep_copy(record, copy, len_bytes);
             state.residency.spilled_bytes += if is_spill { len_bytes } else { 0 };
         }
-        if is_spill {
-            state.residency.forget_use(record);
-        }
         state.residency.evicted_bytes += len_bytes;
-        let old = std::mem::replace(&mut state.records[record].chunk, NO_CHUNK);
+        let (old, usage) = state.change(record, |record| {
+            if held.is_written {
+                record.contents = Contents::Written;
+            }
+            (std::mem::replace(&mut record.chunk, NO_CHUNK), record.usage)
+        });
+        state.residency.set_resident(usage, false);
         state.pool.release(old);
         state.space.republish(
             &self.table,

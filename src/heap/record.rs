@@ -1,6 +1,7 @@
 //! What the heap knows of an allocation beyond its address.
 
 use crate::addr::VAddr;
+use crate::forecast::UsageId;
 use crate::pages::Zero;
 use crate::pool::ChunkId;
 use crate::space::{Origin, RecordId};
@@ -17,6 +18,9 @@ pub(super) struct Record {
     pub pins: u64,
     pub holder: Holder,
     pub storage: Storage,
+    pub contents: Contents,
+    /// It means nothing without `spill=on`.
+    pub usage: UsageId,
     pub labelled: bool,
     /// The alignment that was asked for, which a move must keep.
     pub alignment_bits: u8,
@@ -34,6 +38,19 @@ pub(super) enum Storage {
     Moving,
     /// The caller's own, which never moves.
     Adopted,
+}
+
+/// What of an allocation's bytes a move must keep.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[repr(u8)]
+pub(super) enum Contents {
+    #[default]
+    Written,
+    /// No call has written it. Only a device with `spill=on` can tell.
+    Unwritten,
+    /// It has a chunk for a call that is to overwrite it. That call may fail, so until it is queued the host's copy
+    /// counts, and not the chunk.
+    Due,
 }
 
 /// A new allocation.
@@ -69,6 +86,21 @@ impl Record {
     #[inline]
     pub fn is_fixed(&self) -> bool {
         self.pins > 0 || self.storage == Storage::Moving
+    }
+
+    /// Whether the host's copy can be dropped.
+    pub fn is_current_on_device(&self) -> bool {
+        self.chunk != NO_CHUNK && self.contents != Contents::Due
+    }
+
+    /// The size of its copy on the host, if that is the only one.
+    #[inline]
+    pub fn host_bytes(&self) -> u64 {
+        match self.contents {
+            Contents::Written if self.chunk == NO_CHUNK => self.counted_bytes(),
+            Contents::Due => self.counted_bytes(),
+            _ => 0,
+        }
     }
 
     /// What it adds to the device's live bytes.

@@ -4,35 +4,23 @@ use std::collections::HashMap;
 
 use crate::backend::host_block::HostBlock;
 use crate::error::Result;
-use crate::headroom::{ENTRIES_PER_CHECK, Headroom};
+use crate::forecast::{Forecast, UsageId};
+use crate::headroom::{ENTRIES_PER_CHECK, Headroom, no_memory_for_tables};
 use crate::space::RecordId;
-
-/// Hears of every use of a resident allocation, and says in which order to evict them.
-pub(crate) trait EvictionOrder: Send {
-    /// An allocation was made, or a call named it.
-    fn note_use(&mut self, record: RecordId, base: u64);
-
-    /// An allocation was freed or evicted.
-    fn forget(&mut self, record: RecordId);
-
-    /// The allocations' bases, starting with the best one to evict.
-    fn candidates(&self) -> Box<dyn Iterator<Item = u64> + '_>;
-
-    /// Makes sure that the host has memory for [`ENTRIES_PER_CHECK`] more allocations.
-    fn reserve(&mut self, headroom: &Headroom) -> Result<()>;
-}
 
 #[derive(Default)]
 pub(crate) struct Residency {
     /// `None` without `spill=on`. Then only compaction uses the host.
-    pub(super) order: Option<Box<dyn EvictionOrder>>,
+    pub(super) forecast: Option<Box<Forecast>>,
     /// Whether a failed compaction has left allocations on the host. The pool then stays closed, so that
     /// new allocations cannot take their space.
     pub(super) has_stranded: bool,
     pub(super) host_budget_bytes: u64,
     /// The size of all copies, also those of allocations that are resident and unchanged.
     pub(super) host_bytes: u64,
-    /// The size of the live allocations that are only on the host.
+    /// The part of that which cannot be dropped.
+    pub(super) needed_host_bytes: u64,
+    /// The size of the live allocations that have no place on the device.
     pub(super) evicted_bytes: u64,
     pub(super) moved_bytes: u64,
     pub(super) spilled_bytes: u64,
@@ -41,31 +29,23 @@ pub(crate) struct Residency {
 }
 
 impl Residency {
-    pub fn new(order: Option<Box<dyn EvictionOrder>>, host_budget_bytes: u64) -> Self {
-        Self { order, host_budget_bytes, ..Self::default() }
+    pub fn new(spills: bool, host_budget_bytes: u64) -> Self {
+        Self { forecast: spills.then(Box::default), host_budget_bytes, ..Self::default() }
     }
 
     pub(super) fn spills(&self) -> bool {
-        self.order.is_some()
+        self.forecast.is_some()
     }
 
     pub(super) fn reserve(&mut self, headroom: &Headroom) -> Result<()> {
-        let Some(order) = &mut self.order else { return Ok(()) };
-        order.reserve(headroom)?;
+        let Some(forecast) = &mut self.forecast else { return Ok(()) };
+        forecast.reserve(ENTRIES_PER_CHECK).ok_or_else(no_memory_for_tables)?;
         headroom.reserve_map(&mut self.copies, ENTRIES_PER_CHECK)
     }
 
-    #[inline]
-    pub(super) fn note_use(&mut self, record: RecordId, base: u64) {
-        if let Some(order) = &mut self.order {
-            order.note_use(record, base);
-        }
-    }
-
-    #[inline]
-    pub(super) fn forget_use(&mut self, record: RecordId) {
-        if let Some(order) = &mut self.order {
-            order.forget(record);
+    pub(super) fn set_resident(&mut self, usage: UsageId, is_resident: bool) {
+        if let Some(forecast) = &mut self.forecast {
+            forecast.set_resident(usage, is_resident);
         }
     }
 

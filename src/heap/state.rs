@@ -4,7 +4,7 @@ use super::cache::{Caches, Roster};
 use super::directory::Listing;
 use super::log::Log;
 use super::observers::Observers;
-use super::record::{Grant, Holder, NO_CHUNK, Record, Storage};
+use super::record::{Contents, Grant, Holder, NO_CHUNK, Record, Storage};
 use super::residency::Residency;
 use crate::addr::VAddr;
 use crate::error::{DeviceName, Result};
@@ -192,6 +192,8 @@ impl State {
             pins: 0,
             holder,
             storage,
+            contents: Contents::Written,
+            usage: 0,
             labelled,
             alignment_bits,
         });
@@ -213,7 +215,10 @@ impl State {
             self.live_allocations += 1;
             self.live_bytes += len_bytes;
             self.peak_live_bytes = self.peak_live_bytes.max(self.live_bytes);
-            self.residency.note_use(record, base);
+            if let Some(forecast) = &mut self.residency.forecast {
+                let record = &mut self.records[record];
+                (record.usage, record.contents) = (forecast.add(base), Contents::Unwritten);
+            }
             self.observers.allocated(record, base, len_bytes, label);
         }
         let is_counted = origin.cache() != 0 && !origin.is_raw();
@@ -252,6 +257,7 @@ impl State {
         let record = &mut self.records[id];
         debug_assert!(record.holder != Holder::Pins, "an allocation was freed twice");
         self.pinned_bytes -= if record.pins > 0 { record.counted_bytes() } else { 0 };
+        self.residency.needed_host_bytes -= record.host_bytes();
         record.holder = Holder::Pins;
         let len_bytes = record.len_bytes;
         if record.labelled {
@@ -264,13 +270,24 @@ impl State {
         } else {
             self.live_allocations -= 1;
             self.live_bytes -= len_bytes;
-            self.residency.forget_use(id);
+            if let Some(forecast) = &mut self.residency.forecast {
+                forecast.remove(record.usage);
+            }
             if record.chunk == NO_CHUNK {
                 self.residency.evicted_bytes -= len_bytes;
             }
             self.observers.freed(base, len_bytes);
         }
         self.remove_if_unused(id);
+    }
+
+    /// Changes a record's chunk or contents.
+    pub fn change<R>(&mut self, id: RecordId, change: impl FnOnce(&mut Record) -> R) -> R {
+        let record = &mut self.records[id];
+        self.residency.needed_host_bytes -= record.host_bytes();
+        let result = change(record);
+        self.residency.needed_host_bytes += record.host_bytes();
+        result
     }
 
     /// Removes the record of a freed allocation that nothing holds any more.

@@ -84,35 +84,70 @@ pub(super) struct Goal {
     pub is_estimate: bool,
 }
 
-/// The cheaper way to reach `goal`, with the bytes that it would move.
+/// A plan looks at this many chunks at least, and at one more for every so many bytes that it would move.
+const LEAST_CHUNKS: u64 = 4096;
+const BYTES_PER_CHUNK: u64 = 16;
+
+/// A cheap way to reach `goal`, with the bytes that it would move. Unless it `is_thorough`, it takes no more of
+/// `blocks` than that move is worth.
 pub(super) fn plan(
     blocks: impl Iterator<Item = (BufferId, Vec<Extent>)>,
     goal: &Goal,
+    is_thorough: bool,
 ) -> Option<(u64, Compaction)> {
-    let (mut whole, mut join, mut free_bytes) = (Vec::new(), None::<Run>, 0);
+    let (mut options, mut chunks) = (Options::default(), 0);
+    let mut next_look = if is_thorough { u64::MAX } else { LEAST_CHUNKS };
     for (block, extents) in blocks {
-        whole.extend(Run::whole_block(block, &extents));
+        options.add(block, &extents, goal);
+        chunks += extents.len() as u64;
+        if chunks >= next_look {
+            match options.cheapest(goal) {
+                Some(plan) if plan.0 / BYTES_PER_CHUNK <= chunks => return Some(plan),
+                _ => next_look = 2 * chunks,
+            }
+        }
+    }
+    options.cheapest(goal)
+}
+
+/// What the blocks that have been looked at offer.
+#[derive(Default)]
+struct Options {
+    whole: Vec<Run>,
+    join: Option<Run>,
+    free_bytes: u64,
+}
+
+impl Options {
+    fn add(&mut self, block: BufferId, extents: &[Extent], goal: &Goal) {
+        self.whole.extend(Run::whole_block(block, extents));
         // A gap as large as its block is had by releasing the block.
         if extents.iter().map(|extent| extent.0).sum::<u64>() > goal.gap_bytes {
-            let cheapest = Run::cheapest(block, &extents, goal.gap_bytes);
-            join = join.into_iter().chain(cheapest).min_by_key(|run| run.used_bytes);
+            let cheapest = Run::cheapest(block, extents, goal.gap_bytes);
+            self.join =
+                self.join.take().into_iter().chain(cheapest).min_by_key(|run| run.used_bytes);
         }
         let gaps = extents.iter().filter(|extent| extent.1 == Occupancy::Free);
-        free_bytes += gaps.map(|gap| gap.0).sum::<u64>();
+        self.free_bytes += gaps.map(|gap| gap.0).sum::<u64>();
     }
-    whole.sort_by_key(|block| std::cmp::Reverse(block.worth(goal.excess_bytes)));
-    let (mut gained_bytes, mut cost) = (0, 0);
-    for block in &whole {
-        if gained_bytes < goal.excess_bytes {
-            (gained_bytes, cost) = (gained_bytes + block.free_bytes(), cost + block.used_bytes);
+
+    fn cheapest(&mut self, goal: &Goal) -> Option<(u64, Compaction)> {
+        self.whole
+            .sort_by_key(|block| (std::cmp::Reverse(block.worth(goal.excess_bytes)), block.block));
+        let (mut gained_bytes, mut cost) = (0, 0);
+        for block in &self.whole {
+            if gained_bytes < goal.excess_bytes {
+                (gained_bytes, cost) = (gained_bytes + block.free_bytes(), cost + block.used_bytes);
+            }
         }
+        // The gaps beside pinned memory count too, since other blocks can be emptied into them.
+        let may_suffice =
+            self.free_bytes >= goal.excess_bytes || (goal.is_estimate && gained_bytes > 0);
+        let cost = if gained_bytes >= goal.excess_bytes { cost } else { u64::MAX };
+        let release = may_suffice.then(|| (cost, Compaction::Release(self.whole.clone())));
+        let join = self.join.clone().map(|run| (run.used_bytes, Compaction::Join(run)));
+        join.into_iter().chain(release).min_by_key(|&(cost, _)| cost)
     }
-    // The gaps beside pinned memory count too, since other blocks can be emptied into them.
-    let may_suffice = free_bytes >= goal.excess_bytes || (goal.is_estimate && gained_bytes > 0);
-    let cost = if gained_bytes >= goal.excess_bytes { cost } else { u64::MAX };
-    let release = may_suffice.then_some((cost, Compaction::Release(whole)));
-    let join = join.map(|run| (run.used_bytes, Compaction::Join(run)));
-    join.into_iter().chain(release).min_by_key(|&(cost, _)| cost)
 }
 
 #[cfg(test)]
@@ -131,6 +166,7 @@ mod tests {
         plan(
             (0..).map(BufferId).zip(extents),
             &Goal { gap_bytes, excess_bytes, is_estimate: false },
+            false,
         )
     }
 
@@ -142,6 +178,15 @@ mod tests {
         assert_eq!(planned(&["..mmm..m..mm"], 4, 99), join(5..10, 1));
         assert_eq!(planned(&["..mmm..F..mm"], 4, 99), join(0..7, 3));
         assert_eq!(planned(&["..F..F..mm"], 4, 99), None);
+    }
+
+    #[test]
+    fn a_small_move_is_planned_without_looking_at_every_block() {
+        let riddled = [(1024, Occupancy::Movable), (1024, Occupancy::Free)].repeat(1024);
+        let goal = Goal { gap_bytes: 4096, excess_bytes: u64::MAX, is_estimate: false };
+        let mut blocks = (0..1000).map(|id| (BufferId(id), riddled.clone()));
+        assert_eq!(plan(&mut blocks, &goal, false).unwrap().0, 3072);
+        assert_eq!(blocks.len(), 998);
     }
 
     #[test]

@@ -1,42 +1,15 @@
-//! The eviction policy: which allocations go to the host, and in which order.
+//! Chooses the victims of an eviction, among candidates in the forecast's order.
 
-use std::collections::{BTreeMap, HashMap};
+use crate::heap::{Candidate, Choice};
 
-use crate::error::Result;
-use crate::headroom::{ENTRIES_PER_CHECK, Headroom};
-use crate::heap::EvictionOrder;
-use crate::space::{Mapping, RecordId};
+/// A candidate of this many times the quota is passed over, if smaller ones can meet that.
+const TOO_LARGE: u64 = 8;
 
-#[derive(Default)]
-pub(crate) struct LeastRecentlyUsed {
-    clock: u64,
-    last_uses: HashMap<RecordId, u64>,
-    /// The allocations' bases, by their last use.
-    by_age: BTreeMap<u64, u64>,
-}
+/// It goes all the same once others have made up this part of its size, or it could keep them from ever fitting.
+const SPARED_PART: u64 = 4;
 
-impl EvictionOrder for LeastRecentlyUsed {
-    fn note_use(&mut self, record: RecordId, base: u64) {
-        self.forget(record);
-        self.clock += 1;
-        self.last_uses.insert(record, self.clock);
-        self.by_age.insert(self.clock, base);
-    }
-
-    fn forget(&mut self, record: RecordId) {
-        if let Some(time) = self.last_uses.remove(&record) {
-            self.by_age.remove(&time);
-        }
-    }
-
-    fn candidates(&self) -> Box<dyn Iterator<Item = u64> + '_> {
-        Box::new(self.by_age.values().copied())
-    }
-
-    fn reserve(&mut self, headroom: &Headroom) -> Result<()> {
-        headroom.reserve_map(&mut self.last_uses, ENTRIES_PER_CHECK)
-    }
-}
+/// How many large candidates are passed over at most.
+const MOST_SPARED: usize = 32;
 
 /// How much to evict.
 #[derive(Clone, Copy)]
@@ -47,82 +20,118 @@ pub(super) struct Quota {
     pub wanted_bytes: u64,
 }
 
+fn total(candidates: &[Candidate]) -> u64 {
+    candidates.iter().map(|it| it.mapping.len_bytes).sum()
+}
+
 impl Quota {
-    pub fn new(short_bytes: u64, reserved_bytes: u64) -> Self {
+    /// `short_bytes` is 0 if there is room for `request_bytes`, but in pieces.
+    pub fn new(short_bytes: u64, request_bytes: u64, reserved_bytes: u64) -> Self {
+        let wanted_bytes = if short_bytes > 0 { short_bytes } else { request_bytes / 4 };
         Self {
             needed_bytes: short_bytes,
-            wanted_bytes: short_bytes.max(reserved_bytes / 64).max(1),
+            wanted_bytes: wanted_bytes.max(reserved_bytes / 256).max(1),
         }
     }
 
-    /// Takes the first candidates that meet the quota, as far as they fit in `host_bytes`.
+    /// Takes the first candidates that meet the quota, as far as their copies fit in `host_bytes`.
     pub fn choose(
         self,
-        candidates: &mut dyn Iterator<Item = Mapping>,
+        candidates: &mut dyn Iterator<Item = Candidate>,
         host_bytes: u64,
-    ) -> Vec<Mapping> {
-        let mut seen = Vec::new();
-        let (victims, total) = self.take(&mut candidates.inspect(|&it| seen.push(it)), host_bytes);
-        if total >= self.needed_bytes {
-            return victims;
+    ) -> Choice {
+        let (mut seen, mut spared) = (Vec::new(), Vec::new());
+        let mut modest = candidates.inspect(|&it| seen.push(it)).filter(|it| {
+            let len_bytes = it.mapping.len_bytes;
+            let is_spared = it.host_bytes > 0
+                && len_bytes / TOO_LARGE > self.wanted_bytes
+                && len_bytes / SPARED_PART > it.spared_bytes
+                && spared.len() < MOST_SPARED;
+            spared.extend(is_spared.then_some(*it));
+            !is_spared
+        });
+        let victims = self.take(&mut modest, host_bytes);
+        if total(&victims) >= self.needed_bytes.max(1) {
+            return Choice { victims, spared };
         }
-        // A small early candidate may have left the host no space for a large one.
-        seen.sort_by_key(|mapping| std::cmp::Reverse(mapping.len_bytes));
-        self.take(&mut seen.into_iter(), host_bytes).0
+        let mut victims = self.take(&mut seen.iter().copied(), host_bytes);
+        if total(&victims) < self.needed_bytes {
+            // A small early candidate may have left the host no space for a large one.
+            seen.sort_by_key(|it| std::cmp::Reverse(it.mapping.len_bytes));
+            victims = self.take(&mut seen.into_iter(), host_bytes);
+        }
+        Choice { victims, spared: Vec::new() }
     }
 
     fn take(
         self,
-        candidates: &mut dyn Iterator<Item = Mapping>,
-        host_bytes: u64,
-    ) -> (Vec<Mapping>, u64) {
+        candidates: &mut dyn Iterator<Item = Candidate>,
+        mut host_bytes: u64,
+    ) -> Vec<Candidate> {
         let (mut victims, mut total) = (Vec::new(), 0);
         while total < self.wanted_bytes
-            && let Some(mapping) = candidates.next()
+            && let Some(candidate) = candidates.next()
         {
-            if total + mapping.len_bytes <= host_bytes {
-                total += mapping.len_bytes;
-                victims.push(mapping);
+            if let Some(left_bytes) = host_bytes.checked_sub(candidate.host_bytes) {
+                (host_bytes, total) = (left_bytes, total + candidate.mapping.len_bytes);
+                victims.push(candidate);
             }
         }
-        (victims, total)
+        // A late victim may be so large that earlier ones can stay.
+        for index in (0..victims.len()).rev() {
+            let rest = total - victims[index].mapping.len_bytes;
+            if rest >= self.wanted_bytes {
+                total = rest;
+                victims.remove(index);
+            }
+        }
+        victims
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::space::{BufferId, Origin};
+    use crate::space::{BufferId, Mapping, Origin};
 
-    fn chosen(quota: Quota, sizes: &[u64], host_bytes: u64) -> Vec<u64> {
-        let mapping = |&len_bytes| Mapping {
-            base: 0,
-            len_bytes,
-            buffer: BufferId(0),
-            offset: 0,
-            record: 0,
-            generation: 0,
-            origin: Origin::HEAP,
+    fn chosen(quota: Quota, sizes: &[u64], spared_bytes: u64, host_bytes: u64) -> Vec<u64> {
+        let candidate = |&len_bytes| Candidate {
+            mapping: Mapping {
+                base: 0,
+                len_bytes,
+                buffer: BufferId(0),
+                offset: 0,
+                record: 0,
+                generation: 0,
+                origin: Origin::HEAP,
+            },
+            host_bytes: len_bytes,
+            spared_bytes,
         };
-        let victims = quota.choose(&mut sizes.iter().map(mapping), host_bytes);
-        victims.iter().map(|victim| victim.len_bytes).collect()
+        let choice = quota.choose(&mut sizes.iter().map(candidate), host_bytes);
+        choice.victims.iter().map(|victim| victim.mapping.len_bytes).collect()
     }
 
-    #[test]
-    fn the_least_recently_used_comes_first() {
-        let mut order = LeastRecentlyUsed::default();
-        [1, 2, 3, 4, 1]
-            .into_iter()
-            .for_each(|record| order.note_use(record, 10 * u64::from(record)));
-        order.forget(3);
-        assert_eq!(order.candidates().collect::<Vec<_>>(), [20, 40, 10]);
+    fn short(len_bytes: u64) -> Quota {
+        Quota::new(len_bytes, len_bytes, 0)
     }
 
     #[test]
     fn victims_meet_the_quota_within_the_hosts_budget() {
-        assert_eq!(chosen(Quota::new(25, 0), &[10, 20, 30], u64::MAX), [10, 20]);
-        assert_eq!(chosen(Quota::new(5, 64 * 35), &[10, 20, 30, 40], u64::MAX), [10, 20, 30]);
-        assert_eq!(chosen(Quota::new(25, 0), &[10, 50, 20], 40), [10, 20]);
-        assert_eq!(chosen(Quota::new(45, 0), &[10, 50], 55), [50]);
+        assert_eq!(chosen(short(25), &[10, 20, 30], 0, u64::MAX), [10, 20]);
+        assert_eq!(
+            chosen(Quota::new(5, 5, 256 * 55), &[10, 20, 30, 40], 0, u64::MAX),
+            [10, 20, 30]
+        );
+        assert_eq!(chosen(short(25), &[10, 50, 20], 0, 40), [10, 20]);
+        assert_eq!(chosen(short(45), &[10, 50], 0, 55), [50]);
+    }
+
+    #[test]
+    fn no_victim_is_needless_or_far_too_large() {
+        assert_eq!(chosen(short(25), &[10, 30], 0, u64::MAX), [30]);
+        assert_eq!(chosen(short(2), &[40, 2], 0, u64::MAX), [2]);
+        assert_eq!(chosen(short(2), &[40, 1], 0, u64::MAX), [40]);
+        assert_eq!(chosen(short(2), &[40, 2], 10, u64::MAX), [40]);
     }
 }

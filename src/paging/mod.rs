@@ -21,5 +21,4 @@ mod reuse;
 mod shortage;
 
 pub(crate) use allocate::WaitPolicy;
-pub(crate) use eviction::LeastRecentlyUsed;
 pub(crate) use pager::{DEVICE_ARENA, Pager, arena_of};

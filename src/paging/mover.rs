@@ -200,7 +200,8 @@ impl<'a> Mover<'a> {
     /// Returns the bytes. After a failure everything is where it was.
     pub fn move_to_device(&mut self, moves: Vec<Move<'_>>) -> Result<u64> {
         let heap = self.heap;
-        let copied = self.run(moves.iter().map(|(held, chunk)| {
+        let written = || moves.iter().filter(|(held, _)| held.is_written);
+        let copied = self.run(written().map(|(held, chunk)| {
             let to = Use::of_move(heap.mapping_in(held, *chunk), Access::Write);
             match heap.copy_of(held) {
                 Some(from) => Command::Upload { from, to },
@@ -210,22 +211,20 @@ impl<'a> Mover<'a> {
         self.between_calls(|heap| {
             for (held, chunk) in &moves {
                 if copied.is_ok() {
-                    heap.commit_move(held, *chunk)
+                    heap.commit_move(held, *chunk, false)
                 } else {
                     heap.release_chunk(*chunk)
                 }
             }
         });
-        copied.map(|()| moves.iter().map(|(held, _)| held.mapping.len_bytes).sum())
+        copied.map(|()| written().map(|(held, _)| held.mapping.len_bytes).sum())
     }
 
     /// Copies to the host what has no current copy there, and frees the chunks of all. After a failure
     /// everything is where it was.
     pub fn move_to_host(&mut self, victims: &[Held<'_>], is_spill: bool) -> Result<()> {
         let new_copy = |held: &Held<'_>| {
-            self.heap
-                .copy_of(held)
-                .is_none()
+            (held.is_written && self.heap.copy_of(held).is_none())
                 .then(|| HostBlock::new(held.mapping.len_bytes, 1))
                 .transpose()
         };

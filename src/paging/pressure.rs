@@ -2,6 +2,8 @@
 
 use std::collections::BinaryHeap;
 
+use smallvec::SmallVec;
+
 use super::compaction::{self, Compaction, Goal, Run};
 use super::eviction::Quota;
 use super::mover::Mover;
@@ -9,10 +11,11 @@ use super::pager::{DEVICE_ARENA, Pager};
 use super::shortage::out_of_memory;
 use crate::addr::VAddr;
 use crate::error::{ErrorKind, Result};
-use crate::heap::{Grant, Occupancy, Operands, PoolRequest};
+use crate::heap::{Absent, Grant, Named, Occupancy, Operands, PoolRequest};
 use crate::kernel::Access;
 use crate::pool::{Arena, ChunkId};
-use crate::schedule::Session;
+use crate::schedule::{Session, TimelineId};
+use crate::space::BufferId;
 
 /// Space that is needed.
 struct Need<'a> {
@@ -69,50 +72,48 @@ impl Pager {
     pub(super) fn restore_stranded(&self) -> Result<()> {
         let Some(bases) = self.heap.stranded() else { return Ok(()) };
         for base in bases {
-            drop(self.session_with(|| [(VAddr::new(base), Access::Read)])?);
+            let named =
+                Named { addr: VAddr::new(base), access: Access::Read, overwritten_bytes: 0 };
+            drop(self.make_resident(self.scheduler.session(), &[named], None)?);
         }
         // This opens the pool even if they have all been freed.
         self.with_mover(|_| Ok(())).map(drop)
     }
 
-    /// Starts a session in which all that `named` lists is resident.
+    /// Starts a session for a call on `stream`, in which all that `named` lists is resident.
     #[inline]
-    pub fn session_with<I: IntoIterator<Item = (VAddr, Access)>>(
+    pub fn session_with<I: IntoIterator<Item = Named>>(
         &self,
+        stream: TimelineId,
         named: impl FnOnce() -> I,
     ) -> Result<Session<'_>> {
         let session = self.scheduler.session();
         if !session.checks_residency() {
             return Ok(session);
         }
-        self.make_resident(session, &named().into_iter().collect::<Vec<_>>())
+        self.make_resident(
+            session,
+            &named().into_iter().collect::<SmallVec<[_; 8]>>(),
+            Some(stream),
+        )
     }
 
-    #[cold]
+    #[inline(never)]
     fn make_resident<'a>(
         &'a self,
         session: Session<'a>,
-        named: &[(VAddr, Access)],
+        named: &[Named],
+        stream: Option<TimelineId>,
     ) -> Result<Session<'a>> {
-        if self.heap.note_uses(named).are_in_place() {
+        if self.heap.look_at(named, stream).are_in_place() {
             return Ok(session);
         }
         drop(session);
         let restored = self.with_mover(|mover| {
             loop {
-                let operands = self.heap.note_uses(named);
-                let Some(&base) = operands.evicted.first() else { return Ok(()) };
-                let Some(held) = mover.between_calls(|heap| heap.hold(base)) else { continue };
-                let chunk = mover.make_space(&Need {
-                    padded_bytes: held.padded_bytes,
-                    arena: DEVICE_ARENA,
-                    operands: &operands,
-                    description: &format!(
-                        "an operation needs {} bytes back from the host",
-                        operands.evicted_bytes
-                    ),
-                })?;
-                self.heap.count_restored(mover.move_to_device(vec![(held, chunk)])?);
+                let operands = self.heap.look_at(named, None);
+                let Some(&absent) = operands.absent.first() else { return Ok(()) };
+                mover.restore(absent, &operands)?;
             }
         });
         restored.map(|((), session)| session)
@@ -120,6 +121,30 @@ impl Pager {
 }
 
 impl Mover<'_> {
+    /// Takes one step towards having an operand in place.
+    fn restore(&mut self, absent: Absent, operands: &Operands) -> Result<()> {
+        let Some(held) = self.between_calls(|heap| heap.hold(absent.base)) else { return Ok(()) };
+        if held.mapping.buffer != BufferId::SPILLED {
+            // The call that it got its chunk for has not overwritten it after all.
+            return self.move_to_host(&[held], false);
+        }
+        let chunk = self.make_space(&Need {
+            padded_bytes: held.padded_bytes,
+            arena: DEVICE_ARENA,
+            operands,
+            description: &format!(
+                "an operation needs {} bytes back from the host",
+                operands.evicted_bytes
+            ),
+        })?;
+        if absent.is_overwritten && self.heap.is_within_host_budget() {
+            self.between_calls(|heap| heap.commit_move(&held, chunk, true));
+        } else {
+            self.heap.count_restored(self.move_to_device(vec![(held, chunk)])?);
+        }
+        Ok(())
+    }
+
     fn make_space(&mut self, need: &Need<'_>) -> Result<ChunkId> {
         loop {
             // The pool is closed, so this count can only fall.
@@ -136,6 +161,7 @@ impl Mover<'_> {
 
     fn try_to_make_space(&mut self, need: &Need<'_>) -> Result<ChunkId> {
         let (heap, padded_bytes, mut has_compacted) = (self.heap, need.padded_bytes, false);
+        let mut is_thorough = false;
         let block_bytes = heap.limits().block_for(padded_bytes);
         loop {
             if let Some(chunk) = self.fit(padded_bytes, need.arena)? {
@@ -149,10 +175,14 @@ impl Mover<'_> {
             let excess_bytes = counts.reserved_bytes.saturating_sub(target_bytes);
 
             let plan = if short_bytes == 0 && !has_compacted {
-                let blocks =
-                    heap.blocks()?.into_iter().map(|(block, _)| (block, heap.extents(block)));
+                let mut blocks = heap.blocks()?;
+                // Each plan starts elsewhere, or the first blocks would be packed tight and the rest left sparse.
+                let start = counts.moved_bytes.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
+                let start = (start as usize).checked_rem(blocks.len()).unwrap_or(0);
+                blocks.rotate_left(start);
+                let blocks = blocks.into_iter().map(|(block, _)| (block, heap.extents(block)));
                 let goal = Goal { gap_bytes: padded_bytes, excess_bytes, is_estimate };
-                compaction::plan(blocks, &goal)
+                compaction::plan(blocks, &goal, is_thorough)
             } else {
                 None
             };
@@ -161,7 +191,7 @@ impl Mover<'_> {
                 |&(cost, _): &(u64, _)| counts.evicted_bytes > 0 && cost > 2 * padded_bytes;
             if self.growth.pager.spills
                 && plan.as_ref().is_none_or(is_costly)
-                && self.evict(need, Quota::new(short_bytes, counts.reserved_bytes))?
+                && self.evict(need, Quota::new(short_bytes, padded_bytes, counts.reserved_bytes))?
             {
                 has_compacted = false;
                 continue;
@@ -183,8 +213,9 @@ impl Mover<'_> {
                     ));
                 }
             }
-            // Another round is worth trying only after one that released something.
-            has_compacted = heap.counts().reserved_bytes >= counts.reserved_bytes;
+            // Another round is worth trying only after one that released something, or saw only some blocks.
+            has_compacted = is_thorough && heap.counts().reserved_bytes >= counts.reserved_bytes;
+            is_thorough = true;
         }
     }
 

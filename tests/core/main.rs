@@ -13,6 +13,7 @@ mod limits;
 mod moving;
 mod ordering;
 mod overlap;
+mod paging;
 mod peers;
 mod plain_backend;
 mod pool;

@@ -1,0 +1,101 @@
+//! Hears what each call names on a device whose memory may be on the host, and says what must come back first.
+
+use smallvec::SmallVec;
+
+use super::record::{Contents, Storage};
+use super::state::Heap;
+use crate::addr::VAddr;
+use crate::kernel::Access;
+use crate::space::{BufferId, Mapping};
+
+/// Memory that a call names.
+#[derive(Clone, Copy)]
+pub(crate) struct Named {
+    pub addr: VAddr,
+    pub access: Access,
+    /// How many bytes from there on it is sure to write.
+    pub overwritten_bytes: u64,
+}
+
+/// An operand whose bytes are only on the host.
+#[derive(Clone, Copy)]
+pub(crate) struct Absent {
+    pub base: u64,
+    /// Whether the call replaces them all, so that space for them is enough.
+    pub is_overwritten: bool,
+}
+
+/// The allocations that one call names.
+#[derive(Default)]
+pub(crate) struct Operands {
+    pub bases: SmallVec<[u64; 8]>,
+    pub absent: Vec<Absent>,
+    /// What the evicted ones need on the device, and what they take on the host.
+    pub evicted_bytes: u64,
+    pub host_bytes: u64,
+    is_any_moving: bool,
+}
+
+impl Operands {
+    /// Whether the call can go ahead.
+    pub fn are_in_place(&self) -> bool {
+        self.absent.is_empty() && !self.is_any_moving
+    }
+}
+
+impl Heap {
+    /// Finds what of a call's operands is absent. The first look gives the call's `stream`, and counts as a use. If all
+    /// is in place, the call is about to outdate the host's copies of what it writes. A bad address is left for the
+    /// call to refuse.
+    pub fn look_at(&self, named: &[Named], stream: Option<usize>) -> Operands {
+        let (state, mut operands) = (&mut *self.lock(), Operands::default());
+        let mut written = SmallVec::<[_; 8]>::new();
+        for one in named {
+            let Some(mapping) = self.table.lookup(one.addr.get()) else { continue };
+            let (Mapping { base, len_bytes, .. }, record) =
+                (mapping, &state.records[mapping.record]);
+            if record.is_adopted() {
+                continue;
+            }
+            if one.access.writes() {
+                written.push(mapping.record);
+            }
+            if operands.bases.contains(&base) {
+                continue;
+            }
+            operands.bases.push(base);
+            operands.is_any_moving |= record.storage == Storage::Moving;
+            if let Some((forecast, stream)) = state.residency.forecast.as_mut().zip(stream) {
+                forecast.note_use(record.usage, stream);
+            }
+            let is_overwritten = || {
+                let mut here = named.iter().filter(|it| mapping.covers(it.addr.get(), 0));
+                here.all(|it| it.addr.get() == base && it.overwritten_bytes == len_bytes.max(1))
+            };
+            if mapping.buffer == BufferId::SPILLED {
+                operands.absent.push(Absent { base, is_overwritten: is_overwritten() });
+                operands.evicted_bytes += len_bytes;
+                operands.host_bytes += record.host_bytes();
+            } else if record.contents == Contents::Due && !is_overwritten() {
+                operands.absent.push(Absent { base, is_overwritten: false });
+            }
+        }
+        for id in written.into_iter().filter(|_| operands.are_in_place()) {
+            if state.records[id].contents != Contents::Due {
+                state.records[id].contents = Contents::Written;
+                state.residency.drop_copy(id);
+            }
+        }
+        operands
+    }
+
+    /// Notes that a command which may replace all of an allocation has been queued.
+    pub fn note_overwritten(&self, mapping: &Mapping) {
+        let mut state = self.lock();
+        let is_live = self.table.get(mapping.base, mapping.record).is_some();
+        if is_live && state.records[mapping.record].contents == Contents::Due {
+            state.change(mapping.record, |record| record.contents = Contents::Written);
+            state.residency.drop_copy(mapping.record);
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! What `spill=on` learns, and what it does not copy.
+
+#[path = "../common/loops.rs"]
+mod loops;
+
+use loops::{MEASURED, Workload};
+use vaddr::{Allocation, BufferId, Device, ErrorKind, Stream};
+use vaddr_testkit::Sim;
+
+use crate::common::{add_kernel, assert_refused, items};
+
+const KIB: usize = 1 << 10;
+
+fn open(sim: &Sim, budget_bytes: u64) -> Device {
+    sim.open(&format!("spill=on,budget={budget_bytes}")).unwrap()
+}
+
+#[test]
+fn a_loop_brings_back_little_more_than_belady() {
+    for (workload, share) in Workload::loops().iter().zip([0.9, 0.5, 0.25].into_iter().cycle()) {
+        let budget = workload.budget(share);
+        let ([ours, _], best) =
+            (workload.play(&open(&Sim::new(), budget)), workload.belady(budget));
+        let most = best + best / 5 + 3 * workload.largest_bytes() * MEASURED as u64;
+        assert!(ours <= most, "{} at {share}: {ours} for {best}", workload.name);
+    }
+}
+
+#[test]
+fn random_use_brings_back_little_more_than_recency() {
+    for workload in &Workload::random() {
+        let budget = workload.budget(0.5);
+        let [ours, _] = workload.play(&open(&Sim::new(), budget));
+        let recency = workload.least_recently_used(budget);
+        assert!(ours <= recency + recency / 10, "{}: {ours} for {recency}", workload.name);
+    }
+}
+
+#[test]
+fn a_loop_that_changes_is_learned_anew() {
+    let device = open(&Sim::new(), 90 * 16 * KIB as u64);
+    let (stream, mut random) = (device.stream().unwrap(), fastrand::Rng::with_seed(1));
+    let mut all: Vec<_> = (0..150).map(|_| stream.upload(&[0u8; 16 * KIB]).unwrap()).collect();
+    for _ in 0..4 {
+        random.shuffle(&mut all);
+        let restored = [(); 5].map(|()| {
+            let before = device.stats().restored_bytes;
+            all[..100].iter().for_each(|tensor| stream.set(tensor, 1).unwrap());
+            (device.stats().restored_bytes - before) / (16 * KIB as u64)
+        });
+        assert!(restored[3..].iter().all(|&tensors| tensors <= 15), "{restored:?}");
+    }
+}
+
+fn is_spilled(allocation: &Allocation<u8>) -> bool {
+    allocation.device().resolve(allocation).unwrap().buffer == BufferId::SPILLED
+}
+
+/// Evicts everything, with an allocation that is never written.
+fn evict_all(stream: &Stream) {
+    drop(stream.allocate::<u8>(stream.device().stats().budget_bytes as usize).unwrap());
+}
+
+#[test]
+fn what_was_never_written_is_not_copied_and_takes_nothing_of_the_host() {
+    let device = Sim::new().open("spill=on,budget=1MiB,host-budget=0").unwrap();
+    let stream = device.stream().unwrap();
+    let all = [(); 5].map(|()| stream.allocate::<u8>(600 * KIB).unwrap());
+    all.iter().for_each(|tensor| _ = stream.get(tensor).unwrap());
+    stream.set(&all[0], 1).unwrap();
+    let stats = device.stats();
+    assert_eq!((stats.spilled_bytes, stats.restored_bytes, stats.host_bytes), (0, 0, 0));
+    assert_eq!(stats.absent_bytes, 4 * 600 * KIB as u64);
+    assert_refused(stream.get(&all[1]), ErrorKind::OutOfMemory, "host-budget is 0");
+}
+
+#[test]
+fn only_what_is_wholly_overwritten_stays_on_the_host() {
+    let device = open(&Sim::new(), 1 << 20);
+    let (stream, add) = (device.stream().unwrap(), add_kernel(&device).unwrap());
+    let [x, y] = [1u8, 2].map(|value| stream.upload(&[value; 1000]).unwrap());
+    let restored_by = |call: &dyn Fn() -> vaddr::Result<()>, expected: [u8; 2]| {
+        evict_all(&stream);
+        let before = device.stats().restored_bytes;
+        call().unwrap();
+        let restored_bytes = device.stats().restored_bytes - before;
+        evict_all(&stream);
+        assert_eq!([0, 999].map(|at| stream.get(&x + at).unwrap()), expected);
+        restored_bytes
+    };
+    assert_eq!(restored_by(&|| stream.fill(&x, 3, 1000), [3, 3]), 0);
+    assert_eq!(restored_by(&|| stream.write(&x, &[4; 1000]), [4, 4]), 0);
+    assert_eq!(restored_by(&|| stream.copy(&x, &y, 1000), [2, 2]), 1000);
+    assert_eq!(restored_by(&|| stream.fill(&x, 5, 999), [5, 2]), 1000);
+    assert_eq!(restored_by(&|| stream.fill(&x + 1, 6, 999), [5, 6]), 1000);
+    // SAFETY: there is a byte for the work-item.
+    let launch = || unsafe { stream.launch(&add, items(1), (1u8, vaddr::Arg::writes(&x, 1000))) };
+    assert_eq!(restored_by(&launch, [6, 6]), 1000);
+}
+
+#[test]
+fn an_overwrite_that_fails_loses_nothing() {
+    let sim = Sim::new();
+    let stream = open(&sim, 1 << 20).stream().unwrap();
+    let (x, freed) =
+        (stream.upload(&[1u8; 1000]).unwrap(), stream.allocate::<u8>(1000).unwrap().ptr());
+    for then in
+        [|_: &Stream| {}, evict_all, |stream: &Stream| _ = stream.device().compact(u64::MAX)]
+    {
+        evict_all(&stream);
+        assert_refused(stream.copy(&x, freed, 1000), ErrorKind::Freed, "source");
+        then(&stream);
+        assert_eq!(stream.read_vec(&x, 1000).unwrap(), [1; 1000]);
+        for call in 0.. {
+            evict_all(&stream);
+            sim.fail_call(call, ErrorKind::Driver);
+            let filled = stream.fill(&x, 2, 1000);
+            let is_over = sim.cancel_failure();
+            then(&stream);
+            assert_eq!(stream.read_vec(&x, 1000).unwrap(), [1 + u8::from(filled.is_ok()); 1000]);
+            stream.fill(&x, 1, 1000).unwrap();
+            if is_over {
+                break;
+            }
+        }
+    }
+}
+
+#[test]
+fn a_small_request_spares_a_large_allocation_but_not_for_ever() {
+    let stream = open(&Sim::new(), 64 << 20).stream().unwrap();
+    let upload = |mebibytes: usize| stream.upload(&vec![0u8; mebibytes << 20]).unwrap();
+    let (large, mut small) = (upload(40), Vec::from_iter((0..13).map(|_| upload(2))));
+    assert_eq!(stream.device().stats().spilled_bytes, 2 << 20);
+    small.extend((0..12).map(|_| upload(2)));
+    assert!(is_spilled(&large));
+}
