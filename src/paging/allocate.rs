@@ -115,6 +115,9 @@ impl Growth<'_> {
                 self.release_empty_blocks(Which::Spent);
                 let (size, excess_bytes) = heap.prepare_growth(request.padded_bytes);
                 self.shed(excess_bytes, request.arena);
+                if pager.quarantine_limit() == 0 {
+                    pager.scheduler.session().end_quarantine();
+                }
                 // The space may have been there, and the budget too short for its pages.
                 search(Search::Arena(request.arena))
                     .or_else(|| self.allocate_in_new_block(request, size))

@@ -13,6 +13,11 @@ const QUARANTINE_BYTES: u64 = 64 << 20;
 const BORROWS_TRIED: usize = 16;
 
 impl Pager {
+    pub(super) fn quarantine_limit(&self) -> u64 {
+        let limit_bytes = QUARANTINE_BYTES.min(self.heap.limits().budget_bytes / 8);
+        limit_bytes.saturating_sub(self.heap.retired_bytes())
+    }
+
     /// Allocates in another arena's space that no other stream works on.
     pub(super) fn allocate_borrowed(&self, request: &PoolRequest<'_>) -> Option<Result<Grant>> {
         let (heap, mut session) = (&self.heap, self.scheduler.session());
@@ -33,9 +38,7 @@ impl Pager {
     #[inline(never)]
     pub(super) fn allocate_idle(&self, request: &PoolRequest<'_>) -> Option<Result<Grant>> {
         let (heap, mut session) = (&self.heap, self.scheduler.session());
-        let limit_bytes = QUARANTINE_BYTES
-            .min(heap.limits().budget_bytes / 8)
-            .saturating_sub(heap.retired_bytes());
+        let limit_bytes = self.quarantine_limit();
         let user = timeline_of(request.arena);
         session.release_idle_chunks(1);
         loop {
