@@ -17,6 +17,10 @@ use crate::pool::{Arena, ChunkId};
 use crate::schedule::{Session, TimelineId};
 use crate::space::BufferId;
 
+/// What may be moved for each byte of a request, before evicting counts as cheaper. A device's own memory is many
+/// times faster than its link, and what is evicted must also come back.
+const COMPACTED_PER_BYTE: u64 = 8;
+
 /// Space that is needed.
 struct Need<'a> {
     padded_bytes: u64,
@@ -187,8 +191,9 @@ impl Mover<'_> {
                 None
             };
             // Where memory is evicted anyway, a full pool would be compacted again and again.
-            let is_costly =
-                |&(cost, _): &(u64, _)| counts.evicted_bytes > 0 && cost > 2 * padded_bytes;
+            let is_costly = |&(cost, _): &(u64, _)| {
+                counts.evicted_bytes > 0 && cost > COMPACTED_PER_BYTE * padded_bytes
+            };
             if self.growth.pager.spills
                 && plan.as_ref().is_none_or(is_costly)
                 && self.evict(need, Quota::new(short_bytes, padded_bytes, counts.reserved_bytes))?
