@@ -3,6 +3,7 @@
 
 use std::io;
 use std::ops::{Deref, DerefMut, Range};
+use std::ptr::NonNull;
 
 use memmap2::{MmapOptions, MmapRaw};
 
@@ -76,7 +77,7 @@ pub(crate) unsafe trait SharedZero: Zero + Sync {
 
 /// An array that is made in constant time, however long it is.
 pub(crate) struct Zeroed<T> {
-    items: *mut [T],
+    items: NonNull<[T]>,
     /// Loom's atomics are not all-zero, so there the items are boxed.
     #[cfg(loom)]
     _memory: Vec<T>,
@@ -102,7 +103,7 @@ impl<T: Zero> Zeroed<T> {
             let pages = Pages::new(len.checked_mul(size_of::<T>())?)?;
             (pages.start().cast(), Some(pages))
         };
-        Some(Self { items: std::ptr::slice_from_raw_parts_mut(start, len), _memory })
+        Some(Self { items: NonNull::slice_from_raw_parts(NonNull::new(start)?, len), _memory })
     }
 }
 
@@ -119,7 +120,10 @@ impl<T: SharedZero> Zeroed<T> {
 
 impl<T> Default for Zeroed<T> {
     fn default() -> Self {
-        Self { items: &mut [], _memory: Default::default() }
+        Self {
+            items: NonNull::slice_from_raw_parts(NonNull::dangling(), 0),
+            _memory: Default::default(),
+        }
     }
 }
 
@@ -129,7 +133,7 @@ impl<T> Deref for Zeroed<T> {
     #[inline]
     fn deref(&self) -> &[T] {
         // SAFETY: the items are valid (`Zero`), aligned as a page is, and live as long as `_memory`.
-        unsafe { &*self.items }
+        unsafe { self.items.as_ref() }
     }
 }
 
@@ -137,6 +141,6 @@ impl<T> DerefMut for Zeroed<T> {
     #[inline]
     fn deref_mut(&mut self) -> &mut [T] {
         // SAFETY: as in `deref`, and `&mut self` is the only way to them.
-        unsafe { &mut *self.items }
+        unsafe { self.items.as_mut() }
     }
 }

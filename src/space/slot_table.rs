@@ -39,7 +39,8 @@ pub(super) struct SlotTable {
 #[repr(align(128))]
 pub(super) struct Page {
     slot_shift: u32,
-    /// A power of two of them.
+    /// One less than their number, which is a power of two.
+    mask: usize,
     entries: Zeroed<Entry>,
 }
 
@@ -52,7 +53,7 @@ fn mapping(Words { tag, len_bytes, offset, origin, rest }: Words) -> Mapping {
 impl Page {
     #[inline]
     fn entry(&self, addr: u64) -> &Entry {
-        let index = (addr >> self.slot_shift) as usize & (self.entries.len() - 1);
+        let index = (addr >> self.slot_shift) as usize & self.mask;
         // SAFETY: `page` makes no empty page, and the mask keeps the index below the length.
         unsafe { self.entries.get_unchecked(index) }
     }
@@ -118,7 +119,9 @@ impl SlotTable {
         let page = &self.pages[class.0][capacity.ilog2() as usize];
         if page.get().is_none() {
             let entries = Zeroed::new(capacity as usize)?;
-            page.get_or_init(|| Box::new(Page { slot_shift: class.slot_shift(), entries }));
+            page.get_or_init(|| {
+                Box::new(Page { slot_shift: class.slot_shift(), mask: entries.len() - 1, entries })
+            });
         }
         page.get().map(Box::as_ref)
     }
