@@ -197,7 +197,10 @@ impl Stream {
         // command failed must be asked about the earlier ones first, or a write would be blamed for them.
         let is_blamed = !concurrency.numbered_submissions && matches!(host, Host::Source(_));
         if (self.device().properties().blocking_transfers || is_blamed) && len_bytes > 0 {
-            self.await_turn(&[host.operand(addr, len_bytes)])?;
+            let mut operand = host.operand(addr, len_bytes);
+            // A lease needs the old bytes in place, so they may as well come now.
+            operand.is_overwritten &= !self.shared().transfers_outside_lock();
+            self.await_turn(&[operand])?;
         }
         // SAFETY: the caller's promises are passed on.
         unsafe { self.start(addr, host, len_bytes) }

@@ -46,10 +46,10 @@ pub(crate) struct Forecast {
 }
 
 impl Forecast {
-    /// Makes room for `more` allocations. `None` if the host has none.
-    pub fn reserve(&mut self, more: usize) -> Option<()> {
-        self.usages.reserve(more)?;
-        self.changed.try_reserve(self.usages.len() + more - self.changed.len()).ok()
+    /// Makes room for `len` allocations in all. `None` if the host has none.
+    pub fn reserve(&mut self, len: usize) -> Option<()> {
+        self.usages.reserve(len - self.usages.len())?;
+        self.changed.try_reserve(len - self.changed.len()).ok()
     }
 
     /// Gives back the memory that is out of use. [`Self::reserve`] is due afterwards.

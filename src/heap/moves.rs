@@ -132,10 +132,12 @@ impl Heap {
         })
     }
 
-    /// `None` if it has been freed.
-    pub fn hold(&self, base: u64) -> Option<Held<'_>> {
+    /// Holds an allocation whose bytes are only on the host. `None` if it has been freed or overwritten since the
+    /// caller looked, in which case it may even be pinned.
+    pub fn hold_absent(&self, base: u64) -> Option<Held<'_>> {
         let mut state = self.lock();
-        Some(state.hold(self, self.table.lookup(base)?))
+        let mapping = self.table.lookup(base)?;
+        (!state.records[mapping.record].is_current_on_device()).then(|| state.hold(self, mapping))
     }
 
     /// Holds the allocations that can move out of a part of a block. It also takes and returns the free

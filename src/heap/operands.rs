@@ -30,7 +30,7 @@ pub(crate) struct Absent {
 pub(crate) struct Operands {
     pub bases: SmallVec<[u64; 8]>,
     pub absent: Vec<Absent>,
-    /// What the evicted ones need on the device, and what they take on the host.
+    /// What the evicted ones need on the device, and what all must keep on the host.
     pub evicted_bytes: u64,
     pub host_bytes: u64,
     is_any_moving: bool,
@@ -72,10 +72,10 @@ impl Heap {
                 let mut here = named.iter().filter(|it| mapping.covers(it.addr.get(), 0));
                 here.all(|it| it.addr.get() == base && it.overwritten_bytes == len_bytes.max(1))
             };
+            operands.host_bytes += record.host_bytes();
             if mapping.buffer == BufferId::SPILLED {
                 operands.absent.push(Absent { base, is_overwritten: is_overwritten() });
                 operands.evicted_bytes += len_bytes;
-                operands.host_bytes += record.host_bytes();
             } else if record.contents == Contents::Due && !is_overwritten() {
                 operands.absent.push(Absent { base, is_overwritten: false });
             }

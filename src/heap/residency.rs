@@ -37,9 +37,10 @@ impl Residency {
         self.forecast.is_some()
     }
 
-    pub(super) fn reserve(&mut self, headroom: &Headroom) -> Result<()> {
+    /// Makes room for as many allocations as there can be `records`.
+    pub(super) fn reserve(&mut self, headroom: &Headroom, records: usize) -> Result<()> {
         let Some(forecast) = &mut self.forecast else { return Ok(()) };
-        forecast.reserve(ENTRIES_PER_CHECK).ok_or_else(no_memory_for_tables)?;
+        forecast.reserve(records).ok_or_else(no_memory_for_tables)?;
         headroom.reserve_map(&mut self.copies, ENTRIES_PER_CHECK)
     }
 

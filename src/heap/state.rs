@@ -163,7 +163,7 @@ impl State {
     pub fn grow_tables(&mut self, table: &Table, headroom: &Headroom) -> Result<()> {
         let records = self.space.reserve(table, &mut self.records, ENTRIES_PER_CHECK);
         records.and_then(|()| self.pool.reserve_chunks()).ok_or_else(no_memory_for_tables)?;
-        self.residency.reserve(headroom)?;
+        self.residency.reserve(headroom, self.records.len() + ENTRIES_PER_CHECK)?;
         self.checked_records = self.records.len() + ENTRIES_PER_CHECK;
         Ok(())
     }

@@ -116,7 +116,11 @@ impl Pager {
         let restored = self.with_mover(|mover| {
             loop {
                 let operands = self.heap.look_at(named, None);
-                let Some(&absent) = operands.absent.first() else { return Ok(()) };
+                // What is to be overwritten comes last, since it keeps its place on the host as well.
+                let Some(&absent) = operands.absent.iter().min_by_key(|it| it.is_overwritten)
+                else {
+                    return Ok(());
+                };
                 mover.restore(absent, &operands)?;
             }
         });
@@ -127,7 +131,9 @@ impl Pager {
 impl Mover<'_> {
     /// Takes one step towards having an operand in place.
     fn restore(&mut self, absent: Absent, operands: &Operands) -> Result<()> {
-        let Some(held) = self.between_calls(|heap| heap.hold(absent.base)) else { return Ok(()) };
+        let Some(held) = self.between_calls(|heap| heap.hold_absent(absent.base)) else {
+            return Ok(());
+        };
         if held.mapping.buffer != BufferId::SPILLED {
             // The call that it got its chunk for has not overwritten it after all.
             return self.move_to_host(&[held], false);

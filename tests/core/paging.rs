@@ -135,3 +135,28 @@ fn a_small_request_spares_a_large_allocation_but_not_for_ever() {
     small.extend((0..12).map(|_| upload(2)));
     assert!(is_spilled(&large));
 }
+
+#[test]
+fn a_copy_between_spilled_allocations_needs_no_more_of_the_host_than_a_swap() {
+    let stream =
+        Sim::new().open("spill=on,budget=3MiB,host-budget=2MiB").unwrap().stream().unwrap();
+    let [a, b] = [1u8, 2].map(|value| stream.upload(&vec![value; 1 << 20]).unwrap());
+    evict_all(&stream);
+    let _large = stream.upload(&vec![3u8; 2 << 20]).unwrap();
+    stream.copy(&a, &b, a.len()).unwrap();
+    assert_eq!(stream.get(&a + 5).unwrap(), 2);
+    assert!(stream.device().stats().host_bytes <= 2 << 20);
+}
+
+#[test]
+fn records_that_only_pins_keep_do_not_confuse_the_forecast() {
+    for count in (700..1100).step_by(17) {
+        let stream = open(&Sim::new(), 64 << 20).stream().unwrap();
+        let small = |_| stream.allocate::<u8>(1).unwrap();
+        let pin = |index| stream.pin(&small(index), 1, vaddr::Access::Read).unwrap();
+        let mut live = Vec::from_iter((0..count).map(small));
+        drop(Vec::from_iter((0..300).map(pin)));
+        live.extend((0..600).map(small));
+        assert_eq!(stream.device().stats().live_allocations, count + 600);
+    }
+}

@@ -96,3 +96,24 @@ fn guarded_launch_racing_free_and_trim_never_loses_its_buffer() {
         rig.race(free, move |rig| drop(rig.launch(addr)));
     });
 }
+
+/// Fails if a mover takes an allocation for absent that another thread has overwritten and pinned meanwhile.
+#[test]
+fn a_read_racing_an_overwrite_never_evicts_what_is_then_pinned() {
+    bounded_model(BUDGETS[1], Some(2), |rig| {
+        let addr = survivor(rig);
+        displace(rig);
+        // The bad source leaves it with a chunk, and with its bytes still on the host.
+        assert!(rig.streams[0].copy(addr, addr + 4096, 64).is_err());
+        let overwrite_and_pin = move |rig: &Rig| {
+            rig.streams[1].fill(addr, 9, 64).unwrap();
+            let pinned = rig.streams[1].pin(addr, 64, Access::Write).unwrap();
+            (pinned, rig.device.stats().spilled_bytes)
+        };
+        let (read, (_pinned, spilled_bytes)) =
+            rig.race(move |rig| rig.streams[0].get(addr).unwrap(), overwrite_and_pin);
+        assert!([OLD, 9].contains(&read));
+        assert_eq!(rig.device.stats().spilled_bytes, spilled_bytes);
+        assert_eq!(rig.streams[0].get(addr).unwrap(), 9);
+    });
+}
