@@ -125,7 +125,7 @@ impl Device {
     /// | `budget=SIZE` | the most to hold from the driver | the device's memory |
     /// | `max-buffer=SIZE` | lowers the largest driver buffer | the driver's limit |
     /// | `pool=off` | one driver buffer for each allocation | `on` |
-    /// | `spill=on` | the least recently used memory goes to the host when room runs out | `off` |
+    /// | `spill=on` | the memory that is needed last goes to the host when room runs out | `off` |
     /// | `host-budget=SIZE` | the most that spilling keeps on the host | no limit |
     /// | `guard=on` | poisons new memory, and finds kernels that write just out of bounds | `off` |
     /// | `log=FILE` | records allocations and frees in RMM's format | |

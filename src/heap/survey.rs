@@ -54,6 +54,9 @@ pub(crate) enum Occupancy {
 /// The size of a chunk, and what is in it. A block is a list of these.
 pub(crate) type Extent = (u64, Occupancy);
 
+/// A label, or none, and what it holds.
+pub(crate) type LabelShare = (Option<Arc<str>>, Share);
+
 pub(crate) struct LiveAllocation {
     pub mapping: Mapping,
     pub label: Option<Arc<str>>,
@@ -150,7 +153,7 @@ impl Heap {
     }
 
     /// The counts, and the `most` labels with the most bytes. Unlabelled memory counts as one.
-    pub fn usage(&self, most: usize) -> (Counts, Vec<(Option<Arc<str>>, Share)>) {
+    pub fn usage(&self, most: usize) -> (Counts, Vec<LabelShare>) {
         let mut state = self.lock_settled();
         let (counts, labels) = (state.counts(), &state.observers.labels);
         let unlabelled = Share {

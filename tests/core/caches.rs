@@ -169,7 +169,7 @@ fn cached_allocations_keep_the_device_open_until_the_last_is_dropped() {
 #[test]
 fn threads_that_free_each_others_memory_never_share_a_byte() {
     for device in [Device::open("cpu").unwrap(), Sim::new().open("").unwrap()] {
-        let posted: [Mutex<Option<(Allocation<u64>, u64)>>; 64] = [const { Mutex::new(None) }; 64];
+        let posted = [const { Mutex::new(None) }; 64];
         let words = |allocation: &Allocation<u64>| {
             let len = if allocation.addr().is_pseudo() { 0 } else { allocation.len() };
             std::ptr::slice_from_raw_parts_mut(allocation.addr().get() as *mut u64, len)
