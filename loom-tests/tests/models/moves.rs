@@ -108,12 +108,12 @@ fn a_read_racing_an_overwrite_never_evicts_what_is_then_pinned() {
         let overwrite_and_pin = move |rig: &Rig| {
             rig.streams[1].fill(addr, 9, 64).unwrap();
             let pinned = rig.streams[1].pin(addr, 64, Access::Write).unwrap();
-            (pinned, rig.device.stats().spilled_bytes)
+            (pinned, rig.device.stats().restored_bytes)
         };
-        let (read, (_pinned, spilled_bytes)) =
+        let (read, (_pinned, restored_bytes)) =
             rig.race(move |rig| rig.streams[0].get(addr).unwrap(), overwrite_and_pin);
         assert!([OLD, 9].contains(&read));
-        assert_eq!(rig.device.stats().spilled_bytes, spilled_bytes);
+        assert_eq!(rig.device.stats().restored_bytes, restored_bytes);
         assert_eq!(rig.streams[0].get(addr).unwrap(), 9);
     });
 }
