@@ -179,7 +179,7 @@ impl<'a> Mover<'a> {
             self.heap.release_chunk(chunk);
             left = self.take_gaps(left, &mut moves);
         }
-        let moved_bytes = self.move_to_device(moves)?;
+        let moved_bytes = self.move_to_device(&moves)?;
         self.heap.count_moved(moved_bytes);
         added.map(|_| left)
     }
@@ -198,7 +198,7 @@ impl<'a> Mover<'a> {
 
     /// Fills each chunk from the host's copy if there is one, and else from the allocation's old place.
     /// Returns the bytes. After a failure everything is where it was.
-    pub fn move_to_device(&mut self, moves: Vec<Move<'_>>) -> Result<u64> {
+    pub fn move_to_device(&mut self, moves: &[Move<'_>]) -> Result<u64> {
         let heap = self.heap;
         let written = || moves.iter().filter(|(held, _)| held.is_written);
         let copied = self.run(written().map(|(held, chunk)| {
@@ -209,7 +209,7 @@ impl<'a> Mover<'a> {
             }
         }));
         self.between_calls(|heap| {
-            for (held, chunk) in &moves {
+            for (held, chunk) in moves {
                 if copied.is_ok() {
                     heap.commit_move(held, *chunk, false)
                 } else {

@@ -150,7 +150,9 @@ impl Mover<'_> {
         if absent.is_overwritten && self.heap.is_within_host_budget() {
             self.between_calls(|heap| heap.commit_move(&held, chunk, true));
         } else {
-            self.heap.count_restored(self.move_to_device(vec![(held, chunk)])?);
+            // It stays held until it is counted, so that whoever finds it back sees that in the counts.
+            let moves = [(held, chunk)];
+            self.heap.count_restored(self.move_to_device(&moves)?);
         }
         Ok(())
     }

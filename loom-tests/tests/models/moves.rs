@@ -108,6 +108,8 @@ fn a_read_racing_an_overwrite_never_evicts_what_is_then_pinned() {
         let overwrite_and_pin = move |rig: &Rig| {
             rig.streams[1].fill(addr, 9, 64).unwrap();
             let pinned = rig.streams[1].pin(addr, 64, Access::Write).unwrap();
+            // A mover that met unfinished work would start again.
+            rig.streams[1].sync().unwrap();
             (pinned, rig.device.stats().restored_bytes)
         };
         let (read, (_pinned, restored_bytes)) =
