@@ -70,7 +70,8 @@ impl Stream {
     /// Queues a function, which another thread runs after the stream's earlier work and before its later work. Its error or
     /// panic is reported by the stream's next sync or read.
     ///
-    /// The function must not use or wait for a device, though it may drop handles. On `tvm`, and on a backend without
+    /// The function must not use or wait for a device, though it may drop handles. On CUDA, where a launch can block behind the
+    /// function, it must not drop a transfer, a pin or a stream's last handle. On `tvm`, and on a backend without
     /// [callbacks](crate::backend::Queue::call), this call waits for the stream and runs the function itself.
     ///
     /// ```

@@ -143,6 +143,52 @@ fn a_later_device_takes_its_kernels_from_the_cache() {
 }
 
 #[test]
+fn code_from_an_edited_header_is_not_cached_under_the_old_one() {
+    with_driver(|| {
+        let (cache, headers) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        // As above, only NVRTC may see the header.
+        let source =
+            "#ifdef __NVCC_DIAG_PRAGMA_SUPPORT__\n#include \"type.h\"\n#else\n#define T int\n#endif
+            __global__ void first(T) {} __global__ void second(T) {}";
+        let define = |name| {
+            std::fs::write(headers.path().join("type.h"), format!("#define T {name}\n")).unwrap()
+        };
+        let open = || try_open(&format!("cache={}", cache.path().display())).unwrap();
+        let compile = |device: &Device, name| {
+            device.compile(source, &format!("-I{}", headers.path().display()), name)
+        };
+        define("int");
+        let device = open();
+        let expected = compile(&device, "first").unwrap().params().unwrap()[0].kind;
+        define("double");
+        let _ = compile(&device, "second");
+        define("int");
+        assert_eq!(compile(&open(), "second").unwrap().params().unwrap()[0].kind, expected);
+    });
+}
+
+/// The stand-in, like a real driver's releases, blocks while a callback runs.
+#[test]
+fn a_callback_may_drop_the_last_handles() {
+    with_driver_behind(&["timeout", "120"], || {
+        let (device, stream) = open();
+        let handles = (device.host_buffer::<u8>(8).unwrap(), stream.record().unwrap());
+        stream.call(move || Ok(drop(handles))).and_then(|()| stream.sync()).unwrap();
+
+        let (last, other) = (stream.upload(&[1]).unwrap(), open().1);
+        drop(add_kernel(&device).unwrap());
+        stream.call(move || Ok(drop(last))).unwrap();
+        other.wait_for(&stream.record().unwrap()).unwrap();
+        drop((stream, device));
+        other.sync().unwrap();
+        drop(other);
+        while StandIn.live_objects() > 0 {
+            std::thread::yield_now();
+        }
+    });
+}
+
+#[test]
 fn a_gpu_newer_than_nvrtc_gets_ptx() {
     with_driver_behind(&["env", "STAND_IN_ARCHITECTURE=990"], || {
         let (device, stream) = open();
@@ -275,8 +321,10 @@ fn a_fault_in_a_kernel_is_reported_and_everything_is_still_released() {
         let x = stream.upload(&[1]).unwrap();
         // SAFETY: it touches no memory.
         unsafe { stream.launch(&trap, 1, (&x,)) }.unwrap();
-        let event = stream.record().unwrap();
+        let (event, (sender, receiver)) = (stream.record().unwrap(), std::sync::mpsc::channel());
+        stream.call(move || sender.send(()).or(Ok(()))).unwrap();
         assert_refused(stream.sync(), ErrorKind::Execution, "CUDA_ERROR_LAUNCH_FAILED");
+        assert_eq!(receiver.try_recv(), Ok(()), "the callback did not run");
         assert_refused(stream.get(&x), ErrorKind::Execution, "context is lost");
         assert!(event.is_done().unwrap());
         drop((event, x, trap, stream, device));
@@ -420,5 +468,17 @@ fn a_gpu_without_virtual_memory_says_so() {
             ErrorKind::Unsupported,
             "no virtual memory management",
         );
+    });
+}
+
+#[test]
+fn a_failed_callback_damages_no_memory() {
+    with_driver(|| {
+        let (device, stream) = open();
+        let x = stream.allocate::<i32>(1).unwrap();
+        stream.fill(&x, 7, 1).unwrap();
+        stream.call(|| Err(vaddr::Error::new(ErrorKind::Io, "no disk"))).unwrap();
+        assert_refused(stream.sync(), ErrorKind::Io, "no disk");
+        assert_eq!(device.stream().unwrap().get(&x).unwrap(), 7);
     });
 }

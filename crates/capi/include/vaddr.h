@@ -258,7 +258,7 @@ typedef struct vaddr_stats {
 } vaddr_stats;
 
 // Returns NULL, or a failure's message for the stream's next sync. It must not throw, and must not use or wait for
-// a device, though it may free memory and destroy handles.
+// a device, though it may free memory and destroy handles. On CUDA it must not destroy a stream or end a pin.
 typedef const char *(*vaddr_callback)(void *user);
 
 // A launch's shape, as a host function gets it.
@@ -638,8 +638,9 @@ int vaddr_event_is_done(struct vaddr_event *event, int *out);
 // Blocks until the work before the event has ended.
 int vaddr_event_wait(struct vaddr_event *event);
 
-// Makes the stream's later work wait for the event. For another device's event, the caller waits.
-int vaddr_stream_wait_for(struct vaddr_stream *stream, struct vaddr_event *event);
+// Makes the stream's later work wait for the event. For another device's event, the caller waits, unless both are CUDA devices.
+int vaddr_stream_wait_for(struct vaddr_stream *stream,
+                          struct vaddr_event *event);
 
 // Releases the event.
 int vaddr_event_destroy(struct vaddr_event *event);

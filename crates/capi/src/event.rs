@@ -42,7 +42,7 @@ pub extern "C" fn vaddr_event_elapsed(
 }
 
 /// Returns NULL, or a failure's message for the stream's next sync. It must not throw, and must not use or wait for
-/// a device, though it may free memory and destroy handles.
+/// a device, though it may free memory and destroy handles. On CUDA it must not destroy a stream or end a pin.
 pub type vaddr_callback = Option<unsafe extern "C" fn(user: *mut c_void) -> *const c_char>;
 
 /// Queues a function, which another thread calls once, after the stream's earlier work and before its later work.
@@ -80,7 +80,7 @@ pub extern "C" fn vaddr_event_wait(event: Option<&vaddr_event>) -> c_int {
     guard(|| required(event, "event")?.0.wait())
 }
 
-/// Makes the stream's later work wait for the event. For another device's event, the caller waits.
+/// Makes the stream's later work wait for the event. For another device's event, the caller waits, unless both are CUDA devices.
 #[unsafe(no_mangle)]
 pub extern "C" fn vaddr_stream_wait_for(
     stream: Option<&vaddr_stream>,

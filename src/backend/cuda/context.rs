@@ -4,13 +4,14 @@ use std::any::Any;
 use std::ffi::CStr;
 use std::ptr;
 use std::sync::Arc;
+use std::thread::Builder;
 
 use cudarc::driver::sys::{CUcontext, CUdevice, CUdevice_attribute};
 use parking_lot::Mutex;
 
 use super::driver;
 use crate::backend::disk_cache::DiskCache;
-use crate::backend::{Addressing, Backend, KernelSupport, Properties, RawHandle};
+use crate::backend::{Addressing, Backend, Callback, KernelSupport, Properties, RawHandle};
 use crate::error::Result;
 
 /// What `cuMemAlloc` aligns to.
@@ -114,6 +115,20 @@ impl Context {
             false => Some(unsafe { cu!(cuCtxPushCurrent_v2(self.handle)) }.map(|()| PopOnDrop)?),
         };
         calls()
+    }
+
+    /// Runs `calls` that release something of this context. Nobody is left to hear of a failure.
+    ///
+    /// Such a call may wait for all of the context's work, and so for a callback that drops a handle. There it gets a thread
+    /// of its own, and leaks if none can be started.
+    #[inline]
+    pub fn release(self: &Arc<Self>, calls: impl FnOnce() -> Result<()> + Send + 'static) {
+        if Callback::is_running() {
+            let (context, thread) = (self.clone(), Builder::new().name("vaddr-release".into()));
+            let _ = thread.spawn(move || context.run(calls));
+        } else {
+            let _ = self.run(calls);
+        }
     }
 
     /// Runs a call that waits for work. If the call fails, this waits for the whole context instead.

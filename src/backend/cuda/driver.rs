@@ -32,7 +32,7 @@ const FUNCTIONS: &str = "cuCtxEnablePeerAccess cuCtxGetCurrent cuCtxPopCurrent_v
     cuMemcpyHtoDAsync_v2 cuMemcpyPeerAsync cuMemsetD16Async cuMemsetD2D32Async cuMemsetD32Async \
     cuMemsetD8Async cuModuleGetFunction cuModuleLoadDataEx cuModuleUnload cuPointerGetAttributes \
     cuMemAddressFree cuMemAddressReserve cuMemCreate cuMemGetAllocationGranularity cuMemMap \
-    cuMemRelease cuMemSetAccess cuMemUnmap cuLaunchHostFunc cuMemcpy2DAsync_v2 \
+    cuMemRelease cuMemSetAccess cuMemUnmap cuMemcpy2DAsync_v2 \
     cuStreamCreate cuStreamDestroy_v2 cuStreamGetCtx cuStreamSynchronize cuStreamWaitEvent";
 
 /// The functions that tell how old a driver is.
@@ -105,6 +105,19 @@ fn start() -> Result<Driver> {
     Ok(Driver { version, devices })
 }
 
+/// Finds a function that the backend can do without.
+///
+/// # Safety
+///
+/// The driver has been loaded, and `F` is the function's type.
+pub(super) unsafe fn look_up<F: Copy>(name: &str) -> Result<F> {
+    // SAFETY: the caller vouches for the type, and the library is never unloaded.
+    let found = unsafe { sys::culib().get::<F>(name) };
+    found
+        .map(|function| *function)
+        .map_err(|_| Error::unsupported(format!("the driver has no {name}")))
+}
+
 /// cudarc binds only a later version of this call, which drivers before 12.8 lack.
 ///
 /// # Safety
@@ -115,12 +128,7 @@ pub(super) unsafe fn elapsed_millis(start: sys::CUevent, end: sys::CUevent) -> R
     type Call = unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> CUresult;
     let mut millis = 0.0;
     // SAFETY: that is its type in `cuda.h`. It writes one number, and the caller vouches for the rest.
-    unsafe {
-        let call = sys::culib()
-            .get::<Call>(CALL)
-            .map_err(|_| Error::unsupported(format!("the driver has no {CALL}")))?;
-        check(CALL, call(&mut millis, start, end)).map(|()| millis)
-    }
+    unsafe { check(CALL, look_up::<Call>(CALL)?(&mut millis, start, end)).map(|()| millis) }
 }
 
 #[inline]

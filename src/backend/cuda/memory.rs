@@ -37,8 +37,9 @@ impl Drop for DeviceMemory {
     fn drop(&mut self) {
         // Releasing memory waits for the whole context.
         assert_may_wait();
-        // SAFETY: it is ours, and its work has ended. Nobody is left to hear of a failure.
-        let _ = self.context.run(|| unsafe { cu!(cuMemFree_v2(self.start)) });
+        let start = self.start;
+        // SAFETY: it is ours, and its work has ended.
+        self.context.release(move || unsafe { cu!(cuMemFree_v2(start)) });
     }
 }
 
@@ -68,8 +69,9 @@ impl Drop for PageLocked {
     fn drop(&mut self) {
         // Releasing memory waits for the whole context.
         assert_may_wait();
-        // SAFETY: it is ours, and its work has ended. Nobody is left to hear of a failure.
-        let _ = self.context.run(|| unsafe { cu!(cuMemFreeHost(self.start.as_ptr())) });
+        let start = self.start;
+        // SAFETY: it is ours, and its work has ended.
+        self.context.release(move || unsafe { cu!(cuMemFreeHost(start.as_ptr())) });
     }
 }
 

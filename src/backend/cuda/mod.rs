@@ -5,6 +5,7 @@ mod driver;
 #[macro_use]
 mod nvrtc_loader;
 
+mod callbacks;
 mod context;
 mod geometry;
 mod launch;

@@ -65,9 +65,12 @@ impl Module {
 
 impl Drop for Module {
     fn drop(&mut self) {
-        // Launches may still be queued, and the driver does not promise to wait for them.
-        self.context.finish();
-        // SAFETY: we own the module, and it is idle. `drop` cannot report a failure.
-        let _ = self.context.run(|| unsafe { cu!(cuModuleUnload(self.handle.as_ptr().cast())) });
+        let handle = self.handle;
+        // SAFETY: we own the module, and it is idle after the wait, even one that fails.
+        self.context.release(move || unsafe {
+            // Launches may still be queued, and the driver does not promise to wait for them.
+            let _ = cu!(cuCtxSynchronize());
+            cu!(cuModuleUnload(handle.as_ptr().cast()))
+        });
     }
 }

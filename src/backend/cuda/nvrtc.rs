@@ -21,6 +21,7 @@ pub(super) struct Compiled {
 }
 
 /// A compiler's inputs beside the text.
+#[derive(Clone)]
 pub(super) struct Settings {
     pub architecture: i32,
     pub options: Vec<String>,

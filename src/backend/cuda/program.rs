@@ -18,7 +18,7 @@ pub(super) fn compile(
     options: &str,
 ) -> Result<Box<dyn Program>> {
     let source = source::cleaned(source)?;
-    let flattened = source::with_includes(source, options, &|_, _| Ok(None))?;
+    let flattened = flatten(source, options)?;
     let words = source::words(&flattened);
     if ptx::is_ptx(&words) {
         if !options.trim().is_empty() {
@@ -55,6 +55,13 @@ struct CudaC {
     module: Arc<Module>,
     text: String,
     settings: Settings,
+    /// As the user gave them.
+    source: String,
+    options: String,
+}
+
+fn flatten(source: &str, options: &str) -> Result<String> {
+    source::with_includes(source, options, &|_, _| Ok(None))
 }
 
 impl CudaC {
@@ -66,14 +73,13 @@ impl CudaC {
         let text =
             format!("{}{}#line 1\n{source}\n", signature::PRELUDE, source::definitions(&macros));
         let folders = include_folders.iter().map(|folder| format!("-I{}", folder.display()));
-        let options: Vec<String> = folders.chain(["-I.".to_owned()]).chain(others).collect();
         let settings = Settings {
             architecture: context.facts.architecture,
-            options,
+            options: folders.chain(["-I.".to_owned()]).chain(others).collect(),
             cache: cache.map(|cache| (cache, flattened)),
         };
         let module = Module::load(context, Compiled::new(&text, &settings, &[])?.image()?)?;
-        Ok(Self { module, text, settings })
+        Ok(Self { module, text, settings, source: source.into(), options: options.into() })
     }
 }
 
@@ -82,13 +88,16 @@ impl Program for CudaC {
     fn function(&self, name: &str) -> Result<Box<dyn Function>> {
         let (context, described) = (&self.module.context, signature::expression(name, ""));
         let names = [name, &described];
-        let compiled = Compiled::new(&self.text, &self.settings, &names).map_err(|error| {
-            match error.kind() {
-                ErrorKind::Build => {
-                    error.context("the source has no one kernel of that name; with it")
-                }
-                _ => error,
-            }
+        // NVRTC reads the headers again. If they have changed, its result does not belong under their old key.
+        let mut settings = self.settings.clone();
+        settings.cache.take_if(|(_, before)| {
+            flatten(&self.source, &self.options).ok().as_ref() != Some(before)
+        });
+        let compiled = Compiled::new(&self.text, &settings, &names).map_err(|error| match error
+            .kind()
+        {
+            ErrorKind::Build => error.context("the source has no one kernel of that name; with it"),
+            _ => error,
         })?;
         let numbers = signature::numbers(&compiled, &described)?;
         let params = numbers.into_iter().map(|number| signature::param_of(number, None));

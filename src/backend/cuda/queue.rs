@@ -1,7 +1,6 @@
 //! Streams and events.
 
 use std::any::Any;
-use std::ffi::c_void;
 use std::ptr;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -11,6 +10,7 @@ use cudarc::driver::sys::{
 };
 use parking_lot::Mutex;
 
+use super::callbacks::Callbacks;
 use super::context::{Context, CudaBackend};
 use super::driver;
 use super::launch::CudaFunction;
@@ -28,7 +28,8 @@ pub(super) struct CudaQueue {
     handle: RawHandle,
     ownership: Ownership,
     /// A failure that came too late for its call to return.
-    failure: Arc<Mutex<Option<Error>>>,
+    failure: Mutex<Option<Error>>,
+    callbacks: Callbacks,
     context: Arc<Context>,
 }
 
@@ -58,7 +59,7 @@ impl CudaQueue {
         // SAFETY: it writes one handle.
         context.run(|| unsafe { cu!(cuStreamCreate(&mut stream, flags as u32)) })?;
         let handle = RawHandle::from_ptr(stream);
-        Ok(Self { handle, ownership: Ownership::Owned, failure: Arc::default(), context })
+        Ok(Self::new(context, handle, Ownership::Owned))
     }
 
     /// # Safety
@@ -77,8 +78,17 @@ impl CudaQueue {
             let message = "the stream is not of this device's primary context";
             return Err(Error::new(ErrorKind::Foreign, message));
         }
-        let ownership = Ownership::Borrowed(OnceLock::new());
-        Ok(Self { handle, ownership, failure: Arc::default(), context })
+        Ok(Self::new(context, handle, Ownership::Borrowed(OnceLock::new())))
+    }
+
+    fn new(context: Arc<Context>, handle: RawHandle, ownership: Ownership) -> Self {
+        Self {
+            handle,
+            ownership,
+            failure: Mutex::default(),
+            callbacks: Callbacks::default(),
+            context,
+        }
     }
 
     fn stream(&self) -> CUstream {
@@ -271,26 +281,8 @@ impl Queue for CudaQueue {
     }
 
     fn call(&self, callback: &Callback) -> Result<()> {
-        type Call = (Callback, Arc<Mutex<Option<Error>>>);
-        unsafe extern "C" fn run(call: *mut c_void) {
-            // SAFETY: it is the box from below, and the driver calls this at most once.
-            let (callback, failure) = *unsafe { Box::from_raw(call.cast::<Call>()) };
-            // The driver's own thread may make no CUDA call, and dropping what the function has captured can make one.
-            let thread = std::thread::Builder::new()
-                .name("vaddr-callback".into())
-                .spawn(move || callback.run());
-            let outcome = thread.map_err(Error::from).map(|thread| thread.join().unwrap_or(Ok(())));
-            if let Err(error) | Ok(Err(error)) = outcome {
-                failure.lock().get_or_insert(error);
-            }
-        }
-        let call = Box::into_raw(Box::<Call>::new((callback.clone(), self.failure.clone())));
-        // SAFETY: the stream is live, and `run` takes this pointer.
-        let queued = self
-            .context
-            .run(|| unsafe { cu!(cuLaunchHostFunc(self.stream(), Some(run), call.cast())) });
-        // SAFETY: the driver has not taken it.
-        queued.inspect_err(|_| drop(unsafe { Box::from_raw(call) }))
+        // SAFETY: the stream is live.
+        self.context.run(|| unsafe { self.callbacks.add(self.stream(), callback) })
     }
 
     fn wait_for(&self, fence: &Arc<dyn Fence>) -> Result<()> {
@@ -312,8 +304,23 @@ impl Queue for CudaQueue {
         }
     }
 
+    fn begin_submission(&self, number: u64) {
+        self.callbacks.begin_submission(number);
+    }
+
     fn take_failure(&self) -> Result<()> {
-        self.failure.lock().take().map_or(Ok(()), Err)
+        let mut first = None;
+        self.take_failures(&mut |_, error| _ = first.get_or_insert(error))?;
+        first.map_or(Ok(()), Err)
+    }
+
+    fn take_failures(&self, report: &mut dyn FnMut(Option<u64>, Error)) -> Result<()> {
+        self.callbacks
+            .take_failures()
+            .into_iter()
+            .for_each(|(number, error)| report(Some(number), error));
+        self.failure.lock().take().into_iter().for_each(|error| report(None, error));
+        Ok(())
     }
 
     fn close(&self) {
@@ -326,8 +333,10 @@ impl Queue for CudaQueue {
 impl Drop for CudaQueue {
     fn drop(&mut self) {
         if let Ownership::Owned = self.ownership {
-            // SAFETY: it is ours. Nobody is left to hear of a failure.
-            let _ = self.context.run(|| unsafe { cu!(cuStreamDestroy_v2(self.stream())) });
+            let handle = self.handle;
+            // SAFETY: it is ours.
+            self.context
+                .release(move || unsafe { cu!(cuStreamDestroy_v2(handle.as_ptr().cast())) });
         }
     }
 }
@@ -368,8 +377,9 @@ impl Fence for CudaEvent {
 
 impl Drop for CudaEvent {
     fn drop(&mut self) {
+        let handle = self.handle;
         // SAFETY: it is ours, and the driver keeps it for as long as a stream needs it.
-        let _ = self.context.run(|| unsafe { cu!(cuEventDestroy_v2(self.handle.as_ptr().cast())) });
+        self.context.release(move || unsafe { cu!(cuEventDestroy_v2(handle.as_ptr().cast())) });
     }
 }
 

@@ -134,11 +134,13 @@ impl SparseBuffer for SparseMemory {
 
 impl Drop for SparseMemory {
     fn drop(&mut self) {
-        let Range { start, end } = self.addresses;
-        // SAFETY: the addresses are ours, and their work has ended. Nobody is left to hear of a failure.
-        unsafe {
-            self.release(start..end);
-            let _ = self.context.run(|| cu!(cuMemAddressFree(start, (end - start) as usize)));
-        }
+        assert_may_wait();
+        let (Range { start, end }, page_bytes) = (self.addresses.clone(), self.page_bytes as usize);
+        let mapped = std::mem::take(self.mapped.get_mut());
+        // SAFETY: the addresses are ours, each page is one whole mapping, and their work has ended.
+        self.context.release(move || unsafe {
+            mapped.into_iter().for_each(|page| _ = cu!(cuMemUnmap(page, page_bytes)));
+            cu!(cuMemAddressFree(start, (end - start) as usize))
+        });
     }
 }

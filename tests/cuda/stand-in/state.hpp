@@ -20,8 +20,13 @@ struct CUctx_st {
 
 // The commands of a stream, which outlive it.
 struct Work {
+  struct Command {
+    std::function<void()> run;
+    bool outlives_faults = false;
+  };
+
   CUcontext context;
-  std::deque<std::function<void()>> pending;
+  std::deque<Command> pending;
   size_t queued = 0, done = 0;
 
   void run_until(size_t count);

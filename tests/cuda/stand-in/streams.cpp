@@ -9,7 +9,7 @@ void Work::run_until(size_t count) {
   for (; done < count; done++) {
     const auto command = std::move(pending.front());
     pending.pop_front();
-    if (context->fault == CUDA_SUCCESS) command();
+    if (context->fault == CUDA_SUCCESS || command.outlives_faults) command.run();
   }
 }
 
@@ -28,7 +28,7 @@ CUstream Call::stream(CUstream handle) const {
 }
 
 CUresult enqueue(CUstream stream, std::function<void()> command) {
-  stream->work->pending.push_back(std::move(command));
+  stream->work->pending.push_back({std::move(command)});
   stream->work->queued++;
   return CUDA_SUCCESS;
 }
@@ -100,9 +100,12 @@ extern "C" CUresult cuEventElapsedTime(float* millis, CUevent start, CUevent end
   return CUDA_SUCCESS;
 }
 
-CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* user) {
+CUresult cuStreamAddCallback(CUstream stream, CUstreamCallback function, void* user, unsigned flags) {
   ENTER(kInContext);
-  return enqueue(call.stream(stream), [=] { function(user); });
+  call.require(flags == 0, "the flags must be 0");
+  enqueue(call.stream(stream), [=, context = current_context()] { function(stream, context->fault, user); });
+  call.stream(stream)->work->pending.back().outlives_faults = true;
+  return CUDA_SUCCESS;
 }
 
 CUresult cuEventSynchronize(CUevent event) {
