@@ -13,6 +13,37 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::Access;
 use crate::paging::WaitPolicy;
 
+/// How many rows may be on their way at once, since each takes some host memory.
+const ROWS_IN_FLIGHT: usize = 1024;
+
+/// The transfers of one call.
+struct Started<'a> {
+    stream: &'a Stream,
+    complete: fn(&Stream, &InFlight) -> Result<()>,
+    transfers: Vec<InFlight>,
+    /// Of those that have been waited for.
+    outcome: Result<()>,
+}
+
+impl<'a> Started<'a> {
+    fn new(stream: &'a Stream, complete: fn(&Stream, &InFlight) -> Result<()>) -> Self {
+        Self { stream, complete, transfers: Vec::new(), outcome: Ok(()) }
+    }
+
+    fn add(&mut self, transfer: Option<InFlight>) {
+        self.transfers.extend(transfer);
+        if self.transfers.len() == ROWS_IN_FLIGHT {
+            self.outcome = self.finish();
+        }
+    }
+
+    /// Waits for all, and returns the first failure.
+    fn finish(&mut self) -> Result<()> {
+        let outcomes = self.transfers.drain(..).map(|it| (self.complete)(self.stream, &it));
+        outcomes.fold(self.outcome.clone(), Result::and)
+    }
+}
+
 impl Stream {
     /// Queues a copy of some rows within the device. The bytes between the rows stay as they are.
     ///
@@ -71,10 +102,10 @@ impl Stream {
     pub fn write_2d<P: AsVPtr>(&self, dst: P, src: &[P::Element], rows: Rows) -> Result<()> {
         let (dst, [dst_bytes, src_bytes]) = (dst.as_vptr().addr(), extents(&rows)?);
         self.check(dst, dst_bytes).and_then(|()| check_host(src, src_bytes))?;
-        let (host, mut started) = (Host::Source(src.as_ptr().cast()), Vec::new());
+        let (host, mut started) =
+            (Host::Source(src.as_ptr().cast()), Started::new(self, Self::complete_alone));
         // SAFETY: `src` has its extent, and is borrowed until all that was started has been waited for.
-        let queued = unsafe { self.start_rows(dst, host, &rows, &mut started) };
-        started.iter().fold(queued, |outcome, write| outcome.and(self.complete_alone(write)))
+        unsafe { self.start_rows(dst, host, &rows, &mut started) }.and(started.finish())
     }
 
     /// Like [`Stream::read`], for some rows. The bytes of `dst` between them stay as they are.
@@ -85,10 +116,10 @@ impl Stream {
     pub fn read_2d<P: AsVPtr>(&self, dst: &mut [P::Element], src: P, rows: Rows) -> Result<()> {
         let (src, [dst_bytes, src_bytes]) = (src.as_vptr().addr(), extents(&rows)?);
         self.check(src, src_bytes).and_then(|()| check_host(dst, dst_bytes))?;
-        let (host, mut started) = (Host::Destination(dst.as_mut_ptr().cast()), Vec::new());
+        let (host, mut started) =
+            (Host::Destination(dst.as_mut_ptr().cast()), Started::new(self, Self::complete));
         // SAFETY: `dst` has its extent, takes any bytes, and is borrowed until all that was started has been waited for.
-        let queued = unsafe { self.start_rows(src, host, &rows, &mut started) };
-        started.iter().fold(queued, |outcome, read| outcome.and(self.complete(read)))
+        unsafe { self.start_rows(src, host, &rows, &mut started) }.and(started.finish())
     }
 
     /// Queues the transfers of checked rows, and lists them in `started`, also if it fails.
@@ -101,11 +132,11 @@ impl Stream {
         addr: VAddr,
         host: Host,
         rows: &Rows,
-        started: &mut Vec<InFlight>,
+        started: &mut Started<'_>,
     ) -> Result<()> {
         if let Some(len_bytes) = as_one_row(rows) {
             // SAFETY: the caller's promises are passed on.
-            started.extend(unsafe { self.start_blocking(addr, host, len_bytes as usize) }?);
+            started.add(unsafe { self.start_blocking(addr, host, len_bytes as usize) }?);
             return Ok(());
         }
         let operand = match host {
@@ -127,12 +158,12 @@ impl Stream {
                 })
             });
             if !rows_may_do(&whole) {
-                return whole.map(|whole| started.push(whole));
+                return whole.map(|whole| started.add(Some(whole)));
             }
         }
         let mut start = |on_device, on_host| {
             // SAFETY: it is a row of the extent that the caller vouches for.
-            started.extend(unsafe {
+            started.add(unsafe {
                 self.start_blocking(
                     addr + on_device,
                     host.after(on_host),
@@ -150,6 +181,10 @@ impl Stream {
 
     /// The operand for a checked extent, unless it lies in a reserved range and would have to get storage or be merged.
     fn in_one_buffer(&self, addr: VAddr, len_bytes: u64, access: Access) -> Option<Operand> {
+        // One command would count as reading and repairing the bytes between the rows too.
+        if self.shared().scheduler.has_damage() {
+            return None;
+        }
         // OpenCL has rectangles only in a `cl_mem`, which with real pointers is that of the whole block.
         let properties = self.device().properties();
         let claims_block = properties.kernels == KernelSupport::OpenClC

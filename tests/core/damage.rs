@@ -1,7 +1,7 @@
 //! A failure follows the data.
 
 use vaddr::job::{JobBuilder, Profile};
-use vaddr::{Access, Allocation, Arg, Device, ErrorKind, Grid, Stream};
+use vaddr::{Access, Allocation, Arg, Device, ErrorKind, Grid, Rows, Stream};
 use vaddr_testkit::{Sim, Stall};
 
 use crate::assert_clean;
@@ -149,4 +149,20 @@ fn a_job_is_refused_only_if_it_reads_damage() {
         lower(&y).unwrap().finish();
         assert_refused(lower(&x), ErrorKind::Execution, ELSEWHERE);
     });
+}
+
+#[test]
+fn a_copy_of_rows_repairs_those_and_not_the_bytes_between() {
+    // The CPU has a command for rows.
+    let device = Device::open("cpu").unwrap();
+    let [writer, other] = [(); 2].map(|()| device.stream().unwrap());
+    let x = writer.upload(&[0u8; 6]).unwrap();
+    let failing = device.host_kernel("failing", |_: &Grid, _: *mut u8| panic!("injected")).unwrap();
+    let column = Rows { width_bytes: 1, height: 2, dst_pitch_bytes: 3, src_pitch_bytes: 1 };
+    // SAFETY: it touches no memory.
+    unsafe { writer.launch(&failing, 1, (&x,)) }.unwrap();
+    assert_refused(writer.sync(), ErrorKind::Execution, "injected");
+    writer.write_2d(&x, &[1, 4], column).and(other.write_2d(&x + 2, &[3, 6], column)).unwrap();
+    assert_eq!([0, 2, 3, 5].map(|at| other.get(&x + at).unwrap()), [1, 3, 4, 6]);
+    assert_refused(other.get(&x + 1), ErrorKind::Execution, ELSEWHERE);
 }

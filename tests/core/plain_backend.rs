@@ -120,3 +120,21 @@ fn a_failure_follows_the_data_and_is_not_blamed_on_a_later_write() {
     assert_refused(second.get(&x), ErrorKind::Execution, "broken");
     assert_refused(first.sync(), ErrorKind::Execution, "broken");
 }
+
+/// They are waited for in batches, so that the host's memory does not grow with their number.
+#[test]
+fn thousands_of_rows_go_one_by_one() {
+    let stream = Sim::new().open("").unwrap().stream().unwrap();
+    let (x, column) = (stream.upload(&[0u16; 5000]).unwrap(), Vec::from_iter(1..=2500u16));
+    let rows = vaddr::Rows { width_bytes: 2, height: 2500, dst_pitch_bytes: 4, src_pitch_bytes: 2 };
+    stream.write_2d(&x + 1, &column, rows).unwrap();
+    assert_eq!(
+        stream.read_vec(&x, 5000).unwrap(),
+        Vec::from_iter(column.iter().flat_map(|&it| [0, it]))
+    );
+    let mut found = vec![0; 2500];
+    stream
+        .read_2d(&mut found, &x + 1, vaddr::Rows { dst_pitch_bytes: 2, src_pitch_bytes: 4, ..rows })
+        .unwrap();
+    assert_eq!(found, column);
+}
