@@ -88,14 +88,16 @@ impl Stream {
                 }
                 None => error.context(format_args!("argument {index}")),
             };
+        // It is filled in place, since moving each result in would stall on its fresh stores.
         let mut bound: SmallVec<[BoundArg<'_>; INLINE_ARGS]> = SmallVec::new();
+        bound.resize(args.len(), BoundArg::Null);
         let mut operands = Operands::new();
         for (index, arg) in args.iter().enumerate() {
             let param = params.and_then(|params| params.get(index));
             let kind = param.map_or_else(|| arg.natural_kind(), |param| param.kind);
-            let checked = check_pointee(arg, param.and_then(|param| param.pointee));
-            let checked = checked.and_then(|()| self.bind(arg, kind, &mut operands));
-            bound.push(checked.map_err(|error| in_kernel(in_argument(index, error)))?);
+            check_pointee(arg, param.and_then(|param| param.pointee))
+                .and_then(|()| self.bind(arg, kind, &mut bound[index], &mut operands))
+                .map_err(|error| in_kernel(in_argument(index, error)))?;
         }
         if !indirect.is_empty() {
             self.add_indirect(indirect, &mut operands).map_err(in_kernel)?;
@@ -157,51 +159,61 @@ impl Stream {
         &self,
         arg: &'a Arg<'_>,
         kind: ParamKind,
+        bound: &mut BoundArg<'a>,
         operands: &mut Operands,
-    ) -> Result<BoundArg<'a>> {
-        match (&arg.0, kind) {
+    ) -> Result<()> {
+        *bound = match (&arg.0, kind) {
             (
                 Given::Pointer { addr: VAddr::NULL, extent_bytes: None | Some(0), .. },
                 ParamKind::Pointer { .. },
-            ) => Ok(BoundArg::Null),
+            ) => BoundArg::Null,
             (
                 &Given::Pointer { addr, extent_bytes, access, .. },
                 ParamKind::Pointer { alignment, access: declared },
             ) => {
                 let access: Access = access.unwrap_or(declared);
                 let reach = extent_bytes.map_or(Reach::Allocation, Reach::Bytes);
-                let operand = Operand { reach, alignment, ..Operand::new(addr, 0, access) };
+                let operand = || Operand { reach, alignment, ..Operand::new(addr, 0, access) };
                 if self.device().properties().unknown_pointers
                     && let Err(error) = self.shared().heap.decode(addr, extent_bytes.unwrap_or(0))
                 {
-                    return bind_unknown(error, &operand);
+                    bind_unknown(error, &operand())?
+                } else {
+                    operands.push(operand());
+                    let (place, len_bytes) =
+                        (Place { buffer: RawHandle(0), offset: 0 }, extent_bytes.unwrap_or(0));
+                    BoundArg::Pointer { place, behind_bytes: 0, len_bytes, access }
                 }
-                operands.push(operand);
-                let (place, len_bytes) =
-                    (Place { buffer: RawHandle(0), offset: 0 }, extent_bytes.unwrap_or(0));
-                Ok(BoundArg::Pointer { place, behind_bytes: 0, len_bytes, access })
             }
             (Given::Number { bytes, len_bytes, class }, _)
                 if accepts(kind, (*len_bytes).into(), *class) =>
             {
-                Ok(BoundArg::Value(&bytes[..usize::from(*len_bytes)]))
+                BoundArg::Value(&bytes[..usize::from(*len_bytes)])
             }
             (Given::Size(bytes), ParamKind::Value { len_bytes, class: ValueClass::Integer }) => {
-                narrowed(bytes, len_bytes).map(BoundArg::Value)
+                BoundArg::Value(narrowed(bytes, len_bytes)?)
             }
             (Given::Bytes(bytes), _) if accepts(kind, bytes.len(), ValueClass::Other) => {
-                Ok(BoundArg::Value(bytes))
+                BoundArg::Value(bytes)
             }
             (Given::Indirect { .. }, _) => {
-                Err(Error::invalid("indirect memory must follow the kernel's own arguments"))
+                return Err(Error::invalid(
+                    "indirect memory must follow the kernel's own arguments",
+                ));
             }
             (Given::Local(0), ParamKind::Local) => {
-                Err(Error::invalid("local memory cannot be empty"))
+                return Err(Error::invalid("local memory cannot be empty"));
             }
-            (&Given::Local(len_bytes), ParamKind::Local) => Ok(BoundArg::Local(len_bytes)),
-            (&Given::Handle(handle), ParamKind::Handle) => Ok(BoundArg::Handle(handle)),
-            _ => Err(Error::invalid(format!("expected {kind}, found {}", arg.natural_kind()))),
-        }
+            (&Given::Local(len_bytes), ParamKind::Local) => BoundArg::Local(len_bytes),
+            (&Given::Handle(handle), ParamKind::Handle) => BoundArg::Handle(handle),
+            _ => {
+                return Err(Error::invalid(format!(
+                    "expected {kind}, found {}",
+                    arg.natural_kind()
+                )));
+            }
+        };
+        Ok(())
     }
 }
 

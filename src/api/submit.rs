@@ -174,7 +174,7 @@ impl Shared {
     }
 
     /// Starts a session in which the operands are resident.
-    #[inline]
+    #[inline(always)]
     fn session_for(
         &self,
         timeline: &Timeline,

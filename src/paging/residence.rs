@@ -24,7 +24,7 @@ pub(super) fn only_read(addr: u64) -> [Named; 1] {
 impl Pager {
     /// Starts a session for a call on `stream`, in which all that `named` lists is resident. Its bytes may still be
     /// on their way, unless the call `pins` it (M4).
-    #[inline]
+    #[inline(always)]
     pub fn session_with<I: IntoIterator<Item = Named>>(
         &self,
         stream: TimelineId,

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::uses::Stamp;
+use super::uses::{Stamp, TimelineId};
 
 /// A use that spans more segments than this merges them, so that the next such use is cheap again. A reader
 /// of some of those bytes then waits for the writers of all.
@@ -59,6 +59,16 @@ pub(super) struct Hazards {
     segments: BTreeMap<u64, Segment>,
     /// The number of segments at which those whose work has ended are next removed.
     sweep_at: usize,
+    users: Users,
+}
+
+/// The timelines that have ever used a block.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Users {
+    #[default]
+    None,
+    One(TimelineId),
+    Several,
 }
 
 impl Hazards {
@@ -72,6 +82,20 @@ impl Hazards {
         }
     }
 
+    /// Whether no other timeline has used the block, so that `timeline` has nothing to wait for in it.
+    #[inline]
+    pub fn are_all_of(&self, timeline: TimelineId) -> bool {
+        self.users == Users::One(timeline)
+    }
+
+    #[inline]
+    fn note_user(&mut self, timeline: TimelineId) {
+        if !self.are_all_of(timeline) {
+            self.users =
+                if self.users == Users::None { Users::One(timeline) } else { Users::Several };
+        }
+    }
+
     pub fn stamps(&self) -> impl Iterator<Item = Stamp> {
         self.segments.values().flat_map(Segment::stamps)
     }
@@ -79,15 +103,15 @@ impl Hazards {
     /// Enters a write that has waited for all earlier uses of `bytes`, and so stands for them.
     #[inline]
     pub fn replace(&mut self, bytes: &Range<u64>, stamp: Stamp, is_done: &impl Fn(Stamp) -> bool) {
-        let only =
-            Segment { end: bytes.end, writers: Stamps([stamp].into()), readers: Stamps::default() };
-        match self.exactly(bytes) {
-            Some(segment) => *segment = only,
-            None => {
-                self.take(bytes, is_done);
-                self.segments.insert(bytes.start, only);
-            }
+        self.note_user(stamp.timeline);
+        if let Some(Segment { writers, readers, .. }) = self.exactly(bytes) {
+            readers.0.clear();
+            writers.0.clear();
+            return writers.0.push(stamp);
         }
+        self.take(bytes, is_done);
+        let (writers, readers) = (Stamps([stamp].into()), Stamps::default());
+        self.segments.insert(bytes.start, Segment { end: bytes.end, writers, readers });
     }
 
     /// Enters a use beside the earlier ones.
@@ -99,6 +123,7 @@ impl Hazards {
         stamp: Stamp,
         is_done: &impl Fn(Stamp) -> bool,
     ) {
+        self.note_user(stamp.timeline);
         if let Some(segment) = self.exactly(bytes) {
             return segment.side(writes).add(stamp, is_done);
         }

@@ -11,7 +11,7 @@ use crate::error::Result;
 
 impl State {
     /// Starts a submission that waits for all that conflicts with `claims`.
-    #[inline]
+    #[inline(always)]
     pub fn begin(&mut self, timeline: TimelineId, claims: &[Claim]) -> Result<Stamp> {
         self.note_pins(claims, timeline);
         let stamp = self.advance(timeline);
@@ -74,15 +74,15 @@ impl State {
         let conflicts = &mut self.draft.conflicts;
         conflicts.clear();
         for claim in claims {
-            self.blocks[claim.block.0 as usize].hazards.conflicts(
-                &claim.bytes,
-                claim.writes,
-                |earlier, _| {
-                    if Some(earlier.timeline) != except && !is_done(&self.tracks, earlier) {
-                        conflicts.push(earlier);
-                    }
-                },
-            );
+            let hazards = &self.blocks[claim.block.0 as usize].hazards;
+            if except.is_some_and(|own| hazards.are_all_of(own)) {
+                continue;
+            }
+            hazards.conflicts(&claim.bytes, claim.writes, |earlier, _| {
+                if Some(earlier.timeline) != except && !is_done(&self.tracks, earlier) {
+                    conflicts.push(earlier);
+                }
+            });
         }
         if !self.lost.is_empty() {
             self.find_spoiled(except);
