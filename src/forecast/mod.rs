@@ -1,7 +1,8 @@
 //! Predicts when each allocation will be used next, so that the one needed last can be evicted, and the one needed
 //! next can be fetched. It knows no device.
 //!
-//! Time counts uses. `history.rs` predicts the wait after one use, `order.rs` sorts the allocations by that, and
+//! Time is counted in ticks, and passes with each use. A large allocation's takes more, as its kernel is likely to.
+//! `history.rs` predicts the wait after one use, `order.rs` sorts the allocations by that, and
 //! `outlook.rs` says when their moves must start.
 
 mod history;

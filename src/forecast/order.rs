@@ -13,6 +13,9 @@ use crate::segmented::Segmented;
 /// Streams beyond this many share histories.
 const HISTORIES: usize = 16;
 
+/// A use takes one tick, and one more for each such part of the budget in its allocation. So a whole history fits 2^32 ticks.
+const TICKS_PER_BUDGET: u64 = 1 << 14;
+
 /// An allocation's entry in a [`Forecast`].
 pub(crate) type UsageId = u32;
 
@@ -66,6 +69,9 @@ pub(crate) struct Idle {
 #[derive(Default)]
 pub(crate) struct Forecast {
     pub(super) now: u64,
+    tick_bytes: u64,
+    /// What recent uses have taken, on average.
+    pub(super) ticks_per_use: f64,
     pub(super) usages: Segmented<Usage>,
     pub(super) histories: [Option<History>; HISTORIES],
     /// The history of the latest use.
@@ -95,7 +101,13 @@ pub(crate) struct Forecast {
 
 impl Forecast {
     pub fn new(budget_bytes: u64, moves_overlap: bool) -> Self {
-        Self { ample_bytes: budget_bytes / 2, moves_overlap, ..Self::default() }
+        Self {
+            ample_bytes: budget_bytes / 2,
+            tick_bytes: budget_bytes.div_ceil(TICKS_PER_BUDGET),
+            ticks_per_use: 1.0,
+            moves_overlap,
+            ..Self::default()
+        }
     }
 
     /// Makes room for `len` allocations in all. `None` if the host has none.
@@ -225,6 +237,9 @@ impl Forecast {
         (usage.time, usage.is_overwritten) =
             next.map_or((now, false), |it| (it.time, it.overwrites));
         (usage.position, usage.used_at, usage.spared_bytes) = (position, now, 0);
+        let extra_ticks = usage.len_bytes.checked_div(self.tick_bytes).unwrap_or(0);
+        self.now += extra_ticks;
+        self.ticks_per_use += ((1 + extra_ticks) as f64 - self.ticks_per_use) / 64.0;
         if usage.changed == 0 {
             self.changed.push(id);
             usage.changed = self.changed.len() as u32;

@@ -10,16 +10,16 @@
 use super::order::{Forecast, Stage, Usage};
 
 /// How much faster the link is taken to be than the loop needs on average.
-const LINK_SURPLUS: f64 = 1.3;
+const LINK_SURPLUS: f64 = 1.25;
 
-/// The window is two allocations and this part of what does not fit.
-const WINDOW_PART: u64 = 8;
+/// The window is one and a half allocations, and this part of what does not fit.
+const WINDOW_PART: u64 = 6;
 
 /// How many coming uses, and how many evicted allocations, are looked at.
 const USES_AHEAD: usize = 1024;
 const EVICTED_AHEAD: usize = 256;
 
-/// The longest time between two looks, and for which a prefetch is pursued.
+/// The most uses between two looks, and for which a prefetch is pursued.
 const LONGEST_PAUSE: u64 = 256;
 
 /// How many rounds pass before a cycle's misses may be spread out again.
@@ -62,7 +62,7 @@ struct Backlog {
 }
 
 fn largest_of_next(needs: &[Need]) -> u64 {
-    let sizes = needs.iter().filter(|need| need.grown_bytes > 0).take(8);
+    let sizes = needs.iter().filter(|need| need.grown_bytes > 0).take(16);
     sizes.map(|need| need.grown_bytes as u64).max().unwrap_or(0)
 }
 
@@ -72,10 +72,14 @@ impl Forecast {
         self.next_look.is_some_and(|time| time <= self.now)
     }
 
+    fn ticks_of(&self, uses: u64) -> u64 {
+        uses * self.ticks_per_use as u64
+    }
+
     /// Hears whether moves were due and found no victims. Each such look in a row makes the next wait longer.
     pub fn note_look(&mut self, was_futile: bool) {
         self.futile_looks = if was_futile { self.futile_looks + 1 } else { 0 };
-        let pause = (self.futile_looks / 2).min(LONGEST_PAUSE);
+        let pause = self.ticks_of((self.futile_looks / 2).min(LONGEST_PAUSE));
         self.next_look = self.next_look.max(Some(self.now + pause));
     }
 
@@ -89,18 +93,19 @@ impl Forecast {
         }
         if deficit_bytes == 0 || self.reach == 0 || !self.moves_overlap {
             // An eviction ends the pause.
-            self.next_look = Some(self.now + LONGEST_PAUSE);
+            self.next_look = Some(self.now + self.ticks_of(LONGEST_PAUSE));
             return Outlook::default();
         }
         self.sort();
         needs.extend(self.returns());
         needs.sort_by_key(|need| need.wait);
         let backlog = self.backlog(&needs, room_bytes, deficit_bytes);
-        self.next_look = Some(self.now + (backlog.respite as u64 / 2).min(LONGEST_PAUSE));
+        self.next_look =
+            Some(self.now + (backlog.respite as u64 / 2).min(self.ticks_of(LONGEST_PAUSE)));
 
         let largest_bytes = largest_of_next(&needs);
-        let mut window_bytes = deficit_bytes / WINDOW_PART + 2 * largest_bytes;
-        let mut margin = self.reach * 2 / 5;
+        let mut window_bytes = deficit_bytes / WINDOW_PART + 3 * largest_bytes / 2;
+        let mut margin = self.reach / 2;
         let early_bytes = self.prefetched_bytes + self.leaving_bytes;
         if self.spreads(backlog.outbound_bytes + early_bytes as f64 > 1.25 * window_bytes as f64) {
             (window_bytes, margin) = (window_bytes + deficit_bytes, margin / 4);
@@ -128,7 +133,7 @@ impl Forecast {
     /// What recent prefetches have named, the latest first. Older ones are left for their streams' syncs.
     fn wanted(&self) -> impl Iterator<Item = &Usage> {
         let wanted = self.list(Stage::Wanted).iter().rev().map(|&(_, id)| &self.usages[id]);
-        wanted.take_while(|usage| self.now - usage.used_at <= LONGEST_PAUSE)
+        wanted.take_while(|usage| self.now - usage.used_at <= self.ticks_of(LONGEST_PAUSE))
     }
 
     /// What the program has asked for is due at once.
@@ -182,7 +187,7 @@ impl Forecast {
         // Each byte that does not fit goes out and comes back once in a victim's time away.
         let rate = LINK_SURPLUS * deficit_bytes as f64 / self.reach as f64;
         // Uses differ in length, so moves aim to be a little early.
-        let lead = 2.0 + self.reach as f64 / 50.0;
+        let lead = 6.0 * self.ticks_per_use + self.reach as f64 / 35.0;
         let (mut short_bytes, mut inbound_bytes) = (-(room_bytes as i64), 0.0);
         let mut backlog = Backlog { respite: f64::INFINITY, ..Backlog::default() };
         for need in needs {

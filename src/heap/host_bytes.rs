@@ -19,6 +19,7 @@ pub(crate) struct HostBytes {
 impl HostBytes {
     pub fn new(len_bytes: u64) -> Result<Arc<Self>> {
         let block = Arc::new(HostBlock::new(len_bytes, 1)?);
+        pages::prefer_huge(block.as_mut_ptr(), len_bytes as usize);
         Ok(Arc::new(Self { block, bytes: 0..len_bytes as usize, is_divided: false.into() }))
     }
 

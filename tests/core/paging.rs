@@ -54,7 +54,8 @@ fn fetching_ahead_costs_a_short_loop_no_more() {
 /// The time is virtual.
 #[test]
 fn moves_hide_behind_the_kernels_of_a_cycle() {
-    let cycle = &Workload::loops()[0];
+    let [cycle, mixed, ..] = &Workload::loops()[..] else { unreachable!() };
+    assert!(slowdown(mixed, 0.5, Syncs::EachPass) <= 1.1);
     for (share, syncs) in
         [0.9, 0.5, 0.25].into_iter().flat_map(|it| [(it, Syncs::EachPass), (it, Syncs::EachCall)])
     {
