@@ -32,6 +32,14 @@ fn two_devices_and_their_sub_devices_conform() {
                     |options: &str| Device::open(&format!("{},{options}", pair[opened.replace(1)]));
                 assert_conforms(&open, 0);
             }
+            let [to, from] = [0, 1]
+                .map(|part| Device::open(&format!("{first}.{part}")).unwrap().stream().unwrap());
+            let (x, y) = (from.upload(&[1, 2, 3]).unwrap(), to.allocate::<i32>(2).unwrap());
+            to.copy_from_async(&y, &from, &x + 1, 2).unwrap();
+            assert_eq!(
+                (to.read_vec(&y, 2).unwrap(), to.device().stats().staging_bytes),
+                (vec![2, 3], 0)
+            );
             assert_refused(
                 Device::open(&format!("{first}.2")),
                 ErrorKind::NoDevice,

@@ -53,7 +53,7 @@ pub(super) unsafe fn context(
             device::retain_device(device).map(|()| ClDevice(device)).called("clRetainDevice")?;
         (device, retain_context(context).map(|()| ClContext(context)).called("clRetainContext")?)
     };
-    Context::new(context, facts, options, Some(device))
+    Context::new(Arc::new(context), facts, options, Some(device))
 }
 
 impl Context {

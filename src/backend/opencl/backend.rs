@@ -2,14 +2,10 @@
 
 use std::any::Any;
 use std::ops::Range;
-use std::ptr;
 use std::sync::Arc;
-
-use opencl3::context::context::{CL_CONTEXT_PLATFORM, create_context};
 
 use super::commands::OpenClQueue;
 use super::context::{Context, create_queue};
-use super::raw::{ClContext, DriverResult};
 use super::svm_block::SvmBlock;
 use super::{discover, memory, program};
 use crate::backend::{
@@ -27,10 +23,7 @@ pub(crate) fn list() -> Result<Vec<(Properties, usize)>> {
 }
 
 pub(crate) fn open(spec: &DeviceSpec) -> Result<Box<dyn Backend>> {
-    let facts = discover::find(spec.index(), spec.sub_device())?;
-    let properties = [CL_CONTEXT_PLATFORM, facts.platform as isize, 0];
-    let handle = create_context(&[facts.device.0], properties.as_ptr(), None, ptr::null_mut());
-    let handle = ClContext(handle.called("clCreateContext")?);
+    let (facts, handle) = discover::open(spec.index(), spec.sub_device())?;
     Ok(Box::new(OpenClBackend(Arc::new(Context::new(
         handle,
         facts,

@@ -1,5 +1,7 @@
 //! A device and its context.
 
+use std::sync::Arc;
+
 use opencl3::command_queue::create_command_queue;
 use parking_lot::Mutex;
 
@@ -16,7 +18,7 @@ pub(super) struct Context {
     /// For the backend's own commands, which must not wait behind a stream's. Locked for each
     /// enqueue, since PoCL's `basic` device hangs if threads share a queue.
     pub service: Mutex<ClQueue>,
-    pub handle: ClContext,
+    pub handle: Arc<ClContext>,
     pub facts: Facts,
     /// With `pointers=real`.
     pub svm: Option<Svm>,
@@ -27,7 +29,7 @@ pub(super) struct Context {
 
 impl Context {
     pub fn new(
-        handle: ClContext,
+        handle: Arc<ClContext>,
         mut facts: Facts,
         options: &Options,
         _adopted_device: Option<ClDevice>,

@@ -1,14 +1,16 @@
 //! Finds the OpenCL devices, once: PoCL's first query is not thread-safe.
 
-use std::sync::OnceLock;
+use std::ptr;
+use std::sync::{Arc, OnceLock, Weak};
 
+use opencl3::context::context::{CL_CONTEXT_PLATFORM, create_context};
 use opencl3::device::{self as cl, Device};
 use opencl3::error_codes::CL_PLATFORM_NOT_FOUND_KHR;
 use opencl3::platform::{Platform, get_platforms};
 use opencl3::types::cl_device_id;
 use parking_lot::Mutex;
 
-use super::raw::{DeviceHandle, DriverResult, driver_error};
+use super::raw::{ClContext, DeviceHandle, DriverResult, driver_error};
 use super::{icd, loader};
 use crate::backend::{Addressing, KernelSupport, Properties, RawHandle};
 use crate::error::{Error, ErrorKind, Result};
@@ -32,7 +34,14 @@ pub(super) struct Facts {
 pub(super) struct Found {
     pub facts: Facts,
     /// Made on first use and kept, so that each `opencl:N.M` is the same compute unit every time.
-    partition: Mutex<Vec<DeviceHandle>>,
+    partition: Mutex<Partition>,
+}
+
+#[derive(Default)]
+struct Partition {
+    devices: Vec<DeviceHandle>,
+    /// Those that are open share it, and so copy to each other directly.
+    context: Weak<ClContext>,
 }
 
 /// Every device of every platform, in the driver's order. It is never empty.
@@ -194,7 +203,17 @@ fn is_too_old(version: &str) -> bool {
     ["OpenCL 1.0", "OpenCL 1.1"].iter().any(|old| version.starts_with(old))
 }
 
-pub(super) fn find(index: usize, sub_device: Option<usize>) -> Result<Facts> {
+fn context_of(devices: &[DeviceHandle], platform: usize) -> Result<Arc<ClContext>> {
+    let (devices, properties) = (
+        Vec::from_iter(devices.iter().map(|it| it.0)),
+        [CL_CONTEXT_PLATFORM, platform as isize, 0],
+    );
+    let handle = create_context(&devices, properties.as_ptr(), None, ptr::null_mut());
+    Ok(Arc::new(ClContext(handle.called("clCreateContext")?)))
+}
+
+/// Finds a device, and a context for it.
+pub(super) fn open(index: usize, sub_device: Option<usize>) -> Result<(Facts, Arc<ClContext>)> {
     let all = all()?;
     let Some(Found { facts, partition }) = all.get(index) else {
         let (last, parts) = (all.len() - 1, all[all.len() - 1].facts.sub_devices);
@@ -207,17 +226,17 @@ pub(super) fn find(index: usize, sub_device: Option<usize>) -> Result<Facts> {
     };
     facts.check_version()?;
     let Some(sub_device) = sub_device else {
-        return Ok(facts.clone());
+        return Ok((facts.clone(), context_of(&[facts.device], facts.platform)?));
     };
     let mut partition = partition.lock();
-    if partition.is_empty() && sub_device < facts.sub_devices {
+    if partition.devices.is_empty() && sub_device < facts.sub_devices {
         let equally = [cl::CL_DEVICE_PARTITION_EQUALLY, 1, 0];
         let ids = cl::create_sub_devices(facts.device.0, &equally);
         let ids =
             ids.map_err(|code| driver_error("clCreateSubDevices", code, ErrorKind::NoDevice))?;
-        partition.extend(ids.into_iter().map(DeviceHandle));
+        partition.devices.extend(ids.into_iter().map(DeviceHandle));
     }
-    let Some(&device) = partition.get(sub_device) else {
+    let Some(&device) = partition.devices.get(sub_device) else {
         return Err(Error::no_device(format!(
             "opencl:{index} has {} sub-devices",
             facts.sub_devices
@@ -228,5 +247,10 @@ pub(super) fn find(index: usize, sub_device: Option<usize>) -> Result<Facts> {
         compute_units: Some(1),
         ..facts.properties.clone()
     };
-    Ok(Facts { device, properties, sub_devices: 0, ..facts.clone() })
+    let context = partition
+        .context
+        .upgrade()
+        .map_or_else(|| context_of(&partition.devices, facts.platform), Ok)?;
+    partition.context = Arc::downgrade(&context);
+    Ok((Facts { device, properties, sub_devices: 0, ..facts.clone() }, context))
 }
