@@ -253,6 +253,38 @@ fn lrn() {
     );
 }
 
+/// A batch this large is taken in several groups, of which the last is smaller.
+#[test]
+fn lrn_gives_each_image_of_a_large_batch_what_it_gets_alone() {
+    const LEN: usize = 5 * 100 * 100;
+    let mut random = fastrand::Rng::with_seed(3);
+    let images = Vec::from_iter((0..11 * LEN).map(|_| random.f32() - 0.5));
+    for context in contexts() {
+        let run = |x: &[f32]| {
+            let text = format!(
+                "force_backward: true
+                layer {{ type: 'Input' top: 'x' input_param {{ shape {{ dim: [{}, 5, 100, 100] }} }} }}
+                layer {{ type: 'LRN' bottom: 'x' top: 'out' loss_weight: 1 lrn_param {{ local_size: 3 }} }}",
+                x.len() / LEN
+            );
+            let mut net = Folder::new().net(&text, Phase::Train, &context).unwrap();
+            net.set_input("x", x)
+                .and_then(|()| net.forward())
+                .and_then(|_| net.backward())
+                .unwrap();
+            [blob(&net, "out"), net.input_gradient("x").unwrap().to_vec().unwrap()]
+        };
+        let together = run(&images);
+        for start in [0, 3, 10].map(|image| image * LEN) {
+            let alone = run(&images[start..][..LEN]);
+            assert!(
+                together.iter().zip(alone).all(|(all, one)| all[start..][..LEN] == one),
+                "at {start}"
+            );
+        }
+    }
+}
+
 #[test]
 fn eltwise() {
     check_each(
