@@ -136,22 +136,35 @@ fn check_shapes<T: Number>(context: &Context, shapes: &[[usize; 3]]) {
     }
 }
 
-fn with_engines(with_libraries: bool) -> impl Iterator<Item = Context> {
+fn own_engines() -> impl Iterator<Item = Context> {
     use GemmEngine::*;
-    contexts().flat_map(move |context| {
+    contexts().flat_map(|context| {
         let engines = match context.device().properties().kernels {
             KernelSupport::Host => vec![Host],
-            KernelSupport::OpenClC => vec![RegisterTiled, LocalTiled, ClBlast],
-            _ => vec![LocalTiled, CuBlas],
+            KernelSupport::OpenClC => vec![RegisterTiled, LocalTiled],
+            _ => vec![LocalTiled],
         };
-        let wanted = engines
+        engines
             .into_iter()
-            .filter(move |engine| with_libraries || !matches!(engine, ClBlast | CuBlas));
-        // A machine with a GPU need not have the libraries. Here they must be there.
-        let is_elsewhere =
-            std::env::var_os("VADDR_TEST_CUDA").is_some_and(|driver| driver == "hardware");
-        wanted.filter_map(move |engine| match Context::with_engine(context.stream(), engine) {
-            Err(error) if is_elsewhere && matches!(engine, ClBlast | CuBlas) => {
+            .map(move |engine| Context::with_engine(context.stream(), engine).unwrap())
+    })
+}
+
+fn library_of(context: &Context) -> GemmEngine {
+    match context.device().properties().kernels {
+        KernelSupport::Host => GemmEngine::Host,
+        KernelSupport::OpenClC => GemmEngine::ClBlast,
+        _ => GemmEngine::CuBlas,
+    }
+}
+
+fn libraries() -> impl Iterator<Item = Context> {
+    // A machine with a GPU need not have the libraries. Here they must be there.
+    let is_elsewhere =
+        std::env::var_os("VADDR_TEST_CUDA").is_some_and(|driver| driver == "hardware");
+    contexts().filter_map(move |context| {
+        match Context::with_engine(context.stream(), library_of(&context)) {
+            Err(error) if is_elsewhere => {
                 let _ = std::io::Write::write_all(
                     &mut std::io::stderr(),
                     format!("NOT RUN: {error}\n").as_bytes(),
@@ -159,19 +172,36 @@ fn with_engines(with_libraries: bool) -> impl Iterator<Item = Context> {
                 None
             }
             made => Some(made.unwrap()),
-        })
+        }
     })
 }
+
+/// Makes two tests of each function. CLBlast takes a minute to compile its kernels, so the short run leaves out the second.
+macro_rules! on_every_engine {
+    ($($check:ident),*) => {
+        mod own_engines {
+            $(#[test] fn $check() { super::$check(super::own_engines()) })*
+        }
+
+        mod libraries {
+            $(#[test] fn $check() { super::$check(super::libraries()) })*
+        }
+    };
+}
+
+on_every_engine!(
+    products_of_every_form,
+    large_batches_keep_to_their_offsets_and_strides,
+    empty_sums_overlaps_and_interleaved_results,
+    gemv_with_steps_and_a_transpose,
+    every_extent_is_checked_before_anything_runs
+);
 
 /// `scripts/gpu-check` runs this to tell whether the other tests could use the library.
 #[test]
 fn the_vendor_library_starts() {
     for context in contexts() {
-        let engine = match context.device().properties().kernels {
-            KernelSupport::Host => GemmEngine::Host,
-            KernelSupport::OpenClC => GemmEngine::ClBlast,
-            _ => GemmEngine::CuBlas,
-        };
+        let engine = library_of(&context);
         let context = Context::with_engine(context.stream(), engine).unwrap_or_else(|error| {
             panic!("{engine:?} cannot start on {}: {error}", context.device())
         });
@@ -181,8 +211,7 @@ fn the_vendor_library_starts() {
     }
 }
 
-#[test]
-fn products_of_every_form_on_every_engine() {
+fn products_of_every_form(contexts: impl Iterator<Item = Context>) {
     let shapes = [
         [1, 1, 1],
         [1, 37, 5],
@@ -195,7 +224,7 @@ fn products_of_every_form_on_every_engine() {
         [521, 20, 3],
         [197, 147, 259],
     ];
-    for context in with_engines(true) {
+    for context in contexts {
         check_shapes::<f32>(&context, &shapes);
         check_shapes::<f64>(&context, &shapes[1..8]);
     }
@@ -205,7 +234,7 @@ fn products_of_every_form_on_every_engine() {
 #[test]
 fn products_of_one_row_or_column_on_every_engine() {
     let shapes = [[1, 70, 67], [135, 1, 9], [1, 3, 4200], [4200, 1, 3], [1, 1, 130]];
-    for context in with_engines(false) {
+    for context in own_engines() {
         check_shapes::<f32>(&context, &shapes);
         check_shapes::<f64>(&context, &shapes[..2]);
     }
@@ -224,10 +253,9 @@ fn check_dense_batch<T: Number>(context: &Context, [m, n, k]: [usize; 3], form: 
     check_product::<T>(context, 2, [2.0, f64::from(form % 2)], placed);
 }
 
-#[test]
-fn large_batches_keep_to_their_offsets_and_strides() {
+fn large_batches_keep_to_their_offsets_and_strides(contexts: impl Iterator<Item = Context>) {
     let is_stand_in = std::env::var_os("VADDR_STAND_IN").is_some();
-    for context in with_engines(true) {
+    for context in contexts {
         let shape = match context.engine() {
             // CLBlast changes its method at a size that it tunes for each device: up to 1984 on GPUs.
             GemmEngine::ClBlast if context.device().properties().is_cpu => [1024; 3],
@@ -282,7 +310,7 @@ pub fn check_clblast_tuned_for_a_gpu() {
 #[test]
 fn small_products_stay_inside_their_allocations() {
     for (context, form) in
-        with_engines(false).flat_map(|context| (0..4).map(move |form| (context.clone(), form)))
+        own_engines().flat_map(|context| (0..4).map(move |form| (context.clone(), form)))
     {
         for [m, n, k] in [[7, 19, 18], [1, 5, 3]] {
             let [a, b, c] = [m * k, k * n, m * n]
@@ -321,9 +349,8 @@ fn the_default_engine_suits_the_device() {
     }
 }
 
-#[test]
-fn empty_sums_overlaps_and_interleaved_results() {
-    for context in with_engines(true) {
+fn empty_sums_overlaps_and_interleaved_results(contexts: impl Iterator<Item = Context>) {
+    for context in contexts {
         let place = |start, shape| Placed::new(start, shape, false, 1);
         let check = |count, scalars, placed| check_product::<f32>(&context, count, scalars, placed);
         for scalars in [[1.0, 0.0], [1.0, 3.0]] {
@@ -379,10 +406,9 @@ fn vector_routines_with_steps() {
     }
 }
 
-#[test]
-fn gemv_with_steps_and_a_transpose() {
+fn gemv_with_steps_and_a_transpose(contexts: impl Iterator<Item = Context>) {
     for (context, transposed) in
-        with_engines(true).flat_map(|context| [(context.clone(), false), (context, true)])
+        contexts.flat_map(|context| [(context.clone(), false), (context, true)])
     {
         let (a, mut arena) =
             (Placed::new(1, [5, 7], transposed, 2), Arena::<f64>::new(&context, 130, |_| {}));
@@ -408,10 +434,9 @@ fn a_long_sum_keeps_its_precision() {
     }
 }
 
-#[test]
-fn every_extent_is_checked_before_anything_runs() {
+fn every_extent_is_checked_before_anything_runs(contexts: impl Iterator<Item = Context>) {
     use ErrorKind::{Foreign, InvalidInput, Misaligned, Null, OutOfBounds, TooLarge};
-    for context in with_engines(true) {
+    for context in contexts {
         let arena = Arena::<f32>::new(&context, 40, |_| {});
         let at = |start, rows, columns| Matrix::new(&arena.device + start, rows, columns);
         let (a, b, c) = (at(0, 2, 3), at(6, 3, 4), at(20, 2, 4));

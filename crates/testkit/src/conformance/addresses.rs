@@ -165,19 +165,22 @@ fn alignments(rig: &Rig<'_>) -> Verdict {
 }
 
 fn largest_buffer(rig: &Rig<'_>) -> Verdict {
-    let device = (rig.open)("max-buffer=64MiB,budget=256MiB,spill=off,guard=off")?;
+    // More than a block, and no more than that needs: Oclgrind's race detector takes 40 bytes for each.
+    let most = (2 * rig.device.properties().block_bytes.clamp(8 << 20, 32 << 20))
+        .next_power_of_two() as usize;
+    let device = (rig.open)(&format!("max-buffer={most},budget={},spill=off,guard=off", 4 * most))?;
     let stream = device.stream()?;
-    let whole = device.allocate::<u8>(64 * MIB)?;
-    stream.set(&whole + (64 * MIB - 1), 9)?;
-    same("the last byte", stream.get(&whole + (64 * MIB - 1))?, 9)?;
+    let whole = device.allocate::<u8>(most)?;
+    stream.set(&whole + (most - 1), 9)?;
+    same("the last byte", stream.get(&whole + (most - 1))?, 9)?;
     drop(whole);
     let _three: Vec<_> =
-        (0..3).map(|_| device.allocate::<u8>(48 * MIB)).collect::<Result<_, _>>()?;
+        (0..3).map(|_| device.allocate::<u8>(most / 4 * 3)).collect::<Result<_, _>>()?;
     refused(
         "one byte over",
-        device.allocate::<u8>(64 * MIB + 1),
+        device.allocate::<u8>(most + 1),
         ErrorKind::TooLarge,
-        &["67108864"],
+        &[&most.to_string()],
     )?;
     for len_bytes in [u64::MAX, u64::MAX - 1, u64::MAX - 127, 1 << 63] {
         let result = device.allocate_raw(Request::bytes(len_bytes).aligned(4096));
