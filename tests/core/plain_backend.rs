@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use vaddr::backend::{Backend, BoundArg, Buffer, Fence, Function, Place, Queue};
 use vaddr::{CpuBackend, Device, ErrorKind, Grid, HostFunction, Param, Properties, Result};
-use vaddr_testkit::Stall;
+use vaddr_testkit::{Sim, Stall};
 
 use crate::common::{assert_conforms, assert_refused};
 use crate::ordering::is_blocked;

@@ -167,17 +167,24 @@ fn code_from_an_edited_header_is_not_cached_under_the_old_one() {
     });
 }
 
+fn dropping(handles: impl Send + 'static) -> impl FnOnce() -> vaddr::Result<()> + Send + 'static {
+    move || {
+        drop(handles);
+        Ok(())
+    }
+}
+
 /// The stand-in, like a real driver's releases, blocks while a callback runs.
 #[test]
 fn a_callback_may_drop_the_last_handles() {
     with_driver_behind(&["timeout", "120"], || {
         let (device, stream) = open();
         let handles = (device.host_buffer::<u8>(8).unwrap(), stream.record().unwrap());
-        stream.call(move || Ok(drop(handles))).and_then(|()| stream.sync()).unwrap();
+        stream.call(dropping(handles)).and_then(|()| stream.sync()).unwrap();
 
         let (last, other) = (stream.upload(&[1]).unwrap(), open().1);
         drop(add_kernel(&device).unwrap());
-        stream.call(move || Ok(drop(last))).unwrap();
+        stream.call(dropping(last)).unwrap();
         other.wait_for(&stream.record().unwrap()).unwrap();
         drop((stream, device));
         other.sync().unwrap();
