@@ -12,6 +12,7 @@
 //! The last rule makes streams wait for each other whenever their allocations share a buffer. A backend that
 //! does not need it says so through [`Backend::concurrency`].
 
+mod buffer;
 mod callback;
 mod concurrency;
 pub(crate) mod cpu;
@@ -23,6 +24,7 @@ pub(crate) mod dmabuf;
 pub(crate) mod host_block;
 pub(crate) mod opencl;
 pub(crate) mod profile;
+mod properties;
 mod rows;
 mod shared_library;
 
@@ -36,184 +38,11 @@ use crate::error::{Error, Result};
 use crate::kernel::{Access, Grid, HostFunction, Param};
 
 pub use crate::addr::RawHandle;
+pub use buffer::{Adopted, Buffer, External, HostMemory, Place, Side, SparseBuffer};
 pub use callback::Callback;
 pub use concurrency::{Concurrency, Sharing};
+pub use properties::{Addressing, KernelSupport, Properties};
 pub use rows::Rows;
-
-/// How a device's memory is addressed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Addressing {
-    /// Buffers are opaque, and the library hands out pseudo-pointers.
-    Pseudo,
-    /// A buffer's handle is the address of its first byte, and addresses are real pointers.
-    Real,
-}
-
-/// What a device's kernels are made from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum KernelSupport {
-    /// The device only holds and moves memory.
-    None,
-    /// OpenCL C, through [`Device::compile`](crate::Device::compile).
-    OpenClC,
-    /// Host functions, through [`Device::host_kernel`](crate::Device::host_kernel).
-    Host,
-    /// The portable subset of OpenCL C, CUDA C and PTX, through
-    /// [`Device::compile`](crate::Device::compile).
-    Cuda,
-}
-
-/// The fixed facts of a device.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Properties {
-    /// The name that the driver gives the device.
-    pub name: String,
-    /// The driver or platform, with its version.
-    pub driver: String,
-    /// Real pointers or pseudo-pointers.
-    pub addressing: Addressing,
-    /// What kernels are made from.
-    pub kernels: KernelSupport,
-    /// Whether kernels run on CPU cores, which want other kernels than a GPU does.
-    pub is_cpu: bool,
-    /// The number of cores or multiprocessors, if known.
-    pub compute_units: Option<u64>,
-    /// The most work-items of a group, if known. A kernel may allow fewer.
-    pub max_group_items: Option<u64>,
-    /// The same for each dimension.
-    pub max_group_sizes: Option<[u64; 3]>,
-    /// The local or shared memory of a group, if known.
-    pub local_memory_bytes: Option<u64>,
-    /// What buffers are aligned to, and so allocations too. A power of two, up to 64 KiB.
-    pub alignment: u64,
-    /// The largest buffer, and so the largest allocation that is not [reserved](crate::Device::reserve).
-    pub max_buffer_bytes: u64,
-    /// The device's memory, if known. It is the default budget.
-    pub memory_bytes: Option<u64>,
-    /// The size of the buffers that small allocations share, unless the budget is small.
-    pub block_bytes: u64,
-    /// Whether the size of every buffer must be a power of two.
-    pub power_of_two_buffers: bool,
-    /// Whether the handles of buffers are file descriptors.
-    pub descriptor_handles: bool,
-    /// Whether [`Queue::write`] and [`Queue::read`] may wait for the queue, given ordinary host memory.
-    pub blocking_transfers: bool,
-    /// Whether kernels take real pointers that no device knows, as [`BoundArg::Unknown`].
-    pub unknown_pointers: bool,
-    /// Whether [`Queue::copy`] accepts overlapping ranges.
-    pub overlapping_copies: bool,
-    /// The driver's context (`cl_context`, `CUcontext`); 0 if there is none.
-    pub raw_context: RawHandle,
-    /// The driver's device (`cl_device_id`, `CUdevice`); 0 if there is none.
-    pub raw_device: RawHandle,
-}
-
-impl Properties {
-    /// A device with no kernels, no limits and 64-byte alignment. Set what differs.
-    pub fn new(name: impl Into<String>, addressing: Addressing) -> Self {
-        Self {
-            name: name.into(),
-            driver: String::new(),
-            addressing,
-            kernels: KernelSupport::None,
-            is_cpu: false,
-            compute_units: None,
-            max_group_items: None,
-            max_group_sizes: None,
-            local_memory_bytes: None,
-            alignment: 64,
-            max_buffer_bytes: u64::MAX,
-            memory_bytes: None,
-            // Smaller blocks mean more driver calls; larger ones strand more behind small survivors.
-            block_bytes: 2 << 20,
-            power_of_two_buffers: false,
-            descriptor_handles: false,
-            blocking_transfers: false,
-            unknown_pointers: false,
-            overlapping_copies: false,
-            raw_context: RawHandle(0),
-            raw_device: RawHandle(0),
-        }
-    }
-}
-
-/// A byte in a driver buffer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Place {
-    /// What [`Buffer::handle`] returned.
-    pub buffer: RawHandle,
-    /// The distance from the buffer's start.
-    pub offset: u64,
-}
-
-/// Where one side of a [two-dimensional copy](Queue::copy_2d) starts.
-#[derive(Clone, Copy, Debug)]
-pub enum Side {
-    /// In a buffer.
-    Device(Place),
-    /// In host memory, which is only read if it is the source.
-    Host(*mut u8),
-}
-
-/// Memory that the caller owns, for [`Device::adopt`](crate::Device::adopt).
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub enum External {
-    /// A whole OpenCL buffer or sub-buffer.
-    ClMem(RawHandle),
-    /// Host memory, for the CPU.
-    Host {
-        /// Its first byte, which becomes its address.
-        start: *mut u8,
-        /// Its size.
-        len_bytes: usize,
-    },
-    /// Device or managed memory of the device's GPU: all or part of one allocation of the driver's.
-    Cuda {
-        /// Its `CUdeviceptr`, which becomes its address.
-        start: VAddr,
-        /// Its size.
-        len_bytes: u64,
-    },
-    /// The whole buffer behind a file descriptor, for a `dmabuf` device: a DMA-BUF or a memfd. The
-    /// device keeps a duplicate, so the caller may close its own.
-    Descriptor(std::ffi::c_int),
-}
-
-/// A caller's memory as a buffer.
-pub struct Adopted {
-    pub(crate) buffer: Box<dyn Buffer>,
-    pub(crate) root: RawHandle,
-    pub(crate) range: Range<u64>,
-}
-
-impl Adopted {
-    /// `buffer` is the non-empty `range` of `root`, which tells the library what overlaps. With real
-    /// pointers, `root` is 0 and `range` holds addresses.
-    pub fn new(buffer: Box<dyn Buffer>, root: RawHandle, range: Range<u64>) -> Self {
-        Self { buffer, root, range }
-    }
-
-    /// A non-empty range of real pointers, to which no reference is held.
-    pub fn borrowed(addresses: Range<u64>) -> Self {
-        struct Borrowed(RawHandle);
-        impl Buffer for Borrowed {
-            fn handle(&self) -> RawHandle {
-                self.0
-            }
-        }
-        Self::new(Box::new(Borrowed(RawHandle(addresses.start))), RawHandle(0), addresses)
-    }
-}
-
-impl std::fmt::Debug for Adopted {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Adopted").field("root", &self.root).field("range", &self.range).finish()
-    }
-}
 
 /// A kernel argument that has been checked and decoded.
 #[derive(Clone, Copy, Debug)]
@@ -374,49 +203,6 @@ pub unsafe trait Backend: Any + Send + Sync {
     fn shares_memory_with(&self, other: &dyn Backend) -> bool {
         self.is_peer(other)
     }
-}
-
-/// A driver buffer, released on drop.
-pub trait Buffer: Send + Sync {
-    /// The handle that commands will name it by.
-    fn handle(&self) -> RawHandle;
-
-    /// The `root` that [`Adopted::new`] would be given for this memory.
-    fn root(&self) -> RawHandle {
-        self.handle()
-    }
-}
-
-/// A buffer of real addresses whose pages get memory one by one. Commands name only those that have some, unless it
-/// [is readable](Self::is_readable).
-pub trait SparseBuffer: Buffer {
-    /// The size of its pages: a power of two, and no less than [`Properties::alignment`].
-    fn page_bytes(&self) -> u64;
-
-    /// Whether commands may name any page, and one that was never committed reads as zero.
-    fn is_readable(&self) -> bool {
-        false
-    }
-
-    /// Gives pages memory, which reads as zero to every later command. After a failure none of them has any.
-    ///
-    /// # Safety
-    ///
-    /// `addresses` are whole pages of this buffer that have no memory.
-    unsafe fn commit(&self, addresses: Range<u64>) -> Result<()>;
-
-    /// Takes the memory of those of some pages that have any.
-    ///
-    /// # Safety
-    ///
-    /// `addresses` are whole pages of this buffer, which nothing uses.
-    unsafe fn release(&self, addresses: Range<u64>);
-}
-
-/// Host memory for transfers, released on drop.
-pub trait HostMemory: Send + Sync {
-    /// Its first byte.
-    fn as_mut_ptr(&self) -> *mut u8;
 }
 
 /// Compiled source.
