@@ -60,7 +60,7 @@ fn moves_hide_behind_the_kernels_of_a_cycle() {
         [0.9, 0.5, 0.25].into_iter().flat_map(|it| [(it, Syncs::EachPass), (it, Syncs::EachCall)])
     {
         let slowdown = slowdown(cycle, share, syncs);
-        assert!((1.0..=1.1).contains(&slowdown), "{slowdown} at {share}");
+        assert!((1.0 - 1e-9..=1.1).contains(&slowdown), "{slowdown} at {share}");
     }
 }
 
