@@ -16,6 +16,9 @@ const HISTORIES: usize = 16;
 /// A use takes one tick, and one more for each such part of the budget in its allocation. So a whole history fits 2^32 ticks.
 const TICKS_PER_BUDGET: u64 = 1 << 14;
 
+/// A call may touch little of a large allocation, so its size counts only up to here.
+const MOST_EXTRA_TICKS: u64 = TICKS_PER_BUDGET / 32;
+
 /// An allocation's entry in a [`Forecast`].
 pub(crate) type UsageId = u32;
 
@@ -237,7 +240,8 @@ impl Forecast {
         (usage.time, usage.is_overwritten) =
             next.map_or((now, false), |it| (it.time, it.overwrites));
         (usage.position, usage.used_at, usage.spared_bytes) = (position, now, 0);
-        let extra_ticks = usage.len_bytes.checked_div(self.tick_bytes).unwrap_or(0);
+        let ticks = usage.len_bytes.checked_div(self.tick_bytes).unwrap_or(0);
+        let extra_ticks = ticks.min(MOST_EXTRA_TICKS);
         self.now += extra_ticks;
         self.ticks_per_use += ((1 + extra_ticks) as f64 - self.ticks_per_use) / 64.0;
         if usage.changed == 0 {

@@ -66,6 +66,14 @@ fn largest_of_next(needs: &[Need]) -> u64 {
     sizes.map(|need| need.grown_bytes as u64).max().unwrap_or(0)
 }
 
+/// What the loop has let go of needs no link. A full list of `returns` does not show how much that is.
+fn returning_bytes(returns: &[Need], evicted_bytes: u64) -> u64 {
+    if returns.len() == EVICTED_AHEAD {
+        return evicted_bytes;
+    }
+    evicted_bytes.min(returns.iter().map(|need| need.grown_bytes as u64).sum())
+}
+
 impl Forecast {
     #[inline]
     pub fn is_look_due(&self) -> bool {
@@ -86,18 +94,21 @@ impl Forecast {
     /// `room_bytes` is what the device has free. The constants here are tuned on the `paging` benchmark.
     pub fn outlook(&mut self, room_bytes: u64, evicted_bytes: u64) -> Outlook {
         let (mut needs, peak_bytes) = self.growth();
-        let deficit_bytes = evicted_bytes + peak_bytes.saturating_sub(room_bytes);
+        let lacking_bytes = peak_bytes.saturating_sub(room_bytes);
         let room_bytes = room_bytes.saturating_add(self.leaving_bytes).min(i64::MAX as u64 / 2);
         if self.wanted().next().is_some() {
             return self.for_prefetches(room_bytes);
         }
-        if deficit_bytes == 0 || self.reach == 0 || !self.moves_overlap {
+        if evicted_bytes + lacking_bytes == 0 || self.reach == 0 || !self.moves_overlap {
             // An eviction ends the pause.
             self.next_look = Some(self.now + self.ticks_of(LONGEST_PAUSE));
             return Outlook::default();
         }
         self.sort();
+        let growths = needs.len();
         needs.extend(self.returns());
+        let returning_bytes = returning_bytes(&needs[growths..], evicted_bytes);
+        let deficit_bytes = (returning_bytes + lacking_bytes).max(1);
         needs.sort_by_key(|need| need.wait);
         let backlog = self.backlog(&needs, room_bytes, deficit_bytes);
         self.next_look =
@@ -187,7 +198,7 @@ impl Forecast {
         // Each byte that does not fit goes out and comes back once in a victim's time away.
         let rate = LINK_SURPLUS * deficit_bytes as f64 / self.reach as f64;
         // Uses differ in length, so moves aim to be a little early.
-        let lead = 6.0 * self.ticks_per_use + self.reach as f64 / 35.0;
+        let lead = 5.0 * self.ticks_per_use + self.reach as f64 / 35.0;
         let (mut short_bytes, mut inbound_bytes) = (-(room_bytes as i64), 0.0);
         let mut backlog = Backlog { respite: f64::INFINITY, ..Backlog::default() };
         for need in needs {

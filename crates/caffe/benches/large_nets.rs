@@ -16,6 +16,9 @@ const STEPS: usize = 7;
 const LEARNING: usize = 4;
 const BATCH: usize = 2;
 
+/// A point of the sweep is the median of this many runs.
+const ROUNDS: usize = 3;
+
 fn prepare(folder: &Path, net: &str, side: usize) -> Result<Solver> {
     let (cpu, mut random) = (Context::open("cpu")?, fastrand::Rng::with_seed(1));
     let pixels = Vec::from_iter((0..BATCH * 3 * side * side).map(|_| random.f32() - 0.5));
@@ -64,17 +67,24 @@ fn sweep() -> Result<()> {
     ] {
         let folder = tempfile::tempdir()?;
         let solver = prepare(folder.path(), &net, side)?;
-        // A process's first run is slower.
-        let (expected, free) =
-            train(folder.path(), &solver, "").and_then(|_| train(folder.path(), &solver, ""))?;
+        let train = |options: &str| train(folder.path(), &solver, options);
+        // A process's first run is slower, and is not timed.
+        let (expected, first) = train("")?;
+        let percents = [100, 85, 70, 55, 40, 25, 10].into_iter().filter(|&it| it >= least);
+        let mut points = Vec::from_iter(percents.map(|percent| (percent, [0.0; ROUNDS])));
+        for round in 0..ROUNDS {
+            let free_seconds = step_seconds(&train("")?.1);
+            for (percent, ratios) in &mut points {
+                let budget = first[STEPS].1.peak_live_bytes * *percent / 100;
+                let (found, seen) = train(&format!("spill=on,budget={budget}"))?;
+                assert!(found == expected, "{name} has other bits in {percent}%");
+                ratios[round] = step_seconds(&seen) / free_seconds;
+            }
+        }
         println!("percent {name}");
-        for percent in [100, 85, 70, 55, 40, 25, 10].into_iter().filter(|&percent| percent >= least)
-        {
-            let budget = free[STEPS].1.peak_live_bytes * percent / 100;
-            let (found, seen) =
-                train(folder.path(), &solver, &format!("spill=on,budget={budget}"))?;
-            assert!(found == expected, "{name} has other bits in {percent}%");
-            println!("{percent} {:.2}", step_seconds(&seen) / step_seconds(&free));
+        for (percent, mut ratios) in points {
+            ratios.sort_by(f64::total_cmp);
+            println!("{percent} {:.2}", ratios[ROUNDS / 2]);
         }
         println!("\n");
     }
