@@ -17,7 +17,6 @@ fn first(len: usize) -> __m256i {
 impl Vector for __m256 {
     const LANES: usize = 8;
     const IN_ROW: usize = 2;
-    const GROUP_BYTES: usize = 128 << 10;
     const TILES: &[[Tile<Self>; ROWS]] = TILES;
 
     #[inline(always)]

@@ -15,7 +15,6 @@ fn first(len: usize) -> __mmask16 {
 impl Vector for __m512 {
     const LANES: usize = 16;
     const IN_ROW: usize = 4;
-    const GROUP_BYTES: usize = 512 << 10;
     const TILES: &[[Tile<Self>; ROWS]] = TILES;
 
     #[inline(always)]

@@ -1,11 +1,22 @@
 //! The outer loops. A group of panels of `b` is packed once, and stays in the second-level cache. A strip of `a` passes over them
 //! all, and so `c` is written along its rows.
 
+use std::arch::x86_64::__cpuid;
+use std::sync::LazyLock;
+
 use super::pack::{BAND_ROWS, pack_band, pack_panels, pieces};
 use super::vector::{ROWS, Vector, View};
 use crate::gemm::product::Shape;
 
 const DEPTH: usize = 256;
+
+/// Half of the second-level cache. It does not change the order of any sum.
+static GROUP_BYTES: LazyLock<usize> = LazyLock::new(|| {
+    #[allow(unused_unsafe, reason = "it is safe only in later versions of Rust")]
+    // SAFETY: every x86-64 CPU has this instruction.
+    let cache_kibibytes = unsafe { __cpuid(0x8000_0006) }.ecx as usize >> 16;
+    (cache_kibibytes / 2).clamp(128, 512) << 10
+});
 
 /// `c = alpha * a * b + beta * c`, for `[alpha, beta]` and `[a, b, c]`. With a `beta` of 0, `c` is not read.
 ///
@@ -22,12 +33,12 @@ pub unsafe fn multiply<V: Vector>(shape: &Shape, [alpha, beta]: [f32; 2], starts
         ([shape.m, shape.n, shape.k].map(|size| size as usize), V::IN_ROW * V::LANES);
     // Even pieces, so that the last is not a thin one.
     let step = k.div_ceil(k.div_ceil(DEPTH)).next_multiple_of(V::LANES).min(k);
-    let most_width = V::GROUP_BYTES / size_of::<f32>() / step.max(DEPTH / 8);
+    let most_width = *GROUP_BYTES / size_of::<f32>() / step.max(DEPTH / 8);
     let group_width = n.div_ceil(n.div_ceil(most_width)).next_multiple_of(width);
     let mut panels = Vec::<V>::with_capacity(step * group_width / V::LANES);
     // Rows that are contiguous are read where they lie.
     let packs_a = shape.strides[0][2] != 1;
-    let mut band = Vec::<V>::with_capacity(if packs_a { step * BAND_ROWS / V::LANES } else { 0 });
+    let mut band = Vec::with_capacity(if packs_a { step * BAND_ROWS / ROWS } else { 0 });
     let (panels, band) = (panels.as_mut_ptr(), band.as_mut_ptr());
     for batch in 0..shape.count as usize {
         let [a, b, c] = [0, 1, 2].map(|which| {
@@ -47,9 +58,9 @@ pub unsafe fn multiply<V: Vector>(shape: &Shape, [alpha, beta]: [f32; 2], starts
                     }
                     for (row, rows) in pieces(height, ROWS) {
                         let packed = View {
-                            start: band.cast::<f32>().wrapping_add(row),
+                            start: band.cast::<f32>().wrapping_add(row * depth),
                             row_step: 1,
-                            column_step: BAND_ROWS,
+                            column_step: ROWS,
                         };
                         let strip = if packs_a { packed } else { a.at(top + row, done) };
                         for (column, columns) in pieces(group_width, width) {

@@ -2,9 +2,9 @@
 
 use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
 
-use super::vector::{ROWS, Vector, View};
+use super::vector::{LINE, ROWS, Vector, View};
 
-/// The rows of `a` that are packed together, if they must be. They are whole strips, and whole vectors.
+/// The rows of `a` that are packed together, if they must be. They are whole strips, and whole lines.
 pub const BAND_ROWS: usize = 8 * ROWS;
 
 /// The start and the length of each piece of `0..len`.
@@ -13,19 +13,30 @@ pub fn pieces(len: usize, step: usize) -> impl Iterator<Item = (usize, usize)> {
     (0..len).step_by(step).map(move |start| (start, step.min(len - start)))
 }
 
-/// Copies each column of a band to a row of `BAND_ROWS`. Columns that lie far apart would evict each other from the cache.
+/// Copies a band so that each strip is contiguous, column after column. Columns that lie far apart would evict each other from
+/// the cache.
 ///
 /// # Safety
 ///
-/// `a` holds `height` by `depth` with a row step of 1, and `band` has `depth` rows.
+/// `a` holds `height` by `depth` with a row step of 1, and `band` has `depth` columns for each strip, or part of one.
 #[inline(always)]
-pub unsafe fn pack_band<V: Vector>(band: *mut V, a: View, height: usize, depth: usize) {
+pub unsafe fn pack_band(band: *mut [f32; ROWS], a: View, height: usize, depth: usize) {
+    let (strips, rest) = (height / ROWS, height % ROWS);
     for p in 0..depth {
-        for (row, rows) in pieces(height, V::LANES) {
-            // SAFETY: both positions are within the sizes above, and a prefetch cannot fault.
-            unsafe {
-                _mm_prefetch::<_MM_HINT_T1>(a.at(row + BAND_ROWS, p).start.cast());
-                band.add((p * BAND_ROWS + row) / V::LANES).write(V::load(a.at(row, p).start, rows));
+        let column = a.at(0, p).start.cast::<[f32; ROWS]>();
+        // SAFETY: all positions are within the sizes above, and a prefetch cannot fault.
+        unsafe {
+            for line in (0..BAND_ROWS).step_by(LINE) {
+                _mm_prefetch::<_MM_HINT_T1>(a.at(BAND_ROWS + line, p).start.cast());
+            }
+            for strip in 0..strips {
+                band.add(strip * depth + p).write(column.add(strip).read());
+            }
+            for row in 0..ROWS {
+                if row < rest {
+                    let to = band.add(strips * depth + p).cast::<f32>();
+                    to.add(row).write(column.add(strips).cast::<f32>().add(row).read());
+                }
             }
         }
     }

@@ -2,10 +2,7 @@
 
 use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
 
-use super::vector::{ROWS, Vector, View};
-
-/// The floats in a line of the cache.
-const LINE: usize = 16;
+use super::vector::{LINE, ROWS, Vector, View};
 
 /// A tile of `c` stays in registers while a strip of `a` passes over a panel.
 ///

@@ -3,6 +3,9 @@
 /// Of a tile of `c`.
 pub const ROWS: usize = 6;
 
+/// The floats in a line of the cache.
+pub const LINE: usize = 16;
+
 #[derive(Clone, Copy)]
 pub struct View {
     pub start: *const f32,
@@ -28,8 +31,6 @@ pub trait Vector: Copy + 'static {
     const LANES: usize;
     /// How many are in a row of a tile. That leaves a few registers free.
     const IN_ROW: usize;
-    /// Half of the second-level cache that such CPUs have at least.
-    const GROUP_BYTES: usize;
     /// By the vectors in a row, and by the rows, both less one.
     const TILES: &[[Tile<Self>; ROWS]];
 
