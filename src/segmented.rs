@@ -3,7 +3,7 @@
 //! Each segment is twice as long as the one before. An id is a segment's number above a place in it, and
 //! new items go to the first segment with room, so that the later ones empty.
 
-use std::ops::{Index, IndexMut};
+use std::ops::{Index, IndexMut, Range};
 use std::ptr::NonNull;
 use std::sync::OnceLock;
 // Loom need not see these: like the `OnceLock`, each is set once, before any id leads to it.
@@ -107,6 +107,21 @@ impl<T: Zero> Segmented<T> {
         self.roomy &= !(u32::from(is_full) << index);
         self.spare -= 1;
         index << PLACE_BITS | place as u32
+    }
+
+    /// Takes up to `most` neighbouring ids, which count as inserted. It takes none while there is a vacancy to fill first.
+    /// Room must have been reserved.
+    pub fn take_run(&mut self, most: usize) -> Range<u32>
+    where
+        T: Default,
+    {
+        let index = self.roomy.trailing_zeros();
+        let segment = &self.segments[index as usize];
+        let first = index << PLACE_BITS | segment.fresh as u32;
+        let fresh = if segment.vacancies > 0 { 0 } else { segment.items.len() - segment.fresh };
+        let run = first..first + most.min(fresh) as u32;
+        run.clone().for_each(|_| _ = self.insert(T::default()));
+        run
     }
 
     /// It never allocates.
@@ -238,4 +253,19 @@ fn items_keep_their_ids_while_segments_come_and_go() {
     table.remove(last);
     table.shrink_with(drop);
     assert!(table.spare() >= KEPT_SPARE, "reserved room was taken away");
+}
+
+#[cfg(all(test, not(loom)))]
+#[test]
+fn a_run_is_of_unused_neighbours_in_one_segment() {
+    let mut table = Segmented::<u64>::default();
+    table.reserve(len_of(0) + 100).unwrap();
+    let first = table.insert(7);
+    assert_eq!(table.take_run(1000), 1..1001);
+    assert_eq!(table.take_run(64), 1001..1024);
+    assert_eq!((table[first], table.len()), (7, 1024));
+    table.remove(5);
+    assert!(table.take_run(64).is_empty());
+    assert_eq!(table.insert(0), 5);
+    assert_eq!(table.take_run(2), 1 << PLACE_BITS..(1 << PLACE_BITS) + 2);
 }

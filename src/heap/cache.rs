@@ -9,6 +9,7 @@
 //! - C4: a cache counts the handles that it has issued, whoever frees them. The first takes a reference to the device
 //!   for all, and the last drops it. So a handle must not touch the device once it has left the count.
 
+use std::ops::Range;
 use std::sync::OnceLock;
 
 use super::record::Grant;
@@ -96,6 +97,8 @@ pub(super) struct Roster {
     pub countdown: u64,
     /// Whether some allocation may have a stale record, or a chunk that was rounded up.
     pub is_inexact: bool,
+    /// Records that are set aside for the caches, some of which share a run. See `State::insert_record`.
+    pub runs: [Range<RecordId>; 16],
 }
 
 impl Roster {
@@ -103,7 +106,13 @@ impl Roster {
     pub const WARM_UP: u64 = if cfg!(loom) { 4 } else { 1024 };
 
     pub fn new() -> Self {
-        Self { warm: 0, open: 0, countdown: Self::WARM_UP, is_inexact: false }
+        Self {
+            warm: 0,
+            open: 0,
+            countdown: Self::WARM_UP,
+            is_inexact: false,
+            runs: Default::default(),
+        }
     }
 }
 

@@ -9,6 +9,8 @@ use crate::pool::{Arena, Pool};
 use crate::space::{CacheId, Mapping, Origin, RecordId, Table};
 use crate::sync::{BriefGuard, MutexGuard};
 
+const RUN_LEN: usize = 64;
+
 /// A handle that is about to leave its cache's count, if it has a cache. It is passed up, so that no caller
 /// still borrows the heap when another thread may close the device (C4).
 pub(crate) struct Exit<'a>(pub(super) Option<BriefGuard<'a, Cache>>);
@@ -162,6 +164,25 @@ impl State {
         Origin::HEAP
     }
 
+    /// A real pointer's entry has its record's place. So each cache gets runs of records, or threads would write to the same
+    /// lines of memory.
+    #[inline]
+    pub fn insert_record(&mut self, heap: &Heap, origin: Origin, record: Record) -> RecordId {
+        if origin.cache() != 0 && !heap.table.has_slots() {
+            let runs = &mut self.roster.runs;
+            let run = &mut runs[usize::from(origin.cache()) % runs.len()];
+            if run.start == run.end {
+                let reserved = self.checked_records.saturating_sub(self.records.len());
+                *run = self.records.take_run(RUN_LEN.min(reserved));
+            }
+            if let Some(id) = run.next() {
+                self.records[id] = record;
+                return id;
+            }
+        }
+        self.records.insert(record)
+    }
+
     #[cold]
     fn warm_up(&mut self, heap: &Heap, id: CacheId) {
         if let Ok(_headroom) = Headroom::hold() {
@@ -232,6 +253,7 @@ impl State {
         self.close_caches(heap);
         self.drain_caches(heap);
         ids(std::mem::take(&mut self.roster.warm)).for_each(|id| heap.caches.lock(id).cool());
+        self.roster.runs.iter_mut().flatten().for_each(|id| self.records.remove(id));
         // `take_over_all` visits every allocation, so that many must come between two of its runs.
         self.roster.countdown = Roster::WARM_UP.max(self.live_allocations);
     }

@@ -210,7 +210,7 @@ impl State {
         let origin = self.origin_for(heap, request);
         let (labelled, alignment_bits) = (label.is_some(), alignment.trailing_zeros() as u8);
         let storage = if adopted { Storage::Adopted } else { Storage::Pooled };
-        let record = self.records.insert(Record {
+        let record = Record {
             chunk,
             len_bytes,
             pins: 0,
@@ -221,7 +221,8 @@ impl State {
             usage: 0,
             labelled,
             alignment_bits,
-        });
+        };
+        let record = self.insert_record(heap, origin, record);
 
         let ((buffer, offset), addresses) =
             (self.pool.locate(chunk), self.pool.addresses_of(chunk));
