@@ -1,10 +1,10 @@
-// For CPUs. One work-item computes BAND rows of 64 columns. It copies a panel of b into a buffer that
-// stays in cache, and passes over it with ROWS rows of a at a time, keeping their sums in registers.
+// For CPUs. One work-item computes BAND rows of 64 columns. It copies panels of b into a buffer that
+// stays in cache, and passes over them with ROWS rows of a at a time, keeping their sums in registers.
 
 #define BAND 516
 #define ROWS 6
 
-// As many vectors in a row as leave a few registers free: AVX-512 has 32, and AVX2 has 16. A panel fits L1.
+// As many vectors in a row as leave a few registers free: AVX-512 has 32, and AVX2 has 16.
 #ifdef __AVX512F__
 #define VECTORS 4
 #define DEPTH 128
@@ -72,20 +72,23 @@ INLINE void tile(int height, int vectors, Vector panel[DEPTH][VECTORS], global c
 
 kernel __attribute__((reqd_work_group_size(1, 1, 1)))
 void gemm_registers(Shape s, T alpha, global const T *a, global const T *b, T beta, global T *c) {
-    Vector panel[DEPTH][VECTORS];
+    Vector panels[64 / WIDTH][DEPTH][VECTORS];
     ulong batch = get_global_id(2), top = get_global_id(1) * BAND, left = get_global_id(0) * 64;
     int height = min(s.m - top, (ulong)BAND);
     a += batch * s.a.batch + top * s.a.row;
-    b += batch * s.b.batch;
-    c += batch * s.c.batch + top * s.c.row;
-    for (ulong first = left; first < min(s.n, left + 64); first += WIDTH) {
-        int width = min(s.n - first, (ulong)WIDTH), vectors = (width + LANES - 1) / LANES;
-        for (ulong done = 0; done < s.k; done += DEPTH) {
-            int depth = min(s.k - done, (ulong)DEPTH);
-            pack(panel, b + done * s.b.row + first * s.b.column, s.b, depth, width);
-            for (int row = 0; row < height; row += ROWS) {
-#define TILE(rows, count)                                                                              \
-    tile(rows, count, panel, a + row * s.a.row + done * s.a.column, s.a, c + row * s.c.row + first, s.c.row, \
+    b += batch * s.b.batch + left * s.b.column;
+    c += batch * s.c.batch + top * s.c.row + left;
+    int columns = min(s.n - left, (ulong)64);
+    for (ulong done = 0; done < s.k; done += DEPTH) {
+        int depth = min(s.k - done, (ulong)DEPTH);
+        for (int first = 0; first < columns; first += WIDTH) {
+            pack(panels[first / WIDTH], b + done * s.b.row + first * s.b.column, s.b, depth, min(columns - first, WIDTH));
+        }
+        for (int row = 0; row < height; row += ROWS) {
+            for (int first = 0; first < columns; first += WIDTH) {
+                int width = min(columns - first, WIDTH), vectors = (width + LANES - 1) / LANES;
+#define TILE(rows, count)                                                                                              \
+    tile(rows, count, panels[first / WIDTH], a + row * s.a.row + done * s.a.column, s.a, c + row * s.c.row + first, s.c.row, \
          height - row, depth, width, alpha, done == 0 ? beta : 1)
                 if (vectors == VECTORS && height - row <= 2) TILE(2, VECTORS);
                 else if (vectors == VECTORS) TILE(ROWS, VECTORS);
