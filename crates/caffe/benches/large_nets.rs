@@ -16,7 +16,7 @@ const STEPS: usize = 7;
 const LEARNING: usize = 4;
 const BATCH: usize = 2;
 
-/// A point of the sweep is the median of this many runs.
+/// The sweep takes the best of this many runs of each budget, since a busy machine only adds time.
 const ROUNDS: usize = 3;
 
 fn prepare(folder: &Path, net: &str, side: usize) -> Result<Solver> {
@@ -71,20 +71,20 @@ fn sweep() -> Result<()> {
         // A process's first run is slower, and is not timed.
         let (expected, first) = train("")?;
         let percents = [100, 85, 70, 55, 40, 25, 10].into_iter().filter(|&it| it >= least);
-        let mut points = Vec::from_iter(percents.map(|percent| (percent, [0.0; ROUNDS])));
-        for round in 0..ROUNDS {
-            let free_seconds = step_seconds(&train("")?.1);
-            for (percent, ratios) in &mut points {
+        let mut points = Vec::from_iter(percents.map(|percent| (percent, f64::INFINITY)));
+        let mut free_seconds = f64::INFINITY;
+        for _ in 0..ROUNDS {
+            free_seconds = free_seconds.min(step_seconds(&train("")?.1));
+            for (percent, seconds) in &mut points {
                 let budget = first[STEPS].1.peak_live_bytes * *percent / 100;
                 let (found, seen) = train(&format!("spill=on,budget={budget}"))?;
                 assert!(found == expected, "{name} has other bits in {percent}%");
-                ratios[round] = step_seconds(&seen) / free_seconds;
+                *seconds = seconds.min(step_seconds(&seen));
             }
         }
         println!("percent {name}");
-        for (percent, mut ratios) in points {
-            ratios.sort_by(f64::total_cmp);
-            println!("{percent} {:.2}", ratios[ROUNDS / 2]);
+        for (percent, seconds) in points {
+            println!("{percent} {:.2}", seconds / free_seconds);
         }
         println!("\n");
     }
@@ -110,7 +110,7 @@ fn main() -> Result<()> {
             145,
         ),
         ("VGG-16", nets::vgg_16(), 224, &[], 393),
-        ("GoogLeNet", nets::googlenet(), 224, &[], 19),
+        ("GoogLeNet", nets::googlenet(), 224, &[], 21),
     ] {
         if !name.contains(&filter) {
             continue;

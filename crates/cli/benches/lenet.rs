@@ -1,4 +1,4 @@
-//! LeNet on Fashion-MNIST beside real Caffe: the time of an iteration, and the accuracy.
+//! LeNet on Fashion-MNIST beside real Caffe: the time of an iteration, the peak of resident memory, and the accuracy.
 //! `scripts/bench --bench lenet` installs both.
 
 use std::path::Path;
@@ -86,6 +86,18 @@ fn speed(folder: &Path) {
     }
 }
 
+fn memory(folder: &Path) {
+    let solver = solver(folder, &[("max_iter: 2000", "max_iter: 101")]);
+    let (measured, train) = (["time", "-f", "KiB at the peak: %M"], ["train", "-solver", &solver]);
+    let [ours, caffes] = [&[VADDR][..], &CAFFE]
+        .map(|program| number(&run(&[&measured, program, &train]), "KiB at the peak: ") / 1024.0);
+    let verdict = if ours <= caffes { "met" } else { "MISSED" };
+    println!(
+        "\nThe peak on the CPU is {ours:.0} MiB against Caffe's {caffes:.0}, {:.2}×. At most 1: {verdict}",
+        ours / caffes
+    );
+}
+
 fn accuracy(folder: &Path) {
     let log = run(&[&[VADDR, "train", "--device", "opencl", "-solver", &solver(folder, &[])]]);
     let weights = folder.join("lenet_iter_2000.caffemodel");
@@ -133,9 +145,12 @@ fn spilling(folder: &Path) {
 
 fn main() {
     let filter = std::env::args().skip(1).find(|arg| !arg.starts_with('-')).unwrap_or_default();
-    for (name, measure) in
-        [("speed", speed as fn(&Path)), ("accuracy", accuracy), ("spilling", spilling)]
-    {
+    for (name, measure) in [
+        ("speed", speed as fn(&Path)),
+        ("memory", memory),
+        ("accuracy", accuracy),
+        ("spilling", spilling),
+    ] {
         if format!("lenet {name}").contains(&filter) {
             run(&[&["scripts/fashion-mnist"]]);
             measure(tempfile::tempdir().unwrap().path());
