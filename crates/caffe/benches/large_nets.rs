@@ -17,7 +17,7 @@ const LEARNING: usize = 4;
 const BATCH: usize = 2;
 
 /// The sweep takes the best of this many runs of each budget, since a busy machine only adds time.
-const ROUNDS: usize = 3;
+const ROUNDS: usize = 2;
 
 fn prepare(folder: &Path, net: &str, side: usize) -> Result<Solver> {
     let (cpu, mut random) = (Context::open("cpu")?, fastrand::Rng::with_seed(1));
@@ -48,6 +48,8 @@ fn train(folder: &Path, solver: &Solver, options: &str) -> Result<(Vec<u8>, Seen
     with_input.net.input = Some(folder.to_owned());
     let trained = solver.train(std::slice::from_ref(&device), with_input, |progress| {
         assert!(progress.loss.is_none_or(f32::is_finite), "equal bits would show nothing");
+        // The update is still queued here, and how much of it is left depends on the budget.
+        device.sync().expect("the step works");
         seen.push((Instant::now(), device.stats()));
         Action::Continue
     })?;
