@@ -35,6 +35,7 @@ static HAS_BEGUN: AtomicBool = AtomicBool::new(false);
 
 /// Work that needs the driver's compiler, and so must be done before that is torn down or not at all.
 pub(super) trait LastTask: Send + Sync {
+    #[cfg_attr(not(target_os = "linux"), expect(dead_code, reason = "only Linux watches exit"))]
     fn run(&self);
 }
 
