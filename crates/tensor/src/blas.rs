@@ -14,7 +14,8 @@ use crate::strided::Strided;
 ///
 /// All of these fail with the errors of [`Device::resolve`](vaddr::Device::resolve) if an operand does not lie in one
 /// allocation of this device, with `InvalidInput` if shapes do not match, and with `TooLarge` if a size
-/// overflows. An input may overlap the output: it is then copied first.
+/// overflows. An input may overlap the output: it is then copied first. As in reference BLAS, an `alpha` of 0 leaves the
+/// inputs of a product or of `axpy` unread.
 ///
 /// ```
 /// use vaddr_tensor::{Context, Matrix, Vector};
@@ -65,10 +66,10 @@ impl Context {
         }
         check_batch_is_disjoint(&c, count)?;
         if k == 0 || alpha == T::ZERO {
-            return match beta == T::ZERO {
-                true => self.assign(out, Source::Scalar(T::ZERO)),
-                false => self.map(out, Map::Multiply, out, Source::Scalar(beta)),
-            };
+            if beta == T::ZERO {
+                return self.assign(out, Source::Scalar(T::ZERO));
+            }
+            return self.scale(out, beta);
         }
         let apart = |input: Matrix<T>| {
             let copy = self.copy_if_overlapping(input.strided(count)?, out)?;
@@ -86,7 +87,7 @@ impl Context {
         self.0.gemm.run(self.stream(), &self.0.kernels, &Product { count, alpha, a, b, beta, c })
     }
 
-    /// `y = alpha * a * x + beta * y`. Where `beta` is 0, `y` need not hold numbers before.
+    /// `y = alpha * a * x + beta * y`. Where `beta` is 0, `y` need not hold numbers before. Where `x` is empty, `y` stays as it is.
     pub fn gemv<T: Real>(
         &self,
         alpha: T,
@@ -102,12 +103,16 @@ impl Context {
             )));
         }
         self.checked(x.strided(), "vector x").and(self.checked(y.strided(), "vector y"))?;
+        let beta = if x.len == 0 { T::ONE } else { beta };
         self.gemm(alpha, a, x.column(), beta, y.column())
     }
 
     /// `y = alpha * x + y`.
     pub fn axpy<T: Real>(&self, alpha: T, x: Vector<T>, y: Vector<T>) -> Result<()> {
         let [mut x, y] = self.checked_pair(x, y)?;
+        if alpha == T::ZERO {
+            return Ok(());
+        }
         let copy = self.copy_if_overlapping(x, y)?;
         if let Some(copy) = &copy {
             x = Strided { start: copy.ptr(), layout: Layout::dense(x.layout.shape())? };
@@ -117,8 +122,7 @@ impl Context {
 
     /// `x = alpha * x`.
     pub fn scal<T: Real>(&self, alpha: T, x: Vector<T>) -> Result<()> {
-        let x = self.checked(x.strided(), "vector x")?;
-        self.map(x, Map::Multiply, x, Source::Scalar(alpha))
+        self.scale(self.checked(x.strided(), "vector x")?, alpha)
     }
 
     /// The sum of the products of `x` and `y`. It waits for the result.
@@ -133,6 +137,14 @@ impl Context {
 }
 
 impl Context {
+    /// A factor of 1 keeps every bit, where a product could flush a subnormal number or change a NaN.
+    fn scale<T: Real>(&self, x: Strided<T>, factor: T) -> Result<()> {
+        if factor == T::ONE {
+            return Ok(());
+        }
+        self.map(x, Map::Multiply, x, Source::Scalar(factor))
+    }
+
     fn total<T: Real>(&self, op: Reduce, inputs: [Strided<T>; 2]) -> Result<T> {
         if inputs[0].layout.len() == 0 {
             return Ok(T::ZERO);

@@ -406,6 +406,42 @@ fn vector_routines_with_steps() {
     }
 }
 
+#[test]
+fn quick_returns_are_those_of_reference_blas() {
+    // A product would make this NaN a quiet one.
+    let signalling = f32::from_bits(0x7f80_0001);
+    for context in contexts() {
+        let stream = context.stream();
+        let nans = stream.upload(&[f32::NAN, f32::INFINITY, f32::NAN, f32::NAN]).unwrap();
+        let (a, x) = (Matrix::new(nans.ptr(), 2, 2), Vector::new(nans.ptr(), 2));
+        let after = |before: [f32; 2], call: &dyn Fn(VPtr<f32>) -> vaddr::Result<()>| {
+            let y = stream.upload(&before).unwrap();
+            call(y.ptr()).unwrap();
+            stream.read_vec(y.ptr().cast::<u32>(), 2).unwrap()
+        };
+        let bits = |values: [f32; 2]| values.map(f32::to_bits);
+        let (vector, row) = (|y| Vector::new(y, 2), |y| Matrix::new(y, 1, 2));
+        let (first_row, no_columns) =
+            (Matrix::new(nans.ptr(), 1, 2), Matrix::new(nans.ptr(), 2, 0));
+        let unchanged: [&dyn Fn(VPtr<f32>) -> vaddr::Result<()>; 5] = [
+            &|y| context.axpy(0.0, x, vector(y)),
+            &|y| context.scal(1.0, vector(y)),
+            &|y| context.gemv(0.0, a, x, 1.0, vector(y)),
+            &|y| context.gemv(1.0, no_columns, Vector::new(nans.ptr(), 0), 0.0, vector(y)),
+            &|y| context.gemm(0.0, first_row, a, 1.0, row(y)),
+        ];
+        for (index, call) in unchanged.into_iter().enumerate() {
+            assert_eq!(after([-0.0, signalling], call), bits([-0.0, signalling]), "{index}");
+        }
+        let scaled = after([3.0, -1.0], &|y| context.gemv(0.0, a, x, 2.0, vector(y)));
+        assert_eq!(scaled, bits([6.0, -2.0]));
+        let cleared = after([f32::NAN; 2], &|y| context.gemm(0.0, first_row, a, 0.0, row(y)));
+        assert_eq!(cleared, bits([0.0; 2]));
+        let multiplied = after([f32::NAN, 5.0], &|y| context.scal(0.0, vector(y)));
+        assert!(f32::from_bits(multiplied[0]).is_nan() && multiplied[1] == 0);
+    }
+}
+
 fn gemv_with_steps_and_a_transpose(contexts: impl Iterator<Item = Context>) {
     for (context, transposed) in
         contexts.flat_map(|context| [(context.clone(), false), (context, true)])
