@@ -12,7 +12,8 @@ use crate::fork::ProcessBound;
 use crate::kernel::{HostFunction, HostKernel, Param, ParamKind};
 use crate::sync::Arc;
 
-/// Beyond this many programs the cache starts afresh, so that generated source cannot fill memory.
+/// Beyond this many programs the cache starts afresh, so that generated source cannot fill memory. A program with
+/// variables stays, since a new build would have its own.
 const CACHED_PROGRAMS: usize = 256;
 
 /// Longer source is built anew each time, for the same reason.
@@ -30,8 +31,8 @@ impl Device {
     /// Compiles the kernel `name` from unmodified OpenCL C, with the driver's build `options`. On
     /// CUDA the source is a subset of OpenCL C, or CUDA C, or PTX.
     ///
-    /// An open device remembers the result by source and options, so it does not notice a changed `#include` file. The
-    /// cache on disk does.
+    /// An open device remembers the result for as long as the source's headers stay the same, so the kernels of one source
+    /// and options cost one build, and share its program-scope variables.
     ///
     /// # Errors
     ///
@@ -115,14 +116,19 @@ impl Device {
         let (programs, key) = (&self.0.programs, (source.to_owned(), options.to_owned()));
         let cached = programs.get(&key).map(|compiled| compiled.clone());
         let compiled = match cached {
-            Some(compiled) => compiled,
-            None => {
+            Some(compiled) if compiled.program.is_current() => compiled,
+            outdated => {
+                if let Some(outdated) = outdated {
+                    programs.remove_if(&key, |_, compiled| Arc::ptr_eq(compiled, &outdated));
+                }
                 let program = self.0.backend.compile(source, options)?;
-                if source.len() + options.len() > CACHED_SOURCE_BYTES {
+                if source.len() + options.len() > CACHED_SOURCE_BYTES && !program.has_variables() {
                     return program.function(name).map(Arc::from);
                 }
-                if programs.len() >= CACHED_PROGRAMS {
-                    programs.clear();
+                if programs.iter().filter(|it| !it.program.has_variables()).count()
+                    >= CACHED_PROGRAMS
+                {
+                    programs.retain(|_, compiled| compiled.program.has_variables());
                 }
                 let compiled = Arc::new(Compiled { program, functions: DashMap::new() });
                 programs.entry(key).or_insert(compiled).clone()

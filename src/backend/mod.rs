@@ -24,6 +24,7 @@ pub(crate) mod dmabuf;
 pub(crate) mod host_block;
 pub(crate) mod opencl;
 pub(crate) mod profile;
+mod program_scope;
 mod properties;
 mod rows;
 mod shared_library;
@@ -209,6 +210,17 @@ pub unsafe trait Backend: Any + Send + Sync {
 pub trait Program: Send + Sync {
     /// The kernel of this name. It must keep working after the program is dropped.
     fn function(&self, name: &str) -> Result<Box<dyn Function>>;
+
+    /// Whether the same source and options would give this program again. If not, as when a header has changed, the
+    /// library compiles anew.
+    fn is_current(&self) -> bool {
+        true
+    }
+
+    /// Whether its kernels share variables. The library then keeps it until the device closes.
+    fn has_variables(&self) -> bool {
+        false
+    }
 }
 
 /// A kernel. It may be dropped while launches of it are still queued.

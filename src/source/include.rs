@@ -8,6 +8,7 @@ use std::fmt::Write;
 use std::path::{Path, PathBuf};
 
 use super::expand::{self, MAIN_FILE};
+use super::headers::Headers;
 use super::lex::{self, Line, Role};
 use super::macros::Macros;
 use super::options::Options;
@@ -34,6 +35,7 @@ struct Includer<'a> {
     /// Numbers the files that have `#pragma once`.
     once: Vec<PathBuf>,
     bytes_left: u64,
+    headers: Headers,
     /// The result so far.
     text: String,
     /// The conditionals that are open at the end of `text`.
@@ -50,7 +52,11 @@ pub(crate) fn without_trigraphs(source: &str, options: &str) -> String {
 }
 
 /// The result has no trigraphs. `probe` is called only when the name of a file may depend on an `#if`.
-pub(crate) fn with_includes(source: &str, options: &str, probe: Probe<'_>) -> Result<String> {
+pub(crate) fn with_includes(
+    source: &str,
+    options: &str,
+    probe: Probe<'_>,
+) -> Result<(String, Headers)> {
     let mut includer = Includer {
         options,
         probe,
@@ -58,13 +64,21 @@ pub(crate) fn with_includes(source: &str, options: &str, probe: Probe<'_>) -> Re
         open: Vec::new(),
         once: Vec::new(),
         bytes_left: MAX_TOTAL_BYTES,
+        headers: Headers::default(),
         text: String::new(),
         conditionals: 0,
         macros: Macros::from_options(options),
         met_opaque: false,
     };
+    let Options { forced_includes, has_hidden_files, .. } = Options::parse(options);
+    for name in forced_includes {
+        includer.headers.add_with_nested(&name, None, &includer.folders);
+    }
+    if has_hidden_files {
+        includer.headers.add_unknown();
+    }
     includer.flatten(&without_trigraphs(source, options), MAIN_FILE)?;
-    Ok(includer.text)
+    Ok((includer.text, includer.headers))
 }
 
 /// Whether a result of [`with_includes`] and its options say all that a compiler makes of it, whatever the files and the time.
@@ -83,10 +97,9 @@ pub(crate) fn is_self_contained(flattened: &str, options: &str) -> bool {
             || line.word(0) == "#"
                 && matches!(line.word(1), "include" | "include_next" | "import" | "embed")
     };
-    let Options { reads_files, others, .. } = Options::parse(options);
-    let in_options = reads_files
-        || others.iter().any(|option| option.contains("include") || option.starts_with('@'));
-    !in_options
+    let Options { forced_includes, has_hidden_files, .. } = Options::parse(options);
+    forced_includes.is_empty()
+        && !has_hidden_files
         && !OUTSIDE.iter().any(|name| options.contains(name))
         && !lex::lines(flattened).iter().any(reads_outside)
 }
@@ -109,6 +122,10 @@ impl Includer<'_> {
             if !is_replaced {
                 self.text += &source[start..line.end];
                 self.note(&line);
+            }
+            if line.word(1) != "include" {
+                let beside = self.open.last().and_then(|file| file.parent());
+                self.headers.add_named(&line.tokens, beside, &self.folders);
             }
             lines_moved |= is_replaced;
             // A `#line` in a branch that is not taken has no effect, so each conditional repeats it.
@@ -137,12 +154,24 @@ impl Includer<'_> {
 
     /// Writes the file that `line` names, and returns whether it could.
     fn include(&mut self, source: &str, line: &Line) -> Result<bool> {
-        let Some((path, content)) = self.operand(source, line)?.and_then(|name| self.read(&name))
-        else {
+        let spelled = self.operand(source, line)?.unwrap_or_default();
+        let quoted = |open, close| spelled.strip_prefix(open)?.strip_suffix(close);
+        let Some(name) = quoted('"', '"').or(quoted('<', '>')) else {
+            self.headers.add_unknown();
+            return Ok(false);
+        };
+        // The files are remembered before they are read, so that a change in between counts as a later one.
+        let beside = self.open.last().and_then(|file| file.parent()).map(Path::to_owned);
+        self.headers.add(name, beside.as_deref(), &self.folders);
+        let Some((path, content)) = self.read(name) else {
+            self.headers.add_with_nested(name, beside.as_deref(), &self.folders);
             return Ok(false);
         };
         let once = lex::lines(&content).iter().any(is_pragma_once);
         if self.open.contains(&path) || self.open.len() == MAX_DEPTH {
+            if !self.open.contains(&path) {
+                self.headers.add_with_nested(name, beside.as_deref(), &self.folders);
+            }
             return Ok(once && self.open.contains(&path));
         }
         if once {
@@ -195,10 +224,8 @@ impl Includer<'_> {
         Ok(unit.map(|unit| unit.expansion.macros))
     }
 
-    /// The file for a name in quotes or angle brackets.
-    fn read(&mut self, spelled: &str) -> Option<(PathBuf, String)> {
-        let quoted = |open, close| spelled.strip_prefix(open)?.strip_suffix(close);
-        let path = self.only_candidate(quoted('"', '"').or(quoted('<', '>'))?)?;
+    fn read(&mut self, name: &str) -> Option<(PathBuf, String)> {
+        let path = self.only_candidate(name)?;
         self.bytes_left = self.bytes_left.checked_sub(std::fs::metadata(&path).ok()?.len())?;
         let content = std::fs::read_to_string(&path).ok().filter(|text| !text.contains('\0'))?;
         Some((path, without_trigraphs(content.trim_start_matches('\u{feff}'), self.options)))

@@ -31,7 +31,8 @@ pub(super) struct Macros {
 impl Macros {
     pub fn from_options(options: &str) -> Self {
         let options = Options::parse(options);
-        let incomplete = options.reads_files.then(|| "an option reads macros from a file".into());
+        let incomplete = (!options.forced_includes.is_empty())
+            .then(|| "an option reads macros from a file".into());
         let mut macros = Self { incomplete, ..Self::default() };
         for (name, value) in options.macros {
             let Some(value) = value else {

@@ -17,6 +17,7 @@ mod expand;
 #[cfg(feature = "cuda")]
 mod for_cuda;
 mod guess;
+mod headers;
 mod include;
 mod lex;
 mod macros;
@@ -28,6 +29,7 @@ mod stored;
 #[cfg(test)]
 mod tests;
 mod unit;
+mod variables;
 
 use crate::error::{Error, ErrorKind, Result};
 
@@ -35,6 +37,7 @@ pub(crate) use attributes::{Attribute, reported_attributes};
 #[cfg(feature = "cuda")]
 pub(crate) use for_cuda::{KernelOutline, definitions};
 pub(crate) use guess::likely_branches;
+pub(crate) use headers::Headers;
 pub(crate) use include::{is_self_contained, with_includes, without_trigraphs};
 pub(crate) use lex::words;
 pub(crate) use macros::Obstacle;
@@ -45,6 +48,7 @@ pub(crate) use probe::{EMPTY_PROBE, append, is_branch_probe, with_probes};
 pub(crate) use rewrite::{OFFSET_PREFIX, PointerParam, RENAMED_PREFIX, Shift, Target};
 pub(crate) use stored::{StoredPointers, TypedParam};
 pub(crate) use unit::Unit;
+pub(crate) use variables::Variables;
 
 /// A name in the user's text that generated code may use too.
 pub(crate) fn reserved_name(source: &str) -> Option<String> {

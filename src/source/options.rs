@@ -7,8 +7,10 @@ pub(crate) struct Options {
     /// `-D` and `-U` in order: a name, with its value if it is defined.
     pub macros: Vec<(String, Option<String>)>,
     pub include_folders: Vec<PathBuf>,
-    /// Whether some option brings in macros from a file.
-    pub reads_files: bool,
+    /// The files of `-include` and `-imacros`.
+    pub forced_includes: Vec<String>,
+    /// Whether some other option may make the compiler read a file.
+    pub has_hidden_files: bool,
     /// Whether the language is C++ for OpenCL.
     pub is_cpp: bool,
     /// All but `-D`, `-U` and `-I`.
@@ -39,13 +41,25 @@ impl Options {
                 options.macros.push((name.to_owned(), None));
             } else if let Some(folder) = operand("-I") {
                 options.include_folders.push(folder.trim_matches('"').into());
+            } else if let Some((flag, file)) =
+                ["-include", "-imacros"].into_iter().find_map(|flag| Some((flag, operand(flag)?)))
+            {
+                options.forced_includes.push(file.trim_start_matches('=').trim_matches('"').into());
+                if word == flag {
+                    options.others.extend([word, file].map(str::to_owned));
+                } else {
+                    options.others.push(word.to_owned());
+                }
             } else {
+                options.has_hidden_files |= word.contains("include")
+                    || word.starts_with('@')
+                    || word.starts_with("-isystem")
+                    || word.starts_with("-iquote");
                 options.others.push(word.to_owned());
             }
             if let Some(language) = word.strip_prefix("-cl-std=") {
                 options.is_cpp = language.contains("++");
             }
-            options.reads_files |= word.starts_with("-include") || word.starts_with("-imacros");
         }
         options
     }

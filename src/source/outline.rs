@@ -164,7 +164,7 @@ pub(super) fn is_attribute(word: &str) -> bool {
 }
 
 /// Whether a brace after these words opens a namespace, or an `extern "C"` block.
-fn opens_scope(before: &[String]) -> bool {
+pub(super) fn opens_scope(before: &[String]) -> bool {
     let mut names = before.iter().rev().take_while(|word| is_name(word) || *word == "::");
     names.any(|word| word == "namespace") || before.last().is_some_and(|word| word.starts_with('"'))
 }

@@ -108,6 +108,33 @@ fn the_driver_is_asked_only_where_a_files_name_depends_on_a_branch() {
 }
 
 #[test]
+fn variables_are_told_from_types_functions_and_constants() {
+    let variables = |source| Unit::new(source, "", &[]).unwrap().variables();
+    for source in [
+        "typedef struct { int n; } S; struct T; struct U { int n; } __attribute__((packed)); enum { A, B };",
+        "global int *f(global int *p); static int g(int n) { int m = n; return m; }; kernel void k() {}",
+        "constant int n = 1; constant char *constant s = \"x\"; const sampler_t m = 0; constant struct { int n; } t = {1};",
+        "__constant__ float c[4]; extern __shared__ float tile[]; void f() { static constexpr int n = 1; }",
+        "namespace a { template <class T = int> struct S { static T f() { return 0; } }; using B = S<>; }",
+    ] {
+        assert_eq!(variables(source), Variables::None, "{source}");
+    }
+    assert_eq!(variables("global const int table[2] = {1, 2};"), Variables::ReadOnly);
+    for source in [
+        "global int n = 0;",
+        "void f() {} int n;",
+        "struct S { int n; } s;",
+        "constant char *s = 0;",
+        "global float x = f(1), y[2];",
+        "__attribute__((aligned(16))) volatile atomic_int n;",
+        "kernel void k() { if (1) { static global int n; } }",
+        "extern \"C\" { __device__ unsigned count = 0; }",
+    ] {
+        assert_eq!(variables(source), Variables::Mutable, "{source}");
+    }
+}
+
+#[test]
 fn runaway_macros_are_given_up_quickly() {
     let doubling: String = (0..60).map(|n| format!("#define M{n} M{0} M{0}\n", n + 1)).collect();
     let nested = format!("#define F(x) x\n{}1{}", "F(".repeat(5000), ")".repeat(5000));

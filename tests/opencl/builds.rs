@@ -92,6 +92,41 @@ fn a_later_start_builds_only_what_has_changed() {
 }
 
 #[test]
+fn an_open_device_builds_again_only_when_a_header_has_changed() {
+    behind_shim(false, |shim| {
+        let (device, folder) = (open("cache=off"), tempfile::tempdir().unwrap());
+        let [first, second] = ["first", "second"].map(|name| folder.path().join(name));
+        [&first, &second].into_iter().try_for_each(fs::create_dir).unwrap();
+        let options = format!("-I {} -I {}", first.display(), second.display());
+        let body = "kernel void k(int n, global int *p) { *p = n * STEP; }";
+        // The second `twice.h` keeps vaddr from following that one itself.
+        for folder in [&first, &second] {
+            fs::write(folder.join("twice.h"), "#include \"factor.h\"\n").unwrap();
+        }
+        fs::write(first.join("outer.h"), "#include \"factor.h\"\n").unwrap();
+        for head in [
+            "#include \"outer.h\"",
+            "#define NAME <factor.h>\n#include NAME",
+            "#include \"twice.h\"",
+            "#if __has_include(\"factor.h\")\n#include \"factor.h\"\n#endif",
+        ] {
+            let compile = || {
+                let result = result_of(&device, &format!("{head}\n{body}"), &options);
+                (result, shim.set("source_builds", 0) > 0)
+            };
+            for step in [1, 2] {
+                fs::write(second.join("factor.h"), format!("#define STEP {step}\n")).unwrap();
+                assert_eq!([compile(), compile()], [(3 * step, true), (3 * step, false)], "{head}");
+            }
+            // A new file takes the place of one that is later in the search.
+            fs::write(first.join("factor.h"), "#define STEP 5\n").unwrap();
+            assert_eq!(compile(), (15, true), "{head}");
+            fs::remove_file(first.join("factor.h")).unwrap();
+        }
+    });
+}
+
+#[test]
 fn a_folder_that_cannot_be_made_only_costs_time() {
     let device = open("cache=/dev/null/cache");
     assert_eq!(result_of(&device, "kernel void k(int n, global int *p) { *p = -n; }", ""), -3);

@@ -12,10 +12,11 @@ use super::launch::Signature;
 use super::module::Module;
 use super::nvrtc::{Compiled, Settings};
 use super::{ptx, signature};
+use crate::backend::program_scope::ProgramScope;
 use crate::backend::{Function, Program};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::{Param, ParamKind};
-use crate::source::{self, KernelOutline, Options, Unit, no_such_kernel};
+use crate::source::{self, Headers, KernelOutline, Options, Unit, Variables, no_such_kernel};
 
 const BUILT_INS: &str = include_str!("opencl.cuh");
 const MACROS: &str = include_str!("opencl_macros.cuh");
@@ -31,6 +32,8 @@ pub(super) struct Portable {
     /// The user's source, with `__shared__` added to its variables in local memory.
     source: String,
     kernels: Vec<KernelOutline>,
+    headers: Headers,
+    scope: ProgramScope,
 }
 
 struct Compiler {
@@ -95,12 +98,13 @@ impl Compiler {
 impl Portable {
     pub fn new(context: Arc<Context>, source: &str, options: &str) -> Result<Self> {
         let mut compiler = Compiler::new(context, options)?;
-        let source = source::with_includes(source, options, &|directives, probes| match compiler
-            .taken_branches(directives, probes)
-        {
-            Err(error) if error.kind() == ErrorKind::Build => Ok(None),
-            taken => taken.map(Some),
-        })?;
+        let (source, headers) =
+            source::with_includes(source, options, &|directives, probes| match compiler
+                .taken_branches(directives, probes)
+            {
+                Err(error) if error.kind() == ErrorKind::Build => Ok(None),
+                taken => taken.map(Some),
+            })?;
         let cache =
             compiler.context.cache.clone().filter(|_| source::is_self_contained(&source, options));
         // The headers are in the text by now.
@@ -124,6 +128,8 @@ impl Portable {
         Ok(Self {
             source: unit.for_cuda(&source, &compiler.definitions)?,
             kernels: unit.kernels(),
+            headers,
+            scope: ProgramScope::new(unit.variables()),
             compiler,
         })
     }
@@ -190,6 +196,15 @@ impl Program for Portable {
             required: (!required.contains(&0)).then(|| required.map(|size| size as usize)),
             uses_groups: kernel.uses_groups,
         };
+        self.scope.admit(name, Some("on CUDA each kernel of OpenCL C is built by itself"))?;
         Module::load(self.compiler.context.clone(), compiled.image()?)?.function(ENTRY, signature)
+    }
+
+    fn is_current(&self) -> bool {
+        self.headers.are_unchanged()
+    }
+
+    fn has_variables(&self) -> bool {
+        self.scope.variables == Variables::Mutable
     }
 }

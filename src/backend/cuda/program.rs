@@ -8,9 +8,10 @@ use super::module::Module;
 use super::nvrtc::{Compiled, Settings};
 use super::portable::Portable;
 use super::{ptx, signature};
+use crate::backend::program_scope::ProgramScope;
 use crate::backend::{Function, Program};
 use crate::error::{Error, ErrorKind, Result};
-use crate::source::{self, Options, no_such_kernel};
+use crate::source::{self, Headers, Options, Unit, Variables, no_such_kernel};
 
 pub(super) fn compile(
     context: Arc<Context>,
@@ -18,17 +19,24 @@ pub(super) fn compile(
     options: &str,
 ) -> Result<Box<dyn Program>> {
     let source = source::cleaned(source)?;
-    let flattened = flatten(source, options)?;
+    let (flattened, headers) = source::with_includes(source, options, &|_, _| Ok(None))?;
     let words = source::words(&flattened);
     if ptx::is_ptx(&words) {
         if !options.trim().is_empty() {
             return Err(Error::invalid("PTX takes no options"));
         }
+        // A parameter has `.ptr .global`, and an instruction has a name before the dot.
+        let has_variables = source.lines().any(|line| {
+            let mut words = line
+                .split_whitespace()
+                .skip_while(|word| matches!(*word, ".visible" | ".weak" | ".common"));
+            words.next() == Some(".global")
+        });
         let module = Module::load(context, format!("{source}\0").as_bytes())?;
-        return Ok(Box::new(Ptx { module, entries: ptx::entries(source) }));
+        return Ok(Box::new(Ptx { module, entries: ptx::entries(source), has_variables }));
     }
     if words.iter().any(|word| word == "__global__") {
-        return Ok(Box::new(CudaC::new(context, source, flattened, options)?));
+        return Ok(Box::new(CudaC::new(context, source, (flattened, headers), options)?));
     }
     Ok(Box::new(Portable::new(context, source, options)?))
 }
@@ -36,6 +44,7 @@ pub(super) fn compile(
 struct Ptx {
     module: Arc<Module>,
     entries: Vec<ptx::Entry>,
+    has_variables: bool,
 }
 
 impl Program for Ptx {
@@ -48,6 +57,10 @@ impl Program for Ptx {
             sizes.ok_or_else(|| Error::unsupported("one of its parameters has no plain size"))?;
         self.module.clone().function(name, Signature::Ptx(sizes))
     }
+
+    fn has_variables(&self) -> bool {
+        self.has_variables
+    }
 }
 
 /// The kernels of one source share a module, and so its `__device__` variables.
@@ -55,17 +68,21 @@ struct CudaC {
     module: Arc<Module>,
     text: String,
     settings: Settings,
-    /// As the user gave them.
-    source: String,
-    options: String,
-}
-
-fn flatten(source: &str, options: &str) -> Result<String> {
-    source::with_includes(source, options, &|_, _| Ok(None))
+    headers: Headers,
+    scope: ProgramScope,
 }
 
 impl CudaC {
-    fn new(context: Arc<Context>, source: &str, flattened: String, options: &str) -> Result<Self> {
+    fn new(
+        context: Arc<Context>,
+        source: &str,
+        (flattened, headers): (String, Headers),
+        options: &str,
+    ) -> Result<Self> {
+        let branches =
+            source::likely_branches(&flattened, "-D__CUDACC__ -D__CUDACC_RTC__", options);
+        let unit = Unit::new(&flattened, options, &branches);
+        let scope = ProgramScope::new(unit.map_or(Variables::None, |unit| unit.variables()));
         let cache =
             context.cache.clone().filter(|_| source::is_self_contained(&flattened, options));
         let Options { macros, include_folders, others, .. } = Options::parse(options);
@@ -79,7 +96,7 @@ impl CudaC {
             cache: cache.map(|cache| (cache, flattened)),
         };
         let module = Module::load(context, Compiled::new(&text, &settings, &[])?.image()?)?;
-        Ok(Self { module, text, settings, source: source.into(), options: options.into() })
+        Ok(Self { module, text, settings, headers, scope })
     }
 }
 
@@ -90,9 +107,7 @@ impl Program for CudaC {
         let names = [name, &described];
         // NVRTC reads the headers again. If they have changed, its result does not belong under their old key.
         let mut settings = self.settings.clone();
-        settings.cache.take_if(|(_, before)| {
-            flatten(&self.source, &self.options).ok().as_ref() != Some(before)
-        });
+        settings.cache.take_if(|_| !self.is_current());
         let compiled = Compiled::new(&self.text, &settings, &names).map_err(|error| match error
             .kind()
         {
@@ -103,10 +118,24 @@ impl Program for CudaC {
         let params = numbers.into_iter().map(|number| signature::param_of(number, None));
         let symbol = compiled.lowered_name(name);
         let module = match self.module.find(symbol)? {
-            Some(_) => self.module.clone(),
+            Some(_) => self.scope.admit(name, None).map(|()| self.module.clone())?,
             // Only naming a template's instance creates it.
-            None => Module::load(context.clone(), compiled.image()?)?,
+            None => {
+                let apart =
+                    "it is an instance of a template that the source does not instantiate itself";
+                self.scope.admit(name, Some(apart))?;
+                Module::load(context.clone(), compiled.image()?)?
+            }
         };
         module.function(symbol, Signature::CudaC(params.collect()))
+    }
+
+    fn is_current(&self) -> bool {
+        // With a header that cannot be watched, the kernels must still share one module.
+        self.headers.are_unchanged() || self.has_variables() && !self.headers.are_known()
+    }
+
+    fn has_variables(&self) -> bool {
+        self.scope.variables == Variables::Mutable
     }
 }

@@ -21,17 +21,19 @@ pub(super) struct Builder {
     pub context: Arc<Context>,
     options: CString,
     pub is_cpp: bool,
+    may_have_variables: bool,
 }
 
 impl Builder {
     pub fn new(context: Arc<Context>, options: &str) -> Result<Self> {
         let is_cpp = Options::parse(options).is_cpp;
+        let may_have_variables = options.contains("-cl-std=") && !options.contains("-cl-std=CL1");
         // Drivers split options at spaces only, and PoCL keeps no argument info unless asked.
         let options =
             format!("{} -cl-kernel-arg-info", options.replace(['\t', '\r', '\n'], " ").trim());
         let options =
             CString::new(options).map_err(|_| Error::invalid("the options contain a NUL"))?;
-        Ok(Self { context, options, is_cpp })
+        Ok(Self { context, options, is_cpp, may_have_variables })
     }
 
     /// A compiler's refusal has the kind `Build`, and carries its log.
@@ -68,6 +70,15 @@ impl Builder {
             }
             built => built.called("clBuildProgram").map(|()| program),
         }
+    }
+
+    /// Whether the driver reports variables in global memory. Before OpenCL 2.0 there are none, and no such query.
+    pub fn has_variables(&self, program: &ClProgram) -> bool {
+        let (device, query) =
+            (self.context.facts.device.0, cl::CL_PROGRAM_BUILD_GLOBAL_VARIABLE_TOTAL_SIZE);
+        self.may_have_variables
+            && cl::get_program_build_info(program.0, device, query)
+                .is_ok_and(|len_bytes| usize::from(len_bytes) > 0)
     }
 
     /// Builds text that this backend wrote.

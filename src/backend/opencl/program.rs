@@ -23,9 +23,12 @@ use super::saved::{self, Saved};
 use super::signature::{ArgInfo, Signature, Space, attributes_of, source_name};
 use super::survey::{FirstBuild, Layouts, Survey};
 use crate::backend::disk_cache::Entry;
+use crate::backend::program_scope::ProgramScope;
 use crate::backend::{Function, Program};
 use crate::error::{Error, Result};
-use crate::source::{self, Obstacle, Shift, StoredPointers, Target, TypedParam, Unit};
+use crate::source::{
+    self, Headers, Obstacle, Shift, StoredPointers, Target, TypedParam, Unit, Variables,
+};
 
 const WRAPPER: &str = "vaddr_wrapper";
 
@@ -34,6 +37,8 @@ struct OpenClProgram {
     source: String,
     survey: Survey,
     unit: Result<Unit, Obstacle>,
+    headers: Headers,
+    scope: ProgramScope,
     ready: Option<Ready>,
     layouts: Mutex<Layouts>,
     /// Where it is still to be saved, with the kernels that have been asked for.
@@ -54,7 +59,7 @@ pub(super) fn compile(
     options: &str,
 ) -> Result<Box<dyn Program>> {
     let (given, builder) = (source::cleaned(source)?, Builder::new(context, options)?);
-    let flattened = source::with_includes(given, options, &|directives, probes| {
+    let (flattened, headers) = source::with_includes(given, options, &|directives, probes| {
         let program = builder.attempt(&source::append(directives, [], probes))?;
         program.map(|program| program.kernel_names()).transpose()
     })?;
@@ -65,22 +70,33 @@ pub(super) fn compile(
         let mut restored =
             OpenClProgram::new(builder.clone(), flattened.clone(), options, survey, layouts);
         // Another build of this library may rewrite differently, and the driver may refuse an old binary.
-        if restored.text_of_all().is_some_and(|wanted| wanted == text)
+        if restored.scope.variables == Variables::None
+            && restored.text_of_all().is_some_and(|wanted| wanted == text)
             && let Ok(program) = builder.load(&binary)
         {
+            restored.headers = headers;
             restored.ready = Some(Ready { text, program, confirmed });
             return Ok(Box::new(Arc::new(restored)));
         }
     }
     let FirstBuild { source, survey, layouts, text, program: first } =
         FirstBuild::new(&builder, given, flattened.clone(), options)?;
-    let entry = entry.filter(|_| source == flattened);
+    let is_flattened = source == flattened;
     let mut program = OpenClProgram::new(builder, source, options, survey, layouts);
+    program.headers = headers;
+    if !program.unit.as_ref().is_ok_and(|unit| unit.check_complete().is_ok())
+        && program.builder.has_variables(&first)
+    {
+        program.scope = ProgramScope::new(Variables::Mutable);
+    }
     if let Some(wanted) = program.text_of_all() {
         let built = if wanted == text { Some(first) } else { program.builder.attempt(&wanted)? };
         program.ready = built.map(|built| program.confirm(wanted, built)).transpose()?;
     }
-    *program.unsaved.get_mut() = entry.map(|entry| (entry, BTreeSet::new()));
+    // PoCL 7.1 does not initialise the variables of a program that is asked for its binary before its first launch.
+    if is_flattened && program.scope.variables == Variables::None {
+        *program.unsaved.get_mut() = entry.map(|entry| (entry, BTreeSet::new()));
+    }
     let program = Arc::new(program);
     if saved::is_slow(&program.builder.context) {
         exit::do_last(Arc::downgrade(&program) as _);
@@ -101,6 +117,8 @@ impl OpenClProgram {
             builder,
             source,
             survey,
+            headers: Headers::default(),
+            scope: ProgramScope::new(unit.as_ref().map_or(Variables::None, Unit::variables)),
             unit,
             ready: None,
             layouts: Mutex::new(layouts),
@@ -355,6 +373,14 @@ impl Program for Arc<OpenClProgram> {
         let most_items = usize::from(most_items.called("clGetKernelWorkGroupInfo")?);
         let max_group_items =
             signature.required_group.map_or(most_items, |sizes| sizes.iter().product()) as u64;
+        if self.scope.variables == Variables::Mutable && !self.headers.are_known() {
+            return Err(Error::unsupported(
+                "the source has program-scope variables, and a header whose name vaddr cannot work out. So it is built \
+                 anew for each kernel, and they would not share the variables; name the header in full",
+            ));
+        }
+        let apart = "vaddr could not rewrite it together with the source's other kernels";
+        self.scope.admit(name, ready.is_none().then_some(apart))?;
         self.unsaved.lock().iter_mut().for_each(|(_, used)| _ = used.insert(name.clone()));
         if !saved::is_slow(&self.builder.context) {
             self.save();
@@ -370,6 +396,14 @@ impl Program for Arc<OpenClProgram> {
             obstacle,
             hazards,
         }))
+    }
+
+    fn is_current(&self) -> bool {
+        self.headers.are_unchanged()
+    }
+
+    fn has_variables(&self) -> bool {
+        self.scope.variables == Variables::Mutable
     }
 }
 

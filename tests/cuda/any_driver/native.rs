@@ -133,3 +133,44 @@ fn ptx_loads_and_its_arguments_are_counted() {
         assert_refused(device.compile(".version 7.0\nnonsense", "", "store"), Build, "line ");
     });
 }
+
+#[test]
+fn kernels_that_would_not_share_a_variable_are_refused() {
+    with_driver(|| {
+        let (device, _) = open();
+        let template =
+            "__device__ int n; template <int BY> __global__ void bump(int *p) { *p = n += BY; }";
+        let portable = "int n; kernel void bump(global int *p) { *p = ++n; } kernel void look(global int *p) { *p = n; }";
+        for (source, first, second) in
+            [(template, "bump<1>", "bump<2>"), (portable, "bump", "look")]
+        {
+            device.compile(source, "", first).unwrap();
+            let refused = device.compile(source, "", second);
+            assert_refused(refused, ErrorKind::Unsupported, "would not share");
+        }
+        let instances =
+            "template __global__ void bump<1>(int *); template __global__ void bump<2>(int *);";
+        for name in ["bump<1>", "bump<2>"] {
+            device.compile(&format!("{template} {instances}"), "", name).unwrap();
+        }
+    });
+}
+
+#[test]
+fn a_header_that_changes_is_read_again() {
+    with_driver(|| {
+        let ((device, stream), folder) = (open(), tempfile::tempdir().unwrap());
+        let (options, out) =
+            (format!("-I {}", folder.path().display()), stream.upload(&[0]).unwrap());
+        for head in ["__global__ void k(int *p)", "kernel void k(global int *p)"] {
+            for value in [1, 2] {
+                std::fs::write(folder.path().join("n.h"), format!("#define N {value}\n")).unwrap();
+                let source = format!("#include \"n.h\"\n{head} {{ *p = N; }}");
+                let kernel = device.compile(&source, &options, "k").unwrap();
+                // SAFETY: the kernel writes one element.
+                unsafe { stream.launch(&kernel, 1, (&out,)) }.unwrap();
+                assert_eq!(stream.get(&out).unwrap(), value, "{head}");
+            }
+        }
+    });
+}

@@ -36,6 +36,11 @@ impl Program for TvmProgram {
         function.params = params.into_iter().map(ParamDescription::into_param).collect();
         Ok(Box::new(function))
     }
+
+    /// Only the server can see whether its headers have changed, so it is asked each time.
+    fn is_current(&self) -> bool {
+        ![&self.source, &self.options].iter().any(|text| text.contains("include"))
+    }
 }
 
 impl TvmFunction {
