@@ -1,9 +1,12 @@
 //! The OpenCL backend on PoCL behind `shim.c`, which fails calls and counts references.
 
 use std::process::Command;
+use std::time::Duration;
 
 use libloading::Library;
-use vaddr::{Access, Device, ErrorKind, External, Properties};
+use opencl3::command_queue::enqueue_barrier_with_wait_list;
+use opencl3::event::{create_user_event, release_event, set_user_event_status};
+use vaddr::{Access, Device, ErrorKind, External, Properties, Rows};
 
 use crate::common::faults::{Faulty, Retry, every_operation, fail_each_call};
 use crate::common::{add_kernel, assert_conforms, assert_refused};
@@ -57,7 +60,7 @@ pub fn behind_shim(as_32_bit_gpu: bool, body: impl FnOnce(&Shim)) {
             Shim(unsafe { Library::new(std::env::var_os("OPENCL_DYLIB_PATH").unwrap()) }.unwrap());
         shim.set("pose_as_32_bit_gpu", as_32_bit_gpu.into());
         body(&shim);
-        assert_eq!(shim.live_objects(), 0);
+        assert_eq!((shim.live_objects(), shim.set("staged_too_soon", 0)), (0, 0));
     });
 }
 
@@ -219,5 +222,63 @@ fn every_call_of_adoption_can_fail() {
         };
         let (calls, errors) = fail_each_call(shim, scenario, || {});
         assert!(calls > 30 && errors > 30, "only {calls} calls and {errors} errors");
+    });
+}
+
+#[test]
+fn transfers_behind_a_callback_get_their_bytes_on_intels_newer_gpus() {
+    behind_shim(true, |_| {
+        let device = open("");
+        let [stream, other] = [(); 2].map(|()| device.stream().unwrap());
+        let x = stream.upload(&[0u8; 4]).unwrap();
+        let rows = Rows { width_bytes: 1, height: 2, dst_pitch_bytes: 2, src_pitch_bytes: 2 };
+        let block = |value| {
+            let pause = || {
+                std::thread::sleep(Duration::from_millis(50));
+                Ok(())
+            };
+            stream.call(pause).and_then(|()| stream.fill(&x + 3, value, 1)).unwrap();
+        };
+        block(1);
+        stream.write(&x, &[5, 6]).unwrap();
+        block(2);
+        stream.write_2d(&x, &[7, 0, 8], rows).unwrap();
+        block(3);
+        assert_eq!(stream.read_vec(&x, 4).unwrap(), [7, 6, 8, 3]);
+        // This stream is blocked only through the other.
+        block(4);
+        let mut found = [0; 3];
+        other.read_2d(&mut found, &x + 1, rows).unwrap();
+        assert_eq!(found, [6, 0, 4]);
+    });
+}
+
+#[test]
+fn a_read_behind_the_users_own_event_gets_its_bytes_on_intels_newer_gpus() {
+    behind_shim(true, |_| {
+        let stream = open("").stream().unwrap();
+        let (device, x) = (stream.device(), stream.upload(&[9u8]).unwrap());
+        let (buffer, queue) = (device.host_buffer(1).unwrap(), stream.raw_queue().as_ptr());
+        let gate = create_user_event(device.properties().raw_context.as_ptr()).unwrap();
+        // SAFETY: the queue and the event are live, and each event is released once.
+        let read = unsafe {
+            let barrier = enqueue_barrier_with_wait_list(queue, 1, &gate).unwrap();
+            let read = stream.read_async(buffer, &x).unwrap();
+            set_user_event_status(gate, 0).unwrap();
+            [gate, barrier].into_iter().try_for_each(|event| release_event(event)).unwrap();
+            read
+        };
+        assert_eq!(*read.wait().unwrap(), [9]);
+    });
+}
+
+#[test]
+fn a_time_of_zero_is_an_error() {
+    behind_shim(false, |shim| {
+        let stream = open("").stream().unwrap();
+        let [start, end] = [(); 2].map(|()| stream.record_timed().unwrap());
+        end.elapsed_since(&start).unwrap();
+        shim.set("has_no_clock", 1);
+        assert_refused(end.elapsed_since(&start), ErrorKind::Driver, "gave 0 as the time");
     });
 }

@@ -1,9 +1,11 @@
 /* Stands between the tests and the real OpenCL library. It counts calls and references, fails the
  * call that it is told to, and can make the device pose as a 32-bit GPU. One thread uses it.
+ * It also has the rule of Intel's newer GPUs for transfers; see `is_staged_too_soon`.
  * Every argument of these functions is an integer or a pointer, so each is passed on as a word. */
 #include <dlfcn.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 typedef uintptr_t word;
 
@@ -19,6 +21,11 @@ int64_t shim_command_status;
 int64_t shim_longest_command;
 /* While set, a fill is refused with CL_OUT_OF_RESOURCES if the buffers hold more bytes than this. */
 int64_t shim_memory_bytes;
+
+/* While set, every event has 0 for its times. */
+int64_t shim_has_no_clock;
+/* The transfers that Intel's driver would have got wrong. */
+int64_t shim_staged_too_soon;
 
 static int64_t buffer_bytes;
 static word doomed_event;
@@ -112,12 +119,52 @@ static void doom(word event, uint32_t what, word value) {
         *(int32_t *)value = doomed_status;
 }
 
+/* The latest barrier of each queue that had something to wait for. The shim keeps a reference to its event. */
+static struct { word queue, event; } barriers[256];
+
+static void note_barrier(word queue, word waits, word out) {
+    size_t slot = 0;
+    while (slot < 255 && barriers[slot].queue && barriers[slot].queue != queue) slot++;
+    word a1 = barriers[slot].event;
+    if (!(uint32_t)waits || !out) return;
+    if (a1) FORWARD(int32_t, clReleaseEvent, 1);
+    barriers[slot].queue = queue;
+    barriers[slot].event = a1 = *(word *)out;
+    FORWARD(int32_t, clRetainEvent, 1);
+}
+
+/* From Xe2 on, Intel's driver passes a transfer that has no wait list through a buffer of its own at once, even if the queue is
+ * blocked. The shim counts such a transfer, and drops it, so that a read leaves the caller's bytes unfilled. */
+static int is_staged_too_soon(word queue, word waits) {
+    int32_t status = 0;
+    for (size_t slot = 0; slot < 256 && !(uint32_t)waits; slot++) {
+        word a1 = barriers[slot].event, a2 = EXECUTION_STATUS, a3 = sizeof status, a4 = (word)&status, a5 = 0;
+        if (barriers[slot].queue == queue) FORWARD(int32_t, clGetEventInfo, 5);
+    }
+    shim_staged_too_soon += status > 0;
+    return status > 0;
+}
+
+static int32_t mark(word a1, word a4) {
+    word a2 = 0, a3 = 0;
+    return FORWARD(int32_t, clEnqueueMarkerWithWaitList, 4);
+}
+
+/* `waits` is the length of its wait list. */
+#define TRANSFER(name, n, waits)                                                                          \
+    int32_t name(LIST##n(word)) {                                                                         \
+        if (fails()) return (int32_t)shim_failure_code;                                                   \
+        int32_t status = is_staged_too_soon(a1, waits) ? mark(a1, a##n) : FORWARD(int32_t, name, n);      \
+        if (status == 0) note_event(a##n);                                                                \
+        return status;                                                                                    \
+    }
+
 STATUS(clGetPlatformIDs, 3, )
 STATUS(clGetPlatformInfo, 5, )
 STATUS(clGetDeviceIDs, 5, )
 STATUS(clGetDeviceInfo, 5, pose((uint32_t)a2, a4))
 STATUS(clGetEventInfo, 5, doom(a1, (uint32_t)a2, a4))
-STATUS(clGetEventProfilingInfo, 5, )
+STATUS(clGetEventProfilingInfo, 5, if (shim_has_no_clock && a4) memset((void *)a4, 0, a3))
 STATUS(clBuildProgram, 6, )
 STATUS(clGetProgramInfo, 5, )
 STATUS(clGetProgramBuildInfo, 6, )
@@ -137,15 +184,15 @@ CREATE(clCreateProgramWithBinary, 7)
 CREATE(clCreateKernel, 3)
 CREATE(clCreateUserEvent, 2)
 STATUS(clSetUserEventStatus, 2, )
-ENQUEUE(clEnqueueWriteBuffer, 9)
-ENQUEUE(clEnqueueReadBuffer, 9)
+TRANSFER(clEnqueueWriteBuffer, 9, a7)
+TRANSFER(clEnqueueReadBuffer, 9, a7)
 STATUS(clEnqueueCopyBuffer, 9, note_event(a9); note_length(a6))
 ENQUEUE(clEnqueueCopyBufferRect, 13)
-ENQUEUE(clEnqueueReadBufferRect, 14)
-ENQUEUE(clEnqueueWriteBufferRect, 14)
+TRANSFER(clEnqueueReadBufferRect, 14, a12)
+TRANSFER(clEnqueueWriteBufferRect, 14, a12)
 ENQUEUE(clEnqueueNDRangeKernel, 9)
 ENQUEUE(clEnqueueMarkerWithWaitList, 4)
-ENQUEUE(clEnqueueBarrierWithWaitList, 4)
+STATUS(clEnqueueBarrierWithWaitList, 4, note_event(a4); note_barrier(a1, a2, a4))
 ENQUEUE(clEnqueueUnmapMemObject, 6)
 OBJECT(clEnqueueMapBuffer, 10, note_event(a9))
 STATUS(clGetContextInfo, 5, )

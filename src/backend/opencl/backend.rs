@@ -98,7 +98,7 @@ unsafe impl Backend for OpenClBackend {
 
     fn create_queue(&self) -> Result<Box<dyn Queue>> {
         let handle = create_queue(&self.0.handle, &self.0.facts, 0)?;
-        Ok(Box::new(OpenClQueue::new(self.0.clone(), handle)))
+        Ok(Box::new(OpenClQueue::new(self.0.clone(), handle, false)))
     }
 
     fn create_host_memory(&self, len_bytes: usize) -> Result<Option<Box<dyn HostMemory>>> {
@@ -121,7 +121,7 @@ unsafe impl Backend for OpenClBackend {
     unsafe fn adopt_queue(&self, queue: RawHandle) -> Result<Box<dyn Queue>> {
         // SAFETY: the caller's promises are passed on.
         let handle = unsafe { self.0.adopt_queue(queue) }?;
-        Ok(Box::new(OpenClQueue::new(self.0.clone(), handle)))
+        Ok(Box::new(OpenClQueue::new(self.0.clone(), handle, true)))
     }
 
     fn compile(&self, source: &str, options: &str) -> Result<Box<dyn Program>> {

@@ -1,13 +1,14 @@
 //! A command queue, and the record of what has been queued on it.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use opencl3::command_queue as cl;
 use opencl3::types::cl_event;
 use parking_lot::Mutex;
 
 use super::context::Context;
+use super::event::enqueue_marker;
 use super::exit::Watch;
 use super::history::History;
 use super::raw::{ClEvent, ClMem, ClQueue, DriverResult};
@@ -24,6 +25,11 @@ pub(super) struct OpenClQueue {
     pub submission: AtomicU64,
     /// Started when the queue first waits for another driver, or for a callback.
     pub relay: Mutex<Option<Relay>>,
+    /// The latest barrier, until it is seen to have ended.
+    pub barrier: Mutex<Option<Arc<ClEvent>>>,
+    /// Whether foreign code has the queue's handle. Relaxed: its work is ordered with ours only through the user's own
+    /// synchronisation, which then orders this too.
+    pub is_lent: AtomicBool,
     /// A queue with profiling, for timed events alone. It is made for the first.
     pub clock: Mutex<Option<ClQueue>>,
     pub constants: Mutex<ConstantCopies>,
@@ -37,13 +43,29 @@ pub(super) struct OpenClQueue {
 #[derive(Default)]
 pub(super) struct ConstantCopies(pub Vec<Option<(ClMem, u64)>>);
 
+/// No event or one, which a command is to wait for.
+#[derive(Default)]
+pub(super) struct WaitList(Option<Arc<ClEvent>>);
+
+impl WaitList {
+    pub fn len(&self) -> u32 {
+        self.0.is_some().into()
+    }
+
+    pub fn as_ptr(&self) -> *const cl_event {
+        self.0.as_ref().map_or(std::ptr::null(), |event| &event.0)
+    }
+}
+
 impl OpenClQueue {
-    pub fn new(context: Arc<Context>, handle: ClQueue) -> Self {
+    pub fn new(context: Arc<Context>, handle: ClQueue, is_lent: bool) -> Self {
         let _watch = context.facts.properties.is_cpu.then(|| Watch::new(&handle));
         Self {
             history: Mutex::default(),
             submission: AtomicU64::new(0),
             relay: Mutex::default(),
+            barrier: Mutex::default(),
+            is_lent: is_lent.into(),
             clock: Mutex::default(),
             constants: Mutex::default(),
             _watch,
@@ -79,6 +101,22 @@ impl OpenClQueue {
             }
         }
         Ok(())
+    }
+
+    /// The wait list for a transfer from or to the host.
+    ///
+    /// Intel's driver, from Xe2 on, passes a transfer that has no wait list through a buffer of its own at once, even if the
+    /// queue is blocked by a user event. A read then returns unfilled bytes. So the list names whatever may block the queue.
+    pub fn wait_list(&self) -> Result<WaitList> {
+        if self.is_lent.load(Relaxed) {
+            // SAFETY: the queue is live.
+            return Ok(WaitList(Some(Arc::new(unsafe { enqueue_marker(self.handle.0) }?))));
+        }
+        let mut barrier = self.barrier.lock();
+        if barrier.as_ref().map_or(Ok(false), |event| event.is_done())? {
+            *barrier = None;
+        }
+        Ok(WaitList(barrier.clone()))
     }
 
     pub fn track_transfer(

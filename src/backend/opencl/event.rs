@@ -23,10 +23,18 @@ pub(super) fn failure_of(call: &'static str, status: i32) -> Option<Error> {
 /// # Safety
 ///
 /// `queue` is live.
-pub(super) unsafe fn mark(queue: cl_command_queue) -> Result<ClEvent> {
+pub(super) unsafe fn enqueue_marker(queue: cl_command_queue) -> Result<ClEvent> {
     // SAFETY: the caller vouches for the queue, and the wait list is empty.
     let marker = unsafe { cl::enqueue_marker_with_wait_list(queue, 0, ptr::null()) };
-    let marker = ClEvent(marker.called("clEnqueueMarkerWithWaitList")?);
+    marker.called("clEnqueueMarkerWithWaitList").map(ClEvent)
+}
+
+/// # Safety
+///
+/// `queue` is live.
+pub(super) unsafe fn mark(queue: cl_command_queue) -> Result<ClEvent> {
+    // SAFETY: the caller's promise is passed on.
+    let marker = unsafe { enqueue_marker(queue) }?;
     // Another queue may wait for it only once it has been flushed.
     cl::flush(queue).called("clFlush").map(|()| marker)
 }
@@ -70,9 +78,14 @@ impl Fence for ClEvent {
     fn elapsed_since(&self, earlier: &dyn Fence) -> Result<Duration> {
         let earlier: &Self = (earlier as &dyn Any).downcast_ref().expect("a fence of this backend");
         let nanos = |event: &Self| {
-            get_event_profiling_info(event.0, CL_PROFILING_COMMAND_END)
-                .map(u64::from)
-                .called("clGetEventProfilingInfo")
+            let end = get_event_profiling_info(event.0, CL_PROFILING_COMMAND_END);
+            match end.map(u64::from).called("clGetEventProfilingInfo")? {
+                // NVIDIA's driver has given this for commands that it does not time.
+                0 => {
+                    Err(Error::new(ErrorKind::Driver, "the driver gave 0 as the time of an event"))
+                }
+                nanos => Ok(nanos),
+            }
         };
         Ok(Duration::from_nanos(nanos(self)?.saturating_sub(nanos(earlier)?)))
     }

@@ -10,7 +10,7 @@ use opencl3::command_queue as cl;
 use opencl3::event::create_user_event;
 use opencl3::types::{CL_FALSE, cl_event};
 
-use super::commands::OpenClQueue;
+use super::commands::{OpenClQueue, WaitList};
 use super::context::create_queue;
 use super::event::{Passed, mark};
 use super::history::End;
@@ -29,14 +29,16 @@ const SVM_COPY: &str = "clEnqueueSVMMemcpy";
 
 impl Queue for OpenClQueue {
     fn handle(&self) -> RawHandle {
+        self.is_lent.store(true, Relaxed);
         RawHandle::from_ptr(self.handle.0)
     }
 
     unsafe fn write(&self, dst: Place, src: *const u8, len_bytes: usize) -> Result<Arc<dyn Fence>> {
+        let waits = self.wait_list()?;
         if self.context.svm.is_some() {
             // SAFETY: the caller vouches for both ranges.
             return self.track_transfer(SVM_COPY, unsafe {
-                self.svm_copy(address(dst), src.cast(), len_bytes)
+                self.svm_copy(address(dst), src.cast(), len_bytes, &waits)
             });
         }
         let (queue, buffer, offset) = (self.handle.0, dst.buffer.as_ptr(), dst.offset as usize);
@@ -49,17 +51,18 @@ impl Queue for OpenClQueue {
                 offset,
                 len_bytes,
                 src.cast(),
-                0,
-                ptr::null(),
+                waits.len(),
+                waits.as_ptr(),
             )
         })
     }
 
     unsafe fn read(&self, dst: *mut u8, src: Place, len_bytes: usize) -> Result<Arc<dyn Fence>> {
+        let waits = self.wait_list()?;
         if self.context.svm.is_some() {
             // SAFETY: the caller vouches for both ranges.
             return self.track_transfer(SVM_COPY, unsafe {
-                self.svm_copy(dst.cast(), address(src), len_bytes)
+                self.svm_copy(dst.cast(), address(src), len_bytes, &waits)
             });
         }
         let (queue, buffer, offset) = (self.handle.0, src.buffer.as_ptr(), src.offset as usize);
@@ -72,8 +75,8 @@ impl Queue for OpenClQueue {
                 offset,
                 len_bytes,
                 dst.cast(),
-                0,
-                ptr::null(),
+                waits.len(),
+                waits.as_ptr(),
             )
         })
     }
@@ -110,6 +113,7 @@ impl Queue for OpenClQueue {
                     address(dst).wrapping_byte_add(start),
                     address(src).wrapping_byte_add(start),
                     len,
+                    &WaitList::default(),
                 )
             });
         }
@@ -248,10 +252,19 @@ impl OpenClQueue {
         dst: *mut c_void,
         src: *const c_void,
         len_bytes: usize,
+        waits: &WaitList,
     ) -> Result<cl_event, i32> {
         // SAFETY: the caller's promises are passed on.
         unsafe {
-            cl::enqueue_svm_mem_cpy(self.handle.0, CL_FALSE, dst, src, len_bytes, 0, ptr::null())
+            cl::enqueue_svm_mem_cpy(
+                self.handle.0,
+                CL_FALSE,
+                dst,
+                src,
+                len_bytes,
+                waits.len(),
+                waits.as_ptr(),
+            )
         }
     }
 
@@ -279,6 +292,9 @@ impl OpenClQueue {
         // SAFETY: the list is one live event.
         self.track("clEnqueueBarrierWithWaitList", unsafe {
             cl::enqueue_barrier_with_wait_list(self.handle.0, 1, &event.0)
-        })
+        })?;
+        let barrier = self.history.lock().share_newest();
+        *self.barrier.lock() = Some(barrier);
+        Ok(())
     }
 }

@@ -31,7 +31,7 @@ pub(super) unsafe fn copy(
         let Place { buffer, offset } = queue.context.in_buffer(place);
         (buffer.as_ptr(), [offset as usize % pitch, offset as usize / pitch, 0])
     };
-    let (handle, none) = (queue.handle.0, ptr::null());
+    let handle = queue.handle.0;
     // SAFETY: each list has three sizes, and the caller vouches for both extents.
     let (call, queued) = unsafe {
         match (dst, src) {
@@ -45,12 +45,24 @@ pub(super) unsafe fn copy(
                 (
                     "clEnqueueCopyBufferRect",
                     cl::enqueue_copy_buffer_rect(
-                        handle, src, dst, src_at, dst_at, region, from, 0, to, 0, 0, none,
+                        handle,
+                        src,
+                        dst,
+                        src_at,
+                        dst_at,
+                        region,
+                        from,
+                        0,
+                        to,
+                        0,
+                        0,
+                        ptr::null(),
                     ),
                 )
             }
             (Side::Device(dst), Side::Host(src)) => {
                 let ((dst, at), src) = (locate(dst, to), src.cast());
+                let waits = queue.wait_list()?;
                 (
                     "clEnqueueWriteBufferRect",
                     cl::enqueue_write_buffer_rect(
@@ -65,13 +77,14 @@ pub(super) unsafe fn copy(
                         from,
                         0,
                         src,
-                        0,
-                        none,
+                        waits.len(),
+                        waits.as_ptr(),
                     ),
                 )
             }
             (Side::Host(dst), Side::Device(src)) => {
                 let ((src, at), dst) = (locate(src, from), dst.cast());
+                let waits = queue.wait_list()?;
                 (
                     "clEnqueueReadBufferRect",
                     cl::enqueue_read_buffer_rect(
@@ -86,8 +99,8 @@ pub(super) unsafe fn copy(
                         to,
                         0,
                         dst,
-                        0,
-                        none,
+                        waits.len(),
+                        waits.as_ptr(),
                     ),
                 )
             }
