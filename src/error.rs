@@ -128,6 +128,10 @@ impl Error {
         self
     }
 
+    pub(crate) fn while_waiting_for(self, device: impl fmt::Display) -> Self {
+        self.context(format_args!("waiting for {device}"))
+    }
+
     /// The kind of failure.
     pub fn kind(&self) -> ErrorKind {
         self.kind

@@ -1,14 +1,14 @@
-//! Fills and copies. Only the last command of each piece changes the destination, so a call that
-//! fails leaves it as it was.
+//! Fills and copies. Only the last command of a part changes the destination, so a part that fails leaves it as it was.
 
+use super::in_place::Route;
 use super::operand::Operand;
-use super::pieces::{Order, Part};
+use super::parts::Part;
 use super::staging::Staging;
 use super::stream::{Stream, blame_side};
+use super::transfer::Host;
 use crate::addr::{AsVPtr, VAddr, bytes_of};
-use crate::backend::{Place, Queue};
+use crate::backend::{Place, Queue, Rows};
 use crate::error::{Error, ErrorKind, Result};
-use crate::heap::len_of;
 use crate::kernel::Access;
 use crate::paging::WaitPolicy;
 
@@ -51,22 +51,31 @@ impl Stream {
 
     fn fill_by_parts(&self, dst: VAddr, pattern: &[u8], len_bytes: u64) -> Result<()> {
         self.check(dst, len_bytes)?;
-        let (period, mut parts) = (pattern.len() as u64, Vec::new());
-        // A piece can begin or end within a pattern.
-        for Part { bytes, .. } in self.parts_to_write(dst, len_bytes, &[])? {
-            let first = bytes.start.next_multiple_of(period).min(bytes.end);
-            let last = (bytes.end / period * period).max(first);
-            let thirds = [bytes.start..first, first..last, last..bytes.end].into_iter();
-            parts.extend(
-                thirds.filter(|it| !it.is_empty()).map(|bytes| Part { bytes, is_zero: false }),
-            );
-        }
-        let fill = |Part { bytes, .. }: &Part| {
-            let pattern =
-                &pattern[(bytes.start % period) as usize..][..len_of(bytes).min(period) as usize];
-            self.fill_piece(dst + bytes.start, pattern, len_of(bytes))
+        let period = pattern.len() as u64;
+        // A part can begin or end within a pattern, and a command repeats only whole ones.
+        let thirds = |Part { dst: start, len_bytes, .. }| {
+            let first = start.next_multiple_of(period).min(start + len_bytes);
+            let last = ((start + len_bytes) / period * period).max(first);
+            let thirds = [start..first, first..last, last..start + len_bytes];
+            thirds.into_iter().filter(|bytes| !bytes.is_empty()).map(Part::of)
         };
-        self.write_parts(dst, parts, Order { unit_bytes: period, ..Order::ANY }, fill).map(drop)
+        let parts = self.parts_to_write(dst, None, Rows::single(len_bytes))?.flat_map(thirds);
+        let route = Route::new([(self, dst)]);
+        let fill = |part: &Part| {
+            let pattern = &pattern[(part.dst % period) as usize..];
+            let pattern = &pattern[..part.len_bytes.min(period) as usize];
+            self.fill_part(&route, dst + part.dst, pattern, part.len_bytes)
+        };
+        self.write_parts(dst, parts, fill).map(drop)
+    }
+
+    fn fill_part(&self, route: &Route, dst: VAddr, pattern: &[u8], len_bytes: u64) -> Result<()> {
+        let in_place = || {
+            let staging = self.staged_pattern(pattern, len_bytes)?;
+            // SAFETY: the staging memory is this long, and is this call's own.
+            unsafe { self.transfer_in_place(dst, Host::Source(staging.as_mut_ptr()), len_bytes) }
+        };
+        route.run(|| self.fill_piece(dst, pattern, len_bytes), in_place)
     }
 
     fn fill_piece(&self, dst: VAddr, pattern: &[u8], len_bytes: u64) -> Result<()> {
@@ -90,12 +99,16 @@ impl Stream {
             }
         }
         self.check(dst, len_bytes)?;
+        self.write_staged(dst, self.staged_pattern(pattern, len_bytes)?, len_bytes)
+    }
+
+    fn staged_pattern(&self, pattern: &[u8], len_bytes: u64) -> Result<Staging> {
         let staging = Staging::new(&self.shared().staging, len_bytes)?;
         // SAFETY: the block is new, zeroed and this long.
         let bytes =
             unsafe { std::slice::from_raw_parts_mut(staging.as_mut_ptr(), len_bytes as usize) };
-        bytes.chunks_exact_mut(period).for_each(|element| element.copy_from_slice(pattern));
-        self.write_staged(dst, staging, len_bytes)
+        bytes.chunks_exact_mut(pattern.len()).for_each(|element| element.copy_from_slice(pattern));
+        Ok(staging)
     }
 
     /// Queues a copy of `len` elements within the device. The ranges may overlap, as for `memmove`.
@@ -121,9 +134,40 @@ impl Stream {
         }
         self.check(dst, len_bytes).map_err(|error| blame_side(0, error))?;
         self.check(src, len_bytes).map_err(|error| blame_side(1, error))?;
-        self.copy_by_parts(dst, (self, src), len_bytes, |dst, src, len_bytes| {
+        self.copy_rows_by_parts(dst, src, Rows::single(len_bytes))
+    }
+
+    pub(super) fn copy_rows_by_parts(&self, dst: VAddr, src: VAddr, rows: Rows) -> Result<()> {
+        self.copy_by_parts(dst, (self, src), rows, |dst, src, len_bytes| {
             self.copy_piece(dst, src, len_bytes)
         })
+    }
+
+    /// Runs `copy` for each part of a checked copy from the device of `from`. The sides overlap only if there is one row.
+    pub(super) fn copy_by_parts(
+        &self,
+        dst: VAddr,
+        (from, src): (&Stream, VAddr),
+        rows: Rows,
+        copy: impl Fn(VAddr, VAddr, u64) -> Result<()>,
+    ) -> Result<()> {
+        let parts = self.parts_to_write(dst, Some((from, src)), rows)?;
+        let route = Route::new([(self, dst), (from, src)]);
+        let write = |part: &Part| {
+            let (dst, src, len_bytes) = (dst + part.dst, src + part.src, part.len_bytes);
+            if part.is_zero {
+                from.check_undamaged(src, len_bytes)?;
+                return self.fill_part(&route, dst, &[0], len_bytes);
+            }
+            let in_place = || self.copy_in_place(dst, (from, src), len_bytes);
+            route.run(|| copy(dst, src, len_bytes), in_place)
+        };
+        // Rising parts would overwrite the source before it is read.
+        if from.device() == self.device() && src < dst && dst < src + rows.width_bytes {
+            self.write_parts(dst, parts.rev(), write).map(drop)
+        } else {
+            self.write_parts(dst, parts, write).map(drop)
+        }
     }
 
     fn copy_piece(&self, dst: VAddr, src: VAddr, len_bytes: u64) -> Result<()> {
@@ -148,25 +192,23 @@ impl Stream {
 
     #[cold]
     fn copy_overlapping(&self, [dst, src]: [Operand; 2], len_bytes: u64) -> Result<()> {
-        let (shared, timeline) = (self.shared(), self.timeline());
         let len = usize::try_from(len_bytes).unwrap_or(usize::MAX);
-        match self.allocate_with::<u8>(len, WaitPolicy::NeverWait) {
-            Ok(temporary) => {
-                let via = Operand::new(temporary.addr(), len_bytes, Access::Write);
-                // SAFETY: the submission checked all three ranges. The temporary was live before that, so it
-                // overlaps neither of the others.
-                let copied = shared.submit(timeline, &[dst, src, via], blame_side)?.enqueue(
-                    |queue, at| unsafe {
-                        queue.copy(at[2], at[1], len_bytes)?;
-                        queue.copy(at[0], at[2], len_bytes)
-                    },
-                );
-                return copied;
-            }
-            Err(error) if error.kind() == ErrorKind::OutOfMemory => {}
-            Err(error) => return Err(error),
+        let through_temporary = || {
+            let temporary = self.allocate_with::<u8>(len, WaitPolicy::NeverWait)?;
+            let via = Operand::new(temporary.addr(), len_bytes, Access::Write);
+            let mut submission =
+                self.shared().submit(self.timeline(), &[dst, src, via], blame_side)?;
+            // SAFETY: the submission checked all three ranges. The temporary was live before that, so it
+            // overlaps neither of the others.
+            submission.enqueue(|queue, at| unsafe {
+                queue.copy(at[2], at[1], len_bytes)?;
+                queue.copy(at[0], at[2], len_bytes)
+            })
+        };
+        match through_temporary() {
+            Err(error) if does_not_fit(&error) => self.copy_through_host([dst, src], len),
+            copied => copied,
         }
-        self.copy_through_host([dst, src], len)
     }
 
     fn copy_through_host(&self, operands: [Operand; 2], len: usize) -> Result<()> {
@@ -192,6 +234,11 @@ impl Stream {
         lease.transfer(lease.uses(), write)?.keep(staging);
         Ok(())
     }
+}
+
+/// Whether a temporary allocation has failed for its size, so that the host can stand in for it.
+pub(super) fn does_not_fit(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::OutOfMemory | ErrorKind::TooLarge)
 }
 
 /// The shortest power-of-two prefix that repeats to `element`, or else all of it. Zeros so become

@@ -104,12 +104,17 @@ impl Stream {
     /// If the driver fails.
     pub fn wait_for(&self, event: &Event) -> Result<()> {
         self.device().check_process().and(event.device.check_process())?;
-        if event.device != *self.device()
-            && !self.device().backend().is_peer(event.device.backend())
-        {
-            return event.wait();
+        if event.device == *self.device() {
+            return self.submit(&[])?.enqueue(|queue, _| queue.wait_for(&event.fence));
         }
-        self.submit(&[])?.enqueue(|queue, _| queue.wait_for(&event.fence))
+        let in_wait = |error: Error| error.while_waiting_for(&event.device);
+        if !self.device().backend().is_peer(event.device.backend()) {
+            return event.wait().map_err(in_wait);
+        }
+        let mut submission = self.submit(&[])?;
+        submission.enqueue(|queue, _| queue.wait_for(&event.fence)).map_err(in_wait)?;
+        submission.note_peer(&event.device.0);
+        Ok(())
     }
 }
 

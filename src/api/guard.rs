@@ -62,9 +62,7 @@ impl Shared {
             self.await_conflicts(timeline, &[operand])?;
             let mut submission = self.submit(timeline, &[operand], |_, error| error)?;
             submission.enqueue(fill)?;
-            let (fence, receipt) = (submission.fence()?, submission.receipt());
-            drop(submission);
-            self.scheduler.complete_alone(&receipt, &*fence)
+            submission.complete_alone()
         };
         if len_bytes > 0 {
             poison().inspect_err(|_| _ = self.heap.free_owned(base, record, origin))?;

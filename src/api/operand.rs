@@ -20,8 +20,8 @@ pub(super) struct Operand {
     /// Whether the call replaces all the bytes that it states, which a kernel does not promise. It counts only for the
     /// first operand.
     pub is_overwritten: bool,
-    /// Whether it is the source of a transfer or a copy.
-    pub is_source: bool,
+    /// Whether it is a side of a transfer, a fill or a copy.
+    pub is_copied: bool,
 }
 
 impl Operand {
@@ -34,19 +34,19 @@ impl Operand {
             alignment: 1,
             claims_block: false,
             is_overwritten: false,
-            is_source: false,
+            is_copied: false,
         }
     }
 
     /// The destination of a command that writes it all.
     #[inline]
     pub fn destination(addr: VAddr, len_bytes: u64) -> Self {
-        Self { is_overwritten: true, ..Self::new(addr, len_bytes, Access::Write) }
+        Self { is_overwritten: true, is_copied: true, ..Self::new(addr, len_bytes, Access::Write) }
     }
 
     #[inline]
     pub fn source(addr: VAddr, len_bytes: u64) -> Self {
-        Self { is_source: true, ..Self::new(addr, len_bytes, Access::Read) }
+        Self { is_copied: true, ..Self::new(addr, len_bytes, Access::Read) }
     }
 
     #[inline]

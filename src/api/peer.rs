@@ -1,13 +1,14 @@
 //! Copies between two devices.
 
 use super::operand::Operand;
+use super::parts::Part;
 use super::staging::{SLOT_BYTES, Slot, Staging};
 use super::stream::{Stream, blame_side};
 use super::submit::{Lease, Submission};
 use super::transfer::Host;
 use crate::addr::{AsVPtr, VAddr, bytes_of};
+use crate::backend::Rows;
 use crate::error::{Error, Result};
-use crate::kernel::Access;
 
 /// A copy between two devices whose ranges have been checked, and are not empty.
 struct Crossing<'a> {
@@ -108,7 +109,7 @@ impl Stream {
                 let part = |dst, src, len_bytes| {
                     copy(dst, src, len_bytes).map_err(|error| naming_source(from, error))
                 };
-                self.copy_by_parts(dst, (from, src), len_bytes, part)
+                self.copy_by_parts(dst, (from, src), Rows::single(len_bytes), part)
             }
             _ => copy(dst, src, len_bytes),
         }
@@ -120,10 +121,15 @@ fn naming_source(from: &Stream, error: Error) -> Error {
     error.context(format_args!("a copy from {}", from.device()))
 }
 
+fn waiting_for(peer: &Stream, error: Error) -> Error {
+    error.while_waiting_for(peer.device())
+}
+
 impl Crossing<'_> {
     fn operands(&self) -> [Operand; 2] {
         [
-            Operand::new(self.dst, self.len_bytes, Access::Write),
+            // A lease needs the old bytes in place.
+            Operand { is_overwritten: false, ..Operand::destination(self.dst, self.len_bytes) },
             Operand::source(self.src, self.len_bytes),
         ]
     }
@@ -168,16 +174,20 @@ impl Crossing<'_> {
 
         let mut writing = dst.submit(dst.uses());
         writing.enqueue(|queue, at| {
-            queue.wait_for(&ready)?;
+            queue.wait_for(&ready).map_err(|error| waiting_for(self.from, error))?;
             // SAFETY: both ranges are leased, and this queue now waits for all that conflicts with either.
             unsafe { queue.copy_from_peer(at[0], source, from, self.len_bytes) }
         })?;
         writing.import(receipt, self.from.shared());
+        writing.note_peer(self.from.shared());
         let copied = writing.fence();
         drop(writing);
 
         let wait = |copied| {
-            src.submit(&[src.uses()[0].without_data()]).enqueue(|queue, _| queue.wait_for(&copied))
+            let mut waiting = src.submit(&[src.uses()[0].without_data()]);
+            waiting.enqueue(|queue, _| queue.wait_for(&copied))?;
+            waiting.note_peer(self.to.shared());
+            Ok(())
         };
         if copied.and_then(wait).is_err() {
             // The copy is queued, so the call cannot fail now. Waiting for it orders it too.
@@ -198,41 +208,35 @@ impl Crossing<'_> {
         let backends = [self.to, self.from].map(|stream| stream.device().backend());
         ring.prepare(self.len_bytes.div_ceil(SLOT_BYTES), &self.to.shared().staging, backends)?;
         let (dst, src) = self.leases()?;
-        let mut pass = |start: u64| -> Result<()> {
-            let (slot, len_bytes) = (ring.turn(), SLOT_BYTES.min(self.len_bytes - start));
+        let pass = |&Part { dst: start, len_bytes, .. }: &Part| -> Result<()> {
+            let slot = ring.turn();
             let host = slot.memory.as_mut_ptr();
-            let read = Chunk { start, len_bytes, host: Host::Destination(host) };
-            let receipt = read.transfer(&src, slot, queues_wait)?.receipt();
-            let write = Chunk { host: Host::Source(host), ..read };
+            let read = Chunk { start, len_bytes, host: Host::Destination(host), peer: self.to };
+            let reading = read.transfer(&src, slot, queues_wait);
+            let in_source =
+                |error: Error| error.context(format_args!("source on {}", self.from.device()));
+            let receipt = reading.map_err(in_source)?.receipt();
+            let write = Chunk { host: Host::Source(host), peer: self.from, ..read };
             write.transfer(&dst, slot, queues_wait)?.import(receipt, self.from.shared());
             Ok(())
         };
-        pass(0)?;
-        for start in (SLOT_BYTES..self.len_bytes).step_by(SLOT_BYTES as usize) {
-            // The copy has begun, so from here on it fails as queued work does.
-            if let Err(error) = pass(start) {
-                let used = dst.uses()[0].part(start, self.len_bytes - start);
-                dst.submit(&[]).fail_over(
-                    &used.mapping,
-                    &used.addresses(),
-                    &naming_source(self.from, error),
-                );
-                break;
-            }
-        }
-        Ok(())
+        let starts = (0..self.len_bytes).step_by(SLOT_BYTES as usize);
+        let chunks = starts.map(|start| Part::of(start..self.len_bytes.min(start + SLOT_BYTES)));
+        self.to.write_parts(self.dst, chunks, pass).map(drop)
     }
 }
 
 /// A part of a leased range, on its way into a slot of the ring or out of it.
 #[derive(Clone, Copy)]
-struct Chunk {
+struct Chunk<'a> {
     start: u64,
     len_bytes: u64,
     host: Host,
+    /// The stream on the slot's other side.
+    peer: &'a Stream,
 }
 
-impl Chunk {
+impl Chunk<'_> {
     /// Queues the transfer, after the slot's last use.
     fn transfer<'a>(
         self,
@@ -240,13 +244,14 @@ impl Chunk {
         slot: &mut Slot,
         queue_waits: bool,
     ) -> Result<Submission<'a>> {
+        let in_wait = |error| waiting_for(self.peer, error);
         let earlier = match &slot.last_use {
-            Some(fence) if !queue_waits => fence.wait().map(|()| None)?,
+            Some(fence) if !queue_waits => fence.wait().map(|()| None).map_err(in_wait)?,
             earlier => earlier.clone(),
         };
         let part = lease.uses()[0].part(self.start, self.len_bytes);
         let mut submission = lease.transfer(&[part], |queue, at| {
-            earlier.iter().try_for_each(|fence| queue.wait_for_foreign(fence))?;
+            earlier.iter().try_for_each(|fence| queue.wait_for_foreign(fence)).map_err(in_wait)?;
             // SAFETY: the device's range is leased. The slot holds the chunk, its last use ends before this
             // command runs, and the submission keeps it (O2).
             slot.last_use =
@@ -254,6 +259,7 @@ impl Chunk {
             Ok(())
         })?;
         submission.keep(slot.memory.clone());
+        submission.note_peer(self.peer.shared());
         Ok(submission)
     }
 }

@@ -3,6 +3,7 @@
 
 use bytemuck::Pod;
 
+use super::copy::does_not_fit;
 use super::operand::Operand;
 use super::stream::{Stream, blame_side};
 use super::transfer::{Host, InFlight};
@@ -12,37 +13,7 @@ use crate::backend::{Addressing, KernelSupport, Rows, Side};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::Access;
 use crate::paging::WaitPolicy;
-
-/// How many rows may be on their way at once, since each takes some host memory.
-const ROWS_IN_FLIGHT: usize = 1024;
-
-/// The transfers of one call.
-struct Started<'a> {
-    stream: &'a Stream,
-    complete: fn(&Stream, &InFlight) -> Result<()>,
-    transfers: Vec<InFlight>,
-    /// Of those that have been waited for.
-    outcome: Result<()>,
-}
-
-impl<'a> Started<'a> {
-    fn new(stream: &'a Stream, complete: fn(&Stream, &InFlight) -> Result<()>) -> Self {
-        Self { stream, complete, transfers: Vec::new(), outcome: Ok(()) }
-    }
-
-    fn add(&mut self, transfer: Option<InFlight>) {
-        self.transfers.extend(transfer);
-        if self.transfers.len() == ROWS_IN_FLIGHT {
-            self.outcome = self.finish();
-        }
-    }
-
-    /// Waits for all, and returns the first failure.
-    fn finish(&mut self) -> Result<()> {
-        let outcomes = self.transfers.drain(..).map(|it| (self.complete)(self.stream, &it));
-        outcomes.fold(self.outcome.clone(), Result::and)
-    }
-}
+use crate::schedule::Stride;
 
 impl Stream {
     /// Queues a copy of some rows within the device. The bytes between the rows stay as they are.
@@ -82,16 +53,15 @@ impl Stream {
                 // SAFETY: the submission checked both extents, which do not overlap.
                 it.enqueue(|queue, at| unsafe {
                     queue.copy_2d(Side::Device(at[0]), Side::Device(at[1]), &rows)
-                })
+                })?;
+                it.limit_to_rows(&Stride::of(&rows));
+                Ok(())
             });
             if !rows_may_do(&copied) {
-                return copied.map(drop);
+                return copied;
             }
         }
-        self.write_rows(dst, &rows, |to, from| {
-            self.copy_bytes(dst + to, src + from, rows.width_bytes)
-        })
-        .map(drop)
+        self.copy_rows_by_parts(dst, src, rows)
     }
 
     /// Like [`Stream::write`], for some rows.
@@ -102,10 +72,9 @@ impl Stream {
     pub fn write_2d<P: AsVPtr>(&self, dst: P, src: &[P::Element], rows: Rows) -> Result<()> {
         let (dst, [dst_bytes, src_bytes]) = (dst.as_vptr().addr(), extents(&rows)?);
         self.check(dst, dst_bytes).and_then(|()| check_host(src, src_bytes))?;
-        let (host, mut started) =
-            (Host::Source(src.as_ptr().cast()), Started::new(self, Self::complete_alone));
-        // SAFETY: `src` has its extent, and is borrowed until all that was started has been waited for.
-        unsafe { self.start_rows(dst, host, &rows, &mut started) }.and(started.finish())
+        // SAFETY: `src` has its extent, and is borrowed until `complete_alone` has waited.
+        let started = unsafe { self.start_rows(dst, Host::Source(src.as_ptr().cast()), &rows) }?;
+        started.map_or(Ok(()), |write| self.complete_alone(&write))
     }
 
     /// Like [`Stream::read`], for some rows. The bytes of `dst` between them stay as they are.
@@ -116,37 +85,30 @@ impl Stream {
     pub fn read_2d<P: AsVPtr>(&self, dst: &mut [P::Element], src: P, rows: Rows) -> Result<()> {
         let (src, [dst_bytes, src_bytes]) = (src.as_vptr().addr(), extents(&rows)?);
         self.check(src, src_bytes).and_then(|()| check_host(dst, dst_bytes))?;
-        let (host, mut started) =
-            (Host::Destination(dst.as_mut_ptr().cast()), Started::new(self, Self::complete));
-        // SAFETY: `dst` has its extent, takes any bytes, and is borrowed until all that was started has been waited for.
-        unsafe { self.start_rows(src, host, &rows, &mut started) }.and(started.finish())
+        let host = Host::Destination(dst.as_mut_ptr().cast());
+        // SAFETY: `dst` has its extent, takes any bytes, and is borrowed until `complete` has waited.
+        let started = unsafe { self.start_rows(src, host, &rows) }?;
+        started.map_or(Ok(()), |read| self.complete(&read))
     }
 
-    /// Queues the transfers of checked rows, and lists them in `started`, also if it fails.
+    /// Queues the transfer of checked rows, for a caller that is going to wait.
     ///
     /// # Safety
     ///
-    /// As [`Self::start`], for the host's extent and each of `started`.
-    unsafe fn start_rows(
-        &self,
-        addr: VAddr,
-        host: Host,
-        rows: &Rows,
-        started: &mut Started<'_>,
-    ) -> Result<()> {
+    /// As [`Self::start`], for the host's extent.
+    unsafe fn start_rows(&self, addr: VAddr, host: Host, rows: &Rows) -> Result<Option<InFlight>> {
         if let Some(len_bytes) = as_one_row(rows) {
             // SAFETY: the caller's promises are passed on.
-            started.add(unsafe { self.start_blocking(addr, host, len_bytes as usize) }?);
-            return Ok(());
+            return unsafe { self.start_blocking(addr, host, len_bytes as usize) };
         }
-        let operand = match host {
-            Host::Source(_) => self.in_one_buffer(addr, rows.extents()[0], Access::ReadWrite),
-            Host::Destination(_) => self.in_one_buffer(addr, rows.extents()[1], Access::Read),
+        let (side, access) = match host {
+            Host::Source(_) => (0, Access::ReadWrite),
+            Host::Destination(_) => (1, Access::Read),
         };
-        if let Some(operand) = operand {
+        if let Some(operand) = self.in_one_buffer(addr, rows.extents()[side], access) {
             let whole = self.await_turn_of(operand).and_then(|()| {
                 // SAFETY: the submission checks the device's extent, and the caller vouches for the host's.
-                self.start_command(operand, |queue, at| unsafe {
+                self.start_command(operand, Some(Stride::of(rows)[side]), |queue, at| unsafe {
                     match host {
                         Host::Source(src) => {
                             queue.copy_2d(Side::Device(at), Side::Host(src.cast_mut()), rows)
@@ -158,33 +120,15 @@ impl Stream {
                 })
             });
             if !rows_may_do(&whole) {
-                return whole.map(|whole| started.add(Some(whole)));
+                return whole.map(Some);
             }
         }
-        let mut start = |on_device, on_host| {
-            // SAFETY: it is a row of the extent that the caller vouches for.
-            started.add(unsafe {
-                self.start_blocking(
-                    addr + on_device,
-                    host.after(on_host),
-                    rows.width_bytes as usize,
-                )
-            }?);
-            Ok(())
-        };
-        match host {
-            Host::Source(_) => self.write_rows(addr, rows, start)?.map_or(Ok(()), Err),
-            Host::Destination(_) => (0..rows.height)
-                .try_for_each(|row| start(row * rows.src_pitch_bytes, row * rows.dst_pitch_bytes)),
-        }
+        // SAFETY: the caller's promises are passed on.
+        unsafe { self.start_by_parts(addr, host, *rows, true) }.map(Some)
     }
 
     /// The operand for a checked extent, unless it lies in a reserved range and would have to get storage or be merged.
     fn in_one_buffer(&self, addr: VAddr, len_bytes: u64, access: Access) -> Option<Operand> {
-        // One command would count as reading and repairing the bytes between the rows too.
-        if self.shared().scheduler.has_damage() {
-            return None;
-        }
         // OpenCL has rectangles only in a `cl_mem`, which with real pointers is that of the whole block.
         let properties = self.device().properties();
         let claims_block = properties.kernels == KernelSupport::OpenClC
@@ -199,24 +143,6 @@ impl Stream {
             .then(|| Operand { claims_block, ..Operand::new(addr, len_bytes, access) })
     }
 
-    /// Runs `write` with each row's distance from the start of the destination and of the source. If a later row than the
-    /// first fails, the call has begun: the rest counts as the output of failed work, and this returns the cause.
-    fn write_rows(
-        &self,
-        dst: VAddr,
-        rows: &Rows,
-        mut write: impl FnMut(u64, u64) -> Result<()>,
-    ) -> Result<Option<Error>> {
-        write(0, 0)?;
-        for row in 1..rows.height {
-            if let Err(error) = write(row * rows.dst_pitch_bytes, row * rows.src_pitch_bytes) {
-                let rest = dst.get() + row * rows.dst_pitch_bytes..dst.get() + rows.extents()[0];
-                return self.break_off(&rest, error.clone()).map(|_| Some(error));
-            }
-        }
-        Ok(None)
-    }
-
     #[cold]
     fn copy_overlapping_rows(&self, dst: VAddr, src: VAddr, rows: Rows) -> Result<()> {
         let len_bytes = rows.width_bytes * rows.height;
@@ -225,17 +151,19 @@ impl Stream {
             Rows { dst_pitch_bytes: rows.width_bytes, ..rows },
             Rows { src_pitch_bytes: rows.width_bytes, ..rows },
         );
-        match self.allocate_with::<u8>(len, WaitPolicy::NeverWait) {
-            Ok(packed) => self
-                .copy_2d(&packed, src, packing)
-                .and_then(|()| self.copy_2d(dst, &packed, unpacking)),
-            Err(error) if matches!(error.kind(), ErrorKind::OutOfMemory | ErrorKind::TooLarge) => {
+        let through_temporary = || {
+            let packed = self.allocate_with::<u8>(len, WaitPolicy::NeverWait)?;
+            self.copy_2d(&packed, src, packing)?;
+            self.copy_2d(dst, &packed, unpacking)
+        };
+        match through_temporary() {
+            Err(error) if does_not_fit(&error) => {
                 let mut packed =
                     bytemuck::try_zeroed_vec(len).map_err(|()| no_host_memory(len_bytes))?;
-                self.read_2d(&mut packed, src, packing)
-                    .and_then(|()| self.write_2d(dst, &packed, unpacking))
+                self.read_2d(&mut packed, src, packing)?;
+                self.write_2d(dst, &packed, unpacking)
             }
-            Err(error) => Err(error),
+            copied => copied,
         }
     }
 }

@@ -6,6 +6,7 @@ use bytemuck::Pod;
 
 use super::allocation::Allocation;
 use super::device::Device;
+use super::parts::{Rest, run_in_turn};
 use super::stream::Stream;
 use crate::addr::{AsVPtr, VAddr, bytes_of};
 use crate::error::{Error, ErrorKind, Result};
@@ -140,20 +141,16 @@ impl Stream {
         addresses: &Range<u64>,
     ) -> Result<()> {
         let lens = Vec::from_iter(session.uses().iter().map(|used| used.reach.stated_bytes()));
-        let broken = session.submit_over(
-            self.timeline(),
-            range,
-            (addresses, Access::Write),
-            |queue, places| {
-                // SAFETY: each use is a resident part of a range that is not empty.
-                let mut fills = places
-                    .iter()
-                    .zip(lens)
-                    .map(|(&at, len_bytes)| unsafe { queue.fill(at, &[0], len_bytes) });
-                fills.next().transpose()?;
-                Ok(fills.find_map(Result::err))
-            },
-        )?;
+        let written = (std::slice::from_ref(addresses), Access::Write);
+        let broken = session.submit_over(self.timeline(), range, written, |queue, places| {
+            // SAFETY: each use is a resident part of a range that is not empty.
+            let zero = |&(&at, len_bytes): &_| unsafe { queue.fill(at, &[0], len_bytes) };
+            match run_in_turn(places.iter().zip(lens), zero) {
+                Ok(()) => Ok(None),
+                Err(Rest { error, has_begun: true, .. }) => Ok(Some(error)),
+                Err(Rest { error, .. }) => Err(error),
+            }
+        })?;
         if let Some(error) = broken {
             session.break_off(self.timeline(), "a discard", &error);
         }

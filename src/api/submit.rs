@@ -11,10 +11,10 @@ use super::windows::{Windows, use_of};
 use crate::addr::VAddr;
 use crate::backend::{Fence, Place, Queue, RawHandle};
 use crate::error::{Error, Result};
-use crate::heap::{Named, Pins, Window};
+use crate::heap::{HostAccess, Named, Pins, Window};
 use crate::kernel::Access;
 use crate::paging::arena_of;
-use crate::schedule::{Hold, Receipt, Session, Timeline, TimelineKind, Use};
+use crate::schedule::{Hold, Receipt, Session, Stride, Timeline, TimelineKind, Use};
 use crate::space::{BufferId, Mapping, Origin};
 use crate::sync::Arc;
 
@@ -40,6 +40,18 @@ pub(super) struct Submission<'a> {
 pub(super) struct Pin {
     pins: Pins,
     hold: Hold,
+}
+
+/// Operands that stay on the device until this is dropped. Unlike a [`Pin`] it orders nothing.
+pub(super) struct Resident<'a> {
+    shared: &'a Shared,
+    pins: Pins,
+}
+
+impl Drop for Resident<'_> {
+    fn drop(&mut self) {
+        self.shared.heap.unpin_each(&self.pins);
+    }
 }
 
 /// Operands that one call has to itself across several submissions, between which it may wait. Only calls
@@ -82,6 +94,18 @@ impl Shared {
         let submission = self.admit(timeline, operands, Purpose::Lease, blame)?;
         let uses = submission.uses().into();
         Ok(Lease { shared: self, timeline, uses, pin: submission.hold(true)? })
+    }
+
+    /// Brings the operands to the device together, and keeps them there.
+    pub(super) fn keep_resident(
+        &self,
+        timeline: &Timeline,
+        operands: &[Operand],
+    ) -> Result<Resident<'_>> {
+        let _submission = self.admit(timeline, operands, Purpose::Pin, |_, error| error)?;
+        let mut resident = Resident { shared: self, pins: Pins::default() };
+        let ranges = operands.iter().map(|it| (it.addr, it.reach.stated_bytes()));
+        self.heap.pin_each(ranges, &mut resident.pins, |_, _| {}).map(|()| resident)
     }
 
     /// Lends an operand to foreign code. Returns its place in its block's own buffer.
@@ -257,6 +281,23 @@ impl Shared {
         }
     }
 
+    /// Reads or writes some checked bytes that are not on the device, and returns the submission that stands for that.
+    /// `None` if they are on the device.
+    pub(super) fn access_on_host<'a>(
+        &'a self,
+        timeline: &'a Timeline,
+        addr: VAddr,
+        bytes: HostAccess<'_>,
+    ) -> Result<Option<Submission<'a>>> {
+        let (run, access) = (addr.get()..addr.get() + bytes.len_bytes(), bytes.access());
+        let allocation = self.heap.decode(addr, bytes.len_bytes())?;
+        let Some(mut session) = self.pager.access_on_host(&allocation, run.start, bytes)? else {
+            return Ok(None);
+        };
+        session.submit_over(timeline, &allocation, (&[run], access), |_, _| Ok(()))?;
+        Ok(Some(Submission { shared: self, timeline, session, overwrites: false }))
+    }
+
     /// Waits, with no lock held, for the work that an operand conflicts with now.
     pub(super) fn await_conflicts(&self, timeline: &Timeline, operands: &[Operand]) -> Result<()> {
         let obstacles = self.submit(timeline, operands, |_, error| error)?.session.obstacles()?;
@@ -317,10 +358,23 @@ impl Submission<'_> {
         self.session.import(self.timeline, receipt, &issuer.scheduler);
     }
 
-    /// Makes `rest` of an allocation count as written by failed work, because a call that had begun could not go on.
-    pub fn fail_over(&mut self, allocation: &Mapping, rest: &Range<u64>, cause: &Error) {
+    /// Makes a failure of what was queued name the device that it waits for.
+    pub fn note_peer(&mut self, peer: &Shared) {
+        self.session.note_peer(self.timeline, peer.heap.device());
+    }
+
+    /// Says that what was queued touches only some rows of its first operands, so that a failure spares the bytes between.
+    #[inline]
+    pub fn limit_to_rows(&mut self, strides: &[Stride]) {
+        if !strides.is_empty() {
+            self.session.limit_to_rows(self.timeline, strides);
+        }
+    }
+
+    /// Makes the `rest` of an allocation count as written by failed work, because a call that had begun could not go on.
+    pub fn fail_over(&mut self, allocation: &Mapping, rest: &[Range<u64>], cause: &Error) {
         // An earlier write that ended later would otherwise seem to repair the damage.
-        for (block, bytes) in self.shared.heap.places(allocation, rest) {
+        for (block, bytes) in rest.iter().flat_map(|run| self.shared.heap.places(allocation, run)) {
             self.session.add_written(block, bytes);
         }
         let _ =
@@ -329,9 +383,16 @@ impl Submission<'_> {
         self.session.break_off(self.timeline, "a write", cause);
     }
 
-    /// Queues nothing, and counts as reading some `addresses` of a range. So it fails if they are damaged.
-    pub fn read_over(&mut self, range: &Mapping, addresses: &Range<u64>) -> Result<()> {
-        self.session.submit_over(self.timeline, range, (addresses, Access::Read), |_, _| Ok(()))
+    /// Queues nothing, and counts as reading some `runs` of an allocation. So it fails if they are damaged.
+    pub fn read_over(&mut self, allocation: &Mapping, runs: &[Range<u64>]) -> Result<()> {
+        self.session.submit_over(self.timeline, allocation, (runs, Access::Read), |_, _| Ok(()))
+    }
+
+    /// Waits for what was queued, and reports only its own failure.
+    pub fn complete_alone(mut self) -> Result<()> {
+        let (shared, fence, receipt) = (self.shared, self.fence()?, self.receipt());
+        drop(self);
+        shared.scheduler.complete_alone(&receipt, &*fence)
     }
 
     /// Keeps `value` until what was queued has ended.

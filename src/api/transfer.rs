@@ -6,18 +6,22 @@ use bytemuck::Pod;
 
 use super::allocation::Allocation;
 use super::host_buffer::HostBuffer;
+use super::in_place::Route;
 use super::operand::Operand;
-use super::pieces::{Order, Part, parts_of};
+use super::parts::{Part, parts_of};
 use super::staging::Staging;
 use super::stream::Stream;
+use super::submit::Submission;
 use crate::addr::{AsVPtr, VAddr, bytes_of};
 use crate::backend::host_block::no_host_memory;
-use crate::backend::{Fence, Place, Queue};
+use crate::backend::{Fence, Place, Queue, Rows};
 use crate::error::{Error, Result};
 use crate::fork::ProcessBound;
-use crate::heap::len_of;
-use crate::schedule::Receipt;
+use crate::schedule::{Receipt, Stride};
 use crate::sync::Arc;
+
+/// How many parts of a blocking transfer may be queued at once, since each takes some host memory.
+const MOST_PARTS_QUEUED: usize = 1024;
 
 /// The host's side of a transfer.
 #[derive(Clone, Copy)]
@@ -65,13 +69,17 @@ impl Host {
 pub(super) struct InFlight {
     fence: ProcessBound<Arc<dyn Fence>>,
     receipt: Receipt,
-    /// Those of the pieces before its last submission.
+    /// Those of the parts before its last submission.
     earlier: Vec<Receipt>,
 }
 
 impl InFlight {
     fn new(fence: Arc<dyn Fence>, receipt: Receipt) -> Self {
         Self { fence: ProcessBound::new(fence), receipt, earlier: Vec::new() }
+    }
+
+    fn of(mut submission: Submission<'_>) -> Result<Self> {
+        Ok(Self::new(submission.fence()?, submission.receipt()))
     }
 }
 
@@ -250,68 +258,113 @@ impl Stream {
         len_bytes: usize,
         will_wait: bool,
     ) -> Result<Option<InFlight>> {
-        let start = |addr, host: Host, len_bytes| {
-            let operand = host.operand(addr, len_bytes);
-            if will_wait {
-                self.await_turn_of(operand)?;
-            }
-            // SAFETY: the submission checks the device's range, and the caller vouches for this part of the host's.
-            self.start_command(operand, |queue, at| unsafe { host.enqueue(queue, at, len_bytes) })
-        };
         if len_bytes == 0 {
             return self.check(addr, 0).map(|()| None);
-        } else if !self.is_reserved(addr) {
-            return start(addr, host, len_bytes).map(Some);
+        }
+        if !self.is_reserved(addr) {
+            // SAFETY: the caller's promises are passed on.
+            return unsafe { self.start_one(addr, host, len_bytes, will_wait) }.map(Some);
         }
         self.check(addr, len_bytes as u64)?;
-        let parts = match host {
-            Host::Source(_) => self.parts_to_write(addr, len_bytes as u64, &[])?,
-            Host::Destination(_) => parts_of(&[], &self.pieces_to_read(addr, len_bytes as u64)),
-        };
-        let mut started = Vec::new();
-        let transfer = |Part { bytes, is_zero }: &Part| {
-            match (host.after(bytes.start), len_of(bytes) as usize) {
-                // SAFETY: it is a part of the destination that the caller vouches for.
-                (Host::Destination(dst), len_bytes) if *is_zero => unsafe {
-                    dst.write_bytes(0, len_bytes)
-                },
-                (host, len_bytes) => started.push(start(addr + bytes.start, host, len_bytes)?),
-            }
-            Ok(())
-        };
-        let last = match host {
-            Host::Source(_) => self.write_parts(addr, parts, Order::ANY, transfer),
-            Host::Destination(_) => {
-                let has_gap = parts.iter().any(|part| part.is_zero);
-                let read = self.for_each_part(parts, Order::ANY, transfer).map_err(|it| it.0);
-                read.and_then(|()| {
-                    has_gap.then(|| self.read_gaps(addr, len_bytes as u64)).transpose()
-                })
-            }
-        };
-        let last = last.and_then(|last| {
-            last.map(|mut it| Ok(InFlight::new(it.fence()?, it.receipt()))).transpose()
-        });
-        match last {
-            Ok(last) => {
-                let last = last.or_else(|| started.pop()).expect("there is a part");
-                Ok(Some(InFlight {
-                    earlier: started.into_iter().map(|it| it.receipt).collect(),
-                    ..last
-                }))
-            }
-            Err(error) => {
-                // The caller is about to let go of its host memory.
-                started.last().iter().for_each(|it| _ = it.fence.wait());
-                Err(error)
-            }
-        }
+        // SAFETY: the caller's promises are passed on.
+        unsafe { self.start_by_parts(addr, host, Rows::single(len_bytes as u64), will_wait) }
+            .map(Some)
     }
 
-    /// Runs `enqueue`, which queues one transfer between the host and `operand`.
+    /// Queues a transfer that is one command.
+    ///
+    /// # Safety
+    ///
+    /// As [`Self::start`].
+    pub(super) unsafe fn start_one(
+        &self,
+        addr: VAddr,
+        host: Host,
+        len_bytes: usize,
+        will_wait: bool,
+    ) -> Result<InFlight> {
+        let operand = host.operand(addr, len_bytes);
+        if will_wait {
+            self.await_turn_of(operand)?;
+        }
+        // SAFETY: the submission checks the device's range, and the caller vouches for the host's.
+        self.start_command(operand, None, |queue, at| unsafe { host.enqueue(queue, at, len_bytes) })
+    }
+
+    /// Queues the transfers of some checked rows, which are not empty.
+    ///
+    /// # Safety
+    ///
+    /// As [`Self::start`], for the host's extent.
+    pub(super) unsafe fn start_by_parts(
+        &self,
+        addr: VAddr,
+        host: Host,
+        rows: Rows,
+        will_wait: bool,
+    ) -> Result<InFlight> {
+        let route = Route::new([(self, addr)]);
+        let mut started = Vec::<InFlight>::new();
+        let mut transfer = |addr: VAddr, host: Host, len_bytes: u64| {
+            if will_wait && started.len() >= MOST_PARTS_QUEUED {
+                self.shared().scheduler.drain(self.timeline())?;
+                started.retain(|part| part.receipt.has_failed());
+                started.truncate(1);
+            }
+            // SAFETY: the part lies in the extent that the caller vouches for.
+            let command = || unsafe {
+                self.start_one(addr, host, len_bytes as usize, will_wait).map(|it| started.push(it))
+            };
+            // SAFETY: as above.
+            route.run(command, || unsafe { self.transfer_in_place(addr, host, len_bytes) })
+        };
+        let last = match host {
+            Host::Source(_) => {
+                let write =
+                    |part: &Part| transfer(addr + part.dst, host.after(part.src), part.len_bytes);
+                self.write_parts(addr, self.parts_to_write(addr, None, rows)?, write)
+            }
+            Host::Destination(dst) => {
+                let mut gaps = Vec::new();
+                let read = parts_of(None, Some((self, addr)), rows).try_for_each(|part| {
+                    let (src, len_bytes) = (addr + part.src, part.len_bytes);
+                    if !part.is_zero {
+                        return transfer(src, host.after(part.dst), len_bytes);
+                    }
+                    gaps.push(src.get()..src.get() + len_bytes);
+                    // SAFETY: as above.
+                    unsafe { dst.add(part.dst as usize).write_bytes(0, len_bytes as usize) };
+                    Ok(())
+                });
+                read.and_then(|()| (!gaps.is_empty()).then(|| self.read_over(&gaps)).transpose())
+            }
+        };
+        let last = last.and_then(|submission| match submission {
+            Some(submission) => InFlight::of(submission),
+            None => match started.pop() {
+                Some(part) => Ok(part),
+                // Every part ran in place, so an empty submission stands for them.
+                None => {
+                    let mut submission = self.submit(&[])?;
+                    submission.enqueue(|_, _| Ok(()))?;
+                    InFlight::of(submission)
+                }
+            },
+        });
+        if last.is_err()
+            && let Some(part) = started.last()
+        {
+            // The caller is about to let go of its host memory.
+            let _ = part.fence.wait();
+        }
+        Ok(InFlight { earlier: started.into_iter().map(|part| part.receipt).collect(), ..last? })
+    }
+
+    /// Runs `enqueue`, which queues one transfer between the host and `operand`, or the rows of it that `stride` gives.
     pub(super) fn start_command(
         &self,
         operand: Operand,
+        stride: Option<Stride>,
         enqueue: impl FnOnce(&dyn Queue, Place) -> Result<Arc<dyn Fence>>,
     ) -> Result<InFlight> {
         let mut own_fence = None;
@@ -322,6 +375,7 @@ impl Stream {
         let (fence, receipt) = if self.shared().transfers_outside_lock() {
             let lease = self.shared().lease(self.timeline(), &[operand], |_, error| error)?;
             let mut submission = lease.transfer(lease.uses(), transfer)?;
+            submission.limit_to_rows(stride.as_slice());
             // Other threads may have queued commands since the transfer, and the receipt comes after those.
             let (fence, receipt) = (submission.fence(), submission.receipt());
             drop(submission);
@@ -329,6 +383,7 @@ impl Stream {
         } else {
             let mut submission = self.submit(&[operand])?;
             submission.enqueue(transfer)?;
+            submission.limit_to_rows(stride.as_slice());
             (own_fence.expect("the transfer was queued"), submission.receipt())
         };
         Ok(InFlight::new(fence, receipt))

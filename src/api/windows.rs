@@ -33,7 +33,9 @@ impl Shared {
                 let extent_bytes =
                     (operand.reach != Reach::Allocation).then(|| operand.reach.stated_bytes());
                 let window = Window::new(position, range, operand.addr.get(), extent_bytes);
-                windows.push(Window { is_source: operand.is_source, ..window });
+                let Operand { is_copied, access, .. } = *operand;
+                let is_source = is_copied && access == Access::Read;
+                windows.push(Window { is_source, is_part: is_copied, ..window });
             }
         }
         Ok(())

@@ -14,6 +14,16 @@ pub struct Rows {
 }
 
 impl Rows {
+    /// The shape of a call that has one dimension.
+    pub(crate) fn single(len_bytes: u64) -> Self {
+        Self {
+            width_bytes: len_bytes,
+            height: 1,
+            dst_pitch_bytes: len_bytes,
+            src_pitch_bytes: len_bytes,
+        }
+    }
+
     /// The bytes from the first to the last of the destination, and of the source. They saturate.
     pub fn extents(&self) -> [u64; 2] {
         [self.dst_pitch_bytes, self.src_pitch_bytes].map(|pitch| match self.height.checked_sub(1) {

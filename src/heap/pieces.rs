@@ -40,7 +40,8 @@ impl Heap {
         let ranges = &self.lock().ranges;
         let segments =
             ranges.segments_in(addresses).into_iter().map(|id| ranges.segments[id].mapping);
-        let whole = ranges.get(allocation).filter(|it| it.buffer.is_some()).map(|it| it.mapping);
+        let current = self.table.get(allocation.base, allocation.record);
+        let whole = current.filter(|it| it.buffer != BufferId::RESERVED);
         let resident = segments.chain(whole).filter(|it| it.buffer != BufferId::SPILLED);
         let parts = resident.map(|it| it.part(&overlap(&it.addresses(), addresses)));
         parts.map(|it| (it.buffer, it.offset..it.offset + it.len_bytes)).collect()

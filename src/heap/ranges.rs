@@ -63,7 +63,7 @@ pub(super) struct Ranges {
     pub pins: BTreeMap<(u64, u64), u64>,
 }
 
-pub(super) fn overlap(a: &Range<u64>, b: &Range<u64>) -> Range<u64> {
+pub(crate) fn overlap(a: &Range<u64>, b: &Range<u64>) -> Range<u64> {
     let start = a.start.max(b.start);
     start..a.end.min(b.end).max(start)
 }

@@ -28,6 +28,8 @@ pub(crate) struct Window {
     pub extent_bytes: Option<u64>,
     /// Whether a transfer reads it, which needs no memory where untouched pages can be read.
     pub is_source: bool,
+    /// Whether it is one part of a call, which has secured its storage and gives that back itself after a failure.
+    pub is_part: bool,
 
     // `Heap::locate` fills in the rest.
     pub addresses: Range<u64>,
@@ -60,6 +62,7 @@ impl Window {
             addr,
             extent_bytes,
             is_source: false,
+            is_part: false,
             addresses: 0..0,
             run: 0..0,
             storage: None,

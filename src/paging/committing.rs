@@ -8,13 +8,9 @@ use super::allocate::WaitPolicy;
 use super::pager::Pager;
 use super::shortage::out_of_memory;
 use crate::error::{Error, ErrorKind, Result};
-use crate::headroom::check_room;
 use crate::heap::{Grant, Holder, Lack, PoolRequest, Window, len_of};
 use crate::pool::Arena;
 use crate::space::{Mapping, Origin};
-
-/// About what the library's tables take for a segment.
-const TABLE_BYTES_PER_SEGMENT: usize = 512;
 
 impl Pager {
     pub fn reserve(&self, len_bytes: u64, holder: Holder) -> Result<Grant> {
@@ -25,7 +21,7 @@ impl Pager {
     }
 
     /// Refuses new storage that would not fit however memory were moved. `need` says what it is for.
-    fn check_room(&self, new_bytes: u64, need: impl FnOnce() -> String) -> Result<()> {
+    pub(super) fn check_room(&self, new_bytes: u64, need: impl FnOnce() -> String) -> Result<()> {
         let counts = self.heap.counts();
         let host_bytes = if self.heap.limits().spills { counts.host_budget_bytes } else { 0 };
         match (counts.live_bytes + new_bytes)
@@ -104,49 +100,10 @@ impl Pager {
         granted.map(drop).map_err(|error| error.context(self.heap.describe(range, addresses)))
     }
 
-    /// Prepares a write of many pieces, so that it does not run out of memory halfway. Where nothing is evicted, that
-    /// gives all of them their storage. The caller says if it `is_divided` further.
-    pub fn commit_ahead(
-        &self,
-        range: &Mapping,
-        addresses: &Range<u64>,
-        arena: Arena,
-        is_divided: bool,
-    ) -> Result<()> {
-        let new_bytes: u64 = self.heap.gaps(range, addresses).iter().map(len_of).sum();
-        if new_bytes == 0 {
-            return Ok(());
-        } else if !self.can_move() {
-            return self.commit_pages(range, addresses);
-        }
-        self.check_room(new_bytes, || {
-            format!("{}, are written", self.heap.describe(range, addresses))
-        })?;
-        let segments =
-            usize::try_from(new_bytes / self.heap.limits().segment_bytes()).unwrap_or(usize::MAX);
-        check_room(segments.saturating_mul(TABLE_BYTES_PER_SEGMENT))?;
-        let pieces = if self.heap.limits().spills {
-            Vec::new()
-        } else {
-            self.heap.pieces(range, addresses, true)
-        };
-        // A single piece may only extend a segment, which its own call sees to.
-        let mut start = addresses.start;
-        for piece in pieces.iter().filter(|_| is_divided || pieces.len() > 1) {
-            let part = start..start + piece.len_bytes;
-            if piece.is_gap {
-                self.commit_segment(range, &part, arena)
-                    .inspect_err(|_| self.release_blank(addresses))?;
-            }
-            start = part.end;
-        }
-        Ok(())
-    }
-
-    /// Undoes what was committed for a call that has failed.
-    pub fn release_blank(&self, addresses: &Range<u64>) {
+    /// Undoes what was committed in some `runs` for a call that has failed.
+    pub fn release_blank(&self, runs: &[Range<u64>]) {
         let session = self.scheduler.session();
-        self.heap.release_blank(addresses);
+        runs.iter().for_each(|run| self.heap.release_blank(run));
         drop(session);
         self.heap.flush_log();
     }

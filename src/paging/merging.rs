@@ -8,7 +8,7 @@ use super::pager::DEVICE_ARENA;
 use super::pressure::Need;
 use super::residence::only_read;
 use crate::error::{ErrorKind, Result};
-use crate::heap::{Direction, Held, Merge, Operands, Source, Wanted, Window, len_of};
+use crate::heap::{Direction, Held, Merge, Operands, Source, Wanted, Window, len_of, overlap};
 use crate::kernel::Access;
 use crate::pool::ChunkId;
 use crate::schedule::Use;
@@ -25,6 +25,8 @@ fn unless_short<T>(result: Result<T>) -> Result<Option<T>> {
 impl<'a> Mover<'a> {
     /// Makes each window lie in one segment. They are all of pseudo-pointers.
     pub fn merge_all(&mut self, windows: &mut [Window]) -> Result<()> {
+        // A part of a transfer can be carried out on the host instead, so it never strains the host's budget.
+        self.may_exchange = !windows.iter().any(|window| window.is_part);
         while !windows.is_empty() && !self.between_calls(|heap| heap.locate(windows, false)) {
             for window in windows.iter().filter(|window| window.lack.is_some()) {
                 self.merge(&window.range, &window.run)?;
@@ -125,8 +127,7 @@ impl<'a> Mover<'a> {
             (heap.limits(), heap.describe(range, &(start..end)) + ", must lie in one buffer");
         // What comes back leaves room on the host for what makes way.
         let mut operands = Operands::default();
-        (operands.host_bytes, self.exchanged_bytes) =
-            (merge.evicted_bytes(), merge.evicted_bytes());
+        operands.host_bytes = self.exchange(merge.evicted_bytes());
         let operands = &operands;
         let need = |Range { start, end }| Need {
             padded_bytes: limits.padded(end - start + limits.inset(start), 1),
@@ -153,7 +154,10 @@ impl<'a> Mover<'a> {
         })?;
         self.patience = Patience::Stays;
         if limits.spills {
-            self.exchanged_bytes = end - start;
+            // The bytes that the new segment takes leave the host again.
+            let within =
+                |held: &Held<'_>| len_of(&overlap(&held.mapping.addresses(), &(start..end)));
+            self.exchange(operands.host_bytes + staged.iter().map(within).sum::<u64>());
         }
         let is_staged = unless_short(self.move_to_host(staged, limits.spills))?.is_some();
 

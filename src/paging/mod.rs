@@ -28,6 +28,7 @@ mod pressure;
 mod release;
 mod residence;
 mod reuse;
+mod securing;
 mod shortage;
 mod sparse;
 mod transit;

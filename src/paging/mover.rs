@@ -7,6 +7,8 @@
 //! Work on what must move may be slow. A mover that meets some lets go of everything, waits for that work,
 //! and starts again, so that no other thread waits with it. One that works ahead of need just gives up.
 
+use std::ops::Range;
+
 use super::growth::{Growth, Which};
 use super::pager::Pager;
 use super::shortage::out_of_memory;
@@ -41,6 +43,10 @@ pub(super) struct Mover<'a> {
     pub patience: Patience,
     /// How far the host's budget may be passed, while a call's operands are about to leave the host.
     pub exchanged_bytes: u64,
+    /// Whether it may pass the budget in that way. If the operands then fail to come, the host may stay over its budget.
+    pub may_exchange: bool,
+    /// The addresses that it has evicted, also before it started again.
+    pub evicted: Vec<Range<u64>>,
     /// What it has stopped for.
     obstacles: Vec<Obstacle>,
     pub has_stopped: bool,
@@ -53,7 +59,7 @@ impl Pager {
         &self,
         mut moves: impl FnMut(&mut Mover<'_>) -> Result<R>,
     ) -> Result<(R, Session<'_>)> {
-        let mut yields = 0;
+        let (mut yields, mut evicted) = (0, Vec::new());
         loop {
             let growth = self.try_growth().unwrap_or_else(|| self.waiting(|| self.growth()));
             let patience = if yields < MOST_YIELDS { Patience::Yields } else { Patience::Stays };
@@ -64,7 +70,11 @@ impl Pager {
             session.end_quarantine();
             drop(session);
 
+            mover.evicted = evicted;
             let outcome = moves(&mut mover);
+            if outcome.is_err() && !mover.has_stopped {
+                mover.undo_exchange();
+            }
             let mut session = self.scheduler.session();
             session.end_moves(self.heap.end_moves());
             if !mover.has_stopped {
@@ -72,7 +82,7 @@ impl Pager {
             }
             drop((session, mover.growth));
             self.await_obstacles(&mover.obstacles)?;
-            yields += 1;
+            (yields, evicted) = (yields + 1, mover.evicted);
         }
     }
 
@@ -108,9 +118,17 @@ impl<'a> Mover<'a> {
             heap: &pager.heap,
             patience,
             exchanged_bytes: 0,
+            may_exchange: true,
+            evicted: Vec::new(),
             obstacles: Vec::new(),
             has_stopped: false,
         }
+    }
+
+    /// Lets victims take the host's room of `leaving_bytes`, which are about to come to the device. Returns how much they may take.
+    pub fn exchange(&mut self, leaving_bytes: u64) -> u64 {
+        self.exchanged_bytes = if self.may_exchange { leaving_bytes } else { 0 };
+        self.exchanged_bytes
     }
 
     pub fn session(&self) -> Session<'a> {

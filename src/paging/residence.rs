@@ -57,10 +57,8 @@ impl Pager {
         let named: SmallVec<[_; 8]> = named().into_iter().collect();
         self.make_resident(session, (Some(stream), pins), &named, windows, blame).inspect_err(
             |_| {
-                windows
-                    .iter()
-                    .filter(|_| self.can_move())
-                    .for_each(|it| self.release_blank(&it.run));
+                let own = windows.iter().filter(|window| !window.is_part);
+                self.release_blank(&Vec::from_iter(own.map(|window| window.run.clone())));
             },
         )
     }
@@ -115,7 +113,7 @@ impl Pager {
         self.check_fit(windows, blame)?;
         for Window { position, range, run, lack, .. } in &*windows {
             let supplied = match lack {
-                Some(Lack::Pages) => self.commit_pages(range, run),
+                Some(Lack::Pages) => self.commit_pages(range, std::slice::from_ref(run)),
                 Some(Lack::Segment) => self.commit_segment(range, run, arena),
                 _ => Ok(()),
             };
@@ -228,20 +226,39 @@ impl Mover<'_> {
     ) -> Result<()> {
         loop {
             self.merge_all(windows)?;
-            match self.restore_all(named, pins) {
-                Err(error)
-                    if error.kind() == ErrorKind::OutOfMemory
-                        && self.heap.limits().spills
-                        && self.cut_to_size(windows)? => {}
-                restored => return restored,
+            let Err(error) = self.restore_all(named, pins) else { return Ok(()) };
+            if error.kind() != ErrorKind::OutOfMemory || !self.heap.limits().spills {
+                return Err(error);
+            }
+            // Smaller segments leave less room on the host than their victims have taken.
+            self.undo_exchange();
+            if !self.cut_to_size(windows)? {
+                return Err(error);
             }
         }
     }
 
+    /// Brings back victims while the host is over its budget, as it is if the memory that they made way for has not come.
+    pub fn undo_exchange(&mut self) {
+        let patience = std::mem::replace(&mut self.patience, Patience::Stays);
+        let may_exchange = std::mem::replace(&mut self.may_exchange, false);
+        for addresses in std::mem::take(&mut self.evicted).iter().rev() {
+            let mut bases = self.heap.segments_in(addresses);
+            bases.push(addresses.start);
+            for base in bases {
+                if !self.heap.is_within_host_budget() {
+                    // The call has failed already, and a victim that cannot come back now does so at its next use.
+                    let _ = self.restore_all(&only_read(base), true);
+                }
+            }
+        }
+        (self.patience, self.may_exchange, self.exchanged_bytes) = (patience, may_exchange, 0);
+    }
+
     pub fn restore_all(&mut self, named: &[Named], pins: bool) -> Result<()> {
         loop {
-            let operands = self.between_calls(|heap| heap.look_at(named, None));
-            self.exchanged_bytes = operands.host_bytes;
+            let mut operands = self.between_calls(|heap| heap.look_at(named, None));
+            operands.host_bytes = self.exchange(operands.host_bytes);
             // What is to be overwritten comes last, since it keeps its place on the host as well.
             if let Some(&absent) = operands.absent.iter().min_by_key(|it| it.is_overwritten) {
                 self.restore(absent, &operands, 0)?;

@@ -38,12 +38,12 @@ impl Pager {
         self.heap.reserve(len_bytes, holder, Some((block, buffer)))
     }
 
-    /// Gives memory to the pages under some real addresses.
-    pub(super) fn commit_pages(&self, range: &Mapping, addresses: &Range<u64>) -> Result<()> {
-        let mut committed = self.growth().commit_pages(range, addresses);
+    /// Gives memory to the pages under some `runs` of real addresses, which are in order, or else to none.
+    pub(super) fn commit_pages(&self, range: &Mapping, runs: &[Range<u64>]) -> Result<()> {
+        let mut committed = self.growth().commit_pages(range, runs);
         if committed.as_ref().is_err_and(|error| error.kind() == ErrorKind::OutOfMemory) {
             self.waiting(|| self.trim())?;
-            committed = self.growth().commit_pages(range, addresses);
+            committed = self.growth().commit_pages(range, runs);
         }
         self.heap.flush_log();
         committed
@@ -106,16 +106,19 @@ impl Pager {
 
 impl Growth<'_> {
     /// The block cannot be released meanwhile, even if its range is freed.
-    fn commit_pages(&mut self, range: &Mapping, addresses: &Range<u64>) -> Result<()> {
+    fn commit_pages(&mut self, range: &Mapping, runs: &[Range<u64>]) -> Result<()> {
         let heap = &self.pager.heap;
         let Some(buffer) = heap.sparse_buffer(range) else { return Ok(()) };
         let page_bytes = buffer.page_bytes();
-        let pages =
-            addresses.start / page_bytes * page_bytes..addresses.end.next_multiple_of(page_bytes);
-        let gaps = heap.gaps(range, &pages);
+        let pages_of = |run: &Range<u64>| {
+            run.start / page_bytes * page_bytes..run.end.next_multiple_of(page_bytes)
+        };
+        let pages = RangeSet::from_iter(runs.iter().map(pages_of));
+        let gaps = Vec::from_iter(pages.iter().flat_map(|pages| heap.gaps(range, pages)));
         let new_bytes: u64 = gaps.iter().map(len_of).sum();
         let short = |refusal| {
-            let (counts, need) = (heap.counts(), heap.describe(range, addresses));
+            let (counts, need) =
+                (heap.counts(), heap.describe(range, &(runs[0].start..runs[runs.len() - 1].end)));
             let short_bytes =
                 (counts.reserved_bytes + new_bytes).saturating_sub(counts.budget_bytes);
             out_of_memory(

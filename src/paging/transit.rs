@@ -92,6 +92,7 @@ impl Mover<'_> {
         self.write_out(leaving, is_spill)?;
         self.await_landings(leaving.iter().map(|held| held.mapping.base), Direction::ToHost)?;
         if self.between_calls(|heap| leaving.iter().all(|held| heap.commit_eviction(held))) {
+            self.evicted.extend(leaving.iter().map(|held| held.mapping.addresses()));
             return Ok(());
         }
         // Another thread saw it land first.

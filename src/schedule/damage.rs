@@ -3,12 +3,14 @@
 //! A command that reads damaged memory damages what it writes, unless its stream had already reported that
 //! failure, so that the program went on knowingly. Any other write repairs the bytes that it covers.
 
+use std::num::NonZeroU64;
 use std::ops::{Range, RangeInclusive};
 
 use parking_lot::Mutex;
 use rangemap::RangeMap;
 
 use super::uses::Index;
+use crate::backend::Rows;
 use crate::error::Error;
 use crate::kernel::Access;
 use crate::sync::Arc;
@@ -65,6 +67,23 @@ impl PartialEq for Failure {
 
 impl Eq for Failure {}
 
+/// The rows that a two-dimensional command touches within an operand.
+#[derive(Clone, Copy)]
+pub(crate) struct Stride {
+    width_bytes: u64,
+    pitch_bytes: NonZeroU64,
+}
+
+impl Stride {
+    /// Those of the destination and of the source, which have several rows that are not empty.
+    pub fn of(rows: &Rows) -> [Self; 2] {
+        [rows.dst_pitch_bytes, rows.src_pitch_bytes].map(|pitch_bytes| Self {
+            width_bytes: rows.width_bytes,
+            pitch_bytes: NonZeroU64::new(pitch_bytes).expect("a pitch is at least the width"),
+        })
+    }
+}
+
 /// One operand of a submission whose outcome is not known yet.
 #[derive(Clone)]
 pub(super) struct Entry {
@@ -75,6 +94,26 @@ pub(super) struct Entry {
     pub access: Access,
     /// Whether it only makes new storage hold the zeros that its addresses had already. That repairs nothing.
     pub is_zeroing: bool,
+    pub stride: Option<Stride>,
+}
+
+impl Entry {
+    #[inline]
+    pub fn new(index: Index, addresses: Range<u64>, generation: u32, access: Access) -> Self {
+        Self { index, addresses, generation, access, is_zeroing: false, stride: None }
+    }
+
+    /// The runs of addresses that the command touches.
+    fn runs(&self) -> impl Iterator<Item = Range<u64>> {
+        let Range { start, end } = self.addresses;
+        let (width_bytes, pitch_bytes) = match self.stride {
+            Some(Stride { width_bytes, pitch_bytes }) => (width_bytes, pitch_bytes.get()),
+            None => (end - start, end - start),
+        };
+        let starts =
+            (0..(end - start).div_ceil(pitch_bytes)).map(move |row| start + row * pitch_bytes);
+        starts.map(move |start| start..start + width_bytes)
+    }
 }
 
 /// An allocation that failed to arrive. The submissions that named it before that was known have found other bytes
@@ -106,7 +145,8 @@ impl Damage {
 
     /// The failures whose damage an operand reads.
     pub fn read_by<'a>(&'a self, entry: &'a Entry) -> impl Iterator<Item = &'a Failure> {
-        let damaged = self.0.overlapping(&entry.addresses).map(|(_, damage)| damage);
+        let damaged =
+            entry.runs().flat_map(|run| self.0.overlapping(run)).map(|(_, damage)| damage);
         damaged
             .filter(|damage| entry.access != Access::Write && damage.0 == entry.generation)
             .map(|damage| &damage.1)
@@ -114,21 +154,21 @@ impl Damage {
 
     /// Applies an operand of a submission that succeeded, or else had this failure.
     pub fn apply(&mut self, entry: &Entry, failure: Option<&Failure>) {
+        if !entry.access.writes() {
+            return;
+        }
         match failure {
-            _ if !entry.access.writes() => {}
             // The bytes are another allocation's. No stream has asked for them, so none may go on to read them.
             Some(failure) if entry.is_zeroing => {
                 let error = failure.0.error.clone().context("new storage was not zeroed");
-                self.0.insert(
-                    entry.addresses.clone(),
-                    (entry.generation, Failure::new(error, NO_STREAM)),
-                )
+                let damage = (entry.generation, Failure::new(error, NO_STREAM));
+                self.0.insert(entry.addresses.clone(), damage);
             }
             None if entry.is_zeroing => {}
             Some(failure) => {
-                self.0.insert(entry.addresses.clone(), (entry.generation, failure.clone()))
+                entry.runs().for_each(|run| self.0.insert(run, (entry.generation, failure.clone())))
             }
-            None => self.0.remove(entry.addresses.clone()),
+            None => entry.runs().for_each(|run| self.0.remove(run)),
         }
     }
 

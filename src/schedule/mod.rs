@@ -32,6 +32,7 @@ mod state;
 mod track;
 mod uses;
 
+pub(crate) use damage::Stride;
 pub(crate) use scheduler::{Scheduler, Timeline};
 pub(crate) use session::{Hold, Session};
 pub(crate) use track::{Landing, Marker, Receipt, TimelineKind};

@@ -107,9 +107,9 @@ impl State {
     /// its next place know nothing of them.
     #[cold]
     fn find_spoiled(&mut self, except: Option<TimelineId>) {
-        let Draft { uses, conflicts, .. } = &mut self.draft;
-        let is_named =
-            |lost: &&Lost| uses.iter().any(|it| lost.addresses.contains(&it.addresses().start));
+        let Draft { uses, placeless, conflicts, .. } = &mut self.draft;
+        let named = || uses.iter().map(Use::addresses).chain(placeless.iter().cloned());
+        let is_named = |lost: &&Lost| named().any(|run| lost.addresses.contains(&run.start));
         for lost in self.lost.iter().filter(is_named) {
             for (timeline, track) in self.tracks.iter().filter(|it| Some(it.0) != except) {
                 let last = track.journal.iter().rfind(|entry| lost.spoils(entry));
@@ -124,7 +124,7 @@ impl State {
     fn find_placeless(&mut self, except: Option<TimelineId>) {
         let Draft { uses, placeless, conflicts, .. } = &mut self.draft;
         for addresses in
-            uses.iter().filter(|it| it.is_data).map(Use::addresses).chain(placeless.clone())
+            uses.iter().filter(|it| it.is_data).map(Use::addresses).chain(placeless.iter().cloned())
         {
             let stamps = self.placeless.overlapping(addresses).map(|(_, &stamp)| stamp);
             conflicts.extend(

@@ -5,14 +5,14 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use super::blocks::HeldClaim;
-use super::damage::{Entry, Failure};
+use super::damage::{Entry, Failure, Stride};
 use super::progress::FEW;
 use super::scheduler::{Scheduler, Timeline};
 use super::state::{State, is_done};
 use super::track::{Deferred, Issuer, Landing, Marker, Receipt};
 use super::uses::{Claim, Index, Stamp, TimelineId, Use};
 use crate::backend::{Adopted, Buffer, Fence, Place, Queue, RawHandle, Sharing};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{DeviceName, Error, ErrorKind, Result};
 use crate::headroom::Headroom;
 use crate::heap::{Flight, Taken};
 use crate::kernel::Access;
@@ -121,34 +121,39 @@ impl<'a> Session<'a> {
         result
     }
 
-    /// Like [`Self::submit`], for an `access` to some `addresses` of an allocation, which need have no storage.
+    /// Like [`Self::submit`], for an `access` to some `runs` of an allocation's addresses, which need have no storage.
     pub fn submit_over<R>(
         &mut self,
         timeline: &Timeline,
         allocation: &Mapping,
-        (addresses, access): (&Range<u64>, Access),
+        (runs, access): (&[Range<u64>], Access),
         enqueue: impl FnOnce(&dyn Queue, &[Place]) -> Result<R>,
     ) -> Result<R> {
-        self.state_mut().draft.placeless = Some(addresses.clone());
+        self.state_mut().draft.placeless = runs.to_vec();
         let result = self.submit(timeline, enqueue);
         let (stamp, state) = (self.latest(timeline), self.state_mut());
-        state.draft.placeless = None;
-        if result.is_ok() {
-            let (index, generation) = (stamp.index, allocation.generation);
-            let entry = Entry {
-                index,
-                addresses: addresses.clone(),
-                generation,
-                access,
-                is_zeroing: false,
-            };
+        let runs = std::mem::take(&mut state.draft.placeless);
+        let result = result?;
+        for run in runs {
+            let entry = Entry::new(stamp.index, run.clone(), allocation.generation, access);
             state.tracks[stamp.timeline].journal.push_back(entry);
             state.journal_entries += 1;
             if access.writes() {
-                state.placeless.insert(addresses.clone(), stamp);
+                state.placeless.insert(run, stamp);
             }
         }
-        result
+        Ok(result)
+    }
+
+    /// Says that the timeline's latest submission touches only some rows of its uses, and replaces those that it writes.
+    pub fn limit_to_rows(&mut self, timeline: &Timeline, strides: &[Stride]) {
+        let journal = &mut self.state_mut().tracks[timeline.id()].journal;
+        for (entry, &stride) in journal.iter_mut().rev().zip(strides.iter().rev()) {
+            entry.stride = Some(stride);
+            if entry.access.writes() {
+                entry.access = Access::Write;
+            }
+        }
     }
 
     /// Makes the timeline's later work wait for all that `others` have been given.
@@ -183,13 +188,8 @@ impl<'a> Session<'a> {
             for used in state.draft.uses.iter().filter(|used| used.is_data && result.is_ok()) {
                 let (addresses, generation) = (used.addresses(), used.mapping.generation);
                 if !addresses.is_empty() {
-                    journal.push_back(Entry {
-                        index: stamp.index,
-                        addresses,
-                        generation,
-                        access: used.data_access(),
-                        is_zeroing: false,
-                    });
+                    let access = used.data_access();
+                    journal.push_back(Entry::new(stamp.index, addresses, generation, access));
                     state.journal_entries += 1;
                 }
             }
@@ -232,6 +232,12 @@ impl<'a> Session<'a> {
             (receipt, Arc::downgrade(issuer) as Weak<dyn Issuer>, issuer.heap.device().clone());
         let index = self.latest(timeline).index;
         self.state_mut().tracks[timeline.id()].imports.push_back((index, import));
+    }
+
+    /// Notes that the timeline's latest submission waits for another device.
+    pub fn note_peer(&mut self, timeline: &Timeline, peer: &DeviceName) {
+        let track = &mut self.state_mut().tracks[timeline.id()];
+        track.peers.push_back((track.submitted, peer.clone()));
     }
 
     /// Makes the timeline's latest submission count as failed, because a `call` that had begun could not go on.

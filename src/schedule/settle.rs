@@ -137,6 +137,7 @@ impl Track {
                 .outcome
                 .set(failure.map(|failure| (failure.clone(), failure.error_on(self.serial))));
         }
+        while pop_if(&mut self.peers, |peer| peer.0 <= self.settled).is_some() {}
         if !self.failed.is_empty() {
             self.failed.remove(0..self.settled + 1);
         }

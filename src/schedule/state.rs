@@ -69,7 +69,7 @@ pub(super) struct Draft {
     pub uses: Vec<Use>,
     pub claims: Vec<Claim>,
     /// What it writes beyond its uses.
-    pub placeless: Option<Range<u64>>,
+    pub placeless: Vec<Range<u64>>,
     pub places: Vec<Place>,
     pub conflicts: Vec<Stamp>,
 }

@@ -115,6 +115,8 @@ pub(super) struct Track {
     pub receipts: VecDeque<Receipt>,
     pub imports: VecDeque<(Index, Import)>,
     pub flights: VecDeque<(Flight, Landing)>,
+    /// The submissions after `settled` that wait for another device, oldest first.
+    pub peers: VecDeque<(Index, DeviceName)>,
     /// The submissions after `settled` that are known to have failed.
     pub failed: RangeMap<Index, Failure>,
     pub unreported: Vec<Failure>,
@@ -142,6 +144,7 @@ impl Track {
             receipts: VecDeque::new(),
             imports: VecDeque::new(),
             flights: VecDeque::new(),
+            peers: VecDeque::new(),
             failed: RangeMap::new(),
             unreported: Vec::new(),
             is_unsettled: false,
@@ -173,10 +176,14 @@ impl Track {
         }
         let mut found = Vec::new();
         let asked = self.queue.take_failures(&mut |index, error| found.push((index, error)));
-        for (index, error) in found {
+        for (index, mut error) in found {
             // If the queue does not say which it was, any of them may be wrong.
             let indexes =
                 index.map_or(self.settled + 1..self.submitted + 1, |index| index..index + 1);
+            let later = self.peers.partition_point(|peer| peer.0 < indexes.start);
+            if let Some((_, peer)) = self.peers.get(later).filter(|peer| peer.0 < indexes.end) {
+                error = error.while_waiting_for(peer);
+            }
             self.fail(indexes, Failure::new(error, self.serial));
         }
         asked

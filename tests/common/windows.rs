@@ -5,7 +5,8 @@ use std::ops::Range;
 use proptest::prelude::*;
 use proptest::sample::Index;
 use vaddr::{
-    Access, Allocation, Arg, BufferId, Device, ErrorKind, Kernel, Pinned, Result, Stream, VAddr,
+    Access, Allocation, Arg, BufferId, Device, ErrorKind, Kernel, Pinned, Result, Rows, Stream,
+    VAddr,
 };
 
 use super::faults::Faulty;
@@ -23,8 +24,18 @@ pub struct Window {
     len: usize,
 }
 
+/// Some rows of a window: how many there are, and how many sixteenths of each pitch they take.
+#[derive(Clone, Copy, Debug)]
+pub struct Shape {
+    height: usize,
+    sixteenths: usize,
+}
+
 #[derive(Clone, Debug)]
 pub enum Step {
+    WriteRows(Window, Shape, u8),
+    CopyRows(Window, Window, Shape),
+    ReadRows(Window, Shape),
     Write(Window, u8),
     Fill(Window, Vec<u8>),
     Copy(Window, Window),
@@ -51,6 +62,22 @@ pub enum Step {
 }
 
 impl Step {
+    /// A launch that is refused may leave the host over its budget, and these may not.
+    fn is_transfer(&self) -> bool {
+        use Step::*;
+        matches!(
+            self,
+            Write(..)
+                | Fill(..)
+                | Copy(..)
+                | Shift(..)
+                | Read(_)
+                | WriteRows(..)
+                | CopyRows(..)
+                | ReadRows(..)
+        )
+    }
+
     #[allow(dead_code, reason = "not every test program leaves those out")]
     pub fn launches(&self) -> bool {
         matches!(self, Self::Add(_) | Self::Region(_) | Self::Grow(..))
@@ -71,7 +98,15 @@ pub fn steps(most: usize) -> impl Strategy<Value = Vec<(usize, Step)>> {
     let (any_size, one_buffer) = (|| window(RANGE_BYTES), || window(WINDOW_BYTES));
     let pattern = prop::sample::select(vec![1, 3, 4, 16])
         .prop_flat_map(|len| prop::collection::vec(any::<u8>(), len));
+    let shape =
+        || (1..40usize, 1..=16usize).prop_map(|(height, sixteenths)| Shape { height, sixteenths });
+    let rows = prop_oneof![
+        2 => (any_size(), shape(), any::<u8>()).prop_map(|(window, shape, seed)| Step::WriteRows(window, shape, seed)),
+        2 => (any_size(), any_size(), shape()).prop_map(|(dst, src, shape)| Step::CopyRows(dst, src, shape)),
+        1 => (any_size(), shape()).prop_map(|(window, shape)| Step::ReadRows(window, shape)),
+    ];
     let step = prop_oneof![
+        4 => rows,
         4 => (any_size(), any::<u8>()).prop_map(|(window, seed)| Step::Write(window, seed)),
         2 => (any_size(), pattern).prop_map(|(window, pattern)| Step::Fill(window, pattern)),
         2 => (any_size(), any_size()).prop_map(|(dst, src)| Step::Copy(dst, src)),
@@ -103,6 +138,8 @@ pub struct Setup<'a> {
     pub device: &'a Device,
     pub add: &'a Kernel,
     pub spills: bool,
+    /// That of the device, if it is so small that calls may be refused although memory spills.
+    pub host_budget: Option<u64>,
     pub streams: usize,
     /// Multiplies every window, so that they span a driver's pages.
     pub scale: usize,
@@ -123,7 +160,18 @@ pub fn run(setup: Setup<'_>, steps: Vec<(usize, Step)>) {
     let flats = [(); 2].map(|()| Flat::new(setup));
     let mut machine = Machine { setup, flats, others: Vec::new(), pins: Vec::new() };
     for (stream, step) in steps {
+        let spilled_bytes = || {
+            let stats = device.stats();
+            stats.host_bytes - stats.staging_bytes
+        };
+        let (before, is_transfer) = (spilled_bytes(), step.is_transfer());
         machine.take(&streams[stream % streams.len()], step);
+        if let Some(host_budget) = setup.host_budget
+            && is_transfer
+            && driver.is_none()
+        {
+            assert!(spilled_bytes() <= host_budget.max(before), "{:?}", device.stats());
+        }
         machine.check_layout();
     }
     driver.map(Faulty::cancel_failure);
@@ -138,6 +186,14 @@ pub fn run(setup: Setup<'_>, steps: Vec<(usize, Step)>) {
         (stats.live_allocations, stats.live_bytes, stats.reserved_bytes, stats.host_bytes),
         (0, 0, 0, 0)
     );
+}
+
+fn copy_rows(dst: &mut [u8], src: &[u8], rows: Rows) {
+    for row in 0..rows.height {
+        let [to, from] = [rows.dst_pitch_bytes, rows.src_pitch_bytes].map(|it| (row * it) as usize);
+        let width = rows.width_bytes as usize;
+        dst[to..][..width].copy_from_slice(&src[from..][..width]);
+    }
 }
 
 impl Flat {
@@ -171,20 +227,22 @@ impl Machine<'_> {
                 Err(error) => error,
             };
             match error.kind() {
-                ErrorKind::OutOfMemory | ErrorKind::Owned | ErrorKind::Execution
-                    if !self.pins.is_empty() =>
-                {
+                ErrorKind::OutOfMemory | ErrorKind::Owned if !self.pins.is_empty() => {
                     self.pins.clear()
                 }
                 ErrorKind::OutOfMemory => {
                     // Each piece of storage has its alignment and its guards, and real pointers cannot be packed.
                     let stats = self.setup.device.stats();
-                    let is_full = (live_bytes + len as u64).max(stats.reserved_bytes)
-                        > stats.budget_bytes / 4 * 3;
-                    assert!(
-                        !self.setup.spills && is_full && stats.live_bytes <= live_bytes,
-                        "{error}"
-                    );
+                    let is_full = match self.setup.host_budget {
+                        // A call may have to exchange up to the device's whole contents with the host.
+                        Some(host_budget) => live_bytes + len as u64 > host_budget,
+                        None => {
+                            !self.setup.spills
+                                && (live_bytes + len as u64).max(stats.reserved_bytes)
+                                    > stats.budget_bytes / 4 * 3
+                        }
+                    };
+                    assert!(is_full && stats.live_bytes <= live_bytes, "{error}");
                     failed(self, error.kind());
                     return None;
                 }
@@ -224,10 +282,8 @@ impl Machine<'_> {
         {
             return;
         }
-        if (self.setup.driver.is_some() || self.setup.spills && !self.pins.is_empty())
-            && stream.sync().is_err()
-        {
-            // The call broke off, for the driver's failure or because pins left a later piece no room.
+        // Only a driver's failure may break a call off. Without one, a later read finds any damage.
+        if self.setup.driver.is_some() && stream.sync().is_err() {
             let is_zero = new.iter().all(|&byte| byte == 0);
             let repair =
                 || if is_zero { stream.discard(addr, new.len()) } else { stream.write(addr, &new) };
@@ -274,9 +330,74 @@ impl Machine<'_> {
         self.change(stream, dst, new, |addr| stream.copy(addr, from, len));
     }
 
+    /// The rows of two windows, which have the same width and height.
+    fn rows(&self, dst: Window, src: Window, Shape { height, sixteenths }: Shape) -> Rows {
+        let [dst_pitch_bytes, src_pitch_bytes] =
+            [dst, src].map(|window| (window.len * self.setup.scale / height) as u64);
+        let width_bytes = dst_pitch_bytes.min(src_pitch_bytes) * sixteenths as u64 / 16;
+        Rows { width_bytes, height: height as u64, dst_pitch_bytes, src_pitch_bytes }
+    }
+
+    /// Runs a call that is to copy some rows of `source` to a window. Whatever fails, the bytes between the rows stay readable.
+    fn change_rows(
+        &mut self,
+        stream: &Stream,
+        (window, rows): (Window, Rows),
+        source: &[u8],
+        call: impl Fn(VAddr) -> Result<()>,
+    ) {
+        let (range, bytes) = self.scaled(window);
+        let addr = self.addr(range, &bytes);
+        let check = |machine: &mut Self, kind| {
+            if kind == ErrorKind::OutOfMemory {
+                machine.compare(stream, range, &bytes);
+            }
+        };
+        // The call may need a temporary, and its storage is padded for each row.
+        let needed = 2 * bytes.len() + 1024 * rows.height as usize;
+        if self.insist(needed, || call(addr), check).is_none() {
+            return;
+        }
+        if self.setup.driver.is_some() && stream.sync().is_err() {
+            self.insist(0, || stream.write_2d(addr, source, rows), |_, _| {})
+                .expect("the call had room");
+        }
+        copy_rows(&mut self.flats[range].bytes[bytes.clone()], source, rows);
+    }
+
     fn take(&mut self, stream: &Stream, step: Step) {
         let Setup { device, driver, .. } = self.setup;
         match step {
+            Step::WriteRows(window, shape, seed) => {
+                let rows = self.rows(window, window, shape);
+                let source =
+                    Vec::from_iter(self.scaled(window).1.map(|at| (at % 241) as u8 ^ seed));
+                self.change_rows(stream, (window, rows), &source, |addr| {
+                    stream.write_2d(addr, &source, rows)
+                });
+            }
+            Step::CopyRows(dst, src, shape) => {
+                let (rows, (range, bytes)) = (self.rows(dst, src, shape), self.scaled(src));
+                let (from, source) =
+                    (self.addr(range, &bytes), self.flats[range].bytes[bytes].to_vec());
+                // A copy that has failed may have overwritten its own source, so it is not tried again.
+                if dst.range == src.range {
+                    driver.map(Faulty::cancel_failure);
+                }
+                self.change_rows(stream, (dst, rows), &source, |addr| {
+                    stream.copy_2d(addr, from, rows)
+                });
+            }
+            Step::ReadRows(window, shape) => {
+                let (rows, (range, bytes)) =
+                    (self.rows(window, window, shape), self.scaled(window));
+                let (addr, mut found) = (self.addr(range, &bytes), vec![0xaa; bytes.len()]);
+                let mut expected = found.clone();
+                copy_rows(&mut expected, &self.flats[range].bytes[bytes], rows);
+                self.insist(0, || stream.read_2d(&mut found, addr, rows), |_, _| {})
+                    .expect("a read needs no room");
+                assert!(found == expected, "a read of {rows:?} differs");
+            }
             Step::Write(window, seed) => self.write(stream, self.scaled(window), seed),
             Step::Fill(window, pattern) => {
                 let (range, bytes) = self.scaled(window);
@@ -358,6 +479,10 @@ impl Machine<'_> {
         let ((range, bytes), Setup { device, add, driver, spills, .. }) =
             (self.scaled(window), self.setup);
         let Some(driver) = driver.filter(|_| spills && !bytes.is_empty()) else { return };
+        // A refused launch would leave the failure to some later command.
+        if self.setup.host_budget.is_some() {
+            return;
+        }
         driver.cancel_failure();
         self.pins.clear();
         if !driver.fail_next_command_later() {

@@ -18,6 +18,7 @@ mod moving;
 mod ordering;
 mod overlap;
 mod paging;
+mod parts;
 mod peers;
 mod plain_backend;
 mod pool;

@@ -119,6 +119,19 @@ fn a_bad_range_queues_nothing_and_a_driver_failure_is_never_lost() {
 }
 
 #[test]
+fn a_queue_that_fails_in_a_wait_names_the_other_device() {
+    let (sim, from) = (Sim::new(), Device::open("cpu").unwrap().stream().unwrap());
+    let to = sim.open("").unwrap().stream().unwrap();
+    let (x, y) = (from.upload(&[1u8; 8]).unwrap(), to.allocate::<u8>(8).unwrap());
+    sim.fail_next_command_later();
+    to.copy_from_async(&y, &from, &x, 8).unwrap();
+    assert_refused(to.sync(), ErrorKind::Execution, &format!("waiting for {}", from.device()));
+    sim.fail_next_command_later();
+    to.fill(&y, 0, 8).unwrap();
+    assert!(!to.sync().unwrap_err().to_string().contains("waiting"));
+}
+
+#[test]
 fn a_ring_goes_with_its_stream_though_the_source_is_never_waited_for() {
     each_pair(|to, from| {
         let (x, y) = (from.upload(&[1u8; 8]).unwrap(), to.allocate::<u8>(8).unwrap());

@@ -48,18 +48,22 @@ fn sim_options() -> impl Strategy<Value = &'static str> {
         "budget=1MiB,spill=on",
         "budget=200KiB,spill=on,pool=off",
         "budget=200KiB,spill=on,guard=on",
+        "budget=200KiB,spill=on,host-budget=300000",
+        "budget=300001,spill=on,host-budget=700000",
+        "budget=500KiB,spill=on,host-budget=40000",
     ])
 }
 
 proptest! {
-    #![proptest_config(seeded(300))]
+    #![proptest_config(seeded(400))]
 
     #[test]
     fn windows_follow_a_byte_array(options in sim_options(), streams in 1..4usize, fails: bool, steps in windows::steps(120)) {
         let sim = Sim::new();
         let (device, failing) = (sim.open(options).unwrap(), Failing(sim.clone(), ErrorKind::Driver));
         let (spills, driver) = (options.contains("spill"), fails.then_some(&failing as _));
-        windows::run(Setup { device: &device, add: &add_kernel(&device).unwrap(), spills, streams, scale: 1, driver }, steps);
+        let host_budget = options.split_once("host-budget=").map(|(_, size)| size.parse().unwrap());
+        windows::run(Setup { device: &device, add: &add_kernel(&device).unwrap(), spills, host_budget, streams, scale: 1, driver }, steps);
         drop(device);
         assert_clean(&sim);
     }
@@ -68,7 +72,7 @@ proptest! {
     fn windows_of_real_pointers_follow_a_byte_array(is_tight: bool, steps in windows::steps(80)) {
         let device = Device::open(if is_tight { "cpu,budget=700KiB" } else { "cpu" }).unwrap();
         let add = &add_kernel(&device).unwrap();
-        windows::run(Setup { device: &device, add, spills: false, streams: 2, scale: 1, driver: None }, steps);
+        windows::run(Setup { device: &device, add, spills: false, host_budget: None, streams: 2, scale: 1, driver: None }, steps);
     }
 }
 

@@ -72,8 +72,15 @@ fn windows_follow_a_byte_array() {
     for (options, streams) in [("max-buffer=100000", 1), ("budget=300KiB,spill=on", 3)] {
         let device = open(options);
         let (add, spills) = (&add_kernel(&device).unwrap(), options.contains("spill"));
-        let setup =
-            windows::Setup { device: &device, add, spills, streams, scale: 1, driver: None };
+        let setup = windows::Setup {
+            device: &device,
+            add,
+            spills,
+            host_budget: None,
+            streams,
+            scale: 1,
+            driver: None,
+        };
         let run = |steps| {
             windows::run(setup, steps);
             Ok(())

@@ -151,3 +151,20 @@ fn a_merge_racing_an_extension_takes_nothing_from_it() {
         assert_eq!(rig.device.stats().live_bytes, 60);
     });
 }
+
+/// Fails if a write on the host goes to a segment that another call has brought back since.
+#[test]
+fn a_write_on_the_host_racing_an_arrival_is_not_lost() {
+    bounded_model("budget=128,spill=on", Some(2), |rig| {
+        let base = rig.device.reserve_raw(1 << 20).unwrap();
+        rig.streams[0].fill(base, OLD, 10).unwrap();
+        let ballast = rig.device.allocate::<u8>(128).unwrap();
+        let pinned = rig.streams[1].pin(&ballast, 128, Access::Read).unwrap();
+        let bring_back = move |rig: &Rig| {
+            drop(pinned);
+            drop(rig.streams[1].pin(base, 10, Access::Read).unwrap());
+        };
+        rig.race(move |rig| rig.streams[0].write(base, &[9; 10]).unwrap(), bring_back);
+        assert_eq!(rig.streams[0].get(base).unwrap(), 9);
+    });
+}

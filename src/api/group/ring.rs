@@ -12,8 +12,11 @@ use super::seat::{Lanes, Seat};
 use crate::addr::VAddr;
 use crate::api::allocation::Allocation;
 use crate::api::kernel::Kernel;
+use crate::api::operand::Operand;
 use crate::api::staging::SLOT_BYTES;
 use crate::api::stream::Stream;
+use crate::api::submit::Resident;
+use crate::backend::Rows;
 use crate::error::{Error, ErrorKind, Result};
 
 /// The chunks that a member has under way: one leaves, one arrives, one is added, and one absorbs the jitter.
@@ -26,17 +29,22 @@ const LEAST_CHUNK_BYTES: u64 = 1 << 10;
 pub(super) struct Ring(Vec<Seat>);
 
 /// A member during one call.
-struct Party {
+struct Party<'a> {
+    stream: &'a Stream,
     addr: VAddr,
     lanes: Lanes,
     kernel: Option<Kernel>,
     /// Where the chunks of a wave arrive before they are added.
     inbox: Vec<Allocation<u8>>,
+    /// Where a chunk of a reserved range is added if it cannot come to the device.
+    scratch: Option<Allocation<u8>>,
+    /// On a device that spills: those two, and the buffer unless it is a range. So no step can find them out of reach.
+    resident: Option<Resident<'a>>,
 }
 
 struct Plan<'a> {
     call: &'a Call,
-    parties: Vec<Party>,
+    parties: Vec<Party<'a>>,
     /// Each member's, in bytes.
     shares: Vec<Range<u64>>,
     chunk_bytes: u64,
@@ -103,7 +111,7 @@ impl Ring {
 
     /// Gets all the memory that the call needs, so that a shortage refuses it whole.
     fn plan<'a>(
-        &self,
+        &'a self,
         call: &'a Call,
         addrs: &[VAddr],
         kernels: Vec<Option<Kernel>>,
@@ -122,11 +130,14 @@ impl Ring {
         // A stream that has reported a failure reads its damage without complaint, and so would pass it on unnoticed.
         let needs_lanes =
             !is_small || self.0.iter().any(|seat| seat.stream.shared().scheduler.has_damage());
-        let party = |((seat, &addr), kernel): ((&Seat, _), _)| Party {
+        let party = |((seat, &addr), kernel): ((&'a Seat, _), _)| Party {
+            stream: &seat.stream,
             addr,
             lanes: seat.lanes(needs_lanes),
             kernel,
             inbox: Vec::new(),
+            scratch: None,
+            resident: None,
         };
         let parties = self.0.iter().zip(addrs).zip(kernels).map(party).collect();
         let mut plan = Plan {
@@ -159,7 +170,7 @@ impl Ring {
                 party
                     .lanes
                     .receiving
-                    .commit_ahead(party.addr, len_bytes, true)
+                    .secure(party.addr, &Rows::single(len_bytes), true)
                     .map_err(blame(rank, self.stream(rank)))?;
             }
         }
@@ -193,10 +204,30 @@ impl Ring {
             for (rank, (seat, _)) in members().filter(|&(rank, _)| !plan.result_of(rank).is_empty())
             {
                 // If this fails too, the memory has been freed.
-                let _ = seat.stream.break_off(&plan.result_of(rank), error.clone());
+                let _ = seat.stream.break_off(&[plan.result_of(rank)], error);
             }
         }
         outcome
+    }
+}
+
+impl Party<'_> {
+    /// Allocates an inbox of `slots` chunks, if the member adds.
+    fn prepare(&mut self, slots: u64, chunk_bytes: usize) -> Result<()> {
+        let (stream, allocate) = (self.stream, || self.lanes.receiving.allocate(chunk_bytes));
+        let (spills, is_range) =
+            (stream.shared().heap.limits().spills, stream.is_reserved(self.addr));
+        if self.kernel.is_some() {
+            self.inbox = (0..slots).map(|_| allocate()).collect::<Result<_>>()?;
+            self.scratch = (spills && is_range).then(allocate).transpose()?;
+        }
+        if spills {
+            let own = self.inbox.iter().chain(&self.scratch).map(Allocation::addr);
+            let all = own.chain((!is_range).then_some(self.addr));
+            let operands = Vec::from_iter(all.map(|addr| Operand::source(addr, 0)));
+            self.resident = Some(stream.shared().keep_resident(stream.timeline(), &operands)?);
+        }
+        Ok(())
     }
 }
 
@@ -221,13 +252,11 @@ impl Plan<'_> {
             self.longest_share().div_ceil(self.chunk_bytes),
             self.longest_share().min(self.chunk_bytes),
         );
-        self.parties.iter_mut().for_each(|party| party.inbox.clear());
-        for (rank, party) in
-            self.parties.iter_mut().enumerate().filter(|(_, party)| party.kernel.is_some())
-        {
-            let slots = (0..chunks.min(WAVE)).map(|_| party.lanes.receiving.allocate(len as usize));
-            party.inbox =
-                slots.collect::<Result<_>>().map_err(blame(rank, &party.lanes.receiving))?;
+        for party in &mut self.parties {
+            (party.resident, party.inbox, party.scratch) = (None, Vec::new(), None);
+        }
+        for (rank, party) in self.parties.iter_mut().enumerate() {
+            party.prepare(chunks.min(WAVE), len as usize).map_err(blame(rank, party.stream))?;
         }
         Ok(())
     }
@@ -281,7 +310,13 @@ impl Plan<'_> {
         match to.kernel.as_ref().filter(|_| slot.is_some()) {
             Some(kernel) => to
                 .lanes
-                .combine(kernel, self.call.element_bytes, [arrival, ours], len_bytes)
+                .combine(
+                    kernel,
+                    self.call.element_bytes,
+                    [arrival, ours],
+                    len_bytes,
+                    to.scratch.as_ref().map(Allocation::addr),
+                )
                 .map_err(blame(next, &to.lanes.adding)),
             None => Ok(()),
         }

@@ -86,12 +86,10 @@ impl Seat {
             .scheduler
             .session()
             .follow(self.stream.timeline(), &lanes.all().map(Stream::timeline))?;
-        match result.is_empty() {
-            true => Ok(()),
-            false => {
-                self.stream.read_gaps(VAddr::new(result.start), result.end - result.start).map(drop)
-            }
+        if result.is_empty() {
+            return Ok(());
         }
+        self.stream.read_over(std::slice::from_ref(result)).map(drop)
     }
 }
 
@@ -101,24 +99,35 @@ impl Lanes {
     }
 
     /// Combines `theirs`, which is a whole allocation, into `ours`. It goes by the pieces of a reserved range, so that those
-    /// need not be merged.
+    /// need not be merged. A piece that finds no room on the device passes through `scratch`.
     pub fn combine(
         &self,
         kernel: &Kernel,
         element_bytes: u64,
         [theirs, ours]: [VAddr; 2],
         len_bytes: u64,
+        scratch: Option<VAddr>,
     ) -> Result<()> {
         let (mut start, mut pieces_end) = (0, 0);
-        for piece in self.adding.pieces_to_read(ours, len_bytes) {
+        for piece in self.adding.pieces(ours, len_bytes, Access::Read) {
             pieces_end += piece.len_bytes;
             let part_bytes = (pieces_end - start) / element_bytes * element_bytes;
-            let (len, part) = (part_bytes / element_bytes, |addr: VAddr, access| {
-                Arg::pointer(addr + start, Some(part_bytes), Some(access))
-            });
-            let args = (len as u32, part(theirs, Access::Read), part(ours, Access::ReadWrite));
-            // SAFETY: the kernel keeps to `len` elements of each extent, and they are in different allocations.
-            unsafe { self.adding.launch(kernel, reduce::grid(kernel, len as usize), args) }?;
+            let add_to = |sum: VAddr| {
+                let len = part_bytes / element_bytes;
+                let part = |addr, access| Arg::pointer(addr, Some(part_bytes), Some(access));
+                let args =
+                    (len as u32, part(theirs + start, Access::Read), part(sum, Access::ReadWrite));
+                // SAFETY: the kernel keeps to `len` elements of each extent, and they are in different allocations.
+                unsafe { self.adding.launch(kernel, reduce::grid(kernel, len as usize), args) }
+            };
+            match (add_to(ours + start), scratch) {
+                (Err(error), Some(scratch)) if error.kind() == ErrorKind::OutOfMemory => {
+                    self.adding.copy_bytes(scratch, ours + start, part_bytes)?;
+                    add_to(scratch)?;
+                    self.adding.copy_bytes(ours + start, scratch, part_bytes)?;
+                }
+                (added, _) => added?,
+            }
             start += part_bytes;
         }
         Ok(())

@@ -43,6 +43,7 @@ fn windows_follow_a_byte_array() {
             device: &device,
             add,
             spills: false,
+            host_budget: None,
             streams: 2,
             scale: 16,
             driver: None,

@@ -165,3 +165,22 @@ fn objects_that_do_not_fit_are_refused() {
         );
     }
 }
+
+#[test]
+fn an_overlapping_copy_can_be_longer_than_the_largest_buffer() {
+    let owner = crate::open("pool=off").stream().unwrap();
+    let mut expected = Vec::from_iter(0..4000u32);
+    let x = owner.upload(&expected).unwrap();
+    let pinned = owner.pin(&x, x.len(), vaddr::Access::ReadWrite).unwrap();
+    let vaddr::Properties { raw_context, raw_device, .. } = *owner.device().properties();
+    // SAFETY: the owner keeps all three objects alive, and does nothing meanwhile.
+    let (device, addr) = unsafe {
+        let device = Device::adopt_opencl(raw_context, raw_device, "max-buffer=4KiB").unwrap();
+        let addr = device.adopt(External::ClMem(pinned.buffer())).unwrap();
+        (device, addr.cast::<u32>())
+    };
+    let stream = device.stream().unwrap();
+    stream.copy(addr + 1, addr, 3000).unwrap();
+    expected.copy_within(..3000, 1);
+    assert_eq!(stream.read_vec(addr, 4000).unwrap(), expected);
+}

@@ -1,0 +1,99 @@
+//! Reads and writes bytes wherever they are now, on the device or on the host.
+//!
+//! A call that runs by parts goes on in this way once a part finds no room on the device, because pins are in the way or
+//! because the host cannot take the victims. It moves no other memory, so it cannot run short.
+
+use std::cell::Cell;
+
+use super::staging::Staging;
+use super::stream::Stream;
+use super::transfer::Host;
+use crate::addr::VAddr;
+use crate::error::{ErrorKind, Result};
+use crate::heap::HostAccess;
+use crate::kernel::Access;
+
+/// Chooses how the parts of one call run.
+pub(super) struct Route {
+    can_fall_back: bool,
+    has_fallen_back: Cell<bool>,
+}
+
+impl Route {
+    /// A call between ordinary allocations needs the same room for each part, so its first part decides.
+    pub fn new<const N: usize>(sides: [(&Stream, VAddr); N]) -> Self {
+        let spills = sides.iter().any(|(stream, _)| stream.shared().heap.limits().spills);
+        let has_range = sides.iter().any(|(stream, addr)| stream.is_reserved(*addr));
+        Self { can_fall_back: spills && has_range, has_fallen_back: Cell::new(false) }
+    }
+
+    /// Runs one part as a command, or else in place.
+    pub fn run(
+        &self,
+        command: impl FnOnce() -> Result<()>,
+        in_place: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        if !self.has_fallen_back.get() {
+            match command() {
+                Err(error) if self.can_fall_back && error.kind() == ErrorKind::OutOfMemory => {
+                    self.has_fallen_back.set(true)
+                }
+                outcome => return outcome,
+            }
+        }
+        in_place()
+    }
+}
+
+impl Stream {
+    /// Carries out a checked transfer, and waits for it.
+    ///
+    /// # Safety
+    ///
+    /// `host` has `len_bytes`, which only this call and the stream's earlier work use.
+    pub(super) unsafe fn transfer_in_place(
+        &self,
+        addr: VAddr,
+        host: Host,
+        len_bytes: u64,
+    ) -> Result<()> {
+        // An earlier transfer may still be filling or reading the same host memory.
+        self.shared().scheduler.drain(self.timeline())?;
+        let (mut start, access) = (0, host.operand(addr, 0).access);
+        for piece in self.pieces(addr, len_bytes, access) {
+            let (addr, host, len) = (addr + start, host.after(start), piece.len_bytes as usize);
+            start += piece.len_bytes;
+            // SAFETY: the piece lies in the memory that the caller vouches for, and the stream is idle.
+            let bytes = unsafe {
+                match host {
+                    Host::Source(src) => HostAccess::Write(std::slice::from_raw_parts(src, len)),
+                    Host::Destination(dst) => {
+                        HostAccess::Read(std::slice::from_raw_parts_mut(dst, len))
+                    }
+                }
+            };
+            match self.shared().access_on_host(self.timeline(), addr, bytes)? {
+                Some(submission) if access == Access::Read => submission.complete_alone()?,
+                Some(_) => {}
+                // SAFETY: as above, and the transfer ends here.
+                None => self.complete_alone(&unsafe { self.start_one(addr, host, len, true) }?)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Carries out a checked copy from the device of `from`, through the host.
+    pub(super) fn copy_in_place(
+        &self,
+        dst: VAddr,
+        (from, src): (&Stream, VAddr),
+        len_bytes: u64,
+    ) -> Result<()> {
+        let staging = Staging::new(&self.shared().staging, len_bytes)?;
+        // SAFETY: the staging memory is this long, and is this call's own.
+        unsafe {
+            from.transfer_in_place(src, Host::Destination(staging.as_mut_ptr()), len_bytes)?;
+            self.transfer_in_place(dst, Host::Source(staging.as_mut_ptr()), len_bytes)
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! Runs the calls that take several commands: those on reserved ranges, and those that go row by row.
+//!
+//! Such a call first secures the storage of its whole destination, so a shortage refuses it before anything has changed.
+//! If a later part fails all the same, the call *breaks off*: the bytes that it had yet to write count as the output of
+//! failed work, and no others do.
+
+use std::ops::Range;
+
+use super::stream::Stream;
+use super::submit::Submission;
+use crate::addr::VAddr;
+use crate::backend::Rows;
+use crate::error::{Error, Result};
+use crate::heap::Piece;
+use crate::kernel::Access;
+use crate::paging::arena_of;
+
+/// The bytes that one command of a call moves.
+#[derive(Clone, Copy)]
+pub(super) struct Part {
+    /// The distances from the start of the call's destination, and of its source.
+    pub dst: u64,
+    pub src: u64,
+    pub len_bytes: u64,
+    /// Whether its source has no storage, and so is zero.
+    pub is_zero: bool,
+}
+
+impl Part {
+    /// The part that covers `bytes` of a call with one row.
+    pub fn of(bytes: Range<u64>) -> Self {
+        let Range { start, end } = bytes;
+        Self { dst: start, src: start, len_bytes: end - start, is_zero: false }
+    }
+}
+
+/// A checked destination or source on a device. `None` stands for host memory, or for a pattern.
+pub(super) type Side<'a> = Option<(&'a Stream, VAddr)>;
+
+/// Divides each row wherever the storage of either side changes.
+pub(super) fn parts_of<'a>(
+    dst: Side<'a>,
+    src: Side<'a>,
+    rows: Rows,
+) -> impl DoubleEndedIterator<Item = Part> + 'a {
+    (0..rows.height).flat_map(move |row| {
+        let (to, from) = (row * rows.dst_pitch_bytes, row * rows.src_pitch_bytes);
+        let pieces = |side: Side<'_>, start: u64, access| match side {
+            Some((stream, addr)) => stream.pieces(addr + start, rows.width_bytes, access),
+            None => vec![Piece { len_bytes: rows.width_bytes, is_gap: false }],
+        };
+        let parts = overlay(pieces(dst, to, Access::Write), pieces(src, from, Access::Read));
+        parts.into_iter().map(move |part| Part { dst: to + part.dst, src: from + part.src, ..part })
+    })
+}
+
+/// Divides a row wherever a piece of either side ends.
+fn overlay(mut written: Vec<Piece>, mut read: Vec<Piece>) -> Vec<Part> {
+    let (mut parts, mut start) = (Vec::new(), 0);
+    let (mut next_written, mut next_read) = (0, 0);
+    while let (Some(to), Some(from)) = (written.get_mut(next_written), read.get_mut(next_read)) {
+        let len_bytes = to.len_bytes.min(from.len_bytes);
+        parts.push(Part { is_zero: from.is_gap, ..Part::of(start..start + len_bytes) });
+        start += len_bytes;
+        to.len_bytes -= len_bytes;
+        from.len_bytes -= len_bytes;
+        next_written += usize::from(to.len_bytes == 0);
+        next_read += usize::from(from.len_bytes == 0);
+    }
+    parts
+}
+
+/// A part that failed, with all that follow it.
+pub(super) struct Rest<P> {
+    pub error: Error,
+    pub parts: Vec<P>,
+    /// Whether earlier parts have run, so that it is too late to refuse the call.
+    pub has_begun: bool,
+}
+
+/// Runs `each` for the parts in turn, up to the first that fails.
+pub(super) fn run_in_turn<P>(
+    mut parts: impl Iterator<Item = P>,
+    mut each: impl FnMut(&P) -> Result<()>,
+) -> Result<(), Rest<P>> {
+    let mut has_begun = false;
+    while let Some(part) = parts.next() {
+        if let Err(error) = each(&part) {
+            return Err(Rest {
+                error,
+                parts: [part].into_iter().chain(parts).collect(),
+                has_begun,
+            });
+        }
+        has_begun = true;
+    }
+    Ok(())
+}
+
+impl Stream {
+    /// Whether a call on `addr` must go by parts.
+    #[inline]
+    pub(super) fn is_reserved(&self, addr: VAddr) -> bool {
+        self.shared().heap.range_at(addr).is_some()
+    }
+
+    /// The pieces in which some checked bytes are read, or are to be written.
+    pub(super) fn pieces(&self, addr: VAddr, len_bytes: u64, access: Access) -> Vec<Piece> {
+        let heap = &self.shared().heap;
+        match heap.range_at(addr) {
+            Some(range) => {
+                heap.pieces(&range, &(addr.get()..addr.get() + len_bytes), access.writes())
+            }
+            None => vec![Piece { len_bytes, is_gap: false }],
+        }
+    }
+
+    /// Secures the storage of a checked destination, and divides the call.
+    pub(super) fn parts_to_write<'a>(
+        &'a self,
+        dst: VAddr,
+        src: Side<'a>,
+        rows: Rows,
+    ) -> Result<impl DoubleEndedIterator<Item = Part> + 'a> {
+        let parts = || parts_of(Some((self, dst)), src, rows);
+        self.secure(dst, &rows, parts().nth(1).is_some())?;
+        Ok(parts())
+    }
+
+    /// Makes sure that writing some checked rows does not run out of memory halfway.
+    pub(super) fn secure(&self, dst: VAddr, rows: &Rows, is_divided: bool) -> Result<()> {
+        let Some(range) = self.shared().heap.range_at(dst) else { return Ok(()) };
+        let starts = (0..rows.height).map(|row| dst.get() + row * rows.dst_pitch_bytes);
+        let runs = Vec::from_iter(starts.map(|start| start..start + rows.width_bytes));
+        self.shared().pager.secure(&range, &runs, arena_of(self.timeline().id()), is_divided)
+    }
+
+    /// Runs `write` for the parts of `dst`. If the call breaks off, this returns the submission that stands for the rest.
+    pub(super) fn write_parts(
+        &self,
+        dst: VAddr,
+        parts: impl Iterator<Item = Part>,
+        write: impl FnMut(&Part) -> Result<()>,
+    ) -> Result<Option<Submission<'_>>> {
+        let Err(Rest { error, parts, has_begun }) = run_in_turn(parts, write) else {
+            return Ok(None);
+        };
+        let addresses = |part: &Part| dst.get() + part.dst..dst.get() + part.dst + part.len_bytes;
+        let rest = Vec::from_iter(parts.iter().map(addresses));
+        self.shared().pager.release_blank(&rest);
+        if has_begun { self.break_off(&rest, &error).map(Some) } else { Err(error) }
+    }
+
+    /// Makes the `rest` of one allocation count as the output of failed work.
+    pub(super) fn break_off(&self, rest: &[Range<u64>], cause: &Error) -> Result<Submission<'_>> {
+        let mapping = self.shared().heap.decode(VAddr::new(rest[0].start), 0)?;
+        let mut submission = self.submit(&[])?;
+        submission.fail_over(&mapping, rest, cause);
+        Ok(submission)
+    }
+
+    /// A submission that queues nothing, and counts as reading some `runs` of one allocation. So it fails if they are damaged.
+    pub(super) fn read_over(&self, runs: &[Range<u64>]) -> Result<Submission<'_>> {
+        let mapping = self.shared().heap.decode(VAddr::new(runs[0].start), 0)?;
+        let mut submission = self.submit(&[])?;
+        submission.read_over(&mapping, runs)?;
+        Ok(submission)
+    }
+
+    /// Fails if some bytes that no command reads are damaged. It waits only on a device that has had a failure.
+    pub(super) fn check_undamaged(&self, addr: VAddr, len_bytes: u64) -> Result<()> {
+        if !self.shared().scheduler.may_have_damaged_gaps() {
+            return Ok(());
+        }
+        self.read_over(&[addr.get()..addr.get() + len_bytes])?.complete_alone()
+    }
+}
