@@ -4,6 +4,8 @@
 
 #[path = "../../crates/cli/src/replay/log.rs"]
 mod log;
+#[path = "../../crates/cli/src/replay/size.rs"]
+mod size;
 #[expect(dead_code, reason = "no file is opened")]
 #[path = "../../crates/cli/src/replay/text.rs"]
 mod text;

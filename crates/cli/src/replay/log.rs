@@ -1,8 +1,11 @@
 //! Parses RMM's allocation log, `Thread,Time,Action,Pointer,Size,Stream`, also after a spreadsheet
 //! has saved it.
 
-use anyhow::{Error, Result, anyhow, bail, ensure};
+use std::collections::VecDeque;
 
+use anyhow::{Context, Error, Result, anyhow, ensure};
+
+use super::size::{Notation, Size};
 use super::text::{Line, Lines};
 
 const SEPARATORS: [u8; 5] = [b',', b';', b'\t', b'|', b' '];
@@ -15,14 +18,15 @@ const SPREADSHEET_ERRORS: [&str; 7] =
 const MAX_TITLE_LINES: u64 = 100;
 
 #[derive(Debug, PartialEq, Eq)]
-pub struct Event {
+pub struct Event<S = u64> {
     pub line: u64,
-    pub action: Action,
+    pub action: Action<S>,
 }
 
+/// `S` is a size, in bytes once it is known.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Action {
-    Allocate { pointer: u64, len_bytes: u64, label: Option<String> },
+pub enum Action<S = u64> {
+    Allocate { pointer: u64, len_bytes: S, label: Option<String> },
     Free { pointer: u64 },
     Failure,
 }
@@ -45,11 +49,23 @@ pub struct Log {
     /// The text of the last row that was read whole.
     previous_row: String,
     warning: Option<String>,
+    notation: Notation,
+    /// The events from the first one whose size depends on later rows.
+    held: VecDeque<Event<Size>>,
+    has_ended: bool,
 }
 
 impl Log {
     pub fn new(lines: Lines) -> Self {
-        Self { lines, columns: None, previous_row: String::new(), warning: None }
+        Self {
+            lines,
+            columns: None,
+            previous_row: String::new(),
+            warning: None,
+            notation: Notation::default(),
+            held: VecDeque::new(),
+            has_ended: false,
+        }
     }
 
     /// After the last event, says whether the log was cut off, as when its writer was killed.
@@ -76,7 +92,7 @@ impl Log {
     }
 
     /// The event of a row that has parsed.
-    fn accept(&mut self, columns: Columns, line: Line, action: Action) -> Event {
+    fn accept(&mut self, columns: Columns, line: Line, action: Action<Size>) -> Event<Size> {
         let Line { number, text, has_ending } = line;
         if !has_ending && columns.may_lack_its_end(&text, &self.previous_row) {
             self.warning = Some(format!(
@@ -87,7 +103,7 @@ impl Log {
         Event { line: number, action }
     }
 
-    fn next_event(&mut self) -> Result<Option<Event>> {
+    fn next_event(&mut self) -> Result<Option<Event<Size>>> {
         let Some(mut columns) = self.columns else {
             return self.first_event();
         };
@@ -110,7 +126,7 @@ impl Log {
     }
 
     /// Skips titles up to the header, or up to the first row of a log that has none.
-    fn first_event(&mut self) -> Result<Option<Event>> {
+    fn first_event(&mut self) -> Result<Option<Event<Size>>> {
         // What looks like a broken row is a title only if a header follows.
         let mut broken = None;
         for _ in 0..=MAX_TITLE_LINES {
@@ -133,13 +149,36 @@ impl Log {
             anyhow!("its first {MAX_TITLE_LINES} lines have no header or row of an RMM log (Thread,Time,Action,Pointer,Size,Stream)")
         }))
     }
+
+    fn next_with_bytes(&mut self) -> Result<Option<Event>> {
+        let is_open = |event: &Event<Size>, notation: &Notation| matches!(&event.action, Action::Allocate { len_bytes, .. } if notation.bytes(len_bytes).is_none());
+        while !self.has_ended && self.held.front().is_none_or(|it| is_open(it, &self.notation)) {
+            let event = self.next_event()?;
+            if let Some(Event { line, action: Action::Allocate { len_bytes, .. } }) = &event {
+                self.notation.learn(len_bytes, *line)?;
+            }
+            self.has_ended = event.is_none();
+            self.held.extend(event);
+        }
+        let Some(Event { line, action }) = self.held.pop_front() else { return Ok(None) };
+        let action = match action {
+            Action::Allocate { pointer, len_bytes, label } => {
+                let len_bytes = self.notation.final_bytes(&len_bytes);
+                let len_bytes = len_bytes.with_context(|| format!("line {line}"))?;
+                Action::Allocate { pointer, len_bytes, label }
+            }
+            Action::Free { pointer } => Action::Free { pointer },
+            Action::Failure => Action::Failure,
+        };
+        Ok(Some(Event { line, action }))
+    }
 }
 
 impl Iterator for Log {
     type Item = Result<Event>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        self.next_event().transpose()
+        self.next_with_bytes().transpose()
     }
 }
 
@@ -224,7 +263,7 @@ impl Columns {
         let is_valid = |column: usize, field: &str| match column {
             _ if column == self.action => matches!(field, "allocate" | "free") || is_failure(field),
             _ if column == self.pointer => parse_pointer(field).is_ok(),
-            _ if column == self.size => parse_size(field).is_ok(),
+            _ if column == self.size => Size::parse(field).is_ok(),
             _ => column < self.count,
         };
         let Some((last, whole)) = fields.split_last() else { return true };
@@ -245,7 +284,7 @@ impl Columns {
             || fields.last().is_some_and(|last| above.starts_with(last) && above != *last)
     }
 
-    fn parse(self, text: &str) -> Result<Action> {
+    fn parse(self, text: &str) -> Result<Action<Size>> {
         let fields = split(text, self.separator);
         let (found, count) = (fields.len(), self.count);
         let field = |column: usize, name: &str| {
@@ -263,7 +302,7 @@ impl Columns {
             "the action {action:?} is not allocate, free or allocate failure"
         );
         let pointer = parse_pointer(field(self.pointer, "pointer")?)?;
-        let len_bytes = parse_size(field(self.size, "size")?)?;
+        let len_bytes = Size::parse(field(self.size, "size")?)?;
         // Either would misread the size: cut short, or split at its thousands.
         ensure!(
             found <= count,
@@ -298,36 +337,4 @@ fn parse_pointer(text: &str) -> Result<u64> {
     let digits = if text == "(nil)" { "0" } else { text.strip_prefix("0x").unwrap_or(text) };
     let parsed = u64::from_str_radix(digits, 16).or_else(|_| text.parse());
     parsed.map_err(|_| anyhow!("the pointer {text:?} is not a 64-bit hexadecimal number"))
-}
-
-/// Whole bytes, which a spreadsheet may have given thousands separators or zero decimals.
-fn parse_size(text: &str) -> Result<u64> {
-    let bad = |why: &str| anyhow!("the size {text:?} {why}");
-    let not_whole = || bad("is not a whole number of bytes");
-    if text.contains("e+") {
-        bail!(bad("has lost digits to scientific notation; save the column as plain numbers"));
-    }
-    let number = text.strip_prefix('+').unwrap_or(text);
-    let number = match number.rsplit_once(['.', ',']) {
-        // Three zeros are a thousands group, unless another mark groups the digits before them.
-        Some((whole, zeros)) if !zeros.is_empty() && zeros.bytes().all(|digit| digit == b'0') => {
-            let mark = &number[whole.len()..=whole.len()];
-            let is_group = zeros.len() == 3 && (whole.len() <= 3 || whole.contains(mark));
-            if is_group { number } else { whole }
-        }
-        _ => number,
-    };
-    let groups: Vec<&str> =
-        number.split([',', '.', ' ', '\'', '_', '\u{a0}', '\u{202f}', '\u{2019}']).collect();
-    let is_digits =
-        |group: &&str| !group.is_empty() && group.bytes().all(|byte| byte.is_ascii_digit());
-    let is_grouped = groups[1..].iter().all(|group| group.len() == 3)
-        && (groups.len() == 1 || groups[0].len() <= 3);
-    if !groups.iter().all(is_digits)
-        || !is_grouped
-        || (groups.len() > 1 && groups[0].starts_with('0'))
-    {
-        return Err(not_whole());
-    }
-    groups.concat().parse().map_err(|_| bad("does not fit 64 bits"))
 }

@@ -2,6 +2,7 @@
 
 mod log;
 mod page;
+mod size;
 mod text;
 mod verify;
 

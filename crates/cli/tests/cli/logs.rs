@@ -74,6 +74,43 @@ fn a_cut_gzip_replays_its_whole_rows() {
     assert_fails(replay(&packed[..12], "cpu"), 1, "line 1: the compressed data is cut off");
 }
 
+fn log_of_sizes(sizes: &str) -> String {
+    let rows = (1..).zip(sizes.split(' ')).map(|(at, size)| format!("allocate;{at:#x};{size}\n"));
+    format!("Action;Pointer;Size\n{}", String::from_iter(rows))
+}
+
+#[test]
+fn the_other_sizes_decide_whether_three_zeros_are_decimals() {
+    for (sizes, expected) in [
+        ("8192000.000 512.000", 8_192_512),
+        ("512.000 64.000 8192000.000", 8_192_576),
+        ("512,000 8192000,000", 8_192_512),
+        ("512.000 8,192,000.000", 8_192_512),
+        ("512,000 1.024,000", 1536),
+        ("512.000 0.000", 512),
+        ("512.000 1.024", 513_024),
+        ("512.000 8.192.000", 8_704_000),
+        ("512,000 7.0", 512_007),
+        ("512.000 64", 512_064),
+        ("1,000 1048576", 1_049_576),
+    ] {
+        assert_eq!(
+            report(replay(log_of_sizes(sizes), "cpu"))["allocated_bytes"],
+            expected,
+            "{sizes}"
+        );
+    }
+    for (sizes, cause) in [
+        ("512.000 64.000", "line 2: the size \"512.000\" could be 512 or 512000 bytes"),
+        ("8192000 512.000", "line 3: the size \"512.000\" could be"),
+        ("7.0 1.048.576 512.000", "line 4: the size \"512.000\" could be"),
+        ("1.500 8192000.000", "line 2: the size is not a whole number"),
+        ("1,024.500", "line 2: the size \"1,024.500\" is not a whole number"),
+    ] {
+        assert_fails(replay(log_of_sizes(sizes), "cpu"), 1, cause);
+    }
+}
+
 /// Release 0.1.0 wrote the fixture on an OpenCL device, with addresses that have bit 63 set.
 #[test]
 fn a_released_log_replays_and_is_recorded_again_with_addresses_that_fit_a_signed_integer() {
