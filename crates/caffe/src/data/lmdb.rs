@@ -41,6 +41,15 @@ pub struct Reader {
 
 struct Page(Vec<u8>);
 
+enum Value {
+    Inline(Vec<u8>),
+    /// The length counts the first page's header.
+    Overflow {
+        page: u64,
+        len_bytes: u64,
+    },
+}
+
 fn damaged(what: &str) -> Error {
     invalid(format_args!("its data.mdb is damaged: {what}"))
 }
@@ -101,21 +110,30 @@ impl Reader {
         let second = reader.meta(reader.page_bytes)?;
         let transaction = |meta: &Page| meta.number(META_END - WORD, WORD);
         let meta = if transaction(&second)? > transaction(&first)? { second } else { first };
-        reader.check_length(
-            meta.number(META_END - 2 * WORD, WORD)?
-                .saturating_add(1)
-                .saturating_mul(reader.page_bytes),
-        )?;
         reader.depth = meta.number(MAIN_TREE + 6, 2)? as usize;
         reader.count = meta.number(MAIN_TREE + 8 + 3 * WORD, WORD)?;
         reader.root = meta.number(MAIN_TREE + 8 + 4 * WORD, WORD)?;
+        let pages = meta.number(META_END - 2 * WORD, WORD)?.saturating_add(1);
+        let complete = reader.check_length(pages.saturating_mul(reader.page_bytes));
         if reader.count > len_bytes / 8
             || reader.depth > 32
             || (reader.count > 0 && reader.depth == 0)
         {
-            return Err(damaged("its tree has no possible size"));
+            return complete.and(Err(damaged("its tree has no possible size")));
+        }
+        // LMDB does not write pages that one transaction took and freed, so a short file may still have all its records.
+        if complete.is_err() && !reader.has_every_record() {
+            complete?;
         }
         Ok(reader)
+    }
+
+    fn has_every_record(&mut self) -> bool {
+        (0..self.count).all(|index| match self.locate(index) {
+            Ok(Value::Inline(_)) => true,
+            Ok(Value::Overflow { page, len_bytes }) => self.offset_of(page, len_bytes).is_ok(),
+            Err(_) => false,
+        })
     }
 
     pub fn count(&self) -> u64 {
@@ -124,15 +142,23 @@ impl Reader {
 
     /// It is quick for a small step forward.
     pub fn value(&mut self, index: u64) -> Result<Vec<u8>> {
+        match self.locate(index)? {
+            Value::Inline(bytes) => Ok(bytes),
+            Value::Overflow { page, len_bytes } => {
+                self.page(page, OVERFLOW, len_bytes).map(|mut page| page.0.split_off(HEADER))
+            }
+        }
+    }
+
+    fn locate(&mut self, index: u64) -> Result<Value> {
         self.seek(index).inspect_err(|_| self.path.clear())?;
         let (leaf, node) = &self.path[self.depth - 1];
         match leaf.node(*node)? {
-            (len, 0, start) => leaf.bytes(start, len as usize).map(<[u8]>::to_vec),
-            (len, BIG, start) => {
-                let number = leaf.number(start, WORD)?;
-                self.page(number, OVERFLOW, HEADER as u64 + len)
-                    .map(|mut page| page.0.split_off(HEADER))
-            }
+            (len, 0, start) => Ok(Value::Inline(leaf.bytes(start, len as usize)?.to_vec())),
+            (len, BIG, start) => Ok(Value::Overflow {
+                page: leaf.number(start, WORD)?,
+                len_bytes: HEADER as u64 + len,
+            }),
             _ => Err(damaged("a record is of no known kind")),
         }
     }
@@ -182,12 +208,16 @@ impl Reader {
         Ok(meta)
     }
 
-    fn page(&mut self, number: u64, kind: u64, len_bytes: u64) -> Result<Page> {
+    fn offset_of(&self, number: u64, len_bytes: u64) -> Result<u64> {
         let offset = number.saturating_mul(self.page_bytes);
         if offset.saturating_add(len_bytes) > self.len_bytes {
             return Err(damaged("a page lies beyond its end"));
         }
-        let page = self.read(offset, len_bytes)?;
+        Ok(offset)
+    }
+
+    fn page(&mut self, number: u64, kind: u64, len_bytes: u64) -> Result<Page> {
+        let page = self.read(self.offset_of(number, len_bytes)?, len_bytes)?;
         match (page.number(0, WORD)?, page.number(WORD + 2, 2)? & (BRANCH | LEAF | OVERFLOW))
             == (number, kind)
         {

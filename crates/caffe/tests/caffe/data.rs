@@ -179,6 +179,28 @@ fn a_broken_database_is_named_with_its_fault() {
 }
 
 #[test]
+fn a_database_may_lack_its_last_pages_only_if_no_record_needs_them() {
+    let records = [7.0, 8.0].map(|value| datum([1, 1, 3000], &[value; 3000]).encode_to_vec());
+    let folder = database(&records);
+    let whole = std::fs::read(folder.path("db/data.mdb")).unwrap();
+    // The number of the last page in use, in both headers. LMDB counts pages there that it freed before writing them.
+    let (mut short, word) = (whole.clone(), size_of::<usize>());
+    for page in [0, 4096] {
+        short[page + 32 + 13 * word..][..word]
+            .copy_from_slice(&(whole.len() / 4096 + 5).to_ne_bytes());
+    }
+    folder.write("db/data.mdb", &short);
+    assert_eq!(
+        next(&mut reader(&folder, 2, "crop_size: 1", Phase::Test).unwrap(), "x"),
+        [7.0, 8.0]
+    );
+    for len in (4096..whole.len()).step_by(4096) {
+        folder.write("db/data.mdb", &short[..len]);
+        assert_refused(reader(&folder, 1, "", Phase::Test), InvalidInput, &["/db", "truncated"]);
+    }
+}
+
+#[test]
 fn any_damage_to_a_database_is_an_error_or_harmless() {
     // Enough for three levels of pages, with some records in overflow pages.
     let len_of = |index: usize| if index.is_multiple_of(50) { 2000 } else { 330 };
