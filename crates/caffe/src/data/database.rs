@@ -1,5 +1,6 @@
 //! Databases of `Datum` records.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -9,6 +10,7 @@ use heed::{CommitOrAbort, EnvOpenOptions, PutFlags};
 use prost::Message;
 use vaddr::Result;
 
+use super::formats::Stored;
 use super::images::{Colours, Decoding, datum_of};
 use super::lmdb::Reader;
 use super::records::Records;
@@ -21,6 +23,8 @@ pub struct Database {
     reader: Reader,
     /// For records that hold an image file.
     decoding: Decoding,
+    /// The records that have had their warning.
+    truncated: HashSet<u64>,
 }
 
 impl Database {
@@ -37,7 +41,8 @@ impl Database {
             );
             let reader = Reader::new(File::open(path.join("data.mdb"))?)?;
             require!(reader.count() > 0, "it has no records");
-            Ok(Self { path: path.to_owned(), reader, decoding: Decoding::new(colours, 0, 0)? })
+            let decoding = Decoding::new(colours, 0, 0)?;
+            Ok(Self { path: path.to_owned(), reader, decoding, truncated: HashSet::new() })
         };
         open().map_err(in_file(path))
     }
@@ -51,11 +56,18 @@ impl Records for Database {
     fn read(&mut self, index: u64) -> Result<Datum> {
         let datum = Datum::decode(&self.reader.value(index)?[..]);
         let datum = datum.map_err(|error| invalid(format_args!("it is no Datum ({error})")))?;
-        if datum.encoded() {
-            Ok(datum_of(&self.decoding.decode(datum.data())?, datum.label()))
-        } else {
-            Ok(datum)
+        if !datum.encoded() {
+            return Ok(datum);
         }
+        let stored = Stored::read(datum.data())?;
+        // Caffe stores and reads such a record, and one record cannot be taken out as a line of a list can.
+        if stored.is_truncated && self.truncated.insert(index) {
+            log::warn!(
+                "{}: its JPEG is truncated, so a part of the image may be missing",
+                self.name(index)
+            );
+        }
+        Ok(datum_of(&self.decoding.apply(stored), datum.label()))
     }
 
     fn name(&self, index: u64) -> String {

@@ -2,16 +2,14 @@
 
 use std::io::Cursor;
 
+use image::codecs::jpeg::JpegEncoder;
 use image::imageops::interpolate_bilinear;
-use image::{
-    DynamicImage, GrayImage, ImageBuffer, ImageDecoder, ImageFormat, ImageReader, Luma, Pixel,
-};
-use vaddr::{Error, Result};
+use image::{DynamicImage, GrayImage, ImageBuffer, ImageFormat, Luma, Pixel};
+use vaddr::Result;
 
+use super::formats::{MAX_PIXELS, Stored};
 use crate::files::proto::Datum;
 use crate::{invalid, require};
-
-const MAX_PIXELS: u64 = 64 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Colours {
@@ -28,13 +26,6 @@ pub struct Decoding {
     size: Option<[u32; 2]>,
 }
 
-fn unreadable(error: image::ImageError) -> Error {
-    invalid(format_args!(
-        "it is no JPEG, PNG, BMP or PNM image that can be decoded ({})",
-        error.to_string().trim_end()
-    ))
-}
-
 impl Decoding {
     /// Sides of 0 keep each image's own.
     pub fn new(colours: Colours, height: u32, width: u32) -> Result<Self> {
@@ -49,23 +40,20 @@ impl Decoding {
         Ok(Self { colours, size: (height > 0).then_some([height, width]) })
     }
 
-    /// It follows OpenCV, which Caffe uses: in the orientation, the weights of gray, and resizing without a blur.
+    /// Refuses a file that lacks a part of its image.
     pub fn decode(&self, file: &[u8]) -> Result<DynamicImage> {
-        let mut decoder = ImageReader::new(Cursor::new(file))
-            .with_guessed_format()?
-            .into_decoder()
-            .map_err(unreadable)?;
-        let ((width, height), orientation) =
-            (decoder.dimensions(), decoder.orientation().map_err(unreadable)?);
-        require!(
-            (1..=MAX_PIXELS).contains(&(u64::from(height) * u64::from(width))),
-            "it has {width} by {height} pixels, and the limit is {MAX_PIXELS}"
-        );
-        let mut image = DynamicImage::from_decoder(decoder).map_err(unreadable)?;
+        let stored = Stored::read(file)?;
+        require!(!stored.is_truncated, "it is truncated");
+        Ok(self.apply(stored))
+    }
+
+    /// The result follows OpenCV, which Caffe uses: in the orientation, the weights of gray, and resizing without a blur.
+    pub fn apply(&self, Stored { mut image, orientation, .. }: Stored) -> DynamicImage {
         if self.colours != Colours::AsStored {
             image.apply_orientation(orientation);
         }
-        Ok(match (self.colours, image.color().has_color(), image.color().has_alpha()) {
+        image = with_high_bytes(image);
+        match (self.colours, image.color().has_color(), image.color().has_alpha()) {
             (Colours::AsStored, _, true) => self.resized(image.into_rgba8()).into(),
             (Colours::Bgr, ..) | (Colours::AsStored, true, _) => {
                 self.resized(image.into_rgb8()).into()
@@ -79,22 +67,24 @@ impl Decoding {
                 };
                 self.resized(GrayImage::from_fn(image.width(), image.height(), gray)).into()
             }
-        })
+        }
     }
 
     /// A file that holds `image`, which was decoded from `file`.
     pub fn encode(&self, image: &DynamicImage, file: Vec<u8>) -> Result<Vec<u8>> {
-        if self.size.is_none() && Self::new(Colours::AsStored, 0, 0)?.decode(&file)? == *image {
+        // OpenCV's releases disagree on the other formats, and Caffe refuses 16 bits, which never equal `image`.
+        let format = image::guess_format(&file).map_err(invalid)?;
+        if self.size.is_none()
+            && matches!(format, ImageFormat::Jpeg | ImageFormat::Png | ImageFormat::Bmp)
+            && Stored::read(&file)?.image == *image
+        {
             return Ok(file);
         }
-        let (is_jpeg, mut encoded) =
-            (matches!(image::guess_format(&file), Ok(ImageFormat::Jpeg)), Vec::new());
-        let written = match is_jpeg {
-            true => image.write_with_encoder(image::codecs::jpeg::JpegEncoder::new_with_quality(
-                &mut encoded,
-                95,
-            )),
-            false => image.write_to(&mut Cursor::new(&mut encoded), ImageFormat::Png),
+        let mut encoded = Vec::new();
+        let written = if format == ImageFormat::Jpeg {
+            image.write_with_encoder(JpegEncoder::new_with_quality(&mut encoded, 95))
+        } else {
+            image.write_to(&mut Cursor::new(&mut encoded), ImageFormat::Png)
         };
         written.map(|()| encoded).map_err(invalid)
     }
@@ -112,6 +102,20 @@ impl Decoding {
             interpolate_bilinear(&image, x, y).expect("the point is within the image")
         })
     }
+}
+
+/// OpenCV drops the low byte of a 16-bit sample, where `image` would round.
+fn with_high_bytes(mut image: DynamicImage) -> DynamicImage {
+    let samples: &mut [u16] = match &mut image {
+        DynamicImage::ImageLuma16(buffer) => buffer,
+        DynamicImage::ImageLumaA16(buffer) => buffer,
+        DynamicImage::ImageRgb16(buffer) => buffer,
+        DynamicImage::ImageRgba16(buffer) => buffer,
+        _ => &mut [],
+    };
+    // A sample with two equal bytes rounds to that byte.
+    samples.iter_mut().for_each(|sample| *sample = (*sample >> 8) * 0x101);
+    image
 }
 
 /// `image` comes from [`Decoding::decode`].

@@ -3,6 +3,7 @@
 mod convert;
 mod database;
 mod feed;
+mod formats;
 mod idx;
 mod images;
 mod list;

@@ -31,7 +31,7 @@ fn planes(number: u8) -> Vec<f32> {
         .collect()
 }
 
-fn convert(
+pub fn convert(
     folder: &Folder,
     list: impl AsRef<[u8]>,
     change: impl FnOnce(&mut ConvertOptions),
@@ -50,7 +50,7 @@ fn convert(
     Ok(count)
 }
 
-fn listed(folder: &Folder, settings: &str) -> vaddr::Result<Net> {
+pub fn listed(folder: &Folder, settings: &str) -> vaddr::Result<Net> {
     let text = format!(
         "layer {{ type: 'ImageData' top: 'x' top: 'label' image_data_param {{ source: '@/list' root_folder: '@/' {settings} }} }}"
     );

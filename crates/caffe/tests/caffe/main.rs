@@ -2,6 +2,7 @@
 
 mod data;
 mod files;
+mod formats;
 mod gradients;
 mod images;
 mod reference;
