@@ -11,8 +11,9 @@ mod weights;
 
 use std::fs::File;
 use std::io::{Read, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use bstr::ByteSlice;
 use prost::Message;
 use vaddr::{Error, Result};
 
@@ -50,11 +51,19 @@ pub fn read_bytes(path: &Path, most_bytes: u64) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// A text file, whose lines end in `\n` or `\r\n`.
-pub fn read_lines(path: &Path, most_bytes: u64) -> Result<String> {
-    // This follows a byte order mark, and lets a comment in another encoding through.
-    let text = encoding_rs::UTF_8.decode(&read_bytes(path, most_bytes)?).0.into_owned();
-    Ok(if text.contains('\n') { text } else { text.replace('\r', "\n") })
+/// A text file, whose lines end in `\n` or `\r\n`. Without a byte order mark its bytes stay as they are, since names of
+/// files need not be UTF-8.
+pub fn read_lines(path: &Path, most_bytes: u64) -> Result<Vec<u8>> {
+    let mut text = read_bytes(path, most_bytes)?;
+    if let Some((encoding, _)) = encoding_rs::Encoding::for_bom(&text) {
+        text = encoding.decode(&text).0.into_owned().into_bytes();
+    }
+    Ok(if text.contains(&b'\n') { text } else { text.replace("\r", "\n") })
+}
+
+/// The path that a file spells with `bytes`. On Unix, any bytes are kept.
+pub fn path_of(bytes: &[u8]) -> PathBuf {
+    bytes.to_path_lossy().into_owned()
 }
 
 pub fn read_net(path: &Path) -> Result<proto::NetParameter> {

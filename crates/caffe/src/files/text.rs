@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::LazyLock;
 
+use bstr::ByteSlice;
 use miette::Diagnostic;
 use prost::Message;
 use prost_reflect::text_format::ParseError;
@@ -23,14 +24,40 @@ const MAX_TEXT_BYTES: u64 = 4 << 20;
 const OTHER_BLOCKS: &str = "argmax clip dummy_data elu embed exp hdf5_data hdf5_output hinge_loss infogain_loss log memory_data mvn \
     parameter power python recurrent reduction spp swish threshold tile window_data";
 
+/// The endings of the names of the settings that hold paths.
+const PATH_SETTINGS: [&str; 6] = ["source", "_folder", "_file", "net", "_prefix", "weights"];
+
 static SCHEMA: LazyLock<DescriptorPool> = LazyLock::new(|| {
     DescriptorPool::decode(&include_bytes!(concat!(env!("OUT_DIR"), "/caffe.descriptors"))[..])
         .expect("the build checked the schema")
 });
 
+/// Makes UTF-8 for the parser. Other bytes become escapes in a path, where they matter, and U+FFFD in comments and names.
+fn with_escaped_paths(bytes: &[u8]) -> String {
+    let mut text = String::with_capacity(bytes.len());
+    let mut path_quote = None;
+    for piece in bytes.split_inclusive(|byte| matches!(byte, b'"' | b'\'')) {
+        let (&last, before) = piece.split_last().expect("no piece is empty");
+        if let Some(quote) = path_quote {
+            for chunk in <[u8]>::utf8_chunks(piece) {
+                text += chunk.valid();
+                text += &chunk.invalid().escape_ascii().to_string();
+            }
+            path_quote = (last != quote).then_some(quote);
+        } else {
+            text += &piece.to_str_lossy();
+            let setting = before.trim_ascii_end().strip_suffix(b":").unwrap_or_default();
+            let is_path =
+                PATH_SETTINGS.iter().any(|end| setting.trim_ascii_end().ends_with_str(end));
+            path_quote = is_path.then_some(last);
+        }
+    }
+    text
+}
+
 /// `name` is that of `M` in the schema.
 pub fn read_text<M: Message + Default>(path: &Path, name: &str) -> Result<M> {
-    let text = read_lines(path, MAX_TEXT_BYTES).map_err(in_file(path))?;
+    let text = with_escaped_paths(&read_lines(path, MAX_TEXT_BYTES).map_err(in_file(path))?);
     let place = |offset: usize| {
         let before = text.get(..offset).unwrap_or(&text);
         let (line, column) = (

@@ -70,6 +70,16 @@ fn a_list_is_read_however_it_was_saved() {
         LIST.replace("png ", "png\t").replace('/', "\\"),
         "# three\n/0.png   0\n./sub/1 a.png 1\n\n2.png 2".into(),
         "file,label\n0.png,0\n\"sub/1 a.png\", \"1\"\n2.png;2;\n".into(),
+        "file,label\n0.png,0.0\nsub/1 a.png,1.000000000000000000e+00\n2.png,2.00".into(),
+        "0.png 0.000\nsub/1 a.png 1.000\n2.png 2.000\n\u{1a}".into(),
+        "sep=;\nDatei;Klasse\n0.png;0,0\nsub/1 a.png;1,0\n2.png;2,0".into(),
+        format!("Batch 2,,\nv1.5 of my set\n,,\nfile,label\n{LIST}"),
+        format!("Images and labels\n\n{LIST}"),
+        format!("Labelled images\n{LIST}"),
+        "label,file\n0,0.png\n1,sub/1 a.png\nlabel,file\n2,2.png".into(),
+        "# label file\n0 0.png\n1  \"sub/1 a.png\"\n2 2.png".into(),
+        ",Class ID,class_name,Image Path,width\n7,0,cat,0.png,4\n8,1,\"a, b\",sub/1 a.png,\n9,2,,2.png,4".into(),
+        "path|class_weight|label\n0.png|5|0\nsub/1 a.png|5|1\n2.png|5|2".into(),
     ];
     for list in texts.map(String::into_bytes).into_iter().chain([utf16]) {
         assert_eq!(convert(&folder, &list, |_| ()).unwrap(), 3);
@@ -81,6 +91,57 @@ fn a_list_is_read_however_it_was_saved() {
             assert_eq!(blob(&net, "x"), [0, 1, 2].map(planes).concat());
         }
     }
+}
+
+#[test]
+fn a_list_that_could_be_misread_is_refused_with_the_reason() {
+    let folder = pictures();
+    for (list, line, cause) in [
+        ("gone.png 0\n0.png 0", 1, "gone.png"),
+        ("gone 0\n0.png 0", 1, "start the line with #"),
+        ("class_a/gone 0\n0.png 0", 1, "class_a/gone"),
+        ("Images and labels\ngone 0\n0.png 0", 2, "gone"),
+        ("2.png\n0.png 0", 1, "whole number"),
+        ("0.png 0\n2.png 0.5", 2, "whole number"),
+        ("0.png 0\n2.png 1e10", 2, "whole number"),
+        ("0.png 0\n#N/A 1", 2, "#N/A"),
+        ("0.png;999\n2.png;1.000", 2, "thousands"),
+        ("0,0.png", 1, "header"),
+        ("id,file\n0,0.png", 2, "header"),
+        ("label,file\n0,gone.png", 2, "gone.png"),
+        ("file,label,width\n0.png,,4", 2, "whole number"),
+        ("file,width,label\n0.png,4,", 2, "whole number"),
+        ("file,label,width\n0.png,0,4\n2.png,1,000,4", 3, "more fields"),
+        ("file,class,target\n0.png,0,1", 2, "could be the label"),
+        ("image,mask_file,label\n0.png,2.png,1", 2, "could be the file"),
+    ] {
+        let place = format!("/list:{line}: ");
+        assert_refused(convert(&folder, list, |_| ()), InvalidInput, &[&place, cause]);
+    }
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn names_need_not_be_utf_8_or_spell_accents_as_the_list_does() {
+    use bstr::{B, ByteSlice};
+
+    let folder = pictures();
+    let path = |name: &[u8]| folder.path("").join(name.to_path().unwrap());
+    std::fs::create_dir(path(b"\xe9t\xe9")).unwrap();
+    for (old, new) in [("0.png", B(b"caf\xe9.png")), ("2.png", B("cafe\u{301}.png"))] {
+        std::fs::rename(folder.path(old), path(b"\xe9t\xe9").join(new.to_path().unwrap())).unwrap();
+    }
+    std::fs::write(path(b"l'\xe9t\xe9"), b"caf\xe9.png 0\ncaf\xc3\xa9.png 2\n").unwrap();
+    let text = b"name: 'd\xe9mo' # l'\xe9t\xe9\n layer { type: 'ImageData' top: 'x'
+        image_data_param { source: \"@l'\xe9t\xe9\" root_folder: '@\\351t\xe9/' batch_size: 2 } }";
+    let file = folder.write("net", text.replace("@", folder.path("").to_str().unwrap()));
+    let mut net = Net::open(file, Phase::Test, &Default::default(), &cpu()).unwrap();
+    assert_eq!(next(&mut net, "x"), [0, 2].map(planes).concat());
+
+    let [root, list, database] = [B(b"\xe9t\xe9"), b"l'\xe9t\xe9", b"db"].map(path);
+    convert_images(root, list, database, &Default::default(), |_, _| ()).unwrap();
+    let mut net = reader(&folder, 2, "", Phase::Test).unwrap();
+    assert_eq!(next(&mut net, "x"), [0, 2].map(planes).concat());
 }
 
 #[test]
