@@ -32,10 +32,10 @@ use std::fmt::Display;
 use vaddr::{Error, ErrorKind};
 
 pub use data::{ConvertOptions, convert_idx, convert_images};
-pub use files::write_arrays;
+pub use files::{FileUses, Outputs, abandon_outputs, array_paths, write_arrays};
 #[cfg(feature = "mpi")]
 pub use mpi::Mpi;
-pub use net::{LayerTime, Net, NetOptions, Phase};
+pub use net::{LayerTime, Model, Net, NetOptions, Phase};
 pub use report::{Output, Tested};
 pub use solver::{
     Action, Cluster, ExchangeTime, Progress, Solver, TrainOptions, Trained, time_exchange,

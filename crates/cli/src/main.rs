@@ -4,6 +4,7 @@
 mod caffe;
 mod check;
 mod devices;
+mod interrupt;
 mod logging;
 mod opening;
 mod replay;

@@ -1,11 +1,30 @@
 //! Opens the devices that the command line names.
 
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use anyhow::Context;
 use vaddr::{Device, DeviceSpec};
+use vaddr_caffe::FileUses;
 
 use crate::usage::usage_or_failure;
 
 pub fn open(spec: &DeviceSpec) -> anyhow::Result<Device> {
     vaddr_rpc::open(&spec.to_string()).map_err(usage_or_failure)
+}
+
+/// Claims the files that opening the devices would write. `VADDR_OPTIONS` may still name a log that is now an input.
+pub fn claim_files(specs: &[DeviceSpec], uses: &mut FileUses<'_>) -> anyhow::Result<()> {
+    let specs = specs.iter().map(|spec| spec.clone().with_environment().map_err(usage_or_failure));
+    let mut specs = specs.collect::<anyhow::Result<Vec<_>>>()?;
+    for option in ["log", "report"] {
+        // Devices may share a path.
+        for path in BTreeSet::from_iter(specs.iter_mut().filter_map(|it| it.take_option(option))) {
+            uses.claim(Path::new(&path))
+                .with_context(|| format!("`{option}=` in --device or VADDR_OPTIONS"))?;
+        }
+    }
+    Ok(())
 }
 
 /// Gives a CPU device that has no budget one of the machine's memory divided by `divisor`. Linux

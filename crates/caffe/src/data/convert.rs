@@ -1,16 +1,15 @@
 //! Makes a database of a user's own image files.
 
-use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 
 use vaddr::Result;
 
-use super::database::create;
+use super::database::{check_new, create};
 use super::images::{Colours, Decoding, datum_of};
 use super::list::ImageList;
 use super::records::Records;
 use crate::files::proto::{BlobProto, Datum};
-use crate::files::{folder_of, temporary_beside, write_binary};
+use crate::files::{FileUses, Outputs, encode};
 use crate::require;
 
 /// How [`convert_images`] prepares the images. Start from the default.
@@ -37,7 +36,7 @@ pub struct ConvertOptions {
 ///
 /// # Errors
 ///
-/// `InvalidInput` if `database` exists, and with the line and the file for an image that is missing or broken. `Io`.
+/// `InvalidInput` if `database` exists or the mean would replace an input, and with the line and the file for an image that is missing or broken. `Io`.
 pub fn convert_images(
     folder: impl AsRef<Path>,
     list: impl AsRef<Path>,
@@ -47,21 +46,23 @@ pub fn convert_images(
 ) -> Result<u64> {
     let ([height, width], colours) =
         (options.size.unwrap_or_default(), if options.gray { Colours::Gray } else { Colours::Bgr });
+    let (list_path, database) = (list.as_ref(), database.as_ref());
     let mut list =
-        ImageList::read(list.as_ref(), folder.as_ref(), Decoding::new(colours, height, width)?)?;
+        ImageList::read(list_path, folder.as_ref(), Decoding::new(colours, height, width)?)?;
     options.shuffle.inspect(|&seed| fastrand::Rng::with_seed(seed).shuffle(&mut list.entries));
-    if let Some(path) = &options.mean {
-        // The folder may be that of the database, which is made in any case.
-        let _ = std::fs::create_dir_all(folder_of(path));
-        temporary_beside(path)?;
-    }
-    let (count, mut index, sums) = (list.count(), 0, RefCell::new(Sums::default()));
+    let mut uses = FileUses::default();
+    uses.read([list_path]);
+    uses.read_lazily(|| list.entries.iter().map(|entry| entry.file.clone()).collect());
+    check_new(database, &mut uses)?;
+    uses.write(&options.mean)?;
+
+    let (count, mut index, mut sums) = (list.count(), 0, Sums::default());
     let mut convert = |index: u64| {
         let file = list.file(index)?;
         let image = list.decoding.decode(&file)?;
         let datum = datum_of(&image, list.entries[index as usize].label);
         if options.check_size || options.mean.is_some() {
-            sums.borrow_mut().add(&datum)?;
+            sums.add(&datum)?;
         }
         progress(index + 1, count);
         if !options.encoded {
@@ -78,9 +79,12 @@ pub fn convert_images(
         index += 1;
         convert(index - 1).map_err(|error: vaddr::Error| error.context(list.name(index - 1)))
     };
-    let write_mean =
-        || options.mean.iter().try_for_each(|path| write_binary(path, &sums.borrow().mean(count)));
-    create(database.as_ref(), count as u32, next, write_mean)
+    let mut outputs = Outputs::default();
+    create(database, count as u32, next, &mut outputs)?;
+    if let Some(path) = &options.mean {
+        outputs.write(path, &encode(&sums.mean(count))?)?;
+    }
+    outputs.commit().map(|()| count)
 }
 
 #[derive(Default)]

@@ -2,11 +2,10 @@
 
 use std::collections::HashSet;
 use std::fs::File;
-use std::io;
 use std::path::{Path, PathBuf};
 
 use heed::types::Bytes;
-use heed::{CommitOrAbort, EnvOpenOptions, PutFlags};
+use heed::{CommitOrAbort, EnvFlags, EnvOpenOptions, PutFlags};
 use prost::Message;
 use vaddr::Result;
 
@@ -15,7 +14,7 @@ use super::images::{Colours, Decoding, datum_of};
 use super::lmdb::Reader;
 use super::records::Records;
 use crate::files::proto::Datum;
-use crate::files::{folder_of, in_file};
+use crate::files::{FileUses, Outputs, in_file};
 use crate::{invalid, require};
 
 pub struct Database {
@@ -75,26 +74,30 @@ impl Records for Database {
     }
 }
 
-/// Makes a database of `count` records, which appears only once it is whole and `finish` has succeeded.
+/// Checks that a new database can be made at `database`.
+pub fn check_new(database: &Path, uses: &mut FileUses<'_>) -> Result<()> {
+    let file = database.join("data.mdb");
+    let exists =
+        || invalid(format_args!("{}: it exists already; remove it first", database.display()));
+    if database.is_file() || file.exists() {
+        return Err(exists());
+    }
+    // This comes first since it removes what a killed run left in the folder.
+    uses.write([file])?;
+    if database.read_dir().is_ok_and(|mut files| files.next().is_some()) {
+        return Err(exists());
+    }
+    Ok(())
+}
+
+/// Adds a database of `count` records to `outputs`.
 pub fn create(
     database: &Path,
     count: u32,
     next: impl FnMut() -> Result<Datum>,
-    finish: impl FnOnce() -> Result<()>,
-) -> Result<u64> {
-    let is_free =
-        database.read_dir().map_or(!database.exists(), |mut files| files.next().is_none());
-    require!(is_free, "{}: it exists already; remove it first", database.display());
-    let failed = |error: io::Error| in_file(database)(error.into());
-    std::fs::create_dir_all(folder_of(database)).map_err(failed)?;
-    let folder = tempfile::Builder::new()
-        .prefix(".vaddr-")
-        .tempdir_in(folder_of(database))
-        .map_err(failed)?;
-    write_records(folder.path(), count, next).and_then(|()| finish())?;
-    std::fs::rename(folder.path(), database).map_err(failed)?;
-    let _ = folder.keep();
-    Ok(count.into())
+    outputs: &mut Outputs,
+) -> Result<()> {
+    write_records(&outputs.add_new(&database.join("data.mdb"))?, count, next)
 }
 
 fn failed(error: heed::Error) -> vaddr::Error {
@@ -104,13 +107,14 @@ fn failed(error: heed::Error) -> vaddr::Error {
     }
 }
 
-/// Fills the new, empty `folder` with `count` records, under keys such as Caffe's own tools give.
-fn write_records(folder: &Path, count: u32, mut next: impl FnMut() -> Result<Datum>) -> Result<()> {
+/// Fills the empty `file` with `count` records, under keys such as Caffe's own tools give.
+fn write_records(file: &Path, count: u32, mut next: impl FnMut() -> Result<Datum>) -> Result<()> {
     const TRANSACTION_BYTES: usize = 16 << 20;
     const MIB: usize = 1 << 20;
-    // SAFETY: no one else knows this folder yet.
-    let environment =
-        unsafe { EnvOpenOptions::new().read_txn_without_tls().open(folder) }.map_err(failed)?;
+    let mut options = EnvOpenOptions::new().read_txn_without_tls();
+    // SAFETY: no one else knows this file yet, so it needs no lock.
+    let environment = unsafe { options.flags(EnvFlags::NO_SUB_DIR | EnvFlags::NO_LOCK).open(file) }
+        .map_err(failed)?;
     let opened = environment.read_txn().and_then(|transaction| {
         environment.open_databases_and_commit(transaction, |opener, transaction| {
             opener
@@ -150,16 +154,5 @@ fn write_records(folder: &Path, count: u32, mut next: impl FnMut() -> Result<Dat
         };
         commit().map_err(|error| invalid(format_args!("cannot write the database: {error}")))?;
     }
-    drop(environment);
-    // heed makes its files private. A data set is for whoever may read its folder.
-    let ordinary = File::create(folder.join("lock.mdb.new")).and_then(|file| file.metadata());
-    let shared = ordinary.and_then(|ordinary| {
-        std::fs::set_permissions(folder.join("data.mdb"), ordinary.permissions())
-    });
-    let tidy = |()| {
-        ["lock.mdb", "lock.mdb.new"]
-            .iter()
-            .try_for_each(|name| std::fs::remove_file(folder.join(name)))
-    };
-    shared.and_then(tidy).map_err(Into::into)
+    Ok(())
 }

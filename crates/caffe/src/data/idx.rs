@@ -7,9 +7,9 @@ use std::path::Path;
 use flate2::bufread::MultiGzDecoder;
 use vaddr::Result;
 
-use super::database::create;
-use crate::files::in_file;
+use super::database::{check_new, create};
 use crate::files::proto::Datum;
+use crate::files::{FileUses, Outputs, in_file};
 use crate::{invalid, not_implemented, require};
 
 const UNSIGNED_BYTES: u8 = 0x08;
@@ -108,5 +108,9 @@ pub fn convert_idx(
             ..Datum::default()
         })
     };
-    create(database.as_ref(), count, next, || Ok(()))
+    // A database replaces no file, so the inputs are safe.
+    check_new(database.as_ref(), &mut FileUses::default())?;
+    let mut outputs = Outputs::default();
+    create(database.as_ref(), count, next, &mut outputs)?;
+    outputs.commit().map(|()| count.into())
 }

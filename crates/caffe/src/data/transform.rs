@@ -5,7 +5,7 @@ use std::path::Path;
 use vaddr::Result;
 
 use crate::files::proto::{BlobProto, Datum, TransformationParameter};
-use crate::files::{in_file, read_binary, shape_of, values_of};
+use crate::files::{in_file, path_of, read_binary, shape_of, values_of};
 use crate::require;
 use crate::shape::Shape;
 
@@ -47,7 +47,7 @@ fn read_mean(path: &Path) -> Result<Mean> {
 impl Transform {
     pub fn new(settings: &TransformationParameter, is_training: bool) -> Result<Self> {
         let mean = match (&settings.mean_file, &settings.mean_value[..]) {
-            (Some(path), []) => read_mean(Path::new(path))?,
+            (Some(path), []) => read_mean(&path_of(path))?,
             (None, []) => Mean::OfChannels(vec![0.0]),
             (file, values) => {
                 require!(file.is_none(), "give mean_file or mean_value, not both");

@@ -3,26 +3,30 @@
 mod arrays;
 mod definition;
 mod layer_kind;
+mod outputs;
 mod refusals;
 mod temporary;
 mod text;
 mod unknown;
+mod uses;
 mod weights;
 
 use std::fs::File;
-use std::io::{Read, Write};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use bstr::ByteSlice;
 use prost::Message;
 use vaddr::{Error, Result};
 
-pub use arrays::{array_path, write_arrays};
+pub use arrays::{array_path, array_paths, write_arrays};
 pub use definition::upgraded;
 pub use layer_kind::LayerKind;
+pub use outputs::Outputs;
 pub use refusals::Refusals;
-pub use temporary::{remove_leftovers, temporary_beside};
+pub use temporary::abandon_outputs;
 pub use text::read_text;
+pub use uses::FileUses;
 pub use weights::{blob_of, read_weights, shape_of, values_of};
 
 use crate::{invalid, not_implemented, require};
@@ -33,7 +37,7 @@ pub mod proto {
 }
 
 /// Protobuf's own limit, and so Caffe's.
-const MAX_BINARY_BYTES: u64 = i32::MAX as u64;
+pub const MAX_BINARY_BYTES: u64 = i32::MAX as u64;
 
 /// Names `path` in an error.
 pub fn in_file(path: &Path) -> impl Fn(Error) -> Error {
@@ -88,15 +92,8 @@ pub fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-/// Whatever happens, `path` holds either what it did before or the whole message.
-pub fn write_binary(path: &Path, message: &impl Message) -> Result<()> {
-    let write = || {
-        let len_bytes = message.encoded_len() as u64;
-        require!(len_bytes <= MAX_BINARY_BYTES, "{len_bytes} bytes are more than protobuf allows");
-        let mut file = temporary_beside(path)?;
-        file.write_all(&message.encode_to_vec())?;
-        file.as_file().sync_all()?;
-        file.persist(path).map(drop).map_err(|error| error.error.into())
-    };
-    write().map_err(in_file(path))
+pub fn encode(message: &impl Message) -> Result<Vec<u8>> {
+    let len_bytes = message.encoded_len() as u64;
+    require!(len_bytes <= MAX_BINARY_BYTES, "{len_bytes} bytes are more than protobuf allows");
+    Ok(message.encode_to_vec())
 }

@@ -1,7 +1,6 @@
 //! Data and ImageData: batches from a database, or from a list of image files.
 
 use std::collections::hash_map::Entry;
-use std::path::Path;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -9,6 +8,7 @@ use vaddr::Result;
 
 use super::interface::{Io, Layer, Pass, Setup};
 use crate::data::{Colours, Database, Decoding, Feed, ImageList, Records, Schedule};
+use crate::files::path_of;
 use crate::files::proto::TransformationParameter;
 use crate::kernels::Kernels;
 use crate::require;
@@ -57,7 +57,7 @@ pub fn database(setup: &mut Setup<'_>) -> Result<Box<dyn Layer>> {
         shuffles: false,
     };
     make(setup, &transform, schedule, || {
-        Ok(Box::new(Database::open(Path::new(given.source()), colours)?))
+        Ok(Box::new(Database::open(&path_of(given.source()), colours)?))
     })
 }
 
@@ -77,8 +77,8 @@ pub fn images(setup: &mut Setup<'_>) -> Result<Box<dyn Layer>> {
     };
     make(setup, &transform_of!(setup, given), schedule, || {
         Ok(Box::new(ImageList::read(
-            Path::new(given.source()),
-            Path::new(given.root_folder()),
+            &path_of(given.source()),
+            &path_of(given.root_folder()),
             decoding,
         )?))
     })

@@ -2,6 +2,7 @@
 
 mod filler;
 mod memory;
+mod model;
 mod parameters;
 mod passes;
 mod plan;
@@ -16,12 +17,12 @@ use std::path::{Path, PathBuf};
 use vaddr::{Result, VPtr};
 use vaddr_tensor::{Context, Tensor};
 
+pub use model::Model;
 pub(crate) use parameters::{Parameter, reserve_flat};
 pub use timing::LayerTime;
 pub(crate) use weights::start_from;
 
-use crate::files::proto::{self, NetParameter, NetState};
-use crate::files::{in_file, read_net};
+use crate::files::proto::{NetParameter, NetState};
 use crate::kernels::Kernels;
 use crate::layers::Blob;
 use crate::pass::Pass;
@@ -103,22 +104,7 @@ impl Net {
         context: &Context,
         weights: &[PathBuf],
     ) -> Result<Self> {
-        let (path, mut state) = (path.as_ref(), options.state());
-        state.set_phase(if phase == Phase::Train {
-            proto::Phase::Train
-        } else {
-            proto::Phase::Test
-        });
-        let def = read_net(path)?;
-        let state = def.state.clone().unwrap_or_default().merged(Some(&state));
-        let mut net = Self::new(&def, &state, options.input.as_deref(), context, None)
-            .map_err(in_file(path))?;
-        net.pass.seed = options.seed.unwrap_or_else(|| fastrand::u64(..));
-        if phase == Phase::Train {
-            net.allocate_diffs().map_err(in_file(path))?;
-        }
-        start_from(&[(&net, path)], weights, false)?;
-        Ok(net)
+        Model::open(path)?.build(phase, options, context, weights)
     }
 
     /// Its parameters are zero, except in layers that are named as one of `lender`. Those use that
@@ -205,6 +191,11 @@ impl Net {
         self.named_values()
             .map(|(name, value, blob)| Ok((name.into(), self.copied(blob.data, &value.shape)?)))
             .collect()
+    }
+
+    /// The names of the [blobs](Net::blobs).
+    pub fn blob_names(&self) -> impl Iterator<Item = &str> {
+        self.named_values().map(|(name, ..)| name)
     }
 
     /// Warns, once, if nothing feeds the Input layers, or a folder has none to feed.

@@ -11,7 +11,7 @@ use super::Net;
 use super::parameters::Parameter;
 use super::plan::{Node, describe};
 use crate::files::proto::{BlobProto, LayerParameter, NetParameter};
-use crate::files::{blob_of, in_file, read_weights, values_of, write_binary};
+use crate::files::{Outputs, blob_of, encode, in_file, read_weights, values_of};
 use crate::layers::Blob;
 use crate::shape::Shape;
 use crate::{DOUBTS, invalid, require, seed_from};
@@ -27,6 +27,13 @@ impl Net {
 
     /// Writes a `.caffemodel`, atomically.
     pub fn save_weights(&self, path: impl AsRef<Path>) -> Result<()> {
+        let (path, mut outputs) = (path.as_ref(), Outputs::default());
+        outputs.write(path, &encode(&self.with_weights()?).map_err(in_file(path))?)?;
+        outputs.commit()
+    }
+
+    /// The contents of a `.caffemodel`.
+    pub(crate) fn with_weights(&self) -> Result<NetParameter> {
         let stored = |(node, blobs): (&Node, &[Blob])| {
             let blobs = node
                 .params
@@ -36,14 +43,11 @@ impl Net {
             Ok(LayerParameter { blobs: blobs.collect::<Result<_>>()?, ..node.def.clone() })
         };
         let layer = self.layers().map(stored).collect::<Result<_>>()?;
-        write_binary(
-            path.as_ref(),
-            &NetParameter {
-                name: self.definition.net.name.clone(),
-                layer,
-                ..NetParameter::default()
-            },
-        )
+        Ok(NetParameter {
+            name: self.definition.net.name.clone(),
+            layer,
+            ..NetParameter::default()
+        })
     }
 
     /// Each layer's parameters, as `<layer>.<i>`. A shared one appears under each of its users.
@@ -84,6 +88,10 @@ impl Net {
 }
 
 impl Net {
+    pub(crate) fn parameter_names(&self) -> impl Iterator<Item = String> {
+        self.named_parameters().map(|(name, ..)| name)
+    }
+
     /// Where each parameter lies among them all.
     pub(crate) fn layout(&self) -> &[Parameter] {
         &self.plan.parameters.all

@@ -1,15 +1,16 @@
 //! The loop of a process. On rank 0 it also loads, tests, logs and takes snapshots.
 
 use std::collections::VecDeque;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use log::{info, warn};
-use vaddr::Result;
+use vaddr::{Error, Result};
 
 use super::run::{Action, Progress, TrainOptions};
+use super::snapshot::{Restored, Snapshot};
 use super::trainer::{Found, Trainer, is_due};
-use crate::files::{folder_of, remove_leftovers, temporary_beside};
+use crate::files::{FileUses, array_paths, folder_of, write_arrays};
 use crate::net::{Net, start_from};
 use crate::report::{Output, Short};
 
@@ -29,6 +30,9 @@ pub struct Leader<'a> {
     recent_losses: VecDeque<f32>,
     last_display: (Instant, u64),
     last_snapshot: Option<(u64, PathBuf)>,
+    /// With its iteration.
+    resumed: Option<(u64, Snapshot)>,
+    files: FileUses<'static>,
     wants_to_stop: bool,
     wants_snapshot: bool,
 }
@@ -43,6 +47,8 @@ impl<'a> Leader<'a> {
             recent_losses: VecDeque::new(),
             last_display: (Instant::now(), 0),
             last_snapshot: None,
+            resumed: None,
+            files: FileUses::default(),
             wants_to_stop: false,
             wants_snapshot: false,
         }
@@ -69,7 +75,7 @@ impl<'a> Leader<'a> {
             }
             if self.trainer.agree_to_stop(self.wants_to_stop)? {
                 self.snapshot()?;
-                return self.finish("Optimization stopped early.");
+                return self.finish(options, "Optimization stopped early.");
             }
             let found = self.trainer.step()?;
             if self.trainer.job.is_root() {
@@ -94,45 +100,42 @@ impl<'a> Leader<'a> {
         if is_due(iteration, given.test_interval()) {
             self.test()?;
         }
-        self.finish("Optimization Done.")
+        self.finish(options, "Optimization Done.")
     }
 
     /// Does all that can fail for a user's mistake, before any time is spent on training.
     fn prepare(&mut self, options: &TrainOptions<'_>) -> Result<()> {
         let (settings, trainer) = (self.trainer.settings, &mut self.trainer);
         let given = &settings.given;
-        remove_leftovers(folder_of(&trainer.snapshot_path("caffemodel")));
-        let probe = temporary_beside(&trainer.snapshot_path("caffemodel"));
-        match probe.map_err(|error| error.context("snapshot_prefix")) {
-            Err(error) if given.snapshot() > 0 || given.snapshot_after_train() => {
-                return Err(error);
-            }
-            Err(error) => warn!("An interrupted run will be lost: {error}"),
-            Ok(_) => {}
-        }
         let seed = options.net.seed.or(given.random_seed().try_into().ok());
         trainer.team.nets[0].pass.seed = seed.unwrap_or_else(|| fastrand::u64(..1 << 31));
-        let weights: Vec<PathBuf> = match &options.resume {
-            Some(state) => {
-                info!("Resuming from {}", state.display());
-                vec![trainer.restore(state)?]
-            }
-            None if options.weights.is_empty() => {
-                given.weights.iter().flat_map(|list| list.split(',')).map(PathBuf::from).collect()
-            }
-            None => options.weights.clone(),
+        let restored = options.resume.as_ref().map(|state| {
+            info!("Resuming from {}", state.display());
+            trainer.restore(state)
+        });
+        let restored = restored.transpose()?;
+        let weights = match &restored {
+            Some(restored) => vec![restored.snapshot.weights.clone()],
+            None => settings.first_weights(options),
         };
+        self.resumed = restored.as_ref().map(|it| (trainer.iteration, it.snapshot.clone()));
+        self.check_outputs(options)?;
+        let trainer = &self.trainer;
         for (source, _) in &settings.tests {
             let mut net =
                 source.build(&options.net, &trainer.net().on.blas, Some(trainer.net()))?;
             net.pass.seed = trainer.net().pass.seed;
             self.tests.push(net);
         }
-        let tests =
-            self.tests.iter().zip(&settings.tests).map(|(net, (source, _))| (net, &*source.path));
+        let tests = self
+            .tests
+            .iter()
+            .zip(&settings.tests)
+            .map(|(net, (source, _))| (net, &*source.model.path));
         let nets: Vec<_> =
-            [(trainer.net(), &*settings.train.path)].into_iter().chain(tests).collect();
+            [(trainer.net(), &*settings.train.model.path)].into_iter().chain(tests).collect();
         start_from(&nets, &weights, options.resume.is_some())?;
+        restored.iter().try_for_each(Restored::check_pair)?;
         nets.iter().for_each(|(net, _)| net.warn_of_unfed_input());
         if trainer.net().flat().wanted_diff().is_none() {
             warn!("No loss depends on a parameter that learns, so training changes nothing");
@@ -141,6 +144,33 @@ impl<'a> Leader<'a> {
         info!("Learning Rate Policy: {}", given.lr_policy());
         info!("Devices: {}, random_seed: {}", trainer.job.devices, trainer.net().pass.seed);
         Ok(())
+    }
+
+    fn check_outputs(&mut self, options: &TrainOptions<'_>) -> Result<()> {
+        let (settings, start) = (self.trainer.settings, self.trainer.iteration);
+        let (given, prefix) = (&settings.given, &settings.snapshot_prefix);
+        self.files = settings.inputs(options);
+        self.files.read(self.resumed.iter().flat_map(|(_, snapshot)| snapshot.paths()));
+        if let Some(folder) = &options.dump {
+            self.files.write(array_paths(folder, self.trainer.net().parameter_names()))?;
+        }
+        let in_setting = |error: Error| error.context("snapshot_prefix");
+        let at_risk = settings.snapshots_at_risk(start);
+        self.files.write(at_risk.flat_map(|it| [it.weights, it.state])).map_err(in_setting)?;
+
+        // The suffix keeps the trial apart from real snapshots.
+        let trial = Snapshot::at(prefix, given.max_iter() as u64, "_").state;
+        let folder = folder_of(&trial);
+        let tried = folder.metadata().map_err(|error| {
+            Error::from(error).context(format_args!("cannot write in {}", folder.display()))
+        });
+        match tried.and_then(|_| self.files.write([&trial])).map_err(in_setting) {
+            Err(error) if given.snapshot() == 0 && !given.snapshot_after_train() => {
+                warn!("An interrupted run will be lost: {error}");
+                Ok(())
+            }
+            tried => tried,
+        }
     }
 
     fn progress(&self) -> Progress {
@@ -231,14 +261,39 @@ impl<'a> Leader<'a> {
         if self.trainer.job.is_root()
             && self.last_snapshot.as_ref().is_none_or(|(last, _)| *last != iteration)
         {
-            self.last_snapshot = Some((iteration, self.trainer.snapshot()?));
+            self.last_snapshot = Some((iteration, self.save()?));
         }
         Ok(())
     }
 
-    fn finish(self, farewell: &str) -> Result<Ending> {
+    /// Returns the path of the weights. A signal can ask for a snapshot whose name an input or a read-only file has,
+    /// and neither may be lost.
+    fn save(&self) -> Result<PathBuf> {
+        let (prefix, iteration) = (&self.trainer.settings.snapshot_prefix, self.trainer.iteration);
+        let is_taken = |path: &Path| {
+            self.files.input_at(path).is_some()
+                || path.metadata().is_ok_and(|file| file.is_file() && file.permissions().readonly())
+        };
+        let mut suffix = String::new();
+        loop {
+            let snapshot = Snapshot::at(prefix, iteration, &suffix);
+            if !snapshot.paths().into_iter().any(is_taken) {
+                return self.trainer.snapshot(&snapshot).map(|()| snapshot.weights);
+            }
+            // Before the first step, the snapshot that the run resumed from is still current.
+            if let Some((_, resumed)) = self.resumed.as_ref().filter(|it| it.0 == iteration) {
+                return Ok(resumed.weights.clone());
+            }
+            suffix += "_new";
+        }
+    }
+
+    fn finish(self, options: &TrainOptions<'_>, farewell: &str) -> Result<Ending> {
         self.trainer.finish()?;
         if self.trainer.job.is_root() {
+            if let Some(folder) = &options.dump {
+                write_arrays(folder, &self.trainer.net().parameters()?)?;
+            }
             info!("{farewell}");
         }
         let snapshot = self.last_snapshot.map(|(_, path)| path);

@@ -20,11 +20,13 @@ pub use job::Cluster;
 pub use run::{Action, Progress, TrainOptions, Trained};
 pub use timing::{ExchangeTime, time_exchange};
 
+use crate::files::FileUses;
 use crate::files::proto::solver_parameter::SolverMode;
 use crate::require;
 use job::Job;
 use leader::{Ending, Leader};
 use settings::Settings;
+use snapshot::Snapshot;
 use trainer::Trainer;
 
 /// A solver file with its nets.
@@ -44,6 +46,17 @@ impl Solver {
     /// The GPU that `solver_mode` and `device_id` ask for, or `None` for the CPU.
     pub fn gpu(&self) -> Option<usize> {
         (self.0.given.solver_mode() == SolverMode::Gpu).then(|| self.0.given.device_id() as usize)
+    }
+
+    /// The files that a run reads, for checking outputs of the caller's own. [`Solver::train`] checks those of the run.
+    pub fn inputs(&self, options: &TrainOptions<'_>) -> FileUses<'static> {
+        let mut uses = self.0.inputs(options);
+        uses.read(&options.resume);
+        // A pipe can be read only once, and the run needs it.
+        if let Some(state) = options.resume.clone().filter(|state| state.is_file()) {
+            uses.read_lazily(move || Snapshot::weights_near(&state));
+        }
+        uses
     }
 
     /// Trains on all of `devices`, of any kinds. Each takes whole batches, so more devices multiply the
@@ -79,6 +92,6 @@ impl Solver {
 
 impl fmt::Debug for Solver {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Solver").field("net", &self.0.train.path).finish_non_exhaustive()
+        f.debug_struct("Solver").field("net", &self.0.train.model.path).finish_non_exhaustive()
     }
 }

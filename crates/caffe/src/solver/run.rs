@@ -18,6 +18,8 @@ pub struct TrainOptions<'a> {
     /// A `.solverstate` to go on from. On the same devices the run ends with the same bits as an
     /// unbroken one.
     pub resume: Option<PathBuf>,
+    /// The folder that gets the final parameters, as `<layer>.<i>.npy`.
+    pub dump: Option<PathBuf>,
     /// The other processes of the job.
     pub cluster: Option<&'a dyn Cluster>,
 }
@@ -62,11 +64,12 @@ pub struct Trained {
 
 impl fmt::Debug for TrainOptions<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { net, weights, resume, .. } = self;
+        let Self { net, weights, resume, dump, .. } = self;
         f.debug_struct("TrainOptions")
             .field("net", net)
             .field("weights", weights)
             .field("resume", resume)
+            .field("dump", dump)
             .finish_non_exhaustive()
     }
 }

@@ -1,23 +1,25 @@
 //! A solver file, checked.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use vaddr::Result;
 use vaddr_tensor::Context;
 
 use super::method::Method;
+use super::run::TrainOptions;
+use super::snapshot::Snapshot;
+use super::trainer::is_due;
 use crate::files::proto::solver_parameter::SnapshotFormat;
 use crate::files::proto::{NetParameter, NetState, Phase, SolverParameter};
-use crate::files::{Refusals, in_file, read_net, read_text, upgraded};
-use crate::net::{Net, NetOptions};
+use crate::files::{FileUses, Refusals, in_file, path_of, read_text, upgraded};
+use crate::net::{Model, Net, NetOptions};
 use crate::{invalid, require};
 
 /// A net that the solver names or holds.
 #[derive(Clone)]
 pub struct NetSource {
-    /// The file to name in errors.
-    pub path: PathBuf,
-    pub def: NetParameter,
+    pub model: Model,
     pub state: NetState,
 }
 
@@ -30,13 +32,14 @@ impl NetSource {
         lender: Option<&Net>,
     ) -> Result<Net> {
         let state = self.state.clone().merged(lender.is_none().then(|| options.state()).as_ref());
-        let mut net = Net::new(&self.def, &state, options.input.as_deref(), context, lender)
-            .map_err(in_file(&self.path))?;
-        net.allocate_diffs().map(|()| net).map_err(in_file(&self.path))
+        let mut net = Net::new(&self.model.def, &state, options.input.as_deref(), context, lender)
+            .map_err(in_file(&self.model.path))?;
+        net.allocate_diffs().map(|()| net).map_err(in_file(&self.model.path))
     }
 }
 
 pub struct Settings {
+    path: PathBuf,
     pub given: SolverParameter,
     pub method: Method,
     pub train: NetSource,
@@ -55,20 +58,22 @@ impl Settings {
                 path.display()
             );
         }
-        let named = |file: &String| {
+        let named = |file: &Vec<u8>| {
+            let file = path_of(file);
             require!(
-                Path::new(file).exists(),
-                "{}: its net {file} does not exist; paths count from the working directory",
-                path.display()
+                file.exists(),
+                "{}: its net {} does not exist; paths count from the working directory",
+                path.display(),
+                file.display()
             );
-            Ok((PathBuf::from(file), read_net(Path::new(file))?))
+            Model::open(file)
         };
         let held = |net: &NetParameter| {
-            Ok((path.to_owned(), upgraded(net.clone()).map_err(in_file(path))?))
+            Ok(Model { path: path.to_owned(), def: upgraded(net.clone()).map_err(in_file(path))? })
         };
-        let source = |(path, def): (PathBuf, NetParameter), phase: Phase, later| {
+        let source = |model: Model, phase: Phase, later| {
             let state = NetState { phase: Some(phase.into()), ..NetState::default() };
-            NetSource { path, state: state.merged(def.state.as_ref()).merged(later), def }
+            NetSource { state: state.merged(model.def.state.as_ref()).merged(later), model }
         };
 
         let both: Option<_> = given
@@ -91,16 +96,48 @@ impl Settings {
         Ok(Self {
             train: source(train, Phase::Train, given.train_state.as_ref()),
             tests: tests.collect::<Result<_>>()?,
-            snapshot_prefix: match given.snapshot_prefix() {
-                "" => path.with_extension(""),
-                folder if Path::new(folder).is_dir() => {
-                    Path::new(folder).join(path.file_stem().unwrap_or_default())
-                }
-                prefix => prefix.into(),
+            snapshot_prefix: match path_of(given.snapshot_prefix()) {
+                empty if empty.as_os_str().is_empty() => path.with_extension(""),
+                folder if folder.is_dir() => folder.join(path.file_stem().unwrap_or_default()),
+                prefix => prefix,
             },
+            path: path.to_owned(),
             given,
             method,
         })
+    }
+
+    /// The weights that a run starts from, unless it resumes.
+    pub fn first_weights(&self, options: &TrainOptions<'_>) -> Vec<PathBuf> {
+        if !options.weights.is_empty() {
+            return options.weights.clone();
+        }
+        let files = self.given.weights.iter().flat_map(|list| list.split(|&byte| byte == b','));
+        files.map(path_of).collect()
+    }
+
+    /// Every input of a run, except the snapshot that it resumes from.
+    pub fn inputs(&self, options: &TrainOptions<'_>) -> FileUses<'static> {
+        let mut uses = FileUses::default();
+        uses.read([&self.path]);
+        if options.resume.is_none() {
+            uses.read(self.first_weights(options));
+        }
+        self.train.model.add_inputs(&options.net, &mut uses);
+        self.tests.iter().for_each(|(source, _)| source.model.add_inputs(&options.net, &mut uses));
+        uses
+    }
+
+    /// The snapshots between `start` and the end that the solver asks for, and that may meet an existing file.
+    pub fn snapshots_at_risk(&self, start: u64) -> impl Iterator<Item = Snapshot> {
+        let (given, end) = (&self.given, self.given.max_iter() as u64);
+        let is_planned = move |&iteration: &u64| {
+            (start < iteration && iteration <= end && is_due(iteration, given.snapshot()))
+                || (iteration == end && start < end && given.snapshot_after_train())
+        };
+        let iterations = BTreeSet::from_iter(Snapshot::existing(&self.snapshot_prefix));
+        let planned = iterations.into_iter().filter(is_planned);
+        planned.map(|iteration| Snapshot::at(&self.snapshot_prefix, iteration, ""))
     }
 
     /// Names all that is not implemented, of the net that is trained and of those that are tested.
@@ -112,11 +149,15 @@ impl Settings {
         while let Some(&(source, _)) = uses.first() {
             let states: Vec<_> = uses
                 .extract_if(.., |(other, _)| {
-                    other.def == source.def || std::ptr::eq(*other, source)
+                    other.model.def == source.model.def || std::ptr::eq(*other, source)
                 })
                 .map(|it| it.1)
                 .collect();
-            refusals.add_net(&format!("{}: ", source.path.display()), &source.def, &states);
+            refusals.add_net(
+                &format!("{}: ", source.model.path.display()),
+                &source.model.def,
+                &states,
+            );
         }
         refusals.into_result()
     }

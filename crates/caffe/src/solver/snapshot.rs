@@ -1,49 +1,159 @@
-//! Snapshots: a `.caffemodel`, and the `.solverstate` that a run resumes from.
+//! Snapshots: a `.caffemodel`, and the `.solverstate` that a run resumes from. The state holds a hash of the weights' file,
+//! since names do not show which files belong together.
 
 use std::path::{Path, PathBuf};
 
-use log::info;
-use vaddr::Result;
+use log::{info, warn};
+use sha2::{Digest, Sha256};
+use vaddr::{Error, ErrorKind, Result};
 
 use super::trainer::Trainer;
 use crate::files::proto::SolverState;
-use crate::files::{blob_of, folder_of, in_file, read_binary, values_of, write_binary};
+use crate::files::{
+    MAX_BINARY_BYTES, Outputs, blob_of, encode, folder_of, in_file, path_of, read_binary,
+    read_bytes, values_of,
+};
 use crate::require;
 
-impl Trainer<'_> {
-    pub fn snapshot_path(&self, extension: &str) -> PathBuf {
-        let mut path = self.settings.snapshot_prefix.clone().into_os_string();
-        path.push(format!("_iter_{}.{extension}", self.iteration));
-        path.into()
+/// The two files of a snapshot.
+#[derive(Clone)]
+pub struct Snapshot {
+    pub weights: PathBuf,
+    pub state: PathBuf,
+}
+
+/// A snapshot that a run resumes from.
+pub struct Restored {
+    pub snapshot: Snapshot,
+    /// Whether the state's hash shows that the weights are not its own.
+    is_mixed_up: bool,
+}
+
+impl Snapshot {
+    /// `suffix` follows the iteration.
+    pub fn at(prefix: &Path, iteration: u64, suffix: &str) -> Self {
+        let [weights, state] = ["caffemodel", "solverstate"].map(|extension| {
+            let mut path = prefix.as_os_str().to_owned();
+            path.push(format!("_iter_{iteration}{suffix}.{extension}"));
+            path.into()
+        });
+        Self { weights, state }
     }
 
-    /// Returns the path of the weights. They are written first, so a state never lacks them.
-    pub fn snapshot(&self) -> Result<PathBuf> {
-        let [weights, path] =
-            ["caffemodel", "solverstate"].map(|extension| self.snapshot_path(extension));
+    /// The iterations in the names of the files that lie where snapshots go.
+    pub fn existing(prefix: &Path) -> impl Iterator<Item = u64> + use<> {
+        let files = folder_of(&Self::at(prefix, 0, "").state).read_dir().into_iter().flatten();
+        files.flatten().filter_map(|file| {
+            file.path().file_stem()?.to_string_lossy().rsplit_once("_iter_")?.1.parse().ok()
+        })
+    }
+
+    pub fn paths(&self) -> [&Path; 2] {
+        [&self.weights, &self.state]
+    }
+
+    /// The files that a state may have to be loaded with, best first: the one with its own name, as in a pair that was
+    /// renamed; the one that it names, beside it, as in a pair that was moved; and the one that it names.
+    fn candidates(path: &Path, state: &SolverState) -> [PathBuf; 3] {
+        let named = path_of(state.learned_net());
+        let beside = path.with_file_name(named.file_name().unwrap_or_default());
+        [path.with_extension("caffemodel"), beside, named]
+    }
+
+    /// The weights that resuming from `path` may read.
+    pub fn weights_near(path: &Path) -> Vec<PathBuf> {
+        let state = read_binary(path, ".solverstate");
+        state.map_or(Vec::new(), |state| Self::candidates(path, &state).into())
+    }
+}
+
+impl Restored {
+    fn find(path: &Path, state: &SolverState) -> Result<Self> {
+        let candidates = Snapshot::candidates(path, state);
+        let [twin, _, named] = &candidates;
+        let mut present = candidates.iter().filter(|file| file.is_file()).peekable();
+        let Some(&first) = present.peek() else {
+            return Err(Error::new(
+                ErrorKind::Io,
+                format!("its weights are missing: there is no {twin:?} and no {named:?}"),
+            ));
+        };
+        let restored = |weights: &Path, is_mixed_up| {
+            let snapshot = Snapshot { weights: weights.into(), state: path.into() };
+            Ok(Self { snapshot, is_mixed_up })
+        };
+        let Some(wanted) = &state.weights_sha256 else {
+            if twin.file_name() != named.file_name() {
+                warn!(
+                    "{} was saved with {}, and has no hash of it; taking {}",
+                    path.display(),
+                    named.display(),
+                    first.display()
+                );
+            }
+            return restored(first, false);
+        };
+        for file in present {
+            let bytes = read_bytes(file, MAX_BINARY_BYTES).map_err(in_file(file))?;
+            if Sha256::digest(bytes)[..] == wanted[..] {
+                return restored(file, false);
+            }
+        }
+        restored(first, true)
+    }
+
+    /// Call this after loading the weights, whose errors say more about a file that is damaged or another net's.
+    pub fn check_pair(&self) -> Result<()> {
+        let Snapshot { weights, state } = &self.snapshot;
+        require!(
+            !self.is_mixed_up,
+            "{}: it was saved with other weights than {}, which has been replaced or changed; \
+            put its own weights beside it as {}, or start a new run from the weights alone",
+            state.display(),
+            weights.display(),
+            state.with_extension("caffemodel").display()
+        );
+        Ok(())
+    }
+}
+
+impl Trainer<'_> {
+    /// Both files are whole before either gets its name. The weights get theirs first, so a state never lacks them.
+    pub fn snapshot(&self, Snapshot { weights, state }: &Snapshot) -> Result<()> {
+        let mut outputs = Outputs::default();
         info!("Snapshotting to binary proto file {}", weights.display());
-        self.net().save_weights(&weights)?;
-        info!("Snapshotting solver state to binary proto file {}", path.display());
+        let weights_sha256 = {
+            let bytes = encode(&self.net().with_weights()?).map_err(in_file(weights))?;
+            outputs.write(weights, &bytes)?;
+            Some(Sha256::digest(bytes).to_vec())
+        };
+        info!("Snapshotting solver state to binary proto file {}", state.display());
         let mut history = Vec::new();
         for all in self.histories() {
             for parameter in self.net().layout() {
                 history.push(blob_of(&parameter.shape, self.gather(&all, &parameter.range())?));
             }
         }
-        let state = SolverState {
+        let ours =
+            SolverState { seed: Some(self.net().pass.seed), weights_sha256, ..Default::default() };
+        let caffes = SolverState {
             iter: Some(self.iteration as i32),
-            learned_net: Some(weights.to_string_lossy().into_owned()),
+            learned_net: Some(weights.as_os_str().as_encoded_bytes().to_vec()),
             history,
             current_step: Some(
                 self.iteration.checked_sub(1).map_or(0, |last| self.settings.steps_taken(last)),
             ),
-            seed: Some(self.net().pass.seed),
+            ..Default::default()
         };
-        write_binary(&path, &state).map(|()| weights)
+        // Protobuf merges messages that are joined. With our fields first, a state that is cut off cannot pass for Caffe's.
+        let mut bytes = encode(&ours)?;
+        bytes.append(&mut encode(&caffes).map_err(in_file(state))?);
+        outputs.write(state, &bytes)?;
+        outputs.commit()
     }
 
-    /// Takes the iteration, the history and the seed, and returns the path of the weights.
-    pub fn restore(&mut self, path: &Path) -> Result<PathBuf> {
+    /// Takes the iteration, the history and the seed, and finds the weights.
+    pub fn restore(&mut self, path: &Path) -> Result<Restored> {
         let state: SolverState = read_binary(path, ".solverstate")?;
         let mut restore = || {
             let (parameters, stored, method) =
@@ -51,6 +161,10 @@ impl Trainer<'_> {
             require!(
                 state.iter >= Some(0) && state.learned_net.is_some(),
                 "it has no iteration or no weights, so it is truncated or no .solverstate file"
+            );
+            require!(
+                state.weights_sha256.is_none() || state.current_step.is_some(),
+                "it is truncated"
             );
             require!(
                 stored == method.histories * parameters.len(),
@@ -69,12 +183,8 @@ impl Trainer<'_> {
             }
             self.iteration = state.iter() as u64;
             self.team.nets[0].pass.seed = state.seed.unwrap_or(self.net().pass.seed);
-            Ok(())
+            Restored::find(path, &state)
         };
-        restore().map_err(in_file(path))?;
-        // The pair may have been moved, and the stored path may then lead to another run's file.
-        let named = Path::new(state.learned_net());
-        let beside = folder_of(path).join(named.file_name().unwrap_or_default());
-        Ok(if beside.is_file() { beside } else { named.to_owned() })
+        restore().map_err(in_file(path))
     }
 }

@@ -6,6 +6,7 @@ mod formats;
 mod gradients;
 mod images;
 mod reference;
+mod snapshots;
 mod teams;
 mod training;
 

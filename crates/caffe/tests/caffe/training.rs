@@ -31,13 +31,13 @@ pub fn data_set() -> Folder {
     folder
 }
 
-fn solver(folder: &Folder, batch: u32, settings: &str) -> Solver {
+pub fn solver(folder: &Folder, batch: u32, settings: &str) -> Solver {
     folder
         .solver(&NET.replace("BATCH", &batch.to_string()), &format!("{SETTINGS} {settings}"))
         .unwrap()
 }
 
-fn parameters(trained: vaddr::Result<Trained>) -> Arrays {
+pub fn parameters(trained: vaddr::Result<Trained>) -> Arrays {
     values(trained.unwrap().net.parameters())
 }
 
@@ -107,8 +107,7 @@ fn a_broken_state_or_a_folder_that_cannot_take_snapshots_is_refused_at_once() {
     let solver = solver(&folder, 4, "max_iter: 1");
     train(&solver, &["cpu"], TrainOptions::default()).unwrap();
     let whole = std::fs::read(folder.path("run_iter_1.solverstate")).unwrap();
-    // The last eleven bytes are the seed, without which the state is as Caffe writes it.
-    for len in (0..whole.len() - 13).step_by(7) {
+    for len in (0..whole.len()).step_by(7).chain(whole.len() - 4..whole.len()) {
         let mut options = TrainOptions::default();
         options.resume = Some(folder.write("cut", &whole[..len]));
         assert_refused(train(&solver, &["cpu"], options), ErrorKind::InvalidInput, &["/cut: "]);
@@ -131,17 +130,6 @@ fn a_broken_state_or_a_folder_that_cannot_take_snapshots_is_refused_at_once() {
         ErrorKind::Io,
         &["snapshot_prefix", "/no"],
     );
-}
-
-#[test]
-fn a_run_removes_what_an_interrupted_snapshot_left_and_nothing_else() {
-    let folder = data_set();
-    let [left, in_use, other] =
-        [".vaddr-a1B2c3", ".vaddr-d4E5f6", ".vaddr-notes.txt"].map(|name| folder.write(name, "x"));
-    let writer = std::fs::File::open(&in_use).unwrap();
-    fs4::fs_std::FileExt::lock_exclusive(&writer).unwrap();
-    train(&solver(&folder, 1, "max_iter: 1"), &["cpu"], TrainOptions::default()).unwrap();
-    assert_eq!([left, in_use, other].map(|path| path.exists()), [false, true, true]);
 }
 
 #[test]

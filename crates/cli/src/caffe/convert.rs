@@ -7,6 +7,7 @@ use anyhow::bail;
 use clap::Args;
 use vaddr_caffe::{ConvertOptions, convert_idx, convert_images};
 
+use crate::interrupt::clean_up_on_signals;
 use crate::logging::Bar;
 use crate::usage::WrongUsage;
 
@@ -53,6 +54,7 @@ struct ImageArgs {
 
 pub fn convert(out: &mut impl Write, args: ConvertArgs) -> anyhow::Result<()> {
     let ConvertArgs { images, labels, database, options: given } = args;
+    clean_up_on_signals()?;
     let count = if images.is_dir() {
         let (mut options, bar) = (ConvertOptions::default(), Bar::new());
         options.size = given.resize_height.zip(given.resize_width).map(Into::into);

@@ -4,8 +4,9 @@ use anyhow::{Context, bail};
 use clap::Args;
 use log::{info, warn};
 use vaddr::{Device, DeviceSpec};
+use vaddr_caffe::FileUses;
 
-use crate::opening::{open, within_host_memory};
+use crate::opening::{claim_files, open, within_host_memory};
 use crate::usage::WrongUsage;
 
 #[derive(Args)]
@@ -61,7 +62,11 @@ fn gpu_specs(numbers: Option<&[usize]>) -> anyhow::Result<Vec<DeviceSpec>> {
 
 impl DeviceArgs {
     /// `solver_gpu` is what the solver file asks for, which the command line overrides.
-    pub fn open(self, solver_gpu: Option<usize>) -> anyhow::Result<Vec<Device>> {
+    pub fn open(
+        self,
+        solver_gpu: Option<usize>,
+        uses: &mut FileUses<'_>,
+    ) -> anyhow::Result<Vec<Device>> {
         let specs = match (self.gpu, solver_gpu) {
             _ if !self.device.is_empty() => self.device,
             (Some(Gpus(numbers)), _) => gpu_specs(numbers.as_deref())?,
@@ -73,6 +78,7 @@ impl DeviceArgs {
                 vec!["cpu".parse()?]
             }
         };
+        claim_files(&specs, uses)?;
         let open = |spec| {
             open(&within_host_memory(spec, 1))
                 .inspect(|device| info!("Using {spec}: {}", device.properties().name))
@@ -80,7 +86,7 @@ impl DeviceArgs {
         specs.iter().map(open).collect()
     }
 
-    pub fn open_one(mut self) -> anyhow::Result<Device> {
+    pub fn open_one(mut self, uses: &mut FileUses<'_>) -> anyhow::Result<Device> {
         if self.device.len() > 1 {
             bail!(WrongUsage("this command takes one --device".into()));
         }
@@ -88,6 +94,6 @@ impl DeviceArgs {
         if let Some(Gpus(numbers)) = &mut self.gpu {
             numbers.get_or_insert(vec![0]).truncate(1);
         }
-        Ok(self.open(None)?.swap_remove(0))
+        Ok(self.open(None, uses)?.swap_remove(0))
     }
 }

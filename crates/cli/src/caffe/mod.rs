@@ -8,13 +8,15 @@ mod train;
 
 use std::ffi::OsString;
 use std::io::{IsTerminal, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
+use bstr::ByteSlice;
 use clap::Args;
 use log::info;
-use vaddr_caffe::{Net, NetOptions, Phase, write_arrays};
+use vaddr_caffe::{FileUses, Model, NetOptions, Phase, array_paths, write_arrays};
 use vaddr_tensor::Context;
 
+use crate::interrupt::clean_up_on_signals;
 use crate::logging;
 pub use convert::{ConvertArgs, convert};
 use devices::DeviceArgs;
@@ -66,20 +68,22 @@ impl NetArgs {
 
 /// Commas separate files, unless they are part of one's name.
 fn listed_files(lists: Vec<PathBuf>) -> Vec<PathBuf> {
-    let split = |list: PathBuf| match list.to_str() {
-        Some(text) if !list.exists() => text.split(',').map(PathBuf::from).collect(),
-        _ => vec![list],
+    let split = |list: PathBuf| {
+        if list.exists() {
+            return vec![list];
+        }
+        let names = list.as_os_str().as_encoded_bytes().split_str(",");
+        names.map(|name| name.to_path_lossy().into_owned()).collect()
     };
     lists.into_iter().flat_map(split).collect()
 }
 
-/// Checks the output folder first, so that a long run cannot fail at its end for want of one.
-fn prepare_dump(folder: Option<&Path>) -> anyhow::Result<()> {
-    let Some(folder) = folder else { return Ok(()) };
-    let probe = std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
-    probe
-        .map(drop)
-        .map_err(|error| anyhow::anyhow!("cannot write in {}: {error}", folder.display()))
+/// The files that `test` and `time` read.
+fn inputs_of(model: &Model, options: &NetOptions, weights: &[PathBuf]) -> FileUses<'static> {
+    let mut uses = FileUses::default();
+    model.add_inputs(options, &mut uses);
+    uses.read(weights);
+    uses
 }
 
 #[derive(Args)]
@@ -104,16 +108,15 @@ pub struct TestArgs {
 
 pub fn test(out: &mut impl Write, args: TestArgs) -> anyhow::Result<()> {
     logging::start();
-    let (context, options) =
-        (Context::new(&args.devices.open_one()?.stream()?)?, args.net.into_options());
-    let mut net = Net::open_with_weights(
-        &args.model,
-        Phase::Test,
-        &options,
-        &context,
-        &listed_files(args.weights),
-    )?;
-    prepare_dump(args.dump.as_deref())?;
+    clean_up_on_signals()?;
+    let (options, weights) = (args.net.into_options(), listed_files(args.weights));
+    let model = Model::open(&args.model)?;
+    let mut uses = inputs_of(&model, &options, &weights);
+    let context = Context::new(&args.devices.open_one(&mut uses)?.stream()?)?;
+    let mut net = model.build(Phase::Test, &options, &context, &weights)?;
+    if let Some(folder) = &args.dump {
+        uses.write(array_paths(folder, net.blob_names()))?;
+    }
     let batches = args.iterations.or(net.input_batches()).unwrap_or(DEFAULT_ITERATIONS.into());
     info!("Running for {batches} iterations.");
     let (progress, mut batch) = (logging::Bar::new(), 0);

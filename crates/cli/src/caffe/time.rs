@@ -7,11 +7,11 @@ use std::time::Duration;
 use clap::{Args, ValueEnum};
 use log::info;
 use vaddr::Device;
-use vaddr_caffe::{Net, Phase, time_exchange};
+use vaddr_caffe::{Model, Phase, time_exchange};
 use vaddr_tensor::Context;
 
 use super::devices::DeviceArgs;
-use super::{DEFAULT_ITERATIONS, NetArgs, listed_files};
+use super::{DEFAULT_ITERATIONS, NetArgs, inputs_of, listed_files};
 use crate::logging;
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -45,16 +45,11 @@ pub fn time(out: &mut impl Write, args: TimeArgs) -> anyhow::Result<()> {
     let phase = if matches!(args.phase, PhaseName::Train) { Phase::Train } else { Phase::Test };
     logging::start();
     let (options, weights) = (args.net.into_options(), listed_files(args.weights));
-    let open = |device: &Device| {
-        Net::open_with_weights(
-            &args.model,
-            phase,
-            &options,
-            &Context::new(&device.stream()?)?,
-            &weights,
-        )
-    };
-    let mut nets = args.devices.open(None)?.iter().map(open).collect::<Result<Vec<_>, _>>()?;
+    let model = Model::open(&args.model)?;
+    let devices = args.devices.open(None, &mut inputs_of(&model, &options, &weights))?;
+    let build =
+        |device: &Device| model.build(phase, &options, &Context::new(&device.stream()?)?, &weights);
+    let mut nets = devices.iter().map(build).collect::<Result<Vec<_>, _>>()?;
     info!("Testing for {} iterations.", args.iterations);
     let layers = nets[0].time(args.iterations)?;
     let ms = |time: Duration| format!("{:.3} ms.", time.as_secs_f64() * 1e3);

@@ -4,11 +4,11 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use clap::Args;
-use vaddr_caffe::{Cluster, Solver, TrainOptions, write_arrays};
+use vaddr_caffe::{Cluster, Solver, TrainOptions};
 
 use super::devices::DeviceArgs;
 use super::signals::{Effect, Requests};
-use super::{NetArgs, listed_files, prepare_dump};
+use super::{NetArgs, listed_files};
 use crate::logging;
 
 #[derive(Args)]
@@ -68,11 +68,10 @@ fn run(out: &mut impl Write, args: TrainArgs, cluster: Option<&dyn Cluster>) -> 
     let is_root = cluster.is_none_or(|cluster| cluster.rank() == 0);
     let requests = Requests::listen(args.sigint_effect, args.sighup_effect)?;
     let solver = Solver::open(&args.solver)?;
-    let (devices, dump) = (args.devices.open(solver.gpu())?, args.dump.filter(|_| is_root));
-    prepare_dump(dump.as_deref())?;
     let mut options = TrainOptions::default();
     (options.net, options.weights) = (args.net.into_options(), listed_files(args.weights));
-    (options.resume, options.cluster) = (args.snapshot, cluster);
+    (options.resume, options.dump, options.cluster) = (args.snapshot, args.dump, cluster);
+    let devices = args.devices.open(solver.gpu(), &mut solver.inputs(&options))?;
 
     let bar = logging::Bar::new();
     let trained = solver.train(&devices, options, |progress| {
@@ -82,9 +81,10 @@ fn run(out: &mut impl Write, args: TrainArgs, cluster: Option<&dyn Cluster>) -> 
         requests.take()
     })?;
     drop(bar);
-    if let Some(folder) = dump {
-        write_arrays(folder, &trained.net.parameters()?)?;
-    }
     trained.test_outputs.iter().try_for_each(|output| writeln!(out, "{output}"))?;
-    Ok(trained.snapshot.iter().try_for_each(|path| writeln!(out, "weights: {}", path.display()))?)
+    if let Some(path) = trained.snapshot {
+        // Scripts pass this name on, so its bytes must stay as they are.
+        out.write_all(&[b"weights: ", path.as_os_str().as_encoded_bytes(), b"\n"].concat())?;
+    }
+    Ok(())
 }

@@ -11,10 +11,11 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use clap::Args;
 use serde_json::json;
 use vaddr::{Allocation, Device, DeviceSpec, Request};
+use vaddr_caffe::{FileUses, Outputs};
 
 use crate::units::size;
 use log::{Action, Event, Log};
@@ -56,28 +57,20 @@ struct Replay<'a> {
     skipped_failures: u64,
 }
 
-/// `VADDR_OPTIONS` may still name the log that it has just recorded.
-fn check_input_is_no_output(args: &ReplayArgs) -> Result<()> {
-    let mut spec =
-        args.device.clone().with_environment().map_err(crate::usage::usage_or_failure)?;
-    let outputs = ["log", "report"].map(|option| spec.take_option(option).map(PathBuf::from));
-    let input = args.file.canonicalize().ok();
-    for output in outputs.iter().chain([&args.html]).flatten() {
-        let is_input = input.is_some() && output.canonicalize().ok() == input;
-        ensure!(
-            !is_input,
-            "{} would be overwritten by --html, log= or report=; check VADDR_OPTIONS too",
-            output.display()
-        );
-    }
-    Ok(())
+fn check_outputs(args: &ReplayArgs) -> Result<()> {
+    let mut uses = FileUses::default();
+    // The shell may have redirected a file to standard input.
+    uses.read([if args.file == Path::new("-") { Path::new("/dev/stdin") } else { &args.file }]);
+    crate::opening::claim_files(std::slice::from_ref(&args.device), &mut uses)?;
+    uses.write(&args.html).context("--html")
 }
 
 pub fn run(out: &mut impl Write, args: ReplayArgs) -> Result<()> {
-    check_input_is_no_output(&args)?;
-    let (device, verify, as_json) = (&crate::opening::open(&args.device)?, args.verify, args.json);
+    crate::interrupt::clean_up_on_signals()?;
+    check_outputs(&args)?;
     let in_file = || args.file.display().to_string();
     let mut log = Log::new(text::open(&args.file).with_context(in_file)?);
+    let (device, verify, as_json) = (&crate::opening::open(&args.device)?, args.verify, args.json);
     let verifier = verify.then(|| Verifier::new(device)).transpose()?;
     let (allocations, frees, unmatched_frees, skipped_failures) = (0, 0, 0, 0);
     let mut replay = Replay {
@@ -139,8 +132,6 @@ impl Replay<'_> {
         title: &str,
         path: &Path,
     ) -> Result<Result<()>> {
-        let cannot_write = || format!("cannot write {}", path.display());
-        let mut file = std::fs::File::create(path).with_context(cannot_write)?;
         let (peak, mut samples, mut at_peak) = (events_to_peak(&events), Vec::new(), None);
         let played = self.play(events.into_iter().map(Ok), |device| {
             samples.push(page::sample(&device.stats()));
@@ -159,7 +150,9 @@ impl Replay<'_> {
             moment: (&report, event),
             failure,
         };
-        file.write_all(page.to_string().as_bytes()).with_context(cannot_write)?;
+        let mut outputs = Outputs::default();
+        outputs.write(path, page.to_string().as_bytes())?;
+        outputs.commit()?;
         Ok(played)
     }
 

@@ -11,7 +11,7 @@ use crate::{assert_fails, stdout};
 const LENET: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../caffe/tests/cases/lenet");
 
 /// A folder with the case, and a solver with these settings.
-fn job(settings: &str) -> TempDir {
+pub fn job(settings: &str) -> TempDir {
     let folder = TempDir::new().unwrap();
     assert!(
         Command::new("cp")
@@ -28,13 +28,13 @@ fn job(settings: &str) -> TempDir {
     folder
 }
 
-fn command(job: &TempDir, words: &str) -> Command {
+pub fn command(job: &TempDir, words: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_vaddr"));
     command.current_dir(job).args(words.split(' '));
     command
 }
 
-fn run(job: &TempDir, words: &str) -> Output {
+pub fn run(job: &TempDir, words: &str) -> Output {
     command(job, words).output().unwrap()
 }
 

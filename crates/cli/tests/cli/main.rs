@@ -3,6 +3,7 @@
 mod caffe;
 mod gpu_check;
 mod logs;
+mod outputs;
 mod serve;
 
 use std::io::Write;
