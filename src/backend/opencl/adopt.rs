@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
-use opencl3::context::context::{CL_CONTEXT_DEVICES, get_context_info, retain_context};
-use opencl3::{command_queue, device, memory};
-
+use super::cl::{self, CL_CONTEXT_DEVICES, get_context_info, retain_context};
 use super::context::Context;
 use super::discover;
+use super::memory::{buffer_info, root_of};
 use super::raw::{ClContext, ClDevice, ClMem, ClQueue, DriverResult};
 use super::svm_block::SvmBlock;
 use crate::backend::{Adopted, RawHandle};
@@ -37,11 +36,11 @@ pub(super) unsafe fn context(
     let (context, device) = (not_null(context, "cl_context")?, not_null(device, "cl_device_id")?);
     super::loader::load()?;
     let members: Vec<isize> =
-        get_context_info(context, CL_CONTEXT_DEVICES).called("clGetContextInfo")?.into();
+        get_context_info(context, CL_CONTEXT_DEVICES).called("clGetContextInfo")?;
     // PoCL lists a sub-device's parent in its place.
     let mut family = std::iter::successors(Some(device as isize), |&child| {
-        let parent = device::get_device_info(child as _, device::CL_DEVICE_PARENT_DEVICE);
-        parent.ok().map(isize::from).filter(|&parent| parent != 0)
+        let parent = cl::get_device_info(child as _, cl::CL_DEVICE_PARENT_DEVICE);
+        parent.ok().filter(|&parent| parent != 0)
     });
     if !family.any(|member| members.contains(&member)) {
         return Err(Error::invalid("the cl_device_id is not in the cl_context"));
@@ -50,7 +49,7 @@ pub(super) unsafe fn context(
     // SAFETY: the caller vouches for both, and each reference goes straight to its owner.
     let (device, context) = unsafe {
         let device =
-            device::retain_device(device).map(|()| ClDevice(device)).called("clRetainDevice")?;
+            cl::retain_device(device).map(|()| ClDevice(device)).called("clRetainDevice")?;
         (device, retain_context(context).map(|()| ClContext(context)).called("clRetainContext")?)
     };
     Context::new(Arc::new(context), facts, options, Some(device))
@@ -61,25 +60,22 @@ impl Context {
     ///
     /// `queue` is null or a live command queue.
     pub unsafe fn adopt_queue(&self, queue: RawHandle) -> Result<ClQueue> {
-        use command_queue::{
-            CL_QUEUE_CONTEXT, CL_QUEUE_DEVICE, CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE,
-            CL_QUEUE_PROPERTIES,
-        };
         let queue = not_null(queue, "cl_command_queue")?;
-        let info = |what| {
-            command_queue::get_command_queue_info(queue, what).called("clGetCommandQueueInfo")
-        };
-        let owners: [isize; 2] = [info(CL_QUEUE_CONTEXT)?.into(), info(CL_QUEUE_DEVICE)?.into()];
+        const CALL: &str = "clGetCommandQueueInfo";
+        let owner = |what| cl::get_command_queue_info::<isize>(queue, what).called(CALL);
+        let owners = [owner(cl::CL_QUEUE_CONTEXT)?, owner(cl::CL_QUEUE_DEVICE)?];
         if owners != [self.handle.0 as isize, self.facts.device.0 as isize] {
             return Err(foreign("cl_command_queue"));
         }
-        if u64::from(info(CL_QUEUE_PROPERTIES)?) & CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE != 0 {
+        let properties: u64 =
+            cl::get_command_queue_info(queue, cl::CL_QUEUE_PROPERTIES).called(CALL)?;
+        if properties & cl::CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE != 0 {
             return Err(Error::unsupported(
                 "the queue is out-of-order, and a stream needs an in-order one",
             ));
         }
         // SAFETY: the caller vouches for the queue.
-        unsafe { command_queue::retain_command_queue(queue) }
+        unsafe { cl::retain_command_queue(queue) }
             .map(|()| ClQueue(queue))
             .called("clRetainCommandQueue")
     }
@@ -89,19 +85,18 @@ impl Context {
     /// `buffer` is null or a live memory object.
     pub unsafe fn adopt_buffer(self: &Arc<Self>, buffer: RawHandle) -> Result<Adopted> {
         let handle = not_null(buffer, "cl_mem")?;
-        let info = |what| memory::get_mem_object_info(handle, what).called("clGetMemObjectInfo");
-        if isize::from(info(memory::CL_MEM_CONTEXT)?) != self.handle.0 as isize {
+        if buffer_info::<isize>(buffer, cl::CL_MEM_CONTEXT)? != self.handle.0 as isize {
             return Err(foreign("cl_mem"));
         }
-        if u32::from(info(memory::CL_MEM_TYPE)?) != memory::CL_MEM_OBJECT_BUFFER {
+        if buffer_info::<u32>(buffer, cl::CL_MEM_TYPE)? != cl::CL_MEM_OBJECT_BUFFER {
             return Err(Error::invalid(
                 "the cl_mem is no buffer; pass an image to a kernel as a handle",
             ));
         }
-        let (root, start) = super::memory::root_of(buffer)?;
-        let end = start + usize::from(info(memory::CL_MEM_SIZE)?) as u64;
+        let (root, start) = root_of(buffer)?;
+        let end = start + buffer_info::<usize>(buffer, cl::CL_MEM_SIZE)? as u64;
         // SAFETY: the caller vouches for the buffer.
-        unsafe { memory::retain_mem_object(handle) }.called("clRetainMemObject")?;
+        unsafe { cl::retain_mem_object(handle) }.called("clRetainMemObject")?;
         if self.svm.is_some() {
             return SvmBlock::adopt(self, ClMem(handle), end - start);
         }

@@ -1,17 +1,14 @@
 //! Has the driver compile source text.
 
 use std::ffi::CString;
-use std::ptr;
 use std::sync::Arc;
 
-use opencl3::error_codes::{
-    CL_BUILD_PROGRAM_FAILURE, CL_INVALID_BUILD_OPTIONS, CL_INVALID_KERNEL_NAME,
+use super::cl::{
+    self, CL_BUILD_PROGRAM_FAILURE, CL_INVALID_BUILD_OPTIONS, CL_INVALID_KERNEL_NAME,
+    CL_PROGRAM_BUILD_LOG, CL_PROGRAM_KERNEL_NAMES, create_kernel,
 };
-use opencl3::kernel::create_kernel;
-use opencl3::program::{self as cl, CL_PROGRAM_BUILD_LOG, CL_PROGRAM_KERNEL_NAMES};
-
 use super::context::Context;
-use super::raw::{ClKernel, ClProgram, DriverResult, text};
+use super::raw::{ClKernel, ClProgram, DriverResult};
 use crate::error::{Error, ErrorKind, Result};
 use crate::source::{Options, with_prelude};
 
@@ -40,7 +37,7 @@ impl Builder {
     pub fn build(&self, source: &str) -> Result<ClProgram> {
         // A length of 0 would make the driver look for a NUL.
         let source = if source.is_empty() { "\n" } else { source };
-        let program = cl::create_program_with_source(self.context.handle.0, &[source]);
+        let program = cl::create_program_with_source(self.context.handle.0, source);
         self.finish(ClProgram(program.called("clCreateProgramWithSource")?))
     }
 
@@ -48,20 +45,20 @@ impl Builder {
     pub fn load(&self, binary: &[u8]) -> Result<ClProgram> {
         let (context, device) = (self.context.handle.0, self.context.facts.device.0);
         // SAFETY: there is one binary for the one device, which is the context's.
-        let program = unsafe { cl::create_program_with_binary(context, &[device], &[binary]) };
+        let program = unsafe { cl::create_program_with_binary(context, device, binary) };
         self.finish(ClProgram(program.called("clCreateProgramWithBinary")?))
     }
 
     fn finish(&self, program: ClProgram) -> Result<ClProgram> {
         let device = self.context.facts.device.0;
-        let built = cl::build_program(program.0, &[device], &self.options, None, ptr::null_mut());
+        let built = cl::build_program(program.0, device, &self.options);
         if self.context.facts.properties.is_cpu {
             super::exit::note_build();
         }
         match built {
             Err(code @ (CL_BUILD_PROGRAM_FAILURE | CL_INVALID_BUILD_OPTIONS)) => {
-                let log = cl::get_program_build_data(program.0, device, CL_PROGRAM_BUILD_LOG);
-                let log = log.map_or_else(|_| "(the driver gave no log)".to_owned(), text);
+                let log = cl::get_program_build_info(program.0, device, CL_PROGRAM_BUILD_LOG);
+                let log = log.unwrap_or_else(|_| "(the driver gave no log)".to_owned());
                 let what = match code {
                     CL_BUILD_PROGRAM_FAILURE => "the source does not compile",
                     _ => "the driver refused the build options",
@@ -78,7 +75,7 @@ impl Builder {
             (self.context.facts.device.0, cl::CL_PROGRAM_BUILD_GLOBAL_VARIABLE_TOTAL_SIZE);
         self.may_have_variables
             && cl::get_program_build_info(program.0, device, query)
-                .is_ok_and(|len_bytes| usize::from(len_bytes) > 0)
+                .is_ok_and(|len_bytes: usize| len_bytes > 0)
     }
 
     /// Builds text that this backend wrote.
@@ -98,14 +95,12 @@ impl Builder {
 impl ClProgram {
     /// That of the one device that it was built for.
     pub fn binary(&self) -> Option<Vec<u8>> {
-        let binaries: Vec<Vec<u8>> =
-            cl::get_program_info(self.0, cl::CL_PROGRAM_BINARIES).ok()?.into();
-        binaries.into_iter().find(|binary| !binary.is_empty())
+        cl::get_program_binaries(self.0).ok()?.into_iter().find(|binary| !binary.is_empty())
     }
 
     pub fn kernel_names(&self) -> Result<Vec<String>> {
-        let names =
-            text(cl::get_program_data(self.0, CL_PROGRAM_KERNEL_NAMES).called("clGetProgramInfo")?);
+        let names: String =
+            cl::get_program_info(self.0, CL_PROGRAM_KERNEL_NAMES).called("clGetProgramInfo")?;
         Ok(names.split(';').filter(|name| !name.is_empty()).map(str::to_owned).collect())
     }
 

@@ -3,10 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-use opencl3::command_queue as cl;
-use opencl3::types::cl_event;
 use parking_lot::Mutex;
 
+use super::cl::{self, cl_event};
 use super::context::Context;
 use super::event::enqueue_marker;
 use super::exit::Watch;

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use opencl3::command_queue::create_command_queue;
 use parking_lot::Mutex;
 
+use super::cl::create_command_queue;
 use super::discover::Facts;
 use super::raw::{ClContext, ClDevice, ClQueue, DriverResult};
 use super::svm::{SLACK_BYTES, Svm};

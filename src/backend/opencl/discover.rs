@@ -1,15 +1,10 @@
 //! Finds the OpenCL devices, once: PoCL's first query is not thread-safe.
 
-use std::ptr;
 use std::sync::{Arc, OnceLock, Weak};
 
-use opencl3::context::context::{CL_CONTEXT_PLATFORM, create_context};
-use opencl3::device::{self as cl, Device};
-use opencl3::error_codes::CL_PLATFORM_NOT_FOUND_KHR;
-use opencl3::platform::{Platform, get_platforms};
-use opencl3::types::cl_device_id;
 use parking_lot::Mutex;
 
+use super::cl::{self, cl_device_id, cl_platform_id};
 use super::raw::{ClContext, DeviceHandle, DriverResult, driver_error};
 use super::{icd, loader};
 use crate::backend::{Addressing, KernelSupport, Properties, RawHandle};
@@ -58,8 +53,8 @@ pub(super) fn all() -> Result<&'static [Found]> {
 
 fn search() -> Result<Vec<Found>> {
     loader::load()?;
-    let platforms = match get_platforms().map_err(|error| error.0) {
-        Err(CL_PLATFORM_NOT_FOUND_KHR) => Vec::new(),
+    let platforms = match cl::get_platform_ids() {
+        Err(cl::CL_PLATFORM_NOT_FOUND_KHR) => Vec::new(),
         other => other.called("clGetPlatformIDs")?,
     };
     if platforms.is_empty() {
@@ -99,24 +94,22 @@ fn absent(reason: String) -> Error {
     Error::no_device(reasons.join("; "))
 }
 
-fn devices_of(platform: Platform) -> Result<Vec<Found>> {
-    let ids = cl::get_device_ids(platform.id(), cl::CL_DEVICE_TYPE_ALL).called("clGetDeviceIDs")?;
-    let found = |id| Ok(Found { facts: query(id, platform)?, partition: Mutex::default() });
+fn devices_of(platform: cl_platform_id) -> Result<Vec<Found>> {
+    let ids = match cl::get_device_ids(platform) {
+        Err(cl::CL_DEVICE_NOT_FOUND) => Vec::new(),
+        other => other.called("clGetDeviceIDs")?,
+    };
+    let found = |id| Ok(Found { facts: Facts::query(id, platform)?, partition: Mutex::default() });
     ids.into_iter().map(found).collect()
 }
 
-fn query(device: cl_device_id, platform: Platform) -> Result<Facts> {
-    let driver = platform.name().map_err(|error| error.0).called("clGetPlatformInfo")?;
-    Facts::query(Device::new(device), platform, &driver)
-        .map_err(|error| error.0)
-        .called("clGetDeviceInfo")
+fn info<T: cl::Info>(device: cl_device_id, what: u32) -> Result<T> {
+    cl::get_device_info(device, what).called("clGetDeviceInfo")
 }
 
 /// The facts of a caller's device.
 pub(super) fn describe(device: cl_device_id) -> Result<Facts> {
-    let platform =
-        Device::new(device).platform().map_err(|error| error.0).called("clGetDeviceInfo")?;
-    let facts = query(device, Platform::new(platform))?;
+    let facts = Facts::query(device, info::<isize>(device, cl::CL_DEVICE_PLATFORM)? as _)?;
     facts.check_version().map(|()| facts)
 }
 
@@ -141,47 +134,60 @@ impl Facts {
         }
         Ok(())
     }
-    fn query(device: Device, platform: Platform, driver: &str) -> opencl3::Result<Self> {
-        let has_32_bit_addresses = device.address_bits()? <= 32;
+
+    fn query(device: cl_device_id, platform: cl_platform_id) -> Result<Self> {
+        let driver: String =
+            cl::get_platform_info(platform, cl::CL_PLATFORM_NAME).called("clGetPlatformInfo")?;
+        let text = |what| info::<String>(device, what);
+        let uint = |what| info::<u32>(device, what);
+        let ulong = |what| info::<u64>(device, what);
+        let address_bits = uint(cl::CL_DEVICE_ADDRESS_BITS)?;
+        let has_32_bit_addresses = address_bits <= 32;
         let addressable = if has_32_bit_addresses { u32::MAX.into() } else { usize::MAX as u64 };
+        let local_memory_bytes = ulong(cl::CL_DEVICE_LOCAL_MEM_SIZE)?;
         let properties = Properties {
-            driver: format!("{driver} {}", device.driver_version()?),
+            driver: format!("{driver} {}", text(cl::CL_DRIVER_VERSION)?),
             kernels: KernelSupport::OpenClC,
-            is_cpu: device.dev_type()? & !cl::CL_DEVICE_TYPE_DEFAULT == cl::CL_DEVICE_TYPE_CPU,
+            is_cpu: ulong(cl::CL_DEVICE_TYPE)? & !cl::CL_DEVICE_TYPE_DEFAULT
+                == cl::CL_DEVICE_TYPE_CPU,
             // At least a `long16`, the widest built-in type and fill pattern.
-            alignment: u64::from(device.mem_base_addr_align()? / 8).max(128).next_power_of_two(),
-            max_buffer_bytes: device.max_mem_alloc_size()?.min(addressable),
-            memory_bytes: Some(device.global_mem_size()?),
-            compute_units: Some(device.max_compute_units()?.into()),
-            max_group_items: Some(device.max_work_group_size()? as u64),
-            max_group_sizes: device
-                .max_work_item_sizes()?
+            alignment: u64::from(uint(cl::CL_DEVICE_MEM_BASE_ADDR_ALIGN)? / 8)
+                .max(128)
+                .next_power_of_two(),
+            max_buffer_bytes: ulong(cl::CL_DEVICE_MAX_MEM_ALLOC_SIZE)?.min(addressable),
+            memory_bytes: Some(ulong(cl::CL_DEVICE_GLOBAL_MEM_SIZE)?),
+            compute_units: Some(uint(cl::CL_DEVICE_MAX_COMPUTE_UNITS)?.into()),
+            max_group_items: Some(info::<usize>(device, cl::CL_DEVICE_MAX_WORK_GROUP_SIZE)? as u64),
+            max_group_sizes: info::<Vec<usize>>(device, cl::CL_DEVICE_MAX_WORK_ITEM_SIZES)?
                 .first_chunk()
                 .map(|sizes| sizes.map(|size| size as u64)),
-            local_memory_bytes: Some(device.local_mem_size()?),
-            raw_device: RawHandle::from_ptr(device.id()),
-            ..Properties::new(device.name()?.trim(), Addressing::Pseudo)
+            local_memory_bytes: Some(local_memory_bytes),
+            raw_device: RawHandle::from_ptr(device),
+            ..Properties::new(text(cl::CL_DEVICE_NAME)?, Addressing::Pseudo)
         };
-        let version = device.version()?;
+        let version = text(cl::CL_DEVICE_VERSION)?;
         // A device older than 1.2 does not know these queries.
         let splits = !is_too_old(&version)
-            && device.partition_properties()?.contains(&cl::CL_DEVICE_PARTITION_EQUALLY);
-        let svm = match version.starts_with("OpenCL 1.") {
-            true => 0,
-            false => u64::from(cl::get_device_info(device.id(), cl::CL_DEVICE_SVM_CAPABILITIES)?),
+            && info::<Vec<isize>>(device, cl::CL_DEVICE_PARTITION_PROPERTIES)?
+                .contains(&cl::CL_DEVICE_PARTITION_EQUALLY);
+        let sub_devices = if splits { uint(cl::CL_DEVICE_PARTITION_MAX_SUB_DEVICES)? } else { 0 };
+        let svm = if version.starts_with("OpenCL 1.") {
+            0
+        } else {
+            ulong(cl::CL_DEVICE_SVM_CAPABILITIES)?
         };
         Ok(Self {
-            device: DeviceHandle(device.id()),
-            platform: platform.id().addr(),
+            device: DeviceHandle(device),
+            platform: platform.addr(),
             properties,
             // A 32-bit device could not hold the host's pointers.
             has_svm: svm & cl::CL_DEVICE_SVM_COARSE_GRAIN_BUFFER != 0
-                && device.address_bits()? == usize::BITS,
-            likely_macros: likely_macros(&device.extensions()?, &version),
+                && address_bits == usize::BITS,
+            likely_macros: likely_macros(&text(cl::CL_DEVICE_EXTENSIONS)?, &version),
             has_32_bit_addresses,
-            max_constant_bytes: device.max_constant_buffer_size()?,
-            local_memory_bytes: device.local_mem_size()?,
-            sub_devices: if splits { device.partition_max_sub_devices()? as usize } else { 0 },
+            max_constant_bytes: ulong(cl::CL_DEVICE_MAX_CONSTANT_BUFFER_SIZE)?,
+            local_memory_bytes,
+            sub_devices: sub_devices as usize,
             version,
         })
     }
@@ -204,11 +210,8 @@ fn is_too_old(version: &str) -> bool {
 }
 
 fn context_of(devices: &[DeviceHandle], platform: usize) -> Result<Arc<ClContext>> {
-    let (devices, properties) = (
-        Vec::from_iter(devices.iter().map(|it| it.0)),
-        [CL_CONTEXT_PLATFORM, platform as isize, 0],
-    );
-    let handle = create_context(&devices, properties.as_ptr(), None, ptr::null_mut());
+    let devices = Vec::from_iter(devices.iter().map(|it| it.0));
+    let handle = cl::create_context(platform as isize, &devices);
     Ok(Arc::new(ClContext(handle.called("clCreateContext")?)))
 }
 
@@ -230,8 +233,7 @@ pub(super) fn open(index: usize, sub_device: Option<usize>) -> Result<(Facts, Ar
     };
     let mut partition = partition.lock();
     if partition.devices.is_empty() && sub_device < facts.sub_devices {
-        let equally = [cl::CL_DEVICE_PARTITION_EQUALLY, 1, 0];
-        let ids = cl::create_sub_devices(facts.device.0, &equally);
+        let ids = cl::create_sub_devices(facts.device.0);
         let ids =
             ids.map_err(|code| driver_error("clCreateSubDevices", code, ErrorKind::NoDevice))?;
         partition.devices.extend(ids.into_iter().map(DeviceHandle));

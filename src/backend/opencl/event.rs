@@ -4,14 +4,11 @@ use std::any::Any;
 use std::ptr;
 use std::time::Duration;
 
-use opencl3::command_queue as cl;
-use opencl3::error_codes::CL_EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST;
-use opencl3::event::{
-    CL_COMPLETE, CL_EVENT_COMMAND_EXECUTION_STATUS, CL_PROFILING_COMMAND_END, get_event_info,
-    get_event_profiling_info, wait_for_events,
+use super::cl::{
+    self, CL_COMPLETE, CL_EVENT_COMMAND_EXECUTION_STATUS,
+    CL_EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST, CL_PROFILING_COMMAND_END, cl_command_queue,
+    get_event_info, get_event_profiling_info, wait_for_events,
 };
-use opencl3::types::cl_command_queue;
-
 use super::raw::{ClEvent, DriverResult, driver_error};
 use crate::backend::Fence;
 use crate::error::{Error, ErrorKind, Result};
@@ -43,9 +40,7 @@ impl ClEvent {
     /// Positive while it runs, 0 once complete, and an error code if it failed.
     #[inline]
     pub fn status(&self) -> Result<i32> {
-        get_event_info(self.0, CL_EVENT_COMMAND_EXECUTION_STATUS)
-            .map(i32::from)
-            .called("clGetEventInfo")
+        get_event_info(self.0, CL_EVENT_COMMAND_EXECUTION_STATUS).called("clGetEventInfo")
     }
 
     /// Waits for the command that `call` queued, and reports its failure.
@@ -66,8 +61,8 @@ impl Fence for ClEvent {
             failed => {
                 // The work must have ended even so, unless the driver has lost the device.
                 while matches!(self.is_done(), Ok(false)) {
-                    let queue = get_event_info(self.0, opencl3::event::CL_EVENT_COMMAND_QUEUE);
-                    let _ = queue.and_then(|queue| cl::flush(isize::from(queue) as _));
+                    let queue = get_event_info::<isize>(self.0, cl::CL_EVENT_COMMAND_QUEUE);
+                    let _ = queue.and_then(|queue| cl::flush(queue as _));
                     std::thread::sleep(Duration::from_micros(100));
                 }
                 failed.called("clWaitForEvents")
@@ -78,8 +73,8 @@ impl Fence for ClEvent {
     fn elapsed_since(&self, earlier: &dyn Fence) -> Result<Duration> {
         let earlier: &Self = (earlier as &dyn Any).downcast_ref().expect("a fence of this backend");
         let nanos = |event: &Self| {
-            let end = get_event_profiling_info(event.0, CL_PROFILING_COMMAND_END);
-            match end.map(u64::from).called("clGetEventProfilingInfo")? {
+            let end = get_event_profiling_info::<u64>(event.0, CL_PROFILING_COMMAND_END);
+            match end.called("clGetEventProfilingInfo")? {
                 // NVIDIA's driver has given this for commands that it does not time.
                 0 => {
                     Err(Error::new(ErrorKind::Driver, "the driver gave 0 as the time of an event"))

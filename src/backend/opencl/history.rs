@@ -4,8 +4,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use opencl3::event::CL_COMPLETE;
-
+use super::cl::CL_COMPLETE;
 use super::event::failure_of;
 use super::raw::ClEvent;
 use crate::error::{Error, Result};

@@ -3,13 +3,10 @@
 use std::ptr;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use opencl3::command_queue::enqueue_nd_range_kernel;
-use opencl3::error_codes::{
+use super::cl::{
     CL_INVALID_GLOBAL_WORK_SIZE, CL_INVALID_WORK_GROUP_SIZE, CL_INVALID_WORK_ITEM_SIZE,
+    CL_MEM_READ_ONLY, enqueue_nd_range_kernel, set_kernel_arg, set_kernel_arg_svm_pointer,
 };
-use opencl3::kernel::{set_kernel_arg, set_kernel_arg_svm_pointer};
-use opencl3::memory::CL_MEM_READ_ONLY;
-
 use super::commands::OpenClQueue;
 use super::memory;
 use super::raw::{ClKernel, ClMem, DriverResult, buffer_epoch, driver_error};

@@ -4,10 +4,10 @@ use std::fmt::Write;
 use std::io;
 
 use borsh::{BorshDeserialize, BorshSerialize};
-use opencl3::kernel::{CL_KERNEL_COMPILE_WORK_GROUP_SIZE, get_kernel_work_group_info};
 
 use super::build::Builder;
-use super::raw::{ClProgram, DriverResult};
+use super::cl::CL_KERNEL_COMPILE_WORK_GROUP_SIZE;
+use super::raw::ClProgram;
 use crate::error::Result;
 use crate::kernel::ValueClass;
 use crate::source::append;
@@ -141,12 +141,9 @@ impl Layout {
             let Some(kernel) = program.kernel(&digit_name(type_index, place))? else {
                 return Ok(None);
             };
-            let device = builder.context.facts.device.0;
-            let group =
-                get_kernel_work_group_info(kernel.0, device, CL_KERNEL_COMPILE_WORK_GROUP_SIZE);
-            let [x @ 1..=4, y @ 1..=4, z @ 1..=4] =
-                group.called("clGetKernelWorkGroupInfo")?.to_vec_size()[..]
-            else {
+            let device = builder.context.facts.device;
+            let group: Vec<usize> = kernel.group_info(device, CL_KERNEL_COMPILE_WORK_GROUP_SIZE)?;
+            let [x @ 1..=4, y @ 1..=4, z @ 1..=4] = group[..] else {
                 return Ok(None);
             };
             *digit = (x - 1) + 4 * (y - 1) + 16 * (z - 1);

@@ -4,13 +4,10 @@ use std::ops::Range;
 use std::ptr;
 use std::sync::Arc;
 
-use opencl3::command_queue::{
-    enqueue_fill_buffer, enqueue_map_buffer, enqueue_unmap_mem_object, flush,
+use super::cl::{
+    self, CL_MAP_READ, CL_MAP_WRITE, CL_MEM_ALLOC_HOST_PTR, CL_MEM_READ_WRITE, CL_OUT_OF_RESOURCES,
+    cl_mem_flags, enqueue_fill_buffer, enqueue_map_buffer, enqueue_unmap_mem_object, flush,
 };
-use opencl3::error_codes::CL_OUT_OF_RESOURCES;
-use opencl3::memory::{self, CL_MAP_READ, CL_MAP_WRITE, CL_MEM_ALLOC_HOST_PTR, CL_MEM_READ_WRITE};
-use opencl3::types::{CL_FALSE, cl_mem_flags};
-
 use super::context::Context;
 use super::raw::{ClEvent, ClMem, DriverResult, driver_error};
 use crate::backend::{Buffer, HostMemory, RawHandle};
@@ -19,8 +16,7 @@ use crate::error::{Error, ErrorKind, Result};
 impl Context {
     pub fn create_buffer(&self, flags: cl_mem_flags, len_bytes: usize) -> Result<ClMem> {
         // SAFETY: no host pointer is passed.
-        let buffer =
-            unsafe { memory::create_buffer(self.handle.0, flags, len_bytes, ptr::null_mut()) };
+        let buffer = unsafe { cl::create_buffer(self.handle.0, flags, len_bytes, ptr::null_mut()) };
         buffer.map(ClMem).called("clCreateBuffer")
     }
 
@@ -59,22 +55,24 @@ pub(super) fn as_shortage(error: Error) -> Error {
 pub(super) unsafe fn sub_buffer(buffer: RawHandle, bytes: Range<u64>) -> Result<ClMem> {
     let (region, kind) = (
         [bytes.start as usize, (bytes.end - bytes.start) as usize],
-        memory::CL_BUFFER_CREATE_TYPE_REGION,
+        cl::CL_BUFFER_CREATE_TYPE_REGION,
     );
     // SAFETY: `region` has the layout of `cl_buffer_region`, and the caller vouches for the rest.
     let created =
-        unsafe { memory::create_sub_buffer(buffer.as_ptr(), 0, kind, region.as_ptr().cast()) };
+        unsafe { cl::create_sub_buffer(buffer.as_ptr(), 0, kind, region.as_ptr().cast()) };
     created.map(ClMem).called("clCreateSubBuffer")
+}
+
+pub(super) fn buffer_info<T: cl::Info>(buffer: RawHandle, what: u32) -> Result<T> {
+    cl::get_mem_object_info(buffer.as_ptr(), what).called("clGetMemObjectInfo")
 }
 
 /// The buffer that `buffer` is a part of, or else itself, and where it starts there.
 pub(super) fn root_of(buffer: RawHandle) -> Result<(RawHandle, u64)> {
-    let info =
-        |what| memory::get_mem_object_info(buffer.as_ptr(), what).called("clGetMemObjectInfo");
-    Ok(match isize::from(info(memory::CL_MEM_ASSOCIATED_MEMOBJECT)?) {
+    Ok(match buffer_info::<usize>(buffer, cl::CL_MEM_ASSOCIATED_MEMOBJECT)? {
         0 => (buffer, 0),
         parent => {
-            (RawHandle(parent as usize as u64), usize::from(info(memory::CL_MEM_OFFSET)?) as u64)
+            (RawHandle(parent as u64), buffer_info::<usize>(buffer, cl::CL_MEM_OFFSET)? as u64)
         }
     })
 }
@@ -95,23 +93,13 @@ pub(super) struct Mapped {
 impl Mapped {
     pub fn new(context: Arc<Context>, len_bytes: usize) -> Result<Self> {
         let buffer = context.create_buffer(CL_MEM_READ_WRITE | CL_MEM_ALLOC_HOST_PTR, len_bytes)?;
-        let (access, mut start) = (CL_MAP_READ | CL_MAP_WRITE, ptr::null_mut());
+        let (access, mut mapping) = (CL_MAP_READ | CL_MAP_WRITE, ptr::null_mut());
         // SAFETY: the range is the whole buffer, and the pointer is not used before the wait.
-        let mapping = unsafe {
-            let service = context.service.lock();
-            enqueue_map_buffer(
-                service.0,
-                buffer.0,
-                CL_FALSE,
-                access,
-                0,
-                len_bytes,
-                &mut start,
-                0,
-                ptr::null(),
-            )
+        let start = unsafe {
+            enqueue_map_buffer(context.service.lock().0, buffer.0, access, len_bytes, &mut mapping)
         };
-        let mapping = ClEvent(mapping.called("clEnqueueMapBuffer").map_err(as_shortage)?);
+        let start = start.called("clEnqueueMapBuffer").map_err(as_shortage)?;
+        let mapping = ClEvent(mapping);
         let mapped = Self { start: RawHandle::from_ptr(start), buffer, context };
         mapping.complete("clEnqueueMapBuffer").map_err(as_shortage).map(|()| mapped)
     }

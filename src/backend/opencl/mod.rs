@@ -3,6 +3,7 @@
 mod adopt;
 mod backend;
 mod build;
+mod cl;
 mod commands;
 mod context;
 mod discover;

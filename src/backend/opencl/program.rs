@@ -10,15 +10,15 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use opencl3::kernel::{CL_KERNEL_WORK_GROUP_SIZE, get_kernel_work_group_info};
 use parking_lot::Mutex;
 
 use super::build::Builder;
+use super::cl::CL_KERNEL_WORK_GROUP_SIZE;
 use super::context::Context;
 use super::exit::{self, LastTask};
 use super::launch::{BoundBuffers, Offsets, OpenClFunction};
 use super::layout::Layout;
-use super::raw::{ClKernel, ClProgram, DriverResult};
+use super::raw::{ClKernel, ClProgram};
 use super::saved::{self, Saved};
 use super::signature::{ArgInfo, Signature, Space, attributes_of, source_name};
 use super::survey::{FirstBuild, Layouts, Survey};
@@ -368,9 +368,7 @@ impl Program for Arc<OpenClProgram> {
         let params = with_layouts
             .map(|(arg, layout)| arg.param(layout, facts.properties.alignment))
             .collect::<Result<_>>()?;
-        let most_items =
-            get_kernel_work_group_info(kernel.0, facts.device.0, CL_KERNEL_WORK_GROUP_SIZE);
-        let most_items = usize::from(most_items.called("clGetKernelWorkGroupInfo")?);
+        let most_items = kernel.group_info::<usize>(facts.device, CL_KERNEL_WORK_GROUP_SIZE)?;
         let max_group_items =
             signature.required_group.map_or(most_items, |sizes| sizes.iter().product()) as u64;
         if self.scope.variables == Variables::Mutable && !self.headers.are_known() {

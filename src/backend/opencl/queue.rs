@@ -6,10 +6,7 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use opencl3::command_queue as cl;
-use opencl3::event::create_user_event;
-use opencl3::types::{CL_FALSE, cl_event};
-
+use super::cl::{self, CL_FALSE, cl_event, create_user_event};
 use super::commands::{OpenClQueue, WaitList};
 use super::context::create_queue;
 use super::event::{Passed, mark};

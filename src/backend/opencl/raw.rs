@@ -1,16 +1,11 @@
 //! Owned OpenCL handles, and driver codes as errors.
-//!
-//! opencl3's own owners panic when a release fails and want `&mut` for shared buffers, so this
-//! backend calls its raw-handle functions.
 
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use opencl3::error_codes::{
-    CL_MEM_OBJECT_ALLOCATION_FAILURE, CL_OUT_OF_HOST_MEMORY, CL_OUT_OF_RESOURCES, error_text,
+use super::cl::{
+    self, CL_MEM_OBJECT_ALLOCATION_FAILURE, CL_OUT_OF_HOST_MEMORY, CL_OUT_OF_RESOURCES,
 };
-use opencl3::{command_queue, context, device, event, kernel, memory, program};
-
 use crate::error::{Error, ErrorKind, Result};
 
 pub(super) fn driver_error(call: &'static str, code: i32, otherwise: ErrorKind) -> Error {
@@ -20,7 +15,7 @@ pub(super) fn driver_error(call: &'static str, code: i32, otherwise: ErrorKind) 
         CL_OUT_OF_RESOURCES if call == "clCreateBuffer" => ErrorKind::OutOfMemory,
         _ => otherwise,
     };
-    Error::driver(kind, call, code, error_text(code))
+    Error::driver(kind, call, code, cl::name_of(code))
 }
 
 pub(super) trait DriverResult<T> {
@@ -33,12 +28,6 @@ impl<T> DriverResult<T> for Result<T, i32> {
     fn called(self, call: &'static str) -> Result<T> {
         self.map_err(|code| driver_error(call, code, ErrorKind::Driver))
     }
-}
-
-/// A string that the driver returned, which ends at its first NUL.
-pub(super) fn text(bytes: Vec<u8>) -> String {
-    let end = bytes.iter().position(|&byte| byte == 0).unwrap_or(bytes.len());
-    String::from_utf8_lossy(&bytes[..end]).trim().to_owned()
 }
 
 /// A `cl_device_id`. Those that were discovered stay for the life of the process.
@@ -64,7 +53,7 @@ pub(super) fn buffer_epoch() -> u64 {
 unsafe fn release_buffer(buffer: *mut c_void) -> Result<(), i32> {
     BUFFER_EPOCH.fetch_add(1, Ordering::Relaxed);
     // SAFETY: the caller's promise is passed on.
-    unsafe { memory::release_mem_object(buffer) }
+    unsafe { cl::release_mem_object(buffer) }
 }
 
 macro_rules! owned_handles {
@@ -89,16 +78,20 @@ macro_rules! owned_handles {
 }
 
 owned_handles! {
-    ClContext => context::context::release_context,
-    ClDevice => device::release_device,
-    ClQueue => command_queue::release_command_queue,
+    ClContext => cl::release_context,
+    ClDevice => cl::release_device,
+    ClQueue => cl::release_command_queue,
     ClMem => release_buffer,
-    ClEvent => event::release_event,
-    ClProgram => program::release_program,
-    ClKernel => kernel::release_kernel,
+    ClEvent => cl::release_event,
+    ClProgram => cl::release_program,
+    ClKernel => cl::release_kernel,
 }
 
 impl ClKernel {
+    pub fn group_info<T: cl::Info>(&self, device: DeviceHandle, what: u32) -> Result<T> {
+        cl::get_kernel_work_group_info(self.0, device.0, what).called("clGetKernelWorkGroupInfo")
+    }
+
     /// # Safety
     ///
     /// No other thread uses the kernel, and a parameter that is a handle gets a valid one.
@@ -106,7 +99,7 @@ impl ClKernel {
     pub unsafe fn set_arg<T: ?Sized>(&self, index: usize, value: &T) -> Result<()> {
         let (len_bytes, value) = (size_of_val(value), std::ptr::from_ref(value).cast());
         // SAFETY: `value` has `len_bytes`, and the caller vouches for the rest.
-        unsafe { kernel::set_kernel_arg(self.0, index as u32, len_bytes, value) }
+        unsafe { cl::set_kernel_arg(self.0, index as u32, len_bytes, value) }
             .called("clSetKernelArg")
     }
 }

@@ -3,9 +3,7 @@
 use std::ptr;
 use std::sync::Arc;
 
-use opencl3::command_queue as cl;
-use opencl3::types::CL_FALSE;
-
+use super::cl::{self, CL_FALSE};
 use super::commands::OpenClQueue;
 use super::memory::root_of;
 use crate::backend::{Fence, Place, Rows, Side};
@@ -108,9 +106,7 @@ pub(super) unsafe fn copy(
         }
     };
     // The library has checked the extents. Drivers may count whole pitches, or see an overlap where rows wrap round.
-    if let Err(opencl3::error_codes::CL_INVALID_VALUE | opencl3::error_codes::CL_MEM_COPY_OVERLAP) =
-        queued
-    {
+    if let Err(cl::CL_INVALID_VALUE | cl::CL_MEM_COPY_OVERLAP) = queued {
         return Err(Error::unsupported(format!("{call} refused the rectangle")));
     }
     queue.track_transfer(call, queued)

@@ -4,9 +4,9 @@
 use std::sync::{Arc, mpsc};
 use std::thread::{Builder, JoinHandle};
 
-use opencl3::event::{CL_COMPLETE, set_user_event_status};
 use parking_lot::Mutex;
 
+use super::cl::{CL_COMPLETE, set_user_event_status};
 use super::raw::ClEvent;
 use crate::backend::{Callback, Fence};
 use crate::error::{Error, ErrorKind, Result};

@@ -3,10 +3,10 @@
 use std::collections::HashSet;
 
 use borsh::{BorshDeserialize, BorshSerialize};
-use opencl3::kernel as cl;
 
+use super::cl;
 use super::layout::Layout;
-use super::raw::{ClKernel, DeviceHandle, DriverResult, text};
+use super::raw::{ClKernel, DeviceHandle, DriverResult};
 use crate::error::{Error, Result};
 use crate::kernel::{Access, Param, ParamKind, ValueClass};
 use crate::source::{
@@ -48,25 +48,20 @@ pub(super) fn source_name(reported: &str) -> &str {
 /// The attributes that the driver admits to. Intel's CPU runtime gives `intel_reqd_sub_group_size` as
 /// `intel_vec_len_hint`.
 pub(super) fn attributes_of(kernel: &ClKernel) -> Result<Vec<Attribute>> {
-    let reported = cl::get_kernel_data(kernel.0, cl::CL_KERNEL_ATTRIBUTES);
-    Ok(reported_attributes(&text(reported.called("clGetKernelInfo")?)))
+    let reported = cl::get_kernel_info::<String>(kernel.0, cl::CL_KERNEL_ATTRIBUTES);
+    Ok(reported_attributes(&reported.called("clGetKernelInfo")?))
 }
 
 impl Signature {
     /// The kernel must be new: arguments that have been set count towards its local memory.
     pub fn query(kernel: &ClKernel, device: DeviceHandle) -> Result<Self> {
-        let count =
+        let count: u32 =
             cl::get_kernel_info(kernel.0, cl::CL_KERNEL_NUM_ARGS).called("clGetKernelInfo")?;
-        let group_info = |what| {
-            cl::get_kernel_work_group_info(kernel.0, device.0, what)
-                .called("clGetKernelWorkGroupInfo")
-        };
-        let required: Vec<usize> = group_info(cl::CL_KERNEL_COMPILE_WORK_GROUP_SIZE)?.into();
+        let required: Vec<usize> =
+            kernel.group_info(device, cl::CL_KERNEL_COMPILE_WORK_GROUP_SIZE)?;
         Ok(Self {
-            args: (0..count.into())
-                .map(|index| ArgInfo::query(kernel, index))
-                .collect::<Result<_>>()?,
-            own_local_bytes: group_info(cl::CL_KERNEL_LOCAL_MEM_SIZE)?.into(),
+            args: (0..count).map(|index| ArgInfo::query(kernel, index)).collect::<Result<_>>()?,
+            own_local_bytes: kernel.group_info(device, cl::CL_KERNEL_LOCAL_MEM_SIZE)?,
             required_group: required.try_into().ok().filter(|sizes: &[usize; 3]| sizes[0] != 0),
         })
     }
@@ -148,14 +143,15 @@ impl Signature {
 
 impl ArgInfo {
     fn query(kernel: &ClKernel, index: u32) -> Result<Self> {
-        let number =
-            |what| cl::get_kernel_arg_info(kernel.0, index, what).called("clGetKernelArgInfo");
-        let string =
-            |what| cl::get_kernel_arg_data(kernel.0, index, what).called("clGetKernelArgInfo");
-        let type_name = text(string(cl::CL_KERNEL_ARG_TYPE_NAME)?);
-        let qualifiers: u64 = number(cl::CL_KERNEL_ARG_TYPE_QUALIFIER)?.into();
-        let access: u32 = number(cl::CL_KERNEL_ARG_ACCESS_QUALIFIER)?.into();
-        let address: u32 = number(cl::CL_KERNEL_ARG_ADDRESS_QUALIFIER)?.into();
+        const CALL: &str = "clGetKernelArgInfo";
+        let number = |what| cl::get_kernel_arg_info::<u32>(kernel.0, index, what).called(CALL);
+        let string = |what| cl::get_kernel_arg_info::<String>(kernel.0, index, what).called(CALL);
+        let type_name = string(cl::CL_KERNEL_ARG_TYPE_NAME)?;
+        let qualifiers: u64 =
+            cl::get_kernel_arg_info(kernel.0, index, cl::CL_KERNEL_ARG_TYPE_QUALIFIER)
+                .called(CALL)?;
+        let access = number(cl::CL_KERNEL_ARG_ACCESS_QUALIFIER)?;
+        let address = number(cl::CL_KERNEL_ARG_ADDRESS_QUALIFIER)?;
         let refers_to = |space| type_name.ends_with('&') && type_name.contains(space);
         let space = match (access, address) {
             (cl::CL_KERNEL_ARG_ACCESS_READ_ONLY, _) if !type_name.ends_with('*') => {
@@ -179,7 +175,7 @@ impl ArgInfo {
         };
         let points_to_const = qualifiers & u64::from(cl::CL_KERNEL_ARG_TYPE_CONST) != 0;
         Ok(Self {
-            name: source_name(&text(string(cl::CL_KERNEL_ARG_NAME)?)).to_owned(),
+            name: source_name(&string(cl::CL_KERNEL_ARG_NAME)?).to_owned(),
             type_name,
             space,
             points_to_const,

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use opencl3::kernel::{CL_KERNEL_EXEC_INFO_SVM_PTRS, set_kernel_exec_info};
 use parking_lot::{RwLock, RwLockReadGuard};
 
+use super::cl::{CL_KERNEL_EXEC_INFO_SVM_PTRS, set_kernel_exec_info};
 use super::raw::{ClKernel, DriverResult};
 use crate::backend::{Place, RawHandle};
 use crate::error::Result;

@@ -5,13 +5,10 @@ use std::ops::Range;
 use std::ptr;
 use std::sync::Arc;
 
-use opencl3::command_queue::enqueue_svm_mem_fill;
-use opencl3::memory::{self, CL_MEM_READ_WRITE, CL_MEM_USE_HOST_PTR};
-use opencl3::types::cl_bool;
-
+use super::cl::{self, CL_MEM_READ_WRITE, CL_MEM_USE_HOST_PTR, enqueue_svm_mem_fill};
 use super::commands::PIECE_BYTES;
 use super::context::Context;
-use super::memory::as_shortage;
+use super::memory::{as_shortage, buffer_info};
 use super::raw::{ClEvent, ClMem, DriverResult};
 use super::svm::PAGE_BYTES;
 use crate::backend::{Adopted, Buffer, Place, RawHandle, SparseBuffer};
@@ -58,7 +55,7 @@ impl SvmBlock {
         // A driver need not align to more than its widest type.
         let (handle, size) = (context.handle.0, (len_bytes + alignment) as usize);
         // SAFETY: the context is live.
-        let allocation = unsafe { memory::svm_alloc(handle, CL_MEM_READ_WRITE, size, 0) };
+        let allocation = unsafe { cl::svm_alloc(handle, CL_MEM_READ_WRITE, size) };
         let allocation = allocation.map_err(|_| {
             Error::new(ErrorKind::OutOfMemory, format!("clSVMAlloc has no {size} bytes"))
         })?;
@@ -66,7 +63,7 @@ impl SvmBlock {
             Memory { allocation: RawHandle::from_ptr(allocation), context: context.clone() };
         // SAFETY: the memory has that size, and is freed after the buffer.
         let buffer = unsafe {
-            memory::create_buffer(handle, CL_MEM_READ_WRITE | CL_MEM_USE_HOST_PTR, size, allocation)
+            cl::create_buffer(handle, CL_MEM_READ_WRITE | CL_MEM_USE_HOST_PTR, size, allocation)
         };
         let start = memory.allocation.0.next_multiple_of(alignment);
         Ok(Self::entered(
@@ -85,13 +82,13 @@ impl SvmBlock {
 
     /// Gives a buffer over the caller's own SVM the address of that memory.
     pub fn adopt(context: &Arc<Context>, buffer: ClMem, len_bytes: u64) -> Result<Adopted> {
-        let info = |what| memory::get_mem_object_data(buffer.0, what).called("clGetMemObjectInfo");
-        if info(memory::CL_MEM_USES_SVM_POINTER)? == [0; size_of::<cl_bool>()] {
+        let handle = buffer.handle();
+        if buffer_info::<u32>(handle, cl::CL_MEM_USES_SVM_POINTER)? == cl::CL_FALSE {
             return Err(Error::unsupported(
                 "with `pointers=real` a cl_mem needs an address, so it must be made over memory from clSVMAlloc",
             ));
         }
-        let start = bytemuck::pod_read_unaligned::<usize>(&info(memory::CL_MEM_HOST_PTR)?) as u64;
+        let start = buffer_info::<usize>(handle, cl::CL_MEM_HOST_PTR)? as u64;
         let block = Self::entered(
             RawHandle(start),
             0,
@@ -160,7 +157,7 @@ impl Drop for Memory {
     fn drop(&mut self) {
         if self.allocation.0 != 0 {
             // SAFETY: it is ours, and a buffer is dropped only once its work has ended.
-            let _ = unsafe { memory::svm_free(self.context.handle.0, self.allocation.as_ptr()) };
+            let _ = unsafe { cl::svm_free(self.context.handle.0, self.allocation.as_ptr()) };
         }
     }
 }
