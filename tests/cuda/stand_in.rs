@@ -468,6 +468,14 @@ fn a_range_beyond_the_free_memory_is_refused_and_keeps_no_page() {
 }
 
 #[test]
+fn ranges_are_copied_between_gpus_that_have_no_link() {
+    with_driver_behind(&["env", "STAND_IN_WITHOUT_LINKS=1"], || {
+        crate::any_driver::assert_ranges_are_copied("cuda:0", "cuda:1");
+        assert_eq!(StandIn::calls("cuCtxEnablePeerAccess"), 0);
+    });
+}
+
+#[test]
 fn a_gpu_without_virtual_memory_says_so() {
     with_driver_behind(&["env", "STAND_IN_WITHOUT_VIRTUAL_MEMORY=1"], || {
         assert_refused(

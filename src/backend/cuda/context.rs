@@ -72,6 +72,17 @@ impl Facts {
 
         Ok(Self { index, device, properties, architecture: 10 * major + minor, max_shared_bytes })
     }
+
+    /// Whether the GPU with this index can access this one's memory directly.
+    pub fn is_reachable_from(&self, index: i32) -> Result<bool> {
+        let (mut other, mut possible) = (0, 0);
+        // SAFETY: each writes one integer.
+        unsafe {
+            cu!(cuDeviceGet(&mut other, index))?;
+            cu!(cuDeviceCanAccessPeer(&mut possible, other, self.device))?;
+        }
+        Ok(possible != 0)
+    }
 }
 
 /// A reference to the primary context, which the CUDA runtime and its users share.
@@ -150,13 +161,9 @@ impl Context {
             return;
         }
         tried.push(peer.facts.device);
-        let mut possible = 0;
-        // SAFETY: the first writes one integer, and `peer` is retained.
-        unsafe {
-            let _ = cu!(cuDeviceCanAccessPeer(&mut possible, self.facts.device, peer.facts.device));
-            if possible != 0 {
-                let _ = cu!(cuCtxEnablePeerAccess(peer.handle, 0));
-            }
+        if peer.facts.is_reachable_from(self.facts.index).unwrap_or(false) {
+            // SAFETY: `peer` is retained.
+            let _ = unsafe { cu!(cuCtxEnablePeerAccess(peer.handle, 0)) };
         }
     }
 }

@@ -24,13 +24,15 @@ pub(super) struct SparseMemory {
     page_bytes: u64,
     /// The driver unmaps only whole mappings, so each page is one.
     mapped: Mutex<BTreeSet<u64>>,
+    /// Given to each page; see [`access_of`].
+    access: Vec<CUmemAccessDesc>,
     /// Zeroes new pages, behind no other work.
     queue: CudaQueue,
     context: Arc<Context>,
 }
 
-fn location(context: &Context) -> CUmemLocation {
-    let device = CUmemLocation_st__bindgen_ty_1 { id: context.facts.index };
+fn location(index: i32) -> CUmemLocation {
+    let device = CUmemLocation_st__bindgen_ty_1 { id: index };
     CUmemLocation {
         type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE,
         __bindgen_anon_1: device,
@@ -41,15 +43,29 @@ fn device_memory(context: &Context) -> CUmemAllocationProp {
     CUmemAllocationProp {
         type_: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
         requestedHandleTypes: CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_NONE,
-        location: location(context),
+        location: location(context.facts.index),
         win32HandleMetaData: std::ptr::null_mut(),
         // SAFETY: it holds only integers.
         allocFlags: unsafe { std::mem::zeroed::<CUmemAllocationProp_st__bindgen_ty_1>() },
     }
 }
 
+/// Access for the owner and for every GPU that can reach it. Enabling peer access does not cover mapped pages, and
+/// granting it at a peer's first copy would make that copy wait.
+fn access_of(context: &Context) -> Result<Vec<CUmemAccessDesc>> {
+    let flags = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+    let mut access = Vec::new();
+    for index in 0..driver::load()?.devices {
+        if index == context.facts.index || context.facts.is_reachable_from(index)? {
+            access.push(CUmemAccessDesc { location: location(index), flags });
+        }
+    }
+    Ok(access)
+}
+
 impl SparseMemory {
     pub fn new(context: Arc<Context>, len_bytes: u64) -> Result<Self> {
+        let access = access_of(&context)?;
         let (queue, mut start, mut page) = (CudaQueue::create(context.clone())?, 0, 0);
         let least = CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
         // SAFETY: each call writes one integer.
@@ -67,7 +83,7 @@ impl SparseMemory {
             }
         })?;
         let (addresses, page_bytes) = (start..start + len_bytes, page as u64);
-        Ok(Self { addresses, page_bytes, mapped: Mutex::default(), queue, context })
+        Ok(Self { addresses, page_bytes, mapped: Mutex::default(), access, queue, context })
     }
 
     /// # Safety
@@ -102,15 +118,18 @@ impl SparseBuffer for SparseMemory {
 
     unsafe fn commit(&self, addresses: Range<u64>) -> Result<()> {
         let (start, len_bytes) = (addresses.start, addresses.end - addresses.start);
-        let flags = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-        let access = CUmemAccessDesc { location: location(&self.context), flags };
         // SAFETY: the caller vouches for the pages, which are all mapped before they are made accessible and filled.
         let committed = self.context.run(|| unsafe {
             addresses
                 .clone()
                 .step_by(self.page_bytes as usize)
                 .try_for_each(|page| self.map(page))?;
-            cu!(cuMemSetAccess(start, len_bytes as usize, &access, 1))?;
+            cu!(cuMemSetAccess(
+                start,
+                len_bytes as usize,
+                self.access.as_ptr(),
+                self.access.len()
+            ))?;
             self.queue.fill(Place { buffer: RawHandle(start), offset: 0 }, &[0], len_bytes)
         });
         committed.and_then(|()| self.queue.finish()).inspect_err(|_| {

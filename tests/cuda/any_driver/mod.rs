@@ -68,11 +68,37 @@ fn guards_find_an_overrun() {
     with_driver(|| crate::common::assert_guards_find_an_overrun(&try_open("guard=on").unwrap()));
 }
 
+/// Copies both ways, from pages that were committed before the other device was opened, and after the first copy.
+pub fn assert_ranges_are_copied(first: &str, second: &str) {
+    const PAGE: usize = 2 << 20;
+    let start = |spec, byte| {
+        let stream = vaddr::Device::open(spec).unwrap().stream().unwrap();
+        let range = stream.device().reserve::<u8>(1 << 30).unwrap();
+        stream.write(&range + (PAGE - 1), &[byte, byte + 1]).unwrap();
+        (stream, range)
+    };
+    let ((a, on_a), (b, on_b)) = (start(first, 1), start(second, 3));
+    b.copy_from(&on_b, &a, &on_a + (PAGE - 1), 2).unwrap();
+    a.copy_from(&on_a, &b, &on_b + (PAGE - 1), 2).unwrap();
+    a.write(&on_a + 9 * PAGE, &[5]).unwrap();
+    b.copy_from(&on_b + 2, &a, &on_a + 9 * PAGE, 1).unwrap();
+    assert_eq!(a.read_vec(&on_a, 3).unwrap(), [3, 4, 0]);
+    assert_eq!(b.read_vec(&on_b, 3).unwrap(), [1, 2, 5]);
+}
+
+#[test]
+fn ranges_are_copied_between_the_first_and_the_last_gpu() {
+    with_driver(|| assert_ranges_are_copied("cuda:0", &gpus().pop().unwrap().spec));
+}
+
+fn gpus() -> Vec<vaddr::DeviceListing> {
+    vaddr::devices().into_iter().find(|it| it.kind == "cuda").unwrap().devices.unwrap()
+}
+
 #[test]
 fn every_reduction_runs_on_all_gpus_beside_the_cpu() {
     with_driver(|| {
-        let gpus =
-            vaddr::devices().into_iter().find(|it| it.kind == "cuda").unwrap().devices.unwrap();
+        let gpus = gpus();
         // More would only make the buffers longer.
         let specs = gpus.iter().map(|gpu| gpu.spec.as_str()).take(4).chain(["cuda", "cpu"]);
         let streams =

@@ -25,6 +25,8 @@ void misuse(const char* call, const std::string& what) {
 
 long setting(const char* name, long otherwise) { return getenv(name) ? atol(getenv(name)) : otherwise; }
 
+bool can_access_peer(CUdevice device, CUdevice peer) { return device != peer && !setting("STAND_IN_WITHOUT_LINKS", 0); }
+
 CUcontext current_context() { return depth ? stack[depth - 1] : nullptr; }
 
 Call::Call(const char* name, Kind kind) : name_(name) {
@@ -125,7 +127,7 @@ CUresult cuCtxPopCurrent(CUcontext* context) {
 
 CUresult cuDeviceCanAccessPeer(int* possible, CUdevice device, CUdevice peer) {
   ENTER(kAnyContext);
-  *possible = device != peer;
+  *possible = can_access_peer(device, peer);
   return CUDA_SUCCESS;
 }
 

@@ -36,6 +36,11 @@ Use device_range(const Call& call, CUdeviceptr address, size_t len, CUcontext co
     uses->push_back(state.device_memory.at(end).uses);
   }
   call.require(len > 0 && len <= end - address, "the range is empty, or overruns");
+  // Enabling peer access does not cover mappings. Without it, the driver copies through the host as the owner.
+  const CUcontext user = current_context()->peers.count(context) ? current_context() : context;
+  for (auto page = state.mappings.find(found->first); page != state.mappings.end() && page->first < address + len; ++page) {
+    call.require(page->second.granted.count(user), "cuMemSetAccess has not named this device");
+  }
   return Use(uses, uses->front().get());
 }
 

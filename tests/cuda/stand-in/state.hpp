@@ -65,6 +65,8 @@ struct Memory {
   size_t size;
   // Each queued command that uses it holds a copy.
   std::shared_ptr<int> uses = std::make_shared<int>();
+  // For a mapping, the contexts whose devices cuMemSetAccess has named.
+  std::set<CUcontext> granted = {};
 };
 
 constexpr int kDevices = 2;
@@ -89,6 +91,7 @@ extern State& state;
 // The calling thread's context, or null.
 CUcontext current_context();
 long setting(const char* name, long otherwise);
+bool can_access_peer(CUdevice device, CUdevice peer);
 
 // One driver call, from its checks to its return.
 class Call {

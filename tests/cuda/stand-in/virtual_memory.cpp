@@ -2,6 +2,7 @@
 #include <sys/mman.h>
 
 #include <cstring>
+#include <span>
 
 #include "state.hpp"
 
@@ -102,11 +103,16 @@ CUresult cuMemMap(CUdeviceptr start, size_t size, size_t offset, CUmemGenericAll
 
 CUresult cuMemSetAccess(CUdeviceptr start, size_t size, const CUmemAccessDesc* access, size_t count) {
   ENTER(kInContext);
-  call.require(count == 1 && access->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE, "the stand-in gives one device all access");
-  check_location(call, access->location);
   for (CUdeviceptr at = start; at != start + size; at += state.mappings.at(at).size) {
     call.require(at < start + size && state.mappings.count(at), "the range is no run of whole mappings");
-    const Memory& mapping = state.mappings.at(at);
+    Memory& mapping = state.mappings.at(at);
+    const CUdevice owner = mapping.context - state.contexts;
+    for (const auto& [location, flags] : std::span(access, count)) {
+      call.require(flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE, "the stand-in gives only full access");
+      call.require(location.type == CU_MEM_LOCATION_TYPE_DEVICE && location.id >= 0 && location.id < kDevices, "that is no device");
+      if (location.id != owner && !can_access_peer(location.id, owner)) return CUDA_ERROR_INVALID_DEVICE;
+      mapping.granted.insert(&state.contexts[location.id]);
+    }
     if (!state.device_memory.emplace(at, mapping).second) continue;
     mprotect(host(at), mapping.size, PROT_READ | PROT_WRITE);
     memset(host(at), 0xcd, mapping.size);
