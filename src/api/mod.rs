@@ -17,6 +17,7 @@ mod kernel;
 mod launch;
 mod open;
 mod operand;
+mod outputs;
 mod parts;
 mod peer;
 mod pin;

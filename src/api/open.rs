@@ -1,10 +1,11 @@
 //! Lists and opens devices. This is the one place in the core that names the built-in backends.
 
-use std::io::Write;
 use std::sync::OnceLock;
 
 use super::device::Device;
+use super::outputs::Outputs;
 use super::shared::Shared;
+use super::staging::StagingCount;
 use crate::backend::opencl;
 use crate::backend::{Addressing, Backend, Properties, cpu};
 use crate::error::{Error, Result};
@@ -14,7 +15,7 @@ use crate::paging::Pager;
 use crate::pool::Limits;
 use crate::schedule::{Scheduler, TimelineKind};
 use crate::space::MAX_LEN_BYTES;
-use crate::spec::{DeviceSpec, Options, create_output};
+use crate::spec::{DeviceSpec, Options, Output};
 use crate::sync::{Arc, Mutex, Rank};
 
 /// The least size of each canary with `guard=on`.
@@ -129,12 +130,13 @@ impl Device {
     /// | `host-budget=SIZE` | the most that spilling keeps on the host | no limit |
     /// | `guard=on` | poisons new memory, and finds kernels that write just out of bounds | `off` |
     /// | `log=FILE` | records allocations and frees in RMM's format | |
-    /// | `report=FILE` | writes a [`Report`](crate::Report) with the leaks at close, as JSON | |
+    /// | `report=FILE` | writes a [`Report`](crate::Report) with the leaks at close or exit, as JSON | |
     /// | `pointers=real` | on OpenCL, real addresses in shared virtual memory, which kernels can store and follow | `pseudo` |
     /// | `cache=FOLDER`, `cache=off` | where compiled kernels are kept | `vaddr` in the user's cache folder |
     /// | `cache-size=SIZE` | the most that is kept there | 256 MiB |
     ///
-    /// [`VADDR_OPTIONS`](DeviceSpec::with_environment) adds to these. A `dmabuf` device has more.
+    /// A `FILE` may hold `{pid}` and `{rank}`. [`VADDR_OPTIONS`](DeviceSpec::with_environment) adds to these options.
+    /// A `dmabuf` device has more.
     ///
     /// # Errors
     ///
@@ -215,17 +217,17 @@ impl Device {
         let residency =
             Residency::new(&limits, options.host_budget_bytes.unwrap_or(u64::MAX), moves_overlap);
         let name = name_device(spec.target());
-        let [log, report] = [options.log, options.report]
-            .map(|path| path.map(|path| create_output(&path, name.id())));
-        let (log, report) =
-            (log.transpose()?.map(|(path, file)| Log::new(path, file)), report.transpose()?);
-        let heap = Heap::open(name, limits, residency, log)?;
+        let create = |path| Output::create(path, name.id());
+        let log = options.log.map(create).transpose()?.map(|output| Arc::new(Log::new(output)));
+        let report = options.report.map(create).transpose()?;
+        let heap = Heap::open(name, limits, residency, log.clone())?;
         let backend = Arc::<dyn Backend>::from(backend);
         let scheduler = Arc::new(Scheduler::new(heap.clone(), backend.clone(), options.spill));
         let poison_timeline = options
             .guard
             .then(|| scheduler.open(TimelineKind::Internal, || backend.create_queue()));
-        let device = Self(Arc::new(ProcessBound::new(Shared {
+        let staging = StagingCount::default();
+        Ok(Self(Arc::new(ProcessBound::new(Shared {
             pager: Pager::new(
                 heap.clone(),
                 scheduler.clone(),
@@ -233,26 +235,14 @@ impl Device {
                 properties.blocking_transfers,
             ),
             poison_timeline: poison_timeline.transpose()?,
+            outputs: Outputs::new(heap.clone(), staging.clone(), log, report),
             heap,
             scheduler,
             properties,
             backend,
-            staging: Default::default(),
+            staging,
             programs: Default::default(),
             on_close: Mutex::new(Rank::Leaf, Vec::new()),
-        })));
-        if let Some((path, mut file)) = report {
-            device.on_close(move |report| {
-                if let Err(error) = file.write_all(report.to_json().as_bytes()) {
-                    // No call is left to return this from.
-                    let _ = writeln!(
-                        std::io::stderr(),
-                        "vaddr: cannot write {}: {error}",
-                        path.display()
-                    );
-                }
-            });
-        }
-        Ok(device)
+        }))))
     }
 }

@@ -2,6 +2,7 @@
 
 use dashmap::DashMap;
 
+use super::outputs::Outputs;
 use super::report::Report;
 use super::staging::StagingCount;
 use crate::backend::{Backend, Function, Program, Properties, Sharing};
@@ -14,6 +15,7 @@ use crate::sync::{Arc, Mutex};
 #[repr(align(128))]
 pub(super) struct Shared {
     pub heap: Arc<Heap>,
+    pub outputs: Arc<Outputs>,
     pub scheduler: Arc<Scheduler>,
     /// With `max_buffer_bytes` lowered to what the options and the space allow.
     pub properties: Properties,
@@ -47,10 +49,10 @@ impl Shared {
 
 impl Drop for Shared {
     fn drop(&mut self) {
+        self.outputs.write_report();
         let receivers = std::mem::take(&mut *self.on_close.lock());
         if !receivers.is_empty() {
-            let report = Report::new(self.heap.device(), self.heap.inventory(), self.staging.get())
-                .with_leaks();
+            let report = self.outputs.last_report();
             receivers.into_iter().for_each(|receive| receive(&report));
         }
         self.scheduler.shut_down();

@@ -3,11 +3,13 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::PathBuf;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use crate::spec::Output;
 use crate::sync::assert_may_wait;
 
 /// Once this much waits behind a slow file, every thread that logs waits for it.
@@ -20,6 +22,8 @@ pub(crate) struct Log {
     pending: Mutex<Vec<u8>>,
     /// `None` after a write has failed.
     file: Mutex<Option<File>>,
+    /// The thread that is ending the process. Any other could be stopped in the middle of a row, and so writes no more.
+    exiting_thread: OnceLock<u64>,
     start: Instant,
 }
 
@@ -33,9 +37,15 @@ fn thread_number() -> u64 {
 }
 
 impl Log {
-    pub fn new(path: PathBuf, file: File) -> Self {
+    pub fn new(Output { path, file }: Output) -> Self {
         let pending = Mutex::new(b"Thread,Time,Action,Pointer,Size,Stream\n".to_vec());
-        let log = Self { path, pending, file: Mutex::new(Some(file)), start: Instant::now() };
+        let log = Self {
+            path,
+            pending,
+            file: Mutex::new(Some(file)),
+            exiting_thread: OnceLock::new(),
+            start: Instant::now(),
+        };
         log.flush();
         log
     }
@@ -68,16 +78,29 @@ impl Log {
                 _ => Some(self.file.lock()),
             };
             let Some(mut file) = turn else { return };
-            let rows = std::mem::take(&mut *self.pending.lock());
-            // A full disk must not fail the program's allocations, and `free` has no one to tell.
-            if let Some(Err(error)) = file.as_mut().map(|file| file.write_all(&rows)) {
-                let _ = writeln!(
-                    io::stderr(),
-                    "vaddr: the log {} ends here: {error}",
-                    self.path.display()
-                );
-                *file = None;
+            if self.exiting_thread.get().is_some_and(|&thread| thread != thread_number()) {
+                return;
             }
+            let rows = std::mem::take(&mut *self.pending.lock());
+            self.write(&mut file, &rows);
+        }
+    }
+
+    /// Writes the rows that were left to other threads, as the process exits. The wait for each lock has a `limit`, since
+    /// a signal handler may have called `exit` under it.
+    pub fn flush_at_exit(&self, limit: Duration) {
+        self.exiting_thread.get_or_init(thread_number);
+        let Some(mut file) = self.file.try_lock_for(limit) else { return };
+        let rows = self.pending.try_lock_for(limit).map(|mut rows| std::mem::take(&mut *rows));
+        self.write(&mut file, &rows.unwrap_or_default());
+    }
+
+    /// A full disk must not fail the program's allocations, and `free` has no one to tell.
+    fn write(&self, file: &mut Option<File>, rows: &[u8]) {
+        if let Some(Err(error)) = file.as_mut().map(|file| file.write_all(rows)) {
+            let _ =
+                writeln!(io::stderr(), "vaddr: the log {} ends here: {error}", self.path.display());
+            *file = None;
         }
     }
 }

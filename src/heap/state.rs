@@ -87,14 +87,13 @@ impl Heap {
         device: DeviceName,
         limits: Limits,
         residency: Residency,
-        log: Option<Log>,
+        log: Option<Arc<Log>>,
     ) -> Result<Arc<Self>> {
         let space =
             if limits.gap { Space::real(limits.alignment) } else { Space::pseudo(device.clone())? };
         let window = space.window();
         let caches =
             Caches::new(&limits, log.is_some() || residency.spills() || limits.guard_bytes > 0);
-        let log = log.map(Arc::new);
         let state = State {
             space,
             pool: Pool::new(limits),

@@ -1,4 +1,4 @@
-//! `VADDR_OPTIONS`, which adds options to the specs of a program that is already built.
+//! `VADDR_OPTIONS`, which adds options to the specs of a program that is already built, and the placeholders in paths.
 
 use super::options::Options;
 use super::syntax::DeviceSpec;
@@ -6,19 +6,51 @@ use crate::error::{Error, Result};
 
 const VARIABLE: &str = "VADDR_OPTIONS";
 
+/// The variables in which launchers give a process its rank: torchrun, Open MPI, MVAPICH, MPICH and Intel MPI, any with
+/// PMIx, Cray's PALS, Flux, and Slurm. A launcher comes before those that it usually runs under.
+const RANK_VARIABLES: [&str; 8] = [
+    "RANK",
+    "OMPI_COMM_WORLD_RANK",
+    "MV2_COMM_WORLD_RANK",
+    "PMI_RANK",
+    "PMIX_RANK",
+    "PALS_RANKID",
+    "FLUX_TASK_RANK",
+    "SLURM_PROCID",
+];
+
+/// A process that no launcher has started has rank 0.
+fn rank() -> u64 {
+    RANK_VARIABLES.iter().find_map(|name| std::env::var(name).ok()?.parse().ok()).unwrap_or(0)
+}
+
 impl DeviceSpec {
     /// Adds the options of `VADDR_OPTIONS` that this spec does not set, as opening a device does.
     ///
     /// The variable holds groups separated by `;`. A group may start with a kind or a device, and is then
     /// only for that: `guard=on;opencl,spill=on,budget=1GiB`. A later group wins over an earlier one.
     ///
+    /// It also replaces `{pid}` and `{rank}` in the paths of `log` and `report`.
+    ///
     /// # Errors
     ///
     /// `InvalidInput` if the variable is malformed.
     pub fn with_environment(self) -> Result<Self> {
-        let Some(groups) = std::env::var_os(VARIABLE) else { return Ok(self) };
+        let groups = std::env::var_os(VARIABLE).unwrap_or_default();
         let groups = groups.into_string().map_err(|_| Error::invalid("it is not UTF-8"));
-        groups.and_then(|groups| self.with_groups(&groups)).map_err(|error| error.context(VARIABLE))
+        let spec = groups.and_then(|groups| self.with_groups(&groups));
+        spec.map(Self::with_placeholders_replaced).map_err(|error| error.context(VARIABLE))
+    }
+
+    fn with_placeholders_replaced(mut self) -> Self {
+        for (name, path) in &mut self.options {
+            if name == "log" || name == "report" {
+                *path = path
+                    .replace("{pid}", &std::process::id().to_string())
+                    .replace("{rank}", &rank().to_string());
+            }
+        }
+        self
     }
 
     fn with_groups(mut self, groups: &str) -> Result<Self> {

@@ -2,10 +2,12 @@
 
 mod environment;
 mod options;
+mod output;
 mod syntax;
 mod values;
 
-pub(crate) use options::{CacheFolder, Options, create_output};
+pub(crate) use options::{CacheFolder, Options};
+pub(crate) use output::Output;
 pub use syntax::DeviceSpec;
 #[cfg(any(target_os = "linux", target_os = "android"))]
 pub(crate) use values::parse_switch;

@@ -1,12 +1,10 @@
 //! The options that every kind of device has, from its spec and from `VADDR_OPTIONS`.
 
-use std::collections::BTreeSet;
-use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use super::syntax::DeviceSpec;
 use super::values::{parse_size, parse_switch};
-use crate::error::{DeviceId, Error, Result};
+use crate::error::{Error, Result};
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(crate) struct Options {
@@ -78,23 +76,6 @@ impl Options {
         }
         Ok(options)
     }
-}
-
-/// Creates the file of an option. If another device of this process has had it, the name gets this
-/// device's number, as in `run.dev2.csv`.
-pub(crate) fn create_output(path: &Path, device: DeviceId) -> Result<(PathBuf, File)> {
-    static TAKEN: parking_lot::Mutex<BTreeSet<PathBuf>> = parking_lot::Mutex::new(BTreeSet::new());
-    let (mut taken, mut path) = (TAKEN.lock(), path.to_owned());
-    if path.is_file() && path.canonicalize().is_ok_and(|file| taken.contains(&file)) {
-        let mut extension = std::ffi::OsString::from(format!("dev{}", device.0));
-        extension.extend(path.extension().into_iter().flat_map(|old| [".".as_ref(), old]));
-        path.set_extension(extension);
-    }
-    let file = File::create(&path).map_err(|error| {
-        Error::from(error).context(format_args!("cannot create {}", path.display()))
-    })?;
-    taken.extend(path.canonicalize());
-    Ok((path, file))
 }
 
 #[cfg(test)]
