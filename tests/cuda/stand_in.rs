@@ -27,6 +27,13 @@ impl StandIn {
         unsafe { Self::control::<extern "C" fn(c_long) -> c_long>("fail_call")(skipped) }
     }
 
+    /// Makes the next call that can fail return this code.
+    fn fail_next_with(code: c_long) {
+        // SAFETY: that is its type.
+        unsafe { Self::control::<extern "C" fn(c_long)>("fail_with")(code) };
+        Self::swap_failure(0);
+    }
+
     fn compilations() -> c_long {
         // SAFETY: that is its type.
         unsafe { Self::control::<extern "C" fn() -> c_long>("compilations")() }
@@ -369,9 +376,7 @@ fn exactly_the_results_that_end_a_context_are_execution_errors() {
     with_driver(|| {
         let (device, mut fatal) = (open().0, 0);
         for (code, name, comment) in documented_results().into_iter().skip(1) {
-            // SAFETY: that is its type.
-            unsafe { StandIn::control::<extern "C" fn(c_long)>("fail_with")(code) };
-            StandIn.fail_call(0);
+            StandIn::fail_next_with(code);
             let is_lost = device.stream().unwrap_err().kind() == ErrorKind::Execution;
             assert_eq!(
                 is_lost,
@@ -382,6 +387,33 @@ fn exactly_the_results_that_end_a_context_are_execution_errors() {
         }
         assert_eq!(fatal, 17);
     });
+}
+
+#[test]
+fn a_result_of_a_later_driver_is_an_error_with_its_code() {
+    with_driver(|| {
+        let (device, stream) = open();
+        let x = stream.upload(&[5u8]).unwrap();
+        // In a gap of the known codes, beyond them, and negative as an `int`.
+        for code in [99, 1000, 65_536, -1] {
+            let calls: [&dyn Fn() -> vaddr::Result<()>; 3] =
+                [&|| device.stream().map(drop), &|| stream.fill(&x, 1, 1), &|| {
+                    stream.call(|| Ok(()))
+                }];
+            for call in calls {
+                StandIn::fail_next_with(code.into());
+                let error = call().unwrap_err();
+                assert_eq!(error.kind(), ErrorKind::Driver, "{error}");
+                assert_eq!(error.driver_call().unwrap().1, code, "{error}");
+            }
+        }
+        assert_eq!(stream.get(&x).unwrap(), 5);
+    });
+}
+
+#[test]
+fn a_start_with_a_result_of_a_later_driver_is_a_reason() {
+    assert_absent(&["env", "STAND_IN_INIT_RESULT=4242"], "4242");
 }
 
 #[test]

@@ -1,11 +1,11 @@
 //! The user's functions that a stream runs on the host.
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread::Builder;
 
-use cudarc::driver::sys::{CUresult, CUstream, CUstreamCallback};
+use cudarc::driver::sys::CUstream;
 use parking_lot::Mutex;
 
 use super::driver;
@@ -45,7 +45,8 @@ impl Callbacks {
     /// `stream` is live, and its context is current.
     pub unsafe fn add(&self, stream: CUstream, callback: &Callback) -> Result<()> {
         const NAME: &str = "cuStreamAddCallback";
-        type Add = unsafe extern "C" fn(CUstream, CUstreamCallback, *mut c_void, u32) -> CUresult;
+        type Run = unsafe extern "C" fn(CUstream, c_int, *mut c_void);
+        type Add = unsafe extern "C" fn(CUstream, Run, *mut c_void, u32) -> c_int;
         // SAFETY: that is its type in `cuda.h`.
         let add = unsafe { driver::look_up::<Add>(NAME) }?;
         let call = Box::into_raw(Box::new(Call {
@@ -54,14 +55,14 @@ impl Callbacks {
             failures: self.failures.clone(),
         }));
         // SAFETY: the caller vouches for the stream, and `run` takes this pointer.
-        let added = driver::check(NAME, unsafe { add(stream, Some(run), call.cast(), 0) });
+        let added = driver::check(NAME, unsafe { add(stream, run, call.cast(), 0) });
         // SAFETY: the driver has not taken it.
         added.inspect_err(|_| drop(unsafe { Box::from_raw(call) }))
     }
 }
 
 /// The stream's next wait reports a fault of the context, so the status is not needed here.
-unsafe extern "C" fn run(_: CUstream, _: CUresult, call: *mut c_void) {
+unsafe extern "C" fn run(_: CUstream, _: c_int, call: *mut c_void) {
     // SAFETY: it is the box from `add`, and the driver calls this once.
     let Call { callback, submission, failures } = *unsafe { Box::from_raw(call.cast::<Call>()) };
     // The driver's own thread may make no CUDA call, and the function may use another library that does.

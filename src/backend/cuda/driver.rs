@@ -1,10 +1,10 @@
 //! Loads the driver once, and turns its results into errors.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, c_char, c_int, c_uchar, c_uint, c_ulonglong, c_ushort, c_void};
 use std::ptr;
 use std::sync::OnceLock;
 
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys::{self, *};
 
 use crate::error::{Error, ErrorKind, Result};
 
@@ -13,7 +13,7 @@ macro_rules! cu {
     ($function:ident($($arg:expr),* $(,)?)) => {
         $crate::backend::cuda::driver::check(
             stringify!($function),
-            cudarc::driver::sys::$function($($arg),*),
+            ($crate::backend::cuda::driver::functions().$function)($($arg),*),
         )
     };
 }
@@ -21,22 +21,77 @@ macro_rules! cu {
 /// CUDA 11.4, the oldest that cudarc has bindings for.
 const MIN_VERSION: i32 = 11040;
 
-/// Every function that the backend calls. cudarc panics on one that is missing, so each is looked up
-/// first. A test checks this list against the source.
-const FUNCTIONS: &str = "cuCtxEnablePeerAccess cuCtxGetCurrent cuCtxPopCurrent_v2 \
-    cuCtxPushCurrent_v2 cuCtxSynchronize cuDeviceCanAccessPeer cuDeviceGet cuDeviceGetAttribute \
-    cuDeviceGetCount cuDeviceGetName cuDevicePrimaryCtxRelease_v2 cuDevicePrimaryCtxRetain \
-    cuDeviceTotalMem_v2 cuEventCreate cuEventDestroy_v2 cuEventQuery cuEventRecord \
-    cuEventSynchronize cuFuncGetAttribute cuFuncSetAttribute cuInit cuLaunchKernel cuMemAlloc_v2 \
-    cuMemFree_v2 cuMemFreeHost cuMemHostAlloc cuMemcpyDtoDAsync_v2 cuMemcpyDtoHAsync_v2 \
-    cuMemcpyHtoDAsync_v2 cuMemcpyPeerAsync cuMemsetD16Async cuMemsetD2D32Async cuMemsetD32Async \
-    cuMemsetD8Async cuModuleGetFunction cuModuleLoadDataEx cuModuleUnload cuPointerGetAttributes \
-    cuMemAddressFree cuMemAddressReserve cuMemCreate cuMemGetAllocationGranularity cuMemMap \
-    cuMemRelease cuMemSetAccess cuMemUnmap cuMemcpy2DAsync_v2 \
-    cuStreamCreate cuStreamDestroy_v2 cuStreamGetCtx cuStreamSynchronize cuStreamWaitEvent";
+/// Lists the functions that the backend needs, and has the compiler check their parameters against cudarc's.
+macro_rules! driver_functions {
+    ($($name:ident($($parameter:ty),*);)*) => {
+        functions! { $($name($($parameter),*) -> c_int;)* }
+        $(const _: unsafe fn($($parameter),*) -> CUresult = sys::$name;)*
+    };
+}
 
-/// The functions that tell how old a driver is.
-const FIRST_FUNCTIONS: &str = "cuDriverGetVersion cuGetErrorName";
+driver_functions! {
+    cuCtxEnablePeerAccess(CUcontext, c_uint);
+    cuCtxGetCurrent(*mut CUcontext);
+    cuCtxPopCurrent_v2(*mut CUcontext);
+    cuCtxPushCurrent_v2(CUcontext);
+    cuCtxSynchronize();
+    cuDeviceCanAccessPeer(*mut c_int, CUdevice, CUdevice);
+    cuDeviceGet(*mut CUdevice, c_int);
+    cuDeviceGetAttribute(*mut c_int, CUdevice_attribute, CUdevice);
+    cuDeviceGetCount(*mut c_int);
+    cuDeviceGetName(*mut c_char, c_int, CUdevice);
+    cuDevicePrimaryCtxRelease_v2(CUdevice);
+    cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
+    cuDeviceTotalMem_v2(*mut usize, CUdevice);
+    cuEventCreate(*mut CUevent, c_uint);
+    cuEventDestroy_v2(CUevent);
+    cuEventQuery(CUevent);
+    cuEventRecord(CUevent, CUstream);
+    cuEventSynchronize(CUevent);
+    cuFuncGetAttribute(*mut c_int, CUfunction_attribute, CUfunction);
+    cuFuncSetAttribute(CUfunction, CUfunction_attribute, c_int);
+    cuInit(c_uint);
+    cuLaunchKernel(
+        CUfunction, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, CUstream, *mut *mut c_void,
+        *mut *mut c_void);
+    cuMemAddressFree(CUdeviceptr, usize);
+    cuMemAddressReserve(*mut CUdeviceptr, usize, usize, CUdeviceptr, c_ulonglong);
+    cuMemAlloc_v2(*mut CUdeviceptr, usize);
+    cuMemCreate(*mut CUmemGenericAllocationHandle, usize, *const CUmemAllocationProp, c_ulonglong);
+    cuMemFreeHost(*mut c_void);
+    cuMemFree_v2(CUdeviceptr);
+    cuMemGetAllocationGranularity(*mut usize, *const CUmemAllocationProp, CUmemAllocationGranularity_flags);
+    cuMemHostAlloc(*mut *mut c_void, usize, c_uint);
+    cuMemMap(CUdeviceptr, usize, usize, CUmemGenericAllocationHandle, c_ulonglong);
+    cuMemRelease(CUmemGenericAllocationHandle);
+    cuMemSetAccess(CUdeviceptr, usize, *const CUmemAccessDesc, usize);
+    cuMemUnmap(CUdeviceptr, usize);
+    cuMemcpy2DAsync_v2(*const CUDA_MEMCPY2D, CUstream);
+    cuMemcpyDtoDAsync_v2(CUdeviceptr, CUdeviceptr, usize, CUstream);
+    cuMemcpyDtoHAsync_v2(*mut c_void, CUdeviceptr, usize, CUstream);
+    cuMemcpyHtoDAsync_v2(CUdeviceptr, *const c_void, usize, CUstream);
+    cuMemcpyPeerAsync(CUdeviceptr, CUcontext, CUdeviceptr, CUcontext, usize, CUstream);
+    cuMemsetD16Async(CUdeviceptr, c_ushort, usize, CUstream);
+    cuMemsetD2D32Async(CUdeviceptr, usize, c_uint, usize, usize, CUstream);
+    cuMemsetD32Async(CUdeviceptr, c_uint, usize, CUstream);
+    cuMemsetD8Async(CUdeviceptr, c_uchar, usize, CUstream);
+    cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char);
+    cuModuleLoadDataEx(*mut CUmodule, *const c_void, c_uint, *mut CUjit_option, *mut *mut c_void);
+    cuModuleUnload(CUmodule);
+    cuPointerGetAttributes(c_uint, *mut CUpointer_attribute, *mut *mut c_void, CUdeviceptr);
+    cuStreamCreate(*mut CUstream, c_uint);
+    cuStreamDestroy_v2(CUstream);
+    cuStreamGetCtx(CUstream, *mut CUcontext);
+    cuStreamSynchronize(CUstream);
+    cuStreamWaitEvent(CUstream, CUevent, c_uint);
+}
+
+static FUNCTIONS: OnceLock<Functions> = OnceLock::new();
+
+#[inline]
+pub(super) fn functions() -> &'static Functions {
+    FUNCTIONS.get().expect("the driver has been loaded")
+}
 
 #[derive(Clone, Copy)]
 pub(super) struct Driver {
@@ -78,22 +133,22 @@ fn start() -> Result<Driver> {
         let why = crate::backend::shared_library::open(name).err().unwrap_or_default();
         return refuse(format!("no CUDA driver is installed, or it does not load: {why}"));
     }
-    let require = |functions: &str| {
-        // SAFETY: the library is present, and a symbol's address is not used.
-        let is_missing = |name: &&str| unsafe { sys::culib().get::<*const ()>(*name).is_err() };
-        functions.split_whitespace().find(is_missing).map_or(Ok(()), |name| {
-            Err(Error::no_device(format!("the CUDA driver is too old: no {name}")))
-        })
-    };
-    require(FIRST_FUNCTIONS)?;
+    let too_old = |missing| Error::no_device(format!("the CUDA driver is too old: no {missing}"));
     let (mut version, mut devices) = (0, 0);
-    // SAFETY: it writes one integer.
-    unsafe { cu!(cuDriverGetVersion(&mut version)) }?;
+    // The version is checked before the functions, since it is the clearer reason.
+    // SAFETY: the library is present, and that is the type in `cuda.h`. It writes one integer.
+    unsafe {
+        const CALL: &str = "cuDriverGetVersion";
+        let get = look_up::<unsafe extern "C" fn(*mut c_int) -> c_int>(CALL);
+        check(CALL, get.map_err(|_| too_old(CALL))?(&mut version))?;
+    }
     if version < MIN_VERSION {
         let (found, needed) = (name_version(version), name_version(MIN_VERSION));
         return refuse(format!("the driver is too old: it has {found}, and {needed} is needed"));
     }
-    require(FUNCTIONS)?;
+    // SAFETY: the library is present, and is never unloaded.
+    let found = Functions::find(unsafe { sys::culib() }).map_err(too_old)?;
+    FUNCTIONS.get_or_init(|| found);
     // SAFETY: the flags must be 0, and the count is one integer.
     unsafe {
         cu!(cuInit(0)).map_err(|error| error.context("the CUDA driver does not start"))?;
@@ -123,20 +178,17 @@ pub(super) unsafe fn look_up<F: Copy>(name: &str) -> Result<F> {
 /// # Safety
 ///
 /// Both events are live, and the driver has been loaded.
-pub(super) unsafe fn elapsed_millis(start: sys::CUevent, end: sys::CUevent) -> Result<f32> {
+pub(super) unsafe fn elapsed_millis(start: CUevent, end: CUevent) -> Result<f32> {
     const CALL: &str = "cuEventElapsedTime";
-    type Call = unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> CUresult;
+    type Call = unsafe extern "C" fn(*mut f32, CUevent, CUevent) -> c_int;
     let mut millis = 0.0;
     // SAFETY: that is its type in `cuda.h`. It writes one number, and the caller vouches for the rest.
     unsafe { check(CALL, look_up::<Call>(CALL)?(&mut millis, start, end)).map(|()| millis) }
 }
 
 #[inline]
-pub(super) fn check(call: &'static str, result: CUresult) -> Result<()> {
-    match result {
-        CUresult::CUDA_SUCCESS => Ok(()),
-        failure => Err(describe(call, failure)),
-    }
+pub(super) fn check(call: &'static str, result: c_int) -> Result<()> {
+    if result == CUresult::CUDA_SUCCESS as c_int { Ok(()) } else { Err(describe(call, result)) }
 }
 
 /// Whether a call failed with exactly this result.
@@ -145,15 +197,17 @@ pub(super) fn is(error: &Error, result: CUresult) -> bool {
 }
 
 #[cold]
-fn describe(call: &'static str, failure: CUresult) -> Error {
+fn describe(call: &'static str, failure: c_int) -> Error {
+    type GetName = unsafe extern "C" fn(c_int, *mut *const c_char) -> c_int;
     let mut name = ptr::null();
-    // SAFETY: on success the driver leaves a static string.
+    // SAFETY: that is its type in `cuda.h`, and on success the driver leaves a static string.
     let name = unsafe {
-        let named = sys::cuGetErrorName(failure, &mut name) == CUresult::CUDA_SUCCESS;
+        let named =
+            look_up::<GetName>("cuGetErrorName").is_ok_and(|get| get(failure, &mut name) == 0);
         (named && !name.is_null()).then(|| CStr::from_ptr(name).to_string_lossy())
     };
     let kind = kind_of(failure);
-    let error = Error::driver(kind, call, failure as i32, name.as_deref().unwrap_or("an error"));
+    let error = Error::driver(kind, call, failure, name.as_deref().unwrap_or("an error"));
     match kind {
         ErrorKind::Execution => error.context("the CUDA context is lost until the process ends"),
         _ => error,
@@ -162,53 +216,32 @@ fn describe(call: &'static str, failure: CUresult) -> Error {
 
 /// `Execution` stands for the results after which the context runs nothing more. A test checks them
 /// against `cuda.h`.
-fn kind_of(failure: CUresult) -> ErrorKind {
+fn kind_of(failure: c_int) -> ErrorKind {
     use CUresult::*;
-    match failure {
-        CUDA_ERROR_OUT_OF_MEMORY => ErrorKind::OutOfMemory,
-        CUDA_ERROR_DEINITIALIZED
-        | CUDA_ERROR_CONTEXT_IS_DESTROYED
-        | CUDA_ERROR_ECC_UNCORRECTABLE
-        | CUDA_ERROR_NVLINK_UNCORRECTABLE
-        | CUDA_ERROR_CONTAINED
-        | CUDA_ERROR_ILLEGAL_ADDRESS
-        | CUDA_ERROR_LAUNCH_TIMEOUT
-        | CUDA_ERROR_ASSERT
-        | CUDA_ERROR_HARDWARE_STACK_ERROR
-        | CUDA_ERROR_ILLEGAL_INSTRUCTION
-        | CUDA_ERROR_MISALIGNED_ADDRESS
-        | CUDA_ERROR_INVALID_ADDRESS_SPACE
-        | CUDA_ERROR_INVALID_PC
-        | CUDA_ERROR_LAUNCH_FAILED
-        | CUDA_ERROR_TENSOR_MEMORY_LEAK
-        | CUDA_ERROR_MPS_CLIENT_TERMINATED
-        | CUDA_ERROR_EXTERNAL_DEVICE => ErrorKind::Execution,
-        _ => ErrorKind::Driver,
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::collections::BTreeSet;
-
-    use super::*;
-
-    #[test]
-    fn every_function_that_is_called_is_looked_up_first() {
-        let files = [
-            include_str!("context.rs"),
-            include_str!("driver.rs"),
-            include_str!("launch.rs"),
-            include_str!("memory.rs"),
-            include_str!("module.rs"),
-            include_str!("queue.rs"),
-            include_str!("sparse.rs"),
-        ];
-        let calls = files.iter().flat_map(|file| file.split("cu!(").skip(1));
-        let name = |rest: &str| rest.trim_start().split(['(', '"']).next().unwrap().to_owned();
-        let mut called: BTreeSet<_> = calls.map(name).filter(|name| !name.is_empty()).collect();
-        called.insert("cuGetErrorName".into());
-        let listed = FUNCTIONS.split_whitespace().chain(FIRST_FUNCTIONS.split_whitespace());
-        assert_eq!(called, listed.map(str::to_owned).collect());
+    let fatal = [
+        CUDA_ERROR_DEINITIALIZED,
+        CUDA_ERROR_CONTEXT_IS_DESTROYED,
+        CUDA_ERROR_ECC_UNCORRECTABLE,
+        CUDA_ERROR_NVLINK_UNCORRECTABLE,
+        CUDA_ERROR_CONTAINED,
+        CUDA_ERROR_ILLEGAL_ADDRESS,
+        CUDA_ERROR_LAUNCH_TIMEOUT,
+        CUDA_ERROR_ASSERT,
+        CUDA_ERROR_HARDWARE_STACK_ERROR,
+        CUDA_ERROR_ILLEGAL_INSTRUCTION,
+        CUDA_ERROR_MISALIGNED_ADDRESS,
+        CUDA_ERROR_INVALID_ADDRESS_SPACE,
+        CUDA_ERROR_INVALID_PC,
+        CUDA_ERROR_LAUNCH_FAILED,
+        CUDA_ERROR_TENSOR_MEMORY_LEAK,
+        CUDA_ERROR_MPS_CLIENT_TERMINATED,
+        CUDA_ERROR_EXTERNAL_DEVICE,
+    ];
+    if failure == CUDA_ERROR_OUT_OF_MEMORY as c_int {
+        ErrorKind::OutOfMemory
+    } else if fatal.iter().any(|&known| known as c_int == failure) {
+        ErrorKind::Execution
+    } else {
+        ErrorKind::Driver
     }
 }

@@ -1,6 +1,8 @@
 //! The CUDA backend. An address is the `CUdeviceptr` itself, and the driver is loaded at run time.
 
 #[macro_use]
+mod functions;
+#[macro_use]
 mod driver;
 #[macro_use]
 mod nvrtc_loader;

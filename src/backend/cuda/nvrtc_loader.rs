@@ -27,26 +27,6 @@ macro_rules! nvrtc {
     };
 }
 
-macro_rules! functions {
-    ($($name:ident($($parameter:ty),*) -> $result:ty;)*) => {
-        /// As in `nvrtc.h`. A result is an integer, since a later NVRTC may have more than we know.
-        #[expect(non_snake_case, reason = "these are NVRTC's names")]
-        pub(super) struct Functions {
-            $(pub $name: unsafe extern "C" fn($($parameter),*) -> $result,)*
-        }
-
-        impl Functions {
-            /// Fails with the name of a function that is missing.
-            fn find(library: &Library) -> Result<Self, &'static str> {
-                Ok(Self {$(
-                    // SAFETY: the field has the function's type.
-                    $name: *unsafe { library.get(stringify!($name)) }.or(Err(stringify!($name)))?,
-                )*})
-            }
-        }
-    };
-}
-
 type Text = *const c_char;
 
 functions! {

@@ -1,5 +1,9 @@
 //! cuBLAS, loaded at run time.
+//!
+//! cudarc's own functions return Rust enums, so a status that a later library adds would be undefined behaviour.
+//! Here cudarc only finds the libraries, and a status is an integer.
 
+use std::ffi::{c_int, c_void};
 use std::ptr;
 
 use bytemuck::cast;
@@ -11,72 +15,114 @@ use vaddr::{Error, ErrorKind, Pinned, RawHandle, Result, Stream};
 use super::product::{Product, is_f32};
 use crate::element::Real;
 
-/// cudarc panics on a function that is missing, so each is looked up first.
-const FUNCTIONS: [&str; 5] = [
-    "cublasCreate_v2",
-    "cublasDestroy_v2",
-    "cublasSetStream_v2",
-    "cublasSgemmStridedBatched",
-    "cublasDgemmStridedBatched",
-];
+type Handle = *mut c_void;
+
+#[rustfmt::skip]
+type Gemm<T> = unsafe extern "C" fn(
+    Handle, cublasOperation_t, cublasOperation_t, c_int, c_int, c_int,
+    *const T, *const T, c_int, i64, *const T, c_int, i64,
+    *const T, *mut T, c_int, i64, c_int,
+) -> c_int;
+
+/// As in `cublas_api.h` and `cuda.h`.
+struct Functions {
+    create: unsafe extern "C" fn(*mut Handle) -> c_int,
+    destroy: unsafe extern "C" fn(Handle) -> c_int,
+    set_stream: unsafe extern "C" fn(Handle, Handle) -> c_int,
+    sgemm: Gemm<f32>,
+    dgemm: Gemm<f64>,
+    push_context: unsafe extern "C" fn(Handle) -> c_int,
+    pop_context: unsafe extern "C" fn(*mut Handle) -> c_int,
+}
+
+impl Functions {
+    /// A CUDA device must be open.
+    fn find() -> Option<Self> {
+        // SAFETY: loading NVIDIA's library runs only its own initialisers, and it is never unloaded. Each field
+        // has its function's type.
+        unsafe {
+            let (blas, driver) = (sys::is_culib_present().then(|| sys::culib())?, driver::culib());
+            Some(Self {
+                create: *blas.get("cublasCreate_v2").ok()?,
+                destroy: *blas.get("cublasDestroy_v2").ok()?,
+                set_stream: *blas.get("cublasSetStream_v2").ok()?,
+                sgemm: *blas.get("cublasSgemmStridedBatched").ok()?,
+                dgemm: *blas.get("cublasDgemmStridedBatched").ok()?,
+                push_context: *driver.get("cuCtxPushCurrent_v2").ok()?,
+                pop_context: *driver.get("cuCtxPopCurrent_v2").ok()?,
+            })
+        }
+    }
+
+    /// cuBLAS works in the calling thread's context, which is left as it was.
+    fn in_context<T>(&self, context: RawHandle, calls: impl FnOnce() -> Result<T>) -> Result<T> {
+        // SAFETY: the device keeps its context alive.
+        let pushed = unsafe { (self.push_context)(context.as_ptr()) };
+        if pushed != 0 {
+            return Err(Error::driver(
+                ErrorKind::Driver,
+                "cuCtxPushCurrent_v2",
+                pushed,
+                "an error",
+            ));
+        }
+        let result = calls();
+        // SAFETY: it writes one handle.
+        unsafe { (self.pop_context)(&mut ptr::null_mut()) };
+        result
+    }
+}
 
 /// A handle that is set to one stream. That stream must outlive it.
 pub(crate) struct CuBlas {
     handle: Mutex<RawHandle>,
     context: RawHandle,
+    functions: Functions,
 }
 
-fn check(call: &'static str, status: cublasStatus_t) -> Result<()> {
-    let kind = match status {
-        cublasStatus_t::CUBLAS_STATUS_SUCCESS => return Ok(()),
-        cublasStatus_t::CUBLAS_STATUS_ALLOC_FAILED => ErrorKind::OutOfMemory,
+fn check(call: &'static str, status: c_int) -> Result<()> {
+    use cublasStatus_t::*;
+    let known = [
+        CUBLAS_STATUS_SUCCESS,
+        CUBLAS_STATUS_NOT_INITIALIZED,
+        CUBLAS_STATUS_ALLOC_FAILED,
+        CUBLAS_STATUS_INVALID_VALUE,
+        CUBLAS_STATUS_ARCH_MISMATCH,
+        CUBLAS_STATUS_MAPPING_ERROR,
+        CUBLAS_STATUS_EXECUTION_FAILED,
+        CUBLAS_STATUS_INTERNAL_ERROR,
+        CUBLAS_STATUS_NOT_SUPPORTED,
+        CUBLAS_STATUS_LICENSE_ERROR,
+    ];
+    let known = known.into_iter().find(|&known| known as c_int == status);
+    let kind = match known {
+        Some(CUBLAS_STATUS_SUCCESS) => return Ok(()),
+        Some(CUBLAS_STATUS_ALLOC_FAILED) => ErrorKind::OutOfMemory,
         // It does not suit this driver or this GPU, so another engine may do.
-        cublasStatus_t::CUBLAS_STATUS_NOT_INITIALIZED
-        | cublasStatus_t::CUBLAS_STATUS_ARCH_MISMATCH => ErrorKind::Unsupported,
+        Some(CUBLAS_STATUS_NOT_INITIALIZED | CUBLAS_STATUS_ARCH_MISMATCH) => ErrorKind::Unsupported,
         _ => ErrorKind::Driver,
     };
-    Err(Error::driver(kind, call, status as i32, &format!("{status:?}")))
-}
-
-/// cuBLAS works in the calling thread's context, which is left as it was.
-fn in_context<T>(context: RawHandle, calls: impl FnOnce() -> Result<T>) -> Result<T> {
-    // SAFETY: the device keeps its context alive, and has looked up both functions.
-    let pushed = unsafe { driver::cuCtxPushCurrent_v2(context.as_ptr().cast()) };
-    if pushed != driver::CUresult::CUDA_SUCCESS {
-        return Err(Error::driver(
-            ErrorKind::Driver,
-            "cuCtxPushCurrent_v2",
-            pushed as i32,
-            &format!("{pushed:?}"),
-        ));
-    }
-    let result = calls();
-    // SAFETY: as above. It writes one handle.
-    let _ = unsafe { driver::cuCtxPopCurrent_v2(&mut ptr::null_mut()) };
-    result
+    let name = known.map_or("an error".to_owned(), |known| format!("{known:?}"));
+    Err(Error::driver(kind, call, status, &name))
 }
 
 impl CuBlas {
     pub fn new(stream: &Stream) -> Result<Self> {
-        // SAFETY: loading NVIDIA's library runs only its own initialisers. No address is used.
-        let is_installed = unsafe {
-            sys::is_culib_present()
-                && FUNCTIONS.iter().all(|name| sys::culib().get::<*const ()>(*name).is_ok())
-        };
-        if !is_installed {
-            return Err(Error::new(ErrorKind::Unsupported, "cuBLAS is not installed"));
-        }
+        let absent = || Error::new(ErrorKind::Unsupported, "cuBLAS is not installed");
+        let functions = Functions::find().ok_or_else(absent)?;
         let (context, mut handle) = (stream.device().properties().raw_context, ptr::null_mut());
-        // SAFETY: the first writes one handle, and the stream is of the current context.
-        in_context(context, || unsafe {
-            check("cublasCreate", sys::cublasCreate_v2(&mut handle))?;
-            let created = Self { handle: Mutex::new(RawHandle::from_ptr(handle)), context };
+        // SAFETY: it writes one handle.
+        let create = || check("cublasCreate", unsafe { (functions.create)(&mut handle) });
+        functions.in_context(context, create)?;
+        let created = Self { handle: Mutex::new(RawHandle::from_ptr(handle)), context, functions };
+        // SAFETY: the handle and the stream are live, and of the current context.
+        created.functions.in_context(context, || unsafe {
             check(
                 "cublasSetStream",
-                sys::cublasSetStream_v2(handle, stream.raw_queue().as_ptr().cast()),
-            )?;
-            Ok(created)
-        })
+                (created.functions.set_stream)(handle, stream.raw_queue().as_ptr()),
+            )
+        })?;
+        Ok(created)
     }
 
     /// cuBLAS is column-major, so it is asked for the transposed product: b first.
@@ -93,11 +139,11 @@ impl CuBlas {
             });
         let handle = self.handle.lock();
         macro_rules! multiply {
-            ($gemm:path) => {
+            ($gemm:ident) => {
                 // SAFETY: the pins cover all that this shape reaches, and last until it has been
                 // queued. Every size is at most an extent, and those fit 32 bits.
                 unsafe {
-                    $gemm(
+                    (self.functions.$gemm)(
                         handle.as_ptr().cast(),
                         b_form,
                         a_form,
@@ -120,18 +166,34 @@ impl CuBlas {
                 }
             };
         }
-        in_context(self.context, || match is_f32::<T>() {
-            true => check("cublasSgemmStridedBatched", multiply!(sys::cublasSgemmStridedBatched)),
-            false => check("cublasDgemmStridedBatched", multiply!(sys::cublasDgemmStridedBatched)),
+        self.functions.in_context(self.context, || {
+            if is_f32::<T>() {
+                check("cublasSgemmStridedBatched", multiply!(sgemm))
+            } else {
+                check("cublasDgemmStridedBatched", multiply!(dgemm))
+            }
         })
     }
 }
 
 impl Drop for CuBlas {
     fn drop(&mut self) {
-        let handle = self.handle.get_mut().as_ptr().cast();
+        let handle = self.handle.get_mut().as_ptr();
         // SAFETY: it is ours, and cuBLAS waits for its work. A failure cannot be reported from here.
-        let destroy = || unsafe { check("cublasDestroy", sys::cublasDestroy_v2(handle)) };
-        let _ = in_context(self.context, destroy);
+        let destroy = || check("cublasDestroy", unsafe { (self.functions.destroy)(handle) });
+        let _ = self.functions.in_context(self.context, destroy);
+    }
+}
+
+#[test]
+fn a_status_of_a_later_cublas_is_an_error_with_its_code() {
+    for (status, kind, words) in [
+        (3, ErrorKind::OutOfMemory, "CUBLAS_STATUS_ALLOC_FAILED"),
+        (2, ErrorKind::Driver, "an error"),
+        (4242, ErrorKind::Driver, "4242"),
+    ] {
+        let error = check("cublasCreate", status).unwrap_err();
+        assert_eq!((error.kind(), error.driver_call()), (kind, Some(("cublasCreate", status))));
+        assert!(error.to_string().contains(words), "{error}");
     }
 }
