@@ -7,6 +7,7 @@ source scripts/prerequisites.sh
 cuda_folder=$(realpath -m "${CARGO_TARGET_DIR:-target}/cuda")
 nvidia=$cuda_folder/wheels/nvidia
 nvidia_11=$cuda_folder/wheels-11/nvidia
+nvidia_13=$cuda_folder/wheels-13/nvidia
 
 # Unpacks NVIDIA's own wheels from PyPI under the build folder, once.
 fetch_nvrtc() {
@@ -17,4 +18,10 @@ fetch_nvrtc() {
 # The oldest major version that vaddr supports.
 fetch_nvrtc_11() {
     pip_unpack "$(dirname "$nvidia_11")" --no-deps nvidia-cuda-nvrtc-cu11==11.8.89
+}
+
+# The newest, whose wheel has another layout.
+fetch_nvrtc_13() {
+    pip_unpack "$(dirname "$nvidia_13")" --no-deps nvidia-cuda-nvrtc==13.0.88
+    rm -f "$nvidia_13"/cu13/lib/*.alt.*
 }

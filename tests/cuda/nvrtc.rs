@@ -1,4 +1,4 @@
-//! Which NVRTC is used, with NVIDIA's own libraries of versions 11 and 12.
+//! Which NVRTC is used, with NVIDIA's own libraries of versions 11, 12 and 13.
 
 use vaddr::{Error, ErrorKind};
 
@@ -68,6 +68,26 @@ fn a_choice_that_is_another_library_is_refused() {
 fn kernels_from_nvrtc_11_conform() {
     with_variables(r#"LD_LIBRARY_PATH="$VADDR_STAND_IN/nvrtc-11:$LD_LIBRARY_PATH""#, || {
         assert_version(11);
+        assert_conforms(&try_open, 1);
+    });
+}
+
+/// The stand-in's own `libnvrtc.so` would come first, so only its driver is put on the path.
+#[test]
+fn a_driver_of_cuda_13_gets_nvrtc_13_and_one_of_12_does_not() {
+    let script = r#"only=$(mktemp -d) && trap 'rm -r "$only"' EXIT && ln -s "$VADDR_STAND_IN/libcuda.so" "$only"
+        export LD_LIBRARY_PATH="$only:$VADDR_STAND_IN/../wheels-13/nvidia/cu13/lib:${LD_LIBRARY_PATH#*:}"
+        STAND_IN_DRIVER_VERSION=13000 "$@" && STAND_IN_DRIVER_VERSION=12090 "$@""#;
+    with_driver_behind(&["sh", "-c", script, "sh"], || {
+        assert_version(std::env::var("STAND_IN_DRIVER_VERSION").unwrap()[..2].parse().unwrap());
+    });
+}
+
+#[test]
+fn kernels_from_nvrtc_13_conform() {
+    let variables = r#"STAND_IN_DRIVER_VERSION=13000 LD_LIBRARY_PATH="$VADDR_STAND_IN/nvrtc-13:$LD_LIBRARY_PATH""#;
+    with_variables(variables, || {
+        assert_version(13);
         assert_conforms(&try_open, 1);
     });
 }
