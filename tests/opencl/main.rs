@@ -37,8 +37,10 @@ fn specs() -> Vec<String> {
     specs
 }
 
+/// The GPU bundle names the device.
 fn try_open(options: &str) -> vaddr::Result<Device> {
-    Device::open(&format!("{},{options}", specs()[0]))
+    let spec = std::env::var("VADDR_TEST_DEVICE").unwrap_or_else(|_| specs().remove(0));
+    Device::open(&format!("{spec},{options}"))
 }
 
 fn open(options: &str) -> Device {
