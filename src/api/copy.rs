@@ -1,8 +1,7 @@
 //! Fills and copies. Only the last command of a part changes the destination, so a part that fails leaves it as it was.
 
-use super::in_place::Route;
 use super::operand::Operand;
-use super::parts::Part;
+use super::parts::{Part, Route};
 use super::staging::Staging;
 use super::stream::{Stream, blame_side};
 use super::transfer::Host;

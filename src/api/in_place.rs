@@ -3,47 +3,13 @@
 //! A call that runs by parts goes on in this way once a part finds no room on the device, because pins are in the way or
 //! because the host cannot take the victims. It moves no other memory, so it cannot run short.
 
-use std::cell::Cell;
-
 use super::staging::Staging;
 use super::stream::Stream;
 use super::transfer::Host;
 use crate::addr::VAddr;
-use crate::error::{ErrorKind, Result};
+use crate::error::Result;
 use crate::heap::HostAccess;
 use crate::kernel::Access;
-
-/// Chooses how the parts of one call run.
-pub(super) struct Route {
-    can_fall_back: bool,
-    has_fallen_back: Cell<bool>,
-}
-
-impl Route {
-    /// A call between ordinary allocations needs the same room for each part, so its first part decides.
-    pub fn new<const N: usize>(sides: [(&Stream, VAddr); N]) -> Self {
-        let spills = sides.iter().any(|(stream, _)| stream.shared().heap.limits().spills);
-        let has_range = sides.iter().any(|(stream, addr)| stream.is_reserved(*addr));
-        Self { can_fall_back: spills && has_range, has_fallen_back: Cell::new(false) }
-    }
-
-    /// Runs one part as a command, or else in place.
-    pub fn run(
-        &self,
-        command: impl FnOnce() -> Result<()>,
-        in_place: impl FnOnce() -> Result<()>,
-    ) -> Result<()> {
-        if !self.has_fallen_back.get() {
-            match command() {
-                Err(error) if self.can_fall_back && error.kind() == ErrorKind::OutOfMemory => {
-                    self.has_fallen_back.set(true)
-                }
-                outcome => return outcome,
-            }
-        }
-        in_place()
-    }
-}
 
 impl Stream {
     /// Carries out a checked transfer, and waits for it.

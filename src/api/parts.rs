@@ -4,13 +4,14 @@
 //! If a later part fails all the same, the call *breaks off*: the bytes that it had yet to write count as the output of
 //! failed work, and no others do.
 
+use std::cell::Cell;
 use std::ops::Range;
 
 use super::stream::Stream;
 use super::submit::Submission;
 use crate::addr::VAddr;
 use crate::backend::Rows;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::heap::Piece;
 use crate::kernel::Access;
 use crate::paging::arena_of;
@@ -68,6 +69,38 @@ fn overlay(mut written: Vec<Piece>, mut read: Vec<Piece>) -> Vec<Part> {
         next_read += usize::from(from.len_bytes == 0);
     }
     parts
+}
+
+/// Chooses how the parts of one call run.
+pub(super) struct Route {
+    can_fall_back: bool,
+    has_fallen_back: Cell<bool>,
+}
+
+impl Route {
+    /// A call between ordinary allocations needs the same room for each part, so its first part decides.
+    pub fn new<const N: usize>(sides: [(&Stream, VAddr); N]) -> Self {
+        let spills = sides.iter().any(|(stream, _)| stream.shared().heap.limits().spills);
+        let has_range = sides.iter().any(|(stream, addr)| stream.is_reserved(*addr));
+        Self { can_fall_back: spills && has_range, has_fallen_back: Cell::new(false) }
+    }
+
+    /// Runs one part as a command, or else in place; see `in_place.rs`.
+    pub fn run(
+        &self,
+        command: impl FnOnce() -> Result<()>,
+        in_place: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        if !self.has_fallen_back.get() {
+            match command() {
+                Err(error) if self.can_fall_back && error.kind() == ErrorKind::OutOfMemory => {
+                    self.has_fallen_back.set(true)
+                }
+                outcome => return outcome,
+            }
+        }
+        in_place()
+    }
 }
 
 /// A part that failed, with all that follow it.

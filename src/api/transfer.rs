@@ -6,9 +6,8 @@ use bytemuck::Pod;
 
 use super::allocation::Allocation;
 use super::host_buffer::HostBuffer;
-use super::in_place::Route;
 use super::operand::Operand;
-use super::parts::{Part, parts_of};
+use super::parts::{Part, Route, parts_of};
 use super::staging::Staging;
 use super::stream::Stream;
 use super::submit::Submission;

@@ -160,17 +160,16 @@ fn kernels_that_would_not_share_a_variable_are_refused() {
 fn a_header_that_changes_is_read_again() {
     with_driver(|| {
         let ((device, stream), folder) = (open(), tempfile::tempdir().unwrap());
-        let (options, out) =
-            (format!("-I {}", folder.path().display()), stream.upload(&[0]).unwrap());
+        let (header, out) = (folder.path().join("n.h"), stream.upload(&[0]).unwrap());
         for head in ["__global__ void k(int *p)", "kernel void k(global int *p)"] {
-            for value in [1, 2] {
-                std::fs::write(folder.path().join("n.h"), format!("#define N {value}\n")).unwrap();
-                let source = format!("#include \"n.h\"\n{head} {{ *p = N; }}");
-                let kernel = device.compile(&source, &options, "k").unwrap();
-                // SAFETY: the kernel writes one element.
-                unsafe { stream.launch(&kernel, 1, (&out,)) }.unwrap();
-                assert_eq!(stream.get(&out).unwrap(), value, "{head}");
-            }
+            let source = format!("#include {header:?}\n{head} {{ *p = N; }}");
+            std::fs::write(&header, "#define N 4\n").unwrap();
+            let kernel = device.compile(&source, "", "k").unwrap();
+            // SAFETY: the kernel writes one element.
+            unsafe { stream.launch(&kernel, 1, (&out,)) }.unwrap();
+            assert_eq!(stream.get(&out).unwrap(), 4, "{head}");
+            std::fs::write(&header, "#error it has changed\n").unwrap();
+            assert_refused(device.compile(&source, "", "k"), ErrorKind::Build, "it has changed");
         }
     });
 }
