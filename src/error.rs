@@ -114,6 +114,15 @@ impl Error {
         Self::new(ErrorKind::NoDevice, message)
     }
 
+    pub(crate) fn no_such_kernel<'a>(names: impl Iterator<Item = &'a String>) -> Self {
+        let names: Vec<&str> = names.map(String::as_str).collect();
+        let found = if names.is_empty() { "none".to_owned() } else { names.join(", ") };
+        Self::new(
+            ErrorKind::Build,
+            format!("the source has no kernel of that name; it has {found}"),
+        )
+    }
+
     pub(crate) fn at_address(kind: ErrorKind, fault: AddressFault) -> Self {
         Self { kind, context: None, detail: Detail::Address(fault) }
     }
@@ -184,6 +193,15 @@ impl From<std::io::Error> for Error {
         use std::io::ErrorKind::{InvalidData, InvalidInput, UnexpectedEof};
         let is_data = matches!(error.kind(), InvalidData | InvalidInput | UnexpectedEof);
         Self::new(if is_data { ErrorKind::InvalidInput } else { ErrorKind::Io }, error.to_string())
+    }
+}
+
+impl From<crate::source::Error> for Error {
+    fn from(error: crate::source::Error) -> Self {
+        match error {
+            crate::source::Error::Malformed(message) => Self::new(ErrorKind::Build, message),
+            crate::source::Error::Unsupported(message) => Self::unsupported(message),
+        }
     }
 }
 

@@ -10,7 +10,6 @@ mod ptx;
 mod source;
 
 use source::{PointerParam, Shift, Target, Unit};
-use vaddr as error;
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let Ok(text) = source::cleaned(text) else { return };

@@ -3,10 +3,10 @@
 use std::fmt::Write;
 use std::ops::Range;
 
+use super::error::Error;
 use super::lex::{self, Role};
 use super::outline::Mention;
 use super::unit::Unit;
-use crate::error::{Error, Result};
 
 /// The built-ins that show a kernel how its work-items are grouped.
 const GROUP_FUNCTIONS: [&str; 7] = [
@@ -73,7 +73,7 @@ impl Unit {
     }
 
     /// The source, with `__shared__` on each variable in local memory, and with OpenCL C's layouts.
-    pub fn for_cuda(&self, source: &str, definitions: &str) -> Result<String> {
+    pub fn for_cuda(&self, source: &str, definitions: &str) -> Result<String, Error> {
         // `__shared__` is itself a macro, made of these names.
         let hijacks = |line: &lex::Line| {
             line.role() == Role::Define
@@ -84,7 +84,7 @@ impl Unit {
         let words = &self.expansion.words;
         let refuse = |at: usize, what: &str| {
             let location = self.location(at);
-            Err(Error::unsupported(format!("{location}: {what} is outside the subset for CUDA")))
+            Err(Error::Unsupported(format!("{location}: {what} is outside the subset for CUDA")))
         };
         if let Some(at) = words.iter().position(|word| is_outside_subset(word)) {
             return refuse(at, &format!("the type `{}`", words[at]));
@@ -123,7 +123,7 @@ impl Unit {
             at = if words[at] == "(" { self.outline.end_of(at) } else { at } + 1;
         }
         self.check_spelling(edits.keys()).map_err(|obstacle| {
-            Error::unsupported(format!(
+            Error::Unsupported(format!(
                 "a macro with a local variable or a type's attribute must be spelled out for CUDA, \
                  but {obstacle}"
             ))

@@ -14,7 +14,6 @@ use super::macros::Macros;
 use super::options::Options;
 use super::probe::directives_with_probes;
 use super::unit::Unit;
-use crate::error::Result;
 
 const MAX_DEPTH: usize = 32;
 const MAX_TOTAL_BYTES: u64 = 16 << 20;
@@ -24,11 +23,11 @@ pub(super) const ONCE: &str = "VADDR_ONCE_";
 
 /// Has the driver build the two parts from [`directives_with_probes`],
 /// and returns the kernels' names. `None` means that they do not compile.
-pub(crate) type Probe<'a> = &'a dyn Fn(&str, &str) -> Result<Option<Vec<String>>>;
+pub(crate) type Probe<'a, E> = &'a dyn Fn(&str, &str) -> Result<Option<Vec<String>>, E>;
 
-struct Includer<'a> {
+struct Includer<'a, E> {
     options: &'a str,
-    probe: Probe<'a>,
+    probe: Probe<'a, E>,
     folders: Vec<PathBuf>,
     /// The files being read, outermost first.
     open: Vec<PathBuf>,
@@ -52,11 +51,11 @@ pub(crate) fn without_trigraphs(source: &str, options: &str) -> String {
 }
 
 /// The result has no trigraphs. `probe` is called only when the name of a file may depend on an `#if`.
-pub(crate) fn with_includes(
+pub(crate) fn with_includes<E>(
     source: &str,
     options: &str,
-    probe: Probe<'_>,
-) -> Result<(String, Headers)> {
+    probe: Probe<'_, E>,
+) -> Result<(String, Headers), E> {
     let mut includer = Includer {
         options,
         probe,
@@ -104,9 +103,9 @@ pub(crate) fn is_self_contained(flattened: &str, options: &str) -> bool {
         && !lex::lines(flattened).iter().any(reads_outside)
 }
 
-impl Includer<'_> {
+impl<E> Includer<'_, E> {
     /// `file` is the source's name, in quotes.
-    fn flatten(&mut self, source: &str, file: &str) -> Result<()> {
+    fn flatten(&mut self, source: &str, file: &str) -> Result<(), E> {
         let (mut copied, mut lines_moved) = (0, false);
         for (line, next_number) in lex::numbered_lines(source) {
             if line.role() == Role::Code {
@@ -153,7 +152,7 @@ impl Includer<'_> {
     }
 
     /// Writes the file that `line` names, and returns whether it could.
-    fn include(&mut self, source: &str, line: &Line) -> Result<bool> {
+    fn include(&mut self, source: &str, line: &Line) -> Result<bool, E> {
         let spelled = self.operand(source, line)?.unwrap_or_default();
         let quoted = |open, close| spelled.strip_prefix(open)?.strip_suffix(close);
         let Some(name) = quoted('"', '"').or(quoted('<', '>')) else {
@@ -197,7 +196,7 @@ impl Includer<'_> {
     }
 
     /// What follows `#include`, with its macros expanded.
-    fn operand(&mut self, source: &str, line: &Line) -> Result<Option<String>> {
+    fn operand(&mut self, source: &str, line: &Line) -> Result<Option<String>, E> {
         let tokens = &line.tokens[2..];
         let (Some(first), Some(last)) = (tokens.first(), tokens.last()) else { return Ok(None) };
         if !lex::is_name(&first.text) {
@@ -214,7 +213,7 @@ impl Includer<'_> {
     }
 
     /// The macros at the end of the text, from the branches that the driver takes.
-    fn probed_macros(&self) -> Result<Option<Macros>> {
+    fn probed_macros(&self) -> Result<Option<Macros>, E> {
         let text = format!("{}{}", self.text, "\n#endif".repeat(self.conditionals));
         let taken = match directives_with_probes(&text) {
             Some((directives, probes)) => (self.probe)(&directives, &probes)?,

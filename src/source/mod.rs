@@ -8,13 +8,11 @@
 
 mod attributes;
 mod condition;
-#[cfg(feature = "cuda")]
 mod cuda_layout;
-#[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only layouts need attributes"))]
 mod declarations;
 mod edit;
+mod error;
 mod expand;
-#[cfg(feature = "cuda")]
 mod for_cuda;
 mod guess;
 mod headers;
@@ -31,10 +29,8 @@ mod tests;
 mod unit;
 mod variables;
 
-use crate::error::{Error, ErrorKind, Result};
-
 pub(crate) use attributes::{Attribute, reported_attributes};
-#[cfg(feature = "cuda")]
+pub(crate) use error::Error;
 pub(crate) use for_cuda::{KernelOutline, definitions};
 pub(crate) use guess::likely_branches;
 pub(crate) use headers::Headers;
@@ -42,9 +38,7 @@ pub(crate) use include::{is_self_contained, with_includes, without_trigraphs};
 pub(crate) use lex::words;
 pub(crate) use macros::Obstacle;
 pub(crate) use options::Options;
-#[cfg(feature = "cuda")]
-pub(crate) use probe::directives_with_probes;
-pub(crate) use probe::{EMPTY_PROBE, append, is_branch_probe, with_probes};
+pub(crate) use probe::{EMPTY_PROBE, append, directives_with_probes, is_branch_probe, with_probes};
 pub(crate) use rewrite::{OFFSET_PREFIX, PointerParam, RENAMED_PREFIX, Shift, Target};
 pub(crate) use stored::{StoredPointers, TypedParam};
 pub(crate) use unit::Unit;
@@ -57,17 +51,11 @@ pub(crate) fn reserved_name(source: &str) -> Option<String> {
 }
 
 /// Strips a byte order mark and the NULs that end a C array. Any other NUL is an error.
-pub(crate) fn cleaned(source: &str) -> Result<&str> {
+pub(crate) fn cleaned(source: &str) -> Result<&str, Error> {
     let source = source.trim_start_matches('\u{feff}').trim_end_matches('\0');
     let Some(position) = source.find('\0') else { return Ok(source) };
     let line = source[..=position].lines().count();
-    Err(Error::new(ErrorKind::Build, format!("line {line} of the source contains a NUL")))
-}
-
-pub(crate) fn no_such_kernel<'a>(names: impl Iterator<Item = &'a String>) -> Error {
-    let names: Vec<&str> = names.map(String::as_str).collect();
-    let found = if names.is_empty() { "none".to_owned() } else { names.join(", ") };
-    Error::new(ErrorKind::Build, format!("the source has no kernel of that name; it has {found}"))
+    Err(Error::Malformed(format!("line {line} of the source contains a NUL")))
 }
 
 /// Declares the types that generated code uses, before the user's macros can redefine their names.

@@ -1,5 +1,7 @@
 //! The rewriter without a driver. `tests/opencl` runs its output.
 
+use std::convert::Infallible;
+
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -98,7 +100,7 @@ fn the_driver_is_asked_only_where_a_files_name_depends_on_a_branch() {
         let count = std::cell::Cell::new(0);
         let probe = |_: &str, _: &str| {
             count.set(count.get() + 1);
-            Ok(None)
+            Ok::<_, Infallible>(None)
         };
         with_includes(source, "-DS(x)=#x", &probe).unwrap();
         count.get()
@@ -211,7 +213,6 @@ proptest! {
             let param = TypedParam { name: "p", type_name, measured_as_table: false };
             prop_assert_eq!(StoredPointers::new(unit.as_ref()).hazards("k", &[param]).len(), 1);
         }
-        #[cfg(feature = "cuda")]
         if let Some(text) = unit.ok().and_then(|unit| unit.for_cuda(&source, "").ok()) {
             prop_assert_eq!(lex::line_breaks(&text), lex::line_breaks(&source));
         }

@@ -16,7 +16,7 @@ use crate::backend::program_scope::ProgramScope;
 use crate::backend::{Function, Program};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::{Param, ParamKind};
-use crate::source::{self, Headers, KernelOutline, Options, Unit, Variables, no_such_kernel};
+use crate::source::{self, Headers, KernelOutline, Options, Unit, Variables};
 
 const BUILT_INS: &str = include_str!("opencl.cuh");
 const MACROS: &str = include_str!("opencl_macros.cuh");
@@ -177,7 +177,7 @@ fn entry(kernel: &KernelOutline) -> (String, String) {
 impl Program for Portable {
     fn function(&self, name: &str) -> Result<Box<dyn Function>> {
         let Some(kernel) = self.kernels.iter().find(|kernel| kernel.name == name) else {
-            let missing = no_such_kernel(self.kernels.iter().map(|kernel| &kernel.name));
+            let missing = Error::no_such_kernel(self.kernels.iter().map(|kernel| &kernel.name));
             return Err(self.compiler.compile_error_or(&self.source, missing));
         };
         let (code, described) = entry(kernel);

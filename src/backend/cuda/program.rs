@@ -11,7 +11,7 @@ use super::{ptx, signature};
 use crate::backend::program_scope::ProgramScope;
 use crate::backend::{Function, Program};
 use crate::error::{Error, ErrorKind, Result};
-use crate::source::{self, Headers, Options, Unit, Variables, no_such_kernel};
+use crate::source::{self, Headers, Options, Unit, Variables};
 
 pub(super) fn compile(
     context: Arc<Context>,
@@ -19,7 +19,8 @@ pub(super) fn compile(
     options: &str,
 ) -> Result<Box<dyn Program>> {
     let source = source::cleaned(source)?;
-    let (flattened, headers) = source::with_includes(source, options, &|_, _| Ok(None))?;
+    let (flattened, headers) =
+        source::with_includes(source, options, &|_, _| Ok::<_, Error>(None))?;
     let words = source::words(&flattened);
     if ptx::is_ptx(&words) {
         if !options.trim().is_empty() {
@@ -50,8 +51,8 @@ struct Ptx {
 impl Program for Ptx {
     fn function(&self, name: &str) -> Result<Box<dyn Function>> {
         let entry = self.entries.iter().find(|entry| entry.name == name);
-        let entry =
-            entry.ok_or_else(|| no_such_kernel(self.entries.iter().map(|entry| &entry.name)))?;
+        let entry = entry
+            .ok_or_else(|| Error::no_such_kernel(self.entries.iter().map(|entry| &entry.name)))?;
         let sizes = entry.sizes.clone();
         let sizes =
             sizes.ok_or_else(|| Error::unsupported("one of its parameters has no plain size"))?;

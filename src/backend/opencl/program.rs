@@ -336,7 +336,7 @@ impl OpenClProgram {
     }
 
     fn no_such_kernel(&self) -> Error {
-        source::no_such_kernel(self.survey.kernels.keys())
+        Error::no_such_kernel(self.survey.kernels.keys())
     }
 }
 
