@@ -196,11 +196,11 @@ impl From<std::io::Error> for Error {
     }
 }
 
-impl From<crate::source::Error> for Error {
-    fn from(error: crate::source::Error) -> Self {
+impl From<vaddr_clc::Error> for Error {
+    fn from(error: vaddr_clc::Error) -> Self {
         match error {
-            crate::source::Error::Malformed(message) => Self::new(ErrorKind::Build, message),
-            crate::source::Error::Unsupported(message) => Self::unsupported(message),
+            vaddr_clc::Error::Malformed(message) => Self::new(ErrorKind::Build, message),
+            vaddr_clc::Error::Unsupported(message) => Self::unsupported(message),
         }
     }
 }

@@ -37,7 +37,6 @@ mod paging;
 mod pool;
 mod schedule;
 mod segmented;
-mod source;
 mod space;
 mod spec;
 mod sync;

@@ -5,21 +5,18 @@
 #[expect(dead_code, reason = "only the reader is needed")]
 #[path = "../../src/backend/cuda/ptx.rs"]
 mod ptx;
-#[expect(dead_code, unused_imports, reason = "some parts serve only the drivers")]
-#[path = "../../src/source/mod.rs"]
-mod source;
 
-use source::{PointerParam, Shift, Target, Unit};
+use vaddr_clc::{Options, PointerParam, Shift, Target, Unit};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
-    let Ok(text) = source::cleaned(text) else { return };
+    let Ok(text) = vaddr_clc::cleaned(text) else { return };
     let (options, text) = text.split_once('\n').unwrap_or(("", text));
     ptx::entries(text);
-    source::with_probes(text);
-    source::directives_with_probes(text);
+    vaddr_clc::with_probes(text);
+    vaddr_clc::directives_with_probes(text);
     let taken = [0, 2, 3].map(|branch| format!("vaddr_branch_{branch}"));
     let Ok(unit) = Unit::new(text, options, &taken) else { return };
-    let _ = unit.for_cuda(text, &source::definitions(&source::Options::parse(options).macros));
+    let _ = unit.for_cuda(text, &vaddr_clc::definitions(&Options::parse(options).macros));
     unit.kernels();
     let _ = unit.reachable_from("k");
     for shift in [Shift::Assign, Shift::Redeclare] {

@@ -1,9 +1,9 @@
 //! Keeps a source's program-scope variables in one build, since each build has its own copy of them.
 
 use parking_lot::Mutex;
+use vaddr_clc::Variables;
 
 use crate::error::{Error, Result};
-use crate::source::Variables;
 
 pub(super) struct ProgramScope {
     pub variables: Variables,

@@ -7,6 +7,8 @@
 use std::fmt::Write;
 use std::sync::Arc;
 
+use vaddr_clc::{Headers, KernelOutline, Options, Unit, Variables};
+
 use super::context::Context;
 use super::launch::Signature;
 use super::module::Module;
@@ -16,7 +18,6 @@ use crate::backend::program_scope::ProgramScope;
 use crate::backend::{Function, Program};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::{Param, ParamKind};
-use crate::source::{self, Headers, KernelOutline, Options, Unit, Variables};
 
 const BUILT_INS: &str = include_str!("opencl.cuh");
 const MACROS: &str = include_str!("opencl_macros.cuh");
@@ -64,7 +65,7 @@ impl Compiler {
             options.extend(translate_option(option)?);
         }
         let definitions =
-            format!("{}{}", if is_cpp { CPP_MACROS } else { "" }, source::definitions(&macros));
+            format!("{}{}", if is_cpp { CPP_MACROS } else { "" }, vaddr_clc::definitions(&macros));
         let settings = Settings { architecture: context.facts.architecture, options, cache: None };
         Ok(Self { context, definitions, settings })
     }
@@ -99,17 +100,20 @@ impl Portable {
     pub fn new(context: Arc<Context>, source: &str, options: &str) -> Result<Self> {
         let mut compiler = Compiler::new(context, options)?;
         let (source, headers) =
-            source::with_includes(source, options, &|directives, probes| match compiler
+            vaddr_clc::with_includes(source, options, &|directives, probes| match compiler
                 .taken_branches(directives, probes)
             {
                 Err(error) if error.kind() == ErrorKind::Build => Ok(None),
                 taken => taken.map(Some),
             })?;
-        let cache =
-            compiler.context.cache.clone().filter(|_| source::is_self_contained(&source, options));
+        let cache = compiler
+            .context
+            .cache
+            .clone()
+            .filter(|_| vaddr_clc::is_self_contained(&source, options));
         // The headers are in the text by now.
         compiler.settings.cache = cache.map(|cache| (cache, String::new()));
-        let taken = match source::directives_with_probes(&source) {
+        let taken = match vaddr_clc::directives_with_probes(&source) {
             Some((directives, probes)) => compiler.taken_branches(&directives, &probes)?,
             None => Vec::new(),
         };
@@ -121,7 +125,7 @@ impl Portable {
                 compiler.compile_error_or(&source, Error::unsupported(reason))
             })?;
         let in_directive =
-            source::words(&source).windows(2).any(|pair| pair == ["FP_CONTRACT", "OFF"]);
+            vaddr_clc::words(&source).windows(2).any(|pair| pair == ["FP_CONTRACT", "OFF"]);
         if in_directive || unit.forbids_contraction() {
             compiler.settings.options.push("--fmad=false".into());
         }
@@ -169,7 +173,7 @@ fn entry(kernel: &KernelOutline) -> (String, String) {
     );
     let expanded = [name.as_str(), required];
     (
-        source::append("", expanded, &code),
+        vaddr_clc::append("", expanded, &code),
         "vaddr_signature<vaddr_cl::vaddr_user::vaddr_facts>".into(),
     )
 }

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use vaddr_clc::{Headers, Options, Unit, Variables};
+
 use super::context::Context;
 use super::launch::Signature;
 use super::module::Module;
@@ -11,17 +13,16 @@ use super::{ptx, signature};
 use crate::backend::program_scope::ProgramScope;
 use crate::backend::{Function, Program};
 use crate::error::{Error, ErrorKind, Result};
-use crate::source::{self, Headers, Options, Unit, Variables};
 
 pub(super) fn compile(
     context: Arc<Context>,
     source: &str,
     options: &str,
 ) -> Result<Box<dyn Program>> {
-    let source = source::cleaned(source)?;
+    let source = vaddr_clc::cleaned(source)?;
     let (flattened, headers) =
-        source::with_includes(source, options, &|_, _| Ok::<_, Error>(None))?;
-    let words = source::words(&flattened);
+        vaddr_clc::with_includes(source, options, &|_, _| Ok::<_, Error>(None))?;
+    let words = vaddr_clc::words(&flattened);
     if ptx::is_ptx(&words) {
         if !options.trim().is_empty() {
             return Err(Error::invalid("PTX takes no options"));
@@ -81,15 +82,15 @@ impl CudaC {
         options: &str,
     ) -> Result<Self> {
         let branches =
-            source::likely_branches(&flattened, "-D__CUDACC__ -D__CUDACC_RTC__", options);
+            vaddr_clc::likely_branches(&flattened, "-D__CUDACC__ -D__CUDACC_RTC__", options);
         let unit = Unit::new(&flattened, options, &branches);
         let scope = ProgramScope::new(unit.map_or(Variables::None, |unit| unit.variables()));
         let cache =
-            context.cache.clone().filter(|_| source::is_self_contained(&flattened, options));
+            context.cache.clone().filter(|_| vaddr_clc::is_self_contained(&flattened, options));
         let Options { macros, include_folders, others, .. } = Options::parse(options);
         // As lines rather than options, the user's macros leave the prelude alone.
         let text =
-            format!("{}{}#line 1\n{source}\n", signature::PRELUDE, source::definitions(&macros));
+            format!("{}{}#line 1\n{source}\n", signature::PRELUDE, vaddr_clc::definitions(&macros));
         let folders = include_folders.iter().map(|folder| format!("-I{}", folder.display()));
         let settings = Settings {
             architecture: context.facts.architecture,

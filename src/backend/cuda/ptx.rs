@@ -1,7 +1,5 @@
 //! Reads the entry points of PTX text.
 
-use crate::source;
-
 /// A kernel, with the size of each parameter. That is `None` if one could not be read.
 pub(super) struct Entry {
     pub name: String,
@@ -14,7 +12,7 @@ pub(super) fn is_ptx(words: &[String]) -> bool {
 }
 
 pub(super) fn entries(ptx: &str) -> Vec<Entry> {
-    let words = source::words(ptx);
+    let words = vaddr_clc::words(ptx);
     let words: Vec<&str> = words.iter().map(String::as_str).collect();
     let entry = |at: usize| {
         let (name, rest) = match &words[at..] {
@@ -52,7 +50,7 @@ mod tests {
             .visible .entry all(.param .u64 .ptr .global .align 4 p, .param .f32 b32,
                 /* , */ .param .align 8 .b8 s[24], .param.u16 h) { ret; }
             .entry none() {} .entry bare .maxntid 1, 1, 1 {} .entry odd(.param .texref t) {}";
-        assert!(is_ptx(&source::words(ptx)));
+        assert!(is_ptx(&vaddr_clc::words(ptx)));
         let found: Vec<_> =
             entries(ptx).into_iter().map(|entry| (entry.name, entry.sizes)).collect();
         let expected = [

@@ -3,6 +3,8 @@
 use std::ffi::CString;
 use std::sync::Arc;
 
+use vaddr_clc::{Options, with_prelude};
+
 use super::cl::{
     self, CL_BUILD_PROGRAM_FAILURE, CL_INVALID_BUILD_OPTIONS, CL_INVALID_KERNEL_NAME,
     CL_PROGRAM_BUILD_LOG, CL_PROGRAM_KERNEL_NAMES, create_kernel,
@@ -10,7 +12,6 @@ use super::cl::{
 use super::context::Context;
 use super::raw::{ClKernel, ClProgram, DriverResult};
 use crate::error::{Error, ErrorKind, Result};
-use crate::source::{Options, with_prelude};
 
 /// A context, and the user's build options.
 #[derive(Clone)]

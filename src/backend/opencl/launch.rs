@@ -3,6 +3,8 @@
 use std::ptr;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use vaddr_clc::Obstacle;
+
 use super::cl::{
     CL_INVALID_GLOBAL_WORK_SIZE, CL_INVALID_WORK_GROUP_SIZE, CL_INVALID_WORK_ITEM_SIZE,
     CL_MEM_READ_ONLY, enqueue_nd_range_kernel, set_kernel_arg, set_kernel_arg_svm_pointer,
@@ -15,7 +17,6 @@ use super::svm::Svm;
 use crate::backend::{BoundArg, Function, Place, Queue, RawHandle};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::{Grid, Param};
-use crate::source::Obstacle;
 
 /// How a kernel learns its pointers' offsets.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -4,13 +4,13 @@ use std::fmt::Write;
 use std::io;
 
 use borsh::{BorshDeserialize, BorshSerialize};
+use vaddr_clc::append;
 
 use super::build::Builder;
 use super::cl::CL_KERNEL_COMPILE_WORK_GROUP_SIZE;
 use super::raw::ClProgram;
 use crate::error::Result;
 use crate::kernel::ValueClass;
-use crate::source::append;
 
 /// Each fact is spelled in the required work-group sizes of empty kernels, which the driver reports without
 /// running anything: a probe that ran would be code under the source's control. A kernel holds one digit of six

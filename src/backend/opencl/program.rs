@@ -11,6 +11,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use vaddr_clc::{Headers, Obstacle, Shift, StoredPointers, Target, TypedParam, Unit, Variables};
 
 use super::build::Builder;
 use super::cl::CL_KERNEL_WORK_GROUP_SIZE;
@@ -26,9 +27,6 @@ use crate::backend::disk_cache::Entry;
 use crate::backend::program_scope::ProgramScope;
 use crate::backend::{Function, Program};
 use crate::error::{Error, Result};
-use crate::source::{
-    self, Headers, Obstacle, Shift, StoredPointers, Target, TypedParam, Unit, Variables,
-};
 
 const WRAPPER: &str = "vaddr_wrapper";
 
@@ -58,9 +56,9 @@ pub(super) fn compile(
     source: &str,
     options: &str,
 ) -> Result<Box<dyn Program>> {
-    let (given, builder) = (source::cleaned(source)?, Builder::new(context, options)?);
-    let (flattened, headers) = source::with_includes(given, options, &|directives, probes| {
-        let program = builder.attempt(&source::append(directives, [], probes))?;
+    let (given, builder) = (vaddr_clc::cleaned(source)?, Builder::new(context, options)?);
+    let (flattened, headers) = vaddr_clc::with_includes(given, options, &|directives, probes| {
+        let program = builder.attempt(&vaddr_clc::append(directives, [], probes))?;
         program.map(|program| program.kernel_names()).transpose()
     })?;
     let entry = saved::entry(&builder.context, &flattened, options);
@@ -233,7 +231,7 @@ impl OpenClProgram {
         let types = original.args.iter().map(|arg| &arg.type_name);
         let expanded = types.chain(&macros).map(String::as_str).chain([name]);
         let wrapper = original.wrapper(WRAPPER, name, attributes, self.builder.is_cpp);
-        Ok(source::append(&self.source, expanded, &wrapper))
+        Ok(vaddr_clc::append(&self.source, expanded, &wrapper))
     }
 
     /// OpenCL leaves this to the implementation, and PoCL silently gets it wrong.

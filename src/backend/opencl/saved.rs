@@ -15,7 +15,6 @@ use super::context::Context;
 use super::raw::ClProgram;
 use super::survey::{Layouts, Survey};
 use crate::backend::disk_cache::Entry;
-use crate::source;
 
 /// A process starts no slow save once it has spent this long on them. The next one goes on.
 const SLOW_MILLIS: u64 = 3000;
@@ -39,7 +38,7 @@ pub(super) struct Saved {
 /// `None` without a cache, or if the result may depend on more than a key can hold.
 pub(super) fn entry(context: &Context, flattened: &str, options: &str) -> Option<Entry> {
     let (cache, facts) = (
-        context.cache.as_ref().filter(|_| source::is_self_contained(flattened, options))?,
+        context.cache.as_ref().filter(|_| vaddr_clc::is_self_contained(flattened, options))?,
         &context.facts,
     );
     // Several drivers take further options from such variables.

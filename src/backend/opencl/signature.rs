@@ -3,15 +3,15 @@
 use std::collections::HashSet;
 
 use borsh::{BorshDeserialize, BorshSerialize};
+use vaddr_clc::{
+    Attribute, OFFSET_PREFIX, PointerParam, RENAMED_PREFIX, Target, reported_attributes,
+};
 
 use super::cl;
 use super::layout::Layout;
 use super::raw::{ClKernel, DeviceHandle, DriverResult};
 use crate::error::{Error, Result};
 use crate::kernel::{Access, Param, ParamKind, ValueClass};
-use crate::source::{
-    Attribute, OFFSET_PREFIX, PointerParam, RENAMED_PREFIX, Target, reported_attributes,
-};
 
 /// What a parameter points into, or is.
 #[derive(Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]

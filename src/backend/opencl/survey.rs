@@ -6,13 +6,13 @@
 use std::collections::BTreeMap;
 
 use borsh::{BorshDeserialize, BorshSerialize};
+use vaddr_clc::{EMPTY_PROBE, Shift, Target, Unit};
 
 use super::build::Builder;
 use super::layout::{LAYOUT_PROBE, Layout};
 use super::raw::ClProgram;
 use super::signature::{Signature, source_name};
 use crate::error::{Error, ErrorKind, Result};
-use crate::source::{self, EMPTY_PROBE, Shift, Target, Unit};
 
 /// What the driver says of a source.
 #[derive(Clone, Default, BorshSerialize, BorshDeserialize)]
@@ -45,7 +45,7 @@ impl Survey {
         for name in
             program.kernel_names()?.into_iter().filter(|name| !name.starts_with(LAYOUT_PROBE))
         {
-            if source::is_branch_probe(&name) {
+            if vaddr_clc::is_branch_probe(&name) {
                 survey.branches.push(name);
                 continue;
             }
@@ -68,7 +68,7 @@ impl Survey {
 impl FirstBuild {
     /// `flattened` is the `given` source with its headers in place.
     pub fn new(builder: &Builder, given: &str, flattened: String, options: &str) -> Result<Self> {
-        let reserved = source::reserved_name(&flattened);
+        let reserved = vaddr_clc::reserved_name(&flattened);
         if reserved.is_none()
             && let Some(guessed) = Self::guessed(builder, &flattened, options)?
         {
@@ -78,7 +78,7 @@ impl FirstBuild {
             let survey = Survey::of(builder, &program, &[])?;
             Ok(Self { text: source.clone(), source, survey, layouts: Layouts::new(), program })
         };
-        if let Some(probed) = builder.attempt(&source::with_probes(&flattened))? {
+        if let Some(probed) = builder.attempt(&vaddr_clc::with_probes(&flattened))? {
             return as_it_is(flattened, probed);
         }
         // For the log, with the user's own lines.
@@ -89,8 +89,8 @@ impl FirstBuild {
             )));
         }
         // Some header works only from its own folder, so the driver has to include them all.
-        let source = source::without_trigraphs(given, options);
-        let probed = builder.build_generated(&source::with_probes(&source));
+        let source = vaddr_clc::without_trigraphs(given, options);
+        let probed = builder.build_generated(&vaddr_clc::with_probes(&source));
         as_it_is(
             source,
             probed.map_err(|error| error.context("with the empty kernels that vaddr appends"))?,
@@ -101,7 +101,7 @@ impl FirstBuild {
     /// the same text. If they do not, the second guess starts from them.
     fn guessed(builder: &Builder, source: &str, options: &str) -> Result<Option<Self>> {
         let mut branches =
-            source::likely_branches(source, &builder.context.facts.likely_macros, options);
+            vaddr_clc::likely_branches(source, &builder.context.facts.likely_macros, options);
         for _ in 0..2 {
             let Ok(unit) = Unit::new(source, options, &branches) else { break };
             let (mut targets, types) = unit.likely_kernels();
@@ -118,7 +118,7 @@ impl FirstBuild {
             if text == source && types.is_empty() {
                 break;
             }
-            let probed = Layout::with_probes(&source::with_probes(&text), &[], &types);
+            let probed = Layout::with_probes(&vaddr_clc::with_probes(&text), &[], &types);
             let Some(program) = builder.attempt(&probed)? else { break };
             let survey = Survey::of(builder, &program, &targets)?;
             if Unit::new(source, options, &survey.branches).is_ok_and(|unit| rewrite(&unit) == text)
@@ -148,7 +148,7 @@ fn explained(error: Error, source: &str) -> Error {
     let is_cuda = |word: &String| {
         matches!(word.as_str(), "__global__" | "__device__" | "threadIdx" | "blockIdx")
     };
-    match source::words(source).into_iter().find(is_cuda) {
+    match vaddr_clc::words(source).into_iter().find(is_cuda) {
         Some(word) if error.kind() == ErrorKind::Build => error.context(format_args!(
             "`{word}` is CUDA C, and an OpenCL device takes OpenCL C; docs/porting.md shows how to write one kernel for both"
         )),

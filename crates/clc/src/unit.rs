@@ -3,18 +3,18 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use super::expand::Expansion;
-use super::lex::{self, Line, Role};
-use super::macros::Obstacle;
-use super::options::Options;
-use super::outline::{Mention, MentionKind, Outline};
-use super::probe::BRANCH_PROBE;
+use crate::expand::Expansion;
+use crate::lex::{self, Line, Role};
+use crate::macros::Obstacle;
+use crate::options::Options;
+use crate::outline::{Mention, MentionKind, Outline};
+use crate::probe::BRANCH_PROBE;
 
 /// A source after conditionals and macros, with its functions found.
-pub(crate) struct Unit {
-    pub(super) expansion: Expansion,
-    pub(super) outline: Outline,
-    pub(super) is_cpp: bool,
+pub struct Unit {
+    pub(crate) expansion: Expansion,
+    pub(crate) outline: Outline,
+    pub(crate) is_cpp: bool,
 }
 
 impl Unit {
@@ -55,12 +55,12 @@ impl Unit {
     }
 
     /// The word at a position, or an empty string past the end.
-    pub(super) fn word(&self, at: usize) -> &str {
+    pub(crate) fn word(&self, at: usize) -> &str {
         self.expansion.words.get(at).map_or("", String::as_str)
     }
 
     /// The mentions of a kernel. In C++, functions of other namespaces and classes may share its name.
-    pub(super) fn kernel_mentions(&self, name: &str) -> impl Iterator<Item = &Mention> {
+    pub(crate) fn kernel_mentions(&self, name: &str) -> impl Iterator<Item = &Mention> {
         let words = &self.expansion.words;
         self.outline.mentions(name).iter().filter(move |mention| match mention.kind {
             _ if !self.is_cpp => true,
@@ -70,19 +70,19 @@ impl Unit {
     }
 
     /// The words in front of a function's parameters, from the start of its declaration.
-    pub(super) fn head(&self, function: &Mention) -> Range<usize> {
+    pub(crate) fn head(&self, function: &Mention) -> Range<usize> {
         let before = &self.expansion.words[..function.open];
         let boundary = before.iter().rposition(|word| matches!(word.as_str(), ";" | "{" | "}"));
         boundary.map_or(0, |at| at + 1)..function.open
     }
 
-    pub(super) fn is_kernel(&self, function: &Mention) -> bool {
+    pub(crate) fn is_kernel(&self, function: &Mention) -> bool {
         let head = &self.expansion.words[self.head(function)];
         head.iter().any(|word| matches!(word.as_str(), "kernel" | "__kernel"))
     }
 
     /// A kernel's only definition, with the position of its body.
-    pub(super) fn definition(&self, name: &str) -> Result<(&Mention, usize), Obstacle> {
+    pub(crate) fn definition(&self, name: &str) -> Result<(&Mention, usize), Obstacle> {
         let mut found = self.kernel_mentions(name).filter_map(|m| Some((m, m.body()?)));
         match (found.next(), found.next()) {
             (Some(only), None) => Ok(only),
@@ -91,7 +91,7 @@ impl Unit {
     }
 
     /// The function whose parameters start at `open`, with the position of its body.
-    pub(super) fn definition_at(&self, open: usize) -> Option<(&Mention, usize)> {
+    pub(crate) fn definition_at(&self, open: usize) -> Option<(&Mention, usize)> {
         let words = &self.expansion.words;
         let name = words[..open].last().filter(|_| words[open] == "(")?;
         let mention = self.outline.mentions(name).iter().find(|mention| mention.open == open)?;
@@ -99,7 +99,7 @@ impl Unit {
     }
 
     /// Explains why the text of a kernel that the driver reports could not be found.
-    pub(super) fn unreadable(&self, name: &str) -> Obstacle {
+    pub(crate) fn unreadable(&self, name: &str) -> Obstacle {
         let otherwise = || format!("the definition of `{name}` was not recognised");
         self.check_complete().err().unwrap_or_else(otherwise)
     }

@@ -3,12 +3,12 @@
 
 use std::collections::BTreeSet;
 
-use super::condition::holds;
-use super::lex::{self, Role};
-use super::macros::Macros;
-use super::probe::BRANCH_PROBE;
-use super::rewrite::{PointerParam, Target};
-use super::unit::Unit;
+use crate::condition::holds;
+use crate::lex::{self, Role};
+use crate::macros::Macros;
+use crate::probe::BRANCH_PROBE;
+use crate::rewrite::{PointerParam, Target};
+use crate::unit::Unit;
 
 /// The words of a parameter that do not name its type.
 const QUALIFIERS: [&str; 10] = [
@@ -25,7 +25,7 @@ const QUALIFIERS: [&str; 10] = [
 ];
 
 /// The branch probes that a driver would report if it had the `-D` options in `predefined`.
-pub(crate) fn likely_branches(source: &str, predefined: &str, options: &str) -> Vec<String> {
+pub fn likely_branches(source: &str, predefined: &str, options: &str) -> Vec<String> {
     let mut macros = Macros::from_options(&format!("{predefined} {options}"));
     // For each open conditional, whether the text around it is active, and whether a branch has been taken.
     let (mut open, mut is_active) = (Vec::<(bool, bool)>::new(), true);

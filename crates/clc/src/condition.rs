@@ -1,8 +1,8 @@
 //! Evaluates the expression of an `#if`, for a guess that the driver then checks.
 
-use super::expand;
-use super::lex::{self, Line, Token};
-use super::macros::Macros;
+use crate::expand;
+use crate::lex::{self, Line, Token};
+use crate::macros::Macros;
 
 /// From the loosest to the tightest.
 const OPERATORS: [&[&str]; 10] = [
@@ -22,7 +22,7 @@ const OPERATORS: [&[&str]; 10] = [
 const MAX_WORDS: usize = 256;
 
 /// Whether the condition of a branch holds. What cannot be read does not.
-pub(super) fn holds(line: &Line, macros: &mut Macros) -> bool {
+pub(crate) fn holds(line: &Line, macros: &mut Macros) -> bool {
     match line.word(1) {
         "else" => true,
         "ifdef" | "elifdef" => macros.get(line.word(2)).is_some(),

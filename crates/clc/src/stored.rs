@@ -7,16 +7,16 @@
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
-use super::declarations::{Base, Record, is_qualifier, is_record_keyword};
-use super::lex::{is_name, words};
-use super::macros::Obstacle;
-use super::unit::Unit;
+use crate::declarations::{Base, Record, is_qualifier, is_record_keyword};
+use crate::lex::{is_name, words};
+use crate::macros::Obstacle;
+use crate::unit::Unit;
 
 /// Bounds the chains of typedefs, which C lets refer to themselves through a tag.
 const MAX_TYPEDEFS: usize = 64;
 
 /// A parameter as the driver reports it.
-pub(crate) struct TypedParam<'a> {
+pub struct TypedParam<'a> {
     pub name: &'a str,
     pub type_name: &'a str,
     /// Whether the compiler reports that it points at pointers.
@@ -24,7 +24,7 @@ pub(crate) struct TypedParam<'a> {
 }
 
 /// The types of one source.
-pub(crate) struct StoredPointers<'a> {
+pub struct StoredPointers<'a> {
     unit: Result<&'a Unit, &'a Obstacle>,
     /// Each typedef's stars, and the type that it starts from.
     typedefs: HashMap<&'a str, (usize, Base)>,

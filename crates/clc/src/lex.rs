@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 #[derive(Clone, Debug)]
-pub(super) struct Token {
+pub(crate) struct Token {
     pub text: String,
     pub span: Range<usize>,
     pub after_space: bool,
@@ -11,7 +11,7 @@ pub(super) struct Token {
     pub line: usize,
 }
 
-pub(super) struct Line {
+pub(crate) struct Line {
     /// A line has at least one token.
     pub tokens: Vec<Token>,
     /// The byte offset of the line's break.
@@ -21,7 +21,7 @@ pub(super) struct Line {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Role {
+pub(crate) enum Role {
     Code,
     If,
     /// `#else` or any `#elif`.
@@ -61,20 +61,20 @@ impl Line {
     }
 }
 
-pub(super) fn is_name_char(c: char) -> bool {
+pub(crate) fn is_name_char(c: char) -> bool {
     c.is_alphanumeric() || c == '_' || c == '$'
 }
 
-pub(super) fn is_name(text: &str) -> bool {
+pub(crate) fn is_name(text: &str) -> bool {
     text.chars().all(is_name_char) && text.starts_with(|c: char| !c.is_ascii_digit())
 }
 
-pub(super) fn line_breaks(text: &str) -> usize {
+pub(crate) fn line_breaks(text: &str) -> usize {
     text.matches(['\n', '\r']).count() - text.matches("\r\n").count()
 }
 
 /// Replaces trigraphs, as the first phase of translating C does. C++17 has no trigraphs.
-pub(super) fn without_trigraphs(source: &str) -> String {
+pub(crate) fn without_trigraphs(source: &str) -> String {
     let pairs = "=(/)'<!>-".chars().zip(["#", "[", "\\", "]", "^", "{", "|", "}", "~"]);
     pairs.fold(source.to_owned(), |text, (last, meant)| text.replace(&format!("??{last}"), meant))
 }
@@ -99,7 +99,7 @@ fn splice(source: &str) -> Vec<(usize, char)> {
     spliced
 }
 
-pub(super) fn lines(source: &str) -> Vec<Line> {
+pub(crate) fn lines(source: &str) -> Vec<Line> {
     let (positions, chars): (Vec<usize>, Vec<char>) = splice(source).into_iter().unzip();
     let (mut lines, mut tokens) = (Vec::new(), Vec::new());
     let (mut at, mut after_space) = (0, false);
@@ -133,12 +133,12 @@ pub(super) fn lines(source: &str) -> Vec<Line> {
 }
 
 /// The tokens of all lines, without comments.
-pub(crate) fn words(source: &str) -> Vec<String> {
+pub fn words(source: &str) -> Vec<String> {
     lines(source).into_iter().flat_map(|line| line.tokens).map(|token| token.text).collect()
 }
 
 /// Each line, with what `__LINE__` is on the line after it.
-pub(super) fn numbered_lines(source: &str) -> impl Iterator<Item = (Line, usize)> {
+pub(crate) fn numbered_lines(source: &str) -> impl Iterator<Item = (Line, usize)> {
     let mut shift = 0usize;
     lines(source).into_iter().map(move |line| {
         if let ("#", "line", Ok(number)) = (line.word(0), line.word(1), line.word(2).parse()) {

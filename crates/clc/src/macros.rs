@@ -3,13 +3,13 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use super::lex::{self, Token};
-use super::options::Options;
+use crate::lex::{self, Token};
+use crate::options::Options;
 
 /// Why a source cannot be followed or edited, as a clause for a message.
-pub(crate) type Obstacle = String;
+pub type Obstacle = String;
 
-pub(super) struct Macro {
+pub(crate) struct Macro {
     /// `None` for a macro without parentheses.
     pub params: Option<Vec<String>>,
     /// Whether the last parameter takes all the remaining arguments.
@@ -20,7 +20,7 @@ pub(super) struct Macro {
 }
 
 #[derive(Default)]
-pub(super) struct Macros {
+pub(crate) struct Macros {
     defined: HashMap<String, Arc<Macro>>,
     /// Set once macros may have changed in a way that was not followed.
     pub incomplete: Option<Obstacle>,

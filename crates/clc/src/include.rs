@@ -7,23 +7,23 @@ use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
 
-use super::expand::{self, MAIN_FILE};
-use super::headers::Headers;
-use super::lex::{self, Line, Role};
-use super::macros::Macros;
-use super::options::Options;
-use super::probe::directives_with_probes;
-use super::unit::Unit;
+use crate::expand::{self, MAIN_FILE};
+use crate::headers::Headers;
+use crate::lex::{self, Line, Role};
+use crate::macros::Macros;
+use crate::options::Options;
+use crate::probe::directives_with_probes;
+use crate::unit::Unit;
 
 const MAX_DEPTH: usize = 32;
 const MAX_TOTAL_BYTES: u64 = 16 << 20;
 
 /// The start of the guards that stand for `#pragma once`.
-pub(super) const ONCE: &str = "VADDR_ONCE_";
+pub(crate) const ONCE: &str = "VADDR_ONCE_";
 
 /// Has the driver build the two parts from [`directives_with_probes`],
 /// and returns the kernels' names. `None` means that they do not compile.
-pub(crate) type Probe<'a, E> = &'a dyn Fn(&str, &str) -> Result<Option<Vec<String>>, E>;
+pub type Probe<'a, E> = &'a dyn Fn(&str, &str) -> Result<Option<Vec<String>>, E>;
 
 struct Includer<'a, E> {
     options: &'a str,
@@ -46,12 +46,12 @@ struct Includer<'a, E> {
 }
 
 /// The text that the preprocessor of the language in `options` starts from.
-pub(crate) fn without_trigraphs(source: &str, options: &str) -> String {
+pub fn without_trigraphs(source: &str, options: &str) -> String {
     if Options::parse(options).is_cpp { source.to_owned() } else { lex::without_trigraphs(source) }
 }
 
 /// The result has no trigraphs. `probe` is called only when the name of a file may depend on an `#if`.
-pub(crate) fn with_includes<E>(
+pub fn with_includes<E>(
     source: &str,
     options: &str,
     probe: Probe<'_, E>,
@@ -81,7 +81,7 @@ pub(crate) fn with_includes<E>(
 }
 
 /// Whether a result of [`with_includes`] and its options say all that a compiler makes of it, whatever the files and the time.
-pub(crate) fn is_self_contained(flattened: &str, options: &str) -> bool {
+pub fn is_self_contained(flattened: &str, options: &str) -> bool {
     const OUTSIDE: [&str; 6] = [
         "__DATE__",
         "__TIME__",

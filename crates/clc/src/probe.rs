@@ -3,21 +3,21 @@
 use std::collections::BTreeSet;
 use std::fmt::Write;
 
-use super::lex::{self, Line, Role};
+use crate::lex::{self, Line, Role};
 
 /// A kernel that does nothing, to compare others with.
-pub(crate) const EMPTY_PROBE: &str = "vaddr_empty";
+pub const EMPTY_PROBE: &str = "vaddr_empty";
 
-pub(super) const BRANCH_PROBE: &str = "vaddr_branch_";
+pub(crate) const BRANCH_PROBE: &str = "vaddr_branch_";
 
 /// The source, with an extra kernel for each conditional branch that the driver takes.
-pub(crate) fn with_probes(source: &str) -> String {
+pub fn with_probes(source: &str) -> String {
     let (text, kernels) = probes(source);
     append(&text, [], &kernels)
 }
 
 /// Like [`with_probes`], in two parts and without the user's code. `None` if there is no conditional.
-pub(crate) fn directives_with_probes(source: &str) -> Option<(String, String)> {
+pub fn directives_with_probes(source: &str) -> Option<(String, String)> {
     let lines = lex::lines(source);
     lines.iter().find(|line| line.role().is_conditional())?;
     // Most pragmas need the code that follows them.
@@ -57,17 +57,13 @@ fn probes(source: &str) -> (String, String) {
     (text + &source[copied..], kernels)
 }
 
-pub(crate) fn is_branch_probe(kernel_name: &str) -> bool {
+pub fn is_branch_probe(kernel_name: &str) -> bool {
     kernel_name.starts_with(BRANCH_PROBE)
 }
 
 /// Adds `code` after `source`. The names in `expanded` came from the driver, after macro expansion,
 /// so they must not be expanded again.
-pub(crate) fn append<'a>(
-    source: &str,
-    expanded: impl IntoIterator<Item = &'a str>,
-    code: &str,
-) -> String {
+pub fn append<'a>(source: &str, expanded: impl IntoIterator<Item = &'a str>, code: &str) -> String {
     let words = expanded.into_iter().flat_map(|text| text.split(|c| !lex::is_name_char(c)));
     let names: BTreeSet<&str> =
         words.filter(|word| lex::is_name(word) && !word.starts_with("__")).collect();

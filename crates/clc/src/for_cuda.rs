@@ -3,10 +3,10 @@
 use std::fmt::Write;
 use std::ops::Range;
 
-use super::error::Error;
-use super::lex::{self, Role};
-use super::outline::Mention;
-use super::unit::Unit;
+use crate::error::Error;
+use crate::lex::{self, Role};
+use crate::outline::Mention;
+use crate::unit::Unit;
 
 /// The built-ins that show a kernel how its work-items are grouped.
 const GROUP_FUNCTIONS: [&str; 7] = [
@@ -19,7 +19,7 @@ const GROUP_FUNCTIONS: [&str; 7] = [
     "get_num_groups",
 ];
 
-pub(crate) struct KernelOutline {
+pub struct KernelOutline {
     pub name: String,
     pub params: Vec<ParamOutline>,
     /// The arguments of `reqd_work_group_size`.
@@ -27,13 +27,13 @@ pub(crate) struct KernelOutline {
     pub uses_groups: bool,
 }
 
-pub(crate) struct ParamOutline {
+pub struct ParamOutline {
     pub declaration: String,
     pub is_local: bool,
 }
 
 /// `-D` and `-U` options as lines of source.
-pub(crate) fn definitions(macros: &[(String, Option<String>)]) -> String {
+pub fn definitions(macros: &[(String, Option<String>)]) -> String {
     macros.iter().fold(String::new(), |mut text, (name, value)| {
         let _ = match value {
             // The blank line ends a value whose last character is a backslash.

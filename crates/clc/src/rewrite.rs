@@ -7,23 +7,23 @@
 //!
 //! Prototypes get the same parameters, and calls from other kernels pass zeros.
 
-use super::edit::Edits;
-use super::macros::Obstacle;
-use super::outline::{Mention, MentionKind};
-use super::unit::Unit;
+use crate::edit::Edits;
+use crate::macros::Obstacle;
+use crate::outline::{Mention, MentionKind};
+use crate::unit::Unit;
 
 /// The names of an offset, and of a pointer that had to be renamed, are these and the pointer's index.
-pub(crate) const OFFSET_PREFIX: &str = "vaddr_offset_";
-pub(crate) const RENAMED_PREFIX: &str = "vaddr_base_";
+pub const OFFSET_PREFIX: &str = "vaddr_offset_";
+pub const RENAMED_PREFIX: &str = "vaddr_base_";
 
 /// A kernel as the driver reports it.
-pub(crate) struct Target {
+pub struct Target {
     pub name: String,
     pub params: usize,
     pub pointers: Vec<PointerParam>,
 }
 
-pub(crate) struct PointerParam {
+pub struct PointerParam {
     pub index: usize,
     pub name: String,
     pub space: &'static str,
@@ -37,7 +37,7 @@ impl PointerParam {
 
 /// How to shift a pointer whose type is a typedef, which may hide a `const` or an array.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Shift {
+pub enum Shift {
     /// Assign to the parameter. That fails for `T *const p`.
     Assign,
     /// Rename the parameter, and declare its name in the body. That fails for `T p[]`.

@@ -4,28 +4,28 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use super::expand::{Ambiguity, Location};
-use super::lex::line_breaks;
-use super::macros::Obstacle;
-use super::unit::Unit;
+use crate::expand::{Ambiguity, Location};
+use crate::lex::line_breaks;
+use crate::macros::Obstacle;
+use crate::unit::Unit;
 
 /// What to write in place of a word.
-pub(super) type Edits = BTreeMap<usize, String>;
+pub(crate) type Edits = BTreeMap<usize, String>;
 
 impl Unit {
-    pub(super) fn without_attributes(&self, words: &Range<usize>) -> Vec<usize> {
+    pub(crate) fn without_attributes(&self, words: &Range<usize>) -> Vec<usize> {
         let skip = |at| self.outline.skip_attributes(&self.expansion.words, at);
         std::iter::successors(Some(skip(words.start)), |at| Some(skip(at + 1)))
             .take_while(|at| *at < words.end)
             .collect()
     }
 
-    pub(super) fn location(&self, word: usize) -> &Location {
+    pub(crate) fn location(&self, word: usize) -> &Location {
         &self.expansion.sites[self.expansion.site_of(word)].location
     }
 
     /// Checks that each of these words can be written out, with the rest of its macro.
-    pub(super) fn check_spelling<'a>(
+    pub(crate) fn check_spelling<'a>(
         &self,
         words: impl IntoIterator<Item = &'a usize>,
     ) -> Result<(), Obstacle> {
@@ -41,7 +41,7 @@ impl Unit {
         })
     }
 
-    pub(super) fn apply(&self, source: &str, edits: &Edits) -> String {
+    pub(crate) fn apply(&self, source: &str, edits: &Edits) -> String {
         let sites: BTreeSet<usize> =
             edits.keys().map(|&word| self.expansion.site_of(word)).collect();
         let (mut text, mut copied) = (String::new(), 0);

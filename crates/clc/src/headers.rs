@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use super::lex::{self, Token};
+use crate::lex::{self, Token};
 
 /// Files beyond this total are not remembered.
 const MAX_TOTAL_BYTES: usize = 64 << 20;
 
 /// Every path at which a compiler may look for a header of one source, with the contents that it had.
 #[derive(Default)]
-pub(crate) struct Headers {
+pub struct Headers {
     /// A path stays as it was spelled, so that a change of the working folder or of a link is noticed too.
     files: BTreeMap<PathBuf, Option<Vec<u8>>>,
     /// The files that have been searched for further headers.
@@ -30,12 +30,12 @@ impl Headers {
         self.are_known() && self.files.iter().all(|(path, contents)| read(path) == *contents)
     }
 
-    pub(super) fn add_unknown(&mut self) {
+    pub(crate) fn add_unknown(&mut self) {
         self.has_unknown = true;
     }
 
     /// Remembers each file that `name` may stand for, and returns their paths.
-    pub(super) fn add(
+    pub(crate) fn add(
         &mut self,
         name: &str,
         beside: Option<&Path>,
@@ -55,7 +55,7 @@ impl Headers {
     }
 
     /// Like [`Self::add`], for a header that is left to the compiler. The headers that it names are remembered too.
-    pub(super) fn add_with_nested(
+    pub(crate) fn add_with_nested(
         &mut self,
         name: &str,
         beside: Option<&Path>,
@@ -73,7 +73,7 @@ impl Headers {
     }
 
     /// Remembers the files that a line includes, or asks about.
-    pub(super) fn add_named(&mut self, line: &[Token], beside: Option<&Path>, folders: &[PathBuf]) {
+    pub(crate) fn add_named(&mut self, line: &[Token], beside: Option<&Path>, folders: &[PathBuf]) {
         let words = Vec::from_iter(line.iter().map(|token| token.text.as_str()));
         for at in 0..words.len() {
             let operand = match &words[at..] {

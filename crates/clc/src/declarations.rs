@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use super::lex::is_name;
-use super::unit::Unit;
+use crate::lex::is_name;
+use crate::unit::Unit;
 
 /// The definition of a struct, union, class or enum. The fields are positions of words.
 #[derive(Clone, Copy)]
-pub(super) struct Record {
+pub(crate) struct Record {
     pub keyword: usize,
     pub tag: Option<usize>,
     pub open: usize,
@@ -18,20 +18,20 @@ pub(super) struct Record {
 
 /// The type that a declaration starts with.
 #[derive(Clone, Copy)]
-pub(super) enum Base {
+pub(crate) enum Base {
     /// A type's name, or a tag.
     Named(usize),
     Defined(Record),
 }
 
-pub(super) struct Declaration {
+pub(crate) struct Declaration {
     /// The words that all its declarators share.
     pub specifiers: Range<usize>,
     pub base: Base,
     pub declarators: Vec<Declarator>,
 }
 
-pub(super) struct Declarator {
+pub(crate) struct Declarator {
     pub words: Range<usize>,
     pub name: usize,
     pub stars: usize,
@@ -40,14 +40,14 @@ pub(super) struct Declarator {
 }
 
 /// Whether a word can stand beside a type without naming one.
-pub(super) fn is_qualifier(word: &str) -> bool {
+pub(crate) fn is_qualifier(word: &str) -> bool {
     let is_space = matches!(word.trim_matches('_'), "global" | "constant" | "local" | "private");
     is_space
         || matches!(word.trim_matches('_'), "const" | "volatile" | "restrict")
         || matches!(word, "__generic" | "typedef" | "static" | "mutable" | "typename")
 }
 
-pub(super) fn is_record_keyword(word: &str) -> bool {
+pub(crate) fn is_record_keyword(word: &str) -> bool {
     matches!(word, "struct" | "union" | "enum" | "class")
 }
 
@@ -57,7 +57,7 @@ impl Unit {
     }
 
     /// The definition that starts with the word at `keyword`, if one does.
-    pub(super) fn record_at(&self, keyword: usize) -> Option<Record> {
+    pub(crate) fn record_at(&self, keyword: usize) -> Option<Record> {
         if !is_record_keyword(self.word(keyword)) {
             return None;
         }
@@ -78,7 +78,7 @@ impl Unit {
     }
 
     /// One entry for each semicolon in its body, which is `None` for anything but plain data.
-    pub(super) fn members(&self, record: Record) -> Vec<Option<Declaration>> {
+    pub(crate) fn members(&self, record: Record) -> Vec<Option<Declaration>> {
         let mut parts =
             self.outline.split(&self.expansion.words, record.open + 1..record.close, ";");
         parts.pop();
@@ -86,7 +86,7 @@ impl Unit {
     }
 
     /// Reads the words before a semicolon. `None` if they declare a function, or no data.
-    pub(super) fn declaration(&self, mut range: Range<usize>) -> Option<Declaration> {
+    pub(crate) fn declaration(&self, mut range: Range<usize>) -> Option<Declaration> {
         let is_label = matches!(self.word(range.start), "public" | "protected" | "private");
         range.start += if is_label && self.word(range.start + 1) == ":" { 2 } else { 0 };
         let (mut base, mut at) = (None, self.skip_attributes(range.start));

@@ -7,11 +7,11 @@
 //! So each aligned member gets a last attribute with the right value. A struct's own `aligned` goes
 //! to its first member, where it can only raise the struct's alignment.
 
-use super::attributes::Attribute;
-use super::declarations::{Base, Declaration, Declarator, Record};
-use super::edit::Edits;
-use super::lex::words;
-use super::unit::Unit;
+use crate::attributes::Attribute;
+use crate::declarations::{Base, Declaration, Declarator, Record};
+use crate::edit::Edits;
+use crate::lex::words;
+use crate::unit::Unit;
 
 /// What `aligned` means without a number.
 const LARGEST_ALIGNMENT: &str = "16";
@@ -32,7 +32,7 @@ fn largest(alignments: impl IntoIterator<Item = String>) -> String {
 }
 
 impl Unit {
-    pub(super) fn layout_edits(&self, source: &str) -> Edits {
+    pub(crate) fn layout_edits(&self, source: &str) -> Edits {
         let in_directive = words(source).windows(2).any(|pair| pair == ["pragma", "pack"]);
         let is_operand = |word: &String| {
             word.strip_prefix('"').is_some_and(|text| text.trim_start().starts_with("pack"))

@@ -29,29 +29,29 @@ mod tests;
 mod unit;
 mod variables;
 
-pub(crate) use attributes::{Attribute, reported_attributes};
-pub(crate) use error::Error;
-pub(crate) use for_cuda::{KernelOutline, definitions};
-pub(crate) use guess::likely_branches;
-pub(crate) use headers::Headers;
-pub(crate) use include::{is_self_contained, with_includes, without_trigraphs};
-pub(crate) use lex::words;
-pub(crate) use macros::Obstacle;
-pub(crate) use options::Options;
-pub(crate) use probe::{EMPTY_PROBE, append, directives_with_probes, is_branch_probe, with_probes};
-pub(crate) use rewrite::{OFFSET_PREFIX, PointerParam, RENAMED_PREFIX, Shift, Target};
-pub(crate) use stored::{StoredPointers, TypedParam};
-pub(crate) use unit::Unit;
-pub(crate) use variables::Variables;
+pub use attributes::{Attribute, reported_attributes};
+pub use error::Error;
+pub use for_cuda::{KernelOutline, ParamOutline, definitions};
+pub use guess::likely_branches;
+pub use headers::Headers;
+pub use include::{Probe, is_self_contained, with_includes, without_trigraphs};
+pub use lex::words;
+pub use macros::Obstacle;
+pub use options::Options;
+pub use probe::{EMPTY_PROBE, append, directives_with_probes, is_branch_probe, with_probes};
+pub use rewrite::{OFFSET_PREFIX, PointerParam, RENAMED_PREFIX, Shift, Target};
+pub use stored::{StoredPointers, TypedParam};
+pub use unit::Unit;
+pub use variables::Variables;
 
 /// A name in the user's text that generated code may use too.
-pub(crate) fn reserved_name(source: &str) -> Option<String> {
+pub fn reserved_name(source: &str) -> Option<String> {
     let is_reserved = |word: &String| word.starts_with("vaddr_") || word.starts_with("VADDR_");
     words(source).into_iter().find(|word| is_reserved(word) && !word.starts_with(include::ONCE))
 }
 
 /// Strips a byte order mark and the NULs that end a C array. Any other NUL is an error.
-pub(crate) fn cleaned(source: &str) -> Result<&str, Error> {
+pub fn cleaned(source: &str) -> Result<&str, Error> {
     let source = source.trim_start_matches('\u{feff}').trim_end_matches('\0');
     let Some(position) = source.find('\0') else { return Ok(source) };
     let line = source[..=position].lines().count();
@@ -59,7 +59,7 @@ pub(crate) fn cleaned(source: &str) -> Result<&str, Error> {
 }
 
 /// Declares the types that generated code uses, before the user's macros can redefine their names.
-pub(crate) fn with_prelude(source: &str, has_32_bit_addresses: bool) -> String {
+pub fn with_prelude(source: &str, has_32_bit_addresses: bool) -> String {
     // A 32-bit device need not have `ulong` at all.
     let offset = if has_32_bit_addresses { "uint" } else { "ulong" };
     format!(

@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use super::lex::is_name;
+use crate::lex::is_name;
 
 /// A name followed by a parenthesised list.
-pub(super) struct Mention {
+pub(crate) struct Mention {
     pub open: usize,
     pub close: usize,
     pub kind: MentionKind,
@@ -23,7 +23,7 @@ impl Mention {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum MentionKind {
+pub(crate) enum MentionKind {
     /// With the position of its body's opening brace.
     Definition(usize),
     Prototype,
@@ -35,7 +35,7 @@ pub(super) enum MentionKind {
 const IMPLICIT: &str = "";
 
 #[derive(Default)]
-pub(super) struct Outline {
+pub(crate) struct Outline {
     mentions: HashMap<String, Vec<Mention>>,
     callees: HashMap<String, Vec<String>>,
     /// For each opening bracket, the position of its partner.
@@ -159,12 +159,12 @@ impl Outline {
 }
 
 /// `_Pragma` counts, since it can stand between any two words too.
-pub(super) fn is_attribute(word: &str) -> bool {
+pub(crate) fn is_attribute(word: &str) -> bool {
     matches!(word, "__attribute__" | "__attribute" | "_Pragma")
 }
 
 /// Whether a brace after these words opens a namespace, or an `extern "C"` block.
-pub(super) fn opens_scope(before: &[String]) -> bool {
+pub(crate) fn opens_scope(before: &[String]) -> bool {
     let mut names = before.iter().rev().take_while(|word| is_name(word) || *word == "::");
     names.any(|word| word == "namespace") || before.last().is_some_and(|word| word.starts_with('"'))
 }

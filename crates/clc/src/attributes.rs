@@ -3,13 +3,13 @@
 use std::fmt;
 use std::ops::Range;
 
-use super::lex::{is_name, words};
-use super::outline::{MentionKind, Outline, is_attribute};
-use super::unit::Unit;
+use crate::lex::{is_name, words};
+use crate::outline::{MentionKind, Outline, is_attribute};
+use crate::unit::Unit;
 
 /// One entry of a list, such as `packed` or `aligned(8)`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Attribute {
+pub struct Attribute {
     /// The name without optional underscores, so `__packed__` is `packed`.
     pub name: String,
     pub arguments: Option<String>,
@@ -39,7 +39,7 @@ impl fmt::Display for Attribute {
 
 /// Reads `CL_KERNEL_ATTRIBUTES`. Intel writes `a(1) b(2)`, PoCL puts `__attribute__((...))` around
 /// each, and Oclgrind 21.10 returns a few stray bytes.
-pub(crate) fn reported_attributes(text: &str) -> Vec<Attribute> {
+pub fn reported_attributes(text: &str) -> Vec<Attribute> {
     let words = words(text);
     let (outline, mut found, mut at) = (Outline::new(&words), Vec::new(), 0);
     while at + 1 < words.len() {
@@ -55,7 +55,7 @@ pub(crate) fn reported_attributes(text: &str) -> Vec<Attribute> {
 
 impl Unit {
     /// The words of each `__attribute__((...))` in `range`, leaving out those inside braces.
-    pub(super) fn attribute_lists(&self, range: Range<usize>) -> Vec<Range<usize>> {
+    pub(crate) fn attribute_lists(&self, range: Range<usize>) -> Vec<Range<usize>> {
         let (mut lists, mut at) = (Vec::new(), range.start);
         while at < range.end {
             match self.word(at) {
@@ -72,7 +72,7 @@ impl Unit {
         lists
     }
 
-    pub(super) fn attributes(&self, range: Range<usize>) -> Vec<Attribute> {
+    pub(crate) fn attributes(&self, range: Range<usize>) -> Vec<Attribute> {
         let words = &self.expansion.words;
         let entries =
             |list: Range<usize>| self.outline.split(words, list.start + 3..list.end - 2, ",");

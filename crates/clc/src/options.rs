@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 #[derive(Default)]
-pub(crate) struct Options {
+pub struct Options {
     /// `-D` and `-U` in order: a name, with its value if it is defined.
     pub macros: Vec<(String, Option<String>)>,
     pub include_folders: Vec<PathBuf>,

@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use super::outline::{is_attribute, opens_scope};
-use super::unit::Unit;
+use crate::outline::{is_attribute, opens_scope};
+use crate::unit::Unit;
 
 /// The variables that a source has in global memory. Each build of the source has its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Variables {
+pub enum Variables {
     None,
     ReadOnly,
     Mutable,

@@ -6,17 +6,17 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::lex::{Line, Role, Token};
-use super::macros::{Macro, Macros, Obstacle};
+use crate::lex::{Line, Role, Token};
+use crate::macros::{Macro, Macros, Obstacle};
 
 const MAX_DEPTH: usize = 128;
 /// The most words that all macros together may produce. Beyond it, the kernel gets a wrapper instead of edits.
 const MAX_EXPANDED_WORDS: usize = 1 << 22;
 
 /// What `#line` calls the text that the user gave, as NVRTC's log does.
-pub(super) const MAIN_FILE: &str = "\"source\"";
+pub(crate) const MAIN_FILE: &str = "\"source\"";
 
-pub(super) struct Expansion {
+pub(crate) struct Expansion {
     pub words: Vec<String>,
     /// The sites in source order. Each word belongs to exactly one site.
     pub sites: Vec<Site>,
@@ -25,7 +25,7 @@ pub(super) struct Expansion {
 }
 
 /// One token of the source, or one whole macro invocation.
-pub(super) struct Site {
+pub(crate) struct Site {
     pub span: Range<usize>,
     pub words: Range<usize>,
     pub location: Location,
@@ -34,7 +34,7 @@ pub(super) struct Site {
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Ambiguity {
+pub(crate) enum Ambiguity {
     /// Macros that were not seen may take part.
     Incomplete,
     /// The macro does something that drivers may treat differently, which the text describes.
@@ -43,7 +43,7 @@ pub(super) enum Ambiguity {
 
 /// A line as the user's editor numbers it.
 #[derive(Clone)]
-pub(super) struct Location {
+pub(crate) struct Location {
     line: usize,
     /// The name of an included file, in quotes.
     file: Option<Arc<str>>,
@@ -145,7 +145,7 @@ impl Expansion {
 
 /// The text that the operand of a directive expands to, and whether it depends on one of
 /// [`Macros::conditional`].
-pub(super) fn operand(macros: &mut Macros, tokens: &[Token]) -> (Option<String>, bool) {
+pub(crate) fn operand(macros: &mut Macros, tokens: &[Token]) -> (Option<String>, bool) {
     let mut expander = Expander { macros: std::mem::take(macros), ..Expander::default() };
     let words = expander.scan_operand(tokens);
     *macros = expander.macros;

@@ -5,8 +5,8 @@ use std::convert::Infallible;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::outline::MentionKind;
 use super::*;
+use crate::outline::MentionKind;
 
 fn expanded(source: &str, options: &str) -> String {
     Unit::new(source, options, &[]).unwrap().expansion.words.join(" ")
