@@ -7,11 +7,12 @@ use crate::lex::{is_name, words};
 use crate::outline::{MentionKind, Outline, is_attribute};
 use crate::unit::Unit;
 
-/// One entry of a list, such as `packed` or `aligned(8)`.
+/// One entry of an `__attribute__((...))` list, such as `packed` or `aligned(8)`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Attribute {
     /// The name without optional underscores, so `__packed__` is `packed`.
     pub name: String,
+    /// The text between the parentheses, if there are any.
     pub arguments: Option<String>,
 }
 
@@ -80,7 +81,7 @@ impl Unit {
         entries.filter_map(|entry| Attribute::new(&words[entry])).collect()
     }
 
-    /// The attributes on a kernel's definition and prototypes, as far as they could be read.
+    /// The attributes on a kernel's definition and prototypes, except those that could not be read.
     pub fn kernel_attributes(&self, name: &str) -> Vec<Attribute> {
         let declarations = self.kernel_mentions(name).filter(|m| m.kind != MentionKind::Call);
         let ranges = declarations.flat_map(|mention| {

@@ -4,7 +4,7 @@ use crate::expand;
 use crate::lex::{self, Line, Token};
 use crate::macros::Macros;
 
-/// From the loosest to the tightest.
+/// The binary operators, from the lowest precedence to the highest.
 const OPERATORS: [&[&str]; 10] = [
     &["||"],
     &["&&"],
@@ -21,7 +21,7 @@ const OPERATORS: [&[&str]; 10] = [
 /// A longer condition is not read, which bounds the recursion.
 const MAX_WORDS: usize = 256;
 
-/// Whether the condition of a branch holds. What cannot be read does not.
+/// Whether the condition of a branch holds. A condition that cannot be parsed counts as false.
 pub(crate) fn holds(line: &Line, macros: &mut Macros) -> bool {
     match line.word(1) {
         "else" => true,
@@ -86,8 +86,10 @@ fn expression(words: &mut &[String], least_level: usize) -> Option<i64> {
 
 fn operand(words: &mut &[String]) -> Option<i64> {
     match words.split_off_first()?.as_str() {
-        "(" => expression(words, 0)
-            .filter(|_| words.split_off_first().is_some_and(|close| close == ")")),
+        "(" => {
+            let value = expression(words, 0)?;
+            (words.split_off_first()? == ")").then_some(value)
+        }
         "!" => Some((operand(words)? == 0).into()),
         "-" => Some(operand(words)?.wrapping_neg()),
         "~" => Some(!operand(words)?),

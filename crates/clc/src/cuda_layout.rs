@@ -1,8 +1,8 @@
-//! Makes NVRTC lay out structs, unions and enums as OpenCL C does. It differs in three ways:
+//! Makes NVRTC lay out structs, unions and enums as OpenCL C does. NVRTC differs in three ways:
 //!
-//! - It ignores attributes after a closing brace, so they move behind the keyword.
-//! - It lets `aligned` lower an alignment, which in C only `packed` or a typedef can.
-//! - Of several `aligned` on a member it takes the last, where C takes the largest.
+//! - NVRTC ignores attributes after a closing brace, so they move behind the keyword.
+//! - NVRTC lets `aligned` lower an alignment, which in C only `packed` or a typedef can.
+//! - Of several `aligned` on a member NVRTC takes the last, where C takes the largest.
 //!
 //! So each aligned member gets a last attribute with the right value. A struct's own `aligned` goes
 //! to its first member, where it can only raise the struct's alignment.
@@ -13,7 +13,7 @@ use crate::edit::Edits;
 use crate::lex::words;
 use crate::unit::Unit;
 
-/// What `aligned` means without a number.
+/// The alignment that `aligned` gives when it has no argument.
 const LARGEST_ALIGNMENT: &str = "16";
 
 fn alignments(attributes: &[Attribute]) -> Vec<String> {
@@ -110,7 +110,7 @@ impl Unit {
         edits.insert(next, format!("{attribute} {}", self.word(next)));
     }
 
-    /// A type that is aligned as the member would be without attributes. One without a tag gets one.
+    /// A type that is aligned as the member would be without attributes. An anonymous struct gets a tag, so that it can be named.
     fn element_type(
         &self,
         member: &Declaration,

@@ -1,4 +1,4 @@
-//! Reads typedefs, structs and their members, as far as names, pointers and attributes go.
+//! Reads typedefs, structs and their members, but only their names, pointers and attributes.
 
 use std::ops::Range;
 
@@ -6,7 +6,7 @@ use crate::lex::is_name;
 use crate::unit::Unit;
 
 /// The definition of a struct, union, class or enum. The fields are positions of words.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Record {
     pub keyword: usize,
     pub tag: Option<usize>,
@@ -17,7 +17,7 @@ pub(crate) struct Record {
 }
 
 /// The type that a declaration starts with.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) enum Base {
     /// A type's name, or a tag.
     Named(usize),
@@ -25,7 +25,7 @@ pub(crate) enum Base {
 }
 
 pub(crate) struct Declaration {
-    /// The words that all its declarators share.
+    /// The words that all the declarators share.
     pub specifiers: Range<usize>,
     pub base: Base,
     pub declarators: Vec<Declarator>,
@@ -77,7 +77,7 @@ impl Unit {
         })
     }
 
-    /// One entry for each semicolon in its body, which is `None` for anything but plain data.
+    /// One entry for each semicolon in the body. An entry is `None` unless it declares plain data.
     pub(crate) fn members(&self, record: Record) -> Vec<Option<Declaration>> {
         let mut parts =
             self.outline.split(&self.expansion.words, record.open + 1..record.close, ";");

@@ -1,4 +1,4 @@
-//! Changes words of a source. A macro is spelled out only where an edit falls inside it, and no line
+//! Changes words of a source. A macro is replaced by its expansion only where an edit falls inside it, and no line
 //! moves.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -9,7 +9,7 @@ use crate::lex::line_breaks;
 use crate::macros::Obstacle;
 use crate::unit::Unit;
 
-/// What to write in place of a word.
+/// The replacement text for each edited word, by position.
 pub(crate) type Edits = BTreeMap<usize, String>;
 
 impl Unit {
@@ -34,8 +34,8 @@ impl Unit {
             match site.ambiguity {
                 None => Ok(()),
                 Some(Ambiguity::Incomplete) => self.check_complete(),
-                Some(Ambiguity::Macro(what)) => {
-                    Err(format!("the macro at {} {what}", site.location))
+                Some(Ambiguity::Macro(reason)) => {
+                    Err(format!("the macro at {} {reason}", site.location))
                 }
             }
         })

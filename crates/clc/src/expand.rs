@@ -10,12 +10,14 @@ use crate::lex::{Line, Role, Token};
 use crate::macros::{Macro, Macros, Obstacle};
 
 const MAX_DEPTH: usize = 128;
-/// The most words that all macros together may produce. Beyond it, the kernel gets a wrapper instead of edits.
+/// The most words that all macros together may produce. Beyond this limit, the kernel gets a wrapper instead of edits.
 const MAX_EXPANDED_WORDS: usize = 1 << 22;
 
-/// What `#line` calls the text that the user gave, as NVRTC's log does.
+/// The file name that `#line` gives to the user's own text. NVRTC's log uses the same name.
 pub(crate) const MAIN_FILE: &str = "\"source\"";
 
+/// A source after macro expansion. A *word* is the text of one token.
+#[derive(Debug)]
 pub(crate) struct Expansion {
     pub words: Vec<String>,
     /// The sites in source order. Each word belongs to exactly one site.
@@ -25,15 +27,16 @@ pub(crate) struct Expansion {
 }
 
 /// One token of the source, or one whole macro invocation.
+#[derive(Debug)]
 pub(crate) struct Site {
     pub span: Range<usize>,
     pub words: Range<usize>,
     pub location: Location,
-    /// Why writing the words in place of the span might not mean the same.
+    /// The reason why replacing the span by its words might change the meaning.
     pub ambiguity: Option<Ambiguity>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) enum Ambiguity {
     /// Macros that were not seen may take part.
     Incomplete,
@@ -42,7 +45,7 @@ pub(crate) enum Ambiguity {
 }
 
 /// A line as the user's editor numbers it.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub(crate) struct Location {
     line: usize,
     /// The name of an included file, in quotes.
@@ -60,9 +63,9 @@ impl fmt::Display for Location {
 struct Word {
     text: String,
     after_space: bool,
-    /// What `__LINE__` is here. As in Clang, a macro's words are on the line where its invocation ends.
+    /// The value of `__LINE__` here. As in Clang, a macro's words are on the line where its invocation ends.
     line: usize,
-    /// Whether the word was met while its own macro was being expanded. It is then never expanded again.
+    /// Whether the word was met while its own macro was being expanded. Such a word is never expanded again.
     frozen: bool,
     /// Part of an expanded argument, in which the driver has replaced its own macros too.
     prescanned: bool,
@@ -97,8 +100,9 @@ struct Expander {
     ambiguity: Option<Ambiguity>,
     /// Whether a name in [`Macros::conditional`] was met.
     met_conditional: bool,
-    /// What the last `#line` adds to each token's line, and the file that it named.
+    /// The amount that the last `#line` adds to each token's line number.
     line_shift: usize,
+    /// The file that the last `#line` named.
     file: Option<Arc<str>>,
 }
 
@@ -236,7 +240,7 @@ impl Expander {
         let mut output = Vec::new();
         while let Some(mut word) = self.pop(&mut pending) {
             self.met_conditional |= self.macros.conditional.contains(&word.text);
-            let definition = self.macros.get(&word.text).filter(|_| !word.frozen);
+            let definition = if word.frozen { None } else { self.macros.get(&word.text) };
             let Some(definition) =
                 definition.filter(|d| d.params.is_none() || self.at_paren(&pending, scope))
             else {
@@ -301,7 +305,7 @@ impl Expander {
         }
     }
 
-    /// Reads from an opening parenthesis to its partner, whose line it returns too. The argument
+    /// Reads from an opening parenthesis to the closing one, and returns the line of the latter too. The argument
     /// numbered `most`, if given, takes all the rest.
     fn arguments(
         &mut self,
@@ -382,9 +386,12 @@ impl Expander {
         if words.iter().any(Word::may_be_replaced) {
             self.mark_ambiguous("applies `#` to what may be one of the driver's macros");
         }
-        let escaped = |text: &str| match text.starts_with(['"', '\'']) {
-            true => text.replace('\\', "\\\\").replace('"', "\\\""),
-            false => text.to_owned(),
+        let escaped = |text: &str| {
+            if text.starts_with(['"', '\'']) {
+                text.replace('\\', "\\\\").replace('"', "\\\"")
+            } else {
+                text.to_owned()
+            }
         };
         format!("\"{}\"", spelling(words, escaped))
     }

@@ -1,4 +1,4 @@
-//! Finds what CUDA C++ must be told about OpenCL C text. Macros can translate all the rest.
+//! Translates to CUDA C++ the parts of OpenCL C that macros cannot translate.
 
 use std::fmt::Write;
 use std::ops::Range;
@@ -19,16 +19,25 @@ const GROUP_FUNCTIONS: [&str; 7] = [
     "get_num_groups",
 ];
 
+/// The facts that are needed to generate a CUDA entry point for a kernel.
+#[derive(Debug)]
 pub struct KernelOutline {
+    /// The kernel's name.
     pub name: String,
+    /// The parameters, in order.
     pub params: Vec<ParamOutline>,
     /// The arguments of `reqd_work_group_size`.
     pub required_group: Option<String>,
+    /// Whether the kernel, or a function that it calls, uses a built-in that depends on the work-group.
     pub uses_groups: bool,
 }
 
+/// A parameter of a [`KernelOutline`].
+#[derive(Debug)]
 pub struct ParamOutline {
+    /// The declaration after macro expansion, without attributes.
     pub declaration: String,
+    /// Whether the parameter points to `local` memory.
     pub is_local: bool,
 }
 
@@ -48,7 +57,7 @@ fn is_local(word: &str) -> bool {
     matches!(word, "local" | "__local")
 }
 
-/// Whether it names a type that CUDA lacks, or lays out differently.
+/// Whether `word` names a type that CUDA lacks, or lays out differently.
 fn is_outside_subset(word: &str) -> bool {
     let scalar = word.trim_end_matches(|c: char| c.is_ascii_digit());
     match (scalar.strip_prefix('u').unwrap_or(scalar), &word[scalar.len()..]) {
@@ -73,6 +82,10 @@ impl Unit {
     }
 
     /// The source, with `__shared__` on each variable in local memory, and with OpenCL C's layouts.
+    /// `definitions` are the lines that will be compiled in front of it.
+    ///
+    /// # Errors
+    /// [`Error::Unsupported`] if the source uses something that CUDA cannot express.
     pub fn for_cuda(&self, source: &str, definitions: &str) -> Result<String, Error> {
         // `__shared__` is itself a macro, made of these names.
         let hijacks = |line: &lex::Line| {
@@ -82,9 +95,11 @@ impl Unit {
         let is_hijacked =
             [source, definitions].iter().any(|text| lex::lines(text).iter().any(hijacks));
         let words = &self.expansion.words;
-        let refuse = |at: usize, what: &str| {
+        let refuse = |at: usize, construct: &str| {
             let location = self.location(at);
-            Err(Error::Unsupported(format!("{location}: {what} is outside the subset for CUDA")))
+            Err(Error::Unsupported(format!(
+                "{location}: {construct} is outside the subset for CUDA"
+            )))
         };
         if let Some(at) = words.iter().position(|word| is_outside_subset(word)) {
             return refuse(at, &format!("the type `{}`", words[at]));
@@ -119,7 +134,7 @@ impl Unit {
                 let attributes = attributes.filter(|at| self.check_spelling([at]).is_ok());
                 edits.extend(attributes.map(|at| (at, String::new())));
             }
-            // In parentheses are only parameters and casts, where `local` describes a pointer.
+            // Parentheses hold only parameters and casts, where `local` describes a pointer.
             at = if words[at] == "(" { self.outline.end_of(at) } else { at } + 1;
         }
         self.check_spelling(edits.keys()).map_err(|obstacle| {

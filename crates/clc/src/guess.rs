@@ -1,4 +1,4 @@
-//! Guesses what the driver will report of a source, so that the first build can already be of the rewritten text.
+//! Guesses a source's branches and kernels, so that the first build can already use the rewritten text.
 //! A wrong guess costs another build and nothing else, because that build reports the truth.
 
 use std::collections::BTreeSet;
@@ -53,7 +53,8 @@ pub fn likely_branches(source: &str, predefined: &str, options: &str) -> Vec<Str
 }
 
 impl Unit {
-    /// The kernels as their parameters are spelled, in the order of their names, and the types that those may have.
+    /// Guesses the kernels from the spelling of their parameters. Returns them sorted by name, with the parameter
+    /// types whose layout the driver can be asked for.
     pub fn likely_kernels(&self) -> (Vec<Target>, BTreeSet<String>) {
         let (words, mut targets, mut types) = (&self.expansion.words, Vec::new(), BTreeSet::new());
         let definitions = (0..words.len()).filter_map(|at| self.definition_at(at));

@@ -9,7 +9,7 @@ use crate::lex::{self, Token};
 const MAX_TOTAL_BYTES: usize = 64 << 20;
 
 /// Every path at which a compiler may look for a header of one source, with the contents that it had.
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub struct Headers {
     /// A path stays as it was spelled, so that a change of the working folder or of a link is noticed too.
     files: BTreeMap<PathBuf, Option<Vec<u8>>>,
@@ -25,7 +25,7 @@ impl Headers {
         !self.has_unknown
     }
 
-    /// Reads the files again.
+    /// Reads the files again, and returns whether all are known and have the same contents.
     pub fn are_unchanged(&self) -> bool {
         self.are_known() && self.files.iter().all(|(path, contents)| read(path) == *contents)
     }
@@ -72,7 +72,7 @@ impl Headers {
         }
     }
 
-    /// Remembers the files that a line includes, or asks about.
+    /// Remembers the files that a line includes, or tests with `__has_include`.
     pub(crate) fn add_named(&mut self, line: &[Token], beside: Option<&Path>, folders: &[PathBuf]) {
         let words = Vec::from_iter(line.iter().map(|token| token.text.as_str()));
         for at in 0..words.len() {

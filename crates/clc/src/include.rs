@@ -21,8 +21,8 @@ const MAX_TOTAL_BYTES: u64 = 16 << 20;
 /// The start of the guards that stand for `#pragma once`.
 pub(crate) const ONCE: &str = "VADDR_ONCE_";
 
-/// Has the driver build the two parts from [`directives_with_probes`],
-/// and returns the kernels' names. `None` means that they do not compile.
+/// A callback that builds the two parts from [`directives_with_probes`], and returns the kernels' names.
+/// `None` means that the parts do not compile.
 pub type Probe<'a, E> = &'a dyn Fn(&str, &str) -> Result<Option<Vec<String>>, E>;
 
 struct Includer<'a, E> {
@@ -45,12 +45,16 @@ struct Includer<'a, E> {
     met_opaque: bool,
 }
 
-/// The text that the preprocessor of the language in `options` starts from.
+/// Replaces trigraphs, unless `options` select C++, which has none.
 pub fn without_trigraphs(source: &str, options: &str) -> String {
     if Options::parse(options).is_cpp { source.to_owned() } else { lex::without_trigraphs(source) }
 }
 
-/// The result has no trigraphs. `probe` is called only when the name of a file may depend on an `#if`.
+/// Replaces each `#include` by its file, and returns the text, without trigraphs, and the files that it depends on.
+/// `probe` is called only when the name of a file may depend on an `#if`.
+///
+/// # Errors
+/// Only the errors of `probe`. An `#include` that cannot be followed stays in the text.
 pub fn with_includes<E>(
     source: &str,
     options: &str,
@@ -80,7 +84,8 @@ pub fn with_includes<E>(
     Ok((includer.text, includer.headers))
 }
 
-/// Whether a result of [`with_includes`] and its options say all that a compiler makes of it, whatever the files and the time.
+/// Whether a result of [`with_includes`] and its options alone decide the compiler's output, so that no
+/// file and no clock can change it.
 pub fn is_self_contained(flattened: &str, options: &str) -> bool {
     const OUTSIDE: [&str; 6] = [
         "__DATE__",
@@ -151,7 +156,7 @@ impl<E> Includer<'_, E> {
         }
     }
 
-    /// Writes the file that `line` names, and returns whether it could.
+    /// Writes the file that `line` names, and returns whether that was possible.
     fn include(&mut self, source: &str, line: &Line) -> Result<bool, E> {
         let spelled = self.operand(source, line)?.unwrap_or_default();
         let quoted = |open, close| spelled.strip_prefix(open)?.strip_suffix(close);
@@ -195,7 +200,7 @@ impl<E> Includer<'_, E> {
         Ok(true)
     }
 
-    /// What follows `#include`, with its macros expanded.
+    /// The operand of an `#include`, with its macros expanded.
     fn operand(&mut self, source: &str, line: &Line) -> Result<Option<String>, E> {
         let tokens = &line.tokens[2..];
         let (Some(first), Some(last)) = (tokens.first(), tokens.last()) else { return Ok(None) };
@@ -208,8 +213,11 @@ impl<E> Includer<'_, E> {
             (self.macros, self.met_opaque) = (macros, false);
             name = expand::operand(&mut self.macros, tokens).0;
         }
+        if self.macros.incomplete.is_some() {
+            return Ok(None);
+        }
         // Drivers take the quotes off a folder that comes as `-D FOLDER="a b"`.
-        Ok(name.filter(|_| self.macros.incomplete.is_none()).map(|name| name.replace("\\\"", "")))
+        Ok(name.map(|name| name.replace("\\\"", "")))
     }
 
     /// The macros at the end of the text, from the branches that the driver takes.
@@ -235,7 +243,7 @@ impl<E> Includer<'_, E> {
         let folders = beside.into_iter().chain(self.folders.iter().map(Path::new));
         let files = folders.filter_map(|folder| folder.join(name).canonicalize().ok());
         let mut found: BTreeSet<PathBuf> = files.filter(|file| file.is_file()).collect();
-        found.pop_first().filter(|_| found.is_empty())
+        if found.len() == 1 { found.pop_first() } else { None }
     }
 }
 

@@ -16,7 +16,7 @@ pub(crate) struct Line {
     pub tokens: Vec<Token>,
     /// The byte offset of the line's break.
     pub end: usize,
-    /// The number of the line after it, counted as [`Token::line`] is.
+    /// The number of the next line, counted as [`Token::line`] is.
     pub next: usize,
 }
 
@@ -132,12 +132,12 @@ pub(crate) fn lines(source: &str) -> Vec<Line> {
     lines
 }
 
-/// The tokens of all lines, without comments.
+/// The text of each preprocessor token in `source`, without comments.
 pub fn words(source: &str) -> Vec<String> {
     lines(source).into_iter().flat_map(|line| line.tokens).map(|token| token.text).collect()
 }
 
-/// Each line, with what `__LINE__` is on the line after it.
+/// Each line, with the value of `__LINE__` on the line after it.
 pub(crate) fn numbered_lines(source: &str) -> impl Iterator<Item = (Line, usize)> {
     let mut shift = 0usize;
     lines(source).into_iter().map(move |line| {

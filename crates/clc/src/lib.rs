@@ -1,8 +1,23 @@
-//! Reads and rewrites OpenCL C text. It calls no driver.
+//! Reads and rewrites OpenCL C source for `vaddr`. The crate calls no driver.
 //!
-//! Only the driver knows which `#if` branches are taken, so [`with_probes`] makes each taken branch
-//! show up as a kernel name. With those, [`Unit`] expands the macros to find kernels wherever their
-//! parts come from, and edits the user's own text, on the user's own lines.
+//! Only the driver knows which `#if` branches are taken, so [`with_probes`] adds a *probe* for each
+//! branch: an empty kernel that exists only if that branch is taken. Given the names of those kernels,
+//! [`Unit`] expands the macros to find kernels wherever their parts come from. Edits go to the user's
+//! own text and move no line, so the compiler's messages stay right.
+//!
+//! ```
+//! use vaddr_clc::{Shift, Unit, likely_branches};
+//!
+//! let source = "#if WIDE\n#define T double\n#endif\nkernel void clear(global T *p) { *p = 0; }";
+//! let taken = likely_branches(source, "", "-DWIDE");
+//! let unit = Unit::new(source, "-DWIDE", &taken)?;
+//! let (kernels, types) = unit.likely_kernels();
+//! assert!(types.contains("double"));
+//!
+//! let rewritten = unit.rewrite(source, &kernels, Shift::Assign)?;
+//! assert!(rewritten.contains("vaddr_offset vaddr_offset_0"));
+//! # Ok::<(), vaddr_clc::Obstacle>(())
+//! ```
 
 #![forbid(unsafe_code)]
 
@@ -44,13 +59,16 @@ pub use stored::{StoredPointers, TypedParam};
 pub use unit::Unit;
 pub use variables::Variables;
 
-/// A name in the user's text that generated code may use too.
+/// The first name in `source` that could clash with a name in generated code.
 pub fn reserved_name(source: &str) -> Option<String> {
     let is_reserved = |word: &String| word.starts_with("vaddr_") || word.starts_with("VADDR_");
     words(source).into_iter().find(|word| is_reserved(word) && !word.starts_with(include::ONCE))
 }
 
-/// Strips a byte order mark and the NULs that end a C array. Any other NUL is an error.
+/// Strips a byte order mark and the NULs that end a C array.
+///
+/// # Errors
+/// [`Error::Malformed`] if the source has any other NUL.
 pub fn cleaned(source: &str) -> Result<&str, Error> {
     let source = source.trim_start_matches('\u{feff}').trim_end_matches('\0');
     let Some(position) = source.find('\0') else { return Ok(source) };

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use crate::lex::{self, Token};
 use crate::options::Options;
 
-/// Why a source cannot be followed or edited, as a clause for a message.
+/// The reason why a source cannot be analysed or edited, worded as a clause of a longer message.
 pub type Obstacle = String;
 
+#[derive(Debug)]
 pub(crate) struct Macro {
     /// `None` for a macro without parentheses.
     pub params: Option<Vec<String>>,
@@ -19,7 +20,7 @@ pub(crate) struct Macro {
     pub is_ambiguous: bool,
 }
 
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub(crate) struct Macros {
     defined: HashMap<String, Arc<Macro>>,
     /// Set once macros may have changed in a way that was not followed.
@@ -55,7 +56,7 @@ impl Macros {
         self.defined.get(name).cloned()
     }
 
-    /// `tokens` are what follows `#define`.
+    /// `tokens` are the rest of the line after `#define`.
     pub fn define(&mut self, tokens: &[Token], is_ambiguous: bool) {
         let [name, rest @ ..] = tokens else { return };
         let definition = match rest {

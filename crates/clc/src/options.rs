@@ -2,22 +2,25 @@
 
 use std::path::PathBuf;
 
-#[derive(Default)]
+/// The options of `clBuildProgram`, sorted by purpose.
+#[derive(Debug, Default)]
 pub struct Options {
     /// `-D` and `-U` in order: a name, with its value if it is defined.
     pub macros: Vec<(String, Option<String>)>,
+    /// The folders of `-I`, in order.
     pub include_folders: Vec<PathBuf>,
     /// The files of `-include` and `-imacros`.
-    pub forced_includes: Vec<String>,
+    pub(crate) forced_includes: Vec<String>,
     /// Whether some other option may make the compiler read a file.
-    pub has_hidden_files: bool,
+    pub(crate) has_hidden_files: bool,
     /// Whether the language is C++ for OpenCL.
     pub is_cpp: bool,
-    /// All but `-D`, `-U` and `-I`.
+    /// All options but `-D`, `-U` and `-I`.
     pub others: Vec<String>,
 }
 
 impl Options {
+    /// Splits `text` at white space outside double quotes. An unknown option goes to [`Self::others`].
     pub fn parse(text: &str) -> Self {
         let mut in_quotes = false;
         let mut words = text

@@ -6,6 +6,7 @@ use std::ops::Range;
 use crate::lex::is_name;
 
 /// A name followed by a parenthesised list.
+#[derive(Debug)]
 pub(crate) struct Mention {
     pub open: usize,
     pub close: usize,
@@ -13,7 +14,7 @@ pub(crate) struct Mention {
 }
 
 impl Mention {
-    /// Where a definition's body starts.
+    /// The position of the opening brace, if this is a definition.
     pub fn body(&self) -> Option<usize> {
         match self.kind {
             MentionKind::Definition(brace) => Some(brace),
@@ -22,7 +23,7 @@ impl Mention {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum MentionKind {
     /// With the position of its body's opening brace.
     Definition(usize),
@@ -30,11 +31,11 @@ pub(crate) enum MentionKind {
     Call,
 }
 
-/// Stands for the code that C++ may run without naming it, such as constructors and operators. It
-/// includes all that is inside classes, and counts as called by every function.
+/// Stands for the code that C++ may run without naming it, such as constructors and operators. This
+/// pseudo-function includes all code inside classes, and counts as called by every function.
 const IMPLICIT: &str = "";
 
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub(crate) struct Outline {
     mentions: HashMap<String, Vec<Mention>>,
     callees: HashMap<String, Vec<String>>,
@@ -62,7 +63,7 @@ impl Outline {
             }
             let Some(close) = outline.partner(words, open, "(") else {
                 let may_be_template = has_templates && words.get(open).is_some_and(|w| w == "<");
-                if let Some((caller, _)) = inside.filter(|_| may_be_template) {
+                if may_be_template && let Some((caller, _)) = inside {
                     outline.note_call(caller, name);
                 }
                 continue;
@@ -140,15 +141,15 @@ impl Outline {
 
     /// The first position from `at` on that is not in an attribute.
     pub fn skip_attributes(&self, words: &[String], mut at: usize) -> usize {
-        while let Some(close) =
-            self.partner(words, at + 1, "(").filter(|_| is_attribute(&words[at]))
+        while let Some(close) = self.partner(words, at + 1, "(")
+            && is_attribute(&words[at])
         {
             at = close + 1;
         }
         at
     }
 
-    /// Where the bracket at `at` closes, or `at` if none opens there.
+    /// The position of the bracket that closes the one at `at`, or `at` if none opens there.
     pub fn end_of(&self, at: usize) -> usize {
         self.partners.get(&at).copied().unwrap_or(at)
     }

@@ -5,7 +5,7 @@ use std::fmt::Write;
 
 use crate::lex::{self, Line, Role};
 
-/// A kernel that does nothing, to compare others with.
+/// The name of an empty kernel that is added with the probes, as a baseline for the driver's reports on other kernels.
 pub const EMPTY_PROBE: &str = "vaddr_empty";
 
 pub(crate) const BRANCH_PROBE: &str = "vaddr_branch_";
@@ -57,6 +57,7 @@ fn probes(source: &str) -> (String, String) {
     (text + &source[copied..], kernels)
 }
 
+/// Whether a kernel is one that [`with_probes`] has added for a branch.
 pub fn is_branch_probe(kernel_name: &str) -> bool {
     kernel_name.starts_with(BRANCH_PROBE)
 }

@@ -12,31 +12,42 @@ use crate::macros::Obstacle;
 use crate::outline::{Mention, MentionKind};
 use crate::unit::Unit;
 
-/// The names of an offset, and of a pointer that had to be renamed, are these and the pointer's index.
+/// An offset parameter is named with this prefix and its pointer's index.
 pub const OFFSET_PREFIX: &str = "vaddr_offset_";
+/// A pointer that [`Shift::Redeclare`] renames is named with this prefix and its index.
 pub const RENAMED_PREFIX: &str = "vaddr_base_";
 
-/// A kernel as the driver reports it.
+/// A kernel to rewrite, as the driver reports it.
+#[derive(Debug)]
 pub struct Target {
+    /// The kernel's name.
     pub name: String,
+    /// The number of parameters.
     pub params: usize,
+    /// The parameters that need an offset.
     pub pointers: Vec<PointerParam>,
 }
 
+/// A kernel parameter that points into a buffer.
+#[derive(Debug)]
 pub struct PointerParam {
+    /// The position among all the kernel's parameters.
     pub index: usize,
+    /// The name, which is empty for an unnamed C++ parameter.
     pub name: String,
+    /// The address space: `__global` or `__constant`.
     pub space: &'static str,
 }
 
 impl PointerParam {
+    /// The name of the parameter that carries this pointer's offset.
     pub fn offset_name(&self) -> String {
         format!("{OFFSET_PREFIX}{}", self.index)
     }
 }
 
-/// How to shift a pointer whose type is a typedef, which may hide a `const` or an array.
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// The way to add the offset to a pointer whose type is a typedef, which may hide a `const` or an array.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shift {
     /// Assign to the parameter. That fails for `T *const p`.
     Assign,
@@ -45,7 +56,11 @@ pub enum Shift {
 }
 
 impl Unit {
-    /// The source with every target rewritten that can be. It is an error if none can.
+    /// Gives each target an offset parameter for each pointer, and leaves alone a target that cannot be edited.
+    /// `source` is the text that the unit was made from.
+    ///
+    /// # Errors
+    /// The first obstacle, if no target can be edited.
     pub fn rewrite(
         &self,
         source: &str,
@@ -110,9 +125,10 @@ impl Unit {
             self.check_spelling(&param)?;
             let declaration = param.iter().map(|&at| &*words[at]).collect::<Vec<_>>().join(" ");
             let renamed = format!("{RENAMED_PREFIX}{index}");
-            let value = match is_reference {
-                true => format!("*{}", self.shifted(pointer, &format!("&{renamed}"))),
-                false => self.shifted(pointer, &renamed),
+            let value = if is_reference {
+                format!("*{}", self.shifted(pointer, &format!("&{renamed}")))
+            } else {
+                self.shifted(pointer, &renamed)
             };
             // The cast keeps an unused parameter from becoming an unused variable under `-Werror`.
             prologue += &format!(" {declaration} = {value}; (void){name};");
@@ -132,7 +148,7 @@ impl Unit {
         format!("(decltype(+{from}))(({space} vaddr_byte*){untyped} + {offset})")
     }
 
-    /// The form that a parameter's own spelling calls for, if it shows.
+    /// The shift that a parameter's spelling requires. `None` if a typedef hides the pointer.
     fn form(&self, param: &[usize], name_at: usize) -> Option<Shift> {
         let word = |at: &usize| self.expansion.words[*at].as_str();
         let (before, after) = param.split_at(param.partition_point(|&at| at <= name_at));

@@ -1,8 +1,8 @@
-//! Finds kernels that may follow a pointer which they read from memory.
+//! Finds kernels that may dereference a pointer which they read from memory.
 //!
 //! A table of pointers (`T **`) passes only if each use of it is known to be harmless. A struct with
 //! pointers is often shared with host code that alone uses them, so it is reported only if the kernel
-//! reads such a member in a way that may follow it, and the source never puts a pointer there itself.
+//! reads such a member in a way that may dereference it, and the source never puts a pointer there itself.
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
@@ -16,14 +16,18 @@ use crate::unit::Unit;
 const MAX_TYPEDEFS: usize = 64;
 
 /// A parameter as the driver reports it.
+#[derive(Debug)]
 pub struct TypedParam<'a> {
+    /// The parameter's name.
     pub name: &'a str,
+    /// The type's name, which may be a typedef.
     pub type_name: &'a str,
-    /// Whether the compiler reports that it points at pointers.
+    /// Whether the compiler reports that the parameter points at pointers.
     pub measured_as_table: bool,
 }
 
-/// The types of one source.
+/// Finds the kernel parameters whose memory holds pointers that the kernel may dereference.
+#[derive(Debug)]
 pub struct StoredPointers<'a> {
     unit: Result<&'a Unit, &'a Obstacle>,
     /// Each typedef's stars, and the type that it starts from.
@@ -36,6 +40,7 @@ pub struct StoredPointers<'a> {
 type Members<'a> = HashMap<&'a str, usize>;
 
 impl<'a> StoredPointers<'a> {
+    /// Collects the typedefs and structs of `unit`. If the source could not be read, every table of pointers is reported.
     pub fn new(unit: Result<&'a Unit, &'a Obstacle>) -> Self {
         let mut types =
             Self { unit, typedefs: HashMap::new(), tags: HashMap::new(), records: Vec::new() };
@@ -59,20 +64,22 @@ impl<'a> StoredPointers<'a> {
         types
     }
 
-    /// For each of a kernel's parameters, how a pointer that is stored in it may be followed.
-    pub fn hazards(&self, kernel: &str, params: &[TypedParam<'_>]) -> Vec<Option<String>> {
+    /// For each of a kernel's parameters, a description of a possible dereference of a pointer that is stored in it.
+    pub fn dereferences(&self, kernel: &str, params: &[TypedParam<'_>]) -> Vec<Option<String>> {
         let shapes: Vec<_> = params.iter().map(|param| self.shape(param)).collect();
         let tables = params.iter().zip(&shapes).filter(|(_, shape)| shape.0 > 1);
         let tables: Vec<&str> = tables.map(|(param, _)| param.name).collect();
-        let hazard = |(param, shape): (&TypedParam<'_>, (usize, Option<Record>))| match shape {
-            (2.., _) => self.table_hazard(kernel, param.name, &tables).unwrap_or_else(|obstacle| {
-                Some(format!(
-                    "it points at pointers, whose uses cannot be checked since {obstacle}"
-                ))
-            }),
-            (_, record) => self.member_hazard(self.unit.ok()?, kernel, record?),
+        let dereference = |(param, shape): (&TypedParam<'_>, (usize, Option<Record>))| match shape {
+            (2.., _) => {
+                self.table_dereference(kernel, param.name, &tables).unwrap_or_else(|obstacle| {
+                    Some(format!(
+                        "it points at pointers, whose uses cannot be checked since {obstacle}"
+                    ))
+                })
+            }
+            (_, record) => self.member_dereference(self.unit.ok()?, kernel, record?),
         };
-        params.iter().zip(shapes).map(hazard).collect()
+        params.iter().zip(shapes).map(dereference).collect()
     }
 
     /// The levels of pointer in a parameter's type, and the struct behind them.
@@ -96,7 +103,10 @@ impl<'a> StoredPointers<'a> {
     {
         let (Ok(unit), mut stars) = (self.unit, 0) else { return (0, None) };
         for _ in 0..MAX_TYPEDEFS {
-            let Some(&(more, base)) = self.typedefs.get(name).filter(|_| !is_tag) else { break };
+            if is_tag {
+                break;
+            }
+            let Some(&(more, base)) = self.typedefs.get(name) else { break };
             stars += more;
             match base {
                 Base::Defined(record) => return (stars, Some(record)),
@@ -108,7 +118,7 @@ impl<'a> StoredPointers<'a> {
         (stars, self.tags.get(name).copied())
     }
 
-    fn table_hazard(
+    fn table_dereference(
         &self,
         kernel: &str,
         name: &str,
@@ -131,7 +141,7 @@ impl<'a> StoredPointers<'a> {
             .map(|at| format!("it points at pointers, and {} may follow one", unit.location(at))))
     }
 
-    fn member_hazard(&self, unit: &'a Unit, kernel: &str, record: Record) -> Option<String> {
+    fn member_dereference(&self, unit: &'a Unit, kernel: &str, record: Record) -> Option<String> {
         let (mut members, mut inside) = (Members::new(), HashSet::new());
         self.collect(unit, record, &mut members, &mut inside);
         if members.is_empty() {
@@ -146,7 +156,7 @@ impl<'a> StoredPointers<'a> {
         };
         let uses: Vec<usize> = (0..unit.expansion.words.len()).filter(|&at| is_use(at)).collect();
         let slot_ends: HashSet<usize> = uses.iter().map(|&at| value(at).end - 1).collect();
-        // A kernel's own pointers are real ones, so a member that gets one may be followed.
+        // A kernel's own pointers are real ones, so a member that gets one is safe to dereference.
         let gets_real_pointer = |&&at: &&usize| {
             let equals = value(at).end;
             unit.word(equals) == "=" && {
@@ -218,7 +228,9 @@ impl<'a> StoredPointers<'a> {
                 members.extend(
                     pointers.iter().map(|pointer| (unit.word(pointer.name), pointer.dimensions)),
                 );
-                queue.extend(inner.filter(|_| pointers.is_empty() || !values.is_empty()));
+                if pointers.is_empty() || !values.is_empty() {
+                    queue.extend(inner);
+                }
             }
         }
     }
@@ -242,12 +254,12 @@ impl Unit {
         at
     }
 
-    /// Where the bracket that closes at `close` opens.
+    /// The position of the bracket that the one at `close` closes.
     fn opening(&self, close: usize) -> usize {
         (0..close).rfind(|&at| self.outline.end_of(at) == close).unwrap_or(close)
     }
 
-    /// Where an expression such as `a[i].b->c` starts, from its last name.
+    /// The start of an expression such as `a[i].b->c`, given the position of its last name.
     fn postfix_start(&self, mut at: usize) -> usize {
         loop {
             at = match (self.before(at), self.word(at)) {
@@ -259,8 +271,8 @@ impl Unit {
         }
     }
 
-    /// Whether the pointer that `value` yields is only compared, replaced, made a number, or copied to a
-    /// slot whose uses are checked too. `ends_a_slot` knows the last words of those.
+    /// Whether the pointer that `value` yields is only compared, replaced, cast to a number, or copied to a
+    /// slot whose uses are checked too. `ends_a_slot` tells whether such a slot ends at a position.
     fn is_harmless(&self, mut value: Range<usize>, ends_a_slot: impl Fn(usize) -> bool) -> bool {
         loop {
             let mut cast = value.start;

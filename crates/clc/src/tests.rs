@@ -211,7 +211,7 @@ proptest! {
         let unit = Unit::new(&source, "", &[]);
         for type_name in ["int**", "struct F*"] {
             let param = TypedParam { name: "p", type_name, measured_as_table: false };
-            prop_assert_eq!(StoredPointers::new(unit.as_ref()).hazards("k", &[param]).len(), 1);
+            prop_assert_eq!(StoredPointers::new(unit.as_ref()).dereferences("k", &[param]).len(), 1);
         }
         if let Some(text) = unit.ok().and_then(|unit| unit.for_cuda(&source, "").ok()) {
             prop_assert_eq!(lex::line_breaks(&text), lex::line_breaks(&source));

@@ -11,6 +11,7 @@ use crate::outline::{Mention, MentionKind, Outline};
 use crate::probe::BRANCH_PROBE;
 
 /// A source after conditionals and macros, with its functions found.
+#[derive(Debug)]
 pub struct Unit {
     pub(crate) expansion: Expansion,
     pub(crate) outline: Outline,
@@ -18,7 +19,11 @@ pub struct Unit {
 }
 
 impl Unit {
-    /// `kernel_names` are those of the program built from [`with_probes`](super::with_probes).
+    /// Preprocesses `source`. `kernel_names` are those of the program built from [`with_probes`](crate::with_probes),
+    /// and so tell which branches are taken.
+    ///
+    /// # Errors
+    /// If a macro nests too deeply or expands to too much.
     pub fn new(source: &str, options: &str, kernel_names: &[String]) -> Result<Self, Obstacle> {
         let number = |name: &String| name.strip_prefix(BRANCH_PROBE)?.parse().ok();
         let taken: HashSet<usize> = kernel_names.iter().filter_map(number).collect();
@@ -28,18 +33,24 @@ impl Unit {
     }
 
     /// Checks that all macros and code were seen.
+    ///
+    /// # Errors
+    /// The first directive or option that could not be followed.
     pub fn check_complete(&self) -> Result<(), Obstacle> {
         self.expansion.macros.incomplete.clone().map_or(Ok(()), Err)
     }
 
     /// The functions that the kernel `name` calls, directly or not.
+    ///
+    /// # Errors
+    /// If some code was not seen, or the kernel has not exactly one definition.
     pub fn reachable_from(&self, name: &str) -> Result<Vec<&str>, Obstacle> {
         self.check_complete()?;
         self.definition(name)?;
         Ok(self.outline.reachable_from(name))
     }
 
-    /// The C++ namespaces around a kernel's definition, outermost first, each as it is opened.
+    /// The C++ namespaces around a kernel's definition, outermost first, each as the text that opens it.
     pub fn namespaces_of(&self, name: &str) -> Vec<String> {
         let (Ok((_, body)), words) = (self.definition(name), &self.expansion.words) else {
             return Vec::new();
@@ -93,7 +104,10 @@ impl Unit {
     /// The function whose parameters start at `open`, with the position of its body.
     pub(crate) fn definition_at(&self, open: usize) -> Option<(&Mention, usize)> {
         let words = &self.expansion.words;
-        let name = words[..open].last().filter(|_| words[open] == "(")?;
+        if words[open] != "(" {
+            return None;
+        }
+        let name = words[..open].last()?;
         let mention = self.outline.mentions(name).iter().find(|mention| mention.open == open)?;
         Some((mention, mention.body()?))
     }

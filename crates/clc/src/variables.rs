@@ -8,12 +8,16 @@ use crate::unit::Unit;
 /// The variables that a source has in global memory. Each build of the source has its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Variables {
+    /// The source has no such variable.
     None,
+    /// Every such variable is `const`.
     ReadOnly,
+    /// A kernel can change at least one of them.
     Mutable,
 }
 
 impl Unit {
+    /// Classifies the variables at program scope, and the static ones in functions.
     pub fn variables(&self) -> Variables {
         let words = &self.expansion.words;
         let (mut found, mut start, mut at) = (Variables::None, 0, 0);

@@ -321,7 +321,7 @@ impl OpenClProgram {
             measured_as_table: layout.is_some_and(|layout| layout.is_pointer),
         });
         let hazards =
-            StoredPointers::new(self.unit.as_ref()).hazards(name, &params.collect::<Vec<_>>());
+            StoredPointers::new(self.unit.as_ref()).dereferences(name, &params.collect::<Vec<_>>());
         hazards
             .into_iter()
             .enumerate()
