@@ -101,3 +101,96 @@ impl Report {
         format!("{{\n  {}\n}}\n", fields.join(",\n  "))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{BlockReport, Device, VAddr};
+
+    const EXPECTED: &str = r#"{
+  "device": "device 1 (\"cpu\")",
+  "live_allocations": 0,
+  "live_bytes": 0,
+  "peak_live_bytes": 18446744073709551614,
+  "reserved_bytes": 0,
+  "peak_reserved_bytes": 0,
+  "budget_bytes": null,
+  "adopted_bytes": 0,
+  "driver_allocations": 0,
+  "driver_frees": 0,
+  "moved_bytes": 0,
+  "spilled_bytes": 0,
+  "restored_bytes": 0,
+  "absent_bytes": 0,
+  "host_bytes": 0,
+  "staging_bytes": 0,
+  "demand_misses": 0,
+  "prefetch_hits": 0,
+  "wait_nanos": 0,
+  "largest_gap_bytes": 7,
+  "labels": [
+    {"label": "\u0000\u0008\u0009\u000a\u000c\u000d\u001f \"\\/é", "allocations": 1, "live_bytes": 2, "absent_bytes": 3, "largest_bytes": 4},
+    {"label": null, "allocations": 0, "live_bytes": 0, "absent_bytes": 0, "largest_bytes": 0}
+  ],
+  "leaks": [],
+  "blocks": [
+    {"buffer": 5, "len_bytes": 4096, "reserved_bytes": 1024}
+  ],
+  "allocations": [
+    {"base": "0x1a0", "len_bytes": 16, "label": "a", "buffer": 5, "offset": 32, "is_pinned": true, "is_adopted": false, "is_reserved": false},
+    {"base": "0x1a0", "len_bytes": 16, "label": null, "buffer": null, "offset": 32, "is_pinned": false, "is_adopted": true, "is_reserved": false},
+    {"base": "0x1a0", "len_bytes": 16, "label": null, "buffer": null, "offset": 32, "is_pinned": false, "is_adopted": false, "is_reserved": true, "segments": [], "regions": []},
+    {"base": "0x1a0", "len_bytes": 16, "label": null, "buffer": null, "offset": 32, "is_pinned": false, "is_adopted": false, "is_reserved": true, "segments": [{"base": "0x1a0", "len_bytes": 8, "buffer": 5, "offset": 64}, {"base": "0x1a0", "len_bytes": 8, "buffer": null, "offset": 64}], "regions": [{"base": "0x1a0", "len_bytes": 4, "label": "r"}, {"base": "0x1a0", "len_bytes": 4, "label": null}]}
+  ]
+}
+"#;
+
+    #[test]
+    fn the_text_stays_the_same_to_the_byte() {
+        let (base, buffer) = (VAddr::new(0x1a0), BufferId(5));
+        let plain = AllocationReport {
+            base,
+            len_bytes: 16,
+            label: None,
+            buffer,
+            offset: 32,
+            is_pinned: false,
+            is_adopted: false,
+            is_reserved: false,
+            segments: Vec::new(),
+            regions: Vec::new(),
+        };
+        let range =
+            AllocationReport { buffer: BufferId::RESERVED, is_reserved: true, ..plain.clone() };
+        let segment = |buffer| SegmentReport { base, len_bytes: 8, buffer, offset: 64 };
+        let region = |label| RegionReport { base, len_bytes: 4, label };
+        let escaped = LabelReport {
+            label: Some("\0\x08\t\n\x0c\r\x1f \"\\/é".into()),
+            allocations: 1,
+            live_bytes: 2,
+            absent_bytes: 3,
+            largest_bytes: 4,
+        };
+        let mut stats = Device::open("cpu").unwrap().stats();
+        (stats.peak_live_bytes, stats.budget_bytes) = (u64::MAX - 1, u64::MAX);
+        let report = Report {
+            device: "device 1 (\"cpu\")".into(),
+            stats,
+            largest_gap_bytes: 7,
+            labels: vec![escaped, LabelReport::default()],
+            blocks: vec![BlockReport { buffer, len_bytes: 4096, reserved_bytes: 1024 }],
+            allocations: vec![
+                AllocationReport { label: Some("a".into()), is_pinned: true, ..plain.clone() },
+                AllocationReport { buffer: BufferId::SPILLED, is_adopted: true, ..plain },
+                range.clone(),
+                AllocationReport {
+                    segments: vec![segment(buffer), segment(BufferId::SPILLED)],
+                    regions: vec![region(Some("r".into())), region(None)],
+                    ..range
+                },
+            ],
+            leaks: Vec::new(),
+        };
+        assert_eq!(report.to_json(), EXPECTED);
+    }
+}
