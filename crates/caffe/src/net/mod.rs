@@ -85,28 +85,6 @@ pub struct Net {
 }
 
 impl Net {
-    /// Reads a prototxt file, and fills the parameters as it says. In the `Test` phase, derivatives get their memory only at the
-    /// first backward pass.
-    pub fn open(
-        path: impl AsRef<Path>,
-        phase: Phase,
-        options: &NetOptions,
-        context: &Context,
-    ) -> Result<Self> {
-        Self::open_with_weights(path, phase, options, context, &[])
-    }
-
-    /// As [`Net::open`] and then [`Net::load_weights`] for each of `weights`, without filling what they replace.
-    pub fn open_with_weights(
-        path: impl AsRef<Path>,
-        phase: Phase,
-        options: &NetOptions,
-        context: &Context,
-        weights: &[PathBuf],
-    ) -> Result<Self> {
-        Model::open(path)?.build(phase, options, context, weights)
-    }
-
     /// Its parameters are zero, except in layers that are named as one of `lender`. Those use that
     /// net's parameters, and fail once it is dropped. A net with a lender only runs forward.
     pub(crate) fn new(

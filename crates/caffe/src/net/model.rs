@@ -84,6 +84,30 @@ impl Model {
     }
 }
 
+impl Net {
+    /// Reads a prototxt file, and fills the parameters as it says. In the `Test` phase, derivatives get their memory only at the
+    /// first backward pass.
+    pub fn open(
+        path: impl AsRef<Path>,
+        phase: Phase,
+        options: &NetOptions,
+        context: &Context,
+    ) -> Result<Self> {
+        Self::open_with_weights(path, phase, options, context, &[])
+    }
+
+    /// As [`Net::open`] and then [`Net::load_weights`] for each of `weights`, without filling what they replace.
+    pub fn open_with_weights(
+        path: impl AsRef<Path>,
+        phase: Phase,
+        options: &NetOptions,
+        context: &Context,
+        weights: &[PathBuf],
+    ) -> Result<Self> {
+        Model::open(path)?.build(phase, options, context, weights)
+    }
+}
+
 impl fmt::Debug for Model {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Model").field("path", &self.path).finish_non_exhaustive()

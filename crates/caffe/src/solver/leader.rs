@@ -8,8 +8,9 @@ use log::{info, warn};
 use vaddr::{Error, Result};
 
 use super::run::{Action, Progress, TrainOptions};
+use super::settings::is_due;
 use super::snapshot::{Restored, Snapshot};
-use super::trainer::{Found, Trainer, is_due};
+use super::trainer::{Found, Trainer};
 use crate::files::{FileUses, array_paths, folder_of, write_arrays};
 use crate::net::{Net, start_from};
 use crate::report::{Output, Short};
@@ -155,7 +156,7 @@ impl<'a> Leader<'a> {
             self.files.write(array_paths(folder, self.trainer.net().parameter_names()))?;
         }
         let in_setting = |error: Error| error.context("snapshot_prefix");
-        let at_risk = settings.snapshots_at_risk(start);
+        let at_risk = Snapshot::at_risk(settings, start);
         self.files.write(at_risk.flat_map(|it| [it.weights, it.state])).map_err(in_setting)?;
 
         // The suffix keeps the trial apart from real snapshots.

@@ -1,6 +1,5 @@
 //! A solver file, checked.
 
-use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use vaddr::Result;
@@ -8,8 +7,6 @@ use vaddr_tensor::Context;
 
 use super::method::Method;
 use super::run::TrainOptions;
-use super::snapshot::Snapshot;
-use super::trainer::is_due;
 use crate::files::proto::solver_parameter::SnapshotFormat;
 use crate::files::proto::{NetParameter, NetState, Phase, SolverParameter};
 use crate::files::{FileUses, Refusals, in_file, path_of, read_text, upgraded};
@@ -128,18 +125,6 @@ impl Settings {
         uses
     }
 
-    /// The snapshots between `start` and the end that the solver asks for, and that may meet an existing file.
-    pub fn snapshots_at_risk(&self, start: u64) -> impl Iterator<Item = Snapshot> {
-        let (given, end) = (&self.given, self.given.max_iter() as u64);
-        let is_planned = move |&iteration: &u64| {
-            (start < iteration && iteration <= end && is_due(iteration, given.snapshot()))
-                || (iteration == end && start < end && given.snapshot_after_train())
-        };
-        let iterations = BTreeSet::from_iter(Snapshot::existing(&self.snapshot_prefix));
-        let planned = iterations.into_iter().filter(is_planned);
-        planned.map(|iteration| Snapshot::at(&self.snapshot_prefix, iteration, ""))
-    }
-
     /// Names all that is not implemented, of the net that is trained and of those that are tested.
     pub fn check_nets(&self, options: &NetOptions) -> Result<()> {
         let (training, mut refusals) =
@@ -193,6 +178,10 @@ impl Settings {
             _ => 0,
         }
     }
+}
+
+pub fn is_due(iteration: u64, interval: i32) -> bool {
+    interval > 0 && iteration.is_multiple_of(interval as u64)
 }
 
 fn check(given: &SolverParameter) -> Result<Method> {

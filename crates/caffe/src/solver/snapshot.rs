@@ -1,12 +1,14 @@
 //! Snapshots: a `.caffemodel`, and the `.solverstate` that a run resumes from. The state holds a hash of the weights' file,
 //! since names do not show which files belong together.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use log::{info, warn};
 use sha2::{Digest, Sha256};
 use vaddr::{Error, ErrorKind, Result};
 
+use super::settings::{Settings, is_due};
 use super::trainer::Trainer;
 use crate::files::proto::SolverState;
 use crate::files::{
@@ -41,11 +43,23 @@ impl Snapshot {
     }
 
     /// The iterations in the names of the files that lie where snapshots go.
-    pub fn existing(prefix: &Path) -> impl Iterator<Item = u64> + use<> {
+    fn existing(prefix: &Path) -> impl Iterator<Item = u64> + use<> {
         let files = folder_of(&Self::at(prefix, 0, "").state).read_dir().into_iter().flatten();
         files.flatten().filter_map(|file| {
             file.path().file_stem()?.to_string_lossy().rsplit_once("_iter_")?.1.parse().ok()
         })
+    }
+
+    /// The snapshots between `start` and the end that the solver asks for, and that may meet an existing file.
+    pub fn at_risk(settings: &Settings, start: u64) -> impl Iterator<Item = Self> {
+        let (given, end) = (&settings.given, settings.given.max_iter() as u64);
+        let is_planned = move |&iteration: &u64| {
+            (start < iteration && iteration <= end && is_due(iteration, given.snapshot()))
+                || (iteration == end && start < end && given.snapshot_after_train())
+        };
+        let iterations = BTreeSet::from_iter(Self::existing(&settings.snapshot_prefix));
+        let planned = iterations.into_iter().filter(is_planned);
+        planned.map(|iteration| Self::at(&settings.snapshot_prefix, iteration, ""))
     }
 
     pub fn paths(&self) -> [&Path; 2] {

@@ -7,7 +7,7 @@ use vaddr::{Allocation, Result, VPtr};
 use vaddr_tensor::Vector;
 
 use super::job::Job;
-use super::settings::Settings;
+use super::settings::{Settings, is_due};
 use super::team::Team;
 use crate::kernels::Rates;
 use crate::net::{Net, Parameter, reserve_flat};
@@ -34,10 +34,6 @@ pub struct Found {
     pub loss: f32,
     /// Only in an iteration that is displayed.
     pub outputs: Vec<Output>,
-}
-
-pub fn is_due(iteration: u64, interval: i32) -> bool {
-    interval > 0 && iteration.is_multiple_of(interval as u64)
 }
 
 fn overlap(a: &Range<usize>, b: &Range<usize>) -> Option<Range<usize>> {

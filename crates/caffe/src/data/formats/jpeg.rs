@@ -9,7 +9,7 @@ use zune_jpeg::zune_core::bytestream::ZCursor;
 use zune_jpeg::zune_core::colorspace::ColorSpace;
 use zune_jpeg::zune_core::options::DecoderOptions;
 
-use super::{Stored, check_size, unreadable};
+use super::stored::{Stored, check_size, unreadable};
 
 /// The decoder has no variant for a scan that a marker cuts short, only a message.
 fn ends_early(error: &DecodeErrors) -> bool {

@@ -10,7 +10,7 @@ use image::codecs::pnm::{
 };
 use vaddr::Result;
 
-use super::{Stored, unreadable};
+use super::stored::{Stored, unreadable};
 
 /// `None` for black and white, whose bits do stand for the full range.
 fn with_full_range(header: &PnmHeader) -> Option<PnmHeader> {

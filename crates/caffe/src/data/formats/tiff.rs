@@ -11,7 +11,7 @@ use tiff::decoder::{Decoder, DecodingResult};
 use tiff::tags::{ByteOrder, ExtraSamples, PhotometricInterpretation, Tag};
 use vaddr::Result;
 
-use super::{Stored, check_size, unreadable};
+use super::stored::{Stored, check_size, unreadable};
 
 type Tiff<'a> = Decoder<Cursor<&'a [u8]>>;
 

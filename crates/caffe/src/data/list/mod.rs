@@ -12,6 +12,7 @@ use super::records::Records;
 use crate::files::proto::Datum;
 use crate::files::{in_file, read_bytes, read_lines};
 use crate::require;
+use parser::Entry;
 
 const MAX_LIST_BYTES: u64 = 1 << 30;
 const MAX_IMAGE_BYTES: u64 = 256 << 20;
@@ -20,12 +21,6 @@ pub struct ImageList {
     path: PathBuf,
     pub entries: Vec<Entry>,
     pub decoding: Decoding,
-}
-
-pub struct Entry {
-    pub label: i32,
-    pub file: PathBuf,
-    line: usize,
 }
 
 impl ImageList {

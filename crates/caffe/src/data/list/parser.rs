@@ -7,13 +7,18 @@ use image::ImageFormat;
 use unicode_normalization::UnicodeNormalization;
 use vaddr::{Error, Result};
 
-use super::Entry;
 use super::rows::{Columns, Label, Row, Spelling, is_separator};
 use crate::files::path_of;
 use crate::invalid;
 
 /// A row may start with one of these, and is no comment then.
 const SPREADSHEET_ERRORS: [&str; 4] = ["#N/A", "#NAME?", "#REF!", "#VALUE!"];
+
+pub struct Entry {
+    pub label: i32,
+    pub file: PathBuf,
+    pub(super) line: usize,
+}
 
 /// The reason that a line is no entry.
 enum Fault {
