@@ -100,9 +100,10 @@ impl Table {
 
     fn tabulate(&mut self, name: &str, samples: &[Vec<f64>], peers: &[Peer<'_>]) {
         // Empty if a filter left this measure out.
-        for (index, Peer(peer, target, _)) in
-            peers.iter().enumerate().filter(|_| !samples.is_empty())
-        {
+        if samples.is_empty() {
+            return;
+        }
+        for (index, Peer(peer, target, _)) in peers.iter().enumerate() {
             let [own, theirs] =
                 [0, index + 1].map(|column| spread(samples.iter().map(|sample| sample[column]))[1]);
             let faster = matches!(target, Target::FasterBy(_));

@@ -277,7 +277,10 @@ impl Machine<'_> {
     fn add_with_failure(&mut self, stream: &Stream, part: Part, prefetches: bool) {
         let (index, start, len) = self.locate(part);
         let (base, old) = self.live[index].clone();
-        let Some(driver) = self.driver.filter(|_| len > 0) else { return };
+        let Some(driver) = self.driver else { return };
+        if len == 0 {
+            return;
+        }
         driver.cancel_failure();
         self.pins.take();
         if !driver.fail_next_command_later() {

@@ -478,7 +478,10 @@ impl Machine<'_> {
     fn add_with_failure(&mut self, stream: &Stream, window: Window) {
         let ((range, bytes), Setup { device, add, driver, spills, .. }) =
             (self.scaled(window), self.setup);
-        let Some(driver) = driver.filter(|_| spills && !bytes.is_empty()) else { return };
+        let Some(driver) = driver else { return };
+        if !spills || bytes.is_empty() {
+            return;
+        }
         // A refused launch would leave the failure to some later command.
         if self.setup.host_budget.is_some() {
             return;
@@ -497,9 +500,10 @@ impl Machine<'_> {
         // This lands a failed move of other memory.
         device.trim().unwrap();
         let bytes = &mut self.flats[range].bytes[bytes];
-        match has_run {
-            true => bytes.iter_mut().for_each(|byte| *byte = byte.wrapping_add(1)),
-            false => stream.write(addr, bytes).unwrap(),
+        if has_run {
+            bytes.iter_mut().for_each(|byte| *byte = byte.wrapping_add(1));
+        } else {
+            stream.write(addr, bytes).unwrap();
         }
     }
 

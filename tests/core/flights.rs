@@ -252,11 +252,13 @@ fn another_stream_does_not_pass_the_work_behind_a_failed_arrival() {
             }
             // One of them takes the place where it was to arrive.
             let _others = [(); 2].map(|()| stream.allocate::<u8>(LEN).unwrap());
-            let (has_passed, result) =
-                ends_during(stall, Duration::from_millis(50), || match overwrites {
-                    true => other.write(&all[0], &vec![7; LEN]).and_then(|()| other.get(&all[0])),
-                    false => other.get(&all[0]),
-                });
+            let (has_passed, result) = ends_during(stall, Duration::from_millis(50), || {
+                if overwrites {
+                    other.write(&all[0], &vec![7; LEN]).and_then(|()| other.get(&all[0]))
+                } else {
+                    other.get(&all[0])
+                }
+            });
             assert_refused(stream.sync(), ErrorKind::Execution, "cannot move memory");
             assert_eq!((has_passed, result.ok()), (false, overwrites.then_some(7)));
         });

@@ -316,7 +316,10 @@ fn members_on_threads_meet_disagree_and_leave() {
                     "member 1",
                 );
                 member.broadcast(&x, 50, 2).unwrap();
-                for _ in (0..2).filter(|_| rank != 1) {
+                if rank == 1 {
+                    return;
+                }
+                for _ in 0..2 {
                     assert_refused(
                         member.all_gather(&x, 50),
                         ErrorKind::Execution,

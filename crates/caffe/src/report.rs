@@ -41,9 +41,10 @@ pub struct Short(pub f32);
 impl fmt::Display for Short {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fn trimmed(digits: &str) -> &str {
-            match digits.contains('.') {
-                true => digits.trim_end_matches('0').trim_end_matches('.'),
-                false => digits,
+            if digits.contains('.') {
+                digits.trim_end_matches('0').trim_end_matches('.')
+            } else {
+                digits
             }
         }
         let scientific = format!("{:.5e}", self.0);

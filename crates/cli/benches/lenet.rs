@@ -75,9 +75,10 @@ fn speed(folder: &Path) {
             if is_scaling { 2.0 * round[theirs] / round[ours] } else { round[ours] / round[theirs] }
         };
         let [low, ratio, high] = spread(rounds.iter().map(ratio));
-        let (unit, side, is_met) = match is_scaling {
-            true => ("the images a second", "least", ratio >= bound),
-            false => ("the time", "most", ratio <= bound),
+        let (unit, side, is_met) = if is_scaling {
+            ("the images a second", "least", ratio >= bound)
+        } else {
+            ("the time", "most", ratio <= bound)
         };
         let verdict = if is_met { "met" } else { "MISSED" };
         println!(

@@ -33,9 +33,10 @@ pub fn within_host_memory(spec: &DeviceSpec, divisor: u64) -> DeviceSpec {
     let bounded = || {
         let full = spec.clone().with_environment().ok();
         let mut full = full.filter(|spec| spec.kind() == "cpu")?;
-        let sizes = std::fs::read_to_string("/proc/meminfo")
-            .ok()
-            .filter(|_| full.take_option("budget").is_none())?;
+        if full.take_option("budget").is_some() {
+            return None;
+        }
+        let sizes = std::fs::read_to_string("/proc/meminfo").ok()?;
         let kibibytes =
             |name| sizes.split_once(name)?.1.split_whitespace().next()?.parse::<u64>().ok();
         let total = kibibytes("MemTotal:")? + kibibytes("SwapTotal:")?;

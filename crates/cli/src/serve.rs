@@ -88,11 +88,10 @@ pub fn run(out: &mut impl Write, args: ServeArgs) -> Result<()> {
             started.with_context(|| format!("cannot listen on {host}, port {}", args.port))?
         }
     };
-    match server.local_addr().ip().is_loopback() {
-        true => warn!("TVM's protocol has no encryption, and any user of this machine can connect"),
-        false => {
-            warn!("TVM's protocol has no encryption, and anyone who can reach {host} can connect")
-        }
+    if server.local_addr().ip().is_loopback() {
+        warn!("TVM's protocol has no encryption, and any user of this machine can connect");
+    } else {
+        warn!("TVM's protocol has no encryption, and anyone who can reach {host} can connect");
     }
     if args.allow_kernels {
         warn!("with --allow-kernels, every client can run code with this process's rights");

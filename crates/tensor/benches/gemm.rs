@@ -52,9 +52,12 @@ impl Case {
     ) -> impl FnMut() -> std::time::Duration + use<> {
         let ([m, n, k], context) = (self.sizes, context.clone());
         let [a, b, c] = self.inputs().map(|values| context.stream().upload(&values).unwrap());
-        let matrix = |memory: &Allocation<f32>, rows, columns, transposed| match transposed {
-            true => Matrix::new(memory.ptr(), columns, rows).transposed(),
-            false => Matrix::new(memory.ptr(), rows, columns),
+        let matrix = |memory: &Allocation<f32>, rows, columns, transposed| {
+            if transposed {
+                Matrix::new(memory.ptr(), columns, rows).transposed()
+            } else {
+                Matrix::new(memory.ptr(), rows, columns)
+            }
         };
         let run = move |context: &Context, c: &Allocation<f32>| {
             let [a, b] =

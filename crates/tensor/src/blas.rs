@@ -80,10 +80,7 @@ impl Context {
             Ok::<_, Error>((input, copy))
         };
         let ((a, _a_copy), (b, _b_copy)) = (apart(a)?, apart(b)?);
-        let [a, b, c] = match c.is_transposed {
-            true => [b, a, c].map(Matrix::transposed),
-            false => [a, b, c],
-        };
+        let [a, b, c] = if c.is_transposed { [b, a, c].map(Matrix::transposed) } else { [a, b, c] };
         self.0.gemm.run(self.stream(), &self.0.kernels, &Product { count, alpha, a, b, beta, c })
     }
 

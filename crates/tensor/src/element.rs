@@ -54,7 +54,7 @@ macro_rules! integers {
             fn is_nan(&self) -> bool { false }
             fn from_integer(value: i128) -> Option<Self> { value.try_into().ok() }
             fn from_float(value: f64) -> Option<Self> {
-                Self::from_integer(value as i128).filter(|_| value.fract() == 0.0)
+                if value.fract() == 0.0 { Self::from_integer(value as i128) } else { None }
             }
         }
     )*};

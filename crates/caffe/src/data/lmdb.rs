@@ -218,12 +218,11 @@ impl Reader {
 
     fn page(&mut self, number: u64, kind: u64, len_bytes: u64) -> Result<Page> {
         let page = self.read(self.offset_of(number, len_bytes)?, len_bytes)?;
-        match (page.number(0, WORD)?, page.number(WORD + 2, 2)? & (BRANCH | LEAF | OVERFLOW))
-            == (number, kind)
-        {
-            true => Ok(page),
-            false => Err(damaged(&format!("page {number} is not what it should be"))),
+        let found = (page.number(0, WORD)?, page.number(WORD + 2, 2)? & (BRANCH | LEAF | OVERFLOW));
+        if found != (number, kind) {
+            return Err(damaged(&format!("page {number} is not what it should be")));
         }
+        Ok(page)
     }
 
     fn check_length(&self, needed: u64) -> Result<()> {

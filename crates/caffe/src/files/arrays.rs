@@ -15,9 +15,10 @@ pub fn array_path(folder: &Path, name: &str) -> PathBuf {
         "." | ".." => part.replace('.', "%2E"),
         _ => part.chars().fold(String::new(), |mut text, letter| {
             let is_special = "%\\".contains(letter) || (cfg!(windows) && letter == ':');
-            match is_special || letter.is_control() {
-                true => text.push_str(&format!("%{:02X}", letter as u32)),
-                false => text.push(letter),
+            if is_special || letter.is_control() {
+                text.push_str(&format!("%{:02X}", letter as u32));
+            } else {
+                text.push(letter);
             }
             text
         }),

@@ -101,10 +101,10 @@ impl Refusals {
 fn fillers_of(layer: &LayerParameter, kind: LayerKind) -> Option<[Option<&FillerParameter>; 2]> {
     macro_rules! with_bias {
         ($block:ident, $first:ident) => {
-            layer
-                .$block
-                .as_ref()
-                .map(|it| [it.$first.as_ref(), it.bias_filler.as_ref().filter(|_| it.bias_term())])
+            layer.$block.as_ref().map(|it| {
+                let bias = if it.bias_term() { it.bias_filler.as_ref() } else { None };
+                [it.$first.as_ref(), bias]
+            })
         };
     }
     match kind {

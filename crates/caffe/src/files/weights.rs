@@ -47,14 +47,15 @@ pub fn shape_of(blob: &BlobProto) -> Result<Shape> {
 /// The elements, which must have the shape `wanted`.
 pub fn values_of<'a>(blob: &'a BlobProto, wanted: &Shape) -> Result<Cow<'a, [f32]>> {
     let found = shape_of(blob)?;
-    let padding = found.strip_suffix(&wanted[..]).filter(|_| legacy_shape(blob).is_some());
+    let padding = if legacy_shape(blob).is_some() { found.strip_suffix(&wanted[..]) } else { None };
     require!(
         found == *wanted || padding.is_some_and(|lens| lens.iter().all(|&len| len == 1)),
         "the stored shape {found} does not match the net's shape {wanted}"
     );
-    let values = match blob.double_data.is_empty() {
-        true => Cow::from(&blob.data),
-        false => blob.double_data.iter().map(|&value| value as f32).collect(),
+    let values = if blob.double_data.is_empty() {
+        Cow::from(&blob.data)
+    } else {
+        blob.double_data.iter().map(|&value| value as f32).collect()
     };
     let (len, needed) = (values.len(), wanted.count(..));
     require!(len == needed, "the shape {found} needs {needed} values, and {len} are stored");

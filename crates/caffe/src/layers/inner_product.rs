@@ -34,9 +34,10 @@ pub fn make(setup: &mut Setup<'_>) -> Result<Box<dyn Layer>> {
 impl InnerProduct {
     /// A row for each input, however they are stored.
     fn weights(&self, weights: VPtr<f32>) -> Matrix<f32> {
-        match self.is_transposed {
-            true => Matrix::new(weights, self.inputs, self.outputs),
-            false => Matrix::new(weights, self.outputs, self.inputs).transposed(),
+        if self.is_transposed {
+            Matrix::new(weights, self.inputs, self.outputs)
+        } else {
+            Matrix::new(weights, self.outputs, self.inputs).transposed()
         }
     }
 

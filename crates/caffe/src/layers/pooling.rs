@@ -62,24 +62,19 @@ impl Layer for Pooling {
     fn forward(&mut self, on: &Kernels, io: &Io, _: Pass) -> Result<()> {
         let (rows, x, y) =
             (self.planes * self.window.y.output as usize, io.bottoms[0].data, io.tops[0].data);
-        match self.takes_largest {
-            true => on.pool_largest(rows, self.window, x, y, io.kept[0].cast()),
-            false => on.pool_mean(rows, self.window, x, y),
+        if self.takes_largest {
+            on.pool_largest(rows, self.window, x, y, io.kept[0].cast())
+        } else {
+            on.pool_mean(rows, self.window, x, y)
         }
     }
 
     fn backward(&self, on: &Kernels, io: &Io) -> Result<()> {
         let (&Self { window, planes, .. }, dy, dx) = (self, io.tops[0].diff, io.bottoms[0].diff);
-        match self.takes_largest {
-            true => on.unpool_largest(
-                planes,
-                window.inputs(),
-                window.outputs(),
-                io.kept[0].cast(),
-                dy,
-                dx,
-            ),
-            false => on.unpool_mean(planes * window.y.input as usize, window, dy, dx),
+        if self.takes_largest {
+            on.unpool_largest(planes, window.inputs(), window.outputs(), io.kept[0].cast(), dy, dx)
+        } else {
+            on.unpool_mean(planes * window.y.input as usize, window, dy, dx)
         }
     }
 }

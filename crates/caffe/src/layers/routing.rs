@@ -68,9 +68,10 @@ impl Parts {
         side: fn(&Blob) -> Option<VPtr<f32>>,
         gathers: bool,
     ) -> Result<()> {
-        let (whole, parts) = match self.parts_are_bottoms {
-            true => (&io.tops[0], &io.bottoms),
-            false => (&io.bottoms[0], &io.tops),
+        let (whole, parts) = if self.parts_are_bottoms {
+            (&io.tops[0], &io.bottoms)
+        } else {
+            (&io.bottoms[0], &io.tops)
         };
         let (whole_step, mut offset) = (whole.len / self.rows, 0);
         for part in parts {

@@ -126,8 +126,9 @@ impl Memory {
         for (node, step) in plan.nodes.iter().zip(&mut steps).rev() {
             step.io.tops = node.tops.iter().map(|&value| blobs[value]).collect();
             for (param, blob) in node.params.iter().zip(&mut step.io.params) {
-                if let Some(gradients) =
-                    store.gradients.as_ref().filter(|_| param.learns && node.runs_backward)
+                if param.learns
+                    && node.runs_backward
+                    && let Some(gradients) = &store.gradients
                 {
                     blob.diff = gradients + plan.parameters.all[param.index].offset;
                 }

@@ -135,10 +135,12 @@ impl Net {
 
     /// The parameters of this net's layer that is named as `node`.
     pub(super) fn lend_to(&self, node: &Node) -> Result<Option<Vec<VPtr<f32>>>> {
+        if node.params.is_empty() {
+            return Ok(None);
+        }
         let is_twin =
             |(ours, _): &(&Node, _)| ours.def.name() == node.def.name() && !ours.params.is_empty();
-        let Some((ours, blobs)) = self.layers().find(is_twin).filter(|_| !node.params.is_empty())
-        else {
+        let Some((ours, blobs)) = self.layers().find(is_twin) else {
             return Ok(None);
         };
         let [lent, wanted] = [ours, node]

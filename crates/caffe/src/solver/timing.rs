@@ -34,11 +34,12 @@ pub fn time_exchange(nets: &mut [Net], steps: u32) -> Result<ExchangeTime> {
     let mut team = Team::new(nets, true)?;
     let mut time = |computes: bool, exchanges: bool| {
         let start = Instant::now();
-        match computes {
-            true => team.queue_passes(1, exchanges).map(drop)?,
-            false => team.buckets.iter().try_for_each(|bucket| team.sum(&bucket.elements))?,
+        if computes {
+            team.queue_passes(1, exchanges).map(drop)?;
+        } else {
+            team.buckets.iter().try_for_each(|bucket| team.sum(&bucket.elements))?;
         }
-        if let Some(gradients) = team.gradients().filter(|_| exchanges) {
+        if exchanges && let Some(gradients) = team.gradients() {
             team.buckets.iter().try_for_each(|bucket| team.spread(&gradients, &bucket.elements))?;
         }
         team.sync().map(|()| start.elapsed())

@@ -93,10 +93,13 @@ impl<'a> Trainer<'a> {
         for (net, rank) in self.team.nets.iter_mut().zip(job.devices_before..) {
             net.pass = Pass { seed, batch: first + rank, batch_step: job.devices };
         }
-        for piece in pieces(0..flat.len, CARRIED_LEN).filter(|_| !job.is_alone()) {
-            let stream = self.net().on.stream();
-            let mut values = stream.read_vec(flat.data + piece.start, piece.len())?;
-            job.share(&mut values).and_then(|()| stream.write(flat.data + piece.start, &values))?;
+        if !job.is_alone() {
+            for piece in pieces(0..flat.len, CARRIED_LEN) {
+                let stream = self.net().on.stream();
+                let mut values = stream.read_vec(flat.data + piece.start, piece.len())?;
+                job.share(&mut values)
+                    .and_then(|()| stream.write(flat.data + piece.start, &values))?;
+            }
         }
         for history in self.histories() {
             self.carry(&history, &(0..self.team.buckets[0].elements.end), Job::share)?;
@@ -203,7 +206,10 @@ impl<'a> Trainer<'a> {
         range: &Range<usize>,
         combine: fn(&Job<'a>, &mut [f32]) -> Result<()>,
     ) -> Result<()> {
-        pieces(range.clone(), CARRIED_LEN).filter(|_| !self.job.is_alone()).try_for_each(|piece| {
+        if self.job.is_alone() {
+            return Ok(());
+        }
+        pieces(range.clone(), CARRIED_LEN).try_for_each(|piece| {
             let mut values = self.gather(all, &piece)?;
             combine(&self.job, &mut values).and_then(|()| self.scatter(all, &piece, &values))
         })

@@ -236,16 +236,21 @@ impl Columns {
     fn of_row(text: &str) -> Option<Self> {
         SEPARATORS.into_iter().find_map(|separator| {
             let fields = split(text, separator);
+            if fields.len() < 3 {
+                return None;
+            }
             let by_action = fields
                 .iter()
                 .position(|field| matches!(&**field, "allocate" | "free") || is_failure(field));
             let by_pointer = fields.iter().skip(1).position(|field| field.starts_with("0x"));
-            let action = match separator {
-                // Prose has spaces too, so there it takes both.
-                b' ' => by_action.filter(|_| by_pointer.is_some()),
-                _ => by_action.or(by_pointer.filter(|_| fields.len() >= 4)),
+            let action = if separator == b' ' {
+                // Prose has spaces too, so such a row needs both an action and a pointer.
+                by_pointer.and(by_action)?
+            } else if fields.len() >= 4 {
+                by_action.or(by_pointer)?
+            } else {
+                by_action?
             };
-            let action = action.filter(|_| fields.len() >= 3)?;
             Some(Self {
                 separator,
                 action,

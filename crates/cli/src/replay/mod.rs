@@ -140,9 +140,13 @@ impl Replay<'_> {
             }
         });
         let failure = played.as_ref().err().map(|error| format!("{error:#}"));
-        let (report, event) = at_peak
-            .filter(|_| failure.is_none())
-            .unwrap_or_else(|| (self.device.report(), samples.len()));
+        let (report, event) = if failure.is_none()
+            && let Some(at_peak) = at_peak
+        {
+            at_peak
+        } else {
+            (self.device.report(), samples.len())
+        };
         let page = Page {
             title,
             samples: &samples,

@@ -90,13 +90,14 @@ impl Connection<'_> {
                 Err(io::Error::other(format!("the server is at its limit of {limit} connections")))
             }
         };
-        if let Some(error) = ended.as_ref().err().filter(|_| !self.is_replying) {
-            let message = match self.channel.has_expired() {
+        if !self.is_replying
+            && let Err(error) = &ended
+        {
+            let message = if self.channel.has_expired() {
                 // The stock client takes its error class from this prefix.
-                true => {
-                    format!("RPCSessionTimeoutError: {error}")
-                }
-                false => format!("the server ends the connection: {error}"),
+                format!("RPCSessionTimeoutError: {error}")
+            } else {
+                format!("the server ends the connection: {error}")
             };
             self.channel.restart_timeout(Duration::from_secs(1));
             let _ = self.channel.send(&Packet::Exception(message), &[]);

@@ -112,10 +112,12 @@ fn accept_all(listener: TcpListener, shared: &Arc<Shared>) {
         clients.retain(|client| client.socket.strong_count() > 0);
         let count =
             |admission| clients.iter().filter(|client| client.admission == admission).count();
-        let admission = match count(Admission::Granted) < shared.config.max_connections {
-            true => Admission::Granted,
-            false if count(Admission::Refused) < MAX_REFUSALS => Admission::Refused,
-            false => continue,
+        let admission = if count(Admission::Granted) < shared.config.max_connections {
+            Admission::Granted
+        } else if count(Admission::Refused) < MAX_REFUSALS {
+            Admission::Refused
+        } else {
+            continue;
         };
         match socket.and_then(|socket| spawn_client(socket, shared.clone(), admission)) {
             Ok(client) => clients.push(client),

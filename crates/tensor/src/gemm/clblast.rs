@@ -73,9 +73,10 @@ impl ClBlast {
     }
 
     pub fn multiply<T: Real>(&self, product: &Product<T>, pins: &[Pinned; 3]) -> Result<()> {
-        match is_f32::<T>() {
-            true => self.floats.multiply(product, pins),
-            false => self.doubles.multiply(product, pins),
+        if is_f32::<T>() {
+            self.floats.multiply(product, pins)
+        } else {
+            self.doubles.multiply(product, pins)
         }
     }
 }

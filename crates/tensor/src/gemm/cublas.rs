@@ -129,9 +129,12 @@ impl CuBlas {
     pub fn multiply<T: Real>(&self, product: &Product<T>, _pins: &[Pinned; 3]) -> Result<()> {
         let (Product { count, alpha, a, b, beta, c }, [m, n, k]) =
             (*product, product.sizes().map(|size| size as i32));
-        let [a_form, b_form] = [a, b].map(|matrix| match matrix.is_transposed {
-            true => cublasOperation_t::CUBLAS_OP_T,
-            false => cublasOperation_t::CUBLAS_OP_N,
+        let [a_form, b_form] = [a, b].map(|matrix| {
+            if matrix.is_transposed {
+                cublasOperation_t::CUBLAS_OP_T
+            } else {
+                cublasOperation_t::CUBLAS_OP_N
+            }
         });
         let [(a, a_leading, a_stride), (b, b_leading, b_stride), (c, c_leading, c_stride)] =
             [a, b, c].map(|of| {

@@ -18,7 +18,9 @@ pub(super) fn gemm<T: Real>(
 ) {
     let [m, n, k] = [shape.m, shape.n, shape.k].map(|size| size as usize);
     #[cfg(target_arch = "x86_64")]
-    if let Some(kernels) = super::x86::usable().next().filter(|_| is_f32::<T>()) {
+    if is_f32::<T>()
+        && let Some(kernels) = super::x86::usable().next()
+    {
         // SAFETY: `launch` stated the extents of this shape, which is not empty, and `c` is not transposed and overlaps nothing.
         return unsafe {
             (kernels.sgemm)(&shape, [alpha, beta].map(cast), [a, b, c].map(|start| start.cast()))

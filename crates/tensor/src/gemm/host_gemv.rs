@@ -92,7 +92,9 @@ fn dot_rows<'a, T: Real>(row: impl Fn(usize) -> &'a [T], x: &[T], sums: &mut [T]
 #[inline(always)]
 fn dots<T: Real>(lines: [&[T]; LINES], x: &[T]) -> [T; LINES] {
     #[cfg(target_arch = "x86_64")]
-    if let Some(kernels) = super::x86::usable().next().filter(|_| super::product::is_f32::<T>()) {
+    if super::product::is_f32::<T>()
+        && let Some(kernels) = super::x86::usable().next()
+    {
         // SAFETY: all are floats, and as many as those of `x`.
         return unsafe {
             (kernels.dots)(lines.map(|line| line.as_ptr().cast()), x.as_ptr().cast(), x.len())

@@ -77,9 +77,12 @@ impl Context {
         on_host: impl HostKernel<Params>,
     ) -> Result<Kernel> {
         let device = self.device();
-        self.0.kernels.get::<T>(name, || match self.is_host() {
-            true => device.host_kernel(name, on_host),
-            false => device.compile(SOURCE, T::OPTIONS, name),
+        self.0.kernels.get::<T>(name, || {
+            if self.is_host() {
+                device.host_kernel(name, on_host)
+            } else {
+                device.compile(SOURCE, T::OPTIONS, name)
+            }
         })
     }
 

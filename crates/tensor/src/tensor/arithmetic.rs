@@ -135,8 +135,10 @@ impl<T: Real> Tensor<T> {
         let b = Layout::from_axes(b.axes().chain(b_is_column.then_some((1, 0))), b.offset);
         let (a_batch, &[m, k]) = a.shape().split_last_chunk().ok_or_else(mismatch)?;
         let (b_batch, &[depth, n]) = b.shape().split_last_chunk().ok_or_else(mismatch)?;
-        let batch =
-            common_shape(a_batch, b_batch).ok().filter(|_| k == depth).ok_or_else(mismatch)?;
+        if k != depth {
+            return Err(mismatch());
+        }
+        let batch = common_shape(a_batch, b_batch).map_err(|_| mismatch())?;
 
         let kept = [(!a_is_row).then_some(m), (!b_is_column).then_some(n)].into_iter().flatten();
         let shape: Vec<usize> = batch.shape().iter().copied().chain(kept).collect();

@@ -62,13 +62,10 @@ impl<T: Element> Tensor<T> {
         }
         let len = layout.shape()[0];
         let part = |index| self.fetch(layout.select(0, index)?, show);
-        let nodes: Result<_> = match is_long(len) {
-            true => (0..EDGE)
-                .map(part)
-                .chain([Ok(Node::Gap)])
-                .chain((len - EDGE..len).map(part))
-                .collect(),
-            false => (0..len).map(part).collect(),
+        let nodes: Result<_> = if is_long(len) {
+            (0..EDGE).map(part).chain([Ok(Node::Gap)]).chain((len - EDGE..len).map(part)).collect()
+        } else {
+            (0..len).map(part).collect()
         };
         nodes.map(Node::List)
     }

@@ -124,7 +124,10 @@ impl<T: Element> Tensor<T> {
     }
 
     fn obstacle_to_writing(&mut self) -> Option<&'static str> {
-        let storage = self.storage.as_mut().ok().filter(|_| self.layout.len() > 0)?;
+        let storage = self.storage.as_mut().ok()?;
+        if self.layout.len() == 0 {
+            return None;
+        }
         if Arc::get_mut(storage).is_none() {
             return Some("another tensor shares the storage");
         }
