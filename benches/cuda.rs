@@ -17,7 +17,7 @@ const BATCH: usize = 1000;
 
 const SOURCE: &str = "kernel void empty(global float *a, global float *b, global float *c) {}";
 
-/// The same kernel for the raw launch. The twin is what the stand-in driver runs.
+/// The same kernel for the raw launch. The stand-in driver runs the twin.
 const PTX: &str = "// twin: __global__ void empty(float *, float *, float *) {}
 .version 7.0
 .target sm_52
@@ -75,7 +75,7 @@ fn inside<T>(context: CUcontext, work: impl FnOnce() -> T) -> T {
     // SAFETY: the device keeps the context alive.
     unsafe { sys::cuCtxPushCurrent_v2(context) }.result().unwrap();
     let result = work();
-    // SAFETY: it writes one handle.
+    // SAFETY: the call writes one handle.
     unsafe { sys::cuCtxPopCurrent_v2(&mut ptr::null_mut()) }.result().unwrap();
     result
 }

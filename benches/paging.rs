@@ -1,5 +1,5 @@
-//! What `spill=on` brings back beside ideal caches, and how long a step takes on a device in virtual time. Nothing here
-//! depends on the machine.
+//! The bytes that `spill=on` restores beside ideal caches, and the time of a step on a device in virtual time.
+//! Nothing here depends on the machine.
 
 #[path = "../tests/common/loops.rs"]
 mod loops;

@@ -1,4 +1,4 @@
-//! The hot paths allocate nothing on the Rust heap. It counts with a global allocator of its own.
+//! The hot paths allocate nothing on the Rust heap. This test counts with a global allocator of its own.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;

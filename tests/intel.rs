@@ -1,4 +1,4 @@
-//! What only Intel's CPU runtime can show. `scripts/test-drivers` installs it, and runs these with
+//! Cases that only Intel's CPU runtime can show. `scripts/test-drivers` installs it, and runs these with
 //! `cargo test --test intel`. A missing runtime is a failure.
 
 #[path = "kernel_forms/cpp.rs"]

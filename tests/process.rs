@@ -93,7 +93,7 @@ fn an_inherited_device_is_refused_and_never_released(spec: &str) {
     assert_eq!(stream.get(&x + 5).unwrap(), 7);
 }
 
-/// Lets the process map only `more_bytes` beyond what it has now.
+/// Lets the process map only `more_bytes` beyond its current size.
 fn limit_address_space(more_bytes: u64) {
     let sizes = std::fs::read_to_string("/proc/self/statm").unwrap();
     let pages: u64 = sizes.split(' ').next().unwrap().parse().unwrap();

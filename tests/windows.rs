@@ -1,4 +1,4 @@
-//! P3 and P6 across devices. It uses up every address window, so it is a program of its own.
+//! P3 and P6 across devices. This test uses up every address window, so it is a program of its own.
 
 use std::collections::HashSet;
 

@@ -56,7 +56,7 @@ impl Mimalloc {
 
 impl Drop for Mimalloc {
     fn drop(&mut self) {
-        // SAFETY: it came from `mi_malloc`, and is freed only here.
+        // SAFETY: the pointer came from `mi_malloc`, and is freed only here.
         unsafe { mi_free(self.0) }
     }
 }
@@ -124,7 +124,7 @@ fn two_streams(table: &mut Table, name: &str, spec: &str, script: &Script) {
         (0..PASSES).for_each(|_| run());
     };
     let alone = &mut || timed(|| passes(&first));
-    // Two devices share nothing, so they show what the machine's two threads can do.
+    // Two devices share nothing, so they show the best that the machine's two threads can do.
     let unshared = &mut || on_two_threads(|| passes(&first), || passes(&apart));
     let peers = &mut [
         Peer("one thread alone", Target::FasterBy(1.7), alone),

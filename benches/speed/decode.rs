@@ -133,7 +133,7 @@ pub fn run(table: &mut Table) {
         let [work, twin] = &[(); 2].map(|()| Workload::new("opencl", count));
         let (alone, apart) =
             (&mut || timed(|| decode_passes(work)), &mut || decode_on_two_threads(work, twin));
-        // Two devices share nothing, so they show what the machine's two threads can do.
+        // Two devices share nothing, so they show the best that the machine's two threads can do.
         let peers = &mut [
             Peer("one thread alone", Target::FasterBy(1.7), alone),
             Peer("a device for each thread", Target::Report, apart),

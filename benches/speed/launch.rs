@@ -1,7 +1,7 @@
 //! An empty kernel with three offset pointers, 1,000 launches to one finish.
 //!
 //! The peer calls the OpenCL library directly, asks for no events, and passes a buffer and an offset
-//! for each pointer, as runtimes do by hand. It uses the same context and queue.
+//! for each pointer, as runtimes do by hand. The peer uses the same context and queue.
 
 use std::ffi::{CStr, c_void};
 use std::ptr;
@@ -115,7 +115,7 @@ pub fn raw_kernel(properties: &Properties, source: &str, options: &CStr, name: &
     kernel::create_kernel(built, name).unwrap()
 }
 
-/// It asks for no event.
+/// Launches without asking for an event.
 fn raw_launch(queue: Handle, kernel: Handle) {
     let (library, none) = (cl3::load_library().as_ref().unwrap(), ptr::null());
     let queued = library.clEnqueueNDRangeKernel(

@@ -1,4 +1,4 @@
-//! Lowering a job of 16 ranges and finishing it, beside what a buffer of one's own costs.
+//! Lowering a job of 16 ranges and finishing it, beside the cost of a dedicated buffer.
 
 use std::hint::black_box;
 

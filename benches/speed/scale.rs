@@ -1,4 +1,4 @@
-//! What grows with the number of allocations: pauses, refusals, the tables' memory, and fragmentation.
+//! Costs that grow with the number of allocations: pauses, refusals, the tables' memory, and fragmentation.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};

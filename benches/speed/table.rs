@@ -125,7 +125,7 @@ impl Table {
         }
     }
 
-    /// Runs `measure` once, unless a filter leaves it out, and keeps what it says.
+    /// Runs `measure` once, unless a filter leaves it out, and keeps its result as a note.
     pub fn once(&mut self, name: &str, measure: impl FnOnce() -> String) {
         if self.wants(name) {
             self.notes.push(format!("{name}: {}", measure()));

@@ -1,4 +1,4 @@
-//! The caller's side: what an ioctl and a poll on a real accelerator's node would be.
+//! The caller's side: the counterpart of an ioctl and a poll on a real accelerator's node.
 
 use std::io::IoSlice;
 use std::mem::MaybeUninit;
@@ -52,7 +52,7 @@ impl Accelerator {
 
 impl Drop for Accelerator {
     fn drop(&mut self) {
-        // It may have ended already.
+        // The process may have ended already.
         let _ = self.process.kill();
         let _ = self.process.wait();
     }

@@ -1,6 +1,6 @@
 //! Runs a job on a **stand-in** accelerator: a second process that gets only descriptors and the encoded job.
 //!
-//! `cargo run --example accelerator [SPEC]`. It then shows what happens when the stand-in dies or hangs.
+//! `cargo run --example accelerator [SPEC]`. The example then shows a stand-in that dies or hangs.
 
 mod driver;
 mod stand_in;

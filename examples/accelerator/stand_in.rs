@@ -25,7 +25,7 @@ struct Buffer {
 }
 
 impl Buffer {
-    /// It keeps to the table's direction, so a wrong one would fault.
+    /// The mapping's protection follows the table's direction, so a wrong direction would fault.
     fn map(file: File, direction: u32) -> Result<Self> {
         let (options, is_writable) = (MmapOptions::new(), direction != TO_DEVICE);
         let memory =

@@ -1,4 +1,4 @@
-// What GPT-2 needs beside BLAS. This one source runs on OpenCL and on CUDA, and no kernel knows of offsets.
+// GPT-2's kernels beside BLAS. This one source runs on OpenCL and on CUDA, and no kernel knows of offsets.
 // Each kernel that reduces has GROUP work-items for one row.
 
 // Combines one value of each work-item, and gives all of them the result.

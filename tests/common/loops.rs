@@ -1,4 +1,4 @@
-//! Sequences of uses, and what ideal caches make of them. `tests/core/paging.rs` and the `paging` benchmark share it.
+//! Sequences of uses, and their traffic in ideal caches. `tests/core/paging.rs` and the `paging` benchmark share it.
 
 use std::collections::{HashMap, HashSet};
 use std::io::read_to_string;
@@ -184,13 +184,13 @@ impl Workload {
         self.passes.iter().flatten().filter_map(allocated).collect()
     }
 
-    /// The target: 1.2 times what Belady brings back, and three tensors in each pass.
+    /// The target: 1.2 times the bytes that Belady restores, and three tensors in each pass.
     pub fn most_restored(&self, belady: Traffic) -> u64 {
         let largest_bytes = self.sizes().into_values().max().unwrap();
         belady.restored_bytes * 6 / 5 + 3 * largest_bytes * MEASURED as u64
     }
 
-    /// `share` of the most that is live at once, or else what the largest call needs.
+    /// `share` of the most that is live at once, or else the bytes that the largest call needs.
     pub fn budget(&self, share: f64) -> u64 {
         let (sizes, mut live_bytes, mut budget_bytes) = (self.sizes(), 0, 0);
         for event in self.passes.iter().flatten() {
@@ -207,7 +207,7 @@ impl Workload {
         budget_bytes
     }
 
-    /// The traffic of a cache with no gaps in the measured passes, if it evicts the tensor that is needed last.
+    /// The traffic of a cache with no gaps in the measured passes, if it spills the tensor that is needed last.
     pub fn belady(&self, budget_bytes: u64) -> Traffic {
         let events = Vec::from_iter(self.passes.iter().flatten());
         let (mut next_uses, mut ranks) = (HashMap::new(), HashMap::new());
@@ -220,12 +220,12 @@ impl Workload {
         self.ideal(budget_bytes, |index, id| ranks[&(index, id)])
     }
 
-    /// The same if it evicts the least recently used.
+    /// The same if the cache spills the least recently used.
     pub fn least_recently_used(&self, budget_bytes: u64) -> Traffic {
         self.ideal(budget_bytes, |index, _| usize::MAX - index)
     }
 
-    /// The tensor whose last event has the highest rank is evicted.
+    /// The tensor whose last event has the highest rank is spilled.
     fn ideal(&self, budget_bytes: u64, rank: impl Fn(usize, usize) -> usize) -> Traffic {
         let (sizes, mut resident) = (self.sizes(), HashMap::new());
         let (mut resident_bytes, mut changed, mut traffic) =

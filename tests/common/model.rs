@@ -89,7 +89,7 @@ struct Machine<'a> {
     streams: [Stream; STREAMS],
     live: Vec<(VAddr, Vec<u8>)>,
     freed: HashSet<VAddr>,
-    /// What each live allocation takes of a block. Beyond that, compaction must waste nothing.
+    /// The bytes that each live allocation takes in its block. Beyond that, compaction must waste nothing.
     rooms: HashMap<VAddr, u64>,
     /// Each pin, with the storage that it keeps from reuse.
     pins: RefCell<Vec<(Pinned, VAddr, vaddr::Resolved)>>,
@@ -138,7 +138,7 @@ pub fn run_with_failures(
 }
 
 impl Machine<'_> {
-    /// A call may meet the injected failure, or pins that leave spilled operands no room. It must then
+    /// A call may meet the injected failure, or pins that leave spilled operands no room. The call must then
     /// have changed nothing, and work at the next try.
     #[track_caller]
     fn insist<T>(&self, mut call: impl FnMut() -> vaddr::Result<T>) -> T {
@@ -292,7 +292,7 @@ impl Machine<'_> {
         // SAFETY: there is a byte for each work-item.
         let launched = unsafe { stream.launch(self.add, items(len), (1u8, base + start as u64)) };
         let has_run = launched.and(stream.sync()).is_ok();
-        // This lands a failed move of another allocation.
+        // Trimming completes a failed move of another allocation.
         self.device.trim().unwrap();
         let (mut new, found) = (old.clone(), stream.read_vec(base, old.len()).unwrap());
         new[start..start + len].iter_mut().for_each(|byte| *byte = byte.wrapping_add(1));

@@ -12,7 +12,7 @@ use vaddr::{
 use super::faults::Faulty;
 use super::items;
 
-/// The size of a range, and the most that a launch or a pin names. Both are multiplied by a run's scale.
+/// The size of a range, and the most that a launch or a pin uses. Both are multiplied by a run's scale.
 const RANGE_BYTES: usize = 600_000;
 const WINDOW_BYTES: usize = 90_000;
 
@@ -132,7 +132,7 @@ struct Flat {
     regions: Vec<Range<usize>>,
 }
 
-/// What a run is given.
+/// The device and the settings of a run.
 #[derive(Clone, Copy)]
 pub struct Setup<'a> {
     pub device: &'a Device,
@@ -497,7 +497,7 @@ impl Machine<'_> {
             stream.launch(add, items(bytes.len()), (1u8, Arg::writes(addr, bytes.len())))
         };
         let has_run = launched.and(stream.sync()).is_ok();
-        // This lands a failed move of other memory.
+        // Trimming completes a failed move of other memory.
         device.trim().unwrap();
         let bytes = &mut self.flats[range].bytes[bytes];
         if has_run {

@@ -1,4 +1,4 @@
-//! What must stay true once a stream has made enough small allocations to cache them.
+//! Guarantees that must still hold once a stream has made enough small allocations to cache them.
 
 use std::collections::HashSet;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};

@@ -159,7 +159,7 @@ fn a_copy_of_rows_repairs_those_and_not_the_bytes_between() {
     let x = writer.upload(&[0u8; 6]).unwrap();
     let failing = device.host_kernel("failing", |_: &Grid, _: *mut u8| panic!("injected")).unwrap();
     let column = Rows { width_bytes: 1, height: 2, dst_pitch_bytes: 3, src_pitch_bytes: 1 };
-    // SAFETY: it touches no memory.
+    // SAFETY: the kernel touches no memory.
     unsafe { writer.launch(&failing, 1, (&x,)) }.unwrap();
     assert_refused(writer.sync(), ErrorKind::Execution, "injected");
     writer.write_2d(&x, &[1, 4], column).and(other.write_2d(&x + 2, &[3, 6], column)).unwrap();

@@ -1,4 +1,4 @@
-//! Moves that are queued: what need not wait for them, and what happens when one fails.
+//! Queued transfers: the calls that need not wait for them, and the effects of a failed one.
 
 use std::time::Duration;
 
@@ -224,7 +224,7 @@ fn a_compaction_through_the_host_obeys_its_budget() {
     }
 }
 
-/// Whether `call` returns while the stall lasts, and what it returns. A call that must wait gets `patience` to show that.
+/// Whether `call` returns while the stall lasts, and its result. A call that must wait gets `patience` to show that.
 fn ends_during<R: Send>(
     stall: Stall,
     patience: Duration,

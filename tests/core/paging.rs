@@ -1,4 +1,4 @@
-//! What `spill=on` learns, and what it does not copy.
+//! The access patterns that `spill=on` learns, and the copies that it avoids.
 
 #[path = "../common/loops.rs"]
 mod loops;
@@ -94,7 +94,7 @@ fn is_spilled(allocation: &Allocation<u8>) -> bool {
     allocation.device().resolve(allocation).unwrap().buffer == BufferId::SPILLED
 }
 
-/// Evicts everything, with an allocation that is never written.
+/// Spills everything, with an allocation that is never written.
 fn evict_all(stream: &Stream) {
     drop(stream.allocate::<u8>(stream.device().stats().budget_bytes as usize).unwrap());
 }

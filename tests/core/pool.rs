@@ -130,7 +130,7 @@ fn the_cpu_gives_back_the_pages_between_live_allocations() {
     let len = 60_000;
     let mut live: Vec<_> = (0..1000).map(|_| stream.upload(&vec![7u8; len]).unwrap()).collect();
     live = live.into_iter().step_by(8).collect();
-    // It fits only if the gaps take no memory.
+    // The large allocation fits only if the gaps take no memory.
     let large = device.allocate::<u8>(50 * MIB).unwrap();
     stream.fill(&large, 1, large.len()).unwrap();
     assert!(live.iter().all(|kept| stream.read_vec(kept, len).unwrap() == vec![7; len]));

@@ -55,7 +55,7 @@ fn threads_merge_and_discard_in_one_range() {
     }
 }
 
-/// Its windows take in the other threads' tensors too, though its kernels change only its own.
+/// This thread's windows take in the other threads' tensors too, though its kernels change only its own.
 fn use_every_fourth_tensor(device: &Device, base: VAddr, thread: u64) {
     let (stream, add, mut random) =
         (device.stream().unwrap(), add_kernel(device).unwrap(), fastrand::Rng::with_seed(thread));

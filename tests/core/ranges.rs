@@ -1,4 +1,4 @@
-//! Reserved ranges. The conformance suite has what holds on every backend.
+//! Reserved ranges. The conformance suite checks the properties that hold on every backend.
 
 use proptest::prelude::*;
 use vaddr::job::{JobBuilder, Profile};
@@ -348,7 +348,7 @@ fn a_loop_over_windows_is_paged_as_one_over_allocations_is() {
         rig.device.stats().restored_bytes - before
     };
     let restored = Vec::from_iter((0..10).map(|_| pass()));
-    // The least is 4 MiB, and evicting the least recently used would bring back all 20.
+    // The least is 4 MiB, and spilling the least recently used would bring back all 20.
     assert!(restored[6..].iter().sum::<u64>() / 4 <= 7 * MIB as u64, "{restored:?}");
 }
 

@@ -1,4 +1,4 @@
-//! What only the stand-in driver can show: failures, leaks, two GPUs, and drivers that are unfit.
+//! Cases that only the stand-in driver can show: failures, leaks, two GPUs, and drivers that are unfit.
 
 use std::ffi::{CString, c_char, c_long};
 use std::ptr;
@@ -333,7 +333,7 @@ fn a_fault_in_a_kernel_is_reported_and_everything_is_still_released() {
         let trap =
             device.compile("__global__ void trap(int *p) { __trap(); }", "", "trap").unwrap();
         let x = stream.upload(&[1]).unwrap();
-        // SAFETY: it touches no memory.
+        // SAFETY: the kernel touches no memory.
         unsafe { stream.launch(&trap, 1, (&x,)) }.unwrap();
         let (event, (sender, receiver)) = (stream.record().unwrap(), std::sync::mpsc::channel());
         stream.call(move || sender.send(()).or(Ok(()))).unwrap();

@@ -10,7 +10,7 @@ use crate::common::assert_refused;
 use crate::{MIB, alone, on_each_source};
 
 pub fn import(device: &Device, fd: impl AsFd) -> Result<VAddr> {
-    // SAFETY: it is open, and no test shrinks it or uses it from two sides at once.
+    // SAFETY: the descriptor is open, and no test shrinks its file or uses it from two sides at once.
     unsafe { device.adopt(External::Descriptor(fd.as_fd().as_raw_fd())) }
 }
 

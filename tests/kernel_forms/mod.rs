@@ -3,7 +3,7 @@
 
 use vaddr::{Device, Grid, Kernel};
 
-/// It has a `__local` array, so that only a rewrite in place can give it offsets. `EXTRA` is added
+/// This kernel has a `__local` array, so that only a rewrite in place can give it offsets. `EXTRA` is added
 /// to each element, and must be 0.
 const BODY: &str = "{ local int t[4]; size_t i = get_global_id(0), l = get_local_id(0); \
                     t[l] = x[i ^ 3]; barrier(CLK_LOCAL_MEM_FENCE); y[i] += t[l ^ 3] + EXTRA; }";

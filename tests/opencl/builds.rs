@@ -9,7 +9,7 @@ use crate::common::assert_refused;
 use crate::faults::behind_shim;
 use crate::open;
 
-/// Compiles `k(int, out)`, and returns what it writes for 3 at an offset.
+/// Compiles `k(int, out)`, and returns the value that it writes for 3 at an offset.
 fn result_of(device: &Device, source: &str, options: &str) -> i32 {
     let (kernel, stream) =
         (device.compile(source, options, "k").unwrap(), device.stream().unwrap());
@@ -30,7 +30,7 @@ fn a_source_takes_one_build_unless_a_guess_was_wrong() {
         "typedef struct { int n; } S; kernel void k(S s, global int *const p) { *p = s.n; }";
     let known_branch = "#if defined(cl_khr_byte_addressable_store) && N > 1\n#define T int\n#else\n#define T float\n#endif
         #define HEAD kernel void k(int n, global T *p)\nHEAD { *p = n; }";
-    // The first guess spells `HEAD` out with floats, and what the driver reports of that must not be believed.
+    // The first guess spells `HEAD` out with floats, and the driver's report on that guess must not be believed.
     let unknown_branch = known_branch
         .replace("cl_khr_byte_addressable_store", "__GNUC_STDC_INLINE__) || defined(__llvm__");
     let hidden_pointer = "typedef global int *P; kernel void k(int n, P p) { *p = n; }";

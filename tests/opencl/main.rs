@@ -67,7 +67,7 @@ fn in_child(env: &[(&str, &OsStr)], body: impl FnOnce()) {
     run_child(std::thread::current().name().expect("tests run on named threads"), POCL, env);
 }
 
-/// Runs tests on Oclgrind, and returns its reports. It prints them, and lets the calls succeed.
+/// Runs tests on Oclgrind, and returns its reports. Oclgrind prints them, and lets the calls succeed.
 fn on_oclgrind(filter: &str) -> String {
     let library = std::env::var_os("OCLGRIND_ICD")
         .unwrap_or("/usr/lib/oclgrind/liboclgrind-rt-icd.so".into());

@@ -1,6 +1,6 @@
 /* Stands between the tests and the real OpenCL library. It counts calls and references, fails the
  * call that it is told to, and can make the device pose as a 32-bit GPU. One thread uses it.
- * It also has the rule of Intel's newer GPUs for transfers; see `is_staged_too_soon`.
+ * The shim also has the rule of Intel's newer GPUs for transfers; see `is_staged_too_soon`.
  * Every argument of these functions is an integer or a pointer, so each is passed on as a word. */
 #include <dlfcn.h>
 #include <stddef.h>

@@ -45,7 +45,7 @@ impl Cluster for Mpi {
     }
 
     fn sum(&self, values: &mut [f32]) -> Result<()> {
-        // In parts, since the call needs a copy of what it sends.
+        // In parts, since the call needs a copy of the values that it sends.
         for part in values.chunks_mut(1 << 20) {
             self.0.world().all_reduce_into(&part.to_vec()[..], part, SystemOperation::sum());
         }

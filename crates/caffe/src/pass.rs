@@ -1,7 +1,7 @@
 //! The place of a forward pass in the data.
 
 /// Says which data and random numbers a forward pass gets. Devices take turns along one sequence of
-/// batches, so two of them see exactly what one would at twice the batch size.
+/// batches, so two of them see exactly the same data as one device at twice the batch size.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Pass {
     pub seed: u64,

@@ -10,7 +10,7 @@ pub struct Output {
     pub name: String,
     /// The element.
     pub value: f32,
-    /// What the element is multiplied by in the loss.
+    /// The element's factor in the loss.
     pub loss_weight: f32,
 }
 
@@ -35,7 +35,7 @@ impl fmt::Display for Output {
     }
 }
 
-/// Prints as C's `%g`, which is what users' scripts parse.
+/// Prints as C's `%g`, the format that users' scripts parse.
 pub struct Short(pub f32);
 
 impl fmt::Display for Short {

@@ -22,7 +22,7 @@ impl Staging {
         Ok(())
     }
 
-    /// Waits for the last transfer, and returns what it carried.
+    /// Waits for the last transfer, and returns its values.
     pub fn values(&mut self) -> Result<&[f32]> {
         if let Some(transfer) = self.busy.take() {
             self.idle = Some(transfer.wait()?);

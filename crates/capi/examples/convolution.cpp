@@ -105,7 +105,7 @@ static bool run_on_cpu(std::vector<float> weights) {
 }
 
 static bool run_on_opencl(std::vector<float> weights) {
-  // What an existing runtime already owns.
+  // The objects that an existing runtime already owns.
   cl_platform_id platform;
   cl_device_id id;
   if (clGetPlatformIDs(1, &platform, nullptr) || clGetDeviceIDs(platform, CL_DEVICE_TYPE_ALL, 1, &id, nullptr)) {

@@ -6,7 +6,7 @@
 //   a null host pointer for 0 bytes.
 // - Any thread may use any handle, and several at once, except a vaddr_host_buffer. Release each
 //   handle once, in any order, when no other call is using it.
-// - Calls that name the same memory run in the order submitted, on whatever streams.
+// - Calls that use the same memory run in the order submitted, on whatever streams.
 // - Status numbers and struct layouts never change. A struct with reserved fields grows into
 //   them, and they are 0 until then. Any other gets a successor, with functions of its own.
 
@@ -67,10 +67,10 @@
 // Toshiba Visconti: 16 buffers, and offsets below 256 MiB.
 #define VADDR_PROFILE_VISCONTI 1
 
-// Its DNN unit: 15 buffers.
+// Visconti's DNN unit: 15 buffers.
 #define VADDR_PROFILE_VISCONTI_DNN 2
 
-// Whatever the kernel's signature declares.
+// The kind that the kernel's signature declares.
 #define VADDR_ARG_AUTO 0
 
 // A value, of which only the size is checked.
@@ -117,8 +117,8 @@
 // A pointer to doubles.
 #define VADDR_POINTEE_F64 1280
 
-// Add it with `|` to the kind of a pointer after the kernel's own arguments. That pointer is not passed: it names
-// memory that the kernel reaches through a stored pointer, so that the launch is ordered by it. It needs real pointers.
+// Add it with `|` to the kind of a pointer after the kernel's own arguments. That pointer is not passed: it declares
+// memory that the kernel reaches through a stored pointer, to order the launch by it. The flag needs real pointers.
 #define VADDR_ARG_INDIRECT 65536
 
 // Success.
@@ -219,7 +219,7 @@ typedef struct vaddr_properties {
   uint32_t addressing;
   // One of VADDR_KERNELS_*.
   uint32_t kernels;
-  // What every allocation is aligned to.
+  // The alignment of every allocation.
   uint64_t alignment;
   // The largest allocation.
   uint64_t max_buffer_bytes;
@@ -240,16 +240,16 @@ typedef struct vaddr_stats {
   uint64_t adopted_bytes;
   uint64_t driver_allocations;
   uint64_t driver_frees;
-  // What compaction has moved, spilling has copied to the host, and has come back from there, so far.
+  // The bytes so far that compaction has moved, that were spilled to the host, and that were restored.
   uint64_t moved_bytes;
   uint64_t spilled_bytes;
   uint64_t restored_bytes;
   // The part of live_bytes that is only on the host now.
   uint64_t absent_bytes;
-  // That, the host's copies of what is resident again and unchanged, and the host memory through which
+  // The sum of absent_bytes, the host's copies of unchanged restored memory, and the host memory through which
   // queued copies and fills reach the device.
   uint64_t host_bytes;
-  // How often a call has named spilled memory that was not yet on its way back, and memory that was.
+  // How often a call has used spilled memory that was not yet on its way back, and memory that was.
   uint64_t demand_misses;
   uint64_t prefetch_hits;
   // How long calls have been blocked while room was made or memory moved.
@@ -257,7 +257,7 @@ typedef struct vaddr_stats {
   uint64_t reserved[7];
 } vaddr_stats;
 
-// Returns NULL, or a failure's message for the stream's next sync. It must not throw, and must not use or wait for
+// Returns NULL, or a failure's message for the stream's next sync. The function must not throw, or use or wait for
 // a device, though it may free memory and destroy handles. On CUDA it must not destroy a stream or end a pin.
 typedef const char *(*vaddr_callback)(void *user);
 
@@ -271,7 +271,7 @@ typedef struct vaddr_grid {
 } vaddr_grid;
 
 // Runs a whole launch, on the stream's thread. `args[i]` points at argument i: a host pointer, a
-// value's bytes, or a size_t for local memory. It returns NULL, or a failure's message for the
+// value's bytes, or a size_t for local memory. The function returns NULL, or a failure's message for the
 // stream's next sync. It must not throw, and must not wait for its own device.
 typedef const char *(*vaddr_host_function)(void *user,
                                            const struct vaddr_grid *grid,
@@ -291,7 +291,7 @@ typedef struct vaddr_param {
 
 // All the fixed facts of a device. A number that is not known is 0.
 typedef struct vaddr_device_info {
-  // What to pass to vaddr_device_open, or "" for an adopted context.
+  // The spec to pass to vaddr_device_open, or "" for an adopted context.
   const char *spec;
   const char *name;
   // The driver or platform, with its version.
@@ -314,12 +314,12 @@ typedef struct vaddr_device_info {
   uint64_t memory_bytes;
   // The largest allocation that is not reserved.
   uint64_t max_buffer_bytes;
-  // What every allocation is aligned to.
+  // The alignment of every allocation.
   uint64_t alignment;
   uint64_t reserved[8];
 } vaddr_device_info;
 
-// What an accelerator can address in one job.
+// The limits on the memory that an accelerator can address in one job.
 typedef struct vaddr_profile {
   // One of VADDR_PROFILE_*. Only VADDR_PROFILE_CUSTOM reads the other fields.
   uint32_t kind;
@@ -331,7 +331,7 @@ typedef struct vaddr_profile {
 typedef struct vaddr_job_range {
   vaddr_t addr;
   uint64_t bytes;
-  // What the accelerator does: VADDR_ARG_READ, VADDR_ARG_WRITE or VADDR_ARG_READ_WRITE.
+  // The accelerator's access: VADDR_ARG_READ, VADDR_ARG_WRITE or VADDR_ARG_READ_WRITE.
   uint32_t access;
 } vaddr_job_range;
 
@@ -345,7 +345,7 @@ typedef struct vaddr_job_entry {
 
 // Where a range starts.
 typedef struct vaddr_job_location {
-  // Its buffer's place in the table.
+  // The index of the range's buffer in the table.
   size_t index;
   uint64_t offset;
 } vaddr_job_location;
@@ -370,7 +370,7 @@ typedef struct vaddr_job_encoded {
 typedef struct vaddr_arg {
   // Points at a vaddr_t or at a scalar's bytes, or is NULL for __local memory.
   const void *value;
-  // The size of what `value` points at, or of the __local memory.
+  // The size of the data that `value` points at, or of the __local memory.
   size_t size;
   // One of VADDR_ARG_*. A pointer's kind, other than AUTO, may include a VADDR_POINTEE_*.
   uint32_t kind;
@@ -533,7 +533,7 @@ int vaddr_dscal(struct vaddr_stream *stream,
                 vaddr_t x,
                 uint64_t incx);
 
-// The sum of the products of x and y. It waits for the result, and reports queued failures as a read does.
+// The sum of the products of x and y. The call waits for the result, and reports queued failures as a read does.
 int vaddr_sdot(struct vaddr_stream *stream,
                uint64_t n,
                vaddr_t x,
@@ -551,7 +551,7 @@ int vaddr_ddot(struct vaddr_stream *stream,
                uint64_t incy,
                double *out);
 
-// The sum of the magnitudes of x. It waits as vaddr_sdot does.
+// The sum of the magnitudes of x. The call waits as vaddr_sdot does.
 int vaddr_sasum(struct vaddr_stream *stream,
                 uint64_t n,
                 vaddr_t x,
@@ -576,7 +576,7 @@ int vaddr_device_adopt_opencl(void *context,
                               struct vaddr_device **out);
 
 // Releases the handle. The device closes once its streams, kernels, events and pins are released
-// too; that last release waits for queued work, and frees what is still allocated.
+// too; that last release waits for queued work, and frees the remaining allocations.
 int vaddr_device_close(struct vaddr_device *device);
 
 // The device's name, limits and raw handles.
@@ -592,7 +592,7 @@ int vaddr_device_sync(struct vaddr_device *device);
 int vaddr_device_trim(struct vaddr_device *device);
 
 // Moves at most `most_bytes` out of sparse blocks, and gives those back with all empty ones. Addresses
-// stay valid. `out` gets the bytes moved. It waits for the queued work on those blocks.
+// stay valid. `out` gets the bytes moved. The call waits for the queued work on those blocks.
 int vaddr_device_compact(struct vaddr_device *device,
                          uint64_t most_bytes,
                          uint64_t *out);
@@ -627,7 +627,7 @@ int vaddr_event_elapsed(struct vaddr_event *start,
                         uint64_t *out);
 
 // Queues a function, which another thread calls once, after the stream's earlier work and before its later work.
-// It is never called if this call fails.
+// The function is never called if this call fails.
 int vaddr_stream_call(struct vaddr_stream *stream,
                       vaddr_callback function,
                       void *user);
@@ -650,7 +650,7 @@ int vaddr_group_create(uint32_t count,
                        struct vaddr_stream *const *streams,
                        struct vaddr_group **out);
 
-// Releases the group without waiting. What is queued still runs.
+// Releases the group without waiting. Queued work still runs.
 int vaddr_group_destroy(struct vaddr_group *group);
 
 // Leaves every buffer with the combination of all. `type` is a VADDR_TYPE_*, and `op` a VADDR_REDUCE_*.
@@ -667,7 +667,7 @@ int vaddr_reduce_scatter(struct vaddr_group *group,
                          uint32_t type,
                          uint32_t op);
 
-// The first of the `count` elements that are a member's share. It ends where that of the next rank starts, and the rank
+// The first of the `count` elements that are a member's share. A share ends where the next rank's starts, and the rank
 // after the last starts at `count`.
 int vaddr_group_share(struct vaddr_group *group,
                       uint32_t rank,
@@ -713,7 +713,7 @@ int vaddr_device_info_of(struct vaddr_device *device,
                          struct vaddr_device_info *out);
 
 // Checks each range in full, pins it, waits for the earlier work on it, and merges the ranges of one
-// buffer into one entry. It needs a device with pseudo-pointers. `profile` may be NULL for no limits.
+// buffer into one entry. The device must have pseudo-pointers. `profile` may be NULL for no limits.
 // Later calls do not wait for the accelerator, so keep them off the job's ranges until it has ended.
 int vaddr_job_create(struct vaddr_stream *stream,
                      const struct vaddr_profile *profile,
@@ -775,7 +775,7 @@ int vaddr_malloc_aligned(struct vaddr_device *device,
                          uint64_t alignment,
                          vaddr_t *out);
 
-// Like vaddr_malloc_aligned, for memory that this stream will use first. It can then reuse at once what
+// Like vaddr_malloc_aligned, for memory that this stream will use first. The call can at once reuse memory that
 // the stream has freed, even while work on that is queued. Any stream may use the memory.
 int vaddr_stream_malloc(struct vaddr_stream *stream,
                         uint64_t bytes,
@@ -783,20 +783,20 @@ int vaddr_stream_malloc(struct vaddr_stream *stream,
                         vaddr_t *out);
 
 // Reserves up to 2 TiB of addresses with no storage, until vaddr_free. They read as zero, and get storage as calls
-// name them. Transfers, fills and copies can have any size. A launch, a pin or a job needs what it names on the device
+// use them. Transfers, fills and copies can have any size. A launch, a pin or a job needs all its bytes on the device
 // at once: a pointer's stated extent, or else its region, or else the whole range.
 int vaddr_reserve(struct vaddr_device *device,
                   uint64_t bytes,
                   vaddr_t *out);
 
 // Declares a part of a reserved range to be one region, which must overlap no other. A kernel's pointer into it that
-// states no extent then names just the region. `label` is for errors and reports. It is copied, and may be NULL.
+// states no extent then uses just the region. `label` is for errors and reports. It is copied, and may be NULL.
 int vaddr_set_region(struct vaddr_device *device,
                      vaddr_t addr,
                      uint64_t bytes,
                      const char *label);
 
-// Releases the storage of a part of a reserved range, which then reads as zero again. It is ordered as a write is.
+// Releases the storage of a part of a reserved range, which then reads as zero again. The call is ordered as a write.
 // With real pointers it waits for the earlier work on those bytes, and releases whole pages only.
 int vaddr_discard(struct vaddr_stream *stream,
                   vaddr_t addr,
@@ -820,7 +820,7 @@ int vaddr_adopt_cuda(struct vaddr_device *device,
                      uint64_t bytes,
                      vaddr_t *out);
 
-// Frees allocated, reserved or adopted memory by its start; 0 does nothing. It never waits, and queued work
+// Frees allocated, reserved or adopted memory by its start; 0 does nothing. Never waits, and queued work
 // is not affected.
 int vaddr_free(struct vaddr_device *device,
                vaddr_t addr);
@@ -912,10 +912,10 @@ int vaddr_stream_sync(struct vaddr_stream *stream);
 // Releases the stream without waiting. Its queued work still runs.
 int vaddr_stream_destroy(struct vaddr_stream *stream);
 
-// Copies to the device. It is done with `src` when it returns.
+// Copies to the device. The call is done with `src` when it returns.
 int vaddr_write(struct vaddr_stream *stream, vaddr_t dst, const void *src, uint64_t bytes);
 
-// Copies from the device. `dst` holds the data when it returns. It reports queued failures too,
+// Copies from the device. `dst` holds the data on return. The call reports queued failures too,
 // and that is the one case in which a failed call has written its output.
 int vaddr_read(struct vaddr_stream *stream, void *dst, vaddr_t src, uint64_t bytes);
 
@@ -990,7 +990,7 @@ int vaddr_host_buffer_is_done(struct vaddr_host_buffer *buffer, int *out);
 // buffer is idle afterwards, also on failure.
 int vaddr_host_buffer_wait(struct vaddr_host_buffer *buffer);
 
-// Releases the buffer without waiting. Transfers in flight still complete.
+// Releases the buffer without waiting. Queued transfers still complete.
 int vaddr_host_buffer_destroy(struct vaddr_host_buffer *buffer);
 
 #ifdef __cplusplus

@@ -29,7 +29,7 @@ class event : public detail::shared_handle<vaddr_event, vaddr_event_destroy> {
   using shared_handle::shared_handle;
   bool is_done() const { return detail::output<int>(vaddr_event_is_done, raw()) != 0; }
   void wait() const { check(vaddr_event_wait(raw())); }
-  // Both are from record_timed(). It waits for them.
+  // Waits for both events, which must be from record_timed().
   std::chrono::nanoseconds elapsed_since(const event& start) const {
     return std::chrono::nanoseconds(detail::output<std::uint64_t>(vaddr_event_elapsed, start.raw(), raw()));
   }
@@ -144,7 +144,7 @@ class device : public detail::shared_handle<vaddr_device, vaddr_device_close> {
   allocation<T> adopt_cuda(T* start, std::size_t count) const {
     return {*this, detail::output<vaddr_t>(vaddr_adopt_cuda, raw(), detail::source(start), detail::bytes_of<T>(count))};
   }
-  // For what allocation::release() gave up.
+  // Frees memory that allocation::release() gave up.
   template <class P>
   void free(P pointer) const {
     check(vaddr_free(raw(), detail::source(pointer)));
@@ -227,7 +227,7 @@ class stream : public detail::shared_handle<vaddr_stream, vaddr_stream_destroy>,
   event record() const { return event(detail::output<vaddr_event*>(vaddr_event_record, raw())); }
   event record_timed() const { return event(detail::output<vaddr_event*>(vaddr_event_record_timed, raw())); }
   void wait_for(const event& point) const { check(vaddr_stream_wait_for(raw(), point.raw())); }
-  // `function` takes nothing. What it throws is reported by the next sync.
+  // `function` takes nothing. An exception that it throws is reported by the next sync.
   template <class Function>
   void call(Function function) const {
     auto user = std::make_unique<Function>(std::move(function));

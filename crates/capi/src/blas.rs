@@ -260,7 +260,7 @@ pub extern "C" fn vaddr_dscal(
     guard(|| blas_of(stream)?.scal(alpha, vector(x, n, incx)))
 }
 
-/// The sum of the products of x and y. It waits for the result, and reports queued failures as a read does.
+/// The sum of the products of x and y. The call waits for the result, and reports queued failures as a read does.
 #[unsafe(no_mangle)]
 pub extern "C" fn vaddr_sdot(
     stream: Option<&vaddr_stream>,
@@ -288,7 +288,7 @@ pub extern "C" fn vaddr_ddot(
     produce(out, || blas_of(stream)?.dot(vector(x, n, incx), vector(y, n, incy)))
 }
 
-/// The sum of the magnitudes of x. It waits as vaddr_sdot does.
+/// The sum of the magnitudes of x. The call waits as vaddr_sdot does.
 #[unsafe(no_mangle)]
 pub extern "C" fn vaddr_sasum(
     stream: Option<&vaddr_stream>,

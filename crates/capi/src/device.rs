@@ -73,7 +73,7 @@ pub struct vaddr_properties {
     pub addressing: u32,
     /// One of VADDR_KERNELS_*.
     pub kernels: u32,
-    /// What every allocation is aligned to.
+    /// The alignment of every allocation.
     pub alignment: u64,
     /// The largest allocation.
     pub max_buffer_bytes: u64,
@@ -95,16 +95,16 @@ pub struct vaddr_stats {
     pub adopted_bytes: u64,
     pub driver_allocations: u64,
     pub driver_frees: u64,
-    /// What compaction has moved, spilling has copied to the host, and has come back from there, so far.
+    /// The bytes so far that compaction has moved, that were spilled to the host, and that were restored.
     pub moved_bytes: u64,
     pub spilled_bytes: u64,
     pub restored_bytes: u64,
     /// The part of live_bytes that is only on the host now.
     pub absent_bytes: u64,
-    /// That, the host's copies of what is resident again and unchanged, and the host memory through which
+    /// The sum of absent_bytes, the host's copies of unchanged restored memory, and the host memory through which
     /// queued copies and fills reach the device.
     pub host_bytes: u64,
-    /// How often a call has named spilled memory that was not yet on its way back, and memory that was.
+    /// How often a call has used spilled memory that was not yet on its way back, and memory that was.
     pub demand_misses: u64,
     pub prefetch_hits: u64,
     /// How long calls have been blocked while room was made or memory moved.
@@ -155,7 +155,7 @@ pub unsafe extern "C" fn vaddr_device_adopt_opencl(
 }
 
 /// Releases the handle. The device closes once its streams, kernels, events and pins are released
-/// too; that last release waits for queued work, and frees what is still allocated.
+/// too; that last release waits for queued work, and frees the remaining allocations.
 #[unsafe(no_mangle)]
 pub extern "C" fn vaddr_device_close(device: Option<Box<vaddr_device>>) -> c_int {
     guard(|| device.map_or(Ok(()), |handle| handle.device.check_process()))
@@ -227,7 +227,7 @@ pub extern "C" fn vaddr_device_trim(device: Option<&vaddr_device>) -> c_int {
 }
 
 /// Moves at most `most_bytes` out of sparse blocks, and gives those back with all empty ones. Addresses
-/// stay valid. `out` gets the bytes moved. It waits for the queued work on those blocks.
+/// stay valid. `out` gets the bytes moved. The call waits for the queued work on those blocks.
 #[unsafe(no_mangle)]
 pub extern "C" fn vaddr_device_compact(
     device: Option<&vaddr_device>,

@@ -1,4 +1,4 @@
-//! What only a dmabuf device has.
+//! The functions that only a dmabuf device supports.
 
 use std::ffi::c_int;
 use std::mem::MaybeUninit;

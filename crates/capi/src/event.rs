@@ -41,12 +41,12 @@ pub extern "C" fn vaddr_event_elapsed(
     })
 }
 
-/// Returns NULL, or a failure's message for the stream's next sync. It must not throw, and must not use or wait for
+/// Returns NULL, or a failure's message for the stream's next sync. The function must not throw, or use or wait for
 /// a device, though it may free memory and destroy handles. On CUDA it must not destroy a stream or end a pin.
 pub type vaddr_callback = Option<unsafe extern "C" fn(user: *mut c_void) -> *const c_char>;
 
 /// Queues a function, which another thread calls once, after the stream's earlier work and before its later work.
-/// It is never called if this call fails.
+/// The function is never called if this call fails.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vaddr_stream_call(
     stream: Option<&vaddr_stream>,

@@ -54,7 +54,7 @@ unsafe fn members_of(
     addrs: *const vaddr_t,
 ) -> Result<(&Group, &[vaddr_t])> {
     let vaddr_group(group) = required(group, "group")?;
-    // SAFETY: it is the caller's promise.
+    // SAFETY: the caller promises an address for each stream.
     Ok((group, unsafe { &*array(addrs, group.size() as u64, "addrs")? }))
 }
 
@@ -97,7 +97,7 @@ pub unsafe extern "C" fn vaddr_group_create(
     })
 }
 
-/// Releases the group without waiting. What is queued still runs.
+/// Releases the group without waiting. Queued work still runs.
 #[unsafe(no_mangle)]
 pub extern "C" fn vaddr_group_destroy(group: Option<Box<vaddr_group>>) -> c_int {
     release(group)
@@ -127,7 +127,7 @@ pub unsafe extern "C" fn vaddr_reduce_scatter(
     combine!(group.reduce_scatter(addrs, count, op) as r#type)
 }
 
-/// The first of the `count` elements that are a member's share. It ends where that of the next rank starts, and the rank
+/// The first of the `count` elements that are a member's share. A share ends where the next rank's starts, and the rank
 /// after the last starts at `count`.
 #[unsafe(no_mangle)]
 pub extern "C" fn vaddr_group_share(

@@ -34,7 +34,7 @@ pub struct vaddr_param {
 }
 
 /// Runs a whole launch, on the stream's thread. `args[i]` points at argument i: a host pointer, a
-/// value's bytes, or a size_t for local memory. It returns NULL, or a failure's message for the
+/// value's bytes, or a size_t for local memory. The function returns NULL, or a failure's message for the
 /// stream's next sync. It must not throw, and must not wait for its own device.
 pub type vaddr_host_function = Option<
     unsafe extern "C" fn(
@@ -90,7 +90,7 @@ impl vaddr_param {
     }
 }
 
-/// What a host function's grid is the start of. `vaddr_grid` itself cannot grow, since C code makes its own.
+/// A host function's grid, followed by its offset. `vaddr_grid` itself cannot grow, since C code makes its own.
 #[repr(C)]
 struct OffsetGrid {
     grid: vaddr_grid,

@@ -12,7 +12,7 @@ use crate::status::{produce, required};
 /// All the fixed facts of a device. A number that is not known is 0.
 #[repr(C)]
 pub struct vaddr_device_info {
-    /// What to pass to vaddr_device_open, or "" for an adopted context.
+    /// The spec to pass to vaddr_device_open, or "" for an adopted context.
     pub spec: *const c_char,
     pub name: *const c_char,
     /// The driver or platform, with its version.
@@ -35,7 +35,7 @@ pub struct vaddr_device_info {
     pub memory_bytes: u64,
     /// The largest allocation that is not reserved.
     pub max_buffer_bytes: u64,
-    /// What every allocation is aligned to.
+    /// The alignment of every allocation.
     pub alignment: u64,
     pub reserved: [u64; 8],
 }

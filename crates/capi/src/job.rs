@@ -16,10 +16,10 @@ use crate::vaddr_t;
 pub const VADDR_PROFILE_CUSTOM: u32 = 0;
 /// Toshiba Visconti: 16 buffers, and offsets below 256 MiB.
 pub const VADDR_PROFILE_VISCONTI: u32 = 1;
-/// Its DNN unit: 15 buffers.
+/// Visconti's DNN unit: 15 buffers.
 pub const VADDR_PROFILE_VISCONTI_DNN: u32 = 2;
 
-/// What an accelerator can address in one job.
+/// The limits on the memory that an accelerator can address in one job.
 #[repr(C)]
 pub struct vaddr_profile {
     /// One of VADDR_PROFILE_*. Only VADDR_PROFILE_CUSTOM reads the other fields.
@@ -33,7 +33,7 @@ pub struct vaddr_profile {
 pub struct vaddr_job_range {
     pub addr: vaddr_t,
     pub bytes: u64,
-    /// What the accelerator does: VADDR_ARG_READ, VADDR_ARG_WRITE or VADDR_ARG_READ_WRITE.
+    /// The accelerator's access: VADDR_ARG_READ, VADDR_ARG_WRITE or VADDR_ARG_READ_WRITE.
     pub access: u32,
 }
 
@@ -49,7 +49,7 @@ pub struct vaddr_job_entry {
 /// Where a range starts.
 #[repr(C)]
 pub struct vaddr_job_location {
-    /// Its buffer's place in the table.
+    /// The index of the range's buffer in the table.
     pub index: usize,
     pub offset: u64,
 }
@@ -90,7 +90,7 @@ fn profile_of(profile: &vaddr_profile) -> vaddr::Result<Profile> {
 }
 
 /// Checks each range in full, pins it, waits for the earlier work on it, and merges the ranges of one
-/// buffer into one entry. It needs a device with pseudo-pointers. `profile` may be NULL for no limits.
+/// buffer into one entry. The device must have pseudo-pointers. `profile` may be NULL for no limits.
 /// Later calls do not wait for the accelerator, so keep them off the job's ranges until it has ended.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vaddr_job_create(

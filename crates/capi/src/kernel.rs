@@ -15,7 +15,7 @@ use crate::stream::{stream_of, vaddr_stream};
 /// A kernel of one device.
 pub struct vaddr_kernel(pub(crate) Kernel);
 
-/// Whatever the kernel's signature declares.
+/// The kind that the kernel's signature declares.
 pub const VADDR_ARG_AUTO: u32 = 0;
 /// A value, of which only the size is checked.
 pub const VADDR_ARG_SCALAR: u32 = 1;
@@ -49,8 +49,8 @@ pub const VADDR_POINTEE_F32: u32 = 0x400;
 /// A pointer to doubles.
 pub const VADDR_POINTEE_F64: u32 = 0x500;
 
-/// Add it with `|` to the kind of a pointer after the kernel's own arguments. That pointer is not passed: it names
-/// memory that the kernel reaches through a stored pointer, so that the launch is ordered by it. It needs real pointers.
+/// Add it with `|` to the kind of a pointer after the kernel's own arguments. That pointer is not passed: it declares
+/// memory that the kernel reaches through a stored pointer, to order the launch by it. The flag needs real pointers.
 pub const VADDR_ARG_INDIRECT: u32 = 0x10000;
 
 /// One kernel argument.
@@ -58,7 +58,7 @@ pub const VADDR_ARG_INDIRECT: u32 = 0x10000;
 pub struct vaddr_arg {
     /// Points at a vaddr_t or at a scalar's bytes, or is NULL for __local memory.
     pub value: *const c_void,
-    /// The size of what `value` points at, or of the __local memory.
+    /// The size of the data that `value` points at, or of the __local memory.
     pub size: usize,
     /// One of VADDR_ARG_*. A pointer's kind, other than AUTO, may include a VADDR_POINTEE_*.
     pub kind: u32,
@@ -267,7 +267,7 @@ pub unsafe extern "C" fn vaddr_launch_offset(
                 "kernel `{name}`: expected {expected} arguments, found {argc}"
             )));
         }
-        // SAFETY: the caller vouches for the arrays, for what the arguments point at, and for the kernel.
+        // SAFETY: the caller vouches for the arrays, for the arguments' values, and for the kernel.
         unsafe {
             let mut grid = Grid::new(&*array(global, dims.into(), "global")?);
             if !local.is_null() {

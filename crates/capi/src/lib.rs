@@ -1,6 +1,6 @@
 //! The C ABI. `include/vaddr.h` is generated from this crate, and states the conventions.
 //!
-//! Every function has the same contract: each pointer is null, or valid for what the header says.
+//! Every function has the same contract: each pointer is null, or valid for the use that the header states.
 //! Handles and outputs arrive as `Option`s of references and boxes, which have a pointer's layout.
 
 #![allow(non_camel_case_types, reason = "these are the C names")]

@@ -42,7 +42,7 @@ pub extern "C" fn vaddr_malloc_aligned(
     produce(out, || Ok(device_of(device)?.allocate_raw(request(bytes, alignment))?.get()))
 }
 
-/// Like vaddr_malloc_aligned, for memory that this stream will use first. It can then reuse at once what
+/// Like vaddr_malloc_aligned, for memory that this stream will use first. The call can at once reuse memory that
 /// the stream has freed, even while work on that is queued. Any stream may use the memory.
 #[unsafe(no_mangle)]
 pub extern "C" fn vaddr_stream_malloc(
@@ -55,7 +55,7 @@ pub extern "C" fn vaddr_stream_malloc(
 }
 
 /// Reserves up to 2 TiB of addresses with no storage, until vaddr_free. They read as zero, and get storage as calls
-/// name them. Transfers, fills and copies can have any size. A launch, a pin or a job needs what it names on the device
+/// use them. Transfers, fills and copies can have any size. A launch, a pin or a job needs all its bytes on the device
 /// at once: a pointer's stated extent, or else its region, or else the whole range.
 #[unsafe(no_mangle)]
 pub extern "C" fn vaddr_reserve(
@@ -67,7 +67,7 @@ pub extern "C" fn vaddr_reserve(
 }
 
 /// Declares a part of a reserved range to be one region, which must overlap no other. A kernel's pointer into it that
-/// states no extent then names just the region. `label` is for errors and reports. It is copied, and may be NULL.
+/// states no extent then uses just the region. `label` is for errors and reports. It is copied, and may be NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vaddr_set_region(
     device: Option<&vaddr_device>,
@@ -82,7 +82,7 @@ pub unsafe extern "C" fn vaddr_set_region(
     })
 }
 
-/// Releases the storage of a part of a reserved range, which then reads as zero again. It is ordered as a write is.
+/// Releases the storage of a part of a reserved range, which then reads as zero again. The call is ordered as a write.
 /// With real pointers it waits for the earlier work on those bytes, and releases whole pages only.
 #[unsafe(no_mangle)]
 pub extern "C" fn vaddr_discard(stream: Option<&vaddr_stream>, addr: vaddr_t, bytes: u64) -> c_int {
@@ -139,7 +139,7 @@ pub unsafe extern "C" fn vaddr_adopt_cuda(
     produce(out, || Ok(unsafe { device_of(device)?.adopt(memory) }?.get()))
 }
 
-/// Frees allocated, reserved or adopted memory by its start; 0 does nothing. It never waits, and queued work
+/// Frees allocated, reserved or adopted memory by its start; 0 does nothing. Never waits, and queued work
 /// is not affected.
 #[unsafe(no_mangle)]
 pub extern "C" fn vaddr_free(device: Option<&vaddr_device>, addr: vaddr_t) -> c_int {

@@ -148,7 +148,7 @@ pub(crate) unsafe fn text<'a>(
     required(unsafe { optional_text(text) }, name)
 }
 
-/// Checks what can be checked of a C array. An empty one may be null.
+/// Validates a C array as far as possible. An empty one may be null.
 pub(crate) fn array<T>(start: *const T, len: u64, name: &str) -> Result<*mut [T]> {
     if VAddr::new(start.addr() as u64).is_pseudo() {
         return Err(Error::invalid(format!(

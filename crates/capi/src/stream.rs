@@ -100,7 +100,7 @@ pub extern "C" fn vaddr_stream_destroy(stream: Option<Box<vaddr_stream>>) -> c_i
     guard(move || stream.device().check_process().inspect_err(|_| std::mem::forget(blas)))
 }
 
-/// Copies to the device. It is done with `src` when it returns.
+/// Copies to the device. The call is done with `src` when it returns.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vaddr_write(
     stream: Option<&vaddr_stream>,
@@ -115,7 +115,7 @@ pub unsafe extern "C" fn vaddr_write(
     })
 }
 
-/// Copies from the device. `dst` holds the data when it returns. It reports queued failures too,
+/// Copies from the device. `dst` holds the data on return. The call reports queued failures too,
 /// and that is the one case in which a failed call has written its output.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vaddr_read(

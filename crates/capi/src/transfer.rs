@@ -14,7 +14,7 @@ use crate::vaddr_t;
 /// Host memory for transfers, page-locked where the driver offers that. One thread at a time may use the handle.
 pub struct vaddr_host_buffer {
     data: *mut c_void,
-    /// It is never dereferenced or transferred itself.
+    /// The whole buffer is never dereferenced or transferred itself.
     whole: HostBuffer<u8>,
     started: Vec<Started>,
 }
@@ -58,7 +58,7 @@ impl vaddr_host_buffer {
             Direction::ToDevice => stream.write_async(VAddr::new(addr), part),
             Direction::FromDevice => stream.read_async(part, VAddr::new(addr)),
         }?;
-        // This bounds the list of a caller that never waits here. The stream still reports a failure of what is dropped.
+        // Bounds the list of a caller that never waits here. The stream still reports a dropped transfer's failure.
         self.started.retain(|it| !(overlaps(it) && matches!(it.transfer.is_done(), Ok(true))));
         self.started.push(Started { bytes, direction, transfer });
         Ok(())
@@ -198,12 +198,12 @@ pub extern "C" fn vaddr_host_buffer_wait(buffer: Option<&mut vaddr_host_buffer>)
     guard(|| {
         let outcomes =
             required(buffer, "buffer")?.started.drain(..).map(|it| it.transfer.wait().map(drop));
-        // Every one is waited for, whatever the others say.
+        // Every transfer is waited for, even if another has failed.
         Ok(Vec::from_iter(outcomes).into_iter().collect::<Result<(), _>>()?)
     })
 }
 
-/// Releases the buffer without waiting. Transfers in flight still complete.
+/// Releases the buffer without waiting. Queued transfers still complete.
 #[unsafe(no_mangle)]
 pub extern "C" fn vaddr_host_buffer_destroy(buffer: Option<Box<vaddr_host_buffer>>) -> c_int {
     release(buffer)

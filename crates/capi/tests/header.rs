@@ -1,4 +1,4 @@
-//! The committed header must be what cbindgen writes. `UPDATE_HEADER=1` rewrites it.
+//! The committed header must match cbindgen's output. `UPDATE_HEADER=1` rewrites it.
 
 use std::path::Path;
 
@@ -10,7 +10,7 @@ fn header_matches_the_source() {
         cbindgen::Builder::new().with_config(config).with_src(root.join("src/lib.rs")).generate();
     let mut generated = Vec::new();
     bindings.unwrap().write(&mut generated);
-    // A shared reference becomes a const pointer, but the calls change what their handles stand for.
+    // A shared reference becomes a const pointer, but the calls change the objects behind their handles.
     let handles = ["device", "stream", "kernel", "event", "pin", "host_buffer", "group"];
     let generated = handles.iter().fold(String::from_utf8(generated).unwrap(), |text, handle| {
         text.replace(&format!("const struct vaddr_{handle} "), &format!("struct vaddr_{handle} "))

@@ -1,4 +1,4 @@
-// What a ported runtime needs beside memory and BLAS, through the C++ layer. The argument is a device spec.
+// The calls that a ported runtime needs beside memory and BLAS, through the C++ layer. The argument is a device spec.
 #include <vaddr.hpp>
 
 #include <atomic>

@@ -1,5 +1,5 @@
 //! The large nets beside real Caffe, on one core each: the time of a step, and the peak of resident memory.
-//! They read a database of random images. `scripts/bench --bench imagenet` installs Caffe.
+//! The nets read a database of random images. `scripts/bench --bench imagenet` installs Caffe.
 
 #[path = "../../caffe/benches/common/nets.rs"]
 mod nets;

@@ -1,5 +1,5 @@
-//! Each recorded trace with `--verify`: what the pool reserves when it may grow, on the first OpenCL device
-//! and on the CPU, and what it moves and spills on OpenCL when it may not.
+//! Each recorded trace with `--verify`: the bytes that the pool reserves when it may grow, on the first OpenCL device
+//! and on the CPU, and the bytes that it moves and spills on OpenCL when it may not.
 
 use std::process::Command;
 use std::time::Instant;

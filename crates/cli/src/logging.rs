@@ -6,7 +6,7 @@ use std::sync::{LazyLock, Mutex};
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
-/// It draws nothing unless stderr is a terminal.
+/// The progress bars, which draw nothing unless stderr is a terminal.
 static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
 /// The warnings that must not scroll away.

@@ -1,4 +1,4 @@
-//! The `vaddr` command. Results go to stdout and the rest to stderr. It exits with 0 on success, 1
+//! The `vaddr` command. Results go to stdout and the rest to stderr. The exit status is 0 on success, 1
 //! on failure and 2 on wrong usage.
 
 mod caffe;

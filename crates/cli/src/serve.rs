@@ -30,7 +30,7 @@ pub struct ServeArgs {
     /// The devices to serve. The first of a kind is TVM's device 0 of that type
     #[arg(long, value_name = "SPEC", required = true, num_args = 1..)]
     device: Vec<DeviceSpec>,
-    /// What clients must give as their key
+    /// The key that clients must give
     #[arg(long, default_value = "", hide_default_value = true)]
     key: String,
     /// Let clients compile and launch OpenCL C, and so reach all that this process can

@@ -154,7 +154,7 @@ impl Channel {
         !self.reader.input.buffer().is_empty() || self.reader.input.get_ref().is_readable()
     }
 
-    /// `data` is what follows a copy, or its first part.
+    /// `data` is the payload that follows a copy packet, or the payload's first part.
     pub fn send(&mut self, packet: &Packet, data: &[u8]) -> io::Result<()> {
         packet.encode(&mut self.encoded);
         let (joined, rest) =

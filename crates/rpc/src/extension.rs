@@ -1,4 +1,4 @@
-//! What our client and our server agree on beyond TVM's protocol.
+//! The extensions of TVM's protocol that our client and our server share.
 
 use serde::{Deserialize, Serialize};
 use vaddr::{Access, Error, ErrorKind, Param, ParamKind, ValueClass};
@@ -49,7 +49,7 @@ pub fn device_name(DeviceRef { kind, id }: DeviceRef) -> String {
     }
 }
 
-/// An element of what `vaddr.devices` returns.
+/// An element of the list that `vaddr.devices` returns.
 #[derive(Debug, Deserialize, Serialize)]
 pub struct DeviceDescription {
     pub device_type: i32,
@@ -67,7 +67,7 @@ pub struct DeviceDescription {
     pub memory_bytes: u64,
 }
 
-/// An element of what `vaddr.signature` returns.
+/// An element of the list that `vaddr.signature` returns.
 #[derive(Debug, Deserialize, Serialize)]
 pub struct ParamDescription {
     declaration: String,
@@ -149,7 +149,7 @@ impl ParamDescription {
 pub fn exception_of(error: &Error) -> String {
     const MAX_BYTES: usize = 32 << 10;
     let mut text = format!("{:?}: {error}", error.kind());
-    // It may quote what the client sent.
+    // The message may quote the client's input.
     if let Some(end) = (MAX_BYTES..text.len()).find(|&end| text.is_char_boundary(end)) {
         text.replace_range(end.., "...");
     }

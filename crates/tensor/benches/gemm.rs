@@ -1,6 +1,6 @@
 //! sgemm beside OpenBLAS and CLBlast, one core each, and the cost of views at two sizes.
 //!
-//! It needs Debian's libopenblas-dev and libclblast-dev. `scripts/bench` installs them.
+//! The benchmark needs Debian's libopenblas-dev and libclblast-dev. `scripts/bench` installs them.
 
 #[expect(dead_code, reason = "the other benchmarks use the rest")]
 #[path = "../../../benches/speed/table.rs"]

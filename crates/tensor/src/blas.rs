@@ -122,12 +122,12 @@ impl Context {
         self.scale(self.checked(x.strided(), "vector x")?, alpha)
     }
 
-    /// The sum of the products of `x` and `y`. It waits for the result.
+    /// The sum of the products of `x` and `y`. Waits for the result.
     pub fn dot<T: Real>(&self, x: Vector<T>, y: Vector<T>) -> Result<T> {
         self.total(Reduce::SumOfProducts, self.checked_pair(x, y)?)
     }
 
-    /// The sum of the magnitudes of `x`. It waits for the result.
+    /// The sum of the magnitudes of `x`. Waits for the result.
     pub fn asum<T: Real>(&self, x: Vector<T>) -> Result<T> {
         self.total(Reduce::SumOfMagnitudes, [self.checked(x.strided(), "vector x")?; 2])
     }

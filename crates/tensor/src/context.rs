@@ -67,7 +67,7 @@ impl Context {
         self.0.stream.device()
     }
 
-    /// What multiplies its matrices.
+    /// The engine that multiplies this context's matrices.
     pub fn engine(&self) -> GemmEngine {
         self.0.gemm.engine()
     }

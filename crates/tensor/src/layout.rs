@@ -77,7 +77,7 @@ impl Layout {
         self.len() > 0 && self.axes().any(|(len, stride)| len > 1 && stride == 0)
     }
 
-    /// The part of the storage from the lowest element to the highest. It must not be empty.
+    /// The part of the storage from the lowest element to the highest. The layout must not be empty.
     pub fn span(&self) -> Range<isize> {
         let reaches = self.axes().map(|(len, stride)| (len as isize - 1) * stride);
         let behind: isize = reaches.clone().filter(|&reach| reach < 0).sum();

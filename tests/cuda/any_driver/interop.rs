@@ -10,7 +10,7 @@ use crate::{open, with_driver};
 
 pub fn current_context() -> CUcontext {
     let mut context = ptr::null_mut();
-    // SAFETY: it writes one handle.
+    // SAFETY: the call writes one handle.
     unsafe { sys::cuCtxGetCurrent(&mut context) }.result().unwrap();
     context
 }

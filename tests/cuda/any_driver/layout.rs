@@ -1,5 +1,5 @@
 //! Layouts as the real NVRTC makes them. A kernel's parameters are described by NVRTC itself, whereas
-//! the stand-in runs what the host's compiler made. Beside the stand-in, PoCL must agree.
+//! the stand-in runs code from the host's compiler. Beside the stand-in, PoCL must agree.
 
 use std::fmt::Write;
 

@@ -1,4 +1,4 @@
-//! What must hold on a GPU and on the stand-in alike.
+//! Tests that must pass on a GPU and on the stand-in alike.
 
 pub mod interop;
 mod layout;

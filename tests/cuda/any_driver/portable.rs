@@ -124,7 +124,7 @@ fn the_required_group_size_is_used_and_enforced() {
         assert_eq!(run(&stream, (source, ""), [6, 2], &[0; 12], &[]), [32; 12]);
         let (kernel, p) =
             (device.compile(source, "", "k").unwrap(), stream.upload(&[0; 12]).unwrap());
-        // SAFETY: it is refused, and would be in bounds.
+        // SAFETY: the launch is refused, and would be in bounds.
         let launched =
             unsafe { stream.launch(&kernel, Grid::new([6, 2]).with_local([6, 1]), (&p,)) };
         assert_refused(launched, ErrorKind::InvalidInput, "required [3, 2, 1]");

@@ -1,4 +1,4 @@
-// What the stand-in driver and a kernel that was compiled for the host know of each other.
+// The interface between the stand-in driver and a kernel that was compiled for the host.
 #pragma once
 
 struct Dim3 {

@@ -42,7 +42,7 @@ struct CUevent_st {
   std::shared_ptr<Work> work;
   size_t position = 0;
   int polls = 0;
-  // When it was reached. It is null for an event with no timing.
+  // The time at which the event was reached, or null for an event with no timing.
   std::shared_ptr<std::chrono::steady_clock::time_point> time = nullptr;
 };
 

@@ -124,7 +124,7 @@ fn references_are_taken_and_given_back() {
     assert_eq!(runtime.references()[2], before[2]);
     let Runtime { buffer, queue, context } = runtime;
     drop((buffer, queue));
-    // Its threads let go of a finished command a moment later.
+    // The driver's threads release a finished command a moment later.
     let is_last = |_| {
         std::thread::sleep(std::time::Duration::from_millis(2));
         context.reference_count().unwrap() == 1

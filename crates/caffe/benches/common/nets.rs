@@ -89,7 +89,7 @@ impl Text {
     }
 }
 
-/// It takes images of 227 pixels, as CaffeNet does. The others take 224.
+/// AlexNet takes images of 227 pixels, as CaffeNet does. The other nets take 224.
 pub fn alexnet() -> String {
     five_convolutions(|net| _ = net.add("LRN", "").pool(3, "stride: 2"))
 }

@@ -31,7 +31,7 @@ pub struct ConvertOptions {
 }
 
 /// Makes an LMDB `database` of the images in a `list`, and returns the number of records. Each line has the name of a file
-/// within `folder`, and then its label. `progress` hears how many images are done, and how many there are. The database
+/// within `folder`, and then its label. `progress` gets how many images are done, and how many there are. The database
 /// appears only once it is whole.
 ///
 /// # Errors

@@ -82,7 +82,7 @@ pub fn check_new(database: &Path, uses: &mut FileUses<'_>) -> Result<()> {
     if database.is_file() || file.exists() {
         return Err(exists());
     }
-    // This comes first since it removes what a killed run left in the folder.
+    // This call comes first, since it removes the files that a killed run left in the folder.
     uses.write([file])?;
     if database.read_dir().is_ok_and(|mut files| files.next().is_some()) {
         return Err(exists());
@@ -134,7 +134,7 @@ fn write_records(file: &Path, count: u32, mut next: impl FnMut() -> Result<Datum
             records.push((key, value));
         }
         let commit = || {
-            // The map grows with what has really been read, whatever a header claims.
+            // The map grows with the bytes that were really read, whatever a header claims.
             let used_bytes = environment.real_disk_size()? as usize;
             // SAFETY: no transaction is open.
             unsafe {

@@ -19,7 +19,7 @@ use crate::{host_vec, require, seed_from};
 const MAX_PREFETCH: u32 = 8;
 const MAX_PREFETCHED_LEN: usize = 256 << 20;
 
-/// A net's feeds, by the index of their layer. They outlast a change of its shapes.
+/// A net's feeds, by the index of their layer. Feeds outlast a change of the net's shapes.
 pub type Feeds = HashMap<u64, Arc<Mutex<Feed>>>;
 
 /// Which records make up each batch.
@@ -40,11 +40,11 @@ struct Batch {
 }
 
 pub struct Feed {
-    /// Its thread holds the lock.
+    /// The prefetcher's thread holds the lock.
     source: Arc<Mutex<Source>>,
     prefetch: usize,
     running: Option<Prefetcher>,
-    /// With no pass, it has only a shape: that of the last batch, or of the first record.
+    /// With no pass, the batch has only a shape: that of the last batch, or of the first record.
     current: (Option<Pass>, Batch),
 }
 
@@ -54,7 +54,7 @@ struct Source {
     schedule: Schedule,
     /// Tells this layer's random numbers from others'.
     index: u64,
-    /// An epoch's order, and what it was shuffled by.
+    /// An epoch's order, and the seed that shuffled it.
     order: (Option<u64>, Vec<u64>),
 }
 

@@ -30,7 +30,7 @@ fn read_exactly(reader: &mut dyn Read, bytes: &mut [u8], part: impl Fn() -> Stri
 }
 
 impl<'a, const RANK: usize> Idx<'a, RANK> {
-    /// `items` says what the file should hold.
+    /// `items` describes the contents that the file should have.
     fn open(path: &'a Path, items: &str) -> Result<Self> {
         let open = || {
             let mut file = BufReader::new(File::open(path)?);

@@ -1,7 +1,7 @@
 //! Reads the values of an LMDB file, in the order of their keys.
 //!
-//! LMDB's own library maps the file and trusts it, so damage there kills the process. This checks each step instead. It takes
-//! no lock, since Caffe's LMDB has another version of the lock file, and the two would shut each other out.
+//! LMDB's own library maps the file and trusts it, so damage there kills the process. This reader checks each step
+//! instead, and takes no lock: Caffe's LMDB has another version of the lock file, so the two would shut each other out.
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
@@ -140,7 +140,7 @@ impl Reader {
         self.count
     }
 
-    /// It is quick for a small step forward.
+    /// Reads the value at `index`. A small step forward from the last index is quick.
     pub fn value(&mut self, index: u64) -> Result<Vec<u8>> {
         match self.locate(index)? {
             Value::Inline(bytes) => Ok(bytes),

@@ -1,4 +1,4 @@
-//! What a layer's batches are made from.
+//! The records from which a layer makes its batches.
 
 use vaddr::Result;
 

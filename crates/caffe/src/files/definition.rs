@@ -114,7 +114,7 @@ impl NetState {
             && !rule.not_stage.iter().any(|stage| self.stage.contains(stage))
     }
 
-    /// As protobuf merges: what `later` sets wins, and stages add up.
+    /// As protobuf merges: the fields that `later` sets win, and stages add up.
     pub fn merged(mut self, later: Option<&Self>) -> Self {
         if let Some(later) = later {
             (self.phase, self.level) = (later.phase.or(self.phase), later.level.or(self.level));

@@ -74,7 +74,7 @@ pub fn read_net(path: &Path) -> Result<proto::NetParameter> {
     upgraded(read_text(path, "NetParameter")?).map_err(in_file(path))
 }
 
-/// `kind` is what the file should be, such as `.caffemodel`.
+/// `kind` is the expected type of file, such as `.caffemodel`.
 pub fn read_binary<M: Message + Default>(path: &Path, kind: &str) -> Result<M> {
     let read = || {
         let bytes = read_bytes(path, MAX_BINARY_BYTES)?;

@@ -17,7 +17,7 @@ const MAX_NAMED: usize = 100;
 
 #[derive(Default)]
 pub struct Refusals {
-    /// Where each thing was first seen, and what it is.
+    /// The place where each refused feature was first seen, and its description.
     named: Vec<(String, String)>,
     counts: HashMap<String, usize>,
     has_layer_type: bool,

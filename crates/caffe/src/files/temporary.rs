@@ -1,7 +1,7 @@
 //! Hidden folders, which hold outputs until they are whole.
 //!
 //! A folder's name ends in a checksum of its random part, which tells it from a user's folder from the moment that it exists.
-//! Its owner holds a lock in it, so a folder whose lock is free was left by a process that has died.
+//! The owning process holds a lock in the folder, so a folder whose lock is free was left by a process that has died.
 
 use std::fs::{self, File};
 use std::io;

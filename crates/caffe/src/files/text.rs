@@ -1,4 +1,4 @@
-//! Prototxt. The schema holds only what is implemented, so anything else is refused here, by name.
+//! Prototxt. The schema holds only the implemented settings, so any other is refused here, by name.
 
 use std::path::Path;
 use std::sync::LazyLock;

@@ -1,6 +1,6 @@
 //! Finds the settings of a prototxt that the schema lacks, and blanks them out, since the parser stops at the first.
 //!
-//! It gives up quietly at a syntax error, which the parser then reports.
+//! The search gives up quietly at a syntax error, which the parser then reports.
 
 use std::iter::Peekable;
 use std::ops::Range;

@@ -78,7 +78,7 @@ impl<'a> FileUses<'a> {
         Ok(())
     }
 
-    /// Adds files that will be written through [`Outputs`], and tries that they can be. It also removes the hidden
+    /// Adds files that will be written through [`Outputs`], and checks that they are writable. Also removes the hidden
     /// folders that killed processes left on the way to them.
     ///
     /// # Errors

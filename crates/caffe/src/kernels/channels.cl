@@ -62,7 +62,7 @@ KERNEL(leak_rows)(int count, Channels s, In slopes, In signs, In x, Out y) {
     }
 }
 
-// Batch normalisation. `means` and `variances` are running sums, and `weight` is what they must be divided by.
+// Batch normalisation. `means` and `variances` are running sums, and `weight` is their divisor.
 
 // `shifts` come as the batch's means, about which the partial sums were taken.
 KERNEL(note_batch)(int count, Channels s, float eps, float memory, In partials, Out means, Out variances, Out weight,

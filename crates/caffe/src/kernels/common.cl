@@ -1,10 +1,10 @@
-// What the layers' kernels share. They run on every device: on_device.cl or on_host.c comes first, and the other
-// files follow. mod.rs states what each kernel reads and writes.
+// Shared code of the layers' kernels, which run on every device: on_device.cl or on_host.c comes first, and the other
+// files follow. mod.rs states the memory that each kernel reads and writes.
 //
 // EACH runs over `count` elements in a loop that can vectorise, and EACH_SAMPLE over items that take more work.
 // EACH_ROW runs over `count` rows, each shared by LANES workers: one on a CPU, whose loops then vectorise, and several
-// on a GPU, whose accesses then coalesce. ALONG gives a worker its columns, which are the same in any range. Its turns must
-// not depend on each other.
+// on a GPU, whose accesses then coalesce. ALONG gives a worker its columns, which are the same in any range.
+// The iterations of ALONG must not depend on each other.
 #define ALONG(x, start, end) APART for (int x = (start) + ((LANE - (start)) & (LANES - 1)); x < (end); x += LANES)
 
 typedef global const float *In;

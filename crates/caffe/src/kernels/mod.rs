@@ -26,7 +26,7 @@ const SOURCE: &str = concat!(
 pub struct Tuning {
     /// The workers that share a row.
     pub lanes: usize,
-    /// How many elements a layer should work on at a time: what a CPU's cache holds, or a GPU needs.
+    /// The elements that a layer should work on at a time: enough to fill a CPU's cache, or to keep a GPU busy.
     pub working_set: usize,
     /// Whether a launch takes so long that it pays to batch small products, and to add up their results afterwards.
     pub has_dear_launches: bool,
@@ -64,7 +64,7 @@ impl Tuning {
     }
 }
 
-/// A kernel's parameter: what a layer gives, and what a host function then gets.
+/// A kernel's parameter: the type that a layer passes, and the type that a host function receives.
 pub trait Parameter {
     type Given;
     type OnHost;
@@ -98,7 +98,7 @@ parameter!(for Window: Window => ByValue<Window>, |window, _| Arg::value(window)
 parameter!(for Channels: Channels => ByValue<Channels>, |channels, _| Arg::value(channels));
 parameter!(for Rates: Rates => ByValue<Rates>, |rates, _| Arg::value(rates));
 
-/// What a kernel's `count` is a count of.
+/// The unit of a kernel's `count`.
 #[derive(PartialEq)]
 enum Over {
     Items,

@@ -1,4 +1,4 @@
-// What the kernels need as OpenCL C, and so on CUDA.
+// The definitions that the kernels need as OpenCL C, and so on CUDA.
 #pragma OPENCL FP_CONTRACT OFF
 
 #define KERNEL(name) kernel void name

@@ -42,14 +42,14 @@ static inline int strides_in(int len, int stride) {
     Out strip = images + row * lines * w.x.in;                                                   \
     ALONG(x, 0, lines * w.x.in) strip[x] = 0
 
-// With steps of 1 and lines that keep their length, what a tap sees is one run of the plane, with a gap between its lines.
+// With steps of 1 and lines that keep their length, a tap reads one run of the plane, with a gap between its lines.
 // That spares a CPU the short loops.
 #define IS_RUN (LANES == 1 && w.x.stride == 1 && w.y.stride == 1 && w.x.in == w.x.out)
 #define CLEAR_GAPS(line, first, last, start, end)                               \
     for (int x = end; x < w.x.out + start; x++)                                 \
         for (int out_y = first; out_y < last - 1; out_y++) line[out_y * w.x.out + x] = 0
 
-// Convolution. A row of `columns` holds what one tap of the window sees of one plane.
+// Convolution. A row of `columns` holds the values that one tap of the window reads from one plane.
 
 // Lines are short, so a compiler's own vector loops would hardly start.
 typedef struct {
@@ -84,7 +84,7 @@ KERNEL(unfold_columns)(int count, Window w, In images, Out columns) {
     }
 }
 
-// It spoils `columns`.
+// This kernel clobbers `columns`.
 KERNEL(fold_columns)(int count, int planes, Window w, Out columns, Out images) {
     EACH_ROW(row) {
         CLEARED_STRIP(row, plane, y, lines, images, strip);
@@ -149,7 +149,8 @@ KERNEL(deconvolve_planes)(int count, int planes, int filters, int each, Window w
     }
 }
 
-// A row is one tap of one plane of the outputs. It leaves a line of sums, which add up to its part of the tap's derivative.
+// A row is one tap of one plane of the outputs. Each row leaves a line of sums, which add up to its part of the tap's
+// derivative.
 KERNEL(correlate_planes)(int count, int each, Window w, In images, In outputs, Out lines) {
     EACH_ROW(row) {
         int left = OFFSET(w.x, row % w.x.size), top = OFFSET(w.y, row / w.x.size % w.y.size), plane = row / (w.x.size * w.y.size);

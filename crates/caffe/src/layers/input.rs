@@ -1,4 +1,4 @@
-//! Input: batches from `.npy` files, or whatever the caller has put in its blobs.
+//! Input: batches from `.npy` files, or the values that the caller has put in the layer's blobs.
 
 use std::path::Path;
 
@@ -48,7 +48,7 @@ pub fn make(setup: &mut Setup<'_>) -> Result<Box<dyn Layer>> {
         .take(tops)
         .map(|shape| Shape::new(&shape.dim))
         .collect::<Result<_>>()?;
-    // They are written only once if there are no files.
+    // The tops are written only once if there are no files.
     setup.need = Need::Values;
 
     let mut arrays = Vec::new();

@@ -1,4 +1,4 @@
-//! What a layer is given and must provide: its blobs, its setup, and the `Layer` trait.
+//! The interface between a net and a layer: its blobs, its setup, and the `Layer` trait.
 
 use std::ops::RangeInclusive;
 use std::path::Path;
@@ -33,14 +33,14 @@ pub struct Io {
     pub bottoms: Vec<Blob>,
     pub tops: Vec<Blob>,
     pub params: Vec<Blob>,
-    /// What [`Setup::kept`] asked for, which lasts from forward to backward.
+    /// The memory that [`Setup::kept`] asked for, which lasts from forward to backward.
     pub kept: Vec<VPtr<f32>>,
     /// At least [`Setup::scratch_len`] elements, which all layers share.
     pub scratch: VPtr<f32>,
 }
 
 pub trait Layer: Send {
-    /// Gets the data of a pass. It returns whether their shape is another than the one that the layer was made for.
+    /// Gets the data of a pass, and returns whether their shape differs from the one that the layer was made for.
     fn fetch(&mut self, pass: Pass) -> Result<bool> {
         let _ = pass;
         Ok(false)
@@ -49,7 +49,7 @@ pub trait Layer: Send {
     /// Queues the work, and does not wait for the device.
     fn forward(&mut self, on: &Kernels, io: &Io, pass: Pass) -> Result<()>;
 
-    /// Waits for what the last forward pass sent to the host, and refuses bad values.
+    /// Waits for the data that the last forward pass sent to the host, and refuses bad values.
     fn check(&mut self) -> Result<()> {
         Ok(())
     }
@@ -65,9 +65,9 @@ pub trait Layer: Send {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Reuse {
     Never,
-    /// It writes over the bottom, if the net gives both one name.
+    /// The top overwrites the bottom, if the net gives both one name.
     InPlace,
-    /// The same, but its backward pass would need the old values.
+    /// The same, but the layer's backward pass would need the old values.
     WithoutBackward,
     /// As `InPlace`, and no value turns positive, or stops being so unless its derivative becomes 0.
     KeepingSigns,
@@ -75,7 +75,7 @@ pub enum Reuse {
     Unchanged,
 }
 
-/// What a layer needs of its tops afterwards, which later layers must not write over.
+/// The information in its tops that a layer needs afterwards, which later layers must not write over.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Need {
     Nothing,
@@ -83,7 +83,7 @@ pub enum Need {
     Values,
 }
 
-/// What a layer is told as it is made, and what it asks for. No device memory exists yet.
+/// The inputs to a layer's constructor, and the layer's requests. No device memory exists yet.
 pub struct Setup<'a> {
     pub def: &'a LayerParameter,
     pub bottoms: Vec<Shape>,

@@ -6,7 +6,7 @@ use super::interface::{Io, Setup};
 use crate::kernels::{Channels, Kernels};
 use crate::shape::Shape;
 
-/// It has the scratch memory, and keeps its divisor as the first thing that its layer keeps.
+/// Uses the scratch memory, and stores its divisor in the layer's first kept buffer.
 #[derive(Clone, Copy)]
 pub struct Mean {
     items: Channels,

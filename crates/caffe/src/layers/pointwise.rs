@@ -65,7 +65,7 @@ impl Layer for Pointwise {
     }
 }
 
-/// It keeps no mask: the numbers of the elements give the same one again.
+/// Dropout stores no mask, since the elements' indices generate the same mask again.
 struct Dropout {
     ratio: f32,
     index: u64,

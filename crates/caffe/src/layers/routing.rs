@@ -166,7 +166,7 @@ impl Layer for Copies {
     }
 }
 
-/// One axis is cut at a time. What lies between the bottom and the top is in the kept memory.
+/// One axis is cut at a time. The intermediate results are in the kept memory.
 struct Crop(Vec<Cut>);
 
 /// Takes `len` elements from `start` on in each of `rows` rows of `step`.

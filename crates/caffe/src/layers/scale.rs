@@ -23,7 +23,7 @@ fn constant(value: f32) -> FillerParameter {
     FillerParameter { value: Some(value), ..FillerParameter::default() }
 }
 
-/// The second bottom, or else a new parameter that spans `axes` axes. It also returns the operand's shape.
+/// The second bottom, or else a new parameter that spans `axes` axes. Also returns the operand's shape.
 fn first_operand(
     setup: &mut Setup<'_>,
     axis: i32,

@@ -49,14 +49,14 @@ pub enum Phase {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct NetOptions {
-    /// What rules with `min_level` and `max_level` see, in place of the file's own.
+    /// The level for rules with `min_level` and `max_level`, in place of the file's own.
     pub level: Option<i32>,
-    /// What rules with `stage` and `not_stage` see, beside the file's own.
+    /// The stages for rules with `stage` and `not_stage`, beside the file's own.
     pub stages: Vec<String>,
     /// The folder that feeds Input layers. Each `<blob>.npy` holds one batch, or several along its first
     /// axis, which are then taken in turn.
     pub input: Option<PathBuf>,
-    /// What all random numbers follow from. Without one, a solver's `random_seed` is taken, or else any.
+    /// The seed of all random numbers. Without one, a solver's `random_seed` is taken, or else any.
     pub seed: Option<u64>,
 }
 
@@ -85,7 +85,7 @@ pub struct Net {
 }
 
 impl Net {
-    /// Its parameters are zero, except in layers that are named as one of `lender`. Those use that
+    /// The new net's parameters are zero, except in layers that have a namesake in `lender`. Those use that
     /// net's parameters, and fail once it is dropped. A net with a lender only runs forward.
     pub(crate) fn new(
         def: &NetParameter,
@@ -139,7 +139,7 @@ impl Net {
     }
 
     /// Runs `batches` forward passes, and returns their means.
-    /// It calls `each` after every pass, and returns `None` as soon as that is false.
+    /// Calls `each` after every pass, and returns `None` as soon as `each` returns false.
     pub fn test(
         &mut self,
         batches: u64,

@@ -96,7 +96,7 @@ impl Net {
         Self::open_with_weights(path, phase, options, context, &[])
     }
 
-    /// As [`Net::open`] and then [`Net::load_weights`] for each of `weights`, without filling what they replace.
+    /// As [`Net::open`] and then [`Net::load_weights`] for each of `weights`, but skips filling the loaded parameters.
     pub fn open_with_weights(
         path: impl AsRef<Path>,
         phase: Phase,

@@ -35,7 +35,7 @@ impl Parameter {
 /// One layer's use of a parameter, which others may share.
 pub struct Use {
     pub index: usize,
-    /// It may differ from the owner's, with `share_mode: PERMISSIVE`.
+    /// The shape may differ from the owner's, with `share_mode: PERMISSIVE`.
     pub shape: Shape,
     /// Whether this layer adds to its derivatives.
     pub learns: bool,
@@ -50,7 +50,7 @@ pub struct ParameterPlan {
     shared: HashMap<String, usize>,
 }
 
-/// `len` zeros that are laid out as `parameters` are, with a region for each that they cover. `what` says what they are.
+/// `len` zeros that are laid out as `parameters` are, with a region for each that they cover. `what` describes them.
 pub fn reserve_flat(
     stream: &Stream,
     parameters: &[Parameter],

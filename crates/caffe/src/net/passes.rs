@@ -39,7 +39,7 @@ impl Net {
         })
     }
 
-    /// Waits for the last forward pass, and not for what was queued after it.
+    /// Waits for the last forward pass, and not for the work queued after it.
     pub(crate) fn loss(&mut self) -> Result<f32> {
         for node in &mut self.plan.nodes {
             node.layer.check().map_err(|error| error.context(describe(&node.def)))?;

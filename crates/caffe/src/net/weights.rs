@@ -19,7 +19,7 @@ use crate::{DOUBTS, invalid, require, seed_from};
 type Write<'a> = (VPtr<f32>, Cow<'a, [f32]>);
 
 impl Net {
-    /// Loads the layers of a `.caffemodel` that have the name of one of this net's. It logs a warning
+    /// Loads the layers of a `.caffemodel` that have the name of one of this net's. Logs a warning
     /// for the others, and for the net's layers that get nothing. After an error, nothing has changed.
     pub fn load_weights(&mut self, path: impl AsRef<Path>) -> Result<()> {
         load_into(&[self], path.as_ref(), false).map(drop)
@@ -103,7 +103,7 @@ impl Net {
         Blob { data: self.store.values.ptr(), diff, len: self.store.values.len() }
     }
 
-    /// Leaves alone what is borrowed from another net, and the parameters that start at `loaded`.
+    /// Skips the parameters that are borrowed from another net, and those that start at `loaded`.
     fn fill_parameters(&self, loaded: &HashSet<VPtr<f32>>) -> Result<()> {
         let flat = self.flat();
         let starts = self.store.starts.iter().flatten().copied();
@@ -199,7 +199,7 @@ pub(crate) fn start_from(
     nets.iter().try_for_each(|(net, path)| net.fill_parameters(&loaded).map_err(in_file(path)))
 }
 
-/// Only the first net is expected to be covered. It returns the starts of the parameters that it has loaded.
+/// Only the first net is expected to be covered. Returns the starts of the loaded parameters.
 fn load_into(nets: &[&Net], path: &Path, must_cover: bool) -> Result<Vec<VPtr<f32>>> {
     let (stored, file, mut writes) = (read_weights(path)?, path.display(), Vec::new());
     for (name, arrays) in &stored {

@@ -15,7 +15,7 @@ use crate::files::{FileUses, array_paths, folder_of, write_arrays};
 use crate::net::{Net, start_from};
 use crate::report::{Output, Short};
 
-/// What [`Trained`](super::Trained) has beside the net.
+/// The fields of [`Trained`](super::Trained) other than the net.
 pub struct Ending {
     pub iteration: u64,
     pub test_outputs: Vec<Output>,

@@ -1,4 +1,4 @@
-//! What a training run is given, and what it reports.
+//! The options of a training run, and its progress and results.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -36,7 +36,7 @@ pub struct Progress {
     pub loss: Option<f32>,
 }
 
-/// What the observer of a run wants.
+/// The observer's instruction to a run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Action {

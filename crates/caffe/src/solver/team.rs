@@ -108,7 +108,7 @@ impl<'a> Team<'a> {
         bucket.start + share.start..bucket.start + share.end
     }
 
-    /// Queues `count` passes on each device, and the sums of their gradients if it `exchanges`. It returns each device's
+    /// Queues `count` passes on each device, and the sums of their gradients if `exchanges`. Returns each device's
     /// part of the mean loss without the last pass, whose loss is still on its way.
     pub fn queue_passes(&mut self, count: u32, exchanges: bool) -> Result<Vec<f32>> {
         let losses = self.on_each(|net| {

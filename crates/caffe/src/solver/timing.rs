@@ -16,7 +16,7 @@ pub struct ExchangeTime {
     pub computing: Duration,
     /// The exchange of the gradients, with no passes.
     pub exchanging: Duration,
-    /// What the exchange adds to the passes when the two overlap, as they do in training.
+    /// The time that the exchange adds to the passes when the two overlap, as they do in training.
     pub not_hidden: Duration,
 }
 

@@ -29,7 +29,7 @@ pub struct Trainer<'a> {
     shares: Vec<(usize, Range<usize>)>,
 }
 
-/// What all devices found in a step, on average.
+/// The loss and the outputs of a step, averaged over all devices.
 pub struct Found {
     pub loss: f32,
     /// Only in an iteration that is displayed.
@@ -113,7 +113,7 @@ impl<'a> Trainer<'a> {
         self.job.sum(&mut votes).map(|()| votes[0] > 0.0)
     }
 
-    /// It waits only for the forward pass, so the next step is queued while the devices finish this one.
+    /// Waits only for the forward pass, so the next step is queued while the devices finish this one.
     pub fn step(&mut self) -> Result<Found> {
         let (given, mut found) = (&self.settings.given, Found { loss: 0.0, outputs: Vec::new() });
         let earlier_losses = self.team.queue_passes(given.iter_size() as u32, true)?;

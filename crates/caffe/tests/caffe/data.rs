@@ -1,4 +1,4 @@
-//! IDX files, databases, and what happens to records on their way in.
+//! IDX files, databases, and the transformations of records on their way into a net.
 
 use std::collections::BTreeSet;
 use std::io::Write;

@@ -1,4 +1,4 @@
-//! What is accepted of definitions and weights, and how the rest is refused.
+//! The definitions and weights that are accepted, and the errors for the rest.
 
 use std::path::Path;
 

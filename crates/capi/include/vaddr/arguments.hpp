@@ -188,7 +188,7 @@ T load(const void* bytes) noexcept {
   return *std::launder(reinterpret_cast<T*>(value));
 }
 
-// Null, or the message of what `code` throws.
+// Null, or the message of the exception that `code` throws.
 template <class Code>
 const char* message_of(Code code) noexcept {
   // The message must outlive the exception.

@@ -1,4 +1,4 @@
-// What all handles share. Include <vaddr.hpp>.
+// The code that all handles share. Include <vaddr.hpp>.
 #pragma once
 
 #include <vaddr/pointer.hpp>

@@ -102,7 +102,7 @@ inline ptr<unsigned char> as_ptr(std::nullptr_t) noexcept { return nullptr; }
 template <class T>
 T* element_of(ptr<T>);
 
-// What a ptr<T> or a T* points at, with its const.
+// The type that a ptr<T> or a T* points at, with its const.
 template <class P>
 using pointee = std::remove_pointer_t<decltype(element_of(as_ptr(std::declval<P>())))>;
 
@@ -116,7 +116,7 @@ using host = std::conditional_t<std::is_void_v<std::remove_pointer_t<P>>, void, 
 template <class Dst, class Src>
 constexpr bool can_copy = std::is_void_v<host<Dst>> || std::is_same_v<element<Dst>, element<Src>>;
 
-// It saturates, so that an overflow fails the call's bounds check.
+// The product saturates, so that an overflow fails the call's bounds check.
 template <class T>
 constexpr std::uint64_t bytes_of(std::uint64_t count) noexcept {
   static_assert(std::is_trivially_copyable_v<T>, "device memory holds plain data");

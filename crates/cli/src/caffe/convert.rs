@@ -38,7 +38,7 @@ struct ImageArgs {
     /// Store the images in a random order
     #[arg(long)]
     shuffle: bool,
-    /// What that order follows from [default: 0]
+    /// The seed of that order [default: 0]
     #[arg(long, requires = "shuffle")]
     seed: Option<u64>,
     /// Store image files in place of pixels

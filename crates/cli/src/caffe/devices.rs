@@ -61,7 +61,7 @@ fn gpu_specs(numbers: Option<&[usize]>) -> anyhow::Result<Vec<DeviceSpec>> {
 }
 
 impl DeviceArgs {
-    /// `solver_gpu` is what the solver file asks for, which the command line overrides.
+    /// `solver_gpu` is the GPU that the solver file asks for, which the command line overrides.
     pub fn open(
         self,
         solver_gpu: Option<usize>,

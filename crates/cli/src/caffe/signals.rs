@@ -1,4 +1,4 @@
-//! What signals ask of a run.
+//! The effects of signals on a run.
 
 use std::ffi::c_int;
 use std::io;

@@ -29,10 +29,10 @@ pub struct TrainArgs {
     devices: DeviceArgs,
     #[command(flatten)]
     net: NetArgs,
-    /// What Ctrl-C does
+    /// The effect of Ctrl-C
     #[arg(long, alias = "sigint_effect", value_name = "EFFECT", default_value = "stop")]
     sigint_effect: Effect,
-    /// What SIGHUP does
+    /// The effect of SIGHUP
     #[arg(long, alias = "sighup_effect", value_name = "EFFECT", default_value = "snapshot")]
     sighup_effect: Effect,
 }

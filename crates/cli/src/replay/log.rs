@@ -127,7 +127,7 @@ impl Log {
 
     /// Skips titles up to the header, or up to the first row of a log that has none.
     fn first_event(&mut self) -> Result<Option<Event<Size>>> {
-        // What looks like a broken row is a title only if a header follows.
+        // A line that looks like a broken row is a title only if a header follows.
         let mut broken = None;
         for _ in 0..=MAX_TITLE_LINES {
             let Some(line) = self.next_line()? else { break };

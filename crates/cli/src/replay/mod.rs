@@ -1,4 +1,4 @@
-//! `vaddr replay`: makes a log's allocations and frees on a device, and reports what they cost.
+//! `vaddr replay`: makes a log's allocations and frees on a device, and reports their cost.
 
 mod log;
 mod page;
@@ -202,7 +202,7 @@ impl Replay<'_> {
                     self.verify(&live)?;
                     self.frees += 1;
                 }
-                // It was allocated before logging began.
+                // The memory was allocated before logging began.
                 None => self.unmatched_frees += 1,
             },
             Action::Failure => self.skipped_failures += 1,

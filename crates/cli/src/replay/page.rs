@@ -32,7 +32,7 @@ pub fn sample(stats: &Stats) -> Sample {
     [stats.reserved_bytes, stats.live_bytes - stats.absent_bytes, stats.live_bytes]
 }
 
-/// What bringing memory back has cost, if any came back.
+/// The cost of restoring spilled memory, if any was restored.
 fn paging(stats: &Stats) -> Option<String> {
     let Stats { restored_bytes, demand_misses, prefetch_hits, wait_nanos, .. } = *stats;
     (restored_bytes > 0).then(|| {

@@ -20,7 +20,7 @@ const STEP: u32 = 2_654_435_761;
 
 const GROUP: usize = 64;
 
-/// The most words of one launch or one read. It keeps the host's buffer in cache.
+/// The most words of one launch or one read. This limit keeps the host's buffer in cache.
 const CHUNK_WORDS: usize = 1 << 18;
 
 fn pattern(grid: &Grid, words: *mut u32, count: u32, first: u32) {

@@ -13,7 +13,7 @@ const SCRIPTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts");
 const POCL_ICD: &str = "/etc/OpenCL/vendors/pocl.icd";
 const PASS: &str = "echo 'test result: ok. 1 passed; 0 failed'";
 
-/// What `tensor-tests` prints when the vendor's library does not start.
+/// The output of `tensor-tests` when the vendor's library does not start.
 const NO_LIBRARY: &str = "case $1 in --exact)
     echo 'ClBlast cannot start on device 1 (opencl:0): it is not installed'
     exit 101

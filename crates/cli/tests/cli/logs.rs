@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use crate::{LOG, assert_fails, gzip, replay, report, vaddr};
 
-/// The number of events that were replayed, and what went to stderr.
+/// The number of events that were replayed, and the text on stderr.
 fn events_and_warning(log: impl AsRef<[u8]>) -> (u64, String) {
     let output = replay(log, "cpu");
     let warning = String::from_utf8(output.stderr.clone()).unwrap();

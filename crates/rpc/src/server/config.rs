@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use crate::wire::MAX_GREETING_BYTES;
 
-/// What a [`Server`](crate::Server) allows. Change the fields of the default.
+/// The limits and permissions of a [`Server`](crate::Server). Change the fields of the default.
 ///
 /// The fixed limits are 256 arguments, rank 64, and for each client 262,144 allocations, as many handles,
 /// 1,024 files, 256 kernels and 16 streams.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Config {
-    /// What clients must give as their key. It travels as plain text. Empty by default.
+    /// The key that clients must give. It travels as plain text. Empty by default.
     pub key: String,
     pub(super) allow_kernels: bool,
     /// The most clients at once; 64.

@@ -7,7 +7,7 @@ use vaddr::{Kernel, Param};
 
 use super::memory::{Block, Charge};
 
-/// What a client releases with `FreeHandle`.
+/// An object that a client releases with `FreeHandle`.
 #[derive(Clone)]
 pub enum Handle {
     /// A global function, by its index in their table.

@@ -135,7 +135,7 @@ impl ClientKernel {
         });
         let stream = session.stream(device, 0)?;
         // SAFETY: each pointer is into this client's live memory, and no handle is passed. Whoever called
-        // `allow_kernels` vouches for what clients' kernels do with them.
+        // `allow_kernels` vouches for the way that clients' kernels use the pointers.
         unsafe { stream.launch(kernel, grid, &args.collect::<Vec<_>>()[..]) }?;
         session.throttle(0)
     }

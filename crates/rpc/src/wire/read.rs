@@ -50,7 +50,7 @@ pub fn read_greeting(input: &mut impl Read) -> io::Result<Result<String, i32>> {
 #[derive(Debug)]
 pub struct Reader<R> {
     pub input: R,
-    /// What is unread of the current packet.
+    /// The unread bytes of the current packet.
     left_bytes: u64,
 }
 

@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 use vaddr::Device;
 use vaddr_rpc::{Config, Server};
 
-/// Returns the devices too, to see what the server holds.
+/// Returns the devices too, so that a test can inspect the server's memory.
 fn serve(specs: &[&str], configure: impl FnOnce(&mut Config)) -> (Server, Vec<Device>) {
     let devices: Vec<_> = specs.iter().map(|spec| Device::open(spec).unwrap()).collect();
     let mut config = Config::default();

@@ -1,4 +1,4 @@
-//! A client that sends whatever it is told to.
+//! A client that sends arbitrary packets.
 
 use std::io::Write;
 use std::net::TcpStream;

@@ -1,4 +1,4 @@
-//! What the server does for each request, and what it keeps from each client.
+//! The server's handling of each request, and the isolation of its clients.
 
 use crate::raw::{CPU, OPENCL, Raw, text};
 use crate::wire::{DeviceRef, Packet, Syscall, Tensor, Value};

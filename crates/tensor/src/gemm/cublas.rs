@@ -67,7 +67,7 @@ impl Functions {
             ));
         }
         let result = calls();
-        // SAFETY: it writes one handle.
+        // SAFETY: the call writes one handle.
         unsafe { (self.pop_context)(&mut ptr::null_mut()) };
         result
     }
@@ -98,7 +98,7 @@ fn check(call: &'static str, status: c_int) -> Result<()> {
     let kind = match known {
         Some(CUBLAS_STATUS_SUCCESS) => return Ok(()),
         Some(CUBLAS_STATUS_ALLOC_FAILED) => ErrorKind::OutOfMemory,
-        // It does not suit this driver or this GPU, so another engine may do.
+        // cuBLAS does not suit this driver or this GPU, so another engine may do.
         Some(CUBLAS_STATUS_NOT_INITIALIZED | CUBLAS_STATUS_ARCH_MISMATCH) => ErrorKind::Unsupported,
         _ => ErrorKind::Driver,
     };
@@ -111,7 +111,7 @@ impl CuBlas {
         let absent = || Error::new(ErrorKind::Unsupported, "cuBLAS is not installed");
         let functions = Functions::find().ok_or_else(absent)?;
         let (context, mut handle) = (stream.device().properties().raw_context, ptr::null_mut());
-        // SAFETY: it writes one handle.
+        // SAFETY: the call writes one handle.
         let create = || check("cublasCreate", unsafe { (functions.create)(&mut handle) });
         functions.in_context(context, create)?;
         let created = Self { handle: Mutex::new(RawHandle::from_ptr(handle)), context, functions };
@@ -182,7 +182,7 @@ impl CuBlas {
 impl Drop for CuBlas {
     fn drop(&mut self) {
         let handle = self.handle.get_mut().as_ptr();
-        // SAFETY: it is ours, and cuBLAS waits for its work. A failure cannot be reported from here.
+        // SAFETY: the handle is ours, and cuBLAS waits for its work. A failure cannot be reported from here.
         let destroy = || check("cublasDestroy", unsafe { (self.functions.destroy)(handle) });
         let _ = self.functions.in_context(self.context, destroy);
     }

@@ -1,4 +1,4 @@
-//! Chooses what multiplies matrices, and runs the engines that are our own kernels.
+//! Chooses the engine that multiplies matrices, and runs the engines that are our own kernels.
 
 mod clblast;
 #[cfg(feature = "cuda")]
@@ -28,7 +28,7 @@ const FOR_CPUS: &str = concat!(
 const GEMV_FOR_CPUS: &str =
     concat!(include_str!("shape.cl"), include_str!("vectors.cl"), include_str!("cpu_gemv.cl"));
 
-/// What multiplies a [`Context`](crate::Context)'s matrices.
+/// The engine that multiplies a [`Context`](crate::Context)'s matrices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum GemmEngine {

@@ -7,7 +7,7 @@ typedef struct {
     ulong batch, row, column;
 } Strides;
 
-// c is m by n, and the sums have k terms. Its columns are neighbours, as are the rows or the columns of a and b.
+// c is m by n, and the sums have k terms. The columns of c are neighbours, as are the rows or the columns of a and b.
 typedef struct {
     ulong count, m, n, k;
     Strides a, b, c;

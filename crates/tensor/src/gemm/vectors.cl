@@ -1,4 +1,4 @@
-// What the kernels for CPUs share: a type as wide as a register, and loops that are written out.
+// Shared code of the kernels for CPUs: a type as wide as a register, and loops that are written out.
 
 #if defined(__AVX512F__) && !defined(DOUBLE)
 #define LANES 16

@@ -69,7 +69,7 @@ unsafe fn map_rows<T: Element>(
         (indexer.lens[0] as isize, indexer.strides[0].map(|step| step as isize));
     for first in (0..indexer.count).step_by(len as usize) {
         let at = indexer.locate(first);
-        // SAFETY: the caller vouches for each row. The cases differ only in what the compiler knows,
+        // SAFETY: the caller vouches for each row. The cases differ only in the constants that the compiler knows,
         // which lets it use vector instructions.
         unsafe {
             let (out, a) = (out.offset(at[0]), a.offset(at[1]));

@@ -78,7 +78,7 @@ fn nest(shape: &[usize], numbers: &mut impl Iterator<Item = String>) -> Node {
     }
 }
 
-/// Nested rows in aligned columns, with the precision of the format if it has one. It waits for the
+/// Nested rows in aligned columns, with the precision of the format if it has one. Formatting waits for the
 /// device, and prints the error if that fails.
 impl<T: Element> fmt::Display for Tensor<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -143,7 +143,7 @@ impl<T: Element> Tensor<T> {
         self.viewed(self.layout.broadcast(shape)?)
     }
 
-    /// The same elements in the same order, in another shape. It never copies: where no strides can
+    /// The same elements in the same order, in another shape. Reshaping never copies: where no strides can
     /// express the result it fails, and [`Tensor::contiguous`] must come first.
     pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
         self.viewed(reshaped(self.layout, shape)?)
@@ -154,7 +154,7 @@ impl<T: Element> Tensor<T> {
         if self.is_contiguous() { self.viewed(self.layout) } else { self.copied(self.layout) }
     }
 
-    /// The first element of a contiguous tensor, for kernels that only read. It holds this value for as
+    /// The first element of a contiguous tensor, for kernels that only read. The memory holds this value for as
     /// long as the tensor lives and is not written.
     pub fn ptr(&self) -> Result<VPtr<T>> {
         self.check_contiguous()?;

@@ -1,5 +1,5 @@
 //! Every routine against the host's result. All operands stand at odd offsets in one allocation, and all of
-//! that is compared, so whatever is no result is a canary. Small integers keep every sum exact.
+//! that is compared, so every element outside a result is a canary. Small integers keep every sum exact.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::fmt::Debug;
@@ -230,7 +230,7 @@ fn products_of_every_form(contexts: impl Iterator<Item = Context>) {
     }
 }
 
-/// Lengths on both sides of each kernel's steps, and beyond what a work-item keeps.
+/// Lengths on both sides of each kernel's steps, and beyond the length that a work-item keeps.
 #[test]
 fn products_of_one_row_or_column_on_every_engine() {
     let shapes = [[1, 70, 67], [135, 1, 9], [1, 3, 4200], [4200, 1, 3], [1, 1, 130]];

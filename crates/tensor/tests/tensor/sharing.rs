@@ -172,7 +172,7 @@ fn rule_7_a_writable_pointer_blocks_sharing() {
         let first = t.ptr_mut().unwrap();
         let (clone, view) = (t.clone(), t.slice(0, 1..3, 1).unwrap());
         t.add_assign(10).unwrap();
-        // SAFETY: it uses that one element.
+        // SAFETY: the kernel uses that one element.
         unsafe { context.stream().launch(&negate, 1, (Arg::writes(first + 1, 1),)) }.unwrap();
         assert_eq!([&t, &clone].map(|tensor| tensor.get(&[1]).unwrap()), [-11, 1]);
         assert_eq!((view.to_vec().unwrap(), context.detaching_copies()), (vec![1, 2], 2));

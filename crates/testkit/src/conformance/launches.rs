@@ -174,7 +174,7 @@ fn stored_pointers(rig: &Rig<'_>) -> Verdict {
     )?;
     let (table, own) =
         (stream.upload(&targets.map(|it| it.addr().get()))?, stream.allocate::<u64>(3)?);
-    // SAFETY: the table has two pointers, whose targets are named, and there are two elements at `own + 1`.
+    // SAFETY: the table has two pointers, whose targets are declared, and there are two elements at `own + 1`.
     let launch = |last: Arg<'_>| unsafe {
         stream.launch(
             &kernels.follow,

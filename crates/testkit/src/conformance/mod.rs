@@ -1,4 +1,4 @@
-//! What every device must do, whatever its backend. It runs on one thread, and compares every value.
+//! Checks that every device must pass, whatever its backend. They run on one thread, and compare every value.
 //!
 //! ```
 //! use vaddr_testkit::conformance::{self, Outcome};

@@ -1,4 +1,4 @@
-//! Calls that name the same memory run in order, whatever their streams.
+//! Calls that use the same memory run in order, whatever their streams.
 
 use vaddr::{Device, Error, KernelSupport, Stream};
 

@@ -1,4 +1,4 @@
-//! What a check is given, and how it compares values.
+//! The setup that each check gets, and helpers that compare values.
 
 use std::cell::OnceCell;
 use std::fmt::Debug;
@@ -16,9 +16,9 @@ pub type Open<'a> = &'a dyn Fn(&str) -> Result<Device>;
 pub enum Outcome {
     /// Every value and every error was as it must be.
     Held,
-    /// The device lacks what the check is about, for this reason.
+    /// The device lacks the feature under test, for this reason.
     NotApplicable(&'static str),
-    /// What differed.
+    /// A description of the difference.
     Failed(String),
 }
 

@@ -16,7 +16,7 @@ pub(super) const CHECKS: &[Check] = &[
 
 const OFFSETS: [usize; 7] = [0, 1, 3, 4, 127, 128, 131];
 
-/// Device bytes, and what they must be. The bytes around each operation are its canaries.
+/// Device bytes, and their expected values. The bytes around each operation are its canaries.
 struct Mirror<'a> {
     stream: &'a Stream,
     device: Allocation<u8>,

@@ -21,13 +21,13 @@ impl Vector for __m256 {
 
     #[inline(always)]
     unsafe fn splat(value: f32) -> Self {
-        // SAFETY: it is the caller's promise.
+        // SAFETY: the caller promises a CPU with AVX2 and FMA.
         unsafe { _mm256_set1_ps(value) }
     }
 
     #[inline(always)]
     unsafe fn load(from: *const f32, len: usize) -> Self {
-        // SAFETY: it is the caller's promise.
+        // SAFETY: the caller promises a CPU with AVX2 and FMA, and `len` elements at `from`.
         unsafe {
             if len == 8 { _mm256_loadu_ps(from) } else { _mm256_maskload_ps(from, first(len)) }
         }
@@ -35,7 +35,7 @@ impl Vector for __m256 {
 
     #[inline(always)]
     unsafe fn store(self, to: *mut f32, len: usize) {
-        // SAFETY: it is the caller's promise.
+        // SAFETY: the caller promises a CPU with AVX2 and FMA, and `len` elements at `to`.
         unsafe {
             if len == 8 {
                 _mm256_storeu_ps(to, self)
@@ -47,19 +47,19 @@ impl Vector for __m256 {
 
     #[inline(always)]
     unsafe fn times(self, other: Self) -> Self {
-        // SAFETY: it is the caller's promise.
+        // SAFETY: the caller promises a CPU with AVX2 and FMA.
         unsafe { _mm256_mul_ps(self, other) }
     }
 
     #[inline(always)]
     unsafe fn times_plus(self, factor: Self, term: Self) -> Self {
-        // SAFETY: it is the caller's promise.
+        // SAFETY: the caller promises a CPU with AVX2 and FMA.
         unsafe { _mm256_fmadd_ps(self, factor, term) }
     }
 
     #[inline(always)]
     unsafe fn transpose(square: &mut [Self; 16]) {
-        // SAFETY: it is the caller's promise.
+        // SAFETY: the caller promises a CPU with AVX2 and FMA.
         unsafe {
             let mut next = *square;
             for i in [0, 2, 4, 6] {

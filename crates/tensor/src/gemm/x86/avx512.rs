@@ -19,13 +19,13 @@ impl Vector for __m512 {
 
     #[inline(always)]
     unsafe fn splat(value: f32) -> Self {
-        // SAFETY: it is the caller's promise.
+        // SAFETY: the caller promises a CPU with AVX-512.
         unsafe { _mm512_set1_ps(value) }
     }
 
     #[inline(always)]
     unsafe fn load(from: *const f32, len: usize) -> Self {
-        // SAFETY: it is the caller's promise.
+        // SAFETY: the caller promises a CPU with AVX-512, and `len` elements at `from`.
         unsafe {
             if len == 16 { _mm512_loadu_ps(from) } else { _mm512_maskz_loadu_ps(first(len), from) }
         }
@@ -33,7 +33,7 @@ impl Vector for __m512 {
 
     #[inline(always)]
     unsafe fn store(self, to: *mut f32, len: usize) {
-        // SAFETY: it is the caller's promise.
+        // SAFETY: the caller promises a CPU with AVX-512, and `len` elements at `to`.
         unsafe {
             if len == 16 {
                 _mm512_storeu_ps(to, self)
@@ -45,19 +45,19 @@ impl Vector for __m512 {
 
     #[inline(always)]
     unsafe fn times(self, other: Self) -> Self {
-        // SAFETY: it is the caller's promise.
+        // SAFETY: the caller promises a CPU with AVX-512.
         unsafe { _mm512_mul_ps(self, other) }
     }
 
     #[inline(always)]
     unsafe fn times_plus(self, factor: Self, term: Self) -> Self {
-        // SAFETY: it is the caller's promise.
+        // SAFETY: the caller promises a CPU with AVX-512.
         unsafe { _mm512_fmadd_ps(self, factor, term) }
     }
 
     #[inline(always)]
     unsafe fn transpose(square: &mut [Self; 16]) {
-        // SAFETY: it is the caller's promise.
+        // SAFETY: the caller promises a CPU with AVX-512.
         unsafe {
             let evens =
                 _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);

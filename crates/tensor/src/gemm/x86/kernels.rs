@@ -35,7 +35,7 @@ macro_rules! instantiate {
             c: super::vector::View,
             width: usize,
         ) {
-            // SAFETY: it is the caller's promise.
+            // SAFETY: the caller meets the conditions of `tile::tile`.
             unsafe { super::tile::tile::<$vector, HEIGHT, IN_ROW>(a, panel, depth, factors, c, width) }
         }
 

@@ -10,7 +10,7 @@ use crate::gemm::product::Shape;
 
 const DEPTH: usize = 256;
 
-/// Half of the second-level cache. It does not change the order of any sum.
+/// Half of the second-level cache. This size does not change the order of any sum.
 static GROUP_BYTES: LazyLock<usize> = LazyLock::new(|| {
     #[allow(unused_unsafe, reason = "it is safe only in later versions of Rust")]
     // SAFETY: every x86-64 CPU has this instruction.

@@ -1,4 +1,4 @@
-//! What the algorithm needs of a kind of register.
+//! The operations that the algorithm needs from a kind of register.
 
 /// Of a tile of `c`.
 pub const ROWS: usize = 6;
