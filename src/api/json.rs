@@ -1,111 +1,208 @@
 //! A report as JSON.
-//!
-//! It is written by hand because `serde_json` implements `PartialEq<Value>` for the numbers. As a dependency it
-//! would stop `assert_eq!(bytes, [])` from compiling in every program that uses this library.
 
-use std::fmt::{self, Write};
+use std::io::{self, Write};
 
-use super::report::{AllocationReport, LabelReport, RegionReport, Report, SegmentReport};
+use serde::ser::{Serialize, SerializeMap, Serializer};
+use serde_json::ser::{CharEscape, CompactFormatter, Formatter};
+
+use super::report::{
+    AllocationReport, BlockReport, LabelReport, RegionReport, Report, SegmentReport,
+};
 use crate::space::BufferId;
-
-/// A JSON string, or null.
-struct Text<'a>(Option<&'a str>);
-
-impl fmt::Display for Text<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Some(text) = self.0 else { return f.write_str("null") };
-        f.write_char('"')?;
-        text.chars().try_for_each(|letter| match letter {
-            '"' | '\\' => write!(f, "\\{letter}"),
-            '\0'..' ' => write!(f, "\\u{:04x}", letter as u32),
-            _ => f.write_char(letter),
-        })?;
-        f.write_char('"')
-    }
-}
 
 impl Report {
     /// An object with the names of these fields, and with those of `stats` at its top. Addresses are
     /// hexadecimal strings. No budget, no label and no single buffer are null. Only a reserved range has `segments`
     /// and `regions`.
     pub fn to_json(&self) -> String {
-        fn list<T>(name: &str, items: &[T], fields: impl Fn(&T) -> String) -> String {
-            let rows: Vec<String> =
-                items.iter().map(|item| format!("\n    {{{}}}", fields(item))).collect();
-            format!("\"{name}\": [{}{}]", rows.join(","), if rows.is_empty() { "" } else { "\n  " })
+        let mut bytes = Vec::new();
+        let mut writer = serde_json::Serializer::with_formatter(&mut bytes, Indenter::default());
+        Json(self).serialize(&mut writer).expect("the keys are strings, and a vector never fails");
+        String::from_utf8(bytes).expect("JSON is UTF-8") + "\n"
+    }
+}
+
+/// Carries the `Serialize` impls, which would make serde a part of the API if the public types had them.
+struct Json<'a, T>(&'a T);
+
+fn list<T>(items: &[T]) -> Vec<Json<'_, T>> {
+    items.iter().map(Json).collect()
+}
+
+fn single_buffer(buffer: BufferId) -> Option<u32> {
+    (buffer != BufferId::SPILLED && buffer != BufferId::RESERVED).then_some(buffer.0)
+}
+
+impl Serialize for Json<'_, Report> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut object = serializer.serialize_map(None)?;
+        object.serialize_entry("device", &self.0.device)?;
+        let gap = ("largest_gap_bytes", self.0.largest_gap_bytes);
+        for (name, count) in self.0.stats.named().chain([gap]) {
+            // The largest number stands for no limit.
+            object.serialize_entry(name, &(count != u64::MAX).then_some(count))?;
         }
-        let number = |value: u64, none: u64| {
-            if value == none { "null".to_owned() } else { value.to_string() }
+        object.serialize_entry("labels", &list(&self.0.labels))?;
+        object.serialize_entry("leaks", &list(&self.0.leaks))?;
+        object.serialize_entry("blocks", &list(&self.0.blocks))?;
+        object.serialize_entry("allocations", &list(&self.0.allocations))?;
+        object.end()
+    }
+}
+
+impl Serialize for Json<'_, LabelReport> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut object = serializer.serialize_map(None)?;
+        object.serialize_entry("label", &self.0.label)?;
+        object.serialize_entry("allocations", &self.0.allocations)?;
+        object.serialize_entry("live_bytes", &self.0.live_bytes)?;
+        object.serialize_entry("absent_bytes", &self.0.absent_bytes)?;
+        object.serialize_entry("largest_bytes", &self.0.largest_bytes)?;
+        object.end()
+    }
+}
+
+impl Serialize for Json<'_, BlockReport> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut object = serializer.serialize_map(None)?;
+        object.serialize_entry("buffer", &self.0.buffer.0)?;
+        object.serialize_entry("len_bytes", &self.0.len_bytes)?;
+        object.serialize_entry("reserved_bytes", &self.0.reserved_bytes)?;
+        object.end()
+    }
+}
+
+impl Serialize for Json<'_, AllocationReport> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut object = serializer.serialize_map(None)?;
+        object.serialize_entry("base", &self.0.base.to_string())?;
+        object.serialize_entry("len_bytes", &self.0.len_bytes)?;
+        object.serialize_entry("label", &self.0.label)?;
+        object.serialize_entry("buffer", &single_buffer(self.0.buffer))?;
+        object.serialize_entry("offset", &self.0.offset)?;
+        object.serialize_entry("is_pinned", &self.0.is_pinned)?;
+        object.serialize_entry("is_adopted", &self.0.is_adopted)?;
+        object.serialize_entry("is_reserved", &self.0.is_reserved)?;
+        if self.0.is_reserved {
+            object.serialize_entry("segments", &list(&self.0.segments))?;
+            object.serialize_entry("regions", &list(&self.0.regions))?;
+        }
+        object.end()
+    }
+}
+
+impl Serialize for Json<'_, SegmentReport> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut object = serializer.serialize_map(None)?;
+        object.serialize_entry("base", &self.0.base.to_string())?;
+        object.serialize_entry("len_bytes", &self.0.len_bytes)?;
+        object.serialize_entry("buffer", &single_buffer(self.0.buffer))?;
+        object.serialize_entry("offset", &self.0.offset)?;
+        object.end()
+    }
+}
+
+impl Serialize for Json<'_, RegionReport> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut object = serializer.serialize_map(None)?;
+        object.serialize_entry("base", &self.0.base.to_string())?;
+        object.serialize_entry("len_bytes", &self.0.len_bytes)?;
+        object.serialize_entry("label", &self.0.label)?;
+        object.end()
+    }
+}
+
+/// Gives a line to each field of the report and to each item of its lists, so that `grep` finds whole allocations.
+#[derive(Default)]
+struct Indenter {
+    depth: usize,
+    is_empty: bool,
+}
+
+impl Indenter {
+    /// Values that nest more deeply stay on their parent's line.
+    const DEPTH: usize = 2;
+
+    fn open<W: Write + ?Sized>(&mut self, out: &mut W, bracket: &[u8]) -> io::Result<()> {
+        self.depth += 1;
+        self.is_empty = true;
+        out.write_all(bracket)
+    }
+
+    fn separate<W: Write + ?Sized>(&mut self, out: &mut W, is_first: bool) -> io::Result<()> {
+        self.is_empty = false;
+        if self.depth > Self::DEPTH {
+            return out.write_all(if is_first { b"" } else { b", " });
+        }
+        out.write_all(if is_first { b"" } else { b"," })?;
+        self.start_line(out)
+    }
+
+    fn close<W: Write + ?Sized>(&mut self, out: &mut W, bracket: &[u8]) -> io::Result<()> {
+        self.depth -= 1;
+        if self.depth < Self::DEPTH && !self.is_empty {
+            self.start_line(out)?;
+        }
+        self.is_empty = false;
+        out.write_all(bracket)
+    }
+
+    fn start_line<W: Write + ?Sized>(&self, out: &mut W) -> io::Result<()> {
+        write!(out, "\n{}", "  ".repeat(self.depth))
+    }
+}
+
+impl Formatter for Indenter {
+    fn begin_object<W: Write + ?Sized>(&mut self, out: &mut W) -> io::Result<()> {
+        self.open(out, b"{")
+    }
+
+    fn begin_object_key<W: Write + ?Sized>(&mut self, out: &mut W, first: bool) -> io::Result<()> {
+        self.separate(out, first)
+    }
+
+    fn begin_object_value<W: Write + ?Sized>(&mut self, out: &mut W) -> io::Result<()> {
+        out.write_all(b": ")
+    }
+
+    fn end_object<W: Write + ?Sized>(&mut self, out: &mut W) -> io::Result<()> {
+        self.close(out, b"}")
+    }
+
+    fn begin_array<W: Write + ?Sized>(&mut self, out: &mut W) -> io::Result<()> {
+        self.open(out, b"[")
+    }
+
+    fn begin_array_value<W: Write + ?Sized>(&mut self, out: &mut W, first: bool) -> io::Result<()> {
+        self.separate(out, first)
+    }
+
+    fn end_array<W: Write + ?Sized>(&mut self, out: &mut W) -> io::Result<()> {
+        self.close(out, b"]")
+    }
+
+    /// Spells every control character by its number, also those for which JSON has a letter.
+    fn write_char_escape<W: Write + ?Sized>(
+        &mut self,
+        out: &mut W,
+        escape: CharEscape,
+    ) -> io::Result<()> {
+        let escape = match escape {
+            CharEscape::Backspace => CharEscape::AsciiControl(0x08),
+            CharEscape::Tab => CharEscape::AsciiControl(b'\t'),
+            CharEscape::LineFeed => CharEscape::AsciiControl(b'\n'),
+            CharEscape::FormFeed => CharEscape::AsciiControl(0x0c),
+            CharEscape::CarriageReturn => CharEscape::AsciiControl(b'\r'),
+            other => other,
         };
-        let buffer = |it: BufferId| {
-            number(it.0.min(BufferId::RESERVED.0).into(), BufferId::RESERVED.0.into())
-        };
-        let segment = |it: &SegmentReport| {
-            let (SegmentReport { base, len_bytes, offset, .. }, buffer) = (it, buffer(it.buffer));
-            format!(
-                r#"{{"base": "{base}", "len_bytes": {len_bytes}, "buffer": {buffer}, "offset": {offset}}}"#
-            )
-        };
-        let region = |it: &RegionReport| {
-            let (RegionReport { base, len_bytes, .. }, label) = (it, Text(it.label.as_deref()));
-            format!(r#"{{"base": "{base}", "len_bytes": {len_bytes}, "label": {label}}}"#)
-        };
-        let allocation = |it: &AllocationReport| {
-            let (label, buffer) = (Text(it.label.as_deref()), buffer(it.buffer));
-            let AllocationReport {
-                base,
-                len_bytes,
-                offset,
-                is_pinned,
-                is_adopted,
-                is_reserved,
-                ..
-            } = it;
-            let parts = is_reserved.then(|| {
-                let segments = Vec::from_iter(it.segments.iter().map(segment)).join(", ");
-                let regions = Vec::from_iter(it.regions.iter().map(region)).join(", ");
-                format!(r#", "segments": [{segments}], "regions": [{regions}]"#)
-            });
-            let parts = parts.unwrap_or_default();
-            format!(
-                r#""base": "{base}", "len_bytes": {len_bytes}, "label": {label}, "buffer": {buffer}, "offset": {offset}, "is_pinned": {is_pinned}, "is_adopted": {is_adopted}, "is_reserved": {is_reserved}{parts}"#
-            )
-        };
-        let label = |LabelReport {
-                         label,
-                         allocations,
-                         live_bytes,
-                         absent_bytes,
-                         largest_bytes,
-                     }: &LabelReport| {
-            let label = Text(label.as_deref());
-            format!(
-                r#""label": {label}, "allocations": {allocations}, "live_bytes": {live_bytes}, "absent_bytes": {absent_bytes}, "largest_bytes": {largest_bytes}"#
-            )
-        };
-        let counts = self.stats.named().chain([("largest_gap_bytes", self.largest_gap_bytes)]);
-        let mut fields = vec![format!("\"device\": {}", Text(Some(&self.device)))];
-        fields
-            .extend(counts.map(|(name, count)| format!("\"{name}\": {}", number(count, u64::MAX))));
-        fields.extend([
-            list("labels", &self.labels, label),
-            list("leaks", &self.leaks, allocation),
-            list("blocks", &self.blocks, |it| {
-                format!(
-                    r#""buffer": {}, "len_bytes": {}, "reserved_bytes": {}"#,
-                    it.buffer.0, it.len_bytes, it.reserved_bytes
-                )
-            }),
-            list("allocations", &self.allocations, allocation),
-        ]);
-        format!("{{\n  {}\n}}\n", fields.join(",\n  "))
+        CompactFormatter.write_char_escape(out, escape)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{BlockReport, Device, VAddr};
+    use crate::{Device, VAddr};
 
     const EXPECTED: &str = r#"{
   "device": "device 1 (\"cpu\")",

@@ -557,7 +557,7 @@ impl Machine<'_> {
             );
         }
         assert_eq!(stats.live_bytes, live_bytes);
-        assert_eq!(stats.live_bytes, report.labels.iter().map(|it| it.live_bytes).sum());
+        assert_eq!(stats.live_bytes, report.labels.iter().map(|it| it.live_bytes).sum::<u64>());
         assert!(
             stats.live_bytes - stats.absent_bytes <= stats.reserved_bytes
                 && stats.peak_reserved_bytes <= stats.budget_bytes

@@ -70,5 +70,5 @@ fn a_kernels_thread_local_may_hold_a_stream() {
     unsafe { stream.launch(&stash, 1, ()) }.unwrap();
     stream.sync().unwrap();
     drop(stream);
-    assert_eq!(device.stream().unwrap().read_vec(vaddr::VAddr::NULL, 0).unwrap(), []);
+    assert_eq!(device.stream().unwrap().read_vec(vaddr::VAddr::NULL, 0).unwrap(), [0u8; 0]);
 }

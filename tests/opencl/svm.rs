@@ -53,7 +53,7 @@ fn kernels_build_and_walk_a_list_through_a_struct_of_pointers() {
             stream.launch(&link, 1, (head, next, value)).unwrap();
             stream.launch(&total, 1, (walk.addr(), Arg::from(&sum).indirect())).unwrap();
         }
-        assert_eq!(stream.get(&sum).unwrap(), (1..=value).map(|it| it * (it + 1) / 2).sum());
+        assert_eq!(stream.get(&sum).unwrap(), (1..=value).map(|it| it * (it + 1) / 2).sum::<i64>());
     }
 }
 
