@@ -206,6 +206,7 @@ unsafe impl Backend for Driver {
         );
         properties.blocking_transfers = self.1 == Kind::Cuda;
         properties.block_bytes = 4096;
+        properties.kernels = vaddr::KernelSupport::Host;
         properties
     }
 
@@ -379,10 +380,16 @@ impl Queue for ModelQueue {
     }
 
     unsafe fn launch(&self, _: &dyn Function, _: &Grid, args: &[BoundArg<'_>]) -> Result<()> {
-        let [BoundArg::Pointer { place, len_bytes, .. }] = args else {
-            unreachable!("kernels take one pointer")
+        let [rest @ .., BoundArg::Pointer { place, len_bytes, .. }] = args else {
+            unreachable!("kernels write through their last argument")
         };
-        self.run(None, Some(*place), *len_bytes, Some(KERNEL));
+        let read = |src| self.run(Some(src), None, *len_bytes, None);
+        let byte = match rest {
+            // A collective's kernel adds.
+            [_, BoundArg::Pointer { place: addend, .. }] => read(*addend) + read(*place),
+            _ => KERNEL,
+        };
+        self.run(None, Some(*place), *len_bytes, Some(byte));
         Ok(())
     }
 
