@@ -25,6 +25,7 @@
 pub mod backend;
 
 mod addr;
+mod alloc;
 mod api;
 mod error;
 mod forecast;
@@ -35,6 +36,7 @@ mod kernel;
 mod pages;
 mod paging;
 mod pool;
+mod ranges;
 mod schedule;
 mod segmented;
 mod space;

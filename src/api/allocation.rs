@@ -10,9 +10,9 @@ use super::device::Device;
 use super::shared::Shared;
 use super::stream::Stream;
 use crate::addr::{AsVPtr, VAddr, VPtr, bytes_of};
+use crate::alloc::{DEVICE_ARENA, Exit, RESERVE_HINT, WaitPolicy, arena_of};
 use crate::error::{Error, ErrorKind, Result};
-use crate::heap::{Exit, Grant, Heap, Holder, PoolRequest};
-use crate::paging::{DEVICE_ARENA, RESERVE_HINT, WaitPolicy, arena_of};
+use crate::heap::{Grant, Heap, Holder, PoolRequest};
 use crate::pool::Arena;
 use crate::space::{MAX_ALIGNMENT, Origin, RecordId};
 

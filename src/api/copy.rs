@@ -6,10 +6,10 @@ use super::staging::Staging;
 use super::stream::{Stream, blame_side};
 use super::transfer::Host;
 use crate::addr::{AsVPtr, VAddr, bytes_of};
+use crate::alloc::WaitPolicy;
 use crate::backend::{Place, Queue, Rows};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::Access;
-use crate::paging::WaitPolicy;
 
 /// The longest pattern that drivers repeat.
 const MAX_PATTERN_BYTES: usize = 128;

@@ -8,12 +8,12 @@ use super::shared::Shared;
 use super::stream::Stream;
 use super::submit::{Lease, Submission};
 use super::transfer::Host;
+use crate::alloc::WaitPolicy;
 use crate::backend::host_block::HostBlock;
 use crate::backend::{HostMemory, Place, Queue};
 use crate::error::{Error, ErrorKind, Result};
 use crate::heap::{Grant, Holder, PoolRequest};
 use crate::kernel::Access;
-use crate::paging::WaitPolicy;
 use crate::schedule::{Reach, Timeline, Use};
 use crate::space::Mapping;
 

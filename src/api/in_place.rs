@@ -8,8 +8,8 @@ use super::stream::Stream;
 use super::transfer::Host;
 use crate::addr::VAddr;
 use crate::error::Result;
-use crate::heap::HostAccess;
 use crate::kernel::Access;
+use crate::paging::HostAccess;
 
 impl Stream {
     /// Carries out a checked transfer, and waits for it.

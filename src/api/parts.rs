@@ -10,11 +10,11 @@ use std::ops::Range;
 use super::stream::Stream;
 use super::submit::Submission;
 use crate::addr::VAddr;
+use crate::alloc::arena_of;
 use crate::backend::Rows;
 use crate::error::{Error, ErrorKind, Result};
-use crate::heap::Piece;
 use crate::kernel::Access;
-use crate::paging::arena_of;
+use crate::ranges::Piece;
 
 /// The bytes that one command of a call moves.
 #[derive(Clone, Copy)]

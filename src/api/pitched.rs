@@ -8,11 +8,11 @@ use super::operand::Operand;
 use super::stream::{Stream, blame_side};
 use super::transfer::{Host, InFlight};
 use crate::addr::{AsVPtr, VAddr};
+use crate::alloc::WaitPolicy;
 use crate::backend::host_block::no_host_memory;
 use crate::backend::{Addressing, KernelSupport, Rows, Side};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::Access;
-use crate::paging::WaitPolicy;
 use crate::schedule::Stride;
 
 impl Stream {

@@ -5,9 +5,9 @@ use dashmap::DashMap;
 use super::outputs::Outputs;
 use super::report::Report;
 use super::staging::StagingCount;
+use crate::alloc::Pager;
 use crate::backend::{Backend, Function, Program, Properties, Sharing};
 use crate::heap::Heap;
-use crate::paging::Pager;
 use crate::schedule::{Scheduler, Timeline};
 use crate::sync::{Arc, Mutex};
 

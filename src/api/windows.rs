@@ -8,8 +8,8 @@ use super::operand::Operand;
 use super::shared::Shared;
 use crate::backend::Sharing;
 use crate::error::{Error, Result};
-use crate::heap::Window;
 use crate::kernel::Access;
+use crate::ranges::Window;
 use crate::schedule::{Reach, Session, Timeline, Use};
 use crate::space::Mapping;
 

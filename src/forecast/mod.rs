@@ -6,8 +6,8 @@
 //! `outlook.rs` says when their moves must start.
 
 mod history;
+mod move_schedule;
 mod order;
-mod outlook;
 
+pub(crate) use move_schedule::{Arrival, Outlook};
 pub(crate) use order::{Forecast, Idle, Stage, UsageId};
-pub(crate) use outlook::{Arrival, Outlook};

@@ -14,6 +14,7 @@ use std::sync::OnceLock;
 
 use super::record::Grant;
 use crate::addr::VAddr;
+use crate::error::Result;
 use crate::pool::{Arena, Limits, SMALL_BYTES};
 use crate::space::{BufferId, CacheId, Lease, Mapping, Origin, RecordId, Table};
 use crate::sync::{BriefGuard, BriefMutex, CachePadded, Rank};
@@ -37,7 +38,7 @@ const fn class_of(units: u32) -> usize {
 }
 
 /// A device's caches.
-pub(super) struct Caches {
+pub(crate) struct Caches {
     /// Shorter allocations can be cached. It is 0 on a device that has no caches.
     below_bytes: u64,
     unit_shift: u32,
@@ -46,14 +47,14 @@ pub(super) struct Caches {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Phase {
+pub(crate) enum Phase {
     /// It has no spares, and its arena's requests get chunks of their exact size.
     Cold,
     Closed,
     Open,
 }
 
-pub(super) struct Cache {
+pub(crate) struct Cache {
     pub phase: Phase,
     id: CacheId,
     unit_shift: u32,
@@ -89,7 +90,7 @@ struct Spare {
 }
 
 /// What the heap lock guards of the caches.
-pub(super) struct Roster {
+pub(crate) struct Roster {
     /// A bit for each cache that is not cold, and for each that is open.
     pub warm: u128,
     pub open: u128,
@@ -117,7 +118,7 @@ impl Roster {
 }
 
 /// Why a cache did not allocate or free.
-pub(super) enum Miss {
+pub(crate) enum Miss {
     /// It may, once the heap has opened it anew.
     Stale,
     /// The pool must.

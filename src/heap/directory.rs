@@ -12,7 +12,7 @@ use crate::space::{closed_issuer, window_of};
 use crate::sync::Weak;
 
 /// A device's heap. The heap holds its own entry here, so this module does not name its type.
-pub(super) type Listed = Weak<dyn Any + Send + Sync>;
+pub(crate) type Listed = Weak<dyn Any + Send + Sync>;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Key {
@@ -29,7 +29,7 @@ pub(crate) fn name_device(spec: String) -> DeviceName {
 }
 
 /// A device's entry, removed on drop.
-pub(super) struct Listing(Key, DeviceId);
+pub(crate) struct Listing(Key, DeviceId);
 
 impl Listing {
     pub fn new(device: &DeviceName, window: Option<usize>, heap: Listed) -> Self {
@@ -50,7 +50,7 @@ impl Drop for Listing {
 
 /// The device that has or had the window of a pseudo-pointer: its name while that is known, and its heap
 /// while it is listed.
-pub(super) fn issuer_of(addr: VAddr) -> Option<(Option<DeviceName>, Option<Listed>)> {
+pub(crate) fn issuer_of(addr: VAddr) -> Option<(Option<DeviceName>, Option<Listed>)> {
     let listed = OPEN.get(&Key::Window(window_of(addr.get())?)).map(|entry| entry.clone());
     match listed {
         Some((name, heap)) => Some((Some(name), Some(heap))),
@@ -60,7 +60,7 @@ pub(super) fn issuer_of(addr: VAddr) -> Option<(Option<DeviceName>, Option<Liste
 
 /// The heaps with real pointers, except the asker's. They are copied out, because dropping the last
 /// reference to a heap locks the directory again.
-pub(super) fn real_pointer_devices(asker: DeviceId) -> Vec<Listed> {
+pub(crate) fn real_pointer_devices(asker: DeviceId) -> Vec<Listed> {
     let is_other = |key: &Key| matches!(*key, Key::RealPointers(id) if id != asker);
     OPEN.iter().filter(|entry| is_other(entry.key())).map(|entry| entry.1.clone()).collect()
 }

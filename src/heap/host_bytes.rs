@@ -28,7 +28,7 @@ impl HostBytes {
     }
 
     /// The bytes before `at`, and the rest. No move may use the whole from here on.
-    pub(super) fn divide(&self, at: u64) -> [Arc<Self>; 2] {
+    pub(crate) fn divide(&self, at: u64) -> [Arc<Self>; 2] {
         self.is_divided.store(true, Ordering::Relaxed);
         let middle = self.bytes.start + at as usize;
         [self.bytes.start..middle, middle..self.bytes.end].map(|bytes| {

@@ -18,7 +18,7 @@ pub(crate) struct Share {
 }
 
 #[derive(Default)]
-pub(super) struct Labels {
+pub(crate) struct Labels {
     /// Each with its allocation's size, unless that is adopted or a reserved range.
     live: BTreeMap<RecordId, (Arc<str>, Option<u64>)>,
     shares: BTreeMap<Arc<str>, Share>,

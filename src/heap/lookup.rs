@@ -1,6 +1,6 @@
 //! Finds the allocation behind an address, or says exactly why there is none.
 
-use super::directory::{self, Listed};
+use super::directory::{Listed, issuer_of, real_pointer_devices};
 use super::state::{Heap, State};
 use crate::addr::VAddr;
 use crate::error::{AddressFault, AllocationName, Error, ErrorKind, Result};
@@ -33,7 +33,7 @@ impl Heap {
 
     /// Decodes under the lock, and runs `action` before anything can change.
     #[inline]
-    pub(super) fn with_mapping<R>(
+    pub(crate) fn with_mapping<R>(
         &self,
         addr: VAddr,
         len_bytes: u64,
@@ -54,7 +54,7 @@ impl Heap {
     /// The allocation that holds `len_bytes` at `addr`, which is the heap's from then on (C3), or else all that is
     /// known of the address.
     #[inline(always)]
-    pub(super) fn find_covering(
+    pub(crate) fn find_covering(
         &self,
         state: &mut State,
         addr: VAddr,
@@ -100,7 +100,7 @@ impl Heap {
 
     /// The error for an address. `refusal` is its kind if the address itself is good.
     #[cold]
-    pub(super) fn explain(
+    pub(crate) fn explain(
         &self,
         state: MutexGuard<'_, State>,
         addr: VAddr,
@@ -148,10 +148,9 @@ impl Heap {
             heap.process.is_current().then_some(heap)
         };
         let owner = if fault.addr.is_pseudo() {
-            directory::issuer_of(fault.addr)
-                .map(|(name, listed)| listed.as_ref().and_then(open).ok_or(name))
+            issuer_of(fault.addr).map(|(name, listed)| listed.as_ref().and_then(open).ok_or(name))
         } else {
-            let others = directory::real_pointer_devices(self.device.id());
+            let others = real_pointer_devices(self.device.id());
             let knows = |heap: &Arc<Self>| {
                 !matches!(heap.find(&mut heap.lock(), fault.addr), Finding::Outside)
             };

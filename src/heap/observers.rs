@@ -5,7 +5,7 @@ use super::log::Log;
 use crate::space::RecordId;
 use crate::sync::Arc;
 
-pub(super) struct Observers {
+pub(crate) struct Observers {
     pub labels: Labels,
     log: Option<Arc<Log>>,
 }

@@ -4,7 +4,7 @@ use std::collections::btree_map::Entry;
 
 use smallvec::SmallVec;
 
-use super::ranges::Segment;
+use super::range_map::Segment;
 use super::state::{Heap, State};
 use crate::addr::VAddr;
 use crate::error::Result;

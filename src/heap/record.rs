@@ -2,16 +2,15 @@
 
 use crate::addr::VAddr;
 use crate::forecast::UsageId;
-use crate::pages::Zero;
 use crate::pool::ChunkId;
 use crate::space::{Origin, RecordId};
 
 /// The chunk of an evicted allocation, whose bytes are only on the host.
-pub(super) const NO_CHUNK: ChunkId = ChunkId::MAX;
+pub(crate) const NO_CHUNK: ChunkId = ChunkId::MAX;
 
 /// If the allocation is freed while it [is fixed](Self::is_fixed), the record stays for as long as it is.
 #[derive(Default)]
-pub(super) struct Record {
+pub(crate) struct Record {
     /// Where its bytes are.
     pub chunk: ChunkId,
     pub len_bytes: u64,
@@ -33,7 +32,7 @@ unsafe impl Zero for Record {}
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 #[repr(u8)]
-pub(super) enum Storage {
+pub(crate) enum Storage {
     #[default]
     Pooled,
     /// Pooled, and held by a mover.
@@ -47,7 +46,7 @@ pub(super) enum Storage {
 /// What of an allocation's bytes a move must keep.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 #[repr(u8)]
-pub(super) enum Contents {
+pub(crate) enum Contents {
     #[default]
     Written,
     /// No call has written it. Only a device with `spill=on` can tell.

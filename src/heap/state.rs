@@ -4,11 +4,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::cache::{Caches, Roster};
 use super::directory::Listing;
+use super::location::Residency;
 use super::log::Log;
 use super::observers::Observers;
-use super::ranges::Ranges;
+use super::range_map::Ranges;
 use super::record::{Contents, Grant, Holder, NO_CHUNK, Record, Storage};
-use super::residency::Residency;
 use crate::addr::VAddr;
 use crate::error::{DeviceName, Result};
 use crate::fork::Process;
@@ -19,11 +19,11 @@ use crate::space::{Mapping, Origin, RecordId, Space, Table};
 use crate::sync::{Arc, CachePadded, Mutex, MutexGuard, Rank};
 
 pub(crate) struct Heap {
-    pub(super) device: DeviceName,
-    pub(super) process: Process,
-    pub(super) limits: Limits,
-    pub(super) table: Table,
-    pub(super) caches: Caches,
+    pub(crate) device: DeviceName,
+    pub(crate) process: Process,
+    pub(crate) limits: Limits,
+    pub(crate) table: Table,
+    pub(crate) caches: Caches,
     state: CachePadded<Mutex<State>>,
     log: Option<Arc<Log>>,
     /// Relaxed: whoever has a range's address has seen this set. For anyone else it is a hint, so it is not loom's.
@@ -32,7 +32,7 @@ pub(crate) struct Heap {
     _listing: Listing,
 }
 
-pub(super) struct State {
+pub(crate) struct State {
     pub space: Space,
     pub pool: Pool,
     pub records: Segmented<Record>,
@@ -138,7 +138,7 @@ impl Heap {
         self.has_had_ranges.load(Ordering::Relaxed)
     }
 
-    pub(super) fn note_ranges(&self) {
+    pub(crate) fn note_ranges(&self) {
         self.has_had_ranges.store(true, Ordering::Relaxed);
     }
 
@@ -162,7 +162,7 @@ impl Heap {
     }
 
     #[inline]
-    pub(super) fn lock(&self) -> MutexGuard<'_, State> {
+    pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
         self.state.0.lock()
     }
 }

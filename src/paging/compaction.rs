@@ -7,7 +7,7 @@ use crate::space::BufferId;
 
 /// A run of a block's chunks that can be emptied.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Run {
+pub(crate) struct Run {
     pub block: BufferId,
     pub bytes: Range<u64>,
     /// What would have to move.
@@ -67,7 +67,7 @@ impl Run {
 
 /// A way to make space without evicting.
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Compaction {
+pub(crate) enum Compaction {
     /// Join the gaps in a part of one block.
     Join(Run),
     /// Empty and release some of these blocks, until the budget allows a new one.
@@ -75,7 +75,7 @@ pub(super) enum Compaction {
 }
 
 /// What a compaction must achieve: one or the other.
-pub(super) struct Goal {
+pub(crate) struct Goal {
     /// A gap of this size.
     pub gap_bytes: u64,
     /// This much less reserved.
@@ -90,7 +90,7 @@ const BYTES_PER_CHUNK: u64 = 16;
 
 /// A cheap way to reach `goal`, with the bytes that it would move. Unless it `is_thorough`, it takes no more of
 /// `blocks` than that move is worth.
-pub(super) fn plan(
+pub(crate) fn plan_compaction(
     blocks: impl Iterator<Item = (BufferId, Vec<Extent>)>,
     goal: &Goal,
     is_thorough: bool,
@@ -163,7 +163,7 @@ mod tests {
         };
         let extents =
             blocks.iter().map(|block| block.as_bytes().chunk_by(u8::eq).map(extent).collect());
-        plan(
+        plan_compaction(
             (0..).map(BufferId).zip(extents),
             &Goal { gap_bytes, excess_bytes, is_estimate: false },
             false,
@@ -185,7 +185,7 @@ mod tests {
         let riddled = [(1024, Occupancy::Movable), (1024, Occupancy::Free)].repeat(1024);
         let goal = Goal { gap_bytes: 4096, excess_bytes: u64::MAX, is_estimate: false };
         let mut blocks = (0..1000).map(|id| (BufferId(id), riddled.clone()));
-        assert_eq!(plan(&mut blocks, &goal, false).unwrap().0, 3072);
+        assert_eq!(plan_compaction(&mut blocks, &goal, false).unwrap().0, 3072);
         assert_eq!(blocks.len(), 998);
     }
 

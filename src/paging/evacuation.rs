@@ -2,9 +2,11 @@
 
 use std::ops::Range;
 
+use super::holding::Held;
+use super::host_room::Direction;
 use super::mover::{Mover, Patience};
 use crate::error::{Error, ErrorKind, Result};
-use crate::heap::{Direction, Held, HostBytes};
+use crate::heap::HostBytes;
 use crate::kernel::Access;
 use crate::pool::{Arena, BlockSize, ChunkId, Search};
 use crate::schedule::Use;
@@ -12,7 +14,7 @@ use crate::space::BufferId;
 use crate::sync::Arc;
 
 /// What a mover does within the device. It writes its first use, which is not empty.
-pub(super) enum Command {
+pub(crate) enum Command {
     Copy([Use; 2]),
     /// From this far into an evicted segment.
     Write(Use, Arc<HostBytes>, u64),

@@ -1,14 +1,14 @@
 //! The timelines of moves. A queue runs in order, so a move that waits for one stream must not be in front of a move
 //! that need not. Each lane therefore carries moves that go the same way and wait for the same timelines.
 
+use super::host_room::Direction;
 use crate::error::Result;
-use crate::heap::Direction;
 use crate::schedule::{Marker, Receipt, Timeline, TimelineId};
 
 /// Beyond this many in one direction, moves share a lane whatever they wait for.
 const MOST_LANES: usize = 8;
 
-pub(super) struct Lane {
+pub(crate) struct Lane {
     pub timeline: Timeline,
     /// Of its latest move.
     pub latest: Option<Receipt>,
@@ -17,7 +17,7 @@ pub(super) struct Lane {
 
 /// They are opened as they are first needed.
 #[derive(Default)]
-pub(super) struct Lanes {
+pub(crate) struct Lanes {
     /// By direction.
     to_and_from_host: [Vec<Lane>; 2],
     pub within_device: Option<Timeline>,

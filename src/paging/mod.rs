@@ -14,24 +14,27 @@
 //! | `transit.rs`, `lanes.rs` | queue moves to and from the host |
 //! | `evacuation.rs` | carries out a compaction |
 
-mod allocate;
-mod committing;
 mod compaction;
 mod evacuation;
-mod eviction;
-mod growth;
+mod holding;
+mod host_room;
 mod lanes;
-mod merging;
 mod mover;
-mod pager;
+mod on_host;
+mod operands;
 mod pressure;
-mod release;
+mod quota;
 mod residence;
-mod reuse;
-mod securing;
-mod shortage;
-mod sparse;
-mod transit;
+mod transfers;
+mod victims;
 
-pub(crate) use allocate::{RESERVE_HINT, WaitPolicy};
-pub(crate) use pager::{DEVICE_ARENA, Pager, arena_of};
+pub(crate) use evacuation::Command;
+pub(crate) use holding::Held;
+pub(crate) use host_room::{Direction, Flight};
+pub(crate) use lanes::Lanes;
+pub(crate) use mover::{Mover, Patience};
+pub(crate) use on_host::HostAccess;
+pub(crate) use operands::{Named, Operands};
+pub(crate) use pressure::Need;
+pub(crate) use residence::only_read;
+pub(crate) use victims::Wanted;

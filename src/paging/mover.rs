@@ -9,9 +9,7 @@
 
 use std::ops::Range;
 
-use super::growth::{Growth, Which};
-use super::pager::Pager;
-use super::shortage::out_of_memory;
+use crate::alloc::{Growth, Pager, Which, out_of_memory};
 use crate::error::{Error, ErrorKind, Result};
 use crate::heap::Heap;
 use crate::pool::{Arena, BlockSize, ChunkId, Search};
@@ -23,13 +21,13 @@ const MOST_YIELDS: usize = 32;
 
 /// What a mover does when it must wait.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Patience {
+pub(crate) enum Patience {
     GivesUp,
     Yields,
     Stays,
 }
 
-pub(super) enum Obstacle {
+pub(crate) enum Obstacle {
     Work(Marker),
     /// A flight that must succeed.
     Flight(Landing),
@@ -37,7 +35,7 @@ pub(super) enum Obstacle {
     AnyOutcome(Landing),
 }
 
-pub(super) struct Mover<'a> {
+pub(crate) struct Mover<'a> {
     pub growth: Growth<'a>,
     pub heap: &'a Heap,
     pub patience: Patience,
@@ -55,7 +53,7 @@ pub(super) struct Mover<'a> {
 impl Pager {
     /// Runs `moves`, and returns its result with a session in which no other mover has been at work since (M1).
     /// `moves` may be run again, and must then go on from what it finds.
-    pub(super) fn with_mover<R>(
+    pub(crate) fn with_mover<R>(
         &self,
         mut moves: impl FnMut(&mut Mover<'_>) -> Result<R>,
     ) -> Result<(R, Session<'_>)> {
@@ -104,7 +102,7 @@ impl Pager {
         self.waiting(|| obstacles.iter().try_for_each(await_one))
     }
 
-    pub(super) fn cannot_move(&self, error: Error) -> Error {
+    pub(crate) fn cannot_move(&self, error: Error) -> Error {
         error.context(format_args!("cannot move memory on {}", self.heap.device()))
     }
 }

@@ -2,12 +2,15 @@
 
 use std::collections::BinaryHeap;
 
-use super::compaction::{self, Compaction, Goal, Run};
-use super::eviction::Quota;
+use super::compaction::{Compaction, Goal, Run, plan_compaction};
+use super::holding::Held;
 use super::mover::{Mover, Patience};
-use super::pager::Pager;
+use super::operands::Operands;
+use super::quota::Quota;
+use super::victims::Wanted;
+use crate::alloc::Pager;
 use crate::error::{ErrorKind, Result};
-use crate::heap::{Counts, Grant, Held, Occupancy, Operands, PoolRequest, Wanted};
+use crate::heap::{Counts, Grant, Occupancy, PoolRequest};
 use crate::pool::{Arena, ChunkId};
 
 /// What may be moved for each byte of a request, before evicting counts as cheaper. A device's own memory is many
@@ -18,7 +21,7 @@ const COMPACTED_PER_BYTE: u64 = 8;
 const TOLERATED_GAPS_PART: u64 = 16;
 
 /// Space that is needed.
-pub(super) struct Need<'a> {
+pub(crate) struct Need<'a> {
     pub padded_bytes: u64,
     pub arena: Arena,
     /// What may be evicted for it.
@@ -29,7 +32,7 @@ pub(super) struct Need<'a> {
 
 impl Pager {
     /// Real pointers are the memory's own addresses, so that memory cannot move.
-    pub(super) fn can_move(&self) -> bool {
+    pub(crate) fn can_move(&self) -> bool {
         !self.heap.limits().gap
     }
 
@@ -57,7 +60,7 @@ impl Pager {
     }
 
     /// The last resort of an allocation.
-    pub(super) fn allocate_by_moving(
+    pub(crate) fn allocate_by_moving(
         &self,
         request: &PoolRequest<'_>,
         description: &str,
@@ -128,7 +131,7 @@ impl<'a> Mover<'a> {
                 blocks.rotate_left(start);
                 let blocks = blocks.into_iter().map(|(block, _)| (block, heap.extents(block)));
                 let goal = Goal { gap_bytes: padded_bytes, excess_bytes, is_estimate };
-                compaction::plan(blocks, &goal, is_thorough)
+                plan_compaction(blocks, &goal, is_thorough)
             } else {
                 None
             };

@@ -4,20 +4,23 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::eviction::Quota;
+use super::host_room::Direction;
 use super::mover::{Mover, Patience};
-use super::pager::{DEVICE_ARENA, Pager, arena_of};
+use super::operands::{Absent, Named, Operands};
 use super::pressure::Need;
+use super::quota::Quota;
+use super::victims::Wanted;
 use crate::addr::VAddr;
+use crate::alloc::{DEVICE_ARENA, Pager, arena_of};
 use crate::error::{Error, ErrorKind, Result};
 use crate::forecast::Arrival;
-use crate::heap::{Absent, Direction, Lack, Named, Operands, Wanted, Window};
 use crate::kernel::Access;
 use crate::pool::Arena;
+use crate::ranges::{Lack, Window};
 use crate::schedule::{Session, TimelineId};
 use crate::space::BufferId;
 
-pub(super) fn only_read(addr: u64) -> [Named; 1] {
+pub(crate) fn only_read(addr: u64) -> [Named; 1] {
     [Named { addr: VAddr::new(addr), access: Access::Read, overwritten_bytes: 0 }]
 }
 
@@ -152,7 +155,7 @@ impl Pager {
     }
 
     /// Makes resident what a failed compaction has left on the host.
-    pub(super) fn restore_stranded(&self) -> Result<()> {
+    pub(crate) fn restore_stranded(&self) -> Result<()> {
         let Some(bases) = self.heap.stranded() else { return Ok(()) };
         for base in bases {
             self.bring_back(base, true)?;

@@ -16,4 +16,4 @@ pub(crate) use chunks::{Arena, ChunkId};
 pub(crate) use fit::Search;
 pub(crate) use limits::{BlockSize, Limits, Plan, SMALL_BYTES};
 pub(crate) use release::IdlePages;
-pub(crate) use walk::Piece;
+pub(crate) use walk::ChunkInfo;

@@ -9,7 +9,7 @@ use crate::space::BufferId;
 
 /// A chunk, in bytes.
 #[derive(Clone, Copy)]
-pub(crate) struct Piece {
+pub(crate) struct ChunkInfo {
     pub chunk: ChunkId,
     pub offset: u64,
     pub len_bytes: u64,
@@ -26,7 +26,7 @@ impl Pool {
     }
 
     /// In order. There are none in a block that has been given up.
-    pub fn pieces(&self, id: BufferId) -> impl Iterator<Item = Piece> {
+    pub fn pieces(&self, id: BufferId) -> impl Iterator<Item = ChunkInfo> {
         let (block, unit) = (self.blocks[id.0 as usize], self.limits.alignment);
         let chunks = block.is_own().then(|| self.chunks.starting_at(block.first_chunk));
         chunks.into_iter().flatten().map(move |id| {
@@ -36,7 +36,7 @@ impl Pool {
             } else {
                 block.len_bytes
             };
-            Piece {
+            ChunkInfo {
                 chunk: id,
                 offset: u64::from(chunk.offset) * unit,
                 len_bytes,
@@ -53,7 +53,7 @@ impl Pool {
     /// The largest allocation that a free chunk holds, with pages that the budget allows.
     pub fn largest_fit(&self) -> u64 {
         let room_bytes = self.limits.budget_bytes - self.reserved_bytes;
-        let usable_bytes = |piece: Piece| {
+        let usable_bytes = |piece: ChunkInfo| {
             let Range { start, end } = self.addresses_of(piece.chunk);
             self.holes.reach(start..end - self.limits.gap_bytes(), room_bytes) - start
         };

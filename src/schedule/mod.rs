@@ -21,7 +21,6 @@
 mod blocks;
 mod damage;
 mod hazards;
-mod landing;
 mod order;
 mod progress;
 mod quarantine;
@@ -30,6 +29,7 @@ mod session;
 mod settle;
 mod state;
 mod track;
+mod transfers;
 mod uses;
 
 pub(crate) use damage::Stride;

@@ -11,11 +11,12 @@ use super::scheduler::{Scheduler, Timeline};
 use super::state::{State, is_done};
 use super::track::{Deferred, Issuer, Landing, Marker, Receipt};
 use super::uses::{Claim, Index, Stamp, TimelineId, Use};
+use crate::alloc::Taken;
 use crate::backend::{Adopted, Buffer, Fence, Place, Queue, RawHandle, Sharing};
 use crate::error::{DeviceName, Error, ErrorKind, Result};
 use crate::headroom::Headroom;
-use crate::heap::{Flight, Taken};
 use crate::kernel::Access;
+use crate::paging::Flight;
 use crate::space::{BufferId, Mapping};
 use crate::sync::{Arc, MutexGuard, Weak};
 

@@ -10,7 +10,7 @@ use super::damage::{Entry, Failure, Serial};
 use super::uses::{Index, Stamp, TimelineId};
 use crate::backend::{Fence, Queue};
 use crate::error::{DeviceName, Error, Result};
-use crate::heap::Flight;
+use crate::paging::Flight;
 use crate::space::BufferId;
 use crate::sync::{Arc, Weak};
 

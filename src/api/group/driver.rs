@@ -4,9 +4,9 @@ use std::fmt;
 use std::ops::Range;
 
 use super::call::{Call, Pattern, share};
-use super::meeting::Meeting;
 use super::member::Member;
 use super::reduce::{Reduce, Reducible};
+use super::rendezvous::Meeting;
 use super::ring::Ring;
 use crate::addr::AsVPtr;
 use crate::api::stream::Stream;

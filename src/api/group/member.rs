@@ -3,8 +3,8 @@
 use std::fmt;
 
 use super::call::{Call, Pattern};
-use super::meeting::Meeting;
 use super::reduce::{Reduce, Reducible};
+use super::rendezvous::Meeting;
 use super::ring::Ring;
 use crate::addr::{AsVPtr, VAddr};
 use crate::api::stream::Stream;

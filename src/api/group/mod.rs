@@ -10,11 +10,11 @@
 
 mod call;
 mod driver;
-mod meeting;
 mod member;
+mod rank;
 mod reduce;
+mod rendezvous;
 mod ring;
-mod seat;
 
 pub use driver::Group;
 pub use member::Member;

@@ -8,7 +8,7 @@ use std::cell::Cell;
 use std::ops::Range;
 
 use super::call::{Call, Pattern, share};
-use super::seat::{Lanes, Seat};
+use super::rank::{Lanes, Seat};
 use crate::addr::VAddr;
 use crate::api::allocation::Allocation;
 use crate::api::kernel::Kernel;

@@ -1,0 +1,48 @@
+//! The error for a device that has no memory left.
+
+use crate::error::{Error, ErrorKind};
+use crate::heap::Heap;
+
+/// How many labels the error names.
+const HOLDERS_NAMED: usize = 4;
+
+/// `need` says what the memory was for, and `short_bytes` how much is lacking, or 0 if that is unknown.
+/// `refusal` is the driver's own error, if it gave one.
+#[cold]
+pub(crate) fn out_of_memory(
+    heap: &Heap,
+    need: &str,
+    short_bytes: u64,
+    refusal: Option<Error>,
+) -> Error {
+    let (counts, holders) = heap.usage(HOLDERS_NAMED);
+    let pinned_bytes = counts.pinned_bytes;
+    let has_host_budget = counts.host_budget_bytes != u64::MAX;
+    let clause = |applies: bool, text: String| if applies { text } else { String::new() };
+    let mut message = [
+        format!("out of memory on {}: {need}", heap.device()),
+        clause(short_bytes > 0, format!(", which is {short_bytes} bytes too many")),
+        format!(", with {} live", counts.live_bytes),
+        clause(pinned_bytes > 0, format!(", {pinned_bytes} of them pinned,")),
+        format!(" and {} reserved", counts.reserved_bytes),
+        clause(counts.budget_bytes != u64::MAX, format!(" of a budget of {}", counts.budget_bytes)),
+        clause(
+            counts.evicted_bytes > 0 || has_host_budget,
+            format!("; {} are on the host", counts.evicted_bytes),
+        ),
+        clause(has_host_budget, format!(", whose host-budget is {}", counts.host_budget_bytes)),
+    ]
+    .concat();
+    for (rank, (label, holder)) in holders.iter().enumerate() {
+        let name = label.as_ref().map_or("unlabelled".to_owned(), |label| format!("{label:?}"));
+        message += if rank == 0 { "; the largest holders are " } else { ", " };
+        message += &match holder.allocations {
+            1 => format!("{name} ({} bytes)", holder.live_bytes),
+            count => format!("{name} ({} bytes in {count} allocations)", holder.live_bytes),
+        };
+    }
+    match refusal {
+        Some(refusal) => refusal.context(message),
+        None => Error::new(ErrorKind::OutOfMemory, message),
+    }
+}

@@ -1,0 +1,165 @@
+//! Reserved ranges: allocations that have addresses, and get storage for the parts that calls name.
+//!
+//! With pseudo-pointers that storage is in segments. With real pointers it is the pages of one sparse buffer.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use rangemap::{RangeMap, RangeSet};
+use slab::Slab;
+
+use crate::addr::VAddr;
+use crate::backend::SparseBuffer;
+use crate::error::AllocationName;
+use crate::space::{BufferId, Mapping, Table};
+use crate::sync::Arc;
+
+pub(crate) type SegmentId = usize;
+
+/// A run of a range's bytes that lies in one chunk. It has a record of its own, and is pinned, moved and evicted as an
+/// allocation is. `segments.rs` has the rules.
+#[derive(Clone)]
+pub(crate) struct Segment {
+    /// What the table would hold for an allocation.
+    pub mapping: Mapping,
+    /// From this address on it reads as zero, whatever its chunk or its copy on the host holds.
+    pub blank_from: u64,
+    /// Whether it was cut off from another so that the two could be evicted separately.
+    pub is_cut: bool,
+    /// If a merge has undone such a cut: it is not cut again until the device has restored this many bytes in all.
+    pub whole_until: u64,
+}
+
+/// It holds its start, so that the map does not join neighbours of one label.
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct Region {
+    pub start: u64,
+    pub label: Option<Arc<str>>,
+}
+
+pub(crate) struct Reserved {
+    pub mapping: Mapping,
+    pub regions: RangeMap<u64, Region>,
+    pub segments: RangeMap<u64, SegmentId>,
+    /// What merges have put together, and the size of those that met an earlier one's bytes.
+    pub merged: RangeSet<u64>,
+    pub remerged_bytes: u64,
+    /// Only with real pointers, and then there are no segments.
+    pub buffer: Option<Arc<dyn SparseBuffer>>,
+    /// The pages of `buffer` that have memory.
+    pub pages: RangeSet<u64>,
+}
+
+#[derive(Default)]
+pub(crate) struct Ranges {
+    /// By base.
+    pub all: BTreeMap<u64, Reserved>,
+    pub segments: Slab<Segment>,
+    /// The segments that were given spare capacity.
+    pub growing: BTreeSet<SegmentId>,
+    /// What the holder of the growth lock is making one segment of, or is releasing the pages of. Other calls on it wait.
+    pub changing: Range<u64>,
+    /// The start and the end of each run of a segment that is pinned, and how often it is.
+    pub pins: BTreeMap<(u64, u64), u64>,
+}
+
+pub(crate) fn overlap(a: &Range<u64>, b: &Range<u64>) -> Range<u64> {
+    let start = a.start.max(b.start);
+    start..a.end.min(b.end).max(start)
+}
+
+pub(crate) fn overlaps(a: &Range<u64>, b: &Range<u64>) -> bool {
+    a.start < b.end && b.start < a.end
+}
+
+pub(crate) fn len_of(addresses: &Range<u64>) -> u64 {
+    addresses.end - addresses.start
+}
+
+impl Segment {
+    /// One that reads as zero.
+    pub fn blank(mapping: Mapping) -> Self {
+        let blank_from = mapping.base;
+        Self { mapping, blank_from, is_cut: false, whole_until: 0 }
+    }
+}
+
+impl Reserved {
+    /// What can have storage. An empty range has a byte, for a kernel to point at.
+    pub fn extent(&self) -> Range<u64> {
+        self.mapping.base..self.mapping.base + self.mapping.len_bytes.max(1)
+    }
+
+    /// The parts of `addresses` that have no storage.
+    pub fn gaps(&self, addresses: &Range<u64>) -> Vec<Range<u64>> {
+        match self.buffer {
+            Some(_) => self.pages.gaps(addresses).collect(),
+            None => self.segments.gaps(addresses).collect(),
+        }
+    }
+
+    /// The region that holds `addr`, as errors name it.
+    pub fn region_at(&self, addr: u64) -> Option<AllocationName> {
+        let (addresses, region) = self.regions.get_key_value(&addr)?;
+        let (base, label) = (VAddr::new(addresses.start), region.label.clone());
+        Some(AllocationName { base, len_bytes: len_of(addresses), label })
+    }
+
+    /// The first address after `addr` at which a region or the range starts or ends.
+    pub fn boundary_after(&self, addr: u64) -> u64 {
+        let rest = addr..self.mapping.addresses().end.max(addr + 1);
+        match self.regions.overlapping(&rest).next() {
+            Some((region, _)) if region.start > addr => region.start,
+            Some((region, _)) => region.end,
+            None => rest.end,
+        }
+    }
+}
+
+impl Ranges {
+    /// `None` once the range of this mapping has been freed.
+    #[inline]
+    pub fn get(&self, range: &Mapping) -> Option<&Reserved> {
+        self.all.get(&range.base).filter(|it| it.mapping.generation == range.generation)
+    }
+
+    /// The range that holds `addr`, if any does.
+    pub fn around(&self, addr: u64) -> Option<&Reserved> {
+        self.all.range(..=addr).next_back().map(|it| it.1).filter(|it| it.mapping.covers(addr, 0))
+    }
+
+    /// `addr` must lie in a live range.
+    pub fn around_mut(&mut self, addr: u64) -> &mut Reserved {
+        self.all.range_mut(..=addr).next_back().expect("the range is live").1
+    }
+
+    /// The segment that holds `addr`, or else ends at it.
+    #[inline]
+    pub fn segment_at(&self, addr: u64) -> Option<SegmentId> {
+        let segments = &self.around(addr)?.segments;
+        segments.get(&addr).or_else(|| segments.get(&(addr - 1))).copied()
+    }
+
+    /// The segments that have some of `addresses`, in order.
+    pub fn segments_in(&self, addresses: &Range<u64>) -> Vec<SegmentId> {
+        let range = self.around(addresses.start).into_iter();
+        range.flat_map(|it| it.segments.overlapping(addresses).map(|(_, &id)| id)).collect()
+    }
+
+    /// What has the bytes at `addr`: its allocation, or in a reserved range its segment.
+    #[inline]
+    pub fn storage_at(&self, table: &Table, addr: u64) -> Option<Mapping> {
+        match table.lookup(addr)? {
+            Mapping { buffer: BufferId::RESERVED, .. } => {
+                self.segment_at(addr).map(|id| self.segments[id].mapping)
+            }
+            mapping => Some(mapping),
+        }
+    }
+
+    /// The live allocation or segment that starts at `base`.
+    #[inline]
+    pub fn storage_of(&self, table: &Table, base: u64) -> Option<Mapping> {
+        self.storage_at(table, base).filter(|mapping| mapping.base == base)
+    }
+}

@@ -1,0 +1,231 @@
+//! Chooses what a merge takes in, and commits it. It copies no bytes itself.
+
+use std::ops::Range;
+
+use crate::addr::VAddr;
+use crate::error::{Error, ErrorKind, Result};
+use crate::headroom::no_memory_for_tables;
+use crate::heap::{
+    Contents, Heap, HostBytes, NO_CHUNK, Reserved, Segment, SegmentId, State, len_of, overlap,
+};
+use crate::paging::Held;
+use crate::pool::ChunkId;
+use crate::space::{BufferId, Mapping};
+use crate::sync::Arc;
+
+/// Addresses that are becoming one segment. Until this is dropped nothing else changes their storage.
+pub(crate) struct Merge<'a> {
+    heap: &'a Heap,
+    range: Mapping,
+    named_bytes: u64,
+    pub addresses: Range<u64>,
+    /// The segments that have some of them, in order.
+    pub parts: Vec<Held<'a>>,
+    /// Whether the first part stays where it is, and grows over the others.
+    is_in_place: bool,
+    /// Where the new segment should be able to grow to.
+    pub capacity_end: u64,
+}
+
+/// Bytes that a merge must copy.
+pub(crate) struct Source {
+    pub addresses: Range<u64>,
+    pub segment: Mapping,
+    /// The segment's bytes, if they are only on the host.
+    pub on_host: Option<Arc<HostBytes>>,
+}
+
+impl State {
+    /// Windows that overlap take their shared bytes from each other again and again. Once that has cost as much as
+    /// putting them all in one segment, a merge does so.
+    fn widened(&self, range: &Reserved, run: &Range<u64>) -> Range<u64> {
+        let join = |a: Range<u64>, b: &Range<u64>| a.start.min(b.start)..a.end.max(b.end);
+        let (limits, merged) =
+            (&self.pool.limits, range.merged.overlapping(run).fold(run.clone(), join));
+        let ends = [merged.start, merged.end - 1].map(|addr| range.segments.get_key_value(&addr));
+        let all = ends.into_iter().flatten().map(|(segment, _)| segment).fold(merged, join);
+        let room_bytes = if limits.spills { limits.segment_bytes() } else { self.room_bytes() };
+        let fits = len_of(&all) + limits.inset(all.start) <= room_bytes.min(limits.largest_bytes());
+        let is_free = || {
+            self.ranges
+                .segments_in(&all)
+                .iter()
+                .all(|&id| self.is_at_rest(id) && self.record_of(id).pins == 0)
+        };
+        if fits && len_of(&all) <= range.remerged_bytes && is_free() { all } else { run.clone() }
+    }
+
+    fn room_bytes(&self) -> u64 {
+        let resident_bytes = self.live_bytes - self.residency.evicted_bytes;
+        self.pool.limits.budget_bytes.saturating_sub(resident_bytes)
+    }
+
+    /// A segment that is extended again and again gets spare capacity: as much as it has, or its share of the free
+    /// budget if that is less, so that ranges which grow together all fit.
+    fn capacity_end(&self, range: &Reserved, addresses: &Range<u64>) -> u64 {
+        let (limits, len_bytes) = (&self.pool.limits, len_of(addresses));
+        let head = range.segments.get_key_value(&addresses.start);
+        let has_most = head.is_some_and(|(head, _)| 2 * (head.end - addresses.start) >= len_bytes);
+        if !(has_most && range.merged.contains(&addresses.start)) {
+            return addresses.end;
+        }
+        let free_bytes = u128::from(self.room_bytes() / 8 * 7);
+        let share = free_bytes * u128::from(len_bytes) / u128::from(self.live_bytes.max(len_bytes));
+        let least = if limits.spills { len_bytes / 8 } else { 0 };
+        let spare_bytes = (share.min(len_bytes.into()) as u64).max(least);
+        let largest = addresses.start - limits.inset(addresses.start) + limits.largest_bytes();
+        let limit = range.boundary_after(addresses.end - 1).min(largest);
+        (addresses.end + spare_bytes).min(limit).max(addresses.end)
+    }
+}
+
+impl Heap {
+    /// Holds what must be merged for `run` to lie in one segment. It needs the schedule lock (M1), and no segment
+    /// there may be arriving. `None` if another thread has made the merge needless since the caller looked.
+    pub fn begin_merge(&self, range: &Mapping, run: &Range<u64>) -> Result<Option<Merge<'_>>> {
+        let mut state = self.lock();
+        if state.ranges.get(range).is_none() {
+            return Ok(None);
+        }
+        let head = state
+            .ranges
+            .segment_at(run.start)
+            .filter(|&id| run.start < state.ranges.segments[id].mapping.addresses().end);
+        if head.is_some_and(|id| run.end <= state.ranges.segments[id].mapping.addresses().end) {
+            return Ok(None);
+        }
+        let addresses = state.widened(&state.ranges.all[&range.base], run);
+        let is_in_place =
+            addresses == *run && head.is_some_and(|id| state.make_capacity(id, run.end, true));
+        let reserved = &state.ranges.all[&range.base];
+        let (parts, capacity_end) =
+            (state.ranges.segments_in(&addresses), state.capacity_end(reserved, &addresses));
+        let mut moved = parts.iter().skip(is_in_place.into());
+        if let Some(Range { start, end }) = moved.find_map(|&id| state.pin_in(id, &addresses)) {
+            drop(state);
+            let (named, [start, end]) = (self.describe(range, run), [start, end].map(VAddr::new));
+            let message =
+                format!("{named}, must move into one buffer, and {start}..{end} is pinned");
+            return Err(Error::new(ErrorKind::Owned, message));
+        }
+        state.ranges.growing.extend(head.filter(|_| is_in_place));
+        let hold = |id| {
+            let Segment { mapping, .. } = state.ranges.segments[id];
+            state.hold(self, mapping)
+        };
+        let parts = parts.into_iter().map(hold).collect();
+        state.ranges.changing = addresses.clone();
+        Ok(Some(Merge {
+            heap: self,
+            range: *range,
+            named_bytes: len_of(run),
+            addresses,
+            parts,
+            is_in_place,
+            capacity_end,
+        }))
+    }
+}
+
+impl<'a> Merge<'a> {
+    /// Where the bytes go that the first part lacks or has blank, if it stays in place.
+    pub fn target_in_place(&self) -> Option<Mapping> {
+        let head = &self.parts.first().filter(|_| self.is_in_place)?.mapping;
+        let ranges = &self.heap.lock().ranges;
+        let filled =
+            ranges.segment_at(head.base).map_or(head.base, |id| ranges.segments[id].blank_from);
+        Some(head.part(&(filled..self.addresses.end)))
+    }
+
+    pub fn target_in(&self, chunk: ChunkId) -> Mapping {
+        self.heap.lock().segment_in(chunk, &self.addresses)
+    }
+
+    /// What it will bring back from the host.
+    pub fn evicted_bytes(&self) -> u64 {
+        let evicted = self.parts.iter().filter(|held| held.mapping.buffer == BufferId::SPILLED);
+        evicted.map(|held| len_of(&overlap(&held.mapping.addresses(), &self.addresses))).sum()
+    }
+
+    /// Takes out the parts that could wait on the host.
+    pub fn take_movable(&mut self) -> Vec<Held<'a>> {
+        let state = self.heap.lock();
+        let is_movable = |held: &mut Held<'_>| {
+            let record = &state.records[held.mapping.record];
+            record.pins == 0 && record.chunk != NO_CHUNK
+        };
+        self.parts.extract_if(.., is_movable).collect()
+    }
+
+    /// What `target` must get, in order. The bytes between them must be zeroed.
+    pub fn sources(&self, target: &Mapping) -> Vec<Source> {
+        let state = self.heap.lock();
+        let source = |id: SegmentId| {
+            let Segment { mapping: segment, blank_from, .. } = state.ranges.segments[id];
+            let addresses = overlap(&(segment.base..blank_from), &target.addresses());
+            let is_on_host = !addresses.is_empty() && !state.record_of(id).is_current_on_device();
+            let on_host =
+                is_on_host.then(|| state.residency.copies[&segment.record].memory.clone());
+            (!addresses.is_empty()).then_some(Source { addresses, segment, on_host })
+        };
+        state.ranges.segments_in(&target.addresses()).into_iter().filter_map(source).collect()
+    }
+
+    /// Makes the segment, in `chunk` or in place. Its bytes up to `filled` have arrived (M3). It needs the schedule lock.
+    pub fn commit(&self, chunk: Option<ChunkId>, filled: Option<u64>) -> Result<()> {
+        let (heap, addresses) = (self.heap, &self.addresses);
+        let state = &mut *heap.lock();
+        let has_record = state.reserve_record(&heap.table).is_ok();
+        if !has_record || state.ranges.get(&self.range).is_none() {
+            chunk.into_iter().for_each(|chunk| state.pool.release(chunk));
+            return if has_record { Ok(()) } else { Err(no_memory_for_tables()) };
+        }
+        let parts = state.ranges.segments_in(addresses);
+        let undoes_cut = parts.iter().map(|&id| &state.ranges.segments[id]).any(|it| it.is_cut);
+        let first_moved = self
+            .parts
+            .first()
+            .filter(|_| self.is_in_place)
+            .map_or(addresses.start, |head| head.mapping.addresses().end);
+        let range = state.ranges.around_mut(addresses.start);
+        if len_of(addresses) > self.named_bytes {
+            range.remerged_bytes -= len_of(addresses);
+        } else if range.merged.overlaps(addresses) {
+            range.remerged_bytes += addresses.end - first_moved;
+        }
+        if !parts.is_empty() {
+            range.merged.insert(addresses.clone());
+        }
+        for &id in &parts[self.is_in_place.into()..] {
+            state.trim_segment(heap, id, addresses);
+        }
+        let id = match chunk {
+            None => {
+                state.extend_segment(heap, parts[0], addresses.end);
+                parts[0]
+            }
+            Some(chunk) => {
+                let segment = Segment::blank(state.segment_in(chunk, addresses));
+                let id = state.add_segment(heap, segment, (chunk, state.residency.new_contents()));
+                state.ranges.growing.extend((self.capacity_end > addresses.end).then_some(id));
+                id
+            }
+        };
+        let segment = &mut state.ranges.segments[id];
+        debug_assert!(segment.mapping.buffer != BufferId::SPILLED, "it has a chunk");
+        if undoes_cut {
+            segment.whole_until = state.residency.traffic.restored_bytes + 2 * state.live_bytes;
+        }
+        if let Some(filled) = filled {
+            segment.blank_from = filled;
+            state.records[segment.mapping.record].contents = Contents::Written;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Merge<'_> {
+    fn drop(&mut self) {
+        self.heap.lock().ranges.changing = 0..0;
+    }
+}
