@@ -19,7 +19,7 @@ use loom::sync as raw;
 
 /// A thread takes locks only in this order, which debug builds assert. No code of the user's runs under any.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Rank {
+pub(crate) enum LockRank {
     /// A stream's ring of staging memory, for the length of one copy from another device.
     Ring,
     /// One thread at a time creates or releases a device's blocks, or moves its memory. Only calls that need
@@ -37,7 +37,7 @@ pub(crate) enum Rank {
 
 pub(crate) struct Mutex<T> {
     raw: raw::Mutex<T>,
-    rank: Rank,
+    rank: LockRank,
 }
 
 pub(crate) type MutexGuard<'a, T> = Guard<raw::MutexGuard<'a, T>>;
@@ -48,7 +48,7 @@ pub(crate) struct Guard<G> {
 }
 
 impl<T> Mutex<T> {
-    pub fn new(rank: Rank, value: T) -> Self {
+    pub fn new(rank: LockRank, value: T) -> Self {
         Self { raw: raw::Mutex::new(value), rank }
     }
 
@@ -99,15 +99,15 @@ mod brief {
 
     use spin::mutex::{SpinMutex, SpinMutexGuard};
 
-    use super::Rank;
+    use super::LockRank;
     use super::held::Held;
 
-    pub(crate) struct BriefMutex<T>(SpinMutex<T>, Rank);
+    pub(crate) struct BriefMutex<T>(SpinMutex<T>, LockRank);
 
     pub(crate) type BriefGuard<'a, T> = super::Guard<SpinMutexGuard<'a, T>>;
 
     impl<T> BriefMutex<T> {
-        pub fn new(rank: Rank, value: T) -> Self {
+        pub fn new(rank: LockRank, value: T) -> Self {
             Self(SpinMutex::new(value), rank)
         }
 
@@ -168,7 +168,7 @@ pub(crate) use held::assert_may_wait;
 mod held {
     use std::cell::Cell;
 
-    use super::Rank;
+    use super::LockRank;
 
     const IS_CHECKED: bool = cfg!(all(debug_assertions, not(loom)));
 
@@ -183,7 +183,7 @@ mod held {
     #[track_caller]
     pub fn assert_may_wait() {
         assert!(
-            !IS_CHECKED || RANKS.get() < 1 << Rank::Schedule as u8,
+            !IS_CHECKED || RANKS.get() < 1 << LockRank::Schedule as u8,
             "a wait under a device-wide lock"
         );
     }
@@ -193,7 +193,7 @@ mod held {
 
     impl Held {
         #[inline]
-        pub fn new(rank: Rank) -> Self {
+        pub fn new(rank: LockRank) -> Self {
             if !IS_CHECKED {
                 return Self(0);
             }
@@ -218,7 +218,7 @@ mod held {
 #[test]
 #[should_panic(expected = "the Growth lock was taken out of order")]
 fn a_lock_out_of_order_is_noticed() {
-    let (heap, growth) = (Mutex::new(Rank::Heap, ()), Mutex::new(Rank::Growth, ()));
+    let (heap, growth) = (Mutex::new(LockRank::Heap, ()), Mutex::new(LockRank::Growth, ()));
     let _both = (heap.lock(), growth.lock());
 }
 
@@ -226,7 +226,7 @@ fn a_lock_out_of_order_is_noticed() {
 #[test]
 #[should_panic(expected = "a wait under a device-wide lock")]
 fn a_wait_under_a_lock_is_noticed() {
-    let schedule = Mutex::new(Rank::Schedule, ());
+    let schedule = Mutex::new(LockRank::Schedule, ());
     let _held = schedule.lock();
     assert_may_wait();
 }

@@ -48,7 +48,7 @@ impl Heap {
 
     /// An opaque buffer's handle is no address, so its block starts at 0.
     fn real_start(&self, handle: u64) -> u64 {
-        if self.limits.gap { handle } else { 0 }
+        if self.limits.has_real_pointers { handle } else { 0 }
     }
 
     /// Gives an address to a block that is the caller's.

@@ -4,10 +4,9 @@ use std::time::Instant;
 
 use crate::backend::Backend;
 use crate::heap::Heap;
-use crate::paging::Lanes;
 use crate::pool::Arena;
-use crate::schedule::{Scheduler, TimelineId};
-use crate::sync::{Arc, CachePadded, Mutex, Rank};
+use crate::schedule::{CopyQueues, Scheduler, TimelineId};
+use crate::sync::{Arc, CachePadded, LockRank, Mutex};
 
 /// The arena of `Device::allocate`.
 pub(crate) const DEVICE_ARENA: Arena = 0;
@@ -29,7 +28,7 @@ pub(crate) struct Pager {
     /// Whether the driver may wait in the call that queues a move.
     pub(crate) has_blocking_transfers: bool,
     /// The growth lock.
-    pub(crate) growth: CachePadded<Mutex<Lanes>>,
+    pub(crate) growth: CachePadded<Mutex<CopyQueues>>,
 }
 
 impl Pager {
@@ -44,7 +43,7 @@ impl Pager {
             scheduler,
             backend,
             has_blocking_transfers,
-            growth: CachePadded(Mutex::new(Rank::Growth, Lanes::default())),
+            growth: CachePadded(Mutex::new(LockRank::Growth, CopyQueues::default())),
         }
     }
 

@@ -66,13 +66,13 @@ impl Heap {
         }
         let missed = Origin::new(id, is_raw, cache.units_for(units));
         if cache.phase == Phase::Open {
-            let Some(lease) = state.space.lease(id) else {
+            let Some(batch) = state.space.batch(id) else {
                 drop(cache);
                 state.close_caches(self);
                 state.space.grow(&self.table);
                 return Err(missed);
             };
-            cache.lease = lease;
+            cache.batch = batch;
         }
         cache.allocate(&self.table, size, is_raw).map_err(|_| missed)
     }
@@ -193,7 +193,7 @@ impl State {
         }
     }
 
-    /// Closes a cache, and opens it again if it may be open. It then has no lease, and has credit for `len_bytes`
+    /// Closes a cache, and opens it again if it may be open. It then has no batch, and has credit for `len_bytes`
     /// unless those would raise the peak (C2).
     fn reopen<'a>(&mut self, heap: &'a Heap, id: CacheId, len_bytes: u64) -> BriefGuard<'a, Cache> {
         let mut cache = heap.caches.lock(id);
@@ -222,7 +222,7 @@ impl State {
             self.live_bytes -= std::mem::take(&mut cache.credit_bytes);
             self.count_allocations(cache);
             self.roster.is_inexact |= std::mem::take(&mut cache.has_reissued);
-            self.space.set_aside(id, std::mem::take(&mut cache.lease));
+            self.space.set_aside(id, std::mem::take(&mut cache.batch));
             self.space.release_cached_slots(&cache.freed);
             cache.freed.clear();
         }

@@ -5,9 +5,8 @@ use crate::addr::VAddr;
 use crate::backend::Adopted;
 use crate::error::{Error, ErrorKind, Result};
 use crate::headroom::Headroom;
-use crate::paging::Lanes;
 use crate::pool::{Arena, BlockSize, ChunkId};
-use crate::schedule::Marker;
+use crate::schedule::{CopyQueues, Marker};
 use crate::sync::MutexGuard;
 
 /// Which empty blocks to release. Spent blocks, which were adopted or unpooled, always go.
@@ -22,7 +21,7 @@ pub(crate) enum Which {
 /// shortage, and a block on its way out is never mistaken for a shortage.
 pub(crate) struct Growth<'a> {
     pub pager: &'a Pager,
-    pub lanes: MutexGuard<'a, Lanes>,
+    pub copy_queues: MutexGuard<'a, CopyQueues>,
     /// The driver's error, if it had no memory for a block that the budget allowed.
     pub refusal: Option<Error>,
     /// Work that has kept free pages from being released.
@@ -30,8 +29,8 @@ pub(crate) struct Growth<'a> {
 }
 
 impl<'a> Growth<'a> {
-    fn new(pager: &'a Pager, lanes: MutexGuard<'a, Lanes>) -> Self {
-        Self { pager, lanes, refusal: None, busy: Vec::new() }
+    fn new(pager: &'a Pager, copy_queues: MutexGuard<'a, CopyQueues>) -> Self {
+        Self { pager, copy_queues, refusal: None, busy: Vec::new() }
     }
 
     /// Creates a block, and takes `padded_bytes` there. `None` if the budget or the driver has no memory.
@@ -81,7 +80,7 @@ impl Pager {
     }
 
     pub(crate) fn try_growth(&self) -> Option<Growth<'_>> {
-        self.growth.0.try_lock().map(|lanes| Growth::new(self, lanes))
+        self.growth.0.try_lock().map(|copy_queues| Growth::new(self, copy_queues))
     }
 
     /// Gives an address to the caller's memory.

@@ -51,7 +51,7 @@ impl Heap {
     /// What is reserved and not live.
     pub fn unused_bytes(&self) -> u64 {
         let state = self.lock_settled();
-        state.pool.reserved_bytes.saturating_sub(state.live_bytes - state.residency.evicted_bytes)
+        state.pool.reserved_bytes.saturating_sub(state.live_bytes - state.residency.absent_bytes)
     }
 
     /// The size of the block to make for `padded_bytes`, and how much to release first.

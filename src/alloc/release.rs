@@ -160,9 +160,9 @@ impl Pager {
         self.await_markers(&busy)?;
         while self.await_retired_block(cutoff)? {}
         // The host's memory goes once its moves have landed. One that has failed has lost nothing.
-        let landings =
-            Vec::from_iter(self.scheduler.session().flights().map(|it| it.1.fence.clone()));
-        landings.iter().try_for_each(|fence| fence.wait())?;
+        let completions =
+            Vec::from_iter(self.scheduler.session().transfers().map(|it| it.1.fence.clone()));
+        completions.iter().try_for_each(|fence| fence.wait())?;
         self.trim_idle();
         self.heap.check_invariants();
         Ok(())

@@ -131,8 +131,11 @@ impl Growth<'_> {
                 pager.scheduler.session().end_quarantine();
                 heap.cool_caches();
                 // It would keep all of a larger block that is empty.
-                let is_solitary = heap.limits().is_solitary(request.padded_bytes);
-                search_for(exact, if is_solitary { Search::Everywhere } else { Search::LastResort })
+                let is_dedicated = heap.limits().is_dedicated(request.padded_bytes);
+                search_for(
+                    exact,
+                    if is_dedicated { Search::Everywhere } else { Search::LastResort },
+                )
             })
             .or_else(|| {
                 self.release_empty_blocks(Which::All);

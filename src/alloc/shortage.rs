@@ -27,8 +27,8 @@ pub(crate) fn out_of_memory(
         format!(" and {} reserved", counts.reserved_bytes),
         clause(counts.budget_bytes != u64::MAX, format!(" of a budget of {}", counts.budget_bytes)),
         clause(
-            counts.evicted_bytes > 0 || has_host_budget,
-            format!("; {} are on the host", counts.evicted_bytes),
+            counts.absent_bytes > 0 || has_host_budget,
+            format!("; {} are on the host", counts.absent_bytes),
         ),
         clause(has_host_budget, format!(", whose host-budget is {}", counts.host_budget_bytes)),
     ]

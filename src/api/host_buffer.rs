@@ -136,7 +136,7 @@ impl<T> Deref for HostBuffer<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        // SAFETY: see `elements`. A transfer takes the buffer by value, so none is in flight.
+        // SAFETY: see `elements`. A transfer takes the buffer by value, so none is in transfer.
         unsafe { std::slice::from_raw_parts(self.elements, self.len) }
     }
 }

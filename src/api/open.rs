@@ -16,7 +16,7 @@ use crate::pool::Limits;
 use crate::schedule::{Scheduler, TimelineKind};
 use crate::space::MAX_LEN_BYTES;
 use crate::spec::{DeviceSpec, Options, Output};
-use crate::sync::{Arc, Mutex, Rank};
+use crate::sync::{Arc, LockRank, Mutex};
 
 /// The least size of each canary with `guard=on`.
 const GUARD_BYTES: u64 = 1024;
@@ -202,7 +202,7 @@ impl Device {
         }
         let limits = Limits {
             alignment,
-            gap: real_pointers,
+            has_real_pointers: real_pointers,
             block_bytes: properties.block_bytes,
             power_of_two_blocks: properties.power_of_two_buffers,
             max_buffer_bytes,
@@ -242,7 +242,7 @@ impl Device {
             backend,
             staging,
             programs: Default::default(),
-            on_close: Mutex::new(Rank::Leaf, Vec::new()),
+            on_close: Mutex::new(LockRank::Leaf, Vec::new()),
         }))))
     }
 }

@@ -95,9 +95,9 @@ impl Shared {
     #[cold]
     pub(super) fn misaligned(&self, operand: &Operand, mapping: &Mapping) -> Error {
         let Operand { addr, alignment, .. } = *operand;
-        let (base, inset) = (VAddr::new(mapping.base), addr.get() - mapping.base);
+        let (base, distance) = (VAddr::new(mapping.base), addr.get() - mapping.base);
         let message =
-            format!("{addr} ({base} + {inset} bytes) is not aligned to {alignment} bytes");
+            format!("{addr} ({base} + {distance} bytes) is not aligned to {alignment} bytes");
         self.heap.in_region(addr, Error::new(ErrorKind::Misaligned, message))
     }
 }

@@ -180,7 +180,7 @@ impl Stream {
         };
         let addresses = |part: &Part| dst.get() + part.dst..dst.get() + part.dst + part.len_bytes;
         let rest = Vec::from_iter(parts.iter().map(addresses));
-        self.shared().pager.release_blank(&rest);
+        self.shared().pager.release_unwritten(&rest);
         if has_begun { self.break_off(&rest, &error).map(Some) } else { Err(error) }
     }
 

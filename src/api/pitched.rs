@@ -6,7 +6,7 @@ use bytemuck::Pod;
 use super::copy::does_not_fit;
 use super::operand::Operand;
 use super::stream::{Stream, blame_side};
-use super::transfer::{Host, InFlight};
+use super::transfer::{Host, Queued};
 use crate::addr::{AsVPtr, VAddr};
 use crate::alloc::WaitPolicy;
 use crate::backend::host_block::no_host_memory;
@@ -96,7 +96,7 @@ impl Stream {
     /// # Safety
     ///
     /// As [`Self::start`], for the host's extent.
-    unsafe fn start_rows(&self, addr: VAddr, host: Host, rows: &Rows) -> Result<Option<InFlight>> {
+    unsafe fn start_rows(&self, addr: VAddr, host: Host, rows: &Rows) -> Result<Option<Queued>> {
         if let Some(len_bytes) = as_one_row(rows) {
             // SAFETY: the caller's promises are passed on.
             return unsafe { self.start_blocking(addr, host, len_bytes as usize) };

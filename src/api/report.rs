@@ -141,7 +141,7 @@ impl Report {
             label: total.label.as_deref().map(str::to_owned),
             allocations: total.allocations,
             live_bytes: total.live_bytes,
-            absent_bytes: total.evicted_bytes,
+            absent_bytes: total.absent_bytes,
             largest_bytes: total.largest_bytes,
         });
         let block =

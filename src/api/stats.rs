@@ -52,7 +52,7 @@ stats! {
     /// Bytes that have been made resident again so far.
     restored_bytes = counts.traffic.restored_bytes,
     /// The part of `live_bytes` that is spilled now, and so only on the host.
-    absent_bytes = counts.evicted_bytes,
+    absent_bytes = counts.absent_bytes,
     /// The host memory in use: the copies of what is spilled, of what is resident and unchanged, and of what is on
     /// its way, and `staging_bytes`.
     host_bytes = counts.host_bytes + staging_bytes,

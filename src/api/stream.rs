@@ -12,7 +12,7 @@ use crate::backend::{Queue, RawHandle};
 use crate::error::{Error, Result};
 use crate::fork::ProcessBound;
 use crate::schedule::{Timeline, TimelineKind};
-use crate::sync::{Arc, Mutex, Rank};
+use crate::sync::{Arc, LockRank, Mutex};
 
 /// An in-order queue of work on one device. Clones share it, and any thread may use it.
 ///
@@ -81,7 +81,7 @@ impl Device {
         let timeline = self.0.scheduler.open(kind, queue)?;
         Ok(Stream(Arc::new(Inner {
             timeline,
-            ring: ProcessBound::new(Mutex::new(Rank::Ring, Ring::default())),
+            ring: ProcessBound::new(Mutex::new(LockRank::Ring, Ring::default())),
             device: self.clone(),
         })))
     }

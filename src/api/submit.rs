@@ -14,7 +14,7 @@ use crate::backend::{Fence, Place, Queue, RawHandle};
 use crate::error::{Error, Result};
 use crate::heap::Pins;
 use crate::kernel::Access;
-use crate::paging::{HostAccess, Named};
+use crate::paging::{HostAccess, OperandUse};
 use crate::ranges::Window;
 use crate::schedule::{Hold, Receipt, Session, Stride, Timeline, TimelineKind, Use};
 use crate::space::{BufferId, Mapping, Origin};
@@ -66,10 +66,10 @@ pub(super) struct Lease<'a> {
 }
 
 #[inline]
-fn named(operands: &[Operand], overwrites: bool) -> impl Iterator<Item = Named> {
+fn named(operands: &[Operand], overwrites: bool) -> impl Iterator<Item = OperandUse> {
     operands.iter().enumerate().map(move |(position, &Operand { addr, access, reach, .. })| {
         let overwritten_bytes = if overwrites && position == 0 { reach.stated_bytes() } else { 0 };
-        Named { addr, access, overwritten_bytes }
+        OperandUse { addr, access, overwritten_bytes }
     })
 }
 
@@ -233,7 +233,7 @@ impl Shared {
         loop {
             let mut session =
                 self.pager.session_with_windows(timeline.id(), pins, named, windows, blame)?;
-            if self.zero_blanks(&mut session, timeline, windows, overwrites)? {
+            if self.zero_new_bytes(&mut session, timeline, windows, overwrites)? {
                 self.narrow_claims(windows);
                 return Ok(session);
             }

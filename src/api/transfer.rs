@@ -65,14 +65,14 @@ impl Host {
 }
 
 /// A transfer that has been queued.
-pub(super) struct InFlight {
+pub(super) struct Queued {
     fence: ProcessBound<Arc<dyn Fence>>,
     receipt: Receipt,
     /// Those of the parts before its last submission.
     earlier: Vec<Receipt>,
 }
 
-impl InFlight {
+impl Queued {
     fn new(fence: Arc<dyn Fence>, receipt: Receipt) -> Self {
         Self { fence: ProcessBound::new(fence), receipt, earlier: Vec::new() }
     }
@@ -197,7 +197,7 @@ impl Stream {
     ) -> Result<Transfer<T>, TransferError<T>> {
         // SAFETY: the transfer gives the buffer up only when done; on drop the scheduler keeps it (O2).
         match unsafe { self.start(addr, host, size_of_val(&*buffer)) } {
-            Ok(in_flight) => Ok(Transfer { buffer: Some(buffer), in_flight, stream: self.clone() }),
+            Ok(queued) => Ok(Transfer { buffer: Some(buffer), queued, stream: self.clone() }),
             Err(error) => Err(TransferError(Box::new((error, buffer)))),
         }
     }
@@ -212,7 +212,7 @@ impl Stream {
         addr: VAddr,
         host: Host,
         len_bytes: usize,
-    ) -> Result<Option<InFlight>> {
+    ) -> Result<Option<Queued>> {
         // SAFETY: the caller's promises are passed on.
         unsafe { self.start_with(addr, host, len_bytes, true) }
     }
@@ -242,7 +242,7 @@ impl Stream {
         addr: VAddr,
         host: Host,
         len_bytes: usize,
-    ) -> Result<Option<InFlight>> {
+    ) -> Result<Option<Queued>> {
         // SAFETY: the caller's promises are passed on.
         unsafe { self.start_with(addr, host, len_bytes, false) }
     }
@@ -256,7 +256,7 @@ impl Stream {
         host: Host,
         len_bytes: usize,
         will_wait: bool,
-    ) -> Result<Option<InFlight>> {
+    ) -> Result<Option<Queued>> {
         if len_bytes == 0 {
             return self.check(addr, 0).map(|()| None);
         }
@@ -281,7 +281,7 @@ impl Stream {
         host: Host,
         len_bytes: usize,
         will_wait: bool,
-    ) -> Result<InFlight> {
+    ) -> Result<Queued> {
         let operand = host.operand(addr, len_bytes);
         if will_wait {
             self.await_turn_of(operand)?;
@@ -301,9 +301,9 @@ impl Stream {
         host: Host,
         rows: Rows,
         will_wait: bool,
-    ) -> Result<InFlight> {
+    ) -> Result<Queued> {
         let route = Route::new([(self, addr)]);
-        let mut started = Vec::<InFlight>::new();
+        let mut started = Vec::<Queued>::new();
         let mut transfer = |addr: VAddr, host: Host, len_bytes: u64| {
             if will_wait && started.len() >= MOST_PARTS_QUEUED {
                 self.shared().scheduler.drain(self.timeline())?;
@@ -339,14 +339,14 @@ impl Stream {
             }
         };
         let last = last.and_then(|submission| match submission {
-            Some(submission) => InFlight::of(submission),
+            Some(submission) => Queued::of(submission),
             None => match started.pop() {
                 Some(part) => Ok(part),
                 // Every part ran in place, so an empty submission stands for them.
                 None => {
                     let mut submission = self.submit(&[])?;
                     submission.enqueue(|_, _| Ok(()))?;
-                    InFlight::of(submission)
+                    Queued::of(submission)
                 }
             },
         });
@@ -356,7 +356,7 @@ impl Stream {
             // The caller is about to let go of its host memory.
             let _ = part.fence.wait();
         }
-        Ok(InFlight { earlier: started.into_iter().map(|part| part.receipt).collect(), ..last? })
+        Ok(Queued { earlier: started.into_iter().map(|part| part.receipt).collect(), ..last? })
     }
 
     /// Runs `enqueue`, which queues one transfer between the host and `operand`, or the rows of it that `stride` gives.
@@ -365,7 +365,7 @@ impl Stream {
         operand: Operand,
         stride: Option<Stride>,
         enqueue: impl FnOnce(&dyn Queue, Place) -> Result<Arc<dyn Fence>>,
-    ) -> Result<InFlight> {
+    ) -> Result<Queued> {
         let mut own_fence = None;
         let transfer = |queue: &dyn Queue, at: &[Place]| {
             own_fence = Some(enqueue(queue, at[0])?);
@@ -385,7 +385,7 @@ impl Stream {
             submission.limit_to_rows(stride.as_slice());
             (own_fence.expect("the transfer was queued"), submission.receipt())
         };
-        Ok(InFlight::new(fence, receipt))
+        Ok(Queued::new(fence, receipt))
     }
 
     /// Queues a write from staging memory that was made with `len_bytes`.
@@ -399,19 +399,19 @@ impl Stream {
     }
 
     /// Waits for a transfer, and reports the stream's failures.
-    pub(super) fn complete(&self, transfer: &InFlight) -> Result<()> {
+    pub(super) fn complete(&self, transfer: &Queued) -> Result<()> {
         self.device().check_process()?;
         let last = self.shared().scheduler.complete(&transfer.receipt, &**transfer.fence);
         last.and(self.take_earlier_failures(transfer))
     }
 
     /// Waits for a transfer, and reports only its own failure.
-    pub(super) fn complete_alone(&self, transfer: &InFlight) -> Result<()> {
+    pub(super) fn complete_alone(&self, transfer: &Queued) -> Result<()> {
         let last = self.shared().scheduler.complete_alone(&transfer.receipt, &**transfer.fence);
         self.take_earlier_failures(transfer).and(last)
     }
 
-    fn take_earlier_failures(&self, transfer: &InFlight) -> Result<()> {
+    fn take_earlier_failures(&self, transfer: &Queued) -> Result<()> {
         let failures =
             transfer.earlier.iter().map(|it| self.shared().scheduler.take_own_failure(it));
         Vec::from_iter(failures).into_iter().collect()
@@ -423,7 +423,7 @@ impl Stream {
 #[must_use = "only `wait` gives the buffer back"]
 pub struct Transfer<T> {
     buffer: Option<HostBuffer<T>>,
-    in_flight: Option<InFlight>,
+    queued: Option<Queued>,
     stream: Stream,
 }
 
@@ -435,7 +435,7 @@ impl<T> Transfer<T> {
     /// If the driver fails to answer.
     pub fn is_done(&self) -> Result<bool> {
         self.stream.device().check_process()?;
-        self.in_flight.as_ref().map_or(Ok(true), |transfer| transfer.fence.is_done())
+        self.queued.as_ref().map_or(Ok(true), |transfer| transfer.fence.is_done())
     }
 
     /// Waits for the transfer, and gives the buffer back.
@@ -444,8 +444,7 @@ impl<T> Transfer<T> {
     ///
     /// A failure of this or earlier work on the stream. The error gives the buffer back.
     pub fn wait(mut self) -> Result<HostBuffer<T>, TransferError<T>> {
-        let done =
-            self.in_flight.as_ref().map_or(Ok(()), |transfer| self.stream.complete(transfer));
+        let done = self.queued.as_ref().map_or(Ok(()), |transfer| self.stream.complete(transfer));
         let buffer = self.buffer.take().expect("only `wait` and `drop` take it");
         match done {
             Ok(()) => Ok(buffer),
@@ -456,7 +455,7 @@ impl<T> Transfer<T> {
 
 impl<T> Drop for Transfer<T> {
     fn drop(&mut self) {
-        if let (Some(buffer), Some(transfer)) = (self.buffer.take(), self.in_flight.take())
+        if let (Some(buffer), Some(transfer)) = (self.buffer.take(), self.queued.take())
             && self.stream.device().check_process().is_ok()
         {
             self.stream.shared().scheduler.keep(&transfer.receipt, Box::new(buffer.memory));

@@ -44,7 +44,7 @@ impl Shared {
     /// Queues zeros for the blank bytes of located windows, except those that the call `overwrites`. Returns false if
     /// a lease is in the way.
     #[inline]
-    pub(super) fn zero_blanks(
+    pub(super) fn zero_new_bytes(
         &self,
         session: &mut Session<'_>,
         timeline: &Timeline,
@@ -52,15 +52,15 @@ impl Shared {
         overwrites: bool,
     ) -> Result<bool> {
         for index in 0..windows.len() {
-            let Window { position, storage, blank_from, ref run, ref addresses, .. } =
+            let Window { position, storage, zero_from, ref run, ref addresses, .. } =
                 windows[index];
             let end = if overwrites && position == 0 {
                 addresses.start
             } else {
                 addresses.end.max(run.start + 1)
             };
-            let Some(segment) = storage.filter(|_| blank_from < end) else { continue };
-            let blank = blank_from..end;
+            let Some(segment) = storage.filter(|_| zero_from < end) else { continue };
+            let blank = zero_from..end;
             session.add_use(Use {
                 is_data: true,
                 ..Use::of_zeroing(self.claimed(segment, &blank), &blank)
@@ -70,10 +70,7 @@ impl Shared {
             }
             session.zero_new_storage(timeline)?;
             self.heap.note_filled(end);
-            windows
-                .iter_mut()
-                .filter(|it| it.storage == storage)
-                .for_each(|it| it.blank_from = end);
+            windows.iter_mut().filter(|it| it.storage == storage).for_each(|it| it.zero_from = end);
         }
         Ok(true)
     }
@@ -90,7 +87,7 @@ impl Shared {
     /// The part of a segment that a command on `addresses` has to itself.
     fn claimed(&self, segment: Mapping, addresses: &Range<u64>) -> Mapping {
         let (limits, whole) = (self.heap.limits(), segment.addresses());
-        let start = addresses.start - limits.inset(addresses.start);
+        let start = addresses.start - limits.padding(addresses.start);
         let aligned =
             start.max(whole.start)..addresses.end.next_multiple_of(limits.alignment).min(whole.end);
         if self.narrows_claims() && !segment.is_reserved() {

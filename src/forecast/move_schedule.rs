@@ -13,11 +13,11 @@ use super::order::{Forecast, Stage, Usage};
 const LINK_SURPLUS: f64 = 1.25;
 
 /// The window is one and a half allocations, and this part of what does not fit.
-const WINDOW_PART: u64 = 6;
+const TRANSIT_PART: u64 = 6;
 
-/// How many coming uses, and how many evicted allocations, are looked at.
+/// How many coming uses, and how many spilled allocations, are looked at.
 const USES_AHEAD: usize = 1024;
-const EVICTED_AHEAD: usize = 256;
+const SPILLED_AHEAD: usize = 256;
 
 /// The most uses between two looks, and for which a prefetch is pursued.
 const LONGEST_PAUSE: u64 = 256;
@@ -25,7 +25,7 @@ const LONGEST_PAUSE: u64 = 256;
 /// How many rounds pass before a cycle's misses may be spread out again.
 const ROUNDS_BETWEEN_SPREADS: u64 = 32;
 
-/// An evicted allocation that should be fetched now.
+/// An spilled allocation that should be fetched now.
 pub(crate) struct Arrival {
     pub base: u64,
     /// How long its victims must stay unused.
@@ -33,7 +33,7 @@ pub(crate) struct Arrival {
 }
 
 #[derive(Default)]
-pub(crate) struct Outlook {
+pub(crate) struct MoveSchedule {
     pub arrivals: Vec<Arrival>,
     /// How much more should be written out, and how long that must stay unused.
     pub departing_bytes: u64,
@@ -67,11 +67,11 @@ fn largest_of_next(needs: &[Need]) -> u64 {
 }
 
 /// What the loop has let go of needs no link. A full list of `returns` does not show how much that is.
-fn returning_bytes(returns: &[Need], evicted_bytes: u64) -> u64 {
-    if returns.len() == EVICTED_AHEAD {
-        return evicted_bytes;
+fn returning_bytes(returns: &[Need], absent_bytes: u64) -> u64 {
+    if returns.len() == SPILLED_AHEAD {
+        return absent_bytes;
     }
-    evicted_bytes.min(returns.iter().map(|need| need.grown_bytes as u64).sum())
+    absent_bytes.min(returns.iter().map(|need| need.grown_bytes as u64).sum())
 }
 
 impl Forecast {
@@ -92,22 +92,22 @@ impl Forecast {
     }
 
     /// `room_bytes` is what the device has free. The constants here are tuned on the `paging` benchmark.
-    pub fn outlook(&mut self, room_bytes: u64, evicted_bytes: u64) -> Outlook {
+    pub fn move_schedule(&mut self, room_bytes: u64, absent_bytes: u64) -> MoveSchedule {
         let (mut needs, peak_bytes) = self.growth();
         let lacking_bytes = peak_bytes.saturating_sub(room_bytes);
         let room_bytes = room_bytes.saturating_add(self.leaving_bytes).min(i64::MAX as u64 / 2);
         if self.wanted().next().is_some() {
             return self.for_prefetches(room_bytes);
         }
-        if evicted_bytes + lacking_bytes == 0 || self.reach == 0 || !self.moves_overlap {
+        if absent_bytes + lacking_bytes == 0 || self.reach == 0 || !self.moves_overlap {
             // An eviction ends the pause.
             self.next_look = Some(self.now + self.ticks_of(LONGEST_PAUSE));
-            return Outlook::default();
+            return MoveSchedule::default();
         }
         self.sort();
         let growths = needs.len();
         needs.extend(self.returns());
-        let returning_bytes = returning_bytes(&needs[growths..], evicted_bytes);
+        let returning_bytes = returning_bytes(&needs[growths..], absent_bytes);
         let deficit_bytes = (returning_bytes + lacking_bytes).max(1);
         needs.sort_by_key(|need| need.wait);
         let backlog = self.backlog(&needs, room_bytes, deficit_bytes);
@@ -115,25 +115,25 @@ impl Forecast {
             Some(self.now + (backlog.respite as u64 / 2).min(self.ticks_of(LONGEST_PAUSE)));
 
         let largest_bytes = largest_of_next(&needs);
-        let mut window_bytes = deficit_bytes / WINDOW_PART + 3 * largest_bytes / 2;
+        let mut transit_bytes = deficit_bytes / TRANSIT_PART + 3 * largest_bytes / 2;
         let mut margin = self.reach / 2;
         let early_bytes = self.prefetched_bytes + self.leaving_bytes;
-        if self.spreads(backlog.outbound_bytes + early_bytes as f64 > 1.25 * window_bytes as f64) {
-            (window_bytes, margin) = (window_bytes + deficit_bytes, margin / 4);
+        if self.spreads(backlog.outbound_bytes + early_bytes as f64 > 1.25 * transit_bytes as f64) {
+            (transit_bytes, margin) = (transit_bytes + deficit_bytes, margin / 4);
         }
 
         let (mut arrivals, mut fetched_bytes) = (Vec::new(), 0);
         for (need, base) in needs.iter().filter_map(|need| Some((need, need.fetched?))) {
             let is_due = (fetched_bytes as f64) < backlog.inbound_bytes;
             fetched_bytes += need.grown_bytes as u64;
-            if !is_due || self.prefetched_bytes + fetched_bytes > window_bytes {
+            if !is_due || self.prefetched_bytes + fetched_bytes > transit_bytes {
                 break;
             }
             arrivals.push(Arrival { base, victims_wait: need.wait + margin + 1 });
         }
         // Writing out for allocations that are yet to be made brings nothing back sooner.
-        let most_bytes = (window_bytes + peak_bytes).saturating_sub(early_bytes);
-        Outlook {
+        let most_bytes = (transit_bytes + peak_bytes).saturating_sub(early_bytes);
+        MoveSchedule {
             arrivals,
             departing_bytes: most_bytes.min(backlog.outbound_bytes.ceil() as u64),
             victims_wait: backlog.first_shortage.unwrap_or(0) + margin + 1,
@@ -148,12 +148,12 @@ impl Forecast {
     }
 
     /// What the program has asked for is due at once.
-    fn for_prefetches(&self, room_bytes: u64) -> Outlook {
+    fn for_prefetches(&self, room_bytes: u64) -> MoveSchedule {
         let mut wanted = Vec::from_iter(self.wanted());
         wanted.reverse();
         let wanted = wanted.iter();
         let sizes = wanted.clone().map(|usage| usage.len_bytes);
-        Outlook {
+        MoveSchedule {
             arrivals: wanted.map(|usage| Arrival { base: usage.base, victims_wait: 0 }).collect(),
             departing_bytes: sizes.clone().sum::<u64>().saturating_sub(room_bytes),
             victims_wait: 0,
@@ -181,9 +181,9 @@ impl Forecast {
         listed.map(|&(_, id)| &self.usages[id])
     }
 
-    /// The evicted allocations that will be used next.
+    /// The spilled allocations that will be used next.
     fn returns(&self) -> impl Iterator<Item = Need> {
-        self.predicted(Stage::Evicted).take(EVICTED_AHEAD).map(|usage| {
+        self.predicted(Stage::Spilled).take(SPILLED_AHEAD).map(|usage| {
             let history = &self.histories[usize::from(usage.history)];
             let is_in_doubt = history.as_ref().is_some_and(|it| usage.used_at < it.doubted_at);
             Need {
@@ -224,7 +224,7 @@ impl Forecast {
         backlog
     }
 
-    /// Evicting what is needed last leaves all of a cycle's misses in one run, which no window can hide. But there any
+    /// Spilling what is needed last leaves all of a cycle's misses in one run, which no window can hide. But there any
     /// victim is as good as another, so for one round they may be chosen as early as the link asks. That spreads them.
     fn spreads(&mut self, is_crowded: bool) -> bool {
         if is_crowded && self.now >= self.next_spread {
@@ -232,7 +232,7 @@ impl Forecast {
             let round = best.map_or(0, |usage| usage.time - usage.used_at);
             let is_alike =
                 |usage: &Usage| (usage.time - usage.used_at).abs_diff(round) <= round / 16;
-            if self.predicted(Stage::Evicted).take(EVICTED_AHEAD).all(is_alike) {
+            if self.predicted(Stage::Spilled).take(SPILLED_AHEAD).all(is_alike) {
                 self.spread_until = self.now + round;
                 self.next_spread = self.now + ROUNDS_BETWEEN_SPREADS * round;
             }

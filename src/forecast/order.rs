@@ -1,7 +1,7 @@
 //! Sorts the resident allocations by how long they are expected to stay unused.
 //!
 //! Each has one time: that of its predicted use, or with no prediction that of its last. The further that lies from
-//! now, ahead or behind, the better it is to evict. So a loop gets Belady's order, random use gets the least recently
+//! now, ahead or behind, the better it is to spill. So a loop gets Belady's order, random use gets the least recently
 //! used first, and an allocation whose predicted use did not come ages as if it had.
 
 use std::collections::BTreeSet;
@@ -30,8 +30,8 @@ pub(crate) enum Stage {
     Resident,
     /// Resident, and chosen as a victim. Those go in the order in which they were chosen, unless they are used again.
     Leaving,
-    Evicted,
-    /// Evicted, and named by a prefetch. Those come back in the order in which they were named.
+    Spilled,
+    /// Spilled, and named by a prefetch. Those come back in the order in which they were named.
     Wanted,
 }
 
@@ -62,10 +62,10 @@ pub(super) struct Usage {
 // SAFETY: its fields are integers, `bool`s, and an enum whose first variant is 0.
 unsafe impl Zero for Usage {}
 
-/// A resident allocation that could be evicted.
+/// A resident allocation that could be spilled.
 pub(crate) struct Idle {
     pub base: u64,
-    /// What has been evicted in its stead since its last use.
+    /// What has been spilled in its stead since its last use.
     pub spared_bytes: u64,
 }
 
@@ -207,7 +207,7 @@ impl Forecast {
         usage.is_prefetched = is_prefetched;
     }
 
-    /// Notes that `stream` wants an evicted allocation back.
+    /// Notes that `stream` wants an spilled allocation back.
     pub fn want(&mut self, id: UsageId, stream: usize) {
         self.set_stage(id, Stage::Wanted);
         self.usages[id].wanted_by = stream;
@@ -250,7 +250,7 @@ impl Forecast {
         }
     }
 
-    /// Notes that `len_bytes` of others were evicted in an allocation's stead.
+    /// Notes that `len_bytes` of others were spilled in an allocation's stead.
     pub fn note_spared(&mut self, id: UsageId, len_bytes: u64) {
         self.usages[id].spared_bytes += len_bytes;
     }
@@ -261,7 +261,7 @@ impl Forecast {
             self.usages[id].changed = 0;
             match self.usages[id].stage {
                 Stage::Resident | Stage::Leaving => self.set_stage(id, Stage::Resident),
-                Stage::Evicted => self.set_stage(id, Stage::Evicted),
+                Stage::Spilled => self.set_stage(id, Stage::Spilled),
                 Stage::Wanted => {}
             }
         }
@@ -273,7 +273,7 @@ impl Forecast {
         leaving.filter(move |usage| usage.time.abs_diff(self.now) >= wait).map(Usage::idle)
     }
 
-    /// The other resident allocations that will stay unused for `wait`, starting with the best one to evict.
+    /// The other resident allocations that will stay unused for `wait`, starting with the best one to spill.
     pub fn candidates(&self, wait: u64) -> impl Iterator<Item = Idle> {
         let (resident, now) = (self.list(Stage::Resident), self.now);
         let mut behind = resident.range(..((now + 1).saturating_sub(wait), 0)).peekable();

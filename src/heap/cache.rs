@@ -16,8 +16,8 @@ use super::record::Grant;
 use crate::addr::VAddr;
 use crate::error::Result;
 use crate::pool::{Arena, Limits, SMALL_BYTES};
-use crate::space::{BufferId, CacheId, Lease, Mapping, Origin, RecordId, Table};
-use crate::sync::{BriefGuard, BriefMutex, CachePadded, Rank};
+use crate::space::{AddressBatch, BufferId, CacheId, Mapping, Origin, RecordId, Table};
+use crate::sync::{BriefGuard, BriefMutex, CachePadded, LockRank};
 
 /// The device's own arena and the first streams' have a cache. Each has a bit in a `u128`.
 const CACHES: usize = u128::BITS as usize - 1;
@@ -67,7 +67,7 @@ pub(crate) struct Cache {
     pub allocations: i64,
     pub has_reissued: bool,
     handles: usize,
-    pub lease: Lease,
+    pub batch: AddressBatch,
     /// The pseudo-pointers that it has freed, whose slots the heap still takes for live.
     pub freed: Vec<u64>,
     classes: [Class; CLASSES],
@@ -176,11 +176,11 @@ impl Caches {
                 allocations: 0,
                 has_reissued: false,
                 handles: 0,
-                lease: Lease::default(),
+                batch: AddressBatch::default(),
                 freed: Vec::with_capacity(MOST_FREED),
                 classes: std::array::from_fn(|_| Class::default()),
             };
-            Box::new(CachePadded(BriefMutex::new(Rank::Cache, cache)))
+            Box::new(CachePadded(BriefMutex::new(LockRank::Cache, cache)))
         });
     }
 }
@@ -214,8 +214,8 @@ impl Cache {
         }
         let &Spare { base, offset, buffer, record } = class.spares.last().ok_or(Miss::Unable)?;
         let credit_bytes = self.credit_bytes.checked_sub(len_bytes).ok_or(Miss::Stale)?;
-        // A closed cache has no lease (C1).
-        let position = self.lease.take().ok_or(Miss::Stale)?;
+        // A closed cache has no batch (C1).
+        let position = self.batch.take().ok_or(Miss::Stale)?;
         class.spares.pop();
         let chunk_bytes = u64::from(class.units) << self.unit_shift;
         self.spare_bytes -= chunk_bytes;

@@ -8,7 +8,7 @@ use dashmap::DashMap;
 
 use crate::addr::VAddr;
 use crate::error::{DeviceId, DeviceName};
-use crate::space::{closed_issuer, window_of};
+use crate::space::{closed_issuer, zone_of};
 use crate::sync::Weak;
 
 /// A device's heap. The heap holds its own entry here, so this module does not name its type.
@@ -16,7 +16,7 @@ pub(crate) type Listed = Weak<dyn Any + Send + Sync>;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Key {
-    Window(usize),
+    Zone(usize),
     RealPointers(DeviceId),
 }
 
@@ -32,8 +32,8 @@ pub(crate) fn name_device(spec: String) -> DeviceName {
 pub(crate) struct Listing(Key, DeviceId);
 
 impl Listing {
-    pub fn new(device: &DeviceName, window: Option<usize>, heap: Listed) -> Self {
-        let key = window.map_or(Key::RealPointers(device.id()), Key::Window);
+    pub fn new(device: &DeviceName, zone: Option<usize>, heap: Listed) -> Self {
+        let key = zone.map_or(Key::RealPointers(device.id()), Key::Zone);
         OPEN.insert(key, (device.clone(), heap));
         Self(key, device.id())
     }
@@ -41,17 +41,17 @@ impl Listing {
 
 impl Drop for Listing {
     fn drop(&mut self) {
-        // The window may have its next device already.
+        // The zone may have its next device already.
         OPEN.remove_if(&self.0, |_, (device, _)| device.id() == self.1);
         // Valgrind reports a hash table that is left at exit as possibly lost.
         OPEN.shrink_to_fit();
     }
 }
 
-/// The device that has or had the window of a pseudo-pointer: its name while that is known, and its heap
+/// The device that has or had the zone of a pseudo-pointer: its name while that is known, and its heap
 /// while it is listed.
 pub(crate) fn issuer_of(addr: VAddr) -> Option<(Option<DeviceName>, Option<Listed>)> {
-    let listed = OPEN.get(&Key::Window(window_of(addr.get())?)).map(|entry| entry.clone());
+    let listed = OPEN.get(&Key::Zone(zone_of(addr.get())?)).map(|entry| entry.clone());
     match listed {
         Some((name, heap)) => Some((Some(name), Some(heap))),
         None => closed_issuer(addr.get()).map(|name| (name, None)),

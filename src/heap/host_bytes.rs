@@ -1,4 +1,4 @@
-//! Evicted bytes on the host. They can be divided without a copy, and each part gives its memory back by itself.
+//! Spilled bytes on the host. They can be divided without a copy, and each part gives its memory back by itself.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -42,9 +42,9 @@ impl Drop for HostBytes {
         let is_part = !*self.is_divided.get_mut() && Arc::strong_count(&self.block) > 1;
         let Some(page_bytes) = pages::page_bytes().filter(|_| is_part) else { return };
         let (first, page_bytes) = (self.as_mut_ptr(), page_bytes as usize);
-        let inset = first.align_offset(page_bytes);
-        let len_bytes = self.bytes.len().saturating_sub(inset) / page_bytes * page_bytes;
-        let start = first.wrapping_add(inset);
+        let padding = first.align_offset(page_bytes);
+        let len_bytes = self.bytes.len().saturating_sub(padding) / page_bytes * page_bytes;
+        let start = first.wrapping_add(padding);
         if len_bytes > 0 {
             // SAFETY: the pages lie within this part, which nothing reads any more. If they stay, they go with the block.
             let _ = unsafe { pages::release(start..start.wrapping_add(len_bytes)) };

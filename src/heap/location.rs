@@ -43,8 +43,8 @@ pub(crate) struct Residency {
     /// The part of that which cannot be dropped.
     pub(crate) needed_host_bytes: u64,
     /// The size of the live allocations that have no place on the device.
-    pub(crate) evicted_bytes: u64,
-    /// The free space that solitary requests could not use, when one last found none.
+    pub(crate) absent_bytes: u64,
+    /// The free space that dedicated requests could not use, when one last found none.
     pub(crate) gap_bytes: u64,
     pub(crate) traffic: Traffic,
     pub(crate) copies: HashMap<RecordId, HostCopy>,
@@ -88,7 +88,7 @@ impl Residency {
         self.copies.insert(record, copy);
     }
 
-    /// One that is in flight counts until it has landed.
+    /// One that is in transfer counts until it has landed.
     #[inline]
     pub(crate) fn drop_copy(&mut self, record: RecordId) {
         if !self.copies.is_empty()

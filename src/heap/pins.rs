@@ -23,10 +23,10 @@ impl State {
     #[cold]
     fn pin_segment(&mut self, addr: u64, len_bytes: u64, pins: &mut Pins) -> Option<Mapping> {
         let id = self.ranges.segment_at(addr).filter(|&id| self.is_at_rest(id))?;
-        let Segment { mapping, blank_from, .. } = self.ranges.segments[id];
+        let Segment { mapping, zero_from, .. } = self.ranges.segments[id];
         let start = addr.min(mapping.addresses().end - 1);
         let run = (start, (addr + len_bytes).max(start + 1));
-        (self.record_of(id).is_current_on_device() && addr + len_bytes <= blank_from).then(|| {
+        (self.record_of(id).is_current_on_device() && addr + len_bytes <= zero_from).then(|| {
             *self.ranges.pins.entry(run).or_default() += 1;
             pins.runs.push(run);
             mapping

@@ -16,15 +16,15 @@ use crate::sync::Arc;
 
 pub(crate) type SegmentId = usize;
 
-/// A run of a range's bytes that lies in one chunk. It has a record of its own, and is pinned, moved and evicted as an
+/// A run of a range's bytes that lies in one chunk. It has a record of its own, and is pinned, moved and spilled as an
 /// allocation is. `segments.rs` has the rules.
 #[derive(Clone)]
 pub(crate) struct Segment {
     /// What the table would hold for an allocation.
     pub mapping: Mapping,
     /// From this address on it reads as zero, whatever its chunk or its copy on the host holds.
-    pub blank_from: u64,
-    /// Whether it was cut off from another so that the two could be evicted separately.
+    pub zero_from: u64,
+    /// Whether it was cut off from another so that the two could be spilled separately.
     pub is_cut: bool,
     /// If a merge has undone such a cut: it is not cut again until the device has restored this many bytes in all.
     pub whole_until: u64,
@@ -79,8 +79,8 @@ pub(crate) fn len_of(addresses: &Range<u64>) -> u64 {
 impl Segment {
     /// One that reads as zero.
     pub fn blank(mapping: Mapping) -> Self {
-        let blank_from = mapping.base;
-        Self { mapping, blank_from, is_cut: false, whole_until: 0 }
+        let zero_from = mapping.base;
+        Self { mapping, zero_from, is_cut: false, whole_until: 0 }
     }
 }
 

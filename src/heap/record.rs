@@ -2,10 +2,11 @@
 
 use crate::addr::VAddr;
 use crate::forecast::UsageId;
+use crate::pages::Zero;
 use crate::pool::ChunkId;
 use crate::space::{Origin, RecordId};
 
-/// The chunk of an evicted allocation, whose bytes are only on the host.
+/// The chunk of an spilled allocation, whose bytes are only on the host.
 pub(crate) const NO_CHUNK: ChunkId = ChunkId::MAX;
 
 /// If the allocation is freed while it [is fixed](Self::is_fixed), the record stays for as long as it is.

@@ -16,7 +16,7 @@ use crate::headroom::{ENTRIES_PER_CHECK, Headroom, no_memory_for_tables};
 use crate::pool::{Arena, ChunkId, Limits, Pool};
 use crate::segmented::Segmented;
 use crate::space::{Mapping, Origin, RecordId, Space, Table};
-use crate::sync::{Arc, CachePadded, Mutex, MutexGuard, Rank};
+use crate::sync::{Arc, CachePadded, LockRank, Mutex, MutexGuard};
 
 pub(crate) struct Heap {
     pub(crate) device: DeviceName,
@@ -28,7 +28,7 @@ pub(crate) struct Heap {
     log: Option<Arc<Log>>,
     /// Relaxed: whoever has a range's address has seen this set. For anyone else it is a hint, so it is not loom's.
     has_had_ranges: AtomicBool,
-    /// Last, so that the window is known as closed before the device stops being listed.
+    /// Last, so that the zone is known as closed before the device stops being listed.
     _listing: Listing,
 }
 
@@ -89,9 +89,12 @@ impl Heap {
         residency: Residency,
         log: Option<Arc<Log>>,
     ) -> Result<Arc<Self>> {
-        let space =
-            if limits.gap { Space::real(limits.alignment) } else { Space::pseudo(device.clone())? };
-        let window = space.window();
+        let space = if limits.has_real_pointers {
+            Space::real(limits.alignment)
+        } else {
+            Space::pseudo(device.clone())?
+        };
+        let zone = space.zone();
         let caches =
             Caches::new(&limits, log.is_some() || residency.spills() || limits.guard_bytes > 0);
         let state = State {
@@ -110,15 +113,15 @@ impl Heap {
             observers: Observers::new(log.clone()),
         };
         Ok(Arc::new_cyclic(|heap: &std::sync::Weak<Self>| Self {
-            _listing: Listing::new(&device, window, heap.clone()),
+            _listing: Listing::new(&device, zone, heap.clone()),
             device,
             process: Process::current(),
             limits,
-            table: Table::new(window),
+            table: Table::new(zone),
             caches,
             log,
             has_had_ranges: AtomicBool::new(false),
-            state: CachePadded(Mutex::new(Rank::Heap, state)),
+            state: CachePadded(Mutex::new(LockRank::Heap, state)),
         }))
     }
 
@@ -197,7 +200,7 @@ impl State {
     ) -> Option<Grant> {
         let PoolRequest { len_bytes, alignment, holder, label, .. } = *request;
         if let Some(start) = request.segment {
-            let end = start - heap.limits.inset(start) + len_bytes;
+            let end = start - heap.limits.padding(start) + len_bytes;
             return Some(self.grant_segment(heap, chunk, start..end));
         }
         let adopted = request.origin == Origin::ADOPTED;
@@ -225,9 +228,9 @@ impl State {
 
         let ((buffer, offset), addresses) =
             (self.pool.locate(chunk), self.pool.addresses_of(chunk));
-        let inset = if adopted { 0 } else { self.pool.limits.guard_bytes };
-        let inset = inset + ((addresses.start + inset).wrapping_neg() & (alignment - 1));
-        let (base, offset) = (addresses.start + inset, offset + inset);
+        let padding = if adopted { 0 } else { self.pool.limits.guard_bytes };
+        let padding = padding + ((addresses.start + padding).wrapping_neg() & (alignment - 1));
+        let (base, offset) = (addresses.start + padding, offset + padding);
         let mapping = Mapping { base, len_bytes, buffer, offset, record, generation: 0, origin };
         let Some(base) = self.space.insert(&heap.table, mapping, addresses) else {
             self.remove_record(record);
@@ -319,7 +322,7 @@ impl State {
             forecast.remove(usage);
         }
         if chunk == NO_CHUNK {
-            self.residency.evicted_bytes -= len_bytes;
+            self.residency.absent_bytes -= len_bytes;
         }
         self.observers.freed(base, len_bytes);
     }

@@ -29,14 +29,14 @@ pub(crate) struct Counts {
     pub blocks_released: u64,
     pub traffic: Traffic,
     pub prefetch_hits: u64,
-    pub evicted_bytes: u64,
+    pub absent_bytes: u64,
     pub host_bytes: u64,
     pub host_budget_bytes: u64,
 }
 
 impl Counts {
     pub fn resident_bytes(&self) -> u64 {
-        self.live_bytes - self.evicted_bytes
+        self.live_bytes - self.absent_bytes
     }
 
     /// How far the budget would be passed with `padded_bytes` more, however well all were packed.
@@ -75,7 +75,7 @@ pub(crate) struct LabelTotal {
     pub label: Option<Arc<str>>,
     pub allocations: u64,
     pub live_bytes: u64,
-    pub evicted_bytes: u64,
+    pub absent_bytes: u64,
     pub largest_bytes: u64,
 }
 
@@ -107,7 +107,7 @@ impl State {
             blocks_released: pool.blocks_released,
             traffic: residency.traffic,
             prefetch_hits: residency.forecast.as_ref().map_or(0, |it| it.prefetch_hits),
-            evicted_bytes: residency.evicted_bytes,
+            absent_bytes: residency.absent_bytes,
             host_bytes: residency.host_bytes,
             host_budget_bytes: residency.host_budget_bytes,
         }
@@ -131,14 +131,14 @@ impl State {
         for range in self.ranges.all.values() {
             let total = |label, addresses: &Range<u64>| {
                 let storage = self.storage_in(range, addresses);
-                let evicted = storage.iter().filter(|it| it.buffer == BufferId::SPILLED);
+                let spilled = storage.iter().filter(|it| it.buffer == BufferId::SPILLED);
                 let live_bytes = storage.iter().map(|it| it.len_bytes).sum();
-                let evicted_bytes = evicted.map(|it| it.len_bytes).sum();
+                let absent_bytes = spilled.map(|it| it.len_bytes).sum();
                 LabelTotal {
                     label,
                     allocations: 1,
                     live_bytes,
-                    evicted_bytes,
+                    absent_bytes,
                     largest_bytes: live_bytes,
                 }
             };
@@ -147,7 +147,7 @@ impl State {
             for (addresses, region) in range.regions.iter().filter(|it| it.1.label.is_some()) {
                 let region = total(region.label.clone(), addresses);
                 rest.live_bytes -= region.live_bytes;
-                rest.evicted_bytes -= region.evicted_bytes;
+                rest.absent_bytes -= region.absent_bytes;
                 totals.push(region);
             }
             totals.push(LabelTotal { largest_bytes: rest.live_bytes, ..rest });
@@ -174,21 +174,23 @@ impl Heap {
     pub fn extents(&self, block: BufferId) -> Vec<Extent> {
         let state = self.lock();
         let mut extents = Vec::new();
-        for piece in state.pool.pieces(block) {
-            match state.movable(&self.table, &piece) {
+        for chunk_info in state.pool.chunks_of(block) {
+            match state.movable(&self.table, &chunk_info) {
                 // In a block that cannot be shared, what a segment has lost stays in its chunk.
                 Some(it) if it.origin == Origin::SEGMENT && !self.limits.share_blocks => {
                     let padded_bytes =
-                        self.limits.padded(it.len_bytes + self.limits.inset(it.base), 1);
-                    let used_bytes = self.limits.block_for(padded_bytes).min(piece.len_bytes);
+                        self.limits.padded(it.len_bytes + self.limits.padding(it.base), 1);
+                    let used_bytes = self.limits.block_for(padded_bytes).min(chunk_info.len_bytes);
                     extents.extend([
                         (used_bytes, Occupancy::Movable),
-                        (piece.len_bytes - used_bytes, Occupancy::Free),
+                        (chunk_info.len_bytes - used_bytes, Occupancy::Free),
                     ]);
                 }
-                Some(_) => extents.push((piece.len_bytes, Occupancy::Movable)),
-                None if piece.owner.is_none() => extents.push((piece.len_bytes, Occupancy::Free)),
-                None => extents.push((piece.len_bytes, Occupancy::Fixed)),
+                Some(_) => extents.push((chunk_info.len_bytes, Occupancy::Movable)),
+                None if chunk_info.owner.is_none() => {
+                    extents.push((chunk_info.len_bytes, Occupancy::Free))
+                }
+                None => extents.push((chunk_info.len_bytes, Occupancy::Fixed)),
             }
         }
         extents
@@ -280,15 +282,14 @@ impl Heap {
             let total = totals.entry(one.label).or_default();
             total.allocations += 1;
             total.live_bytes += one.live_bytes;
-            total.evicted_bytes += one.evicted_bytes;
+            total.absent_bytes += one.absent_bytes;
             total.largest_bytes = total.largest_bytes.max(one.live_bytes);
         };
         self.for_each_mapping(state, |mapping, record| {
             if !record.is_adopted() && mapping.origin != Origin::SEGMENT {
                 let (label, live_bytes) = (state.label_of(&mapping, record), mapping.len_bytes);
-                let evicted_bytes =
-                    if mapping.buffer == BufferId::SPILLED { live_bytes } else { 0 };
-                add(LabelTotal { label, live_bytes, evicted_bytes, ..LabelTotal::default() });
+                let absent_bytes = if mapping.buffer == BufferId::SPILLED { live_bytes } else { 0 };
+                add(LabelTotal { label, live_bytes, absent_bytes, ..LabelTotal::default() });
             }
         });
         state.range_totals().into_iter().for_each(add);

@@ -65,7 +65,7 @@ impl Run {
     }
 }
 
-/// A way to make space without evicting.
+/// A way to make space without spilling.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Compaction {
     /// Join the gaps in a part of one block.

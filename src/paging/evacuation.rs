@@ -16,7 +16,7 @@ use crate::sync::Arc;
 /// What a mover does within the device. It writes its first use, which is not empty.
 pub(crate) enum Command {
     Copy([Use; 2]),
-    /// From this far into an evicted segment.
+    /// From this far into an spilled segment.
     Write(Use, Arc<HostBytes>, u64),
     Zero(Use),
 }
@@ -56,7 +56,7 @@ impl<'a> Mover<'a> {
     /// Moves each allocation elsewhere on the device, or else to the host. Returns those on the host. They must not be
     /// left there, so then the mover waits in place from here on.
     fn clear_out(&mut self, mut owners: Vec<Held<'a>>, arena: Arena) -> Result<Vec<Held<'a>>> {
-        self.await_landings(owners.iter().map(|held| held.mapping.base), Direction::ToDevice)?;
+        self.await_transfers(owners.iter().map(|held| held.mapping.base), Direction::ToDevice)?;
         owners.retain(Held::is_in_place);
         owners.sort_by_key(|held| std::cmp::Reverse(held.padded_bytes));
         let (moves, left) = self.take_chunks(owners, arena);
@@ -83,7 +83,7 @@ impl<'a> Mover<'a> {
         for (held, chunk) in &moves {
             queued = queued.and(self.bring_in(held, *chunk, false));
         }
-        queued.and(self.await_landings(
+        queued.and(self.await_transfers(
             moves.iter().map(|(held, _)| held.mapping.base),
             Direction::ToDevice,
         ))?;
@@ -107,7 +107,7 @@ impl<'a> Mover<'a> {
         let (mut moves, limits) = (Vec::new(), self.heap.limits());
         let mut others = Vec::new();
         for held in owners {
-            let own = match limits.is_solitary(held.padded_bytes) || !limits.share_blocks {
+            let own = match limits.is_dedicated(held.padded_bytes) || !limits.share_blocks {
                 true => self.growth.add_block(held.padded_bytes, arena, BlockSize::Exact),
                 false => Ok(None),
             };
@@ -172,9 +172,9 @@ impl<'a> Mover<'a> {
             commands.iter().flat_map(Command::uses).for_each(|&it| session.add_use(it))
         })?;
         let pager = self.growth.pager;
-        let timeline = match &mut self.growth.lanes.within_device {
+        let timeline = match &mut self.growth.copy_queues.within_device {
             Some(timeline) => timeline,
-            none => none.insert(pager.open_lane()?),
+            none => none.insert(pager.open_copy_queue()?),
         };
         let queued = commands.iter().try_for_each(|command| {
             let (mut session, len_bytes) =

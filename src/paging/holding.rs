@@ -46,11 +46,11 @@ impl Drop for Held<'_> {
 }
 
 impl State {
-    /// The allocation in a piece, unless the piece is free or must stay where it is.
-    pub fn movable(&self, table: &Table, piece: &ChunkInfo) -> Option<Mapping> {
-        let mapping = self.ranges.storage_at(table, piece.owner?)?;
+    /// The allocation in a chunk_info, unless the chunk_info is free or must stay where it is.
+    pub fn movable(&self, table: &Table, chunk_info: &ChunkInfo) -> Option<Mapping> {
+        let mapping = self.ranges.storage_at(table, chunk_info.owner?)?;
         let record = &self.records[mapping.record];
-        (record.chunk == piece.chunk && !record.is_fixed()).then_some(mapping)
+        (record.chunk == chunk_info.chunk && !record.is_fixed()).then_some(mapping)
     }
 
     pub fn hold<'a>(&mut self, heap: &'a Heap, mut mapping: Mapping) -> Held<'a> {
@@ -61,7 +61,7 @@ impl State {
         let record = &mut self.records[mapping.record];
         record.storage = Storage::Moving;
         let padded_bytes = heap.limits.padded(
-            mapping.len_bytes + heap.limits.inset(mapping.base),
+            mapping.len_bytes + heap.limits.padding(mapping.base),
             1 << record.alignment_bits,
         );
         let is_written = record.contents != Contents::Unwritten && mapping.len_bytes > 0;
@@ -82,7 +82,7 @@ impl State {
             (std::mem::replace(&mut record.chunk, chunk), record.usage)
         });
         if old == NO_CHUNK {
-            self.residency.evicted_bytes -= mapping.len_bytes;
+            self.residency.absent_bytes -= mapping.len_bytes;
             self.residency.set_stage(usage, Stage::Resident);
         } else {
             self.pool.release(old);
@@ -98,8 +98,8 @@ impl State {
     }
 
     /// Frees the chunk of a live allocation whose bytes are on the host.
-    pub fn evict(&mut self, table: &Table, mapping: &Mapping) {
-        self.residency.evicted_bytes += mapping.len_bytes;
+    pub fn spill(&mut self, table: &Table, mapping: &Mapping) {
+        self.residency.absent_bytes += mapping.len_bytes;
         self.pool.has_spilled = true;
         let (old, usage) = self.change(mapping.record, |record| {
             if record.contents == Contents::Due {
@@ -107,14 +107,14 @@ impl State {
             }
             (std::mem::replace(&mut record.chunk, NO_CHUNK), record.usage)
         });
-        self.residency.set_stage(usage, Stage::Evicted);
+        self.residency.set_stage(usage, Stage::Spilled);
         self.pool.release(old);
         self.republish(table, &Mapping { buffer: BufferId::SPILLED, offset: 0, ..*mapping });
     }
 
     /// Closes the pool for as long as a device that does not spill has allocations on the host.
     pub fn note_stranded(&mut self) {
-        self.residency.has_stranded = !self.residency.spills() && self.residency.evicted_bytes > 0;
+        self.residency.has_stranded = !self.residency.spills() && self.residency.absent_bytes > 0;
         self.pool.is_closed |= self.residency.has_stranded;
     }
 }
@@ -167,14 +167,14 @@ impl Heap {
     /// chunks there, so that nothing moves into them.
     pub fn hold_run(&self, block: BufferId, bytes: Range<u64>) -> (Vec<Held<'_>>, Vec<ChunkId>) {
         let (mut state, mut owners, mut blocked) = (self.lock(), Vec::new(), Vec::new());
-        let within = |piece: &ChunkInfo| {
-            piece.offset < bytes.end && bytes.start < piece.offset + piece.len_bytes
+        let within = |chunk_info: &ChunkInfo| {
+            chunk_info.offset < bytes.end && bytes.start < chunk_info.offset + chunk_info.len_bytes
         };
-        for piece in state.pool.pieces(block).filter(within).collect::<Vec<_>>() {
-            if piece.owner.is_none() {
-                state.pool.take_whole(piece.chunk);
-                blocked.push(piece.chunk);
-            } else if let Some(mapping) = state.movable(&self.table, &piece) {
+        for chunk_info in state.pool.chunks_of(block).filter(within).collect::<Vec<_>>() {
+            if chunk_info.owner.is_none() {
+                state.pool.take_whole(chunk_info.chunk);
+                blocked.push(chunk_info.chunk);
+            } else if let Some(mapping) = state.movable(&self.table, &chunk_info) {
                 owners.push(state.hold(self, mapping));
             }
         }
@@ -202,7 +202,7 @@ impl Heap {
         let (buffer, start) = state.pool.locate(chunk);
         let alignment = 1 << state.records[held.mapping.record].alignment_bits;
         let offset = (start + self.limits.guard_bytes).next_multiple_of(alignment)
-            + self.limits.inset(held.mapping.base);
+            + self.limits.padding(held.mapping.base);
         Mapping { buffer, offset, ..held.mapping }
     }
 
@@ -226,7 +226,7 @@ impl Heap {
         let has_landed = state.residency.copies.get(&id).is_some_and(|it| !it.is_in_flight);
         let is_safe = !held.is_written || has_landed;
         if is_safe {
-            state.evict(&self.table, &held.mapping);
+            state.spill(&self.table, &held.mapping);
         }
         is_safe
     }

@@ -16,7 +16,7 @@ pub(crate) enum Direction {
 
 /// A queued move between the device and the host. It has *landed* once its outcome is known. It holds nothing but
 /// the host's memory, so its allocation can be used and freed meanwhile.
-pub(crate) struct Flight {
+pub(crate) struct Transfer {
     pub direction: Direction,
     pub mapping: Mapping,
     pub memory: Arc<HostBytes>,
@@ -84,10 +84,10 @@ impl Heap {
         self.lock().lacks_copy(held)
     }
 
-    /// The host's copy of an evicted allocation, unless it was never written.
+    /// The host's copy of an spilled allocation, unless it was never written.
     pub fn copy_of(&self, held: &Held<'_>) -> Option<Arc<HostBytes>> {
         let state = self.lock();
-        debug_assert!(state.records[held.mapping.record].chunk == NO_CHUNK, "it is evicted");
+        debug_assert!(state.records[held.mapping.record].chunk == NO_CHUNK, "it is spilled");
         state.residency.copies.get(&held.mapping.record).map(|copy| copy.memory.clone())
     }
 
@@ -107,33 +107,33 @@ impl Heap {
         self.commit_move(held, chunk, false);
     }
 
-    /// Takes the outcome of a flight. An allocation that has failed to arrive is evicted again, with the contents that
+    /// Takes the outcome of a transfer. An allocation that has failed to arrive is spilled again, with the contents that
     /// it had before.
-    pub fn note_landed(&self, flight: &Flight, has_failed: bool) {
+    pub fn complete_transfer(&self, transfer: &Transfer, has_failed: bool) {
         let (Mapping { base, record: id, len_bytes, .. }, mut state) =
-            (flight.mapping, self.lock());
+            (transfer.mapping, self.lock());
         let State { residency, records, ranges, .. } = &mut *state;
         // A write or a free has let the copy go, if it is not there.
         let own =
-            residency.copies.get_mut(&id).filter(|it| Arc::ptr_eq(&it.memory, &flight.memory));
+            residency.copies.get_mut(&id).filter(|it| Arc::ptr_eq(&it.memory, &transfer.memory));
         match own {
             Some(copy) => {
                 copy.is_in_flight = false;
-                if has_failed && flight.direction == Direction::ToHost {
+                if has_failed && transfer.direction == Direction::ToHost {
                     residency.drop_copy(id);
                 }
             }
             None => residency.host_bytes -= len_bytes,
         }
-        if flight.direction == Direction::ToDevice
+        if transfer.direction == Direction::ToDevice
             && let Some(mapping) = ranges.storage_of(&self.table, base).filter(|it| it.record == id)
         {
             records[id].is_arriving = false;
             if has_failed {
-                let memory = flight.memory.clone();
+                let memory = transfer.memory.clone();
                 residency.drop_copy(id);
                 residency.keep_copy(id, HostCopy { memory, len_bytes, is_in_flight: false });
-                state.evict(&self.table, &mapping);
+                state.spill(&self.table, &mapping);
                 state.note_stranded();
             }
         }

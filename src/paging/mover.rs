@@ -13,7 +13,7 @@ use crate::alloc::{Growth, Pager, Which, out_of_memory};
 use crate::error::{Error, ErrorKind, Result};
 use crate::heap::Heap;
 use crate::pool::{Arena, BlockSize, ChunkId, Search};
-use crate::schedule::{Index, Landing, Marker, Session};
+use crate::schedule::{Completion, Index, Marker, Session};
 
 /// After this many new starts a mover keeps what it holds while it waits. Otherwise busy streams could hold it
 /// off for ever.
@@ -29,10 +29,10 @@ pub(crate) enum Patience {
 
 pub(crate) enum Obstacle {
     Work(Marker),
-    /// A flight that must succeed.
-    Flight(Landing),
+    /// A transfer that must succeed.
+    Transfer(Completion),
     /// One that must only be out of the way.
-    AnyOutcome(Landing),
+    AnyOutcome(Completion),
 }
 
 pub(crate) struct Mover<'a> {
@@ -43,8 +43,8 @@ pub(crate) struct Mover<'a> {
     pub exchanged_bytes: u64,
     /// Whether it may pass the budget in that way. If the operands then fail to come, the host may stay over its budget.
     pub may_exchange: bool,
-    /// The addresses that it has evicted, also before it started again.
-    pub evicted: Vec<Range<u64>>,
+    /// The addresses that it has spilled, also before it started again.
+    pub spilled: Vec<Range<u64>>,
     /// What it has stopped for.
     obstacles: Vec<Obstacle>,
     pub has_stopped: bool,
@@ -57,7 +57,7 @@ impl Pager {
         &self,
         mut moves: impl FnMut(&mut Mover<'_>) -> Result<R>,
     ) -> Result<(R, Session<'_>)> {
-        let (mut yields, mut evicted) = (0, Vec::new());
+        let (mut yields, mut spilled) = (0, Vec::new());
         loop {
             let growth = self.try_growth().unwrap_or_else(|| self.waiting(|| self.growth()));
             let patience = if yields < MOST_YIELDS { Patience::Yields } else { Patience::Stays };
@@ -68,7 +68,7 @@ impl Pager {
             session.end_quarantine();
             drop(session);
 
-            mover.evicted = evicted;
+            mover.spilled = spilled;
             let outcome = moves(&mut mover);
             if outcome.is_err() && !mover.has_stopped {
                 mover.undo_exchange();
@@ -80,15 +80,15 @@ impl Pager {
             }
             drop((session, mover.growth));
             self.await_obstacles(&mover.obstacles)?;
-            (yields, evicted) = (yields + 1, mover.evicted);
+            (yields, spilled) = (yields + 1, mover.spilled);
         }
     }
 
     fn await_obstacles(&self, obstacles: &[Obstacle]) -> Result<()> {
         let await_one = |obstacle: &Obstacle| match obstacle {
             Obstacle::Work(marker) => self.scheduler.await_marker(marker),
-            Obstacle::Flight(Landing { receipt, fence })
-            | Obstacle::AnyOutcome(Landing { receipt, fence }) => {
+            Obstacle::Transfer(Completion { receipt, fence })
+            | Obstacle::AnyOutcome(Completion { receipt, fence }) => {
                 match self.scheduler.complete_alone(receipt, &**fence) {
                     Err(_)
                         if receipt.has_failed() && matches!(obstacle, Obstacle::AnyOutcome(_)) =>
@@ -110,14 +110,14 @@ impl Pager {
 impl<'a> Mover<'a> {
     pub fn new(growth: Growth<'a>, patience: Patience) -> Self {
         let pager = growth.pager;
-        pager.scheduler.poll_flights();
+        pager.scheduler.poll_transfers();
         Self {
             growth,
             heap: &pager.heap,
             patience,
             exchanged_bytes: 0,
             may_exchange: true,
-            evicted: Vec::new(),
+            spilled: Vec::new(),
             obstacles: Vec::new(),
             has_stopped: false,
         }

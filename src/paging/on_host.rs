@@ -1,4 +1,4 @@
-//! Gives a range storage on the host, and reads and writes evicted bytes there. The caller is a mover (M2).
+//! Gives a range storage on the host, and reads and writes spilled bytes there. The caller is a mover (M2).
 
 use std::ops::Range;
 
@@ -32,7 +32,7 @@ impl HostAccess<'_> {
 }
 
 impl Heap {
-    /// The part of the host's budget that no evicted bytes need.
+    /// The part of the host's budget that no spilled bytes need.
     pub fn host_room(&self) -> u64 {
         let residency = &self.lock().residency;
         residency.host_budget_bytes.saturating_sub(residency.needed_host_bytes)
@@ -54,7 +54,7 @@ impl Heap {
         Ok(())
     }
 
-    /// Makes the resident segments in `addresses` count as written, so that none is evicted with no room on the host.
+    /// Makes the resident segments in `addresses` count as written, so that none is spilled with no room on the host.
     pub fn mark_written(&self, addresses: &Range<u64>) {
         let state = &mut *self.lock();
         for id in state.ranges.segments_in(addresses) {
@@ -71,7 +71,7 @@ impl Heap {
         storage.covers(addresses.start, len_of(addresses)).then_some(storage.base)
     }
 
-    /// Gives an evicted allocation that was never written a copy on the host.
+    /// Gives an spilled allocation that was never written a copy on the host.
     pub fn add_copy(&self, held: &mut Held<'_>) -> Result<()> {
         let Mapping { record, len_bytes, .. } = held.mapping;
         let (memory, mut state) = (HostBytes::new(len_bytes)?, self.lock());
@@ -94,9 +94,9 @@ impl Heap {
         };
         let mut blank = end..end;
         if let Some(id) = state.ranges.segment_at(base) {
-            let blank_from = &mut state.ranges.segments[id].blank_from;
-            blank.start = end.min(*blank_from);
-            *blank_from = end.max(*blank_from);
+            let zero_from = &mut state.ranges.segments[id].zero_from;
+            blank.start = end.min(*zero_from);
+            *zero_from = end.max(*zero_from);
         }
         drop(state);
         // SAFETY: the copy is this long and initialised. No move uses it, since the allocation is absent, and nothing else

@@ -11,7 +11,7 @@ use crate::space::{BufferId, Mapping};
 
 /// Memory that a call names.
 #[derive(Clone, Copy)]
-pub(crate) struct Named {
+pub(crate) struct OperandUse {
     pub addr: VAddr,
     pub access: Access,
     /// How many bytes from there on it is sure to write.
@@ -31,8 +31,8 @@ pub(crate) struct Absent {
 pub(crate) struct Operands {
     pub bases: SmallVec<[u64; 8]>,
     pub absent: Vec<Absent>,
-    /// What the evicted ones need on the device, and what all must keep on the host.
-    pub evicted_bytes: u64,
+    /// What the spilled ones need on the device, and what all must keep on the host.
+    pub absent_bytes: u64,
     pub host_bytes: u64,
     is_any_moving: bool,
     pub is_any_arriving: bool,
@@ -51,7 +51,7 @@ impl Heap {
     /// Finds what of a call's operands is absent. The first look gives the call's `stream`, and counts as a use. If all
     /// is in place, the call is about to outdate the host's copies of what it writes. A bad address is left for the
     /// call to refuse.
-    pub fn look_at(&self, named: &[Named], stream: Option<usize>) -> Operands {
+    pub fn look_at(&self, named: &[OperandUse], stream: Option<usize>) -> Operands {
         let (state, mut operands) = (&mut *self.lock(), Operands::default());
         let mut written = SmallVec::<[_; 8]>::new();
         for one in named {
@@ -82,7 +82,7 @@ impl Heap {
             operands.host_bytes += record.host_bytes();
             if mapping.buffer == BufferId::SPILLED {
                 operands.absent.push(Absent { base, is_overwritten });
-                operands.evicted_bytes += len_bytes;
+                operands.absent_bytes += len_bytes;
             } else if record.contents == Contents::Due && !is_overwritten {
                 operands.absent.push(Absent { base, is_overwritten: false });
             }
@@ -108,8 +108,8 @@ impl Heap {
             state.residency.drop_copy(record);
         }
         if let Some(id) = state.ranges.segment_at(addresses.start) {
-            let blank_from = &mut state.ranges.segments[id].blank_from;
-            *blank_from = addresses.end.max(*blank_from);
+            let zero_from = &mut state.ranges.segments[id].zero_from;
+            *zero_from = addresses.end.max(*zero_from);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Makes space by compacting and evicting.
+//! Makes space by compacting and spilling.
 
 use std::collections::BinaryHeap;
 
@@ -13,18 +13,18 @@ use crate::error::{ErrorKind, Result};
 use crate::heap::{Counts, Grant, Occupancy, PoolRequest};
 use crate::pool::{Arena, ChunkId};
 
-/// What may be moved for each byte of a request, before evicting counts as cheaper. A device's own memory is many
-/// times faster than its link, and what is evicted must also come back.
+/// What may be moved for each byte of a request, before spilling counts as cheaper. A device's own memory is many
+/// times faster than its link, and what is spilled must also come back.
 const COMPACTED_PER_BYTE: u64 = 8;
 
-/// Gaps of up to this part of the evicted bytes are left alone.
+/// Gaps of up to this part of the spilled bytes are left alone.
 const TOLERATED_GAPS_PART: u64 = 16;
 
 /// Space that is needed.
 pub(crate) struct Need<'a> {
     pub padded_bytes: u64,
     pub arena: Arena,
-    /// What may be evicted for it.
+    /// What may be spilled for it.
     pub victims: Wanted<'a>,
     /// What it is for, as an error says it.
     pub description: &'a str,
@@ -33,7 +33,7 @@ pub(crate) struct Need<'a> {
 impl Pager {
     /// Real pointers are the memory's own addresses, so that memory cannot move.
     pub(crate) fn can_move(&self) -> bool {
-        !self.heap.limits().gap
+        !self.heap.limits().has_real_pointers
     }
 
     /// Empties sparse blocks and releases them, with all empty ones. Returns the bytes moved, which are at
@@ -99,23 +99,22 @@ impl<'a> Mover<'a> {
                 return Ok(chunk);
             }
             let counts = heap.counts();
-            let short_bytes =
-                counts.shortage(padded_bytes.max(need.victims.operands.evicted_bytes));
+            let short_bytes = counts.shortage(padded_bytes.max(need.victims.operands.absent_bytes));
             let is_estimate = self.growth.refusal.is_some();
             let limit_bytes = if is_estimate { counts.reserved_bytes } else { counts.budget_bytes };
             let target_bytes = limit_bytes.saturating_sub(block_bytes);
             let excess_bytes = counts.reserved_bytes.saturating_sub(target_bytes);
 
             let mut quota = Quota::new(short_bytes, padded_bytes, counts.reserved_bytes);
-            if heap.limits().is_solitary(padded_bytes) {
+            if heap.limits().is_dedicated(padded_bytes) {
                 quota = quota.of_whole_blocks(counts.reserved_bytes);
                 // A few gaps cost less traffic than the wait for a compaction costs time.
                 let gap_bytes = counts.reserved_bytes - counts.resident_bytes();
-                let are_few = gap_bytes <= counts.evicted_bytes / TOLERATED_GAPS_PART;
+                let are_few = gap_bytes <= counts.absent_bytes / TOLERATED_GAPS_PART;
                 heap.note_gaps(if are_few { gap_bytes } else { 0 });
                 let wanted_bytes =
                     excess_bytes.max(if short_bytes > 0 { quota.wanted_bytes } else { 1 });
-                if are_few && !is_estimate && self.evict(need, Quota { wanted_bytes, ..quota })? {
+                if are_few && !is_estimate && self.spill(need, Quota { wanted_bytes, ..quota })? {
                     continue;
                 }
             }
@@ -135,13 +134,13 @@ impl<'a> Mover<'a> {
             } else {
                 None
             };
-            // Where memory is evicted anyway, a full pool would be compacted again and again.
+            // Where memory is spilled anyway, a full pool would be compacted again and again.
             let is_costly = |&(cost, _): &(u64, _)| {
-                counts.evicted_bytes > 0 && cost > COMPACTED_PER_BYTE * padded_bytes
+                counts.absent_bytes > 0 && cost > COMPACTED_PER_BYTE * padded_bytes
             };
             if heap.limits().spills
                 && plan.as_ref().is_none_or(is_costly)
-                && self.evict(need, quota)?
+                && self.spill(need, quota)?
             {
                 has_compacted = false;
                 continue;
@@ -169,7 +168,7 @@ impl<'a> Mover<'a> {
             match compacted {
                 // The host may have no room for what would wait there, and yet some for a victim.
                 Err(error)
-                    if error.kind() == ErrorKind::OutOfMemory && self.evict(need, quota)? =>
+                    if error.kind() == ErrorKind::OutOfMemory && self.spill(need, quota)? =>
                 {
                     continue;
                 }
@@ -187,8 +186,8 @@ impl<'a> Mover<'a> {
         })
     }
 
-    /// Returns whether anything was evicted.
-    fn evict(&mut self, need: &Need<'_>, quota: Quota) -> Result<bool> {
+    /// Returns whether anything was spilled.
+    fn spill(&mut self, need: &Need<'_>, quota: Quota) -> Result<bool> {
         let victims = self.hold_victims(need.victims, quota);
         let found_bytes: u64 = victims.iter().map(|held| held.mapping.len_bytes).sum();
         if found_bytes < quota.needed_bytes {

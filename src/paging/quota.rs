@@ -12,14 +12,14 @@ const SPARED_PART: u64 = 4;
 const MOST_SPARED: usize = 32;
 const MOST_PASSED: usize = 1024;
 
-/// How much to evict.
+/// How much to spill.
 #[derive(Clone, Copy)]
 pub(crate) struct Quota {
     /// With less than this, the request fails.
     pub needed_bytes: u64,
-    /// Evicting a little more than is needed saves later rounds.
+    /// Spilling a little more than is needed saves later rounds.
     pub wanted_bytes: u64,
-    /// How much of what shares its block is passed over, since evicting it would only leave gaps.
+    /// How much of what shares its block is passed over, since spilling it would only leave gaps.
     pub passed_bytes: u64,
 }
 
@@ -58,7 +58,7 @@ impl Quota {
         let (mut passed, mut passed_bytes) = (0, 0);
         let mut modest = candidates.inspect(|&it| seen.push(it)).filter(|it| {
             let len_bytes = it.mapping.len_bytes;
-            if !it.is_solitary {
+            if !it.is_dedicated {
                 (passed, passed_bytes) = (passed + 1, passed_bytes + len_bytes);
                 if passed < MOST_PASSED && passed_bytes < self.passed_bytes {
                     return false;
@@ -128,7 +128,7 @@ mod tests {
             },
             host_bytes: len_bytes,
             spared_bytes,
-            is_solitary: len_bytes >= 10,
+            is_dedicated: len_bytes >= 10,
         };
         let choice = quota.choose(&mut sizes.iter().map(candidate), host_bytes);
         choice.victims.iter().map(|victim| victim.mapping.len_bytes).collect()

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::host_room::Direction;
 use super::mover::{Mover, Patience};
-use super::operands::{Absent, Named, Operands};
+use super::operands::{Absent, OperandUse, Operands};
 use super::pressure::Need;
 use super::quota::Quota;
 use super::victims::Wanted;
@@ -20,15 +20,15 @@ use crate::ranges::{Lack, Window};
 use crate::schedule::{Session, TimelineId};
 use crate::space::BufferId;
 
-pub(crate) fn only_read(addr: u64) -> [Named; 1] {
-    [Named { addr: VAddr::new(addr), access: Access::Read, overwritten_bytes: 0 }]
+pub(crate) fn only_read(addr: u64) -> [OperandUse; 1] {
+    [OperandUse { addr: VAddr::new(addr), access: Access::Read, overwritten_bytes: 0 }]
 }
 
 impl Pager {
     /// Starts a session for a call on `stream`, in which all that `named` lists is resident. Its bytes may still be
     /// on their way, unless the call `pins` it (M4).
     #[inline(always)]
-    pub fn session_with<I: IntoIterator<Item = Named>>(
+    pub fn session_with<I: IntoIterator<Item = OperandUse>>(
         &self,
         stream: TimelineId,
         pins: bool,
@@ -45,7 +45,7 @@ impl Pager {
     /// Like [`Self::session_with`], for a call with `windows` in reserved ranges, which this locates. A failure takes
     /// back the storage that they got.
     #[inline]
-    pub fn session_with_windows<I: IntoIterator<Item = Named>>(
+    pub fn session_with_windows<I: IntoIterator<Item = OperandUse>>(
         &self,
         stream: TimelineId,
         pins: bool,
@@ -61,7 +61,7 @@ impl Pager {
         self.make_resident(session, (Some(stream), pins), &named, windows, blame).inspect_err(
             |_| {
                 let own = windows.iter().filter(|window| !window.is_part);
-                self.release_blank(&Vec::from_iter(own.map(|window| window.run.clone())));
+                self.release_unwritten(&Vec::from_iter(own.map(|window| window.run.clone())));
             },
         )
     }
@@ -71,7 +71,7 @@ impl Pager {
         &'a self,
         mut session: Session<'a>,
         (stream, pins): (Option<TimelineId>, bool),
-        named: &[Named],
+        named: &[OperandUse],
         windows: &mut [Window],
         blame: &dyn Fn(usize, Error) -> Error,
     ) -> Result<Session<'a>> {
@@ -91,10 +91,12 @@ impl Pager {
             }
             is_look_due |= operands.is_look_due;
             // If an arrival failed after its blank part was written, that part would no longer read as zero.
-            let lands = pins || windows.iter().any(|it| it.blank_from < it.run.end);
-            if !operands.are_in_place() || lands && operands.is_any_arriving {
+            let must_complete = pins || windows.iter().any(|it| it.zero_from < it.run.end);
+            if !operands.are_in_place() || must_complete && operands.is_any_arriving {
                 drop(session);
-                session = self.with_mover(|mover| mover.restore_windows(named, windows, lands))?.1;
+                session = self
+                    .with_mover(|mover| mover.restore_windows(named, windows, must_complete))?
+                    .1;
             } else if std::mem::take(&mut is_look_due) {
                 drop(session);
                 operands.host_bytes = 0;
@@ -137,16 +139,16 @@ impl Pager {
     /// Starts a session in which no segment of `addresses` is being moved, or is arriving.
     pub fn await_rest(&self, addresses: &Range<u64>) -> Result<Session<'_>> {
         let rest = |mover: &mut Mover<'_>| {
-            mover.await_landings(self.heap.segments_in(addresses), Direction::ToHost)
+            mover.await_transfers(self.heap.segments_in(addresses), Direction::ToHost)
         };
         Ok(self.with_mover(rest)?.1)
     }
 
     /// Brings back an allocation for no call, which is no use and so no miss.
-    fn bring_back(&self, base: u64, lands: bool) -> Result<()> {
+    fn bring_back(&self, base: u64, must_complete: bool) -> Result<()> {
         self.make_resident(
             self.scheduler.session(),
-            (None, lands),
+            (None, must_complete),
             &only_read(base),
             &mut [],
             &|_, error| error,
@@ -188,15 +190,15 @@ impl Pager {
     /// it, and is reported then.
     fn look_ahead(&self, operands: &Operands) {
         let Some(growth) = self.try_growth() else { return };
-        let outlook = self.heap.outlook();
-        if outlook.arrivals.is_empty() && outlook.departing_bytes == 0 {
+        let move_schedule = self.heap.move_schedule();
+        if move_schedule.arrivals.is_empty() && move_schedule.departing_bytes == 0 {
             return;
         }
         let (mut mover, mut is_futile) = (Mover::new(growth, Patience::GivesUp), true);
-        if outlook.departing_bytes > 0 {
-            let wanted = Wanted { operands, wait: outlook.victims_wait, are_further: true };
-            let mut quota = Quota::ahead(outlook.departing_bytes);
-            if self.heap.limits().is_solitary(outlook.largest_bytes) {
+        if move_schedule.departing_bytes > 0 {
+            let wanted = Wanted { operands, wait: move_schedule.victims_wait, are_further: true };
+            let mut quota = Quota::ahead(move_schedule.departing_bytes);
+            if self.heap.limits().is_dedicated(move_schedule.largest_bytes) {
                 quota = quota.of_whole_blocks(self.heap.counts().reserved_bytes);
             }
             let victims = mover.hold_victims(wanted, quota);
@@ -204,7 +206,7 @@ impl Pager {
             is_futile = victims.is_empty();
             mover.has_stopped = false;
         }
-        for Arrival { base, victims_wait } in outlook.arrivals {
+        for Arrival { base, victims_wait } in move_schedule.arrivals {
             let absent = Absent { base, is_overwritten: false };
             if mover.restore(absent, operands, victims_wait).is_err() {
                 if !mover.has_stopped {
@@ -223,7 +225,7 @@ impl Mover<'_> {
     /// Where a call's segments do not fit together, they lose what it does not name (P13).
     fn restore_windows(
         &mut self,
-        named: &[Named],
+        named: &[OperandUse],
         windows: &mut [Window],
         pins: bool,
     ) -> Result<()> {
@@ -245,7 +247,7 @@ impl Mover<'_> {
     pub fn undo_exchange(&mut self) {
         let patience = std::mem::replace(&mut self.patience, Patience::Stays);
         let may_exchange = std::mem::replace(&mut self.may_exchange, false);
-        for addresses in std::mem::take(&mut self.evicted).iter().rev() {
+        for addresses in std::mem::take(&mut self.spilled).iter().rev() {
             let mut bases = self.heap.segments_in(addresses);
             bases.push(addresses.start);
             for base in bases {
@@ -258,7 +260,7 @@ impl Mover<'_> {
         (self.patience, self.may_exchange, self.exchanged_bytes) = (patience, may_exchange, 0);
     }
 
-    pub fn restore_all(&mut self, named: &[Named], pins: bool) -> Result<()> {
+    pub fn restore_all(&mut self, named: &[OperandUse], pins: bool) -> Result<()> {
         loop {
             let mut operands = self.between_calls(|heap| heap.look_at(named, None));
             operands.host_bytes = self.exchange(operands.host_bytes);
@@ -268,7 +270,7 @@ impl Mover<'_> {
                 continue;
             }
             if pins || self.heap.make_host_room(&[], 0) > 0 {
-                self.await_landings(operands.bases, Direction::ToDevice)?;
+                self.await_transfers(operands.bases, Direction::ToDevice)?;
             }
             return self.make_host_room(&[], 0);
         }
@@ -283,7 +285,7 @@ impl Mover<'_> {
             // The call that it got its chunk for has not overwritten it after all.
             return self.move_to_host(&[held], false);
         }
-        let needed_bytes = operands.evicted_bytes.max(held.mapping.len_bytes);
+        let needed_bytes = operands.absent_bytes.max(held.mapping.len_bytes);
         let chunk = self.make_space(&Need {
             padded_bytes: held.padded_bytes,
             arena: DEVICE_ARENA,

@@ -2,20 +2,20 @@
 
 use super::holding::Held;
 use super::operands::Operands;
-use crate::forecast::{Forecast, Idle, Outlook, Stage, UsageId};
+use crate::forecast::{Forecast, Idle, MoveSchedule, Stage, UsageId};
 use crate::heap::{Contents, Heap, NO_CHUNK, State};
 use crate::space::Mapping;
 
-/// An allocation that could be evicted.
+/// An allocation that could be spilled.
 #[derive(Clone, Copy)]
 pub(crate) struct Candidate {
     pub mapping: Mapping,
     /// What that would take of the host's budget.
     pub host_bytes: u64,
-    /// What has been evicted in its stead since its last use.
+    /// What has been spilled in its stead since its last use.
     pub spared_bytes: u64,
     /// Whether its size gives it a block of its own.
-    pub is_solitary: bool,
+    pub is_dedicated: bool,
 }
 
 pub(crate) struct Choice {
@@ -27,7 +27,7 @@ pub(crate) struct Choice {
 /// What victims are wanted for.
 #[derive(Clone, Copy)]
 pub(crate) struct Wanted<'a> {
-    /// What must stay. Those that are evicted are about to leave the host, so they do not count against its budget.
+    /// What must stay. Those that are spilled are about to leave the host, so they do not count against its budget.
     pub operands: &'a Operands,
     /// How long a victim must be expected to stay unused.
     pub wait: u64,
@@ -36,7 +36,7 @@ pub(crate) struct Wanted<'a> {
 }
 
 impl Heap {
-    /// Holds the victims that `choose` picks, and lists them as leaving. It gets the allocations that can be evicted,
+    /// Holds the victims that `choose` picks, and lists them as leaving. It gets the allocations that can be spilled,
     /// best first, and the bytes that the host's budget has left.
     pub fn hold_victims(
         &self,
@@ -56,7 +56,7 @@ impl Heap {
                 mapping,
                 host_bytes,
                 spared_bytes,
-                is_solitary: self.limits.is_solitary(record.len_bytes),
+                is_dedicated: self.limits.is_dedicated(record.len_bytes),
             })
         };
         forecast.sort();
@@ -86,12 +86,12 @@ impl Heap {
     }
 
     /// The moves that should start now.
-    pub fn outlook(&self) -> Outlook {
+    pub fn move_schedule(&self) -> MoveSchedule {
         let State { residency, live_bytes, .. } = &mut *self.lock();
-        let room_bytes = (self.limits.budget_bytes - (*live_bytes - residency.evicted_bytes))
+        let room_bytes = (self.limits.budget_bytes - (*live_bytes - residency.absent_bytes))
             .saturating_sub(residency.gap_bytes);
         let forecast = residency.forecast.as_mut();
-        forecast.map(|it| it.outlook(room_bytes, residency.evicted_bytes)).unwrap_or_default()
+        forecast.map(|it| it.move_schedule(room_bytes, residency.absent_bytes)).unwrap_or_default()
     }
 
     pub fn note_look(&self, was_futile: bool) {
@@ -102,7 +102,7 @@ impl Heap {
             .for_each(|forecast| forecast.note_look(was_futile));
     }
 
-    /// Runs `change` for a live allocation, on a device that spills. It also hears whether that is evicted.
+    /// Runs `change` for a live allocation, on a device that spills. It also hears whether that is spilled.
     fn with_usage(&self, base: u64, change: impl FnOnce(&mut Forecast, UsageId, bool)) {
         let State { residency, records, ranges, .. } = &mut *self.lock();
         if let Some((forecast, mapping)) =
@@ -115,10 +115,10 @@ impl Heap {
 
     /// Notes that a prefetch on `stream` has named an allocation, or with `None` that it is given up.
     pub fn set_wanted(&self, base: u64, stream: Option<usize>) {
-        self.with_usage(base, |forecast, usage, is_evicted| match stream {
-            _ if !is_evicted => {}
+        self.with_usage(base, |forecast, usage, is_spilled| match stream {
+            _ if !is_spilled => {}
             Some(stream) => forecast.want(usage, stream),
-            None => forecast.set_stage(usage, Stage::Evicted),
+            None => forecast.set_stage(usage, Stage::Spilled),
         });
     }
 
@@ -128,8 +128,8 @@ impl Heap {
     }
 
     pub fn note_prefetched(&self, base: u64) {
-        self.with_usage(base, |forecast, usage, is_evicted| {
-            forecast.set_prefetched(usage, !is_evicted)
+        self.with_usage(base, |forecast, usage, is_spilled| {
+            forecast.set_prefetched(usage, !is_spilled)
         });
     }
 }

@@ -47,7 +47,7 @@ pub(crate) struct Pool {
     pub blocks_released: u64,
     /// While memory is being moved, [`Self::take_good_fit`] finds nothing.
     pub is_closed: bool,
-    /// Whether something has been evicted. From then on solitary requests take only empty blocks of about their size.
+    /// Whether something has been spilled. From then on dedicated requests take only empty blocks of about their size.
     pub has_spilled: bool,
     pub(super) chunks: Chunks,
     pub(super) blocks: Vec<Block>,

@@ -88,7 +88,7 @@ impl Pool {
 
     #[inline]
     fn needs_own_block(&self, padded_bytes: u64) -> bool {
-        self.has_spilled && self.limits.is_solitary(padded_bytes)
+        self.has_spilled && self.limits.is_dedicated(padded_bytes)
     }
 
     /// Whether a request may start on an empty block. If it lived long it would keep all of a much larger one,

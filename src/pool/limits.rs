@@ -18,13 +18,13 @@ pub(crate) struct Limits {
     /// A power of two; chunks are multiples of it.
     pub alignment: u64,
     /// Whether to leave a unit free after each allocation, as real pointers need.
-    pub gap: bool,
+    pub has_real_pointers: bool,
     pub block_bytes: u64,
     pub power_of_two_blocks: bool,
     pub max_buffer_bytes: u64,
     pub budget_bytes: u64,
     pub share_blocks: bool,
-    /// Whether allocations are evicted.
+    /// Whether allocations are spilled.
     pub spills: bool,
     /// What to leave on each side of an allocation for canaries. A multiple of `alignment`.
     pub guard_bytes: u64,
@@ -105,7 +105,7 @@ impl Limits {
 
     /// How far an address lies past the alignment.
     #[inline]
-    pub fn inset(&self, addr: u64) -> u64 {
+    pub fn padding(&self, addr: u64) -> u64 {
         addr & (self.alignment - 1)
     }
 
@@ -114,7 +114,7 @@ impl Limits {
         self.max_buffer_bytes.min(self.budget_bytes).saturating_sub(2 * self.guard_bytes)
     }
 
-    /// The size of the segments that a long transfer makes. Where memory is evicted, several must fit at once.
+    /// The size of the segments that a long transfer makes. Where memory is spilled, several must fit at once.
     pub fn segment_bytes(&self) -> u64 {
         let part_bytes =
             if self.spills { self.budget_bytes / SEGMENTS_IN_BUDGET } else { u64::MAX };
@@ -123,16 +123,16 @@ impl Limits {
         1 << len_bytes.ilog2()
     }
 
-    /// Whether an allocation should have a block to itself. Evicting it then makes room for a request of any size,
+    /// Whether an allocation should have a block to itself. Spilling it then makes room for a request of any size,
     /// where gaps would have to be compacted again and again.
     #[inline]
-    pub fn is_solitary(&self, padded_bytes: u64) -> bool {
+    pub fn is_dedicated(&self, padded_bytes: u64) -> bool {
         self.spills && padded_bytes > SMALL_BYTES
     }
 
     #[inline]
     pub(super) fn gap_bytes(&self) -> u64 {
-        u64::from(self.gap) * self.alignment
+        u64::from(self.has_real_pointers) * self.alignment
     }
 
     /// The chunk size for `len_bytes`; `None` if it is too large to share a block. A block's last
@@ -140,7 +140,7 @@ impl Limits {
     #[inline]
     pub(super) fn units(&self, len_bytes: u64) -> Option<u32> {
         let whole = len_bytes.saturating_sub(1) >> self.alignment.trailing_zeros();
-        u32::try_from(whole.saturating_add(1 + u64::from(self.gap))).ok()
+        u32::try_from(whole.saturating_add(1 + u64::from(self.has_real_pointers))).ok()
     }
 
     /// Extends a chunk of many pages at `start` to the end of its last. The next then starts at a page, so a size
@@ -181,7 +181,7 @@ impl Limits {
         }
         let (needed, gap) = (self.block_for(padded_bytes), self.gap_bytes());
         let mut wanted = match size {
-            _ if self.is_solitary(padded_bytes) => 0,
+            _ if self.is_dedicated(padded_bytes) => 0,
             BlockSize::Usual => self.usual_block_bytes(),
             BlockSize::Several(len_bytes) => {
                 len_bytes.min(self.budget_bytes / 16).max(self.usual_block_bytes())

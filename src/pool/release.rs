@@ -118,17 +118,17 @@ impl Pool {
         let Some(block) = self.idle.dirty.pop_front() else { return Vec::new() };
         self.blocks[block.0 as usize].in_dirty = false;
         let end = self.blocks[block.0 as usize].addresses().end;
-        let free = self.pieces(block).filter(|piece| piece.owner.is_none());
+        let free = self.chunks_of(block).filter(|chunk_info| chunk_info.owner.is_none());
         let mut idle: Vec<IdlePages> = free
-            .filter_map(|piece| {
-                let addresses = self.addresses_of(piece.chunk);
+            .filter_map(|chunk_info| {
+                let addresses = self.addresses_of(chunk_info.chunk);
                 let runs = self
                     .holes
                     .committed(&self.holes.pages_in(addresses.start..addresses.end.min(end)));
                 (!runs.is_empty()).then(|| IdlePages {
-                    chunk: piece.chunk,
+                    chunk: chunk_info.chunk,
                     block,
-                    bytes: self.bytes_of(piece.chunk),
+                    bytes: self.bytes_of(chunk_info.chunk),
                     runs,
                 })
             })

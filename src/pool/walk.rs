@@ -26,7 +26,7 @@ impl Pool {
     }
 
     /// In order. There are none in a block that has been given up.
-    pub fn pieces(&self, id: BufferId) -> impl Iterator<Item = ChunkInfo> {
+    pub fn chunks_of(&self, id: BufferId) -> impl Iterator<Item = ChunkInfo> {
         let (block, unit) = (self.blocks[id.0 as usize], self.limits.alignment);
         let chunks = block.is_own().then(|| self.chunks.starting_at(block.first_chunk));
         chunks.into_iter().flatten().map(move |id| {
@@ -53,12 +53,13 @@ impl Pool {
     /// The largest allocation that a free chunk holds, with pages that the budget allows.
     pub fn largest_fit(&self) -> u64 {
         let room_bytes = self.limits.budget_bytes - self.reserved_bytes;
-        let usable_bytes = |piece: ChunkInfo| {
-            let Range { start, end } = self.addresses_of(piece.chunk);
+        let usable_bytes = |chunk_info: ChunkInfo| {
+            let Range { start, end } = self.addresses_of(chunk_info.chunk);
             self.holes.reach(start..end - self.limits.gap_bytes(), room_bytes) - start
         };
-        let pieces = self.blocks().flat_map(|(id, _)| self.pieces(id));
-        let largest = pieces.filter(|piece| piece.owner.is_none()).map(usable_bytes).max();
+        let chunks = self.blocks().flat_map(|(id, _)| self.chunks_of(id));
+        let largest =
+            chunks.filter(|chunk_info| chunk_info.owner.is_none()).map(usable_bytes).max();
         largest.unwrap_or(0).saturating_sub(self.limits.padded(0, 1))
     }
 
@@ -67,11 +68,11 @@ impl Pool {
         let (mut reserved_bytes, mut free_chunks) = (0, 0);
         for (id, len_bytes) in self.blocks() {
             let (mut end, mut follows_free) = (0, false);
-            for piece in self.pieces(id) {
-                let is_free = piece.owner.is_none();
-                assert_eq!(piece.offset, end, "chunks overlap or leave a hole");
+            for chunk_info in self.chunks_of(id) {
+                let is_free = chunk_info.owner.is_none();
+                assert_eq!(chunk_info.offset, end, "chunks overlap or leave a hole");
                 assert!(!(is_free && follows_free), "free neighbours were not merged");
-                (end, follows_free) = (end + piece.len_bytes, is_free);
+                (end, follows_free) = (end + chunk_info.len_bytes, is_free);
                 free_chunks += usize::from(is_free);
             }
             assert!((len_bytes..=len_bytes + self.limits.alignment).contains(&end));

@@ -35,7 +35,7 @@ impl Heap {
         {
             let mapping = state.ranges.segments[id].mapping;
             if state.record_of(id).contents == Contents::Due {
-                state.evict(&self.table, &mapping);
+                state.spill(&self.table, &mapping);
             }
             let is_resident = state.record_of(id).is_current_on_device();
             let at = addresses.start.next_multiple_of(if is_resident {

@@ -43,7 +43,7 @@ impl<'a> Mover<'a> {
             Vec::from_iter(storage.map(|storage| storage.base))
         };
         self.merge_all(windows)?;
-        self.await_landings(oversized(windows), Direction::ToDevice)?;
+        self.await_transfers(oversized(windows), Direction::ToDevice)?;
         if self.between_calls(|heap| heap.cut_to_size(windows)) {
             return Ok(true);
         }
@@ -57,7 +57,7 @@ impl<'a> Mover<'a> {
 
     /// After a failure every byte is where it was, or on the host.
     fn merge(&mut self, range: &Mapping, run: &Range<u64>) -> Result<()> {
-        self.await_landings(self.heap.segments_in(run), Direction::ToDevice)?;
+        self.await_transfers(self.heap.segments_in(run), Direction::ToDevice)?;
         let Some(mut merge) = self.between_calls(|heap| heap.begin_merge(range, run))? else {
             return Ok(());
         };
@@ -126,10 +126,10 @@ impl<'a> Mover<'a> {
             (heap.limits(), heap.describe(range, &(start..end)) + ", must lie in one buffer");
         // What comes back leaves room on the host for what makes way.
         let mut operands = Operands::default();
-        operands.host_bytes = self.exchange(merge.evicted_bytes());
+        operands.host_bytes = self.exchange(merge.absent_bytes());
         let operands = &operands;
         let need = |Range { start, end }| Need {
-            padded_bytes: limits.padded(end - start + limits.inset(start), 1),
+            padded_bytes: limits.padded(end - start + limits.padding(start), 1),
             arena: DEVICE_ARENA,
             victims: Wanted { operands, wait: 0, are_further: false },
             description: &description,

@@ -45,7 +45,8 @@ impl State {
         let ends = [merged.start, merged.end - 1].map(|addr| range.segments.get_key_value(&addr));
         let all = ends.into_iter().flatten().map(|(segment, _)| segment).fold(merged, join);
         let room_bytes = if limits.spills { limits.segment_bytes() } else { self.room_bytes() };
-        let fits = len_of(&all) + limits.inset(all.start) <= room_bytes.min(limits.largest_bytes());
+        let fits =
+            len_of(&all) + limits.padding(all.start) <= room_bytes.min(limits.largest_bytes());
         let is_free = || {
             self.ranges
                 .segments_in(&all)
@@ -56,7 +57,7 @@ impl State {
     }
 
     fn room_bytes(&self) -> u64 {
-        let resident_bytes = self.live_bytes - self.residency.evicted_bytes;
+        let resident_bytes = self.live_bytes - self.residency.absent_bytes;
         self.pool.limits.budget_bytes.saturating_sub(resident_bytes)
     }
 
@@ -73,7 +74,7 @@ impl State {
         let share = free_bytes * u128::from(len_bytes) / u128::from(self.live_bytes.max(len_bytes));
         let least = if limits.spills { len_bytes / 8 } else { 0 };
         let spare_bytes = (share.min(len_bytes.into()) as u64).max(least);
-        let largest = addresses.start - limits.inset(addresses.start) + limits.largest_bytes();
+        let largest = addresses.start - limits.padding(addresses.start) + limits.largest_bytes();
         let limit = range.boundary_after(addresses.end - 1).min(largest);
         (addresses.end + spare_bytes).min(limit).max(addresses.end)
     }
@@ -133,7 +134,7 @@ impl<'a> Merge<'a> {
         let head = &self.parts.first().filter(|_| self.is_in_place)?.mapping;
         let ranges = &self.heap.lock().ranges;
         let filled =
-            ranges.segment_at(head.base).map_or(head.base, |id| ranges.segments[id].blank_from);
+            ranges.segment_at(head.base).map_or(head.base, |id| ranges.segments[id].zero_from);
         Some(head.part(&(filled..self.addresses.end)))
     }
 
@@ -142,9 +143,9 @@ impl<'a> Merge<'a> {
     }
 
     /// What it will bring back from the host.
-    pub fn evicted_bytes(&self) -> u64 {
-        let evicted = self.parts.iter().filter(|held| held.mapping.buffer == BufferId::SPILLED);
-        evicted.map(|held| len_of(&overlap(&held.mapping.addresses(), &self.addresses))).sum()
+    pub fn absent_bytes(&self) -> u64 {
+        let spilled = self.parts.iter().filter(|held| held.mapping.buffer == BufferId::SPILLED);
+        spilled.map(|held| len_of(&overlap(&held.mapping.addresses(), &self.addresses))).sum()
     }
 
     /// Takes out the parts that could wait on the host.
@@ -161,8 +162,8 @@ impl<'a> Merge<'a> {
     pub fn sources(&self, target: &Mapping) -> Vec<Source> {
         let state = self.heap.lock();
         let source = |id: SegmentId| {
-            let Segment { mapping: segment, blank_from, .. } = state.ranges.segments[id];
-            let addresses = overlap(&(segment.base..blank_from), &target.addresses());
+            let Segment { mapping: segment, zero_from, .. } = state.ranges.segments[id];
+            let addresses = overlap(&(segment.base..zero_from), &target.addresses());
             let is_on_host = !addresses.is_empty() && !state.record_of(id).is_current_on_device();
             let on_host =
                 is_on_host.then(|| state.residency.copies[&segment.record].memory.clone());
@@ -217,7 +218,7 @@ impl<'a> Merge<'a> {
             segment.whole_until = state.residency.traffic.restored_bytes + 2 * state.live_bytes;
         }
         if let Some(filled) = filled {
-            segment.blank_from = filled;
+            segment.zero_from = filled;
             state.records[segment.mapping.record].contents = Contents::Written;
         }
         Ok(())

@@ -78,7 +78,7 @@ impl Heap {
                     let next =
                         (at + 1 - range.mapping.base).next_multiple_of(limits.segment_bytes());
                     let fits =
-                        end - at + limits.inset(at) <= whole_bytes.min(limits.largest_bytes());
+                        end - at + limits.padding(at) <= whole_bytes.min(limits.largest_bytes());
                     if fits { end } else { end.min(range.mapping.base + next) }
                 }
                 _ => stored.start,

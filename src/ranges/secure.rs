@@ -1,4 +1,4 @@
-//! Secures the room of a write that takes several commands, and reaches evicted bytes without bringing them back.
+//! Secures the room of a write that takes several commands, and reaches spilled bytes without bringing them back.
 
 use std::ops::Range;
 
@@ -52,14 +52,14 @@ impl Pager {
         if can_wait {
             return Ok(());
         }
-        self.commit_all(range, runs, arena).inspect_err(|_| self.release_blank(runs))
+        self.commit_all(range, runs, arena).inspect_err(|_| self.release_unwritten(runs))
     }
 
-    /// Gives storage to all of `runs`. Where memory is evicted, the last bytes get it on the host, as far as that has room.
+    /// Gives storage to all of `runs`. Where memory is spilled, the last bytes get it on the host, as far as that has room.
     fn commit_all(&self, range: &Mapping, runs: &[Range<u64>], arena: Arena) -> Result<()> {
         if self.heap.limits().spills {
             // Blank storage that an earlier failure has left may have no room on the host.
-            self.release_blank(runs);
+            self.release_unwritten(runs);
             self.with_mover(|mover| mover.commit_on_host(range, self.new_segments(range, runs)))?;
         }
         for addresses in self.new_segments(range, runs) {

@@ -39,7 +39,7 @@ impl State {
             base: addresses.start,
             len_bytes: len_of(addresses),
             buffer,
-            offset: start + limits.guard_bytes + limits.inset(addresses.start),
+            offset: start + limits.guard_bytes + limits.padding(addresses.start),
             record: 0,
             generation: 0,
             origin: Origin::SEGMENT,
@@ -60,7 +60,7 @@ impl State {
             self.records[record].usage = forecast.add(base, len_bytes);
         }
         match chunk {
-            NO_CHUNK => self.residency.set_stage(self.records[record].usage, Stage::Evicted),
+            NO_CHUNK => self.residency.set_stage(self.records[record].usage, Stage::Spilled),
             _ => self.pool.set_owner(chunk, base),
         }
         self.observers.resized(None, Some((base, len_bytes)));
@@ -91,7 +91,7 @@ impl State {
         for (count, has_it) in [
             (&mut self.live_bytes, true),
             (&mut self.pinned_bytes, record.pins > 0),
-            (&mut self.residency.evicted_bytes, record.chunk == NO_CHUNK),
+            (&mut self.residency.absent_bytes, record.chunk == NO_CHUNK),
         ] {
             *count = if has_it { *count + len_bytes - old_bytes } else { *count };
         }
@@ -104,7 +104,7 @@ impl State {
         let segment = &mut self.ranges.segments[id];
         let old = segment.mapping;
         segment.mapping = old.part(&new);
-        segment.blank_from = segment.blank_from.clamp(new.start, new.end);
+        segment.zero_from = segment.zero_from.clamp(new.start, new.end);
         let map = &mut self.ranges.around_mut(old.base).segments;
         map.remove(old.addresses());
         map.insert(new.clone(), id);
@@ -149,7 +149,7 @@ impl State {
             self.pool.split(chunk, rest).into_iter().for_each(|rest| self.pool.release(rest));
         } else if chunk != NO_CHUNK {
             let first = old.offset_of(kept.start) - guard_bytes;
-            if let Some(rest) = self.pool.split(chunk, first - heap.limits.inset(first)) {
+            if let Some(rest) = self.pool.split(chunk, first - heap.limits.padding(first)) {
                 self.records[old.record].chunk = rest;
                 self.pool.release(chunk);
             }
@@ -167,7 +167,7 @@ impl State {
         self.reserve_record(&heap.table).ok()?;
         let chunks = match chunk {
             NO_CHUNK => [NO_CHUNK; 2],
-            _ if heap.limits.guard_bytes > 0 || heap.limits.inset(at) > 0 => return None,
+            _ if heap.limits.guard_bytes > 0 || heap.limits.padding(at) > 0 => return None,
             _ => [chunk, self.pool.split(chunk, old.offset_of(at))?],
         };
         // The larger part keeps the record, and with it what the forecast has learned.
@@ -176,8 +176,8 @@ impl State {
         self.records[old.record].chunk = chunks[kept];
         self.set_addresses(heap, id, parts[kept].clone());
         let other = &parts[1 - kept];
-        let blank_from = whole.blank_from.clamp(other.start, other.end);
-        let segment = Segment { mapping: old.part(other), blank_from, ..whole };
+        let zero_from = whole.zero_from.clamp(other.start, other.end);
+        let segment = Segment { mapping: old.part(other), zero_from, ..whole };
         let mut ids = [id; 2];
         ids[1 - kept] = self.add_segment(heap, segment, (chunks[1 - kept], contents));
         for (id, copy) in ids.into_iter().zip(copies) {

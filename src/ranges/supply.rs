@@ -55,7 +55,7 @@ impl Pager {
         let hint =
             if names_all { " (state an extent or declare a region, to need less)" } else { "" };
         let need = || format!("{}, are needed at once{hint}", heap.describe(range, run));
-        let padded_bytes = limits.padded(len_of(run) + limits.inset(run.start), 1);
+        let padded_bytes = limits.padded(len_of(run) + limits.padding(run.start), 1);
         if self.can_move() && padded_bytes > limits.max_buffer_bytes {
             let (device, limit) = (heap.device(), limits.max_buffer_bytes);
             let padding = match padded_bytes - len_of(run) {
@@ -83,7 +83,7 @@ impl Pager {
             return Ok(());
         }
         let limits = self.heap.limits();
-        let len_bytes = len_of(addresses) + limits.inset(addresses.start);
+        let len_bytes = len_of(addresses) + limits.padding(addresses.start);
         let request = PoolRequest {
             len_bytes,
             alignment: 1,
@@ -100,9 +100,9 @@ impl Pager {
     }
 
     /// Undoes what was committed in some `runs` for a call that has failed.
-    pub fn release_blank(&self, runs: &[Range<u64>]) {
+    pub fn release_unwritten(&self, runs: &[Range<u64>]) {
         let session = self.scheduler.session();
-        runs.iter().for_each(|run| self.heap.release_blank(run));
+        runs.iter().for_each(|run| self.heap.release_unwritten(run));
         drop(session);
         self.heap.flush_log();
     }

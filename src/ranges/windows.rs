@@ -36,8 +36,8 @@ pub(crate) struct Window {
     pub run: Range<u64>,
     /// Its segment, or with real pointers its range. `None` if the range has been freed.
     pub storage: Option<Mapping>,
-    /// See [`Segment::blank_from`].
-    pub blank_from: u64,
+    /// See [`Segment::zero_from`].
+    pub zero_from: u64,
     pub lack: Option<Lack>,
 }
 
@@ -65,7 +65,7 @@ impl Window {
             addresses: 0..0,
             run: 0..0,
             storage: None,
-            blank_from: u64::MAX,
+            zero_from: u64::MAX,
             lack: None,
         }
     }
@@ -126,7 +126,7 @@ impl State {
             _ => self.extend_over(heap, run)?,
         };
         let segment = &self.ranges.segments[id];
-        (window.storage, window.blank_from) = (Some(segment.mapping), segment.blank_from);
+        (window.storage, window.zero_from) = (Some(segment.mapping), segment.zero_from);
         Ok(())
     }
 
@@ -178,8 +178,8 @@ impl State {
         let (run, mut has_cut) = (&windows[index].run, false);
         for is_end in [false, true] {
             let Some(id) = self.ranges.segment_at(run.start) else { break };
-            let is_evicted = self.ranges.segments[id].mapping.buffer == BufferId::SPILLED;
-            let unit = if is_evicted { unit } else { unit.max(heap.limits.alignment) };
+            let is_spilled = self.ranges.segments[id].mapping.buffer == BufferId::SPILLED;
+            let unit = if is_spilled { unit } else { unit.max(heap.limits.alignment) };
             let at = if is_end { run.end.next_multiple_of(unit) } else { run.start / unit * unit };
             if windows.iter().all(|it| at <= it.run.start || it.run.end <= at) {
                 for part in self.cut_segment(heap, id, at).into_iter().flatten() {
@@ -215,14 +215,14 @@ impl State {
 
 impl Heap {
     /// Fills in a call's windows, and returns whether they lack nothing. It needs the schedule lock (S3). Where memory is
-    /// evicted, a call that `pins` keeps little more than it names.
+    /// spilled, a call that `pins` keeps little more than it names.
     pub fn locate(&self, windows: &mut [Window], pins: bool) -> bool {
         let state = &mut *self.lock();
         windows.iter_mut().for_each(|window| state.measure(window));
         if self.table.has_slots() {
             Window::join_runs(windows);
         }
-        let mut may_cut = self.limits.spills && (pins || state.residency.evicted_bytes > 0);
+        let mut may_cut = self.limits.spills && (pins || state.residency.absent_bytes > 0);
         loop {
             let live_bytes = state.live_bytes;
             for window in windows.iter_mut() {
@@ -258,18 +258,18 @@ impl Heap {
         let state = &mut *self.lock();
         let Some(id) = state.ranges.segment_at(end - 1) else { return };
         let segment = &mut state.ranges.segments[id];
-        segment.blank_from = segment.blank_from.max(end);
+        segment.zero_from = segment.zero_from.max(end);
         let record = segment.mapping.record;
         state.change(record, |record| record.contents = Contents::Written);
         state.residency.drop_copy(record);
     }
 
     /// Gives back the blank storage in `addresses`, after a call has failed. It needs the schedule lock (S3).
-    pub fn release_blank(&self, addresses: &Range<u64>) {
+    pub fn release_unwritten(&self, addresses: &Range<u64>) {
         let state = &mut *self.lock();
         for id in state.ranges.segments_in(addresses) {
-            let Segment { mapping, blank_from, .. } = state.ranges.segments[id];
-            let blank = blank_from..mapping.addresses().end;
+            let Segment { mapping, zero_from, .. } = state.ranges.segments[id];
+            let blank = zero_from..mapping.addresses().end;
             if !blank.is_empty() && state.is_at_rest(id) && state.pin_in(id, &blank).is_none() {
                 state.trim_segment(self, id, &blank);
             }

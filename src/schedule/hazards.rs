@@ -8,9 +8,9 @@ use smallvec::SmallVec;
 
 use super::uses::{Stamp, TimelineId};
 
-/// A use that spans more segments than this merges them, so that the next such use is cheap again. A reader
+/// A use that spans more intervals than this merges them, so that the next such use is cheap again. A reader
 /// of some of those bytes then waits for the writers of all.
-const MERGED_SEGMENTS: usize = 64;
+const MERGED_INTERVALS: usize = 64;
 
 #[derive(Clone, Default)]
 struct Stamps(SmallVec<[Stamp; 1]>);
@@ -35,14 +35,14 @@ impl Stamps {
 
 /// Neighbouring bytes with the same last uses.
 #[derive(Clone, Default)]
-struct Segment {
+struct Interval {
     end: u64,
     /// There are several only after pins, which need not wait for each other, and after a merge.
     writers: Stamps,
     readers: Stamps,
 }
 
-impl Segment {
+impl Interval {
     #[inline]
     fn side(&mut self, writes: bool) -> &mut Stamps {
         if writes { &mut self.writers } else { &mut self.readers }
@@ -56,8 +56,8 @@ impl Segment {
 #[derive(Default)]
 pub(super) struct Hazards {
     /// By their starts. They do not overlap.
-    segments: BTreeMap<u64, Segment>,
-    /// The number of segments at which those whose work has ended are next removed.
+    intervals: BTreeMap<u64, Interval>,
+    /// The number of intervals at which those whose work has ended are next removed.
     sweep_at: usize,
     users: Users,
 }
@@ -72,13 +72,13 @@ enum Users {
 }
 
 impl Hazards {
-    /// Visits the submissions that a use of `bytes` must follow, each with the end of its segment.
+    /// Visits the submissions that a use of `bytes` must follow, each with the end of its interval.
     #[inline]
     pub fn conflicts(&self, bytes: &Range<u64>, writes: bool, mut visit: impl FnMut(Stamp, u64)) {
-        let before_end = self.segments.range(..bytes.end).rev().map(|(_, segment)| segment);
-        for segment in before_end.take_while(|segment| segment.end > bytes.start) {
-            let readers = if writes { &segment.readers.0[..] } else { &[] };
-            segment.writers.0.iter().chain(readers).for_each(|&stamp| visit(stamp, segment.end));
+        let before_end = self.intervals.range(..bytes.end).rev().map(|(_, interval)| interval);
+        for interval in before_end.take_while(|interval| interval.end > bytes.start) {
+            let readers = if writes { &interval.readers.0[..] } else { &[] };
+            interval.writers.0.iter().chain(readers).for_each(|&stamp| visit(stamp, interval.end));
         }
     }
 
@@ -97,21 +97,21 @@ impl Hazards {
     }
 
     pub fn stamps(&self) -> impl Iterator<Item = Stamp> {
-        self.segments.values().flat_map(Segment::stamps)
+        self.intervals.values().flat_map(Interval::stamps)
     }
 
     /// Enters a write that has waited for all earlier uses of `bytes`, and so stands for them.
     #[inline]
     pub fn replace(&mut self, bytes: &Range<u64>, stamp: Stamp, is_done: &impl Fn(Stamp) -> bool) {
         self.note_user(stamp.timeline);
-        if let Some(Segment { writers, readers, .. }) = self.exactly(bytes) {
+        if let Some(Interval { writers, readers, .. }) = self.exactly(bytes) {
             readers.0.clear();
             writers.0.clear();
             return writers.0.push(stamp);
         }
         self.take(bytes, is_done);
         let (writers, readers) = (Stamps([stamp].into()), Stamps::default());
-        self.segments.insert(bytes.start, Segment { end: bytes.end, writers, readers });
+        self.intervals.insert(bytes.start, Interval { end: bytes.end, writers, readers });
     }
 
     /// Enters a use beside the earlier ones.
@@ -124,38 +124,38 @@ impl Hazards {
         is_done: &impl Fn(Stamp) -> bool,
     ) {
         self.note_user(stamp.timeline);
-        if let Some(segment) = self.exactly(bytes) {
-            return segment.side(writes).add(stamp, is_done);
+        if let Some(interval) = self.exactly(bytes) {
+            return interval.side(writes).add(stamp, is_done);
         }
         let mut parts = self.take(bytes, is_done);
-        parts.retain(|(_, segment)| !segment.stamps().all(is_done));
-        if parts.len() > MERGED_SEGMENTS {
-            let mut merged = Segment { end: bytes.end, ..Segment::default() };
-            for (_, segment) in parts.drain(..) {
-                segment.writers.0.iter().for_each(|&earlier| merged.writers.add(earlier, is_done));
-                segment.readers.0.iter().for_each(|&earlier| merged.readers.add(earlier, is_done));
+        parts.retain(|(_, interval)| !interval.stamps().all(is_done));
+        if parts.len() > MERGED_INTERVALS {
+            let mut merged = Interval { end: bytes.end, ..Interval::default() };
+            for (_, interval) in parts.drain(..) {
+                interval.writers.0.iter().for_each(|&earlier| merged.writers.add(earlier, is_done));
+                interval.readers.0.iter().for_each(|&earlier| merged.readers.add(earlier, is_done));
             }
             parts.push((bytes.start, merged));
         }
-        let mut enter = |start, mut segment: Segment| {
-            if start < segment.end {
-                segment.side(writes).add(stamp, is_done);
-                self.segments.insert(start, segment);
+        let mut enter = |start, mut interval: Interval| {
+            if start < interval.end {
+                interval.side(writes).add(stamp, is_done);
+                self.intervals.insert(start, interval);
             }
         };
         let mut covered = bytes.start;
-        for (start, segment) in parts {
-            enter(covered, Segment { end: start, ..Segment::default() });
-            covered = segment.end;
-            enter(start, segment);
+        for (start, interval) in parts {
+            enter(covered, Interval { end: start, ..Interval::default() });
+            covered = interval.end;
+            enter(start, interval);
         }
-        enter(covered, Segment { end: bytes.end, ..Segment::default() });
+        enter(covered, Interval { end: bytes.end, ..Interval::default() });
     }
 
     /// Programs use the same ranges again and again, so this is the usual case.
     #[inline]
-    fn exactly(&mut self, bytes: &Range<u64>) -> Option<&mut Segment> {
-        self.segments.get_mut(&bytes.start).filter(|segment| segment.end == bytes.end)
+    fn exactly(&mut self, bytes: &Range<u64>) -> Option<&mut Interval> {
+        self.intervals.get_mut(&bytes.start).filter(|interval| interval.end == bytes.end)
     }
 
     /// Removes and returns what is known of `bytes`, in order.
@@ -163,23 +163,23 @@ impl Hazards {
         &mut self,
         bytes: &Range<u64>,
         is_done: &impl Fn(Stamp) -> bool,
-    ) -> SmallVec<[(u64, Segment); 2]> {
-        if self.segments.len() >= self.sweep_at {
-            self.segments.retain(|_, segment| !segment.stamps().all(is_done));
-            self.sweep_at = 2 * self.segments.len() + 8;
+    ) -> SmallVec<[(u64, Interval); 2]> {
+        if self.intervals.len() >= self.sweep_at {
+            self.intervals.retain(|_, interval| !interval.stamps().all(is_done));
+            self.sweep_at = 2 * self.intervals.len() + 8;
         }
         for cut in [bytes.start, bytes.end] {
-            if let Some((_, segment)) =
-                self.segments.range_mut(..cut).next_back().filter(|(_, it)| it.end > cut)
+            if let Some((_, interval)) =
+                self.intervals.range_mut(..cut).next_back().filter(|(_, it)| it.end > cut)
             {
-                let rest = segment.clone();
-                segment.end = cut;
-                self.segments.insert(cut, rest);
+                let rest = interval.clone();
+                interval.end = cut;
+                self.intervals.insert(cut, rest);
             }
         }
         let mut taken = SmallVec::new();
-        while let Some((&start, _)) = self.segments.range(bytes.clone()).next() {
-            taken.extend(self.segments.remove_entry(&start));
+        while let Some((&start, _)) = self.intervals.range(bytes.clone()).next() {
+            taken.extend(self.intervals.remove_entry(&start));
         }
         taken
     }
@@ -240,7 +240,7 @@ mod tests {
             );
         }
         hazards.add(&(0..2000), false, Stamp { timeline: 7, index: 1000 }, &never);
-        assert_eq!(hazards.segments.len(), 1);
+        assert_eq!(hazards.intervals.len(), 1);
         assert_eq!(latest(hazards.stamps()), [(0, 999), (1, 997), (2, 998), (7, 1000)].into());
     }
 }

@@ -14,11 +14,12 @@
 //! | `order.rs` | makes a submission wait for its conflicts |
 //! | `progress.rs` | learns what has ended, and releases what waited for it |
 //! | `damage.rs`, `settle.rs` | which memory failed work has left wrong, and who must hear of it |
-//! | `landing.rs` | follows queued moves, and fails what relied on one that failed |
+//! | `completion.rs` | follows queued moves, and fails what relied on one that failed |
 //! | `quarantine.rs` | keeps freed space that is still busy from other streams |
 //! | `scheduler.rs`, `session.rs` | the waits outside the lock; the calls under it |
 
 mod blocks;
+mod copy_queues;
 mod damage;
 mod hazards;
 mod order;
@@ -32,8 +33,9 @@ mod track;
 mod transfers;
 mod uses;
 
+pub(crate) use copy_queues::{CopyQueue, CopyQueues};
 pub(crate) use damage::Stride;
 pub(crate) use scheduler::{Scheduler, Timeline};
 pub(crate) use session::{Hold, Session};
-pub(crate) use track::{Landing, Marker, Receipt, TimelineKind};
+pub(crate) use track::{Completion, Marker, Receipt, TimelineKind};
 pub(crate) use uses::{Index, Reach, TimelineId, Use};

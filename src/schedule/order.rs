@@ -87,8 +87,8 @@ impl State {
         if !self.lost.is_empty() {
             self.find_spoiled(except);
         }
-        if !self.placeless.is_empty() {
-            self.find_placeless(except);
+        if !self.unbacked.is_empty() {
+            self.find_unbacked(except);
         }
         self.draft.conflicts.sort_unstable();
     }
@@ -107,8 +107,8 @@ impl State {
     /// its next place know nothing of them.
     #[cold]
     fn find_spoiled(&mut self, except: Option<TimelineId>) {
-        let Draft { uses, placeless, conflicts, .. } = &mut self.draft;
-        let named = || uses.iter().map(Use::addresses).chain(placeless.iter().cloned());
+        let Draft { uses, unbacked, conflicts, .. } = &mut self.draft;
+        let named = || uses.iter().map(Use::addresses).chain(unbacked.iter().cloned());
         let is_named = |lost: &&Lost| named().any(|run| lost.addresses.contains(&run.start));
         for lost in self.lost.iter().filter(is_named) {
             for (timeline, track) in self.tracks.iter().filter(|it| Some(it.0) != except) {
@@ -121,12 +121,12 @@ impl State {
 
     /// Adds the unfinished writes of the draft's addresses that had no place, so that the journals replay in order.
     #[cold]
-    fn find_placeless(&mut self, except: Option<TimelineId>) {
-        let Draft { uses, placeless, conflicts, .. } = &mut self.draft;
+    fn find_unbacked(&mut self, except: Option<TimelineId>) {
+        let Draft { uses, unbacked, conflicts, .. } = &mut self.draft;
         for addresses in
-            uses.iter().filter(|it| it.is_data).map(Use::addresses).chain(placeless.iter().cloned())
+            uses.iter().filter(|it| it.is_data).map(Use::addresses).chain(unbacked.iter().cloned())
         {
-            let stamps = self.placeless.overlapping(addresses).map(|(_, &stamp)| stamp);
+            let stamps = self.unbacked.overlapping(addresses).map(|(_, &stamp)| stamp);
             conflicts.extend(
                 stamps.filter(|&it| Some(it.timeline) != except && !is_done(&self.tracks, it)),
             );

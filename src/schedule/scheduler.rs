@@ -11,7 +11,7 @@ use crate::backend::{Backend, Callback, Concurrency, Fence, Queue, Sharing, cpu}
 use crate::error::{Error, Result};
 use crate::headroom::Headroom;
 use crate::heap::Heap;
-use crate::sync::{Arc, Condvar, Mutex, MutexGuard, Rank, assert_may_wait};
+use crate::sync::{Arc, Condvar, LockRank, Mutex, MutexGuard, assert_may_wait};
 
 /// A queue that the scheduler orders.
 pub(crate) struct Timeline {
@@ -54,7 +54,7 @@ impl Scheduler {
         let mut state = State::default();
         state.checks_residency = checks_residency;
         Self {
-            state: Mutex::new(Rank::Schedule, state),
+            state: Mutex::new(LockRank::Schedule, state),
             admitted: Condvar::new(),
             open_streams: AtomicUsize::new(0),
             concurrency: backend.concurrency(),
@@ -233,12 +233,12 @@ impl Scheduler {
         reported.and(waited)
     }
 
-    /// Lands the flights that have ended.
-    pub fn poll_flights(&self) {
+    /// Lands the transfers that have ended.
+    pub fn poll_transfers(&self) {
         let mut state = self.state.lock();
-        for position in 0..state.lanes.len() {
-            let lane = state.lanes[position];
-            state.poll_timeline(lane);
+        for position in 0..state.copy_queues.len() {
+            let copy_queue = state.copy_queues[position];
+            state.poll_timeline(copy_queue);
         }
         self.tidy(state, 0);
     }

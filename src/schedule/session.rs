@@ -9,14 +9,14 @@ use super::damage::{Entry, Failure, Stride};
 use super::progress::FEW;
 use super::scheduler::{Scheduler, Timeline};
 use super::state::{State, is_done};
-use super::track::{Deferred, Issuer, Landing, Marker, Receipt};
+use super::track::{Completion, Deferred, Issuer, Marker, Receipt};
 use super::uses::{Claim, Index, Stamp, TimelineId, Use};
 use crate::alloc::Taken;
 use crate::backend::{Adopted, Buffer, Fence, Place, Queue, RawHandle, Sharing};
 use crate::error::{DeviceName, Error, ErrorKind, Result};
 use crate::headroom::Headroom;
 use crate::kernel::Access;
-use crate::paging::Flight;
+use crate::paging::Transfer;
 use crate::space::{BufferId, Mapping};
 use crate::sync::{Arc, MutexGuard, Weak};
 
@@ -130,17 +130,17 @@ impl<'a> Session<'a> {
         (runs, access): (&[Range<u64>], Access),
         enqueue: impl FnOnce(&dyn Queue, &[Place]) -> Result<R>,
     ) -> Result<R> {
-        self.state_mut().draft.placeless = runs.to_vec();
+        self.state_mut().draft.unbacked = runs.to_vec();
         let result = self.submit(timeline, enqueue);
         let (stamp, state) = (self.latest(timeline), self.state_mut());
-        let runs = std::mem::take(&mut state.draft.placeless);
+        let runs = std::mem::take(&mut state.draft.unbacked);
         let result = result?;
         for run in runs {
             let entry = Entry::new(stamp.index, run.clone(), allocation.generation, access);
             state.tracks[stamp.timeline].journal.push_back(entry);
             state.journal_entries += 1;
             if access.writes() {
-                state.placeless.insert(run, stamp);
+                state.unbacked.insert(run, stamp);
             }
         }
         Ok(result)
@@ -255,21 +255,21 @@ impl<'a> Session<'a> {
         self.state_mut().defer(stamp, Deferred::Drop(value));
     }
 
-    /// Follows the timeline's latest submission, which is `flight` and ends with `fence`.
-    pub fn add_flight(
+    /// Follows the timeline's latest submission, which is `transfer` and ends with `fence`.
+    pub fn add_transfer(
         &mut self,
         timeline: &Timeline,
-        flight: Flight,
+        transfer: Transfer,
         fence: Arc<dyn Fence>,
     ) -> Receipt {
         let receipt = self.receipt(timeline);
-        self.state_mut().add_flight(flight, Landing { receipt: receipt.clone(), fence });
+        self.state_mut().add_transfer(transfer, Completion { receipt: receipt.clone(), fence });
         receipt
     }
 
     /// The moves that have not landed.
-    pub fn flights(&self) -> impl Iterator<Item = &(Flight, Landing)> {
-        self.state().flights()
+    pub fn transfers(&self) -> impl Iterator<Item = &(Transfer, Completion)> {
+        self.state().transfers()
     }
 
     /// Orders the timeline as for a command, and keeps the claims. Under a pin, foreign code may queue work on

@@ -39,8 +39,8 @@ impl State {
                 entries.extend(ended.map(|entry| (timeline, entry)));
             }
         }
-        for lane in 0..self.lanes.len() {
-            self.land(self.lanes[lane], heap);
+        for copy_queue in 0..self.copy_queues.len() {
+            self.complete_transfers(self.copy_queues[copy_queue], heap);
         }
         entries.sort_by_key(|(_, entry)| entry.index);
         entries
@@ -49,10 +49,10 @@ impl State {
         if !self.lost.is_empty() {
             self.forget_lost();
         }
-        if self.placeless.len() > self.placeless_limit || self.journal_entries == 0 {
-            let all = std::mem::take(&mut self.placeless).into_iter();
-            self.placeless = all.filter(|&(_, stamp)| !is_done(&self.tracks, stamp)).collect();
-            self.placeless_limit = 2 * self.placeless.len();
+        if self.unbacked.len() > self.unbacked_limit || self.journal_entries == 0 {
+            let all = std::mem::take(&mut self.unbacked).into_iter();
+            self.unbacked = all.filter(|&(_, stamp)| !is_done(&self.tracks, stamp)).collect();
+            self.unbacked_limit = 2 * self.unbacked.len();
         }
         // A journal may still hold a read of memory that has been freed, so its damage goes only once there is
         // much, or when that is cheap and safe.

@@ -32,8 +32,8 @@ pub(super) struct State {
     /// Whether some allocation may be on the host or moving, or have a copy there that a write would outdate.
     pub checks_residency: bool,
     pub quarantine: Quarantine,
-    /// The timelines that have had flights. They are never closed.
-    pub lanes: Vec<TimelineId>,
+    /// The timelines that have had transfers. They are never closed.
+    pub copy_queues: Vec<TimelineId>,
 
     /// The tracks that something waits for, in the order in which they are polled.
     pub polled: VecDeque<TimelineId>,
@@ -53,9 +53,9 @@ pub(super) struct State {
     pub has_broken_off: bool,
     /// The unsettled writes that have no place, such as discards. The hazards of the storage that those addresses get
     /// next know nothing of them.
-    pub placeless: RangeMap<u64, Stamp>,
+    pub unbacked: RangeMap<u64, Stamp>,
     /// The number of those at which the settled ones are next removed.
-    pub placeless_limit: usize,
+    pub unbacked_limit: usize,
     /// The amount of damage at which freed allocations are next removed from it.
     pub damage_limit: usize,
 
@@ -69,7 +69,7 @@ pub(super) struct Draft {
     pub uses: Vec<Use>,
     pub claims: Vec<Claim>,
     /// What it writes beyond its uses.
-    pub placeless: Vec<Range<u64>>,
+    pub unbacked: Vec<Range<u64>>,
     pub places: Vec<Place>,
     pub conflicts: Vec<Stamp>,
 }

@@ -10,7 +10,7 @@ use super::damage::{Entry, Failure, Serial};
 use super::uses::{Index, Stamp, TimelineId};
 use crate::backend::{Fence, Queue};
 use crate::error::{DeviceName, Error, Result};
-use crate::paging::Flight;
+use crate::paging::Transfer;
 use crate::space::BufferId;
 use crate::sync::{Arc, Weak};
 
@@ -68,9 +68,9 @@ impl Receipt {
     }
 }
 
-/// What to wait for until a flight has landed.
+/// What to wait for until a transfer has landed.
 #[derive(Clone)]
-pub(crate) struct Landing {
+pub(crate) struct Completion {
     pub receipt: Receipt,
     pub fence: Arc<dyn Fence>,
 }
@@ -110,11 +110,11 @@ pub(super) struct Track {
     pub checkpoint: Index,
     pub since_checkpoint: u32,
 
-    /// The operands, receipts, imports and flights of submissions after `settled`, oldest first.
+    /// The operands, receipts, imports and transfers of submissions after `settled`, oldest first.
     pub journal: VecDeque<Entry>,
     pub receipts: VecDeque<Receipt>,
     pub imports: VecDeque<(Index, Import)>,
-    pub flights: VecDeque<(Flight, Landing)>,
+    pub transfers: VecDeque<(Transfer, Completion)>,
     /// The submissions after `settled` that wait for another device, oldest first.
     pub peers: VecDeque<(Index, DeviceName)>,
     /// The submissions after `settled` that are known to have failed.
@@ -143,7 +143,7 @@ impl Track {
             journal: VecDeque::new(),
             receipts: VecDeque::new(),
             imports: VecDeque::new(),
-            flights: VecDeque::new(),
+            transfers: VecDeque::new(),
             peers: VecDeque::new(),
             failed: RangeMap::new(),
             unreported: Vec::new(),

@@ -2,48 +2,49 @@
 
 use super::damage::Lost;
 use super::state::State;
-use super::track::{Deferred, Landing, pop_if};
+use super::track::{Completion, Deferred, pop_if};
 use super::uses::{Stamp, TimelineId};
 use crate::heap::Heap;
-use crate::paging::{Direction, Flight};
+use crate::paging::{Direction, Transfer};
 
 impl State {
-    /// Keeps a flight, which is its timeline's latest submission, until it lands.
-    pub fn add_flight(&mut self, flight: Flight, landing: Landing) {
-        let stamp @ Stamp { timeline, index } = landing.receipt.stamp;
+    /// Keeps a transfer, which is its timeline's latest submission, until it must_complete.
+    pub fn add_transfer(&mut self, transfer: Transfer, completion: Completion) {
+        let stamp @ Stamp { timeline, index } = completion.receipt.stamp;
         let track = &mut self.tracks[timeline];
-        track.markers.push_back((index, landing.fence.clone()));
-        track.flights.push_back((flight, landing));
-        if !self.lanes.contains(&timeline) {
-            self.lanes.push(timeline);
+        track.markers.push_back((index, completion.fence.clone()));
+        track.transfers.push_back((transfer, completion));
+        if !self.copy_queues.contains(&timeline) {
+            self.copy_queues.push(timeline);
         }
         // This has the timeline polled.
         self.defer(stamp, Deferred::Drop(Box::new(())));
     }
 
-    pub fn flights(&self) -> impl Iterator<Item = &(Flight, Landing)> {
-        self.lanes.iter().flat_map(|&lane| &self.tracks[lane].flights)
+    pub fn transfers(&self) -> impl Iterator<Item = &(Transfer, Completion)> {
+        self.copy_queues.iter().flat_map(|&copy_queue| &self.tracks[copy_queue].transfers)
     }
 
-    /// Tells the heap of a timeline's flights that have been settled.
-    pub fn land(&mut self, timeline: TimelineId, heap: &Heap) {
+    /// Tells the heap of a timeline's transfers that have been settled.
+    pub fn complete_transfers(&mut self, timeline: TimelineId, heap: &Heap) {
         let track = &mut self.tracks[timeline];
         let settled = track.settled;
-        while let Some((flight, landing)) =
-            pop_if(&mut track.flights, |it| it.1.receipt.stamp.index <= settled)
+        while let Some((transfer, completion)) =
+            pop_if(&mut track.transfers, |it| it.1.receipt.stamp.index <= settled)
         {
-            let index = landing.receipt.stamp.index;
+            let index = completion.receipt.stamp.index;
             let failure = track.failed.get(&index);
-            heap.note_landed(&flight, failure.is_some());
-            if let Some(failure) = failure.filter(|_| flight.direction == Direction::ToDevice) {
+            heap.complete_transfer(&transfer, failure.is_some());
+            if let Some(failure) = failure.filter(|_| transfer.direction == Direction::ToDevice) {
                 let error = failure.error_on(track.serial);
                 self.lost.push(Lost {
-                    addresses: flight.mapping.base..flight.mapping.base + flight.mapping.len_bytes,
+                    addresses: transfer.mapping.base
+                        ..transfer.mapping.base + transfer.mapping.len_bytes,
                     submissions: index..=self.now,
                     error: error.context(format_args!("cannot move memory on {}", heap.device())),
                 });
             }
-            self.garbage.push(Box::new((flight, landing)));
+            self.garbage.push(Box::new((transfer, completion)));
         }
     }
 

@@ -2,17 +2,17 @@
 //!
 //! ```text
 //!  63 62 61..57  56 55 54..51  50..48  47 ........ s | s-1 ........ 0
-//!   1  0 window   1  1 window   class    slot number | place in slot      s = 21 + 3 * class
+//!   1  0 zone   1  1 zone   class    slot number | place in slot      s = 21 + 3 * class
 //!
 //!  one slot:  | guard, 1/4 | allocation, up to 1/2 | guard, 1/4 or more |
 //! ```
 //!
-//! A window has one span for each size class, so the split between slot and offset follows the size.
+//! A zone has one span for each size class, so the split between slot and offset follows the size.
 //! Slots are handed out in a [scattered](Class::scatter) order.
 
 use crate::addr::{PSEUDO_BITS, VAddr};
 
-pub(super) const WINDOWS: usize = 512;
+pub(super) const ZONES: usize = 512;
 pub(super) const CLASSES: usize = 8;
 
 const SPAN_SHIFT: u32 = 48;
@@ -25,12 +25,12 @@ pub(crate) const MAX_LEN_BYTES: u64 = Class(CLASSES - 1).max_len_bytes();
 /// What every allocation's base is aligned to, 512 KiB.
 pub(crate) const MAX_ALIGNMENT: u64 = Class(0).guard_bytes();
 
-pub(super) fn window_start(window: usize) -> u64 {
-    let window = window as u64;
-    PSEUDO_BITS | (window >> 4) << 57 | (window & 0xf) << 51
+pub(super) fn zone_start(zone: usize) -> u64 {
+    let zone = zone as u64;
+    PSEUDO_BITS | (zone >> 4) << 57 | (zone & 0xf) << 51
 }
 
-pub(crate) fn window_of(addr: u64) -> Option<usize> {
+pub(crate) fn zone_of(addr: u64) -> Option<usize> {
     VAddr::new(addr).is_pseudo().then_some(((addr >> 57 & 0x1f) << 4 | addr >> 51 & 0xf) as usize)
 }
 
@@ -125,8 +125,8 @@ impl Class {
 
     /// The first address of `slot`, which may be one past the span's last.
     #[inline]
-    pub fn slot_start(self, window_start: u64, slot: u64) -> u64 {
-        window_start + ((self.0 as u64) << SPAN_SHIFT) + (slot << self.slot_shift())
+    pub fn slot_start(self, zone_start: u64, slot: u64) -> u64 {
+        zone_start + ((self.0 as u64) << SPAN_SHIFT) + (slot << self.slot_shift())
     }
 }
 
@@ -135,11 +135,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn no_window_holds_an_address_that_a_process_can_use() {
-        for window in 0..WINDOWS {
-            let first = window_start(window);
+    fn no_zone_holds_an_address_that_a_process_can_use() {
+        for zone in 0..ZONES {
+            let first = zone_start(zone);
             for addr in [first, first + (1 << 51) - 1] {
-                assert_eq!(window_of(addr), Some(window));
+                assert_eq!(zone_of(addr), Some(zone));
                 assert_eq!(addr >> 62, 0b10, "x86-64: not canonical with 48 or 57 bits");
                 assert_ne!(addr & 1 << 55, 0, "AArch64: the kernel's half, top byte ignored");
             }

@@ -90,8 +90,8 @@ impl Mapping {
     /// Whether `len_bytes` at `addr` lie inside. The end address counts for a length of 0.
     #[inline]
     pub fn covers(&self, addr: u64, len_bytes: u64) -> bool {
-        let inset = addr.wrapping_sub(self.base);
-        inset <= self.len_bytes && len_bytes <= self.len_bytes - inset
+        let distance = addr.wrapping_sub(self.base);
+        distance <= self.len_bytes && len_bytes <= self.len_bytes - distance
     }
 
     #[inline]
@@ -124,7 +124,7 @@ pub(crate) enum Finding {
     Near(Mapping),
     /// Freed, with its base and length while they are still known.
     Freed(Option<(u64, u64)>),
-    /// Handed out by a device that had this window before, named while it is still known.
+    /// Handed out by a device that had this zone before, named while it is still known.
     Inherited(Option<DeviceName>),
     /// Within this space, but never handed out.
     Unallocated,

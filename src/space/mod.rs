@@ -7,9 +7,9 @@
 //! | with no lock | `slot_table.rs` | `page_map.rs` | `table.rs` |
 //! | under the heap lock | `pseudo.rs`, `span.rs` | `real.rs` | `writer.rs` |
 
+mod batch;
 mod entry;
 mod layout;
-mod lease;
 mod mapping;
 mod occupancy;
 mod page_map;
@@ -18,13 +18,13 @@ mod real;
 mod slot_table;
 mod span;
 mod table;
-mod window;
 mod writer;
+mod zone;
 
-pub(crate) use layout::{MAX_ALIGNMENT, MAX_LEN_BYTES, window_of};
-pub(crate) use lease::Lease;
+pub(crate) use batch::AddressBatch;
+pub(crate) use layout::{MAX_ALIGNMENT, MAX_LEN_BYTES, zone_of};
 pub use mapping::BufferId;
 pub(crate) use mapping::{CacheId, Finding, Mapping, Origin, RecordId};
 pub(crate) use table::Table;
-pub(crate) use window::closed_issuer;
 pub(crate) use writer::Space;
+pub(crate) use zone::closed_issuer;

@@ -1,6 +1,6 @@
 //! Which entries of a table page are taken, and which cache uses each stripe of them.
 
-use super::lease::{Lease, STRIPE};
+use super::batch::{AddressBatch, STRIPE};
 use super::mapping::CacheId;
 use crate::pages::Zeroed;
 
@@ -44,9 +44,9 @@ impl Occupancy {
         self.take_bits(number, 1) != 0
     }
 
-    /// Takes the entries of `lease`, which loses those that were not vacant.
-    pub fn take_lease(&mut self, lease: &mut Lease) {
-        for (bits, first) in lease.left.iter_mut().zip((lease.first..).step_by(64)) {
+    /// Takes the entries of `batch`, which loses those that were not vacant.
+    pub fn take_lease(&mut self, batch: &mut AddressBatch) {
+        for (bits, first) in batch.left.iter_mut().zip((batch.first..).step_by(64)) {
             *bits = self.take_bits(first, *bits);
         }
     }

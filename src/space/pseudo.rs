@@ -7,34 +7,34 @@ use super::mapping::{Finding, Mapping};
 use super::slot_table::SlotTable;
 use super::span::Span;
 use super::table::Table;
-use super::window::Window;
+use super::zone::Zone;
 use crate::error::{DeviceName, Error, ErrorKind, Result};
 use crate::headroom::no_memory_for_tables;
 
 pub(super) struct PseudoSpace {
     start: u64,
     spans: [Span; CLASSES],
-    /// How far each cursor had come when `window.issued` was last brought up to date.
+    /// How far each cursor had come when `zone.issued` was last brought up to date.
     recorded: [u64; CLASSES],
-    window: Window,
+    zone: Zone,
     device: DeviceName,
 }
 
 impl PseudoSpace {
     pub fn new(device: DeviceName) -> Result<Self> {
-        let mut window = Window::claim()?;
+        let mut zone = Zone::claim()?;
         let spans: [Span; CLASSES] = std::array::from_fn(|class| {
-            Span::new(Class(class), mem::take(&mut window.cursors[class]))
+            Span::new(Class(class), mem::take(&mut zone.cursors[class]))
         });
         let recorded = std::array::from_fn(|class| spans[class].cursor.passed);
-        Ok(Self { start: layout::window_start(window.index), spans, recorded, window, device })
+        Ok(Self { start: layout::zone_start(zone.index), spans, recorded, zone, device })
     }
 
-    pub fn window(&self) -> usize {
-        self.window.index
+    pub fn zone(&self) -> usize {
+        self.zone.index
     }
 
-    /// The span of the smallest class, from which caches lease.
+    /// The span of the smallest class, from which caches batch.
     #[inline]
     pub fn small(&self) -> &Span {
         &self.spans[0]
@@ -92,7 +92,7 @@ impl PseudoSpace {
     }
 
     pub fn find(&mut self, table: &SlotTable, addr: u64) -> Finding {
-        if layout::window_of(addr) != Some(self.window.index) {
+        if layout::zone_of(addr) != Some(self.zone.index) {
             return Finding::Outside;
         }
         let class = Class::of_addr(addr);
@@ -108,7 +108,7 @@ impl PseudoSpace {
             }
         }
         self.record_issued(class);
-        match self.window.issued.get(&layout::unscattered(addr)) {
+        match self.zone.issued.get(&layout::unscattered(addr)) {
             None => Finding::Unallocated,
             Some(issuer) if issuer.as_ref() != Some(&self.device) => {
                 Finding::Inherited(issuer.clone())
@@ -129,7 +129,7 @@ impl PseudoSpace {
             if !slots.is_empty() {
                 let [start, end] =
                     [slots.start, slots.end].map(|s| class.slot_start(self.start, s));
-                self.window.issued.insert(start..end, Some(self.device.clone()));
+                self.zone.issued.insert(start..end, Some(self.device.clone()));
             }
         }
     }
@@ -139,8 +139,8 @@ impl Drop for PseudoSpace {
     fn drop(&mut self) {
         for class in 0..CLASSES {
             self.record_issued(Class(class));
-            self.window.cursors[class] = mem::take(&mut self.spans[class].cursor);
+            self.zone.cursors[class] = mem::take(&mut self.spans[class].cursor);
         }
-        mem::take(&mut self.window).release(&self.device);
+        mem::take(&mut self.zone).release(&self.device);
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use rangemap::RangeMap;
 
-use super::lease::{Lease, STRIPE};
+use super::batch::{AddressBatch, STRIPE};
 use super::mapping::{BufferId, Finding, Mapping, Origin, RecordId};
 use super::page_map::{PageMap, Tree};
 
@@ -68,10 +68,10 @@ impl RealSpace {
         if is_adopted { chunk } else { chunk.start & mask..chunk.end & mask }
     }
 
-    pub fn lease(&mut self) -> Lease {
-        let lease = Lease::starting_at(self.generation);
-        self.generation = lease.first + STRIPE;
-        lease
+    pub fn batch(&mut self) -> AddressBatch {
+        let batch = AddressBatch::starting_at(self.generation);
+        self.generation = batch.first + STRIPE;
+        batch
     }
 
     pub fn find(&self, map: &PageMap, addr: u64) -> Finding {

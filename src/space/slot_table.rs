@@ -85,7 +85,7 @@ impl SlotTable {
     /// The live allocation that holds `addr` or ends at it.
     #[inline]
     pub fn lookup(&self, addr: u64) -> Option<Mapping> {
-        // The base holds the window and the whole slot number, so one range check tests them too.
+        // The base holds the zone and the whole slot number, so one range check tests them too.
         self.entry(addr)?.read().map(mapping).filter(|mapping| mapping.covers(addr, 0))
     }
 

@@ -11,15 +11,15 @@
 //! A page that is half full is copied to a larger one, a few entries with each allocation. Until that is done
 //! every change goes to both, and nothing is leased.
 //!
-//! A leased slot that is never issued would shorten that distance. So leases survive the page's growth, and a page
+//! A leased slot that is never issued would shorten that distance. So batches survive the page's growth, and a page
 //! shrinks only if they are few beside the allocations that made it grow.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use rangemap::RangeSet;
 
+use super::batch::{AddressBatch, STRIPE};
 use super::layout::Class;
-use super::lease::{Lease, STRIPE};
 use super::mapping::CacheId;
 use super::occupancy::Occupancy;
 use super::slot_table::SlotTable;
@@ -62,8 +62,8 @@ pub(super) struct Span {
     larger: Option<(Occupancy, u64)>,
     /// Those of the pages before. Unmapping a large one would be a pause, so they wait for a trim.
     outgrown: Vec<Occupancy>,
-    /// The leases that no cache holds at present.
-    set_aside: BTreeMap<CacheId, VecDeque<Lease>>,
+    /// The batches that no cache holds at present.
+    set_aside: BTreeMap<CacheId, VecDeque<AddressBatch>>,
     /// The positions of the first lap that were leased and never issued.
     revoked: RangeSet<u64>,
     /// Where the cursor was when the page last shrank.
@@ -176,48 +176,49 @@ impl Span {
 
     /// Slots for a cache. It gets the stripes that it had before where it can, so that two threads seldom write
     /// one line of the table. `None` if the page must grow first.
-    pub fn lease(&mut self, cache: CacheId) -> Option<Lease> {
-        if let Some(lease) = self.set_aside.entry(cache).or_default().pop_front() {
-            return Some(lease);
+    pub fn batch(&mut self, cache: CacheId) -> Option<AddressBatch> {
+        if let Some(batch) = self.set_aside.entry(cache).or_default().pop_front() {
+            return Some(batch);
         }
         while !self.is_crowded(STRIPE) && !self.is_growing() {
-            let mut lease = Lease::starting_at(self.occupancy.next_vacant(self.cursor.passed));
-            self.cursor.advance(lease.first + STRIPE, |resting| lease.remove(resting));
-            self.occupancy.take_lease(&mut lease);
-            self.taken += lease.len();
-            let lessee = self.occupancy.lessee(lease.first);
+            let mut batch =
+                AddressBatch::starting_at(self.occupancy.next_vacant(self.cursor.passed));
+            self.cursor.advance(batch.first + STRIPE, |resting| batch.remove(resting));
+            self.occupancy.take_lease(&mut batch);
+            self.taken += batch.len();
+            let lessee = self.occupancy.lessee(batch.first);
             match self.set_aside.get_mut(lessee) {
-                _ if lease.len() == 0 => {}
+                _ if batch.len() == 0 => {}
                 Some(waiting) if *lessee != cache && waiting.len() < MOST_SET_ASIDE => {
-                    waiting.push_back(lease)
+                    waiting.push_back(batch)
                 }
                 _ => {
                     *lessee = cache;
-                    return Some(lease);
+                    return Some(batch);
                 }
             }
         }
         None
     }
 
-    /// Keeps what is left of a lease for when its cache opens again.
-    pub fn set_aside(&mut self, cache: CacheId, lease: Lease) {
-        if lease.len() > 0 {
-            self.set_aside.entry(cache).or_default().push_front(lease);
+    /// Keeps what is left of a batch for when its cache opens again.
+    pub fn set_aside(&mut self, cache: CacheId, batch: AddressBatch) {
+        if batch.len() > 0 {
+            self.set_aside.entry(cache).or_default().push_front(batch);
         }
     }
 
-    /// Whether the cursor has passed `slot` once, for a lease that has not issued it. No cache may be open.
+    /// Whether the cursor has passed `slot` once, for a batch that has not issued it. No cache may be open.
     pub fn is_unissued(&self, slot: u64) -> bool {
         let is_first_lap = self.cursor.passed <= self.class.slots() + slot;
         (is_first_lap && self.revoked.contains(&slot))
-            || self.set_aside.values().flatten().any(|lease| lease.has(slot))
+            || self.set_aside.values().flatten().any(|batch| batch.has(slot))
     }
 
     /// No cache may be open.
     fn revoke_leases(&mut self) {
-        for mut lease in std::mem::take(&mut self.set_aside).into_values().flatten() {
-            while let Some(position) = lease.take() {
+        for mut batch in std::mem::take(&mut self.set_aside).into_values().flatten() {
+            while let Some(position) = batch.take() {
                 self.vacate(position);
                 if position < self.class.slots() {
                     self.revoked.insert(position..position + 1);
@@ -239,7 +240,7 @@ impl Span {
             Some(larger) => larger,
             none => {
                 let mut larger = Occupancy::new(capacity)?;
-                self.set_aside.values_mut().flatten().for_each(|lease| larger.take_lease(lease));
+                self.set_aside.values_mut().flatten().for_each(|batch| larger.take_lease(batch));
                 none.insert((larger, 0))
             }
         };
@@ -276,7 +277,7 @@ impl Span {
             }
         };
         self.outgrown.drain(..).for_each(clear);
-        let leased: u64 = self.set_aside.values().flatten().map(Lease::len).sum();
+        let leased: u64 = self.set_aside.values().flatten().map(AddressBatch::len).sum();
         let (live, capacity) = (self.taken - leased, self.occupancy.capacity);
         if capacity < SHRINKS_FROM || live * 8 + leased * 16 > capacity {
             return;

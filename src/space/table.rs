@@ -1,7 +1,7 @@
 //! The side of a space that needs no heap lock: decoding, and what an open cache does with its own entries.
 
 use super::entry::Entry;
-use super::layout::{Class, window_start};
+use super::layout::{Class, zone_start};
 use super::mapping::{Mapping, RecordId};
 use super::page_map::PageMap;
 use super::slot_table::SlotTable;
@@ -11,17 +11,13 @@ use crate::addr::VAddr;
 pub(crate) struct Table {
     pub(super) slots: SlotTable,
     pub(super) page_map: PageMap,
-    /// The first address of its window, if it has pseudo-pointers.
+    /// The first address of its zone, if it has pseudo-pointers.
     start: Option<u64>,
 }
 
 impl Table {
-    pub fn new(window: Option<usize>) -> Self {
-        Self {
-            slots: SlotTable::new(),
-            page_map: PageMap::default(),
-            start: window.map(window_start),
-        }
+    pub fn new(zone: Option<usize>) -> Self {
+        Self { slots: SlotTable::new(), page_map: PageMap::default(), start: zone.map(zone_start) }
     }
 
     /// Whether its addresses are pseudo-pointers.
@@ -60,7 +56,7 @@ impl Table {
         entry.expect("the allocation was published")
     }
 
-    /// Publishes a small allocation under a position of a lease, and returns its base. `mapping` is that of the
+    /// Publishes a small allocation under a position of a batch, and returns its base. `mapping` is that of the
     /// last allocation in its chunk, with the new length.
     #[inline]
     pub fn reissue(&self, mapping: Mapping, position: u64) -> u64 {

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
+use super::batch::AddressBatch;
 use super::layout::Class;
-use super::lease::Lease;
 use super::mapping::{BufferId, CacheId, Finding, Mapping, RecordId};
 use super::pseudo::PseudoSpace;
 use super::real::RealSpace;
@@ -29,9 +29,9 @@ impl Space {
         Self(Kind::Real(Box::new(RealSpace::new(alignment))))
     }
 
-    pub fn window(&self) -> Option<usize> {
+    pub fn zone(&self) -> Option<usize> {
         match &self.0 {
-            Kind::Pseudo(space) => Some(space.window()),
+            Kind::Pseudo(space) => Some(space.zone()),
             Kind::Real(_) => None,
         }
     }
@@ -150,21 +150,21 @@ impl Space {
     }
 
     /// `None` if the table must [grow](Self::grow) first.
-    pub fn lease(&mut self, cache: CacheId) -> Option<Lease> {
+    pub fn batch(&mut self, cache: CacheId) -> Option<AddressBatch> {
         match &mut self.0 {
-            Kind::Pseudo(space) => space.small_mut().lease(cache),
-            Kind::Real(space) => Some(space.lease()),
+            Kind::Pseudo(space) => space.small_mut().batch(cache),
+            Kind::Real(space) => Some(space.batch()),
         }
     }
 
     /// Takes a closing cache's slots into keeping, so that all unissued ones are known here.
-    pub fn set_aside(&mut self, cache: CacheId, lease: Lease) {
+    pub fn set_aside(&mut self, cache: CacheId, batch: AddressBatch) {
         if let Kind::Pseudo(space) = &mut self.0 {
-            space.small_mut().set_aside(cache, lease);
+            space.small_mut().set_aside(cache, batch);
         }
     }
 
-    /// Starts to make room for leases. No cache may be open.
+    /// Starts to make room for batches. No cache may be open.
     pub fn grow(&mut self, table: &Table) {
         if let Kind::Pseudo(space) = &mut self.0 {
             space.small_mut().grow(&table.slots);

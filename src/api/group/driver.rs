@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::call::{Call, Pattern, share};
 use super::member::Member;
 use super::reduce::{Reduce, Reducible};
-use super::rendezvous::Meeting;
+use super::rendezvous::Rendezvous;
 use super::ring::Ring;
 use crate::addr::AsVPtr;
 use crate::api::stream::Stream;
@@ -89,8 +89,8 @@ impl Group {
     /// A handle for each member, in the order of the ranks, so that each device's thread can call for itself. They meet only
     /// those from the same call of this.
     pub fn members(&self) -> Vec<Member> {
-        let meeting = Arc::new(Meeting::new(self.size()));
-        (0..self.size()).map(|rank| Member::new(rank, self.0.clone(), meeting.clone())).collect()
+        let rendezvous = Arc::new(Rendezvous::new(self.size()));
+        (0..self.size()).map(|rank| Member::new(rank, self.0.clone(), rendezvous.clone())).collect()
     }
 
     fn run(&self, call: Call, ptrs: &[impl AsVPtr]) -> Result<()> {

@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::call::{Call, Pattern};
 use super::reduce::{Reduce, Reducible};
-use super::rendezvous::Meeting;
+use super::rendezvous::Rendezvous;
 use super::ring::Ring;
 use crate::addr::{AsVPtr, VAddr};
 use crate::api::stream::Stream;
@@ -41,12 +41,16 @@ use crate::sync::Arc;
 pub struct Member {
     rank: usize,
     ring: Arc<Ring>,
-    meeting: ProcessBound<Arc<Meeting<(Call, VAddr)>>>,
+    rendezvous: ProcessBound<Arc<Rendezvous<(Call, VAddr)>>>,
 }
 
 impl Member {
-    pub(super) fn new(rank: usize, ring: Arc<Ring>, meeting: Arc<Meeting<(Call, VAddr)>>) -> Self {
-        Self { rank, ring, meeting: ProcessBound::new(meeting) }
+    pub(super) fn new(
+        rank: usize,
+        ring: Arc<Ring>,
+        rendezvous: Arc<Rendezvous<(Call, VAddr)>>,
+    ) -> Self {
+        Self { rank, ring, rendezvous: ProcessBound::new(rendezvous) }
     }
 
     /// Its place in the group.
@@ -91,7 +95,7 @@ impl Member {
 
     fn meet(&mut self, call: Call, ptr: impl AsVPtr) -> Result<()> {
         self.stream().device().check_process()?;
-        self.meeting.attend(self.rank, (call, ptr.as_vptr().addr()), |offers| {
+        self.rendezvous.attend(self.rank, (call, ptr.as_vptr().addr()), |offers| {
             let (calls, addrs): (Vec<Call>, Vec<VAddr>) = offers.into_iter().unzip();
             match calls.iter().position(|call| !call.agrees_with(&calls[0])) {
                 Some(rank) => Err(Error::invalid(format!(
@@ -107,7 +111,7 @@ impl Member {
 impl Drop for Member {
     fn drop(&mut self) {
         if self.stream().device().check_process().is_ok() {
-            self.meeting.leave(self.rank);
+            self.rendezvous.leave(self.rank);
         }
     }
 }

@@ -3,10 +3,10 @@
 //! | File | Job |
 //! |---|---|
 //! | `driver.rs`, `member.rs` | the calls for the whole group, and for one member |
-//! | `meeting.rs` | gathers the members' calls, so that one thread can queue them all |
+//! | `rendezvous.rs` | gathers the members' calls, so that one thread can queue them all |
 //! | `call.rs`, `reduce.rs` | what a call asks for; the kernels that combine elements |
 //! | `ring.rs` | checks a call, and queues its chunks |
-//! | `seat.rs` | one member's streams, and its part in each step |
+//! | `rank.rs` | one member's streams, and its part in each step |
 
 mod call;
 mod driver;

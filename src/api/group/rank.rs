@@ -13,22 +13,22 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::{Access, Arg};
 use crate::schedule::TimelineKind;
 
-pub(super) struct Seat {
+pub(super) struct Rank {
     pub stream: Stream,
     /// The group's own, so that sending, receiving and adding overlap. Memory orders them.
-    own: Lanes,
+    own: StepStreams,
     kernels: DashMap<(&'static str, Reduce), Kernel>,
 }
 
 /// The streams that a member's steps run on.
 #[derive(Clone)]
-pub(super) struct Lanes {
+pub(super) struct StepStreams {
     pub sending: Stream,
     pub receiving: Stream,
     pub adding: Stream,
 }
 
-impl Seat {
+impl Rank {
     pub fn new(stream: &Stream) -> Result<Self> {
         let device = stream.device();
         let open =
@@ -38,7 +38,7 @@ impl Seat {
         let adding = if device.properties().is_cpu { receiving.clone() } else { open()? };
         Ok(Self {
             stream: stream.clone(),
-            own: Lanes { sending, receiving, adding },
+            own: StepStreams { sending, receiving, adding },
             kernels: DashMap::new(),
         })
     }
@@ -61,31 +61,30 @@ impl Seat {
     }
 
     /// Without `overlap` everything runs on the member's stream, which spares a small call the hops between streams.
-    pub fn lanes(&self, overlap: bool) -> Lanes {
+    pub fn streams(&self, overlap: bool) -> StepStreams {
         let own = || self.stream.clone();
         if overlap {
             self.own.clone()
         } else {
-            Lanes { sending: own(), receiving: own(), adding: own() }
+            StepStreams { sending: own(), receiving: own(), adding: own() }
         }
     }
 
-    /// Puts the lanes after the member's stream.
-    pub fn fork(&self, lanes: &Lanes) -> Result<()> {
+    /// Puts the streams after the member's stream.
+    pub fn fork(&self, streams: &StepStreams) -> Result<()> {
         let mut session = self.stream.shared().scheduler.session();
-        lanes
-            .all()
-            .iter()
-            .try_for_each(|lane| session.follow(lane.timeline(), &[self.stream.timeline()]))
+        streams.all().iter().try_for_each(|step_stream| {
+            session.follow(step_stream.timeline(), &[self.stream.timeline()])
+        })
     }
 
-    /// Puts the member's stream after the lanes. It counts as reading the `result`, so it hears if that is damaged.
-    pub fn join(&self, lanes: &Lanes, result: &Range<u64>) -> Result<()> {
+    /// Puts the member's stream after the streams. It counts as reading the `result`, so it hears if that is damaged.
+    pub fn join(&self, streams: &StepStreams, result: &Range<u64>) -> Result<()> {
         self.stream
             .shared()
             .scheduler
             .session()
-            .follow(self.stream.timeline(), &lanes.all().map(Stream::timeline))?;
+            .follow(self.stream.timeline(), &streams.all().map(Stream::timeline))?;
         if result.is_empty() {
             return Ok(());
         }
@@ -93,7 +92,7 @@ impl Seat {
     }
 }
 
-impl Lanes {
+impl StepStreams {
     fn all(&self) -> [&Stream; 3] {
         [&self.sending, &self.receiving, &self.adding]
     }

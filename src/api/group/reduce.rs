@@ -81,7 +81,7 @@ pub(super) fn kernel<T: Reducible>(device: &Device, op: Reduce) -> Result<Kernel
         );
     }
     device.host_kernel("combine", move |_: &Grid, len: u32, theirs: *const T, ours: *mut T| {
-        // SAFETY: only `Seat::combine` launches it, with `len` elements behind each pointer, in different allocations.
+        // SAFETY: only `Rank::combine` launches it, with `len` elements behind each pointer, in different allocations.
         let (theirs, ours) = unsafe {
             (
                 std::slice::from_raw_parts(theirs, len as usize),

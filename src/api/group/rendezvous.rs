@@ -3,9 +3,9 @@
 //! A member has one offer out at a time, so no new round can fill up before everyone has taken the last outcome.
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::sync::{Condvar, Mutex, Rank};
+use crate::sync::{Condvar, LockRank, Mutex};
 
-pub(super) struct Meeting<T> {
+pub(super) struct Rendezvous<T> {
     state: Mutex<State<T>>,
     changed: Condvar,
 }
@@ -18,14 +18,14 @@ struct State<T> {
     absent: Option<usize>,
 }
 
-impl<T> Meeting<T> {
+impl<T> Rendezvous<T> {
     pub fn new(size: usize) -> Self {
         let state = State {
             offers: (0..size).map(|_| None).collect(),
             outcomes: vec![None; size],
             absent: None,
         };
-        Self { state: Mutex::new(Rank::Leaf, state), changed: Condvar::new() }
+        Self { state: Mutex::new(LockRank::Leaf, state), changed: Condvar::new() }
     }
 
     pub fn attend(

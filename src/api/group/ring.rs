@@ -8,7 +8,7 @@ use std::cell::Cell;
 use std::ops::Range;
 
 use super::call::{Call, Pattern, share};
-use super::rank::{Lanes, Seat};
+use super::rank::{Rank, StepStreams};
 use crate::addr::VAddr;
 use crate::api::allocation::Allocation;
 use crate::api::kernel::Kernel;
@@ -26,13 +26,13 @@ const WAVE: u64 = 4;
 const SMALL_BYTES: u64 = 64 << 10;
 const LEAST_CHUNK_BYTES: u64 = 1 << 10;
 
-pub(super) struct Ring(Vec<Seat>);
+pub(super) struct Ring(Vec<Rank>);
 
 /// A member during one call.
-struct Party<'a> {
+struct Participant<'a> {
     stream: &'a Stream,
     addr: VAddr,
-    lanes: Lanes,
+    streams: StepStreams,
     kernel: Option<Kernel>,
     /// Where the chunks of a wave arrive before they are added.
     inbox: Vec<Allocation<u8>>,
@@ -44,7 +44,7 @@ struct Party<'a> {
 
 struct Plan<'a> {
     call: &'a Call,
-    parties: Vec<Party<'a>>,
+    participants: Vec<Participant<'a>>,
     /// Each member's, in bytes.
     shares: Vec<Range<u64>>,
     chunk_bytes: u64,
@@ -61,8 +61,8 @@ impl Ring {
         if streams.is_empty() {
             return Err(Error::invalid("a group needs at least one stream"));
         }
-        let seat = |(rank, stream)| Seat::new(stream).map_err(blame(rank, stream));
-        streams.iter().enumerate().map(seat).collect::<Result<_>>().map(Self)
+        let member = |(rank, stream)| Rank::new(stream).map_err(blame(rank, stream));
+        streams.iter().enumerate().map(member).collect::<Result<_>>().map(Self)
     }
 
     pub fn size(&self) -> usize {
@@ -128,27 +128,27 @@ impl Ring {
             }
         };
         // A stream that has reported a failure reads its damage without complaint, and so would pass it on unnoticed.
-        let needs_lanes =
-            !is_small || self.0.iter().any(|seat| seat.stream.shared().scheduler.has_damage());
-        let party = |((seat, &addr), kernel): ((&'a Seat, _), _)| Party {
-            stream: &seat.stream,
+        let overlaps =
+            !is_small || self.0.iter().any(|member| member.stream.shared().scheduler.has_damage());
+        let participant = |((member, &addr), kernel): ((&'a Rank, _), _)| Participant {
+            stream: &member.stream,
             addr,
-            lanes: seat.lanes(needs_lanes),
+            streams: member.streams(overlaps),
             kernel,
             inbox: Vec::new(),
             scratch: None,
             resident: None,
         };
-        let parties = self.0.iter().zip(addrs).zip(kernels).map(party).collect();
+        let participants = self.0.iter().zip(addrs).zip(kernels).map(participant).collect();
         let mut plan = Plan {
             call,
-            parties,
+            participants,
             shares: (0..size).map(share_of).collect(),
             chunk_bytes: 0,
             has_written: Cell::new(false),
         };
 
-        let limits = self.0.iter().map(|seat| seat.stream.shared().heap.limits());
+        let limits = self.0.iter().map(|member| member.stream.shared().heap.limits());
         let most_bytes = limits
             .map(|it| it.max_buffer_bytes.min(it.budget_bytes / WAVE) / 4)
             .fold(SLOT_BYTES, u64::min);
@@ -165,12 +165,12 @@ impl Ring {
                 allocated => break allocated?,
             }
         }
-        for (rank, party) in plan.parties.iter().enumerate() {
+        for (rank, participant) in plan.participants.iter().enumerate() {
             if call.pattern != (Pattern::Broadcast { root: rank }) {
-                party
-                    .lanes
+                participant
+                    .streams
                     .receiving
-                    .secure(party.addr, &Rows::single(len_bytes), true)
+                    .secure(participant.addr, &Rows::single(len_bytes), true)
                     .map_err(blame(rank, self.stream(rank)))?;
             }
         }
@@ -178,43 +178,45 @@ impl Ring {
     }
 
     fn queue(&self, plan: &Plan<'_>) -> Result<()> {
-        let members = || self.0.iter().zip(&plan.parties).enumerate();
-        // Within one device the receiver does the copying, so the sender's stream deals with the receiver's lanes too.
+        let members = || self.0.iter().zip(&plan.participants).enumerate();
+        // Within one device the receiver does the copying, so the sender's stream deals with the receiver's streams too.
         let neighbour_of = |rank: usize| {
-            let lanes = &plan.parties[(rank + 1) % self.size()].lanes;
-            (lanes.receiving.device() == self.stream(rank).device()).then_some(lanes)
+            let streams = &plan.participants[(rank + 1) % self.size()].streams;
+            (streams.receiving.device() == self.stream(rank).device()).then_some(streams)
         };
-        for (rank, (seat, party)) in members() {
-            let mut all = neighbour_of(rank).into_iter().chain([&party.lanes]);
-            all.try_for_each(|lanes| seat.fork(lanes)).map_err(blame(rank, &seat.stream))?;
+        for (rank, (member, participant)) in members() {
+            let mut all = neighbour_of(rank).into_iter().chain([&participant.streams]);
+            all.try_for_each(|streams| member.fork(streams))
+                .map_err(blame(rank, &member.stream))?;
         }
         let mut outcome = plan.queue_waves();
         // Every stream must wait for what was queued, whatever has failed.
-        for (rank, (seat, party)) in members() {
-            let joined = neighbour_of(rank).map_or(Ok(()), |lanes| seat.join(lanes, &(0..0)));
+        for (rank, (member, participant)) in members() {
+            let joined = neighbour_of(rank).map_or(Ok(()), |streams| member.join(streams, &(0..0)));
             outcome = outcome.and(
                 joined
-                    .and(seat.join(&party.lanes, &plan.result_of(rank)))
-                    .map_err(blame(rank, &seat.stream)),
+                    .and(member.join(&participant.streams, &plan.result_of(rank)))
+                    .map_err(blame(rank, &member.stream)),
             );
         }
         if let Err(error) = &outcome
             && plan.has_written.get()
         {
-            for (rank, (seat, _)) in members().filter(|&(rank, _)| !plan.result_of(rank).is_empty())
+            for (rank, (member, _)) in
+                members().filter(|&(rank, _)| !plan.result_of(rank).is_empty())
             {
                 // If this fails too, the memory has been freed.
-                let _ = seat.stream.break_off(&[plan.result_of(rank)], error);
+                let _ = member.stream.break_off(&[plan.result_of(rank)], error);
             }
         }
         outcome
     }
 }
 
-impl Party<'_> {
+impl Participant<'_> {
     /// Allocates an inbox of `slots` chunks, if the member adds.
     fn prepare(&mut self, slots: u64, chunk_bytes: usize) -> Result<()> {
-        let (stream, allocate) = (self.stream, || self.lanes.receiving.allocate(chunk_bytes));
+        let (stream, allocate) = (self.stream, || self.streams.receiving.allocate(chunk_bytes));
         let (spills, is_range) =
             (stream.shared().heap.limits().spills, stream.is_reserved(self.addr));
         if self.kernel.is_some() {
@@ -243,7 +245,7 @@ impl Plan<'_> {
             Pattern::Broadcast { root } if root == rank => 0..0,
             _ => 0..self.call.len_bytes(),
         };
-        let start = self.parties[rank].addr.get();
+        let start = self.participants[rank].addr.get();
         start + bytes.start..start + bytes.end
     }
 
@@ -252,18 +254,21 @@ impl Plan<'_> {
             self.longest_share().div_ceil(self.chunk_bytes),
             self.longest_share().min(self.chunk_bytes),
         );
-        for party in &mut self.parties {
-            (party.resident, party.inbox, party.scratch) = (None, Vec::new(), None);
+        for participant in &mut self.participants {
+            (participant.resident, participant.inbox, participant.scratch) =
+                (None, Vec::new(), None);
         }
-        for (rank, party) in self.parties.iter_mut().enumerate() {
-            party.prepare(chunks.min(WAVE), len as usize).map_err(blame(rank, party.stream))?;
+        for (rank, participant) in self.participants.iter_mut().enumerate() {
+            participant
+                .prepare(chunks.min(WAVE), len as usize)
+                .map_err(blame(rank, participant.stream))?;
         }
         Ok(())
     }
 
     /// A wave takes a few chunks of each share all the way round, while they are still in a cache or on the device.
     fn queue_waves(&self) -> Result<()> {
-        let size = self.parties.len();
+        let size = self.participants.len();
         let steps = match self.call.pattern {
             Pattern::AllReduce(_) => 0..2 * (size - 1),
             Pattern::ReduceScatter(_) => 0..size - 1,
@@ -289,18 +294,18 @@ impl Plan<'_> {
 
     /// Sends some bytes to the next member, which adds them if they arrive in a `slot` of its inbox.
     fn pass_on(&self, rank: usize, bytes: Range<u64>, slot: Option<usize>) -> Result<()> {
-        let next = (rank + 1) % self.parties.len();
+        let next = (rank + 1) % self.participants.len();
         let (from, to, len_bytes) =
-            (&self.parties[rank], &self.parties[next], bytes.end - bytes.start);
+            (&self.participants[rank], &self.participants[next], bytes.end - bytes.start);
         let ours = to.addr + bytes.start;
         let arrival = slot.map_or(ours, |slot| to.inbox[slot].addr());
-        let sent = to.lanes.receiving.copy_from_async(
+        let sent = to.streams.receiving.copy_from_async(
             arrival,
-            &from.lanes.sending,
+            &from.streams.sending,
             from.addr + bytes.start,
             len_bytes as usize,
         );
-        let [source, target] = [from, to].map(|party| party.lanes.sending.device());
+        let [source, target] = [from, to].map(|participant| participant.streams.sending.device());
         sent.map_err(|error| {
             error.context(format_args!(
                 "from member {rank} on {source} to member {next} on {target}"
@@ -309,7 +314,7 @@ impl Plan<'_> {
         self.has_written.set(true);
         match to.kernel.as_ref().filter(|_| slot.is_some()) {
             Some(kernel) => to
-                .lanes
+                .streams
                 .combine(
                     kernel,
                     self.call.element_bytes,
@@ -317,7 +322,7 @@ impl Plan<'_> {
                     len_bytes,
                     to.scratch.as_ref().map(Allocation::addr),
                 )
-                .map_err(blame(next, &to.lanes.adding)),
+                .map_err(blame(next, &to.streams.adding)),
             None => Ok(()),
         }
     }

@@ -19,10 +19,10 @@ mod program;
 mod queue;
 mod raw;
 mod rectangle;
+mod reflection;
 mod relay;
 mod saved;
 mod signature;
-mod survey;
 mod svm;
 mod svm_block;
 

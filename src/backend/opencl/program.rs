@@ -20,9 +20,9 @@ use super::exit::{self, LastTask};
 use super::launch::{BoundBuffers, Offsets, OpenClFunction};
 use super::layout::Layout;
 use super::raw::{ClKernel, ClProgram};
+use super::reflection::{FirstBuild, Layouts, Reflection};
 use super::saved::{self, Saved};
 use super::signature::{ArgInfo, Signature, Space, attributes_of, source_name};
-use super::survey::{FirstBuild, Layouts, Survey};
 use crate::backend::disk_cache::Entry;
 use crate::backend::program_scope::ProgramScope;
 use crate::backend::{Function, Program};
@@ -33,7 +33,7 @@ const WRAPPER: &str = "vaddr_wrapper";
 struct OpenClProgram {
     builder: Builder,
     source: String,
-    survey: Survey,
+    reflection: Reflection,
     unit: Result<Unit, Obstacle>,
     headers: Headers,
     scope: ProgramScope,
@@ -62,11 +62,11 @@ pub(super) fn compile(
         program.map(|program| program.kernel_names()).transpose()
     })?;
     let entry = saved::entry(&builder.context, &flattened, options);
-    if let Some(Saved { survey, layouts, text, confirmed, binary }) =
+    if let Some(Saved { reflection, layouts, text, confirmed, binary }) =
         entry.as_ref().and_then(Entry::load)
     {
         let mut restored =
-            OpenClProgram::new(builder.clone(), flattened.clone(), options, survey, layouts);
+            OpenClProgram::new(builder.clone(), flattened.clone(), options, reflection, layouts);
         // Another build of this library may rewrite differently, and the driver may refuse an old binary.
         if restored.scope.variables == Variables::None
             && restored.text_of_all().is_some_and(|wanted| wanted == text)
@@ -77,10 +77,10 @@ pub(super) fn compile(
             return Ok(Box::new(Arc::new(restored)));
         }
     }
-    let FirstBuild { source, survey, layouts, text, program: first } =
+    let FirstBuild { source, reflection, layouts, text, program: first } =
         FirstBuild::new(&builder, given, flattened.clone(), options)?;
     let is_flattened = source == flattened;
-    let mut program = OpenClProgram::new(builder, source, options, survey, layouts);
+    let mut program = OpenClProgram::new(builder, source, options, reflection, layouts);
     program.headers = headers;
     if !program.unit.as_ref().is_ok_and(|unit| unit.check_complete().is_ok())
         && program.builder.has_variables(&first)
@@ -107,14 +107,14 @@ impl OpenClProgram {
         builder: Builder,
         source: String,
         options: &str,
-        survey: Survey,
+        reflection: Reflection,
         layouts: Layouts,
     ) -> Self {
-        let unit = Unit::new(&source, options, &survey.branches);
+        let unit = Unit::new(&source, options, &reflection.branches);
         Self {
             builder,
             source,
-            survey,
+            reflection,
             headers: Headers::default(),
             scope: ProgramScope::new(unit.as_ref().map_or(Variables::None, Unit::variables)),
             unit,
@@ -133,13 +133,13 @@ impl OpenClProgram {
             return Some(self.source.clone());
         }
         let targets: Vec<Target> =
-            self.survey.kernels.iter().map(|(name, (_, kernel))| kernel.target(name)).collect();
+            self.reflection.kernels.iter().map(|(name, (_, kernel))| kernel.target(name)).collect();
         self.rewrite(&targets, Shift::Assign).ok()
     }
 
     fn confirm(&self, text: String, program: ClProgram) -> Result<Ready> {
         let mut confirmed = BTreeSet::new();
-        for (name, original) in self.survey.kernels.values() {
+        for (name, original) in self.reflection.kernels.values() {
             if self.has_real_pointers() || self.verified(&program, name, original)?.is_some() {
                 confirmed.insert(name.clone());
             }
@@ -154,12 +154,16 @@ impl OpenClProgram {
             return;
         };
         if !used.is_empty()
-            && let Some(binary) =
-                saved::binary(&self.builder, program, text, [self.survey.kernels.len(), used.len()])
+            && let Some(binary) = saved::binary(
+                &self.builder,
+                program,
+                text,
+                [self.reflection.kernels.len(), used.len()],
+            )
         {
-            let (survey, layouts) = (self.survey.clone(), self.layouts.lock().clone());
+            let (reflection, layouts) = (self.reflection.clone(), self.layouts.lock().clone());
             entry.store(&Saved {
-                survey,
+                reflection,
                 layouts,
                 text: text.clone(),
                 confirmed: confirmed.clone(),
@@ -173,7 +177,7 @@ impl OpenClProgram {
     }
 
     fn has_local_variables(&self, kernel: &Signature) -> bool {
-        kernel.own_local_bytes > self.survey.base_local_bytes
+        kernel.own_local_bytes > self.reflection.base_local_bytes
     }
 
     /// The kernel `name` of `program`, if the driver confirms that it is `original` plus offsets.
@@ -241,7 +245,7 @@ impl OpenClProgram {
         let may_call = |other: &str| {
             callees.as_ref().map_or(other != name, |callees| callees.contains(&other))
         };
-        let mut kernels = self.survey.kernels.iter();
+        let mut kernels = self.reflection.kernels.iter();
         let Some((callee, _)) = kernels
             .find(|(other, (_, kernel))| self.has_local_variables(kernel) && may_call(other))
         else {
@@ -275,7 +279,7 @@ impl OpenClProgram {
         };
         let needed = unknown(kernel);
         let mut all: Vec<&str> =
-            self.survey.kernels.values().flat_map(|(_, kernel)| unknown(kernel)).collect();
+            self.reflection.kernels.values().flat_map(|(_, kernel)| unknown(kernel)).collect();
         all.sort_unstable();
         all.dedup();
         if !needed.is_empty() {
@@ -334,13 +338,13 @@ impl OpenClProgram {
     }
 
     fn no_such_kernel(&self) -> Error {
-        Error::no_such_kernel(self.survey.kernels.keys())
+        Error::no_such_kernel(self.reflection.kernels.keys())
     }
 }
 
 impl Program for Arc<OpenClProgram> {
     fn function(&self, name: &str) -> Result<Box<dyn Function>> {
-        let found = self.survey.kernels.get_key_value(source_name(name));
+        let found = self.reflection.kernels.get_key_value(source_name(name));
         let (in_source, (name, signature)) = found.ok_or_else(|| self.no_such_kernel())?;
         self.refuse_calls_to_local_variables(in_source)?;
         let ready = self.ready.as_ref().filter(|ready| ready.confirmed.contains(name));

@@ -13,7 +13,7 @@ use borsh::{BorshDeserialize, BorshSerialize};
 use super::build::Builder;
 use super::context::Context;
 use super::raw::ClProgram;
-use super::survey::{Layouts, Survey};
+use super::reflection::{Layouts, Reflection};
 use crate::backend::disk_cache::Entry;
 
 /// A process starts no slow save once it has spent this long on them. The next one goes on.
@@ -27,7 +27,7 @@ const PROBES_KEPT: usize = 3;
 
 #[derive(BorshSerialize, BorshDeserialize)]
 pub(super) struct Saved {
-    pub survey: Survey,
+    pub reflection: Reflection,
     pub layouts: Layouts,
     /// The text of `binary`, and the kernels in it that the driver has confirmed.
     pub text: String,

@@ -1,16 +1,16 @@
-//! The process's windows of pseudo-addresses. A good decode never comes here.
+//! The process's zones of pseudo-addresses. A good decode never comes here.
 
 use std::collections::VecDeque;
 
 use rangemap::RangeMap;
 
-use super::layout::{CLASSES, WINDOWS, unscattered};
+use super::layout::{CLASSES, ZONES, unscattered};
 use super::span::Cursor;
 use crate::error::{DeviceName, Error, Result};
 
-/// What a window keeps from one device to the next.
+/// What a zone keeps from one device to the next.
 #[derive(Default)]
-pub(super) struct Window {
+pub(super) struct Zone {
     pub index: usize,
     pub cursors: [Cursor; CLASSES],
     /// Who handed out which [`unscattered`] addresses; `None` stands for a device that closed long ago.
@@ -20,30 +20,28 @@ pub(super) struct Window {
 struct Vacant {
     never_used_from: usize,
     /// Oldest first.
-    closed: VecDeque<Window>,
+    closed: VecDeque<Zone>,
 }
 
 // Not from `crate::sync`: loom's mutex cannot be a static, and nothing that loom sees runs under it.
 static VACANT: parking_lot::Mutex<Vacant> =
     parking_lot::Mutex::new(Vacant { never_used_from: 0, closed: VecDeque::new() });
 
-/// Who handed out `addr`, if its window has no device now and it ever was handed out.
+/// Who handed out `addr`, if its zone has no device now and it ever was handed out.
 pub(crate) fn closed_issuer(addr: u64) -> Option<Option<DeviceName>> {
-    VACANT.lock().closed.iter().find_map(|window| window.issued.get(&unscattered(addr))).cloned()
+    VACANT.lock().closed.iter().find_map(|zone| zone.issued.get(&unscattered(addr))).cloned()
 }
 
-impl Window {
-    /// Takes the window that has been out of use for longest.
+impl Zone {
+    /// Takes the zone that has been out of use for longest.
     pub fn claim() -> Result<Self> {
         let mut vacant = VACANT.lock();
-        if vacant.never_used_from < WINDOWS {
+        if vacant.never_used_from < ZONES {
             vacant.never_used_from += 1;
             return Ok(Self { index: vacant.never_used_from - 1, ..Self::default() });
         }
         vacant.closed.pop_front().ok_or_else(|| {
-            Error::unsupported(format!(
-                "at most {WINDOWS} devices with pseudo-pointers can be open"
-            ))
+            Error::unsupported(format!("at most {ZONES} devices with pseudo-pointers can be open"))
         })
     }
 

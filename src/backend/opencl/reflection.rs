@@ -16,7 +16,7 @@ use crate::error::{Error, ErrorKind, Result};
 
 /// What the driver says of a source.
 #[derive(Clone, Default, BorshSerialize, BorshDeserialize)]
-pub(super) struct Survey {
+pub(super) struct Reflection {
     /// By the name that the source uses, with the name that the driver does.
     pub kernels: BTreeMap<String, (String, Signature)>,
     /// What the driver reports for a kernel with no `__local` variable.
@@ -31,22 +31,22 @@ pub(super) type Layouts = BTreeMap<String, Option<Layout>>;
 pub(super) struct FirstBuild {
     /// The text that all further builds start from.
     pub source: String,
-    pub survey: Survey,
+    pub reflection: Reflection,
     pub layouts: Layouts,
     /// What `program` was built from, less its probes.
     pub text: String,
     pub program: ClProgram,
 }
 
-impl Survey {
+impl Reflection {
     /// `rewritten` are the kernels that may have been given offsets.
     fn of(builder: &Builder, program: &ClProgram, rewritten: &[Target]) -> Result<Self> {
-        let mut survey = Self::default();
+        let mut reflection = Self::default();
         for name in
             program.kernel_names()?.into_iter().filter(|name| !name.starts_with(LAYOUT_PROBE))
         {
             if vaddr_clc::is_branch_probe(&name) {
-                survey.branches.push(name);
+                reflection.branches.push(name);
                 continue;
             }
             let Some(kernel) = program.kernel(&name)? else { continue };
@@ -57,11 +57,13 @@ impl Survey {
                 signature = signature.without_offsets(&rewritten[at]);
             }
             match name.as_str() {
-                EMPTY_PROBE => survey.base_local_bytes = signature.own_local_bytes,
-                _ => drop(survey.kernels.insert(source_name(&name).to_owned(), (name, signature))),
+                EMPTY_PROBE => reflection.base_local_bytes = signature.own_local_bytes,
+                _ => drop(
+                    reflection.kernels.insert(source_name(&name).to_owned(), (name, signature)),
+                ),
             }
         }
-        Ok(survey)
+        Ok(reflection)
     }
 }
 
@@ -75,8 +77,8 @@ impl FirstBuild {
             return Ok(guessed);
         }
         let as_it_is = |source: String, program| {
-            let survey = Survey::of(builder, &program, &[])?;
-            Ok(Self { text: source.clone(), source, survey, layouts: Layouts::new(), program })
+            let reflection = Reflection::of(builder, &program, &[])?;
+            Ok(Self { text: source.clone(), source, reflection, layouts: Layouts::new(), program })
         };
         if let Some(probed) = builder.attempt(&vaddr_clc::with_probes(&flattened))? {
             return as_it_is(flattened, probed);
@@ -120,8 +122,9 @@ impl FirstBuild {
             }
             let probed = Layout::with_probes(&vaddr_clc::with_probes(&text), &[], &types);
             let Some(program) = builder.attempt(&probed)? else { break };
-            let survey = Survey::of(builder, &program, &targets)?;
-            if Unit::new(source, options, &survey.branches).is_ok_and(|unit| rewrite(&unit) == text)
+            let reflection = Reflection::of(builder, &program, &targets)?;
+            if Unit::new(source, options, &reflection.branches)
+                .is_ok_and(|unit| rewrite(&unit) == text)
             {
                 let measured =
                     Layout::read_all(builder, &program, types.len())?.into_iter().flatten();
@@ -132,13 +135,13 @@ impl FirstBuild {
                     .collect();
                 return Ok(Some(Self {
                     source: source.to_owned(),
-                    survey,
+                    reflection,
                     layouts,
                     text,
                     program,
                 }));
             }
-            branches = survey.branches;
+            branches = reflection.branches;
         }
         Ok(None)
     }
