@@ -1,8 +1,7 @@
-//! What paging works with.
+//! A device's allocator, and the arenas of its streams.
 
 use std::time::Instant;
 
-use crate::backend::Backend;
 use crate::heap::Heap;
 use crate::pool::Arena;
 use crate::schedule::{CopyQueues, Scheduler, TimelineId};
@@ -21,37 +20,25 @@ pub(crate) fn timeline_of(arena: Arena) -> Option<TimelineId> {
     TimelineId::from(arena).checked_sub(1)
 }
 
-pub(crate) struct Pager {
-    pub(crate) heap: Arc<Heap>,
-    pub(crate) scheduler: Arc<Scheduler>,
-    pub(crate) backend: Arc<dyn Backend>,
-    /// Whether the driver may wait in the call that queues a move.
-    pub(crate) has_blocking_transfers: bool,
-    /// The growth lock.
-    pub(crate) growth: CachePadded<Mutex<CopyQueues>>,
+pub(crate) struct Allocator {
+    pub heap: Arc<Heap>,
+    pub scheduler: Arc<Scheduler>,
+    /// The growth lock. Only its holder moves memory, so it also guards the queues of moves.
+    pub(super) growth: CachePadded<Mutex<CopyQueues>>,
 }
 
-impl Pager {
-    pub fn new(
-        heap: Arc<Heap>,
-        scheduler: Arc<Scheduler>,
-        backend: Arc<dyn Backend>,
-        has_blocking_transfers: bool,
-    ) -> Self {
-        Self {
-            heap,
-            scheduler,
-            backend,
-            has_blocking_transfers,
-            growth: CachePadded(Mutex::new(LockRank::Growth, CopyQueues::default())),
-        }
+impl Allocator {
+    pub fn new(heap: Arc<Heap>, scheduler: Arc<Scheduler>) -> Self {
+        let growth = CachePadded(Mutex::new(LockRank::Growth, CopyQueues::default()));
+        Self { heap, scheduler, growth }
     }
 
     /// Runs `wait`, and counts its time as spent waiting for memory.
-    pub(crate) fn waiting<R>(&self, wait: impl FnOnce() -> R) -> R {
-        let (start, result) = (Instant::now(), wait());
+    pub fn waiting<R>(&self, wait: impl FnOnce() -> R) -> R {
+        let start = Instant::now();
+        let result = wait();
         let nanos = start.elapsed().as_nanos() as u64;
-        self.heap.count(|traffic| traffic.wait_nanos += nanos);
+        self.heap.lock().residency.traffic.wait_nanos += nanos;
         result
     }
 }

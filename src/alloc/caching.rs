@@ -1,20 +1,21 @@
-//! The heap's side of the caches: it warms, opens, closes and drains them, and takes their allocations over.
-//! `cache.rs` has the rules.
+//! Allocates and frees in the streams' caches, and warms, opens and drains them. `heap/cache.rs` has the rules.
 
+use super::allocator::Allocator;
+use super::request::PoolRequest;
 use crate::error::Result;
 use crate::headroom::Headroom;
 use crate::heap::{
-    Cache, Caches, Grant, Heap, Holder, Miss, NO_CHUNK, Phase, PoolRequest, Record, Roster, State,
+    Cache, Caches, Grant, Heap, Holder, Miss, Phase, Record, Roster, State, cache_ids,
 };
-use crate::pool::{Arena, Pool};
+use crate::pool::Arena;
 use crate::space::{CacheId, Mapping, Origin, RecordId, Table};
-use crate::sync::{BriefGuard, MutexGuard};
+use crate::sync::BriefGuard;
 
 const RUN_LEN: usize = 64;
 
 /// A handle that is about to leave its cache's count, if it has a cache. It is passed up, so that no caller
 /// still borrows the heap when another thread may close the device (C4).
-pub(crate) struct Exit<'a>(pub(crate) Option<BriefGuard<'a, Cache>>);
+pub(crate) struct Exit<'a>(pub(super) Option<BriefGuard<'a, Cache>>);
 
 impl Exit<'_> {
     /// Returns whether a reference to the device is due to be dropped.
@@ -24,16 +25,7 @@ impl Exit<'_> {
     }
 }
 
-/// The caches that have a bit in `mask`.
-fn ids(mut mask: u128) -> impl Iterator<Item = CacheId> {
-    std::iter::from_fn(move || {
-        let id = (mask != 0).then(|| mask.trailing_zeros() as CacheId);
-        mask &= mask.wrapping_sub(1);
-        id
-    })
-}
-
-impl Heap {
+impl Allocator {
     /// Allocates in the arena's cache. If that cannot be done, it returns the origin that a chunk from the pool
     /// should get. That has no units if the cache is cold.
     #[inline(always)]
@@ -43,10 +35,10 @@ impl Heap {
         (len_bytes, alignment): (u64, u64),
         holder: Holder,
     ) -> Result<Grant, Origin> {
-        let eligible = Caches::id_of(arena).zip(self.caches.units(len_bytes, alignment));
+        let eligible = Caches::id_of(arena).zip(self.heap.caches.units(len_bytes, alignment));
         let ((id, units), is_raw) = (eligible.ok_or(Origin::HEAP)?, holder == Holder::Raw);
-        let mut cache = self.caches.try_lock(id).ok_or(Origin::new(id, is_raw, 0))?;
-        match cache.allocate(&self.table, (len_bytes, units), is_raw) {
+        let mut cache = self.heap.caches.try_lock(id).ok_or(Origin::new(id, is_raw, 0))?;
+        match cache.allocate(&self.heap.table, (len_bytes, units), is_raw) {
             Ok(grant) => Ok(grant),
             Err(Miss::Unable) => Err(Origin::new(id, is_raw, cache.units_for(units))),
             Err(Miss::Stale) => {
@@ -56,36 +48,36 @@ impl Heap {
         }
     }
 
-    /// Gives a cache what it lacks for a request, and tries again.
+    /// Gives a cache the credit and the addresses that a request needs, and tries again.
     #[cold]
     fn refill(&self, id: CacheId, size: (u64, u32), is_raw: bool) -> Result<Grant, Origin> {
-        let ((len_bytes, units), mut state) = (size, self.lock());
-        let mut cache = state.reopen(self, id, len_bytes);
+        let ((len_bytes, units), mut state) = (size, self.heap.lock());
+        let mut cache = state.reopen(&self.heap, id, len_bytes);
         if cache.phase != Phase::Cold {
-            cache.widen_class(units, |record| state.release_spare(&self.table, record));
+            cache.widen_class(units, |record| state.release_spare(&self.heap.table, record));
         }
         let missed = Origin::new(id, is_raw, cache.units_for(units));
         if cache.phase == Phase::Open {
             let Some(batch) = state.space.batch(id) else {
                 drop(cache);
-                state.close_caches(self);
-                state.space.grow(&self.table);
+                state.close_caches(&self.heap);
+                state.space.grow(&self.heap.table);
                 return Err(missed);
             };
             cache.batch = batch;
         }
-        cache.allocate(&self.table, size, is_raw).map_err(|_| missed)
+        cache.allocate(&self.heap.table, size, is_raw).map_err(|_| missed)
     }
 
     /// Frees an allocation into the cache that issued it, and returns that cache. `None` if the heap must free it.
     #[inline(always)]
-    pub(crate) fn free_cached(
+    pub(super) fn free_cached(
         &self,
         allocation: (u64, RecordId),
         origin: Origin,
     ) -> Option<BriefGuard<'_, Cache>> {
-        let mut cache = self.caches.try_lock(origin.cache())?;
-        match cache.free(&self.table, allocation, origin) {
+        let mut cache = self.heap.caches.try_lock(origin.cache())?;
+        match cache.free(&self.heap.table, allocation, origin) {
             Ok(()) => Some(cache),
             Err(Miss::Unable) => None,
             Err(Miss::Stale) => {
@@ -101,12 +93,12 @@ impl Heap {
         allocation: (u64, RecordId),
         origin: Origin,
     ) -> Option<BriefGuard<'_, Cache>> {
-        let mut cache = self.lock().reopen(self, origin.cache(), 0);
-        cache.free(&self.table, allocation, origin).ok().map(|()| cache)
+        let mut cache = self.heap.lock().reopen(&self.heap, origin.cache(), 0);
+        cache.free(&self.heap.table, allocation, origin).ok().map(|()| cache)
     }
 
-    pub(crate) fn exit(&self, origin: Origin) -> Exit<'_> {
-        Exit(self.caches.try_lock(origin.cache()))
+    pub(super) fn exit(&self, origin: Origin) -> Exit<'_> {
+        Exit(self.heap.caches.try_lock(origin.cache()))
     }
 
     /// Notes that the stream of `arena` works on an allocation. Another arena's cache must not hand that memory
@@ -115,30 +107,8 @@ impl Heap {
     pub fn note_user(&self, mapping: &Mapping, arena: Arena) {
         let id = mapping.origin.cache();
         if id != 0 && Some(id) != Caches::id_of(arena) {
-            self.lock().take_over(self, mapping.base, mapping.record, id);
+            self.heap.lock().take_over(&self.heap, mapping.base, mapping.record, id);
         }
-    }
-
-    /// Locks the heap with every cache closed (C1).
-    pub(crate) fn lock_settled(&self) -> MutexGuard<'_, State> {
-        let mut state = self.lock();
-        state.close_caches(self);
-        state
-    }
-
-    /// Takes back the caches' spares if they are many beside what is live. Call it before the pool grows.
-    pub fn drain_full_caches(&self) {
-        let mut state = self.lock();
-        let spare_bytes: u64 =
-            ids(state.roster.warm).map(|id| self.caches.lock(id).spare_bytes).sum();
-        if spare_bytes > state.live_bytes / 4 {
-            state.drain_caches(self);
-        }
-    }
-
-    /// Takes back all spares, and rounds no sizes up for a while.
-    pub fn cool_caches(&self) {
-        self.lock().cool_caches(self);
     }
 }
 
@@ -198,7 +168,7 @@ impl State {
     fn reopen<'a>(&mut self, heap: &'a Heap, id: CacheId, len_bytes: u64) -> BriefGuard<'a, Cache> {
         let mut cache = heap.caches.lock(id);
         let had_bytes = cache.credit_bytes;
-        self.close(id, &mut cache);
+        self.close_cache(id, &mut cache);
         if self.live_bytes + len_bytes > self.peak_live_bytes && self.roster.open != 0 {
             drop(cache);
             self.close_caches(heap);
@@ -215,61 +185,34 @@ impl State {
         cache
     }
 
-    fn close(&mut self, id: CacheId, cache: &mut Cache) {
-        if cache.phase == Phase::Open {
-            cache.phase = Phase::Closed;
-            self.roster.open &= !(1 << id);
-            self.live_bytes -= std::mem::take(&mut cache.credit_bytes);
-            self.count_allocations(cache);
-            self.roster.is_inexact |= std::mem::take(&mut cache.has_reissued);
-            self.space.set_aside(id, std::mem::take(&mut cache.batch));
-            self.space.release_cached_slots(&cache.freed);
-            cache.freed.clear();
-        }
-    }
-
-    fn count_allocations(&mut self, cache: &mut Cache) {
-        let change = std::mem::take(&mut cache.allocations);
-        self.live_allocations = self.live_allocations.wrapping_add_signed(change);
-    }
-
-    pub fn close_caches(&mut self, heap: &Heap) {
-        for id in ids(self.roster.open) {
-            self.close(id, &mut heap.caches.lock(id));
-        }
-    }
-
     fn release_spare(&mut self, table: &Table, record: RecordId) {
         self.release_addresses(table, record);
         self.remove_record(record);
     }
 
+    /// Takes back the caches' spares if they are many beside the live bytes. Call it before the pool grows.
+    pub fn drain_full_caches(&mut self, heap: &Heap) {
+        let spare_bytes: u64 =
+            cache_ids(self.roster.warm).map(|id| heap.caches.lock(id).spare_bytes).sum();
+        if spare_bytes > self.live_bytes / 4 {
+            self.drain_caches(heap);
+        }
+    }
+
     fn drain_caches(&mut self, heap: &Heap) {
-        for id in ids(self.roster.warm) {
+        for id in cache_ids(self.roster.warm) {
             heap.caches.lock(id).drain(|record| self.release_spare(&heap.table, record));
         }
     }
 
-    fn cool_caches(&mut self, heap: &Heap) {
+    /// Takes back all spares, and rounds no sizes up for a while.
+    pub fn cool_caches(&mut self, heap: &Heap) {
         self.close_caches(heap);
         self.drain_caches(heap);
-        ids(std::mem::take(&mut self.roster.warm)).for_each(|id| heap.caches.lock(id).cool());
+        cache_ids(std::mem::take(&mut self.roster.warm)).for_each(|id| heap.caches.lock(id).cool());
         self.roster.runs.iter_mut().flatten().for_each(|id| self.records.remove(id));
         // `take_over_all` visits every allocation, so that many must come between two of its runs.
         self.roster.countdown = Roster::WARM_UP.max(self.live_allocations);
-    }
-
-    /// Makes an allocation the heap's, if it is still that of the cache `id` (C3).
-    #[inline(never)]
-    pub fn take_over(&mut self, heap: &Heap, base: u64, record: RecordId, id: CacheId) {
-        let mut cache = heap.caches.lock(id);
-        let Some(mapping) = heap.table.get(base, record).filter(|it| it.origin.cache() == id)
-        else {
-            return;
-        };
-        self.count_allocations(&mut cache);
-        self.space.clear_origin(&heap.table, &mapping);
-        refresh(&mut self.records[record], &mut self.pool, &mapping);
     }
 
     /// Prepares for moves, which need every record to be current, and every chunk to have its exact size.
@@ -282,19 +225,12 @@ impl State {
             let record = &mut self.records[mapping.record];
             if mapping.origin.cache() != 0 {
                 self.space.clear_origin(&heap.table, &mapping);
-                refresh(record, &mut self.pool, &mapping);
+                record.refresh(&mut self.pool, &mapping);
             }
-            if record.chunk != NO_CHUNK {
+            if let Some(chunk) = record.location().chunk() {
                 let padded_bytes = heap.limits.padded(record.len_bytes, 1 << record.alignment_bits);
-                self.pool.narrow(record.chunk, padded_bytes);
+                self.pool.narrow(chunk, padded_bytes);
             }
         }
     }
-}
-
-/// Brings a record and its chunk up to date with what a cache has issued there.
-fn refresh(record: &mut Record, pool: &mut Pool, mapping: &Mapping) {
-    record.len_bytes = mapping.len_bytes;
-    record.holder = if mapping.origin.is_raw() { Holder::Raw } else { Holder::Handle };
-    pool.set_owner(record.chunk, mapping.base);
 }

@@ -1,9 +1,10 @@
 //! Keeps a new allocation out of freed space that another stream still works on, so that it need not wait.
 
-use super::allocator::{Pager, timeline_of};
+use super::allocator::{Allocator, timeline_of};
+use super::request::{Granter, PoolRequest};
 use crate::backend::Sharing;
 use crate::error::Result;
-use crate::heap::{Grant, PoolRequest};
+use crate::pool::{ChunkId, Pool, Taken};
 
 /// Beyond this much in quarantine and in retired blocks, or an eighth of the budget, busy space is reused. A host that runs far ahead
 /// of the device would otherwise take new memory for every temporary.
@@ -12,43 +13,60 @@ const QUARANTINE_BYTES: u64 = 64 << 20;
 /// How many busy chunks of other streams an allocation passes over before the pool grows.
 const BORROWS_TRIED: usize = 16;
 
-impl Pager {
-    pub(crate) fn quarantine_limit(&self) -> u64 {
-        let limit_bytes = QUARANTINE_BYTES.min(self.heap.limits().budget_bytes / 8);
-        limit_bytes.saturating_sub(self.heap.retired_bytes())
+impl Allocator {
+    pub(super) fn quarantine_limit(&self) -> u64 {
+        let limit_bytes = QUARANTINE_BYTES.min(self.heap.limits.budget_bytes / 8);
+        limit_bytes.saturating_sub(self.heap.lock().pool.retired_bytes)
     }
 
     /// Allocates in another arena's space that no other stream works on.
-    pub(crate) fn allocate_borrowed(&self, request: &PoolRequest<'_>) -> Option<Result<Grant>> {
-        let (heap, mut session) = (&self.heap, self.scheduler.session());
-        let shares_blocks = self.scheduler.concurrency().sharing != Sharing::WholeBuffers;
-        let mut lenders = heap.lenders(request.arena);
+    pub(super) fn allocate_borrowed<T>(
+        &self,
+        request: &PoolRequest<'_>,
+        grant: Granter<'_, T>,
+    ) -> Option<Result<T>> {
+        let mut session = self.scheduler.session();
+        let shares_blocks = self.scheduler.capabilities.sharing != Sharing::WholeBuffers;
+        let mut lenders = self.heap.lock().pool.arenas().filter(|&arena| arena != request.arena);
         for _ in 0..BORROWS_TRIED {
-            let taken = heap.borrow(&mut lenders, request.padded_bytes, shares_blocks)?;
-            if !session.is_busy(taken.block, &taken.bytes, timeline_of(request.arena)) {
-                heap.rehome(taken.chunk, request.arena);
-                return Some(heap.allocate_in(request, taken.chunk));
+            let taken =
+                self.take(|pool| pool.borrow(&mut lenders, request.padded_bytes, shares_blocks))?;
+            let is_busy = session.is_busy(taken.block, &taken.bytes, timeline_of(request.arena));
+            let mut state = self.heap.lock();
+            if !is_busy {
+                state.pool.rehome(taken.chunk, request.arena);
+                return Some(state.grant_taken(&self.heap, taken.chunk, request, grant));
             }
-            heap.release_chunk(taken.chunk);
+            state.pool.release(taken.chunk);
         }
         None
     }
 
     /// Allocates in free space that no other stream than the request's works on. `None` if the pool has none at hand.
     #[inline(never)]
-    pub(crate) fn allocate_idle(&self, request: &PoolRequest<'_>) -> Option<Result<Grant>> {
-        let (heap, mut session) = (&self.heap, self.scheduler.session());
+    pub(super) fn allocate_idle<T>(
+        &self,
+        request: &PoolRequest<'_>,
+        grant: Granter<'_, T>,
+    ) -> Option<Result<T>> {
+        let mut session = self.scheduler.session();
         let limit_bytes = self.quarantine_limit();
-        let user = timeline_of(request.arena);
         session.release_idle_chunks(1);
         loop {
-            let taken = heap.take_good_fit(request)?;
-            let widen = |end| heap.widen_chunk(taken.chunk, end);
+            let taken =
+                self.take(|pool| pool.take_good_fit(request.arena, request.padded_bytes))?;
             if session.quarantined_bytes() >= limit_bytes
-                || !session.quarantine_if_busy(&taken, user, widen)
+                || !session.quarantine_if_busy(&taken, timeline_of(request.arena))
             {
-                return Some(heap.allocate_in(request, taken.chunk));
+                return Some(self.heap.lock().grant_taken(&self.heap, taken.chunk, request, grant));
             }
         }
+    }
+
+    fn take(&self, take: impl FnOnce(&mut Pool) -> Option<ChunkId>) -> Option<Taken> {
+        let mut state = self.heap.lock();
+        state.reserve_record(&self.heap.table)?;
+        let chunk = take(&mut state.pool)?;
+        Some(state.pool.taken(chunk))
     }
 }

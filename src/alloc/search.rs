@@ -1,11 +1,12 @@
-//! What an allocation tries, in order: the pool's free space, a new block, waiting, and moving memory.
+//! Where an allocation looks for space, in order: the pool's free space, a new block, and memory that work still keeps.
 
-use super::allocator::Pager;
-use super::growth::{Growth, Which};
-use super::shortage::out_of_memory;
-use crate::error::{Error, ErrorKind, Result};
-use crate::heap::{Failure, Grant, PoolRequest};
-use crate::pool::{BlockSize, Search};
+use super::allocator::Allocator;
+use super::growth::Growth;
+use super::release::Which;
+use super::request::{Granter, PoolRequest};
+use crate::error::{Error, Result};
+use crate::heap::{Grant, State};
+use crate::pool::{BlockSize, ChunkId, Pool, Search};
 use crate::schedule::Index;
 
 /// How many chunks in quarantine are looked at before the pool grows.
@@ -14,142 +15,180 @@ const QUARANTINE_POLLS: usize = 64;
 /// How often an allocation waits for the work on free pages. Other threads could go on freeing such pages for ever.
 const MOST_PAGE_WAITS: usize = 16;
 
-/// For the error of an allocation that can never fit.
-pub(crate) const RESERVE_HINT: &str = "`reserve` gives a larger range, which is used by parts";
-
 /// Whether to wait for queued work, and to move memory, when nothing else makes space.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum WaitPolicy {
+pub(crate) enum Effort {
     MayWait,
     NeverWait,
 }
 
-impl Pager {
-    /// The usual case of [`Self::allocate`], which moves no `Error` about.
+/// The outcome of growing the pool for a request.
+pub(crate) enum Grown<T> {
+    Granted(T),
+    /// Only moving memory could make space. This has the driver's error, if the driver refused a block.
+    Short(Option<Error>),
+}
+
+impl Allocator {
+    /// The usual case of an allocation, in constant time. It returns no `Error`, since moving one took a tenth of its time.
     #[inline]
     pub fn allocate_at_once(&self, request: &PoolRequest<'_>) -> Option<Grant> {
         if self.scheduler.has_independent_streams() {
-            None
-        } else {
-            self.heap.allocate(request).ok()
+            return None;
         }
+        let mut state = self.heap.lock();
+        state.reserve_record(&self.heap.table)?;
+        let chunk = state.pool.take_good_fit(request.arena, request.padded_bytes)?;
+        state.grant(&self.heap, chunk, request)
     }
 
-    #[inline(never)]
-    pub fn allocate(&self, request: &PoolRequest<'_>, policy: WaitPolicy) -> Result<Grant> {
+    /// Allocates in the free space of the request's arena. `None` if there is none at hand.
+    pub fn allocate_in_free_space<T>(
+        &self,
+        request: &PoolRequest<'_>,
+        grant: Granter<'_, T>,
+    ) -> Option<Result<T>> {
         if self.scheduler.has_independent_streams()
-            && let Some(grant) = self.allocate_idle(request)
+            && let Some(granted) = self.allocate_idle(request, grant)
         {
-            return grant;
+            return Some(granted);
         }
-        match self.heap.allocate(request) {
-            Ok(grant) => Ok(grant),
-            Err(Failure::NoAddress) => Err(self.heap.no_address(request)),
-            Err(Failure::NoFreeSpace) => self.grow(request, policy).inspect_err(|_| {
-                if policy == WaitPolicy::MayWait {
-                    self.heap.note_refusal(request.len_bytes);
-                }
-            }),
-        }
+        self.allocate_with(request, grant, |pool| {
+            pool.take_good_fit(request.arena, request.padded_bytes)
+        })
     }
 
-    #[cold]
-    fn grow(&self, request: &PoolRequest<'_>, policy: WaitPolicy) -> Result<Grant> {
-        let need = || format!("{} bytes requested", request.len_bytes);
-        let beyond_bytes = request.padded_bytes.saturating_sub(self.heap.limits().budget_bytes);
-        if beyond_bytes > 0 {
-            let need = format!("{} ({RESERVE_HINT})", need());
-            return Err(out_of_memory(&self.heap, &need, beyond_bytes, None));
-        }
-        if policy == WaitPolicy::MayWait {
-            self.restore_stranded()?;
-        }
-        let mut page_waits = 0..MOST_PAGE_WAITS;
-        let refusal = loop {
-            let mut growth = self.growth();
-            if let Some(grant) = growth.allocate_without_waiting(request) {
-                if self.heap.limits().page_bytes.is_some() {
-                    growth.shed(self.heap.excess(), request.arena);
-                    self.heap.note_peak();
-                }
-                return grant;
+    fn allocate_with<T>(
+        &self,
+        request: &PoolRequest<'_>,
+        grant: Granter<'_, T>,
+        take: impl FnOnce(&mut Pool) -> Option<ChunkId>,
+    ) -> Option<Result<T>> {
+        let mut state = self.heap.lock();
+        if state.reserve_record(&self.heap.table).is_some() {
+            let chunk = take(&mut state.pool)?;
+            if let Some(granted) = grant(&mut state, &self.heap, chunk, request) {
+                return Some(Ok(granted));
             }
-            if policy == WaitPolicy::NeverWait {
-                return Err(Error::new(
-                    ErrorKind::OutOfMemory,
-                    "there is no space without waiting",
-                ));
+        }
+        Some(Err(state.space.exhausted(request.len_bytes)))
+    }
+
+    /// Searches the pool thoroughly, releases idle memory and adds a block, as far as a request needs that.
+    #[cold]
+    pub fn grow<T>(
+        &self,
+        request: &PoolRequest<'_>,
+        grant: Granter<'_, T>,
+        effort: Effort,
+    ) -> Result<Grown<T>> {
+        let mut page_waits = 0..MOST_PAGE_WAITS;
+        loop {
+            let mut growth = self.growth();
+            if let Some(granted) = growth.allocate(request, grant) {
+                if self.heap.limits.page_bytes.is_some() {
+                    let excess_bytes = self.heap.lock().excess(0, 0);
+                    growth.shed(excess_bytes, request.arena);
+                    self.heap.lock().pool.note_peak();
+                }
+                return granted.map(Grown::Granted);
             }
             let busy = std::mem::take(&mut growth.busy);
-            if !self.scheduler.session().has_retired_blocks()
-                && (busy.is_empty() || page_waits.next().is_none())
+            if effort == Effort::NeverWait
+                || !self.scheduler.session().has_retired_blocks()
+                    && (busy.is_empty() || page_waits.next().is_none())
             {
-                break growth.refusal;
+                return Ok(Grown::Short(growth.refusal));
             }
             drop(growth);
             self.waiting(|| {
                 self.await_markers(&busy).and_then(|()| self.await_retired_block(Index::MAX))
             })?;
-        };
-        let request = &request.exact(self.heap.limits());
-        let short_bytes = self.heap.counts().shortage(request.padded_bytes);
-        if !self.can_move() || (short_bytes > 0 && !self.heap.limits().spills) {
-            return Err(out_of_memory(&self.heap, &need(), short_bytes, refusal));
         }
-        self.allocate_by_moving(request, &need())
+    }
+}
+
+impl State {
+    /// How much idle memory to release before `incoming_bytes` more are reserved, and `wanted_bytes` are live.
+    fn excess(&mut self, wanted_bytes: u64, incoming_bytes: u64) -> u64 {
+        self.pool.excess(self.peak_live_bytes, wanted_bytes, incoming_bytes)
     }
 }
 
 impl Growth<'_> {
-    fn allocate_without_waiting(&mut self, request: &PoolRequest<'_>) -> Option<Result<Grant>> {
-        let (pager, heap) = (self.pager, &self.pager.heap);
-        let search_for = |request, scope| match heap.search(request, scope) {
-            Ok(grant) => Some(Ok(grant)),
-            Err(Failure::NoAddress) => Some(Err(heap.no_address(request))),
-            Err(Failure::NoFreeSpace) => None,
+    /// Tries all that needs no waiting, the cheapest first.
+    fn allocate<T>(
+        &mut self,
+        request: &PoolRequest<'_>,
+        grant: Granter<'_, T>,
+    ) -> Option<Result<T>> {
+        let allocator @ Allocator { heap, scheduler, .. } = self.allocator;
+        let search = |request: &PoolRequest<'_>, scope| {
+            allocator.allocate_with(request, grant, |pool| pool.search(scope, request.padded_bytes))
         };
-        let (search, exact) = (|scope| search_for(request, scope), &request.exact(heap.limits()));
-        // With this much of the budget unused in blocks, streams should share them even if they must wait.
-        let is_wasteful = || heap.unused_bytes() > heap.limits().budget_bytes / 4;
-        pager.scheduler.session().release_idle_chunks(QUARANTINE_POLLS);
-        heap.drain_full_caches();
-        search(Search::Arena(request.arena))
-            .or_else(|| pager.allocate_borrowed(request))
-            .or_else(|| is_wasteful().then(|| search(Search::Everywhere))?)
+        let exact = &request.exact(&heap.limits);
+        scheduler.session().release_idle_chunks(QUARANTINE_POLLS);
+        heap.lock().drain_full_caches(heap);
+        search(request, Search::Arena(request.arena))
+            .or_else(|| allocator.allocate_borrowed(request, grant))
             .or_else(|| {
-                self.release_empty_blocks(Which::Spent);
-                let (size, excess_bytes) = heap.prepare_growth(request.padded_bytes);
-                self.shed(excess_bytes, request.arena);
-                if pager.quarantine_limit() == 0 {
-                    pager.scheduler.session().end_quarantine();
+                // With this much of the budget unused in blocks, streams should share them even if they must wait.
+                let counts = heap.lock_settled();
+                let unused_bytes =
+                    counts.pool.reserved_bytes.saturating_sub(counts.resident_bytes());
+                drop(counts);
+                if unused_bytes > heap.limits.budget_bytes / 4 {
+                    search(request, Search::Everywhere)
+                } else {
+                    None
                 }
-                // The space may have been there, and the budget too short for its pages.
-                search(Search::Arena(request.arena))
-                    .or_else(|| self.allocate_in_new_block(request, size))
             })
             .or_else(|| {
-                pager.scheduler.session().end_quarantine();
-                heap.cool_caches();
-                // It would keep all of a larger block that is empty.
-                let is_dedicated = heap.limits().is_dedicated(request.padded_bytes);
-                search_for(
-                    exact,
-                    if is_dedicated { Search::Everywhere } else { Search::LastResort },
-                )
+                let size = self.make_way_for_block(request);
+                // The space may have been there, and the budget too short for its pages.
+                search(request, Search::Arena(request.arena))
+                    .or_else(|| self.allocate_in_new_block(request, grant, size))
+            })
+            .or_else(|| {
+                scheduler.session().end_quarantine();
+                heap.lock().cool_caches(heap);
+                // A dedicated request would keep all of a larger block that is empty.
+                let is_dedicated = heap.limits.is_dedicated(request.padded_bytes);
+                search(exact, if is_dedicated { Search::Everywhere } else { Search::LastResort })
             })
             .or_else(|| {
                 self.release_empty_blocks(Which::All);
-                search_for(exact, Search::LastResort)
-                    .or_else(|| self.allocate_in_new_block(exact, BlockSize::Usual))
+                search(exact, Search::LastResort)
+                    .or_else(|| self.allocate_in_new_block(exact, grant, BlockSize::Usual))
             })
     }
 
-    fn allocate_in_new_block(
+    /// Chooses the size of a request's new block, and releases the idle memory that the pool may not keep beside it.
+    fn make_way_for_block(&mut self, request: &PoolRequest<'_>) -> BlockSize {
+        let Allocator { heap, scheduler, .. } = self.allocator;
+        self.release_empty_blocks(Which::Spent);
+        let mut state = heap.lock_settled();
+        let State { live_bytes, peak_live_bytes, .. } = *state;
+        let size = state.pool.block_size(request.padded_bytes, peak_live_bytes);
+        let plan = heap.limits.plan(request.padded_bytes, size, heap.limits.budget_bytes);
+        let excess_bytes =
+            state.excess(live_bytes + request.padded_bytes, plan.map_or(0, |it| it.counted_bytes));
+        drop(state);
+        self.shed(excess_bytes, request.arena);
+        if self.allocator.quarantine_limit() == 0 {
+            scheduler.session().end_quarantine();
+        }
+        size
+    }
+
+    fn allocate_in_new_block<T>(
         &mut self,
         request: &PoolRequest<'_>,
+        grant: Granter<'_, T>,
         size: BlockSize,
-    ) -> Option<Result<Grant>> {
+    ) -> Option<Result<T>> {
+        let heap = &self.allocator.heap;
         let chunk = self.add_block(request.padded_bytes, request.arena, size).transpose()?;
-        Some(chunk.and_then(|chunk| self.pager.heap.allocate_in(request, chunk)))
+        Some(chunk.and_then(|chunk| heap.lock().grant_taken(heap, chunk, request, grant)))
     }
 }

@@ -3,6 +3,9 @@
 use crate::error::{Error, ErrorKind};
 use crate::heap::Heap;
 
+/// For the error of an allocation that can never fit.
+pub(crate) const RESERVE_HINT: &str = "`reserve` gives a larger range, which is used by parts";
+
 /// How many labels the error names.
 const HOLDERS_NAMED: usize = 4;
 

@@ -69,7 +69,7 @@ impl Device {
         // SAFETY: the caller's promises are passed on.
         let adopted = unsafe { self.0.backend.adopt_buffer(memory) };
         let addr = adopted.and_then(|adopted| match adopted.range.end - adopted.range.start {
-            ..=MAX_LEN_BYTES => self.0.pager.adopt(adopted),
+            ..=MAX_LEN_BYTES => self.0.pager.allocator.adopt(adopted),
             len_bytes => Err(Error::new(
                 ErrorKind::TooLarge,
                 format!("{len_bytes} bytes exceed {MAX_LEN_BYTES}"),

@@ -10,9 +10,9 @@ use super::device::Device;
 use super::shared::Shared;
 use super::stream::Stream;
 use crate::addr::{AsVPtr, VAddr, VPtr, bytes_of};
-use crate::alloc::{DEVICE_ARENA, Exit, RESERVE_HINT, WaitPolicy, arena_of};
+use crate::alloc::{Allocator, DEVICE_ARENA, Exit, PoolRequest, RESERVE_HINT, arena_of};
 use crate::error::{Error, ErrorKind, Result};
-use crate::heap::{Grant, Heap, Holder, PoolRequest};
+use crate::heap::{Grant, Holder, State};
 use crate::pool::Arena;
 use crate::space::{MAX_ALIGNMENT, Origin, RecordId};
 
@@ -64,26 +64,23 @@ pub struct Allocation<T> {
 
 impl Shared {
     #[inline(always)]
-    fn allocate(
-        &self,
-        request: Request<'_>,
-        arena: Arena,
-        holder: Holder,
-        policy: WaitPolicy,
-    ) -> Result<Grant> {
+    fn allocate(&self, request: Request<'_>, arena: Arena, holder: Holder) -> Result<Grant> {
         self.heap.check_process()?;
-        let cached = match request.label.is_none() && request.alignment.is_power_of_two() {
-            true => {
-                self.heap.allocate_cached(arena, (request.len_bytes, request.alignment), holder)
-            }
-            false => Err(Origin::HEAP),
+        let cached = if request.label.is_none() && request.alignment.is_power_of_two() {
+            self.pager.allocator.allocate_cached(
+                arena,
+                (request.len_bytes, request.alignment),
+                holder,
+            )
+        } else {
+            Err(Origin::HEAP)
         };
         match cached {
             Ok(grant) => Ok(grant),
             Err(origin) => {
                 // Taken apart, so that the usual case stays in registers.
                 let Grant { base, record, origin, is_alone } =
-                    self.allocate_in_pool(request, (arena, origin), holder, policy)?;
+                    self.allocate_in_pool(request, (arena, origin), holder)?;
                 Ok(Grant { base, record, origin, is_alone })
             }
         }
@@ -95,34 +92,25 @@ impl Shared {
         Request { len_bytes, alignment, label }: Request<'_>,
         (arena, origin): (Arena, Origin),
         holder: Holder,
-        policy: WaitPolicy,
     ) -> Result<Grant> {
         let limits = self.heap.limits();
         let class_bytes = u64::from(origin.units()) * limits.alignment;
         let padded_bytes = limits.padded(len_bytes, alignment.min(MAX_ALIGNMENT)).max(class_bytes);
-        let request = PoolRequest {
-            len_bytes,
-            alignment,
-            padded_bytes,
-            arena,
-            holder,
-            label,
-            origin,
-            segment: None,
-        };
+        let request =
+            PoolRequest { len_bytes, alignment, padded_bytes, arena, holder, label, origin };
         let aligns = alignment.is_power_of_two() && alignment <= MAX_ALIGNMENT;
         if !aligns || padded_bytes > self.properties.max_buffer_bytes {
             return Err(self.refuse(&request, aligns));
         }
         if self.poison_timeline.is_none()
-            && let Some(grant) = self.pager.allocate_at_once(&request)
+            && let Some(grant) = self.pager.allocator.allocate_at_once(&request)
         {
             self.heap.flush_log();
             return Ok(grant);
         }
         let grant = match &self.poison_timeline {
-            Some(timeline) => self.allocate_poisoned(timeline, &request, policy),
-            None => self.pager.allocate(&request, policy),
+            Some(timeline) => self.allocate_poisoned(timeline, &request),
+            None => self.pager.allocate(&request, &State::grant),
         };
         self.heap.flush_log();
         grant
@@ -161,19 +149,20 @@ impl Stream {
     /// As [`Device::allocate`].
     #[inline]
     pub fn allocate<T: Pod>(&self, len: usize) -> Result<Allocation<T>> {
-        self.allocate_with(len, WaitPolicy::MayWait)
+        let arena = arena_of(self.timeline().id());
+        let grant = self.shared().allocate(Request::array::<T>(len), arena, Holder::Handle)?;
+        Ok(Allocation::new(self.device(), grant, len))
     }
 
-    #[inline]
-    pub(super) fn allocate_with<T: Pod>(
-        &self,
-        len: usize,
-        policy: WaitPolicy,
-    ) -> Result<Allocation<T>> {
-        let arena = arena_of(self.timeline().id());
-        let grant =
-            self.shared().allocate(Request::array::<T>(len), arena, Holder::Handle, policy)?;
-        Ok(Allocation::new(self.device(), grant, len))
+    /// Memory that a call writes before it reads it. `None` if there is no space without waiting.
+    pub(super) fn allocate_temporary(&self, len_bytes: u64) -> Result<Option<Allocation<u8>>> {
+        let Shared { heap, pager, .. } = self.shared();
+        heap.check_process()?;
+        let Ok(len) = usize::try_from(len_bytes) else { return Ok(None) };
+        let request = PoolRequest::plain(len_bytes, arena_of(self.timeline().id()), &heap.limits);
+        let grant = pager.allocate_without_waiting(&request);
+        heap.flush_log();
+        Ok(grant?.map(|grant| Allocation::new(self.device(), grant, len)))
     }
 
     /// Like [`Device::allocate_raw`], from the blocks that [`Stream::allocate`] uses.
@@ -184,7 +173,7 @@ impl Stream {
     #[inline]
     pub fn allocate_raw(&self, request: Request<'_>) -> Result<VAddr> {
         let arena = arena_of(self.timeline().id());
-        Ok(self.device().0.allocate(request, arena, Holder::Raw, WaitPolicy::MayWait)?.base)
+        Ok(self.device().0.allocate(request, arena, Holder::Raw)?.base)
     }
 }
 
@@ -198,7 +187,7 @@ impl Device {
     #[inline]
     pub fn allocate<T: Pod>(&self, len: usize) -> Result<Allocation<T>> {
         let request = Request::array::<T>(len);
-        let grant = self.0.allocate(request, DEVICE_ARENA, Holder::Handle, WaitPolicy::MayWait)?;
+        let grant = self.0.allocate(request, DEVICE_ARENA, Holder::Handle)?;
         Ok(Allocation::new(self, grant, len))
     }
 
@@ -218,7 +207,7 @@ impl Device {
     /// ```
     #[inline]
     pub fn allocate_raw(&self, request: Request<'_>) -> Result<VAddr> {
-        Ok(self.0.allocate(request, DEVICE_ARENA, Holder::Raw, WaitPolicy::MayWait)?.base)
+        Ok(self.0.allocate(request, DEVICE_ARENA, Holder::Raw)?.base)
     }
 }
 
@@ -243,9 +232,11 @@ impl<T> Allocation<T> {
     ///
     /// The handle is not used or dropped afterwards.
     #[inline]
-    unsafe fn end(&mut self, end: impl FnOnce(&Heap, VAddr, RecordId, Origin) -> Exit<'_>) {
-        let heap = &self.device.0.heap;
-        if !heap.is_inherited() && end(heap, self.addr(), self.record, self.origin).leave() {
+    unsafe fn end(&mut self, end: impl FnOnce(&Allocator, VAddr, RecordId, Origin) -> Exit<'_>) {
+        let allocator = &self.device.0.pager.allocator;
+        if !allocator.heap.is_inherited()
+            && end(allocator, self.addr(), self.record, self.origin).leave()
+        {
             // SAFETY: the reference is this handle's own, or the one that it was the last to share.
             unsafe { ManuallyDrop::drop(&mut self.device) };
         }
@@ -257,12 +248,12 @@ impl<T> Allocation<T> {
     ///
     /// Those of [`Device::free`], and `InvalidInput` if the size is no whole number of elements.
     pub fn from_raw(device: &Device, ptr: VPtr<T>) -> Result<Self> {
-        let (grant, len_bytes) = device.0.heap.take_ownership(ptr.addr())?;
+        let (grant, len_bytes) = device.0.pager.allocator.take_ownership(ptr.addr())?;
         let len = len_bytes.checked_div(size_of::<T>() as u64).unwrap_or(0);
         match usize::try_from(len) {
             Ok(len) if bytes_of::<T>(len) == len_bytes => Ok(Self::new(device, grant, len)),
             _ => {
-                device.0.heap.give_up_ownership(grant.base, grant.record, grant.origin);
+                device.0.pager.allocator.give_up_ownership(grant.base, grant.record, grant.origin);
                 let element = std::any::type_name::<T>();
                 Err(Error::invalid(format!("{len_bytes} bytes at {ptr} are no array of {element}")))
             }
@@ -274,7 +265,7 @@ impl<T> Allocation<T> {
     pub fn into_raw(self) -> VPtr<T> {
         let mut this = ManuallyDrop::new(self);
         // SAFETY: `this` is never dropped, and only its pointer is read.
-        unsafe { this.end(Heap::give_up_ownership) };
+        unsafe { this.end(Allocator::give_up_ownership) };
         this.ptr
     }
 
@@ -319,7 +310,7 @@ impl<T> Drop for Allocation<T> {
     #[inline]
     fn drop(&mut self) {
         // SAFETY: this is the drop.
-        unsafe { self.end(Heap::free_owned) };
+        unsafe { self.end(Allocator::free_owned) };
     }
 }
 

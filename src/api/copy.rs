@@ -1,12 +1,12 @@
 //! Fills and copies. Only the last command of a part changes the destination, so a part that fails leaves it as it was.
 
+use super::allocation::Allocation;
 use super::operand::Operand;
 use super::parts::{Part, Route};
 use super::staging::Staging;
 use super::stream::{Stream, blame_side};
 use super::transfer::Host;
 use crate::addr::{AsVPtr, VAddr, bytes_of};
-use crate::alloc::WaitPolicy;
 use crate::backend::{Place, Queue, Rows};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::Access;
@@ -174,7 +174,7 @@ impl Stream {
         let overlaps = dst.get().abs_diff(src.get()) < len_bytes;
         if len_bytes == 0
             || dst == src
-            || overlaps && !self.device().properties().overlapping_copies
+            || overlaps && !self.device().capabilities().overlapping_copies
         {
             self.check(dst, len_bytes).map_err(|error| blame_side(0, error))?;
             self.check(src, len_bytes).map_err(|error| blame_side(1, error))?;
@@ -192,8 +192,7 @@ impl Stream {
     #[cold]
     fn copy_overlapping(&self, [dst, src]: [Operand; 2], len_bytes: u64) -> Result<()> {
         let len = usize::try_from(len_bytes).unwrap_or(usize::MAX);
-        let through_temporary = || {
-            let temporary = self.allocate_with::<u8>(len, WaitPolicy::NeverWait)?;
+        let through = |temporary: Allocation<u8>| {
             let via = Operand::new(temporary.addr(), len_bytes, Access::Write);
             let mut submission =
                 self.shared().submit(self.timeline(), &[dst, src, via], blame_side)?;
@@ -204,9 +203,9 @@ impl Stream {
                 queue.copy(at[0], at[2], len_bytes)
             })
         };
-        match through_temporary() {
-            Err(error) if does_not_fit(&error) => self.copy_through_host([dst, src], len),
-            copied => copied,
+        match self.allocate_temporary(len_bytes)?.map(through) {
+            Some(copied) if !copied.as_ref().is_err_and(does_not_fit) => copied,
+            _ => self.copy_through_host([dst, src], len),
         }
     }
 

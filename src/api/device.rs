@@ -6,7 +6,7 @@ use super::report::Report;
 use super::shared::Shared;
 use super::stats::Stats;
 use crate::addr::{AsVPtr, VAddr, bytes_of};
-use crate::backend::{Backend, Concurrency, Properties};
+use crate::backend::{Backend, Capabilities, Properties};
 use crate::error::{DeviceId, Error, ErrorKind, Result};
 use crate::fork::ProcessBound;
 use crate::space::{BufferId, Mapping};
@@ -60,9 +60,9 @@ impl Device {
         &self.0.properties
     }
 
-    /// What its backend allows, and so how far its streams can overlap.
-    pub fn concurrency(&self) -> &Concurrency {
-        self.0.scheduler.concurrency()
+    /// The capabilities of its backend, which decide among other things how far its streams can overlap.
+    pub fn capabilities(&self) -> &Capabilities {
+        &self.0.scheduler.capabilities
     }
 
     /// Frees raw or adopted memory. It never waits, and work that is already queued is not affected. Freeing
@@ -76,8 +76,11 @@ impl Device {
     pub fn free(&self, ptr: impl AsVPtr) -> Result<()> {
         let addr = ptr.as_vptr().addr();
         // Only an adopted buffer has a reference to drop, and releasing CUDA memory would wait.
-        if !addr.is_null() && self.0.heap.free_raw(addr)? && addr.is_pseudo() {
-            self.0.pager.release_spent_blocks();
+        if !addr.is_null()
+            && self.0.pager.allocator.free_raw(addr)?
+            && !self.0.heap.limits.has_real_pointers
+        {
+            self.0.pager.allocator.release_spent_blocks();
         }
         Ok(())
     }
@@ -145,7 +148,7 @@ impl Device {
     pub fn sync(&self) -> Result<()> {
         self.check_process()?;
         let synced = self.0.scheduler.sync_all();
-        self.0.pager.release_spent_blocks();
+        self.0.pager.allocator.release_spent_blocks();
         self.0.heap.flush_log();
         synced
     }
@@ -156,7 +159,7 @@ impl Device {
     ///
     /// Those of [`Device::resolve`].
     pub fn set_label(&self, ptr: impl AsVPtr, label: &str) -> Result<()> {
-        self.0.heap.set_label(ptr.as_vptr().addr(), label)
+        self.0.pager.allocator.set_label(ptr.as_vptr().addr(), label)
     }
 
     /// Releases every empty block to the driver, and on the CPU every free page, waiting for their queued work.
@@ -167,13 +170,13 @@ impl Device {
     /// If the driver fails to wait. The blocks are then released later.
     pub fn trim(&self) -> Result<()> {
         self.check_process()?;
-        self.0.pager.trim()
+        self.0.pager.allocator.trim()
     }
 
     /// Like [`Device::trim`], without waiting for queued work. A block that has some is released by a later sync.
     pub fn trim_idle(&self) {
         if self.check_process().is_ok() {
-            self.0.pager.trim_idle();
+            self.0.pager.allocator.trim_idle();
         }
     }
 

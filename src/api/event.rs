@@ -53,9 +53,9 @@ impl Stream {
     ///
     /// If the driver fails.
     pub fn record_timed(&self) -> Result<Event> {
-        let marked = self.submit(&[])?.enqueue(|queue, _| queue.mark_timed());
-        if !marked.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unsupported) {
-            let fence = ProcessBound::new(marked?);
+        if self.device().capabilities().timed_fences {
+            let fence =
+                ProcessBound::new(self.submit(&[])?.enqueue(|queue, _| queue.mark_timed())?);
             return Ok(Event { fence, clock: Some(Clock::Fence), device: self.device().clone() });
         }
         let time = Arc::new(OnceLock::new());
@@ -72,7 +72,7 @@ impl Stream {
     ///
     /// The function must not use or wait for a device, though it may drop handles. On CUDA, where a launch can block behind the
     /// function, it must not drop a transfer, a pin or a stream's last handle. On `tvm`, and on a backend without
-    /// [callbacks](crate::backend::Queue::call), this call waits for the stream and runs the function itself.
+    /// [callbacks](crate::backend::Capabilities::callbacks), this call waits for the stream and runs the function itself.
     ///
     /// ```
     /// let stream = vaddr::Device::open("opencl")?.stream()?;
@@ -87,17 +87,17 @@ impl Stream {
     /// If the driver fails. The function is then dropped without having run.
     pub fn call(&self, function: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
         let (callback, scheduler) = (Callback::new(function), &self.shared().scheduler);
-        let queued = self.submit(&[])?.enqueue(|queue, _| queue.call(&callback));
-        if !queued.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unsupported) {
-            return queued;
+        if scheduler.capabilities.callbacks {
+            return self.submit(&[])?.enqueue(|queue, _| queue.call(&callback));
         }
+        self.device().check_process()?;
         scheduler.drain(self.timeline())?;
         callback.run().unwrap_or_else(|error| scheduler.report_later(self.timeline(), error));
         Ok(())
     }
 
-    /// Makes this stream's later work wait for `event`. For another device's event the calling
-    /// thread waits, unless both devices are CUDA's.
+    /// Makes this stream's later work wait for `event`. For another device's event the calling thread waits, unless the two
+    /// devices share memory, as in [`Stream::copy_from_async`].
     ///
     /// # Errors
     ///
@@ -108,7 +108,7 @@ impl Stream {
             return self.submit(&[])?.enqueue(|queue, _| queue.wait_for(&event.fence));
         }
         let in_wait = |error: Error| error.while_waiting_for(&event.device);
-        if !self.device().backend().is_peer(event.device.backend()) {
+        if !self.device().backend().shares_memory_with(event.device.backend()) {
             return event.wait().map_err(in_wait);
         }
         let mut submission = self.submit(&[])?;

@@ -8,11 +8,11 @@ use super::shared::Shared;
 use super::stream::Stream;
 use super::submit::{Lease, Submission};
 use super::transfer::Host;
-use crate::alloc::WaitPolicy;
+use crate::alloc::PoolRequest;
 use crate::backend::host_block::HostBlock;
 use crate::backend::{HostMemory, Place, Queue};
 use crate::error::{Error, ErrorKind, Result};
-use crate::heap::{Grant, Holder, PoolRequest};
+use crate::heap::{Grant, Holder, State};
 use crate::kernel::Access;
 use crate::schedule::{Reach, Timeline, Use};
 use crate::space::Mapping;
@@ -46,11 +46,11 @@ impl Shared {
         &self,
         timeline: &Timeline,
         request: &PoolRequest<'_>,
-        policy: WaitPolicy,
     ) -> Result<Grant> {
         // It is owned meanwhile, so that no thread that guesses the address can free it.
-        let grant =
-            self.pager.allocate(&PoolRequest { holder: Holder::Handle, ..*request }, policy)?;
+        let grant = self
+            .pager
+            .allocate(&PoolRequest { holder: Holder::Handle, ..*request }, &State::grant)?;
         let (Grant { base, record, origin, .. }, len_bytes) = (grant, request.len_bytes);
         let poison = || {
             let operand = Operand::new(base, len_bytes, Access::Write);
@@ -65,10 +65,10 @@ impl Shared {
             submission.complete_alone()
         };
         if len_bytes > 0 {
-            poison().inspect_err(|_| _ = self.heap.free_owned(base, record, origin))?;
+            poison().inspect_err(|_| _ = self.pager.allocator.free_owned(base, record, origin))?;
         }
         if request.holder == Holder::Raw {
-            self.heap.give_up_ownership(base, record, origin);
+            self.pager.allocator.give_up_ownership(base, record, origin);
         }
         Ok(grant)
     }

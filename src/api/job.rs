@@ -32,7 +32,7 @@ use super::operand::Operand;
 use super::stream::Stream;
 use super::submit::Pin;
 use crate::addr::{AsVPtr, bytes_of};
-use crate::backend::{Addressing, RawHandle};
+use crate::backend::RawHandle;
 use crate::error::{Error, Result};
 use crate::kernel::Access;
 use crate::space::BufferId;
@@ -99,7 +99,7 @@ impl JobBuilder {
     /// for a length of 0), or a failure of earlier work on the stream.
     pub fn lower(&self, stream: &Stream) -> Result<Job> {
         let device = stream.device();
-        if device.properties().addressing != Addressing::Pseudo {
+        if device.0.heap.limits.has_real_pointers {
             return Err(Error::unsupported(format!(
                 "{device} has real pointers, and no buffers to make a table of"
             )));

@@ -7,7 +7,7 @@ use super::operand::Operand;
 use super::stream::Stream;
 use super::submit::Submission;
 use crate::addr::VAddr;
-use crate::backend::{Addressing, BoundArg, Place, RawHandle};
+use crate::backend::{BoundArg, Place, RawHandle};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::{Access, Arg, Args, Given, Grid, ParamKind, ValueClass};
 use crate::schedule::Reach;
@@ -60,11 +60,6 @@ impl Stream {
         let in_kernel = |error: Error| error.context(format_args!("kernel `{name}`"));
         self.device().check_owns(kernel.device(), format_args!("kernel `{name}`"))?;
         grid.validate().map_err(in_kernel)?;
-        if grid.has_offset() && !kernel.function.takes_offset() {
-            return Err(in_kernel(Error::unsupported(
-                "it takes no global offset; pass that as an argument",
-            )));
-        }
         let own = args.iter().rposition(|arg| !matches!(arg.0, Given::Indirect { .. }));
         let ((args, indirect), params) =
             (args.split_at(own.map_or(0, |last| last + 1)), kernel.params());
@@ -135,7 +130,7 @@ impl Stream {
 
     #[inline(never)]
     fn add_indirect(&self, indirect: &[Arg<'_>], operands: &mut Operands) -> Result<()> {
-        if self.device().properties().addressing != Addressing::Real {
+        if !self.shared().heap.limits.has_real_pointers {
             return Err(Error::unsupported(format!(
                 "it cannot reach memory indirectly on {}, whose pseudo-pointers are not decoded in memory; \
                  OpenCL has real ones with `pointers=real`",
@@ -174,7 +169,7 @@ impl Stream {
                 let access: Access = access.unwrap_or(declared);
                 let reach = extent_bytes.map_or(Reach::Allocation, Reach::Bytes);
                 let operand = || Operand { reach, alignment, ..Operand::new(addr, 0, access) };
-                if self.device().properties().unknown_pointers
+                if self.device().capabilities().unknown_pointers
                     && let Err(error) = self.shared().heap.decode(addr, extent_bytes.unwrap_or(0))
                 {
                     bind_unknown(error, &operand())?

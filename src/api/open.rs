@@ -6,12 +6,12 @@ use super::device::Device;
 use super::outputs::Outputs;
 use super::shared::Shared;
 use super::staging::StagingCount;
-use crate::alloc::Pager;
 use crate::backend::opencl;
 use crate::backend::{Addressing, Backend, Properties, cpu};
 use crate::error::{Error, Result};
 use crate::fork::{Process, ProcessBound};
 use crate::heap::{Heap, Log, Residency, name_device};
+use crate::paging::Pager;
 use crate::pool::Limits;
 use crate::schedule::{Scheduler, TimelineKind};
 use crate::space::MAX_LEN_BYTES;
@@ -175,7 +175,7 @@ impl Device {
         if !alignment.is_power_of_two() || alignment > 64 << 10 {
             return Err(Error::invalid(format!("a backend cannot have alignment {alignment}")));
         }
-        let page_bytes = backend.page_bytes();
+        let page_bytes = backend.capabilities().page_bytes;
         if let Some(page_bytes) = page_bytes.filter(|it| !it.is_power_of_two() || *it > 1 << 30) {
             return Err(Error::invalid(format!(
                 "a backend cannot have pages of {page_bytes} bytes"
@@ -208,7 +208,7 @@ impl Device {
             max_buffer_bytes,
             budget_bytes: options.budget_bytes.or(properties.memory_bytes).unwrap_or(u64::MAX),
             share_blocks: options.pool,
-            page_bytes: page_bytes.filter(|_| real_pointers),
+            page_bytes: if real_pointers { page_bytes } else { None },
             spills: options.spill,
             guard_bytes: if options.guard { GUARD_BYTES.max(alignment) } else { 0 },
         };
@@ -228,12 +228,7 @@ impl Device {
             .then(|| scheduler.open(TimelineKind::Internal, || backend.create_queue()));
         let staging = StagingCount::default();
         Ok(Self(Arc::new(ProcessBound::new(Shared {
-            pager: Pager::new(
-                heap.clone(),
-                scheduler.clone(),
-                backend.clone(),
-                properties.blocking_transfers,
-            ),
+            pager: Pager::new(heap.clone(), scheduler.clone()),
             poison_timeline: poison_timeline.transpose()?,
             outputs: Outputs::new(heap.clone(), staging.clone(), log, report),
             heap,

@@ -14,7 +14,8 @@ use crate::alloc::arena_of;
 use crate::backend::Rows;
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::Access;
-use crate::ranges::Piece;
+use crate::ranges::{Piece, pieces_of, range_at, release_unwritten, secure_storage};
+use crate::schedule::{Rest, run_in_turn};
 
 /// The bytes that one command of a call moves.
 #[derive(Clone, Copy)]
@@ -103,46 +104,19 @@ impl Route {
     }
 }
 
-/// A part that failed, with all that follow it.
-pub(super) struct Rest<P> {
-    pub error: Error,
-    pub parts: Vec<P>,
-    /// Whether earlier parts have run, so that it is too late to refuse the call.
-    pub has_begun: bool,
-}
-
-/// Runs `each` for the parts in turn, up to the first that fails.
-pub(super) fn run_in_turn<P>(
-    mut parts: impl Iterator<Item = P>,
-    mut each: impl FnMut(&P) -> Result<()>,
-) -> Result<(), Rest<P>> {
-    let mut has_begun = false;
-    while let Some(part) = parts.next() {
-        if let Err(error) = each(&part) {
-            return Err(Rest {
-                error,
-                parts: [part].into_iter().chain(parts).collect(),
-                has_begun,
-            });
-        }
-        has_begun = true;
-    }
-    Ok(())
-}
-
 impl Stream {
     /// Whether a call on `addr` must go by parts.
     #[inline]
     pub(super) fn is_reserved(&self, addr: VAddr) -> bool {
-        self.shared().heap.range_at(addr).is_some()
+        range_at(&self.shared().heap, addr).is_some()
     }
 
     /// The pieces in which some checked bytes are read, or are to be written.
     pub(super) fn pieces(&self, addr: VAddr, len_bytes: u64, access: Access) -> Vec<Piece> {
         let heap = &self.shared().heap;
-        match heap.range_at(addr) {
+        match range_at(heap, addr) {
             Some(range) => {
-                heap.pieces(&range, &(addr.get()..addr.get() + len_bytes), access.writes())
+                pieces_of(heap, &range, &(addr.get()..addr.get() + len_bytes), access.writes())
             }
             None => vec![Piece { len_bytes, is_gap: false }],
         }
@@ -162,10 +136,16 @@ impl Stream {
 
     /// Makes sure that writing some checked rows does not run out of memory halfway.
     pub(super) fn secure(&self, dst: VAddr, rows: &Rows, is_divided: bool) -> Result<()> {
-        let Some(range) = self.shared().heap.range_at(dst) else { return Ok(()) };
+        let Some(range) = range_at(&self.shared().heap, dst) else { return Ok(()) };
         let starts = (0..rows.height).map(|row| dst.get() + row * rows.dst_pitch_bytes);
         let runs = Vec::from_iter(starts.map(|start| start..start + rows.width_bytes));
-        self.shared().pager.secure(&range, &runs, arena_of(self.timeline().id()), is_divided)
+        secure_storage(
+            &self.shared().pager,
+            &range,
+            &runs,
+            arena_of(self.timeline().id()),
+            is_divided,
+        )
     }
 
     /// Runs `write` for the parts of `dst`. If the call breaks off, this returns the submission that stands for the rest.
@@ -180,7 +160,7 @@ impl Stream {
         };
         let addresses = |part: &Part| dst.get() + part.dst..dst.get() + part.dst + part.len_bytes;
         let rest = Vec::from_iter(parts.iter().map(addresses));
-        self.shared().pager.release_unwritten(&rest);
+        release_unwritten(&self.shared().pager, &rest);
         if has_begun { self.break_off(&rest, &error).map(Some) } else { Err(error) }
     }
 

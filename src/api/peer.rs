@@ -34,9 +34,11 @@ impl Stream {
         D: AsVPtr,
         S: AsVPtr<Element = D::Element>,
     {
-        let is_peer = self.device().backend().is_peer(src_stream.device().backend());
+        // A driver that waits in a transfer's call would make staging wait for this stream as well.
+        let is_direct = self.device().capabilities().blocking_transfers
+            && self.device().backend().shares_memory_with(src_stream.device().backend());
         self.cross(dst, src_stream, src, len, |copy| {
-            if is_peer { copy.directly() } else { copy.through_staging() }
+            if is_direct { copy.directly() } else { copy.through_staging() }
         })
     }
 
@@ -72,7 +74,7 @@ impl Stream {
         D: AsVPtr,
         S: AsVPtr<Element = D::Element>,
     {
-        let can_wait = |stream: &Stream| stream.shared().scheduler.concurrency().foreign_fences;
+        let can_wait = |stream: &Stream| stream.shared().scheduler.capabilities.foreign_fences;
         let shares_memory =
             self.device().backend().shares_memory_with(src_stream.device().backend());
         self.cross(dst, src_stream, src, len, |copy| match shares_memory {

@@ -6,7 +6,7 @@ use super::operand::Operand;
 use super::stream::Stream;
 use super::submit::Pin;
 use crate::addr::{AsVPtr, bytes_of};
-use crate::backend::{KernelSupport, Place, RawHandle, Sharing};
+use crate::backend::{Capabilities, Place, RawHandle, Sharing};
 use crate::error::Result;
 use crate::kernel::Access;
 
@@ -42,8 +42,8 @@ impl Stream {
     pub fn pin<P: AsVPtr>(&self, ptr: P, len: usize, access: Access) -> Result<Pinned> {
         let operand = Operand::new(ptr.as_vptr().addr(), bytes_of::<P::Element>(len), access);
         // Foreign code gets no sub-buffer, since it may want to make its own, and they cannot nest.
-        let claims_block = self.device().concurrency().sharing != Sharing::Bytes
-            || self.device().properties().kernels == KernelSupport::OpenClC;
+        let Capabilities { sharing, whole_buffer_handles, .. } = *self.device().capabilities();
+        let claims_block = sharing != Sharing::Bytes || whole_buffer_handles;
         let (place, pin) =
             self.shared().pin(self.timeline(), Operand { claims_block, ..operand })?;
         Ok(Pinned { place: self.device().backend().lend(place), pin, stream: self.clone() })

@@ -3,16 +3,17 @@
 
 use bytemuck::Pod;
 
+use super::allocation::Allocation;
 use super::copy::does_not_fit;
 use super::operand::Operand;
 use super::stream::{Stream, blame_side};
 use super::transfer::{Host, Queued};
 use crate::addr::{AsVPtr, VAddr};
-use crate::alloc::WaitPolicy;
 use crate::backend::host_block::no_host_memory;
-use crate::backend::{Addressing, KernelSupport, Rows, Side};
+use crate::backend::{Rows, Side};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::Access;
+use crate::ranges::{gaps_in, pieces_of, range_at};
 use crate::schedule::Stride;
 
 impl Stream {
@@ -129,16 +130,13 @@ impl Stream {
 
     /// The operand for a checked extent, unless it lies in a reserved range and would have to get storage or be merged.
     fn in_one_buffer(&self, addr: VAddr, len_bytes: u64, access: Access) -> Option<Operand> {
-        // OpenCL has rectangles only in a `cl_mem`, which with real pointers is that of the whole block.
-        let properties = self.device().properties();
-        let claims_block = properties.kernels == KernelSupport::OpenClC
-            && properties.addressing == Addressing::Real;
+        let claims_block = self.device().capabilities().whole_buffer_handles;
         let (heap, addresses) = (&self.shared().heap, addr.get()..addr.get() + len_bytes);
         let is_stored = |range| {
-            heap.gaps(&range, &addresses).is_empty()
-                && heap.pieces(&range, &addresses, false).len() == 1
+            gaps_in(heap, &range, &addresses).is_empty()
+                && pieces_of(heap, &range, &addresses, false).len() == 1
         };
-        heap.range_at(addr)
+        range_at(heap, addr)
             .is_none_or(is_stored)
             .then(|| Operand { claims_block, ..Operand::new(addr, len_bytes, access) })
     }
@@ -151,19 +149,18 @@ impl Stream {
             Rows { dst_pitch_bytes: rows.width_bytes, ..rows },
             Rows { src_pitch_bytes: rows.width_bytes, ..rows },
         );
-        let through_temporary = || {
-            let packed = self.allocate_with::<u8>(len, WaitPolicy::NeverWait)?;
+        let through = |packed: Allocation<u8>| {
             self.copy_2d(&packed, src, packing)?;
             self.copy_2d(dst, &packed, unpacking)
         };
-        match through_temporary() {
-            Err(error) if does_not_fit(&error) => {
+        match self.allocate_temporary(len_bytes)?.map(through) {
+            Some(copied) if !copied.as_ref().is_err_and(does_not_fit) => copied,
+            _ => {
                 let mut packed =
                     bytemuck::try_zeroed_vec(len).map_err(|()| no_host_memory(len_bytes))?;
                 self.read_2d(&mut packed, src, packing)?;
                 self.write_2d(dst, &packed, unpacking)
             }
-            copied => copied,
         }
     }
 }

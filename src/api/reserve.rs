@@ -1,19 +1,15 @@
 //! Reserved ranges, their regions, and giving their storage back.
 
-use std::ops::Range;
-
 use bytemuck::Pod;
 
 use super::allocation::Allocation;
 use super::device::Device;
-use super::parts::{Rest, run_in_turn};
 use super::stream::Stream;
 use crate::addr::{AsVPtr, VAddr, bytes_of};
 use crate::error::{Error, ErrorKind, Result};
 use crate::heap::{Grant, Holder};
-use crate::kernel::Access;
-use crate::schedule::{Session, Use};
-use crate::space::{MAX_LEN_BYTES, Mapping};
+use crate::ranges::{declare_region, decode_reserved, discard_storage, reserve_range};
+use crate::space::MAX_LEN_BYTES;
 
 impl Device {
     /// Reserves addresses for `len` elements, up to 2 TiB, with no storage. They read as zero, and get storage as calls
@@ -51,7 +47,7 @@ impl Device {
     fn reserve_for(&self, holder: Holder, len_bytes: u64) -> Result<Grant> {
         self.check_process()?;
         let reserved = match len_bytes {
-            ..=MAX_LEN_BYTES => self.0.pager.reserve(len_bytes, holder),
+            ..=MAX_LEN_BYTES => reserve_range(&self.0.pager, len_bytes, holder),
             _ => Err(Error::new(
                 ErrorKind::TooLarge,
                 format!("a range has at most {MAX_LEN_BYTES} bytes"),
@@ -69,7 +65,7 @@ impl Device {
     ///
     /// A bad range, and `InvalidInput` if it is empty, overlaps another region, or is not from [`Device::reserve`].
     pub fn set_region<P: AsVPtr>(&self, ptr: P, len: usize, label: Option<&str>) -> Result<()> {
-        self.0.heap.set_region(ptr.as_vptr().addr(), bytes_of::<P::Element>(len), label)
+        declare_region(&self.0.heap, ptr.as_vptr().addr(), bytes_of::<P::Element>(len), label)
     }
 }
 
@@ -89,71 +85,9 @@ impl Stream {
             return self.check(addr, 0);
         }
         let (shared, addresses) = (self.shared(), addr.get()..addr.get().wrapping_add(len_bytes));
-        let range = shared.heap.decode_reserved(addr, len_bytes, "`discard`")?;
-        let discarded = match addr.is_pseudo() {
-            true => self.discard_segments(&range, &addresses),
-            false => shared.pager.release_pages(&range, &addresses, |session, kept| {
-                session.clear();
-                kept.iter().for_each(|kept| session.add_use(Use::of_zeroing(range, kept)));
-                session.add_written(
-                    range.buffer,
-                    addresses.start - range.base..addresses.end - range.base,
-                );
-                self.zero_uses(session, &range, &addresses)
-            }),
-        };
+        let range = decode_reserved(&shared.heap, addr, len_bytes, "`discard`")?;
+        let discarded = discard_storage(&shared.pager, self.timeline(), &range, &addresses);
         shared.heap.flush_log();
         discarded
-    }
-
-    fn discard_segments(&self, range: &Mapping, addresses: &Range<u64>) -> Result<()> {
-        let shared = self.shared();
-        let mut session = shared.scheduler.session();
-        loop {
-            let Some(parts) = shared.heap.plan_discard(addresses)? else {
-                drop(session);
-                session = shared.pager.await_rest(addresses)?;
-                continue;
-            };
-            for part in parts.iter().filter(|part| part.is_kept) {
-                session.add_use(Use::of_zeroing(part.segment, &part.addresses));
-            }
-            for part in parts.iter().filter(|part| !part.is_kept) {
-                let [start, end] =
-                    [part.addresses.start, part.addresses.end].map(|it| part.segment.offset_of(it));
-                session.add_written(part.segment.buffer, start..end);
-            }
-            if session.is_admitted(false) {
-                self.zero_uses(&mut session, range, addresses)?;
-                shared.heap.commit_discard(addresses);
-                return Ok(());
-            }
-            session.await_admission();
-            session = shared.scheduler.session();
-        }
-    }
-
-    /// Zeroes the session's uses, in a submission that counts as a write of all of `addresses`.
-    fn zero_uses(
-        &self,
-        session: &mut Session<'_>,
-        range: &Mapping,
-        addresses: &Range<u64>,
-    ) -> Result<()> {
-        let lens = Vec::from_iter(session.uses().iter().map(|used| used.reach.stated_bytes()));
-        let written = (std::slice::from_ref(addresses), Access::Write);
-        let broken = session.submit_over(self.timeline(), range, written, |queue, places| {
-            // SAFETY: each use is a resident part of a range that is not empty.
-            let zero = |&(&at, len_bytes): &_| unsafe { queue.fill(at, &[0], len_bytes) };
-            match run_in_turn(places.iter().zip(lens), zero) {
-                Ok(()) => Ok(None),
-                Err(Rest { error, has_begun: true, .. }) => Ok(Some(error)),
-                Err(Rest { error, .. }) => Err(error),
-            }
-        })?;
-        if let Some(error) = broken {
-            session.break_off(self.timeline(), "a discard", &error);
-        }
-        Ok(())
     }
 }

@@ -5,9 +5,9 @@ use dashmap::DashMap;
 use super::outputs::Outputs;
 use super::report::Report;
 use super::staging::StagingCount;
-use crate::alloc::Pager;
 use crate::backend::{Backend, Function, Program, Properties, Sharing};
 use crate::heap::Heap;
+use crate::paging::Pager;
 use crate::schedule::{Scheduler, Timeline};
 use crate::sync::{Arc, Mutex};
 
@@ -39,11 +39,11 @@ type OnClose = Box<dyn FnOnce(&Report) + Send>;
 impl Shared {
     /// Whether the driver may wait in a transfer's call, and allows that call outside the schedule lock.
     pub fn transfers_outside_lock(&self) -> bool {
-        let concurrency = self.scheduler.concurrency();
-        self.properties.blocking_transfers
-            && concurrency.parallel_transfers
-            && !concurrency.numbered_submissions
-            && concurrency.sharing == Sharing::Bytes
+        let capabilities = self.scheduler.capabilities;
+        capabilities.blocking_transfers
+            && capabilities.parallel_transfers
+            && !capabilities.numbered_submissions
+            && capabilities.sharing == Sharing::Bytes
     }
 }
 

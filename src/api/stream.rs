@@ -11,6 +11,7 @@ use crate::addr::{AsVPtr, VAddr};
 use crate::backend::{Queue, RawHandle};
 use crate::error::{Error, Result};
 use crate::fork::ProcessBound;
+use crate::ranges::segments_near;
 use crate::schedule::{Timeline, TimelineKind};
 use crate::sync::{Arc, LockRank, Mutex};
 
@@ -112,11 +113,10 @@ impl Stream {
         self.device().check_process()?;
         let (Shared { heap, pager, .. }, addr) = (self.shared(), ptr.as_vptr().addr());
         let mapping = heap.decode(addr, 0)?;
-        let bases = match mapping.is_reserved() {
-            true => {
-                heap.segments_in(&heap.region_at(addr.get()).unwrap_or(addr.get()..addr.get() + 1))
-            }
-            false => vec![mapping.base],
+        let bases = if mapping.is_reserved() {
+            segments_near(heap, addr.get())
+        } else {
+            vec![mapping.base]
         };
         bases.into_iter().for_each(|base| pager.prefetch(self.timeline().id(), VAddr::new(base)));
         Ok(())
@@ -131,7 +131,7 @@ impl Stream {
         self.device().check_process()?;
         let synced = self.shared().scheduler.sync(self.timeline());
         self.shared().pager.finish_prefetches(self.timeline().id());
-        self.shared().pager.release_spent_blocks();
+        self.shared().pager.allocator.release_spent_blocks();
         self.shared().heap.flush_log();
         synced
     }

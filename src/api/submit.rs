@@ -15,7 +15,7 @@ use crate::error::{Error, Result};
 use crate::heap::Pins;
 use crate::kernel::Access;
 use crate::paging::{HostAccess, OperandUse};
-use crate::ranges::Window;
+use crate::ranges::{Manner, Window, access_in_place, places_of, session_with_windows};
 use crate::schedule::{Hold, Receipt, Session, Stride, Timeline, TimelineKind, Use};
 use crate::space::{BufferId, Mapping, Origin};
 use crate::sync::Arc;
@@ -66,7 +66,7 @@ pub(super) struct Lease<'a> {
 }
 
 #[inline]
-fn named(operands: &[Operand], overwrites: bool) -> impl Iterator<Item = OperandUse> {
+fn uses_of(operands: &[Operand], overwrites: bool) -> impl Iterator<Item = OperandUse> {
     operands.iter().enumerate().map(move |(position, &Operand { addr, access, reach, .. })| {
         let overwritten_bytes = if overwrites && position == 0 { reach.stated_bytes() } else { 0 };
         OperandUse { addr, access, overwritten_bytes }
@@ -128,13 +128,13 @@ impl Shared {
     ) -> Result<Submission<'a>> {
         let (pins, as_lease) = (purpose != Purpose::Command, purpose == Purpose::Lease);
         let overwrites = !pins && operands.first().is_some_and(|it| it.is_overwritten);
+        let manner = Manner { overwrites, pins };
         loop {
-            let session = match self.heap.may_have_ranges() {
-                true => self.decode_with_ranges(timeline, operands, (overwrites, pins), &blame)?,
-                false => {
-                    let session = self.session_for(timeline, operands, (overwrites, pins))?;
-                    self.add_uses(session, timeline, operands, &[], &blame)?
-                }
+            let session = if self.heap.may_have_ranges() {
+                self.decode_with_ranges(timeline, operands, manner, &blame)?
+            } else {
+                let session = self.session_for(timeline, operands, manner)?;
+                self.add_uses(session, timeline, operands, &[], &blame)?
             };
             let Some(session) = session else { continue };
             if session.is_admitted(as_lease) {
@@ -150,11 +150,11 @@ impl Shared {
         &self,
         timeline: &Timeline,
         operands: &[Operand],
-        how: (bool, bool),
+        manner: Manner,
         blame: &impl Fn(usize, Error) -> Error,
     ) -> Result<Option<Session<'_>>> {
         let mut windows = Windows::new();
-        let session = self.session_with_windows(timeline, operands, how, &mut windows, blame)?;
+        let session = self.session_locating(timeline, operands, manner, &mut windows, blame)?;
         self.add_uses(session, timeline, operands, &windows, blame)
     }
 
@@ -189,7 +189,7 @@ impl Shared {
                 operand.use_in(mapping)
             };
             if self.scheduler.has_independent_streams() {
-                self.heap.note_user(&used.mapping, arena_of(timeline.id()));
+                self.pager.allocator.note_user(&used.mapping, arena_of(timeline.id()));
             }
             session.add_use(match timeline.kind() {
                 TimelineKind::Collective => self.narrowed(used, operands),
@@ -205,19 +205,19 @@ impl Shared {
         &self,
         timeline: &Timeline,
         operands: &[Operand],
-        (overwrites, pins): (bool, bool),
+        manner: Manner,
     ) -> Result<Session<'_>> {
         self.heap.check_process()?;
-        self.pager.session_with(timeline.id(), pins, || named(operands, overwrites))
+        self.pager.session_with(timeline.id(), manner.pins, || uses_of(operands, manner.overwrites))
     }
 
     /// The same, and those in reserved ranges are located in `windows`.
     #[inline]
-    fn session_with_windows(
+    fn session_locating(
         &self,
         timeline: &Timeline,
         operands: &[Operand],
-        (overwrites, pins): (bool, bool),
+        manner: Manner,
         windows: &mut Windows,
         blame: &impl Fn(usize, Error) -> Error,
     ) -> Result<Session<'_>> {
@@ -226,19 +226,11 @@ impl Shared {
             self.find_windows(operands, windows, blame)?;
         }
         if windows.is_empty() {
-            return self.session_for(timeline, operands, (overwrites, pins));
+            return self.session_for(timeline, operands, manner);
         }
-        let named = || named(operands, overwrites);
         self.heap.flush_log();
-        loop {
-            let mut session =
-                self.pager.session_with_windows(timeline.id(), pins, named, windows, blame)?;
-            if self.zero_new_bytes(&mut session, timeline, windows, overwrites)? {
-                self.narrow_claims(windows);
-                return Ok(session);
-            }
-            session.await_admission();
-        }
+        let uses = || uses_of(operands, manner.overwrites);
+        session_with_windows(&self.pager, timeline, manner, uses, windows, blame)
     }
 
     /// Like [`Self::pin`], for many operands in few blocks. `merge` gets each operand's
@@ -252,10 +244,10 @@ impl Shared {
         mut merge: impl FnMut(&[(BufferId, u64)], &dyn Fn(BufferId) -> RawHandle) -> Result<B>,
     ) -> Result<Pin> {
         loop {
-            let mut session = self.session_with_windows(
+            let mut session = self.session_locating(
                 timeline,
                 operands,
-                (false, true),
+                Manner { overwrites: false, pins: true },
                 &mut Windows::new(),
                 &blame,
             )?;
@@ -293,7 +285,7 @@ impl Shared {
     ) -> Result<Option<Submission<'a>>> {
         let (run, access) = (addr.get()..addr.get() + bytes.len_bytes(), bytes.access());
         let allocation = self.heap.decode(addr, bytes.len_bytes())?;
-        let Some(mut session) = self.pager.access_on_host(&allocation, run.start, bytes)? else {
+        let Some(mut session) = access_in_place(&self.pager, &allocation, run.start, bytes)? else {
             return Ok(None);
         };
         session.submit_over(timeline, &allocation, (&[run], access), |_, _| Ok(()))?;
@@ -340,7 +332,8 @@ impl Submission<'_> {
         if self.overwrites
             && (self.session.checks_residency() || self.uses()[0].mapping.origin == Origin::SEGMENT)
         {
-            self.shared.heap.note_overwritten(self.uses()[0].addresses());
+            let heap = &self.shared.heap;
+            heap.lock().note_overwritten(&heap.table, self.uses()[0].addresses());
         }
         Ok(result)
     }
@@ -376,7 +369,9 @@ impl Submission<'_> {
     /// Makes the `rest` of an allocation count as written by failed work, because a call that had begun could not go on.
     pub fn fail_over(&mut self, allocation: &Mapping, rest: &[Range<u64>], cause: &Error) {
         // An earlier write that ended later would otherwise seem to repair the damage.
-        for (block, bytes) in rest.iter().flat_map(|run| self.shared.heap.places(allocation, run)) {
+        for (block, bytes) in
+            rest.iter().flat_map(|run| places_of(&self.shared.heap, allocation, run))
+        {
             self.session.add_written(block, bytes);
         }
         let _ =

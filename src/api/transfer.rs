@@ -219,11 +219,11 @@ impl Stream {
 
     /// Prepares for a transfer whose caller is going to wait.
     pub(super) fn await_turn_of(&self, mut operand: Operand) -> Result<()> {
-        let concurrency = self.shared().scheduler.concurrency();
+        let capabilities = self.shared().scheduler.capabilities;
         // A driver that waits in the call should find nothing to wait for. And a queue that cannot say which
         // command failed must be asked about the earlier ones first, or a write would be blamed for them.
-        let is_blamed = !concurrency.numbered_submissions && operand.access.writes();
-        if self.device().properties().blocking_transfers || is_blamed {
+        let is_blamed = !capabilities.numbered_submissions && operand.access.writes();
+        if capabilities.blocking_transfers || is_blamed {
             // A lease needs the old bytes in place, so they may as well come now.
             operand.is_overwritten &= !self.shared().transfers_outside_lock();
             self.await_turn(&[operand])?;

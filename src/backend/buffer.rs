@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::addr::{RawHandle, VAddr};
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// A byte in a driver buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -89,32 +89,45 @@ pub trait Buffer: Send + Sync {
     fn root(&self) -> RawHandle {
         self.handle()
     }
-}
 
-/// A buffer of real addresses whose pages get memory one by one. Commands name only those that have some, unless it
-/// [is readable](Self::is_readable).
-pub trait SparseBuffer: Buffer {
-    /// The size of its pages: a power of two, and no less than [`Properties::alignment`](super::Properties::alignment).
-    fn page_bytes(&self) -> u64;
-
-    /// Whether commands may name any page, and one that was never committed reads as zero.
-    fn is_readable(&self) -> bool {
-        false
-    }
-
-    /// Gives pages memory, which reads as zero to every later command. After a failure none of them has any.
+    /// Gives memory to pages of a [`Sparse`] buffer, which then read as zero to every later command. After a failure none
+    /// of them has any. By default a page gets its memory when it is first touched.
     ///
     /// # Safety
     ///
     /// `addresses` are whole pages of this buffer that have no memory.
-    unsafe fn commit(&self, addresses: Range<u64>) -> Result<()>;
+    unsafe fn commit_pages(&self, addresses: Range<u64>) -> Result<()> {
+        let _ = addresses;
+        Ok(())
+    }
 
-    /// Takes the memory of those of some pages that have any.
+    /// Gives back the memory of those of some pages that have any. Their addresses stay valid, and their contents are
+    /// lost. The library asks a [`Sparse`] buffer, and any buffer of a backend with
+    /// [`page_bytes`](super::Capabilities::page_bytes).
     ///
     /// # Safety
     ///
     /// `addresses` are whole pages of this buffer, which nothing uses.
-    unsafe fn release(&self, addresses: Range<u64>);
+    unsafe fn release_pages(&self, addresses: Range<u64>) -> Result<()> {
+        let _ = addresses;
+        Err(Error::unsupported("this kind of device releases no pages"))
+    }
+}
+
+/// A buffer of real addresses whose pages get memory one by one.
+pub struct Sparse {
+    /// The buffer, which starts at a page.
+    pub buffer: Box<dyn Buffer>,
+    /// The size of its pages: a power of two, and no less than [`Properties::alignment`](super::Properties::alignment).
+    pub page_bytes: u64,
+    /// Whether commands may use a page that has no memory, which then reads as zero.
+    pub is_readable: bool,
+}
+
+impl std::fmt::Debug for Sparse {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Sparse").field("page_bytes", &self.page_bytes).finish_non_exhaustive()
+    }
 }
 
 /// Host memory for transfers, released on drop.

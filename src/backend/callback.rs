@@ -9,7 +9,10 @@ use parking_lot::Mutex;
 
 use crate::error::{Error, ErrorKind, Result};
 
-thread_local!(static IS_RUNNING: Cell<bool> = const { Cell::new(false) });
+thread_local! {
+    static IS_RUNNING: Cell<bool> = const { Cell::new(false) };
+    static RUNS_A_QUEUE: Cell<bool> = const { Cell::new(false) };
+}
 
 type Function = Box<dyn FnOnce() -> Result<()> + Send>;
 
@@ -31,9 +34,19 @@ impl Callback {
         outcome
     }
 
-    /// Whether some queue waits for the calling thread, which is in a callback.
+    /// Whether the calling thread is in a callback.
     pub(crate) fn is_running() -> bool {
         IS_RUNNING.get()
+    }
+
+    /// Whether some queue, of any device, may be waiting for the calling thread.
+    pub(crate) fn is_thread_awaited() -> bool {
+        Self::is_running() || RUNS_A_QUEUE.get()
+    }
+
+    /// Marks the calling thread as one that runs a queue.
+    pub(super) fn mark_thread_awaited() {
+        RUNS_A_QUEUE.set(true);
     }
 }
 

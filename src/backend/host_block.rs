@@ -1,10 +1,12 @@
 //! Zeroed, aligned host memory whose allocation can fail without aborting.
 
 use std::alloc::{self, Layout};
+use std::ops::Range;
 use std::ptr::NonNull;
 
 use crate::backend::{Buffer, HostMemory, RawHandle};
 use crate::error::{Error, ErrorKind, Result};
+use crate::pages;
 
 pub(crate) struct HostBlock {
     allocation: NonNull<u8>,
@@ -47,6 +49,22 @@ impl Buffer for HostBlock {
     fn handle(&self) -> RawHandle {
         RawHandle::from_ptr(self.as_mut_ptr())
     }
+
+    unsafe fn release_pages(&self, addresses: Range<u64>) -> Result<()> {
+        // SAFETY: the caller vouches that they are unused pages of this block, which is private memory.
+        unsafe { release_host_pages(addresses) }
+    }
+}
+
+/// # Safety
+///
+/// As [`pages::release`].
+pub(super) unsafe fn release_host_pages(addresses: Range<u64>) -> Result<()> {
+    let [start, end] = [addresses.start, addresses.end].map(|it| RawHandle(it).as_ptr().cast());
+    // SAFETY: the caller's promises are passed on.
+    let released = unsafe { pages::release(start..end) };
+    released
+        .map_err(|error| Error::new(ErrorKind::Driver, format!("cannot release pages: {error}")))
 }
 
 impl Drop for HostBlock {

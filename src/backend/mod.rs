@@ -10,11 +10,11 @@
 //! - Two queues never use one buffer at the same time, unless both only read.
 //!
 //! The last rule makes streams wait for each other whenever their allocations share a buffer. A backend that
-//! does not need it says so through [`Backend::concurrency`].
+//! does not need it says so through [`Backend::capabilities`].
 
 mod buffer;
 mod callback;
-mod concurrency;
+mod capabilities;
 pub(crate) mod cpu;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
@@ -39,9 +39,9 @@ use crate::error::{Error, Result};
 use crate::kernel::{Access, Grid, HostFunction, Param};
 
 pub use crate::addr::RawHandle;
-pub use buffer::{Adopted, Buffer, External, HostMemory, Place, Side, SparseBuffer};
+pub use buffer::{Adopted, Buffer, External, HostMemory, Place, Side, Sparse};
 pub use callback::Callback;
-pub use concurrency::{Concurrency, Sharing};
+pub use capabilities::{Capabilities, Sharing};
 pub use properties::{Addressing, KernelSupport, Properties};
 pub use rows::Rows;
 
@@ -61,7 +61,7 @@ pub enum BoundArg<'a> {
         /// What the kernel does there.
         access: Access,
     },
-    /// A real pointer that is neither checked nor ordered; see [`Properties::unknown_pointers`].
+    /// A real pointer that is neither checked nor ordered; see [`Capabilities::unknown_pointers`].
     Unknown(VAddr),
     /// A null pointer.
     Null,
@@ -88,8 +88,8 @@ pub enum BoundArg<'a> {
 ///   bytes after each one are in no other buffer.
 /// - With [`KernelSupport::OpenClC`] or [`KernelSupport::Cuda`], a [`Queue::handle`] or
 ///   [`Properties::raw_context`] that is not 0 means that all handles are that driver's, in this process.
-/// - What [`Backend::concurrency`] claims is true, and a fence of [`Queue::fence_after`] ends no earlier than it says.
-/// - A [`SparseBuffer`] is as its methods say, and keeps its addresses until it is dropped, even after the backend is.
+/// - What [`Backend::capabilities`] claims is true, and a fence of [`Queue::fence_after`] ends no earlier than it says.
+/// - A [`Sparse`] buffer is as its fields and methods say, and keeps its addresses until it is dropped, even after the backend is.
 /// - [`HostMemory`] is valid and stays in place until it is dropped, even after the backend is.
 pub unsafe trait Backend: Any + Send + Sync {
     /// The device's facts. Read once, when it opens.
@@ -99,10 +99,10 @@ pub unsafe trait Backend: Any + Send + Sync {
     /// to do so here, so that a shortage is reported as `OutOfMemory` now.
     fn create_buffer(&self, len_bytes: u64) -> Result<Box<dyn Buffer>>;
 
-    /// Which of the [module's rules](self) this backend does not need. It is no part of [`Properties`], so that
-    /// a backend which passes on another's properties does not give up a rule unawares.
-    fn concurrency(&self) -> Concurrency {
-        Concurrency::default()
+    /// The backend's optional features, and the [rules](self) that it does not need. They are no part of [`Properties`], so that
+    /// a backend which passes on another's properties does not claim one unawares.
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::default()
     }
 
     /// Creates a buffer that stands for some `bytes` of another, for [`Sharing::SubBuffers`]. It must not wait.
@@ -121,26 +121,9 @@ pub unsafe trait Backend: Any + Send + Sync {
         Err(Error::unsupported("this kind of device has no sub-buffers"))
     }
 
-    /// The size of the pages that [`Backend::release_pages`] takes, which is a power of two up to 1 GiB. It counts only with
-    /// [`Addressing::Real`], and means that a page of a buffer takes no memory until it is touched. The library then
-    /// creates buffers far larger than it needs, and counts only the pages that it uses against the budget.
-    fn page_bytes(&self) -> Option<u64> {
-        None
-    }
-
-    /// Gives back the memory of some pages. Their addresses stay valid, and their contents are lost.
-    ///
-    /// # Safety
-    ///
-    /// `addresses` are whole pages of a live buffer from [`Backend::create_buffer`], which nothing uses.
-    unsafe fn release_pages(&self, addresses: Range<u64>) -> Result<()> {
-        let _ = addresses;
-        Err(Error::unsupported("this kind of device releases no pages"))
-    }
-
     /// Reserves at least `len_bytes` of addresses with no memory, for [`Device::reserve`](crate::Device::reserve). Only a
     /// backend with [`Addressing::Real`] is asked. They overlap no other buffer, and start at a page.
-    fn create_sparse_buffer(&self, len_bytes: u64) -> Result<Box<dyn SparseBuffer>> {
+    fn create_sparse_buffer(&self, len_bytes: u64) -> Result<Sparse> {
         let _ = len_bytes;
         Err(Error::unsupported("this kind of device has real pointers and no sparse buffers"))
     }
@@ -194,15 +177,9 @@ pub unsafe trait Backend: Any + Send + Sync {
 
     /// Whether this backend's queues can wait for the fences of `other`, and the reverse, and can
     /// [copy from](Queue::copy_from_peer) its buffers.
-    fn is_peer(&self, other: &dyn Backend) -> bool {
+    fn shares_memory_with(&self, other: &dyn Backend) -> bool {
         let _ = other;
         false
-    }
-
-    /// Like [`Backend::is_peer`], but only [`Stream::copy_from_async`](crate::Stream::copy_from_async) makes use
-    /// of it. Other calls go on treating the two devices as strangers.
-    fn shares_memory_with(&self, other: &dyn Backend) -> bool {
-        self.is_peer(other)
     }
 }
 
@@ -233,11 +210,6 @@ pub trait Function: Any + Send + Sync {
         false
     }
 
-    /// Whether launches honour [`Grid::offset`]. If not, the library refuses a grid that has one.
-    fn takes_offset(&self) -> bool {
-        false
-    }
-
     /// The most work-items in one of its groups, if known.
     fn max_group_items(&self) -> Option<u64> {
         None
@@ -250,7 +222,7 @@ pub trait Fence: Any + Send + Sync {
     fn is_done(&self) -> Result<bool>;
 
     /// Blocks until the work before it has ended. A failed command is for
-    /// [`Queue::take_failure`] to report.
+    /// [`Queue::take_failures`] to report.
     fn wait(&self) -> Result<()>;
 
     /// The device's time since `earlier`, or zero if that ended later. Both are this backend's, are from
@@ -293,7 +265,7 @@ pub trait Queue: Any + Send + Sync {
     unsafe fn fill(&self, dst: Place, pattern: &[u8], len_bytes: u64) -> Result<()>;
 
     /// Copies within the device. The ranges overlap only with
-    /// [`Properties::overlapping_copies`].
+    /// [`Capabilities::overlapping_copies`].
     ///
     /// # Safety
     ///
@@ -327,7 +299,8 @@ pub trait Queue: Any + Send + Sync {
         Err(Error::unsupported("this kind of device has no peers"))
     }
 
-    /// Runs one of this backend's kernels over a grid that is not empty.
+    /// Runs one of this backend's kernels over a grid that is not empty. A backend that cannot honour a
+    /// [grid's offset](Grid::has_offset) returns `Unsupported`.
     ///
     /// # Safety
     ///
@@ -346,14 +319,14 @@ pub trait Queue: Any + Send + Sync {
     /// Marks the end of all that has been queued, also by foreign code.
     fn mark(&self) -> Result<Arc<dyn Fence>>;
 
-    /// Like [`Queue::mark`], for a fence that [notes the time](Fence::elapsed_since). After `Unsupported`, the library
-    /// reads the host's clock in a [callback](Queue::call).
+    /// Like [`Queue::mark`], for a fence that [notes the time](Fence::elapsed_since). It needs
+    /// [`Capabilities::timed_fences`].
     fn mark_timed(&self) -> Result<Arc<dyn Fence>> {
         Err(Error::unsupported("this kind of device has no clock"))
     }
 
-    /// Has another thread run `callback` as a command, whose error is a failure of queued work. After `Unsupported`, the
-    /// library waits for the queue and runs it itself.
+    /// Has another thread run `callback` as a command, whose error is a failure of queued work. It needs
+    /// [`Capabilities::callbacks`].
     fn call(&self, callback: &Callback) -> Result<()> {
         let _ = callback;
         Err(Error::unsupported("this kind of device queues no callbacks"))
@@ -362,7 +335,7 @@ pub trait Queue: Any + Send + Sync {
     /// Makes later commands wait for a fence of this backend or a peer, without blocking the caller.
     fn wait_for(&self, fence: &Arc<dyn Fence>) -> Result<()>;
 
-    /// Like [`Queue::wait_for`], for a fence of any backend. It needs [`Concurrency::foreign_fences`].
+    /// Like [`Queue::wait_for`], for a fence of any backend. It needs [`Capabilities::foreign_fences`].
     fn wait_for_foreign(&self, fence: &Arc<dyn Fence>) -> Result<()> {
         let _ = fence;
         Err(Error::unsupported("this kind of device cannot wait for another's work"))
@@ -381,22 +354,15 @@ pub trait Queue: Any + Send + Sync {
         Ok(None)
     }
 
-    /// Like [`Queue::take_failure`], but reports each failure, with its submission if that is known. An error
-    /// means that the driver did not answer.
-    fn take_failures(&self, report: &mut dyn FnMut(Option<u64>, Error)) -> Result<()> {
-        self.take_failure().unwrap_or_else(|error| report(None, error));
-        Ok(())
-    }
+    /// Reports each failure among the commands that have ended, with its submission if that is known, and forgets them. An
+    /// error means that the driver did not answer.
+    fn take_failures(&self, report: &mut dyn FnMut(Option<u64>, Error)) -> Result<()>;
 
     /// Blocks until all that has been queued has ended.
     fn finish(&self) -> Result<()>;
 
-    /// Reports the earliest failure among the commands that have ended, and forgets them all.
-    fn take_failure(&self) -> Result<()>;
-
-    /// Says that the queue's stream has been dropped. Only marks and waits of the host follow. A backend that
-    /// numbers its submissions or shares buffers, as its [`Concurrency`] says, also gets [`Queue::fence_after`]
-    /// and [`Queue::take_failures`].
+    /// Says that the queue's stream has been dropped. Only marks, waits of the host, [`Queue::fence_after`] and
+    /// [`Queue::take_failures`] follow.
     fn close(&self) {}
 
     /// Whether the caller is the thread that runs this queue, and so must not wait for it.

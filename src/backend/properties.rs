@@ -61,12 +61,6 @@ pub struct Properties {
     pub power_of_two_buffers: bool,
     /// Whether the handles of buffers are file descriptors.
     pub descriptor_handles: bool,
-    /// Whether [`Queue::write`](super::Queue::write) and [`Queue::read`](super::Queue::read) may wait for the queue, given ordinary host memory.
-    pub blocking_transfers: bool,
-    /// Whether kernels take real pointers that no device knows, as [`BoundArg::Unknown`](super::BoundArg::Unknown).
-    pub unknown_pointers: bool,
-    /// Whether [`Queue::copy`](super::Queue::copy) accepts overlapping ranges.
-    pub overlapping_copies: bool,
     /// The driver's context (`cl_context`, `CUcontext`); 0 if there is none.
     pub raw_context: RawHandle,
     /// The driver's device (`cl_device_id`, `CUdevice`); 0 if there is none.
@@ -93,9 +87,6 @@ impl Properties {
             block_bytes: 2 << 20,
             power_of_two_buffers: false,
             descriptor_handles: false,
-            blocking_transfers: false,
-            unknown_pointers: false,
-            overlapping_copies: false,
             raw_context: RawHandle(0),
             raw_device: RawHandle(0),
         }

@@ -26,7 +26,7 @@ const CACHES: usize = u128::BITS as usize - 1;
 const MOST_UNITS: u32 = 1024;
 const CLASSES: usize = class_of(MOST_UNITS) + 1;
 
-/// What one cache may keep: in all, in each class, and of addresses that the heap has yet to hear of.
+/// The limits of one cache: on all its spares, on those of a class, and on freed addresses that the heap still takes for live.
 const MOST_SPARE_BYTES: u64 = 32 << 20;
 const MOST_SPARES: usize = 1024;
 const MOST_FREED: usize = if cfg!(loom) { 2 } else { 1024 };
@@ -39,7 +39,7 @@ const fn class_of(units: u32) -> usize {
 
 /// A device's caches.
 pub(crate) struct Caches {
-    /// Shorter allocations can be cached. It is 0 on a device that has no caches.
+    /// Shorter allocations can be cached. This is 0 on a device that has no caches.
     below_bytes: u64,
     unit_shift: u32,
     most_spare_bytes: u64,
@@ -48,7 +48,7 @@ pub(crate) struct Caches {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Phase {
-    /// It has no spares, and its arena's requests get chunks of their exact size.
+    /// The cache has no spares, and its arena's requests get chunks of their exact size.
     Cold,
     Closed,
     Open,
@@ -58,12 +58,12 @@ pub(crate) struct Cache {
     pub phase: Phase,
     id: CacheId,
     unit_shift: u32,
-    /// What it may still keep, and what it keeps.
+    /// The size of the spares that it may still take, and of those that it has.
     room_bytes: u64,
     pub spare_bytes: u64,
-    /// What it may allocate (C2).
+    /// The bytes that it may allocate (C2).
     pub credit_bytes: u64,
-    /// How many more it has allocated than freed, since the heap last asked.
+    /// How many more it has allocated than freed, since the heap last counted.
     pub allocations: i64,
     pub has_reissued: bool,
     handles: usize,
@@ -89,7 +89,7 @@ struct Spare {
     record: RecordId,
 }
 
-/// What the heap lock guards of the caches.
+/// The caches' state under the heap lock.
 pub(crate) struct Roster {
     /// A bit for each cache that is not cold, and for each that is open.
     pub warm: u128,
@@ -119,9 +119,9 @@ impl Roster {
 
 /// Why a cache did not allocate or free.
 pub(crate) enum Miss {
-    /// It may, once the heap has opened it anew.
+    /// The cache may succeed once the heap has opened it anew.
     Stale,
-    /// The pool must.
+    /// Only the pool can do it.
     Unable,
 }
 
@@ -289,7 +289,7 @@ impl Cache {
         (0..CLASSES).for_each(|class| self.drain_class(class, &mut release));
     }
 
-    /// Forgets the sizes that it has seen. It must be closed and drained.
+    /// Forgets the sizes that it has seen. The cache must be closed and drained.
     pub fn cool(&mut self) {
         self.phase = Phase::Cold;
         self.classes.fill_with(Class::default);

@@ -12,7 +12,7 @@ use crate::sync::Arc;
 pub(crate) struct HostBytes {
     block: Arc<HostBlock>,
     bytes: Range<usize>,
-    /// Whether parts own its bytes. Relaxed: only `drop` reads it, which the last reference orders.
+    /// Whether its parts now own these bytes. Relaxed: only `drop` reads it, which the last reference orders.
     is_divided: AtomicBool,
 }
 
@@ -28,7 +28,7 @@ impl HostBytes {
     }
 
     /// The bytes before `at`, and the rest. No move may use the whole from here on.
-    pub(crate) fn divide(&self, at: u64) -> [Arc<Self>; 2] {
+    pub fn divide(&self, at: u64) -> [Arc<Self>; 2] {
         self.is_divided.store(true, Ordering::Relaxed);
         let middle = self.bytes.start + at as usize;
         [self.bytes.start..middle, middle..self.bytes.end].map(|bytes| {
@@ -40,7 +40,7 @@ impl HostBytes {
 impl Drop for HostBytes {
     fn drop(&mut self) {
         let is_part = !*self.is_divided.get_mut() && Arc::strong_count(&self.block) > 1;
-        let Some(page_bytes) = pages::page_bytes().filter(|_| is_part) else { return };
+        let (true, Some(page_bytes)) = (is_part, pages::page_bytes()) else { return };
         let (first, page_bytes) = (self.as_mut_ptr(), page_bytes as usize);
         let padding = first.align_offset(page_bytes);
         let len_bytes = self.bytes.len().saturating_sub(padding) / page_bytes * page_bytes;

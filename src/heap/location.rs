@@ -1,100 +1,186 @@
-//! Which allocations have bytes on the host.
-
-use std::collections::HashMap;
+//! Where the bytes of an allocation or a segment are. [`State::set_location`] alone changes that, and keeps the counts
+//! and the host copies in step.
 
 use super::host_bytes::HostBytes;
-use super::record::Contents;
-use crate::error::Result;
-use crate::forecast::{Forecast, Stage, UsageId};
-use crate::headroom::{ENTRIES_PER_CHECK, Headroom, no_memory_for_tables};
-use crate::pool::Limits;
+use super::record::Record;
+use super::residency::Residency;
+use super::state::State;
+use crate::forecast::Stage;
+use crate::pool::{ChunkId, Limits};
 use crate::space::RecordId;
 use crate::sync::Arc;
 
-/// An allocation's bytes on the host.
-pub(crate) struct HostCopy {
-    pub memory: Arc<HostBytes>,
-    pub len_bytes: u64,
-    /// Whether a queued move fills or reads it.
-    pub is_in_flight: bool,
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(u8)]
+pub(crate) enum Location {
+    /// Spilled, with no bytes worth keeping.
+    #[default]
+    Nowhere,
+    /// Spilled to a copy on the host.
+    Host,
+    /// In a chunk that no call has written. Only a device with `spill=on` can tell.
+    Unwritten { chunk: ChunkId },
+    /// In a chunk. While the bytes are arriving, their transfer from the host may yet fail (M4).
+    Device { copy: HostCopy, is_arriving: bool, chunk: ChunkId },
+    /// On the host, with a chunk for a call that will overwrite every byte. That call may fail, so until it is queued the
+    /// host copy counts, and not the chunk.
+    Overwriting { chunk: ChunkId },
+    /// In the caller's own memory, which never moves.
+    Adopted { chunk: ChunkId },
+    /// In the segments of a range of pseudo-pointers. Each has a record of its own, so this one has no size.
+    Segments,
+    /// In the pages of a range of real pointers. The record has the size of those that are committed.
+    Pages { chunk: ChunkId },
 }
 
-/// What moving memory has cost so far. `Stats` explains them.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Traffic {
-    pub moved_bytes: u64,
-    pub spilled_bytes: u64,
-    pub restored_bytes: u64,
-    pub demand_misses: u64,
-    pub wait_nanos: u64,
+/// Whether the host has the same bytes as the device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub(crate) enum HostCopy {
+    None,
+    /// A queued transfer fills or reads the copy.
+    InTransfer,
+    Complete,
 }
 
-#[derive(Default)]
-pub(crate) struct Residency {
-    /// `None` without `spill=on`. Then only compaction uses the host.
-    pub(crate) forecast: Option<Box<Forecast>>,
-    /// Whether a failed compaction has left allocations on the host. The pool then stays closed, so that
-    /// new allocations cannot take their space.
-    pub(crate) has_stranded: bool,
-    pub(crate) host_budget_bytes: u64,
-    /// The size of all copies, also those of allocations that are resident and unchanged, and those that only a
-    /// queued move still uses.
-    pub(crate) host_bytes: u64,
-    /// The part of that which cannot be dropped.
-    pub(crate) needed_host_bytes: u64,
-    /// The size of the live allocations that have no place on the device.
-    pub(crate) absent_bytes: u64,
-    /// The free space that dedicated requests could not use, when one last found none.
-    pub(crate) gap_bytes: u64,
-    pub(crate) traffic: Traffic,
-    pub(crate) copies: HashMap<RecordId, HostCopy>,
-}
-
-impl Residency {
-    pub fn new(limits: &Limits, host_budget_bytes: u64, moves_overlap: bool) -> Self {
-        Self {
-            forecast: limits
-                .spills
-                .then(|| Box::new(Forecast::new(limits.budget_bytes, moves_overlap))),
-            host_budget_bytes,
-            ..Self::default()
-        }
-    }
-
-    pub(crate) fn spills(&self) -> bool {
-        self.forecast.is_some()
-    }
-
-    /// What a new chunk has.
-    pub(crate) fn new_contents(&self) -> Contents {
-        if self.spills() { Contents::Unwritten } else { Contents::Written }
-    }
-
-    /// Makes room for as many allocations as there can be `records`.
-    pub(crate) fn reserve(&mut self, headroom: &Headroom, records: usize) -> Result<()> {
-        let Some(forecast) = &mut self.forecast else { return Ok(()) };
-        forecast.reserve(records).ok_or_else(no_memory_for_tables)?;
-        headroom.reserve_map(&mut self.copies, ENTRIES_PER_CHECK)
-    }
-
-    pub(crate) fn set_stage(&mut self, usage: UsageId, stage: Stage) {
-        if let Some(forecast) = &mut self.forecast {
-            forecast.set_stage(usage, stage);
-        }
-    }
-
-    pub(crate) fn keep_copy(&mut self, record: RecordId, copy: HostCopy) {
-        self.host_bytes += copy.len_bytes;
-        self.copies.insert(record, copy);
-    }
-
-    /// One that is in transfer counts until it has landed.
+impl Location {
+    /// Written, and only on the device.
     #[inline]
-    pub(crate) fn drop_copy(&mut self, record: RecordId) {
-        if !self.copies.is_empty()
-            && let Some(copy) = self.copies.remove(&record).filter(|copy| !copy.is_in_flight)
+    pub fn device(chunk: ChunkId) -> Self {
+        Self::Device { copy: HostCopy::None, is_arriving: false, chunk }
+    }
+
+    /// The location of new storage.
+    #[inline]
+    pub fn new(chunk: ChunkId, limits: &Limits) -> Self {
+        if limits.spills { Self::Unwritten { chunk } } else { Self::device(chunk) }
+    }
+
+    #[inline]
+    pub fn chunk(self) -> Option<ChunkId> {
+        match self {
+            Self::Nowhere | Self::Host | Self::Segments => None,
+            Self::Unwritten { chunk }
+            | Self::Device { chunk, .. }
+            | Self::Overwriting { chunk }
+            | Self::Adopted { chunk }
+            | Self::Pages { chunk } => Some(chunk),
+        }
+    }
+
+    pub fn is_spilled(self) -> bool {
+        matches!(self, Self::Nowhere | Self::Host)
+    }
+
+    /// Whether a command must not read the bytes until they have come back.
+    pub fn is_absent(self) -> bool {
+        matches!(self, Self::Nowhere | Self::Host | Self::Overwriting { .. })
+    }
+
+    pub fn is_arriving(self) -> bool {
+        matches!(self, Self::Device { is_arriving: true, .. })
+    }
+
+    pub fn is_written(self) -> bool {
+        !matches!(self, Self::Nowhere | Self::Unwritten { .. })
+    }
+
+    /// Whether the host has the only valid bytes.
+    pub fn needs_copy(self) -> bool {
+        matches!(self, Self::Host | Self::Overwriting { .. })
+    }
+
+    pub fn has_complete_copy(self) -> bool {
+        self.needs_copy() || matches!(self, Self::Device { copy: HostCopy::Complete, .. })
+    }
+
+    #[inline]
+    pub fn has_copy(self) -> bool {
+        self.has_complete_copy() || matches!(self, Self::Device { copy: HostCopy::InTransfer, .. })
+    }
+
+    /// The same contents with another chunk. Bytes on the host stay there.
+    pub fn in_chunk(self, chunk: ChunkId) -> Self {
+        match self {
+            Self::Nowhere | Self::Unwritten { .. } => Self::Unwritten { chunk },
+            Self::Host | Self::Overwriting { .. } => Self::Overwriting { chunk },
+            Self::Device { copy, is_arriving, .. } => Self::Device { copy, is_arriving, chunk },
+            _ => unreachable!("only pooled memory changes its chunk"),
+        }
+    }
+
+    /// The location with another state of the host copy, if the bytes are on the device.
+    pub fn with_copy(self, copy: HostCopy) -> Self {
+        match self {
+            Self::Device { is_arriving, chunk, .. } => Self::Device { copy, is_arriving, chunk },
+            _ => self,
+        }
+    }
+
+    /// The location after a write to the chunk, which outdates the host copy.
+    pub fn written(self) -> Self {
+        match self {
+            Self::Unwritten { chunk } | Self::Overwriting { chunk } => Self::device(chunk),
+            _ => self.with_copy(HostCopy::None),
+        }
+    }
+}
+
+impl State {
+    /// Changes a record's location. `copy` replaces its host copy, and must be given if it gains one.
+    pub fn set_location(&mut self, id: RecordId, new: Location, copy: Option<Arc<HostBytes>>) {
+        let old = self.records[id].location;
+        if old == new && copy.is_none() {
+            return;
+        }
+        self.recount(id, |record| record.location = new);
+        let Residency { copies, forecast, .. } = &mut self.residency;
+        if let Some(copy) = copy {
+            copies.insert(id, copy);
+        } else if old.has_copy() && !new.has_copy() {
+            copies.remove(&id);
+        }
+        debug_assert_eq!(new.has_copy(), copies.contains_key(&id), "{old:?} became {new:?}");
+        if let Some(forecast) = forecast
+            && old.is_spilled() != new.is_spilled()
         {
-            self.host_bytes -= copy.len_bytes;
+            let stage = if new.is_spilled() { Stage::Spilled } else { Stage::Resident };
+            forecast.set_stage(self.records[id].usage, stage);
+        }
+    }
+
+    /// Notes that a resident record's chunk is about to be written.
+    pub fn mark_written(&mut self, id: RecordId) {
+        self.set_location(id, self.records[id].location.written(), None);
+    }
+
+    /// Drops the host copy of a record, unless that has its only valid bytes.
+    pub fn drop_copy(&mut self, id: RecordId) {
+        self.set_location(id, self.records[id].location.with_copy(HostCopy::None), None);
+    }
+
+    /// Changes a record, and every count that depends on it but `live_bytes`.
+    #[inline]
+    pub(super) fn recount(&mut self, id: RecordId, change: impl FnOnce(&mut Record)) {
+        self.count(id, u64::wrapping_sub);
+        change(&mut self.records[id]);
+        self.count(id, u64::wrapping_add);
+    }
+
+    /// Adds a record to those counts, or subtracts it. A copy that is in transfer is counted by its transfer.
+    #[inline(always)]
+    pub(super) fn count(&mut self, id: RecordId, apply: impl Fn(u64, u64) -> u64) {
+        let (record, residency) = (&self.records[id], &mut self.residency);
+        if record.pins > 0 {
+            self.pinned_bytes = apply(self.pinned_bytes, record.live_bytes());
+        }
+        if record.location.is_spilled() {
+            residency.absent_bytes = apply(residency.absent_bytes, record.live_bytes());
+        }
+        if record.location.has_complete_copy() {
+            residency.host_bytes = apply(residency.host_bytes, record.len_bytes);
+            residency.needed_host_bytes =
+                apply(residency.needed_host_bytes, record.needed_host_bytes());
         }
     }
 }

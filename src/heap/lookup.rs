@@ -33,7 +33,7 @@ impl Heap {
 
     /// Decodes under the lock, and runs `action` before anything can change.
     #[inline]
-    pub(crate) fn with_mapping<R>(
+    pub fn with_mapping<R>(
         &self,
         addr: VAddr,
         len_bytes: u64,
@@ -54,7 +54,7 @@ impl Heap {
     /// The allocation that holds `len_bytes` at `addr`, which is the heap's from then on (C3), or else all that is
     /// known of the address.
     #[inline(always)]
-    pub(crate) fn find_covering(
+    pub(super) fn find_covering(
         &self,
         state: &mut State,
         addr: VAddr,
@@ -66,7 +66,7 @@ impl Heap {
                 Finding::Near(mapping) if mapping.covers(addr.get(), len_bytes) => {
                     match mapping.origin.cache() {
                         0 => return Ok(mapping),
-                        // Its cache may free it first, so it is looked up again.
+                        // The cache may free the allocation first, so the address is looked up again.
                         cache => state.take_over(self, mapping.base, mapping.record, cache),
                     }
                 }
@@ -81,8 +81,9 @@ impl Heap {
             .table
             .get(mapping.base, mapping.record)
             .is_some_and(|it| it.generation == mapping.generation);
-        let range = state.ranges.around(mapping.base).filter(|_| mapping.origin == Origin::SEGMENT);
-        let label = if let Some(range) = range {
+        let label = if mapping.origin == Origin::SEGMENT
+            && let Some(range) = state.ranges.around(mapping.base)
+        {
             let region = range.region_at(mapping.base).and_then(|region| region.label);
             region.or_else(|| state.observers.labels.of_live(range.mapping.record))
         } else if is_live {
@@ -100,7 +101,7 @@ impl Heap {
 
     /// The error for an address. `refusal` is its kind if the address itself is good.
     #[cold]
-    pub(crate) fn explain(
+    pub(super) fn explain(
         &self,
         state: MutexGuard<'_, State>,
         addr: VAddr,

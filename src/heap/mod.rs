@@ -1,27 +1,37 @@
-//! A device's allocations. The heap joins the space, which gives each an address, to the pool, which gives
-//! it a place in a block. It calls no driver, and only this module takes its lock.
+//! The records of a device's allocations. The heap joins the space, which gives each allocation an address, to the pool,
+//! which gives it a place in a block. It calls no driver, and the folders above it work on its locked [`State`].
 
 mod cache;
 mod directory;
 mod host_bytes;
+mod invariants;
 mod labels;
+mod lifetime;
 mod location;
 mod log;
 mod lookup;
 mod observers;
 mod pins;
+mod placement;
 mod range_map;
 mod record;
+mod residency;
+mod settling;
 mod state;
 mod statistics;
 
 pub(crate) use cache::{Cache, Caches, Miss, Phase, Roster};
 pub(crate) use directory::name_device;
 pub(crate) use host_bytes::HostBytes;
-pub(crate) use location::{HostCopy, Residency, Traffic};
+pub(crate) use location::{HostCopy, Location};
 pub(crate) use log::Log;
 pub(crate) use pins::Pins;
-pub(crate) use range_map::{Region, Reserved, Segment, SegmentId, len_of, overlap, overlaps};
-pub(crate) use record::{Contents, Grant, Holder, NO_CHUNK, Record, Storage};
-pub(crate) use state::{Failure, Heap, PoolRequest, State};
-pub(crate) use statistics::{Counts, Extent, Inventory, LiveAllocation, Occupancy};
+pub(crate) use placement::{Direction, Transfer};
+pub(crate) use range_map::{
+    PageTraits, Region, Reserved, Segment, SegmentId, len_of, overlap, overlaps,
+};
+pub(crate) use record::{Grant, Holder, Record};
+pub(crate) use residency::Residency;
+pub(crate) use settling::cache_ids;
+pub(crate) use state::{Heap, State};
+pub(crate) use statistics::{Counts, Inventory, LiveAllocation};

@@ -1,4 +1,4 @@
-//! What is told of allocations and frees, and has no say in them.
+//! The labels and the log, which follow allocations and frees and have no say in them.
 
 use super::labels::Labels;
 use super::log::Log;

@@ -10,11 +10,11 @@ use crate::addr::VAddr;
 use crate::error::Result;
 use crate::space::{BufferId, Finding, Mapping, RecordId};
 
-/// What one holder has pinned.
+/// The pins of one holder.
 #[derive(Default)]
 pub(crate) struct Pins {
     records: SmallVec<[RecordId; 16]>,
-    /// The bytes that it has pinned of segments, which can lose their others.
+    /// The pinned bytes of segments. A segment can lose its other bytes meanwhile.
     runs: Vec<(u64, u64)>,
 }
 
@@ -22,11 +22,11 @@ impl State {
     /// Notes which bytes of a segment are about to be pinned, if they are ready for that.
     #[cold]
     fn pin_segment(&mut self, addr: u64, len_bytes: u64, pins: &mut Pins) -> Option<Mapping> {
-        let id = self.ranges.segment_at(addr).filter(|&id| self.is_at_rest(id))?;
+        let id = self.ranges.segment_at(addr).filter(|&id| self.record_of(id).is_at_rest())?;
         let Segment { mapping, zero_from, .. } = self.ranges.segments[id];
         let start = addr.min(mapping.addresses().end - 1);
         let run = (start, (addr + len_bytes).max(start + 1));
-        (self.record_of(id).is_current_on_device() && addr + len_bytes <= zero_from).then(|| {
+        (!self.record_of(id).location.is_absent() && addr + len_bytes <= zero_from).then(|| {
             *self.ranges.pins.entry(run).or_default() += 1;
             pins.runs.push(run);
             mapping
@@ -56,7 +56,7 @@ impl Heap {
             let mapping = match mapping.buffer {
                 BufferId::RESERVED => match state.pin_segment(addr.get(), len_bytes, pins) {
                     Some(segment) => segment,
-                    // The call would have prepared it, had the range been there when the call began.
+                    // The range was reserved after the call began, or the call would have given it storage.
                     None => {
                         return Err(self.explain(
                             state,
@@ -71,7 +71,7 @@ impl Heap {
             };
             let record = &mut state.records[mapping.record];
             record.pins += 1;
-            state.pinned_bytes += if record.pins == 1 { record.counted_bytes() } else { 0 };
+            state.pinned_bytes += if record.pins == 1 { record.live_bytes() } else { 0 };
             pins.records.push(mapping.record);
             pinned(addr, &mapping);
         }
@@ -92,7 +92,7 @@ impl Heap {
             let pinned = &mut state.records[record];
             pinned.pins -= 1;
             if pinned.pins == 0 {
-                state.pinned_bytes -= pinned.counted_bytes();
+                state.pinned_bytes -= pinned.live_bytes();
                 state.remove_if_unused(record);
             }
         }

@@ -1,4 +1,4 @@
-//! Reserved ranges: allocations that have addresses, and get storage for the parts that calls name.
+//! Reserved ranges: allocations that have addresses, and get storage for the parts that calls use.
 //!
 //! With pseudo-pointers that storage is in segments. With real pointers it is the pages of one sparse buffer.
 
@@ -9,18 +9,18 @@ use rangemap::{RangeMap, RangeSet};
 use slab::Slab;
 
 use crate::addr::VAddr;
-use crate::backend::SparseBuffer;
 use crate::error::AllocationName;
+use crate::pool::Pool;
 use crate::space::{BufferId, Mapping, Table};
 use crate::sync::Arc;
 
 pub(crate) type SegmentId = usize;
 
 /// A run of a range's bytes that lies in one chunk. It has a record of its own, and is pinned, moved and spilled as an
-/// allocation is. `segments.rs` has the rules.
+/// allocation is. `ranges/segments.rs` has the rules.
 #[derive(Clone)]
 pub(crate) struct Segment {
-    /// What the table would hold for an allocation.
+    /// Its place, as the table has that of an allocation.
     pub mapping: Mapping,
     /// From this address on it reads as zero, whatever its chunk or its copy on the host holds.
     pub zero_from: u64,
@@ -30,24 +30,29 @@ pub(crate) struct Segment {
     pub whole_until: u64,
 }
 
-/// It holds its start, so that the map does not join neighbours of one label.
+/// A region holds its start, so that the map does not join neighbours of one label.
 #[derive(Clone, PartialEq, Eq)]
 pub(crate) struct Region {
     pub start: u64,
     pub label: Option<Arc<str>>,
 }
 
+/// The facts of a [`Sparse`](crate::backend::Sparse) buffer.
+#[derive(Clone, Copy)]
+pub(crate) struct PageTraits {
+    pub page_bytes: u64,
+    pub is_readable: bool,
+}
+
 pub(crate) struct Reserved {
     pub mapping: Mapping,
     pub regions: RangeMap<u64, Region>,
     pub segments: RangeMap<u64, SegmentId>,
-    /// What merges have put together, and the size of those that met an earlier one's bytes.
+    /// The addresses that merges have joined, and the size of the merges that met an earlier one's bytes.
     pub merged: RangeSet<u64>,
     pub remerged_bytes: u64,
-    /// Only with real pointers, and then there are no segments.
-    pub buffer: Option<Arc<dyn SparseBuffer>>,
-    /// The pages of `buffer` that have memory.
-    pub pages: RangeSet<u64>,
+    /// Only with real pointers, and then there are no segments. The pool knows which pages are committed.
+    pub page_traits: Option<PageTraits>,
 }
 
 #[derive(Default)]
@@ -55,9 +60,9 @@ pub(crate) struct Ranges {
     /// By base.
     pub all: BTreeMap<u64, Reserved>,
     pub segments: Slab<Segment>,
-    /// The segments that were given spare capacity.
+    /// The segments that were given slack to grow into.
     pub growing: BTreeSet<SegmentId>,
-    /// What the holder of the growth lock is making one segment of, or is releasing the pages of. Other calls on it wait.
+    /// The addresses that the holder of the growth lock is merging, or whose pages it is releasing. Other calls on them wait.
     pub changing: Range<u64>,
     /// The start and the end of each run of a segment that is pinned, and how often it is.
     pub pins: BTreeMap<(u64, u64), u64>,
@@ -77,24 +82,32 @@ pub(crate) fn len_of(addresses: &Range<u64>) -> u64 {
 }
 
 impl Segment {
-    /// One that reads as zero.
-    pub fn blank(mapping: Mapping) -> Self {
+    /// A segment that reads as zero.
+    pub fn zeroed(mapping: Mapping) -> Self {
         let zero_from = mapping.base;
         Self { mapping, zero_from, is_cut: false, whole_until: 0 }
     }
 }
 
 impl Reserved {
-    /// What can have storage. An empty range has a byte, for a kernel to point at.
+    /// The addresses that can have storage. An empty range has a byte, for a kernel to point at.
     pub fn extent(&self) -> Range<u64> {
         self.mapping.base..self.mapping.base + self.mapping.len_bytes.max(1)
     }
 
     /// The parts of `addresses` that have no storage.
-    pub fn gaps(&self, addresses: &Range<u64>) -> Vec<Range<u64>> {
-        match self.buffer {
-            Some(_) => self.pages.gaps(addresses).collect(),
+    pub fn gaps(&self, pool: &Pool, addresses: &Range<u64>) -> Vec<Range<u64>> {
+        match self.page_traits {
+            Some(_) => pool.holes_in(addresses).collect(),
             None => self.segments.gaps(addresses).collect(),
+        }
+    }
+
+    /// The first segment or run of committed pages that has some of `addresses`, cut down to those.
+    pub fn first_storage(&self, pool: &Pool, addresses: &Range<u64>) -> Option<Range<u64>> {
+        match self.page_traits {
+            Some(_) => pool.committed_in(addresses).next(),
+            None => self.segments.overlapping(addresses).next().map(|it| overlap(it.0, addresses)),
         }
     }
 
@@ -146,7 +159,12 @@ impl Ranges {
         range.flat_map(|it| it.segments.overlapping(addresses).map(|(_, &id)| id)).collect()
     }
 
-    /// What has the bytes at `addr`: its allocation, or in a reserved range its segment.
+    /// The bases of the same segments.
+    pub fn bases_in(&self, addresses: &Range<u64>) -> Vec<u64> {
+        self.segments_in(addresses).into_iter().map(|id| self.segments[id].mapping.base).collect()
+    }
+
+    /// The storage of the byte at `addr`: its allocation, or in a reserved range its segment.
     #[inline]
     pub fn storage_at(&self, table: &Table, addr: u64) -> Option<Mapping> {
         match table.lookup(addr)? {

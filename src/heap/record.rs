@@ -1,71 +1,32 @@
-//! What the heap knows of an allocation beyond its address.
+//! The heap's record of an allocation or a segment.
 
+use super::location::Location;
 use crate::addr::VAddr;
 use crate::forecast::UsageId;
 use crate::pages::Zero;
-use crate::pool::ChunkId;
 use crate::space::{Origin, RecordId};
 
-/// The chunk of an spilled allocation, whose bytes are only on the host.
-pub(crate) const NO_CHUNK: ChunkId = ChunkId::MAX;
-
-/// If the allocation is freed while it [is fixed](Self::is_fixed), the record stays for as long as it is.
+/// If its allocation is freed while it [is fixed](Self::is_fixed), a record stays for as long as that lasts.
 #[derive(Default)]
 pub(crate) struct Record {
-    /// Where its bytes are.
-    pub chunk: ChunkId,
+    pub(super) location: Location,
     pub len_bytes: u64,
     pub pins: u64,
-    pub holder: Holder,
-    pub storage: Storage,
-    pub contents: Contents,
-    /// Whether the move that brings its bytes back has not landed yet (M4).
-    pub is_arriving: bool,
-    /// It means nothing without `spill=on`.
+    /// The record's entry in the forecast. It means nothing without `spill=on`.
     pub usage: UsageId,
-    pub labelled: bool,
+    pub holder: Holder,
+    /// Whether a mover holds it (M2).
+    pub is_held: bool,
+    pub is_labelled: bool,
     /// The alignment that was asked for, which a move must keep.
     pub alignment_bits: u8,
 }
 
-// SAFETY: its fields are integers, `bool`s, and enums whose first variants are 0.
+// SAFETY: its fields are integers, `bool`s, and enums whose first variants are 0 and have no fields.
 unsafe impl Zero for Record {}
 
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-#[repr(u8)]
-pub(crate) enum Storage {
-    #[default]
-    Pooled,
-    /// Pooled, and held by a mover.
-    Moving,
-    /// The caller's own, which never moves.
-    Adopted,
-    /// A reserved range. Its record has the size of its pages, and so with pseudo-pointers no size and no chunk.
-    Reserved,
-}
-
-/// What of an allocation's bytes a move must keep.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-#[repr(u8)]
-pub(crate) enum Contents {
-    #[default]
-    Written,
-    /// No call has written it. Only a device with `spill=on` can tell.
-    Unwritten,
-    /// It has a chunk for a call that is to overwrite it. That call may fail, so until it is queued the host's copy
-    /// counts, and not the chunk.
-    Due,
-}
-
-/// A new allocation.
-#[derive(Clone, Copy)]
-pub(crate) struct Grant {
-    pub base: VAddr,
-    pub record: RecordId,
-    pub origin: Origin,
-    /// Whether a handle for it must take a reference to the device (C4).
-    pub is_alone: bool,
-}
+// Two records share a cache line, which the speed of allocating depends on.
+const _: () = assert!(size_of::<Record>() <= 32);
 
 /// Who may free an allocation.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -80,36 +41,59 @@ pub(crate) enum Holder {
     Pins,
 }
 
+/// A new allocation.
+#[derive(Clone, Copy)]
+pub(crate) struct Grant {
+    pub base: VAddr,
+    pub record: RecordId,
+    pub origin: Origin,
+    /// Whether a handle for it must take a reference to the device (C4).
+    pub is_alone: bool,
+}
+
 impl Record {
+    /// A record that takes nothing of the host. It counts as live once its maker says so.
+    #[inline]
+    pub fn new(location: Location, len_bytes: u64, holder: Holder) -> Self {
+        debug_assert!(!location.is_absent() && !location.has_copy(), "see `add_segment`");
+        Self { location, len_bytes, holder, ..Self::default() }
+    }
+
+    #[inline]
+    pub fn location(&self) -> Location {
+        self.location
+    }
+
+    #[inline]
+    pub fn is_live(&self) -> bool {
+        self.holder != Holder::Pins
+    }
+
     #[inline]
     pub fn is_adopted(&self) -> bool {
-        self.storage == Storage::Adopted
+        matches!(self.location, Location::Adopted { .. })
     }
 
     /// Whether a pin or a mover needs its bytes where they are.
     #[inline]
     pub fn is_fixed(&self) -> bool {
-        self.pins > 0 || self.storage == Storage::Moving
+        self.pins > 0 || self.is_held
     }
 
-    /// Whether the host's copy can be dropped.
-    pub fn is_current_on_device(&self) -> bool {
-        self.chunk != NO_CHUNK && self.contents != Contents::Due
+    /// Whether no mover holds it, and no failed arrival can send it back to the host (M4).
+    pub fn is_at_rest(&self) -> bool {
+        !self.is_held && !self.location.is_arriving()
     }
 
-    /// The size of its copy on the host, if that is the only one.
+    /// The size of its host copy, if that cannot be dropped.
     #[inline]
-    pub fn host_bytes(&self) -> u64 {
-        match self.contents {
-            Contents::Written if self.chunk == NO_CHUNK => self.counted_bytes(),
-            Contents::Due => self.counted_bytes(),
-            _ => 0,
-        }
+    pub fn needed_host_bytes(&self) -> u64 {
+        if self.location.needs_copy() { self.live_bytes() } else { 0 }
     }
 
-    /// What it adds to the device's live bytes.
+    /// Its part of the device's live bytes.
     #[inline]
-    pub fn counted_bytes(&self) -> u64 {
-        if self.is_adopted() || self.holder == Holder::Pins { 0 } else { self.len_bytes }
+    pub fn live_bytes(&self) -> u64 {
+        if self.is_live() && !self.is_adopted() { self.len_bytes } else { 0 }
     }
 }

@@ -4,14 +4,13 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::labels::Share;
-use super::location::Traffic;
+use super::location::Location;
 use super::range_map::{Reserved, overlap};
 use super::record::Record;
+use super::residency::Traffic;
 use super::state::{Heap, State};
 use crate::addr::VAddr;
-use crate::error::Result;
-use crate::headroom::check_room;
-use crate::space::{BufferId, Mapping, Origin};
+use crate::space::{BufferId, Mapping, Origin, Table};
 use crate::sync::Arc;
 
 /// The heap's counts at one moment. `Stats` explains them.
@@ -45,18 +44,7 @@ impl Counts {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Occupancy {
-    Free,
-    Movable,
-    /// Pinned, or on its way somewhere.
-    Fixed,
-}
-
-/// The size of a chunk, and what is in it. A block is a list of these.
-pub(crate) type Extent = (u64, Occupancy);
-
-/// A label, or none, and what it holds.
+/// A label, or none, and the memory that has it.
 pub(crate) type LabelShare = (Option<Arc<str>>, Share);
 
 pub(crate) struct LiveAllocation {
@@ -85,7 +73,7 @@ pub(crate) struct Inventory {
     pub counts: Counts,
     pub largest_gap_bytes: u64,
     pub labels: Vec<LabelTotal>,
-    /// Each with its size, and what it takes of the budget.
+    /// Each with its size, and its part of the budget.
     pub blocks: Vec<(BufferId, u64, u64)>,
     pub allocations: Vec<LiveAllocation>,
 }
@@ -114,14 +102,15 @@ impl State {
     }
 
     fn label_of(&self, mapping: &Mapping, record: &Record) -> Option<Arc<str>> {
-        record.labelled.then(|| self.observers.labels.of_live(mapping.record)).flatten()
+        record.is_labelled.then(|| self.observers.labels.of_live(mapping.record)).flatten()
     }
 
     /// The segments or the runs of pages that have some of `addresses`, cut down to those.
     fn storage_in(&self, range: &Reserved, addresses: &Range<u64>) -> Vec<Mapping> {
         let segments =
             range.segments.overlapping(addresses).map(|(_, &id)| self.ranges.segments[id].mapping);
-        let pages = range.pages.overlapping(addresses).map(|pages| range.mapping.part(pages));
+        let pages = range.page_traits.into_iter().flat_map(|_| self.pool.committed_in(addresses));
+        let pages = pages.map(|pages| range.mapping.part(&pages));
         segments.chain(pages).map(|it| it.part(&overlap(&it.addresses(), addresses))).collect()
     }
 
@@ -154,6 +143,37 @@ impl State {
         }
         totals
     }
+
+    fn label_totals(&self, table: &Table) -> Vec<LabelTotal> {
+        let mut totals = BTreeMap::<_, LabelTotal>::new();
+        let mut add = |one: LabelTotal| {
+            let total = totals.entry(one.label).or_default();
+            total.allocations += 1;
+            total.live_bytes += one.live_bytes;
+            total.absent_bytes += one.absent_bytes;
+            total.largest_bytes = total.largest_bytes.max(one.live_bytes);
+        };
+        self.for_each_mapping(table, |mapping, record| {
+            if !record.is_adopted() && mapping.origin != Origin::SEGMENT {
+                let (label, live_bytes) = (self.label_of(&mapping, record), mapping.len_bytes);
+                let absent_bytes = if mapping.buffer == BufferId::SPILLED { live_bytes } else { 0 };
+                add(LabelTotal { label, live_bytes, absent_bytes, ..LabelTotal::default() });
+            }
+        });
+        self.range_totals().into_iter().for_each(add);
+        let mut totals: Vec<_> =
+            totals.into_iter().map(|(label, total)| LabelTotal { label, ..total }).collect();
+        totals.sort_by_key(|total| std::cmp::Reverse(total.live_bytes));
+        totals
+    }
+
+    /// Visits every live allocation, and in place of a reserved range its segments.
+    pub fn for_each_mapping(&self, table: &Table, mut visit: impl FnMut(Mapping, &Record)) {
+        let whole = self.space.mappings(table, &self.records).filter(|it| !it.is_reserved());
+        for mapping in whole.chain(self.ranges.segments.iter().map(|(_, it)| it.mapping)) {
+            visit(mapping, &self.records[mapping.record]);
+        }
+    }
 }
 
 impl Heap {
@@ -161,51 +181,11 @@ impl Heap {
         self.lock_settled().counts()
     }
 
-    /// The pool's own blocks, with their sizes. It fails if the host has no memory to plan a move among them.
-    pub fn blocks(&self) -> Result<Vec<(BufferId, u64)>> {
-        // A plan keeps three lists of blocks, and each may have doubled.
-        const PLAN_BYTES_PER_BLOCK: usize = 256;
-        let state = self.lock();
-        check_room(state.pool.blocks().count() * PLAN_BYTES_PER_BLOCK)?;
-        Ok(state.pool.blocks().collect())
-    }
-
-    /// A block's chunks in order. There are none once it has been taken out of the pool.
-    pub fn extents(&self, block: BufferId) -> Vec<Extent> {
-        let state = self.lock();
-        let mut extents = Vec::new();
-        for chunk_info in state.pool.chunks_of(block) {
-            match state.movable(&self.table, &chunk_info) {
-                // In a block that cannot be shared, what a segment has lost stays in its chunk.
-                Some(it) if it.origin == Origin::SEGMENT && !self.limits.share_blocks => {
-                    let padded_bytes =
-                        self.limits.padded(it.len_bytes + self.limits.padding(it.base), 1);
-                    let used_bytes = self.limits.block_for(padded_bytes).min(chunk_info.len_bytes);
-                    extents.extend([
-                        (used_bytes, Occupancy::Movable),
-                        (chunk_info.len_bytes - used_bytes, Occupancy::Free),
-                    ]);
-                }
-                Some(_) => extents.push((chunk_info.len_bytes, Occupancy::Movable)),
-                None if chunk_info.owner.is_none() => {
-                    extents.push((chunk_info.len_bytes, Occupancy::Free))
-                }
-                None => extents.push((chunk_info.len_bytes, Occupancy::Fixed)),
-            }
-        }
-        extents
-    }
-
-    /// Whether some free chunk holds `len_bytes`.
-    pub fn has_gap(&self, len_bytes: u64) -> bool {
-        self.lock().pool.has_gap(len_bytes)
-    }
-
     /// Whether guard bytes lie around the allocation. Adopted memory and sparse buffers have none.
     pub fn is_guarded(&self, base: u64) -> bool {
         let found = self.with_mapping(VAddr::new(base), 0, |state, mapping| {
-            let is_sparse = mapping.is_reserved() && mapping.buffer != BufferId::RESERVED;
-            Ok(!state.records[mapping.record].is_adopted() && !is_sparse)
+            let location = state.records[mapping.record].location;
+            Ok(!matches!(location, Location::Adopted { .. } | Location::Pages { .. }))
         });
         found.unwrap_or(false)
     }
@@ -266,45 +246,13 @@ impl Heap {
         Inventory {
             counts: state.counts(),
             largest_gap_bytes: state.pool.largest_fit(),
-            labels: self.label_totals(&state),
+            labels: state.label_totals(&self.table),
             blocks: state
                 .pool
                 .blocks()
                 .map(|(id, len_bytes)| (id, len_bytes, state.pool.counted_bytes(id)))
                 .collect(),
             allocations,
-        }
-    }
-
-    fn label_totals(&self, state: &State) -> Vec<LabelTotal> {
-        let mut totals = BTreeMap::<_, LabelTotal>::new();
-        let mut add = |one: LabelTotal| {
-            let total = totals.entry(one.label).or_default();
-            total.allocations += 1;
-            total.live_bytes += one.live_bytes;
-            total.absent_bytes += one.absent_bytes;
-            total.largest_bytes = total.largest_bytes.max(one.live_bytes);
-        };
-        self.for_each_mapping(state, |mapping, record| {
-            if !record.is_adopted() && mapping.origin != Origin::SEGMENT {
-                let (label, live_bytes) = (state.label_of(&mapping, record), mapping.len_bytes);
-                let absent_bytes = if mapping.buffer == BufferId::SPILLED { live_bytes } else { 0 };
-                add(LabelTotal { label, live_bytes, absent_bytes, ..LabelTotal::default() });
-            }
-        });
-        state.range_totals().into_iter().for_each(add);
-        let mut totals: Vec<_> =
-            totals.into_iter().map(|(label, total)| LabelTotal { label, ..total }).collect();
-        totals.sort_by_key(|total| std::cmp::Reverse(total.live_bytes));
-        totals
-    }
-
-    /// Visits every live allocation, and in place of a reserved range its segments.
-    pub(crate) fn for_each_mapping(&self, state: &State, mut visit: impl FnMut(Mapping, &Record)) {
-        let whole =
-            state.space.mappings(&self.table, &state.records).filter(|it| !it.is_reserved());
-        for mapping in whole.chain(state.ranges.segments.iter().map(|(_, it)| it.mapping)) {
-            visit(mapping, &state.records[mapping.record]);
         }
     }
 }

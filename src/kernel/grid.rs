@@ -92,8 +92,9 @@ impl Grid {
         self.offset.as_ref().map_or(&[0; 3][..self.global().len()], Sizes::as_slice)
     }
 
+    /// Whether the ids of some dimension start above 0.
     #[inline]
-    pub(crate) fn has_offset(&self) -> bool {
+    pub fn has_offset(&self) -> bool {
         self.offset.is_some_and(|offset| offset.as_slice().iter().any(|&first| first != 0))
     }
 

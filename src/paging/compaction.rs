@@ -2,15 +2,25 @@
 
 use std::ops::Range;
 
-use crate::heap::{Extent, Occupancy};
 use crate::space::BufferId;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Occupancy {
+    Free,
+    Movable,
+    /// Pinned, or on its way somewhere.
+    Fixed,
+}
+
+/// The size of a chunk, and its use. A block is a list of these.
+pub(crate) type Extent = (u64, Occupancy);
 
 /// A run of a block's chunks that can be emptied.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Run {
     pub block: BufferId,
     pub bytes: Range<u64>,
-    /// What would have to move.
+    /// The bytes that would have to move.
     pub used_bytes: u64,
 }
 
@@ -59,7 +69,7 @@ impl Run {
         self.bytes.end - self.bytes.start - self.used_bytes
     }
 
-    /// What emptying it gains towards `wanted_bytes`, for each byte moved, in fixed point.
+    /// The gain of emptying it towards `wanted_bytes`, for each byte moved, in fixed point.
     pub fn worth(&self, wanted_bytes: u64) -> u128 {
         (u128::from(self.free_bytes().min(wanted_bytes)) << 48) / u128::from(self.used_bytes)
     }
@@ -74,13 +84,13 @@ pub(crate) enum Compaction {
     Release(Vec<Run>),
 }
 
-/// What a compaction must achieve: one or the other.
+/// The aim of a compaction. Either of the first two is enough.
 pub(crate) struct Goal {
     /// A gap of this size.
     pub gap_bytes: u64,
     /// This much less reserved.
     pub excess_bytes: u64,
-    /// Whether it was the driver that refused. It does not say by how much, so any gain may be enough.
+    /// Whether it was the driver that refused. A driver does not say by how much, so any gain may be enough.
     pub is_estimate: bool,
 }
 
@@ -110,7 +120,7 @@ pub(crate) fn plan_compaction(
     options.cheapest(goal)
 }
 
-/// What the blocks that have been looked at offer.
+/// The compactions that the blocks seen so far allow.
 #[derive(Default)]
 struct Options {
     whole: Vec<Run>,

@@ -1,99 +1,206 @@
-//! Carries out a compaction. Its caller needs the old places, so it waits for the copies (M3).
+//! Empties the blocks and the parts of blocks that a compaction has chosen.
 
+use std::collections::BinaryHeap;
 use std::ops::Range;
 
+use super::compaction::{Extent, Occupancy, Run};
 use super::holding::Held;
-use super::host_room::Direction;
-use super::mover::{Mover, Patience};
+use super::mover::{Mover, Obstacle, Step};
+use super::pager::Pager;
+use super::relocation::Purpose;
 use crate::error::{Error, ErrorKind, Result};
-use crate::heap::HostBytes;
-use crate::kernel::Access;
-use crate::pool::{Arena, BlockSize, ChunkId, Search};
-use crate::schedule::Use;
-use crate::space::BufferId;
-use crate::sync::Arc;
-
-/// What a mover does within the device. It writes its first use, which is not empty.
-pub(crate) enum Command {
-    Copy([Use; 2]),
-    /// From this far into an spilled segment.
-    Write(Use, Arc<HostBytes>, u64),
-    Zero(Use),
-}
-
-impl Command {
-    fn uses(&self) -> &[Use] {
-        match self {
-            Self::Copy(uses) => uses,
-            Self::Write(to, ..) | Self::Zero(to) => std::slice::from_ref(to),
-        }
-    }
-}
+use crate::headroom::check_room;
+use crate::heap::{Direction, State, overlaps};
+use crate::pool::{Arena, BlockSize, ChunkId, ChunkInfo, Search};
+use crate::space::{BufferId, Mapping, Origin, Table};
 
 /// An allocation, and the chunk that has been taken for it.
 type Move<'a> = (Held<'a>, ChunkId);
 
+impl State {
+    /// The allocation in a chunk, unless the chunk is free or must stay where it is.
+    fn movable(&self, table: &Table, info: &ChunkInfo) -> Option<Mapping> {
+        let mapping = self.ranges.storage_at(table, info.owner?)?;
+        let record = &self.records[mapping.record];
+        (record.location().chunk() == Some(info.chunk) && !record.is_fixed()).then_some(mapping)
+    }
+}
+
+impl Pager {
+    /// Empties sparse blocks and releases them, with all empty ones. Returns the bytes moved, which are at
+    /// most `most_bytes`.
+    pub fn compact(&self, most_bytes: u64) -> Result<u64> {
+        let limits = &self.heap.limits;
+        if limits.has_real_pointers {
+            return self.allocator.trim().map(|()| 0);
+        }
+        let is_sparse =
+            |run: &Run| limits.block_for(run.used_bytes) + run.bytes.end / 16 <= run.bytes.end;
+        let mut moved_bytes = 0;
+        self.with_mover(|mover| {
+            self.heap.lock().release_slack();
+            mover.release_empty_blocks()?;
+            let whole = |block| Run::whole_block(block, &mover.extents(block));
+            let blocks = mover.blocks()?.into_iter().filter_map(whole).collect();
+            mover.release_blocks(blocks, 0, &mut moved_bytes, |run, moved_bytes| {
+                is_sparse(run) && run.used_bytes <= most_bytes - moved_bytes
+            })
+        })?;
+        self.heap.check_invariants();
+        Ok(moved_bytes)
+    }
+}
+
 impl<'a> Mover<'a> {
+    /// The pool's own blocks. It fails if the host has no memory to plan a move among them.
+    pub(super) fn blocks(&self) -> Result<Vec<BufferId>> {
+        // A plan keeps three lists of blocks, and each may have doubled.
+        const PLAN_BYTES_PER_BLOCK: usize = 256;
+        let pool = &self.heap.lock().pool;
+        check_room(pool.blocks().count() * PLAN_BYTES_PER_BLOCK)?;
+        Ok(pool.blocks().map(|(block, _)| block).collect())
+    }
+
+    /// A block's chunks in order. There are none once it has been taken out of the pool.
+    pub(super) fn extents(&self, block: BufferId) -> Vec<Extent> {
+        let (state, limits) = (self.heap.lock(), &self.heap.limits);
+        let mut extents = Vec::new();
+        for info in state.pool.chunks_of(block) {
+            match state.movable(&self.heap.table, &info) {
+                // In a block that cannot be shared, the bytes that a segment has lost stay in its chunk.
+                Some(it) if it.origin == Origin::SEGMENT && !limits.share_blocks => {
+                    let padded_bytes = limits.padded(it.len_bytes + limits.padding(it.base), 1);
+                    let used_bytes = limits.block_for(padded_bytes).min(info.len_bytes);
+                    extents.extend([
+                        (used_bytes, Occupancy::Movable),
+                        (info.len_bytes - used_bytes, Occupancy::Free),
+                    ]);
+                }
+                Some(_) => extents.push((info.len_bytes, Occupancy::Movable)),
+                None if info.owner.is_none() => extents.push((info.len_bytes, Occupancy::Free)),
+                None => extents.push((info.len_bytes, Occupancy::Fixed)),
+            }
+        }
+        extents
+    }
+
+    /// Empties the allowed blocks that gain most, until at most `target_bytes` are reserved. `is_allowed` also
+    /// gets `moved_bytes`, to which this adds.
+    pub(super) fn release_blocks(
+        &mut self,
+        blocks: Vec<Run>,
+        target_bytes: u64,
+        moved_bytes: &mut u64,
+        is_allowed: impl Fn(&Run, u64) -> bool,
+    ) -> Step<()> {
+        let heap = self.heap;
+        let excess = || heap.counts().reserved_bytes.saturating_sub(target_bytes);
+        let mut queue: BinaryHeap<_> =
+            blocks.iter().map(|run| (run.worth(excess()), run.block)).collect();
+        while let Some((earlier_worth, block)) = queue.pop()
+            && excess() > 0
+        {
+            let extents = self.extents(block);
+            let run = Run::whole_block(block, &extents).filter(|run| is_allowed(run, *moved_bytes));
+            let Some(run) = run else { continue };
+            // A full block gains only if some of it fits the gaps of others.
+            let can_drain = || {
+                let used = extents.iter().filter(|extent| extent.1 != Occupancy::Free);
+                used.map(|extent| extent.0)
+                    .min()
+                    .is_some_and(|smallest| heap.lock().pool.has_gap(smallest))
+            };
+            if run.worth(excess()) < earlier_worth {
+                // Earlier moves have filled some of its gaps.
+                queue.push((run.worth(excess()), block));
+            } else if earlier_worth > 0 || can_drain() {
+                let before = heap.counts().traffic.moved_bytes;
+                let evacuated = self.evacuate(block, run.bytes, true);
+                *moved_bytes += heap.counts().traffic.moved_bytes - before;
+                evacuated?;
+            }
+        }
+        Ok(())
+    }
+
     /// Empties a part of a block. Its allocations go to gaps elsewhere, or to a new block of just their size.
     /// If the budget does not allow that yet, they wait on the host until their old space is free, or with
     /// `release` until their block is gone.
-    pub fn evacuate(&mut self, block: BufferId, bytes: Range<u64>, release: bool) -> Result<()> {
-        self.wait_until_idle(|session| session.add_written(block, bytes.clone()))?;
-        let (owners, blocked) = self.between_calls(|heap| heap.hold_run(block, bytes));
-        let (arena, patience) = (self.heap.arena_of(block), self.patience);
+    pub(super) fn evacuate(
+        &mut self,
+        block: BufferId,
+        bytes: Range<u64>,
+        release: bool,
+    ) -> Step<()> {
+        let mut session = self.scheduler.session();
+        session.add_written(block, bytes.clone());
+        let obstacles = session.obstacles_of_move()?;
+        drop(session);
+        self.wait_for(obstacles.into_iter().map(Obstacle::Work))?;
+
+        let (owners, blocked) = self.hold_run(block, &bytes);
+        let arena = self.heap.lock().pool.arena_of(block);
+        let policy = self.policy;
         let staged = self.clear_out(owners, arena);
-        blocked.into_iter().for_each(|chunk| self.heap.release_chunk(chunk));
+        blocked.into_iter().for_each(|chunk| self.heap.lock().pool.release(chunk));
         let restored = staged.and_then(|staged| {
-            if release || !self.heap.limits().share_blocks {
+            if release || !self.heap.limits.share_blocks {
                 self.release_empty_blocks()?;
             }
             self.bring_back(staged, arena)
         });
-        self.patience = patience;
+        self.policy = policy;
         restored
     }
 
-    /// Moves each allocation elsewhere on the device, or else to the host. Returns those on the host. They must not be
-    /// left there, so then the mover waits in place from here on.
-    fn clear_out(&mut self, mut owners: Vec<Held<'a>>, arena: Arena) -> Result<Vec<Held<'a>>> {
+    /// Holds the allocations that can move out of a part of a block. It also takes and returns the free
+    /// chunks there, so that nothing moves into them.
+    fn hold_run(&self, block: BufferId, bytes: &Range<u64>) -> (Vec<Held<'a>>, Vec<ChunkId>) {
+        let (mut owners, mut blocked) = (Vec::new(), Vec::new());
+        let is_within =
+            |info: &ChunkInfo| overlaps(&(info.offset..info.offset + info.len_bytes), bytes);
+        self.between_calls(|state| {
+            for info in Vec::from_iter(state.pool.chunks_of(block).filter(is_within)) {
+                if info.owner.is_none() {
+                    state.pool.take_whole(info.chunk);
+                    blocked.push(info.chunk);
+                } else if let Some(mapping) = state.movable(&self.heap.table, &info) {
+                    owners.push(Held::new(self.heap, state, mapping));
+                }
+            }
+        });
+        (owners, blocked)
+    }
+
+    /// Moves each allocation elsewhere on the device, or else to the host. Returns those on the host.
+    fn clear_out(&mut self, mut owners: Vec<Held<'a>>, arena: Arena) -> Step<Vec<Held<'a>>> {
         self.await_transfers(owners.iter().map(|held| held.mapping.base), Direction::ToDevice)?;
-        owners.retain(Held::is_in_place);
+        owners.retain(|held| held.has_chunk(&self.heap.lock()));
         owners.sort_by_key(|held| std::cmp::Reverse(held.padded_bytes));
         let (moves, left) = self.take_chunks(owners, arena);
-        self.copy_within_device(&moves)?;
+        self.relocate_whole(&moves, Purpose::Staging)?;
         let mut left = left?;
-        if left.is_empty() {
-            return Ok(left);
+        if !left.is_empty() {
+            self.make_host_room(&left, self.exchanged_bytes)?;
+            self.stage(&left, Purpose::Staging)?;
+            left.retain(|held| held.location(&self.heap.lock()).is_some());
         }
-        self.make_host_room(&left, self.exchanged_bytes)?;
-        self.wait_until_idle(|session| {
-            left.iter().for_each(|held| session.add_use(Use::of_move(held.mapping, Access::Write)))
-        })?;
-        self.patience = Patience::Stays;
-        self.move_to_host(&left, false)?;
-        left.retain(Held::is_live);
         Ok(left)
     }
 
-    fn bring_back(&mut self, staged: Vec<Held<'a>>, arena: Arena) -> Result<()> {
+    fn bring_back(&mut self, staged: Vec<Held<'a>>, arena: Arena) -> Step<()> {
         if staged.is_empty() {
             return Ok(());
         }
-        let ((moves, left), mut queued) = (self.take_chunks(staged, arena), Ok(()));
-        for (held, chunk) in &moves {
-            queued = queued.and(self.bring_in(held, *chunk, false));
-        }
-        queued.and(self.await_transfers(
-            moves.iter().map(|(held, _)| held.mapping.base),
-            Direction::ToDevice,
-        ))?;
+        let (moves, left) = self.take_chunks(staged, arena);
+        self.relocate_whole(&moves, Purpose::Staging)?;
         if !left?.is_empty() {
             let message = "could not allocate a new block after releasing one of the same size";
             let refusal = self.growth.refusal.take();
             let error = refusal.unwrap_or_else(|| Error::new(ErrorKind::OutOfMemory, message));
-            return Err(error.context("some memory waits on the host"));
+            return Err(error.context("some memory waits on the host").into());
         }
-        self.heap.drop_copies_beyond_budget();
+        self.heap.lock().drop_copies_beyond_budget();
         Ok(())
     }
 
@@ -104,12 +211,13 @@ impl<'a> Mover<'a> {
         owners: Vec<Held<'a>>,
         arena: Arena,
     ) -> (Vec<Move<'a>>, Result<Vec<Held<'a>>>) {
-        let (mut moves, limits) = (Vec::new(), self.heap.limits());
-        let mut others = Vec::new();
+        let limits = &self.heap.limits;
+        let (mut moves, mut others) = (Vec::new(), Vec::new());
         for held in owners {
-            let own = match limits.is_dedicated(held.padded_bytes) || !limits.share_blocks {
-                true => self.growth.add_block(held.padded_bytes, arena, BlockSize::Exact),
-                false => Ok(None),
+            let own = if limits.is_dedicated(held.padded_bytes) || !limits.share_blocks {
+                self.growth.add_block(held.padded_bytes, arena, BlockSize::Exact)
+            } else {
+                Ok(None)
             };
             match own {
                 Ok(Some(chunk)) => moves.push((held, chunk)),
@@ -125,7 +233,7 @@ impl<'a> Mover<'a> {
             padded_bytes => self.growth.add_block(padded_bytes, arena, BlockSize::Exact),
         };
         if let Ok(Some(chunk)) = added {
-            self.heap.release_chunk(chunk);
+            self.heap.lock().pool.release(chunk);
             left = self.take_gaps(left, &mut moves);
         }
         (moves, added.map(|_| left))
@@ -135,64 +243,11 @@ impl<'a> Mover<'a> {
     fn take_gaps(&self, owners: Vec<Held<'a>>, moves: &mut Vec<Move<'a>>) -> Vec<Held<'a>> {
         let mut left = Vec::new();
         for held in owners {
-            match self.heap.take_chunk(Search::LastResort, held.padded_bytes) {
+            match self.take_chunk(Search::LastResort, held.padded_bytes) {
                 Some(chunk) => moves.push((held, chunk)),
                 None => left.push(held),
             }
         }
         left
-    }
-
-    /// After a failure everything is where it was.
-    fn copy_within_device(&mut self, moves: &[Move<'_>]) -> Result<()> {
-        let written = moves.iter().filter(|(held, _)| held.is_written);
-        let copies = Vec::from_iter(written.map(|(held, chunk)| {
-            let to = Use::of_move(self.heap.mapping_in(held, *chunk), Access::Write);
-            Command::Copy([to, Use::of_move(held.mapping, Access::Read)])
-        }));
-        let copied = self.run(&copies);
-        self.between_calls(|heap| {
-            for (held, chunk) in moves {
-                match copied {
-                    Ok(()) => heap.commit_move(held, *chunk, held.is_due),
-                    Err(_) => heap.release_chunk(*chunk),
-                }
-            }
-        });
-        let moved_bytes: u64 = copies.iter().map(|copy| copy.uses()[0].mapping.len_bytes).sum();
-        copied.map(|()| self.heap.count(|traffic| traffic.moved_bytes += moved_bytes))
-    }
-
-    /// Queues commands on held memory and taken chunks. When this returns they have all ended.
-    pub fn run(&mut self, commands: &[Command]) -> Result<()> {
-        if commands.is_empty() {
-            return Ok(());
-        }
-        self.wait_until_idle(|session| {
-            commands.iter().flat_map(Command::uses).for_each(|&it| session.add_use(it))
-        })?;
-        let pager = self.growth.pager;
-        let timeline = match &mut self.growth.copy_queues.within_device {
-            Some(timeline) => timeline,
-            none => none.insert(pager.open_copy_queue()?),
-        };
-        let queued = commands.iter().try_for_each(|command| {
-            let (mut session, len_bytes) =
-                (pager.scheduler.session(), command.uses()[0].reach.stated_bytes());
-            command.uses().iter().for_each(|&used| session.add_use(used));
-            // SAFETY: what is read is held and what is written is taken, so both stay (M2), and they are apart. The
-            // host's bytes are a landed copy, which the command keeps until after the wait below.
-            session.submit(timeline, |queue, at| unsafe {
-                match command {
-                    Command::Copy(_) => queue.copy(at[0], at[1], len_bytes),
-                    Command::Write(_, bytes, start) => queue
-                        .write(at[0], bytes.as_mut_ptr().add(*start as usize), len_bytes as usize)
-                        .map(drop),
-                    Command::Zero(_) => queue.fill(at[0], &[0], len_bytes),
-                }
-            })
-        });
-        let finished = pager.waiting(|| pager.scheduler.sync(timeline));
-        finished.and(queued).map_err(|error| pager.cannot_move(error))
     }
 }

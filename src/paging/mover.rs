@@ -1,126 +1,179 @@
 //! The right to move memory, and how its holder waits.
 //!
 //! A [`Mover`] has the growth lock. One that works for a call also closes the pool, so that other threads cannot take
-//! the space that it frees. Calls on other memory go on meanwhile, and a call that names a held allocation waits for
+//! the space that it frees. Calls on other memory go on meanwhile, and a call that uses a held allocation waits for
 //! the growth lock.
 //!
-//! Work on what must move may be slow. A mover that meets some lets go of everything, waits for that work,
-//! and starts again, so that no other thread waits with it. One that works ahead of need just gives up.
+//! Work on the memory that must move may be slow. A mover that meets such work lets go of everything, waits for it,
+//! and starts again, so that no other thread waits with it. A mover that works ahead of need gives up instead.
 
 use std::ops::Range;
 
-use crate::alloc::{Growth, Pager, Which, out_of_memory};
+use super::pager::Pager;
+use crate::alloc::{Allocator, Growth, out_of_memory};
 use crate::error::{Error, ErrorKind, Result};
-use crate::heap::Heap;
-use crate::pool::{Arena, BlockSize, ChunkId, Search};
-use crate::schedule::{Completion, Index, Marker, Session};
+use crate::heap::{Heap, State};
+use crate::schedule::{Completion, Marker, Scheduler, Session, Timeline, TimelineKind, Use};
 
-/// After this many new starts a mover keeps what it holds while it waits. Otherwise busy streams could hold it
-/// off for ever.
+/// After this many new starts a mover keeps its locks while it waits. Otherwise busy streams could hold it off for ever.
 const MOST_YIELDS: usize = 32;
 
-/// What a mover does when it must wait.
+/// How a mover waits.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Patience {
-    GivesUp,
-    Yields,
-    Stays,
+pub(crate) enum WaitPolicy {
+    GiveUp,
+    /// Let go of everything, wait, and start again.
+    Yield,
+    /// Wait in place.
+    Block,
 }
 
 pub(crate) enum Obstacle {
     Work(Marker),
     /// A transfer that must succeed.
     Transfer(Completion),
-    /// One that must only be out of the way.
+    /// A transfer that must only be out of the way.
     AnyOutcome(Completion),
+}
+
+/// Why a mover did not finish. In each case every byte is where it was, or on the host.
+pub(crate) enum Interrupt {
+    /// The mover would have to wait for these, and its policy does not allow that.
+    Wait(Vec<Obstacle>),
+    /// There is no memory. These become the arguments of [`out_of_memory`] only if a caller is to see the error.
+    NoRoom {
+        need: String,
+        short_bytes: u64,
+        refusal: Option<Error>,
+    },
+    Failed(Error),
+}
+
+/// The outcome of a mover's step.
+pub(crate) type Step<T> = Result<T, Interrupt>;
+
+impl Interrupt {
+    pub fn is_out_of_memory(&self) -> bool {
+        match self {
+            Self::Wait(_) => false,
+            Self::NoRoom { .. } => true,
+            Self::Failed(error) => error.kind() == ErrorKind::OutOfMemory,
+        }
+    }
+}
+
+impl From<Error> for Interrupt {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
 }
 
 pub(crate) struct Mover<'a> {
     pub growth: Growth<'a>,
     pub heap: &'a Heap,
-    pub patience: Patience,
+    pub scheduler: &'a Scheduler,
+    pub policy: WaitPolicy,
     /// How far the host's budget may be passed, while a call's operands are about to leave the host.
     pub exchanged_bytes: u64,
-    /// Whether it may pass the budget in that way. If the operands then fail to come, the host may stay over its budget.
+    /// Whether the budget may be passed in that way. If the operands then fail to come, the host may stay over it.
     pub may_exchange: bool,
-    /// The addresses that it has spilled, also before it started again.
-    pub spilled: Vec<Range<u64>>,
-    /// What it has stopped for.
-    obstacles: Vec<Obstacle>,
-    pub has_stopped: bool,
+    /// The addresses that this mover has spilled, also before it started again.
+    pub(super) spilled: Vec<Range<u64>>,
 }
 
 impl Pager {
     /// Runs `moves`, and returns its result with a session in which no other mover has been at work since (M1).
-    /// `moves` may be run again, and must then go on from what it finds.
-    pub(crate) fn with_mover<R>(
+    /// `moves` may be run again, and must then go on from the state that it finds.
+    pub fn with_mover<R>(
         &self,
-        mut moves: impl FnMut(&mut Mover<'_>) -> Result<R>,
+        mut moves: impl FnMut(&mut Mover<'_>) -> Step<R>,
     ) -> Result<(R, Session<'_>)> {
+        let Self { heap, allocator, .. } = self;
         let (mut yields, mut spilled) = (0, Vec::new());
         loop {
-            let growth = self.try_growth().unwrap_or_else(|| self.waiting(|| self.growth()));
-            let patience = if yields < MOST_YIELDS { Patience::Yields } else { Patience::Stays };
-            let mut mover = Mover::new(growth, patience);
-            self.heap.begin_moves();
-            let mut session = self.scheduler.session();
-            session.begin_moves();
-            session.end_quarantine();
-            drop(session);
-
-            mover.spilled = spilled;
-            let outcome = moves(&mut mover);
-            if outcome.is_err() && !mover.has_stopped {
-                mover.undo_exchange();
-            }
-            let mut session = self.scheduler.session();
-            session.end_moves(self.heap.end_moves());
-            if !mover.has_stopped {
-                return outcome.map(|result| (result, session));
-            }
-            drop((session, mover.growth));
-            self.await_obstacles(&mover.obstacles)?;
-            (yields, spilled) = (yields + 1, mover.spilled);
-        }
-    }
-
-    fn await_obstacles(&self, obstacles: &[Obstacle]) -> Result<()> {
-        let await_one = |obstacle: &Obstacle| match obstacle {
-            Obstacle::Work(marker) => self.scheduler.await_marker(marker),
-            Obstacle::Transfer(Completion { receipt, fence })
-            | Obstacle::AnyOutcome(Completion { receipt, fence }) => {
-                match self.scheduler.complete_alone(receipt, &**fence) {
-                    Err(_)
-                        if receipt.has_failed() && matches!(obstacle, Obstacle::AnyOutcome(_)) =>
-                    {
-                        Ok(())
-                    }
-                    landed => landed.map_err(|error| self.cannot_move(error)),
+            let growth =
+                allocator.try_growth().unwrap_or_else(|| allocator.waiting(|| allocator.growth()));
+            let policy = if yields < MOST_YIELDS { WaitPolicy::Yield } else { WaitPolicy::Block };
+            let mut mover = Mover { spilled, ..Mover::new(growth, policy) };
+            mover.begin();
+            let error = match moves(&mut mover) {
+                Ok(result) => return Ok((result, mover.end())),
+                Err(Interrupt::Wait(obstacles)) => {
+                    drop((mover.end(), mover.growth));
+                    await_obstacles(allocator, &obstacles)?;
+                    (yields, spilled) = (yields + 1, mover.spilled);
+                    continue;
                 }
-            }
-        };
-        self.waiting(|| obstacles.iter().try_for_each(await_one))
-    }
-
-    pub(crate) fn cannot_move(&self, error: Error) -> Error {
-        error.context(format_args!("cannot move memory on {}", self.heap.device()))
+                Err(Interrupt::NoRoom { need, short_bytes, refusal }) => {
+                    out_of_memory(heap, &need, short_bytes, refusal)
+                }
+                Err(Interrupt::Failed(error)) => error,
+            };
+            mover.undo_exchange();
+            drop(mover.end());
+            return Err(error);
+        }
     }
 }
 
+fn await_obstacles(allocator: &Allocator, obstacles: &[Obstacle]) -> Result<()> {
+    let Allocator { heap, scheduler, .. } = allocator;
+    let await_one = |obstacle: &Obstacle| match obstacle {
+        Obstacle::Work(marker) => scheduler.await_marker(marker),
+        Obstacle::Transfer(Completion { receipt, fence })
+        | Obstacle::AnyOutcome(Completion { receipt, fence }) => {
+            match scheduler.complete_alone(receipt, &**fence) {
+                Err(_) if receipt.has_failed() && matches!(obstacle, Obstacle::AnyOutcome(_)) => {
+                    Ok(())
+                }
+                outcome => outcome.map_err(|error| cannot_move(heap, error)),
+            }
+        }
+    };
+    allocator.waiting(|| obstacles.iter().try_for_each(await_one))
+}
+
+pub(super) fn cannot_move(heap: &Heap, error: Error) -> Error {
+    error.context(format_args!("cannot move memory on {}", heap.device))
+}
+
 impl<'a> Mover<'a> {
-    pub fn new(growth: Growth<'a>, patience: Patience) -> Self {
-        let pager = growth.pager;
-        pager.scheduler.poll_transfers();
+    pub(super) fn new(growth: Growth<'a>, policy: WaitPolicy) -> Self {
+        let Allocator { heap, scheduler, .. } = growth.allocator;
+        scheduler.poll_transfers();
         Self {
             growth,
-            heap: &pager.heap,
-            patience,
+            heap,
+            scheduler,
+            policy,
             exchanged_bytes: 0,
             may_exchange: true,
             spilled: Vec::new(),
-            obstacles: Vec::new(),
-            has_stopped: false,
         }
+    }
+
+    /// Closes the pool, and waits for the leases.
+    fn begin(&self) {
+        let mut state = self.heap.lock();
+        state.pool.is_closed = true;
+        state.take_over_all(self.heap);
+        drop(state);
+        let mut session = self.scheduler.session();
+        session.begin_moves();
+        session.end_quarantine();
+    }
+
+    /// Opens the pool again, and tells calls whether to check from now on that their operands are resident.
+    fn end(&self) -> Session<'a> {
+        let mut session = self.scheduler.session();
+        let mut state = self.heap.lock();
+        state.pool.is_closed = false;
+        state.note_left_on_host();
+        state.drop_copies_beyond_budget();
+        let checks_residency = self.heap.limits.spills || state.residency.host_bytes > 0;
+        drop(state);
+        session.end_moves(checks_residency);
+        session
     }
 
     /// Lets victims take the host's room of `leaving_bytes`, which are about to come to the device. Returns how much they may take.
@@ -129,84 +182,44 @@ impl<'a> Mover<'a> {
         self.exchanged_bytes
     }
 
-    pub fn session(&self) -> Session<'a> {
-        self.growth.pager.scheduler.session()
+    /// Runs `change`, which holds or cuts allocations, while no call is between decoding and queueing (M1).
+    pub fn between_calls<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
+        let _session = self.scheduler.session();
+        change(&mut self.heap.lock())
     }
 
-    /// Runs `change`, which holds or commits allocations, while no call is between decoding and queueing (M1).
-    pub fn between_calls<R>(&self, change: impl FnOnce(&'a Heap) -> R) -> R {
-        let _session = self.session();
-        change(self.heap)
-    }
-
-    /// Waits for `obstacles`, or stops the moves for them.
-    pub fn wait_for(&mut self, obstacles: impl IntoIterator<Item = Obstacle>) -> Result<()> {
+    /// Waits for `obstacles`, or interrupts the moves for them.
+    pub(super) fn wait_for(&self, obstacles: impl IntoIterator<Item = Obstacle>) -> Step<()> {
         let obstacles = Vec::from_iter(obstacles);
         if obstacles.is_empty() {
-            return Ok(());
-        }
-        if self.patience == Patience::Stays {
-            return self.growth.pager.await_obstacles(&obstacles);
-        }
-        self.obstacles = obstacles;
-        Err(self.stop())
-    }
-
-    /// The error only unwinds to the mover's maker, and leaves everything as a failed move does.
-    pub fn stop(&mut self) -> Error {
-        self.has_stopped = true;
-        Error::new(ErrorKind::Execution, "a move stopped to wait for queued work")
-    }
-
-    /// Nobody reads the error of a move ahead of need, so that is spared the survey of the heap.
-    pub fn out_of_memory(&mut self, need: &str, short_bytes: u64) -> Error {
-        match self.patience {
-            Patience::GivesUp => Error::new(ErrorKind::OutOfMemory, String::new()),
-            _ => out_of_memory(self.heap, need, short_bytes, self.growth.refusal.take()),
+            Ok(())
+        } else if self.policy == WaitPolicy::Block {
+            Ok(await_obstacles(self.growth.allocator, &obstacles)?)
+        } else {
+            Err(Interrupt::Wait(obstacles))
         }
     }
 
-    /// Waits for the work that conflicts with what `add` puts in a session.
-    pub fn wait_until_idle(&mut self, add: impl FnOnce(&mut Session<'_>)) -> Result<()> {
-        let mut session = self.session();
-        add(&mut session);
-        let obstacles = session.obstacles_of_move();
-        drop(session);
-        self.wait_for(obstacles?.into_iter().map(Obstacle::Work))
+    /// Waits for the work that conflicts with `uses`.
+    pub fn wait_until_idle(&self, uses: impl IntoIterator<Item = Use>) -> Step<()> {
+        self.wait_for(self.conflicts_of(uses)?.into_iter().map(Obstacle::Work))
     }
 
-    /// Waits for some of the work that keeps retired blocks, and releases those that are then idle. Returns
-    /// whether there was any.
-    fn await_retired_block(&mut self) -> Result<bool> {
-        let obstacle = self.session().retirement_obstacle(Index::MAX)?;
-        let was_busy = obstacle.is_some();
-        self.wait_for(obstacle.map(Obstacle::Work))?;
-        // Another thread may have seen work end since the blocks were retired.
-        let reserved_bytes = self.heap.counts().reserved_bytes;
-        self.growth.release_empty_blocks(Which::Spent);
-        Ok(was_busy || self.heap.counts().reserved_bytes < reserved_bytes)
+    pub(super) fn conflicts_of(&self, uses: impl IntoIterator<Item = Use>) -> Result<Vec<Marker>> {
+        let mut session = self.scheduler.session();
+        uses.into_iter().for_each(|used| session.add_use(used));
+        session.obstacles_of_move()
     }
 
-    /// Releases every empty block, and waits for their work.
-    pub fn release_empty_blocks(&mut self) -> Result<()> {
-        self.growth.release_empty_blocks(Which::All);
-        while self.await_retired_block()? {}
-        Ok(())
-    }
-
-    /// A chunk in a gap or in a new block, if there is one without moving anything.
-    pub fn fit(&mut self, padded_bytes: u64, arena: Arena) -> Result<Option<ChunkId>> {
-        if let Some(chunk) = self.heap.take_chunk(Search::Everywhere, padded_bytes) {
-            return Ok(Some(chunk));
+    pub(super) fn no_room(&mut self, need: &str, short_bytes: u64) -> Interrupt {
+        Interrupt::NoRoom {
+            need: need.to_owned(),
+            short_bytes,
+            refusal: self.growth.refusal.take(),
         }
-        self.growth.release_empty_blocks(Which::All);
-        loop {
-            self.growth.refusal = None;
-            let chunk = self.growth.add_block(padded_bytes, arena, BlockSize::Usual)?;
-            let chunk = chunk.or_else(|| self.heap.take_chunk(Search::LastResort, padded_bytes));
-            if chunk.is_some() || !self.await_retired_block()? {
-                return Ok(chunk);
-            }
-        }
+    }
+
+    pub(super) fn open_copy_queue(scheduler: &Scheduler) -> Result<Timeline> {
+        scheduler.open(TimelineKind::Internal, || scheduler.backend.create_queue())
     }
 }

@@ -1,15 +1,15 @@
-//! Hears what each call names on a device whose memory may be on the host, and says what must come back first.
+//! Records the operands of each call for the forecast, and finds those that must come back from the host first.
 
 use std::ops::Range;
 
 use smallvec::SmallVec;
 
 use crate::addr::VAddr;
-use crate::heap::{Contents, Heap, Storage};
+use crate::heap::{Location, State};
 use crate::kernel::Access;
-use crate::space::{BufferId, Mapping};
+use crate::space::{Mapping, Table};
 
-/// Memory that a call names.
+/// Memory that a call uses.
 #[derive(Clone, Copy)]
 pub(crate) struct OperandUse {
     pub addr: VAddr,
@@ -26,15 +26,15 @@ pub(crate) struct Absent {
     pub is_overwritten: bool,
 }
 
-/// The allocations that one call names.
+/// The allocations that one call uses.
 #[derive(Default)]
 pub(crate) struct Operands {
     pub bases: SmallVec<[u64; 8]>,
     pub absent: Vec<Absent>,
-    /// What the spilled ones need on the device, and what all must keep on the host.
+    /// The size of the spilled ones, and of the host copies that cannot be dropped.
     pub absent_bytes: u64,
     pub host_bytes: u64,
-    is_any_moving: bool,
+    is_any_held: bool,
     pub is_any_arriving: bool,
     /// Whether the forecast may have moves to start.
     pub is_look_due: bool,
@@ -43,72 +43,74 @@ pub(crate) struct Operands {
 impl Operands {
     /// Whether the call can go ahead.
     pub fn are_in_place(&self) -> bool {
-        self.absent.is_empty() && !self.is_any_moving
+        self.absent.is_empty() && !self.is_any_held
     }
 }
 
-impl Heap {
-    /// Finds what of a call's operands is absent. The first look gives the call's `stream`, and counts as a use. If all
-    /// is in place, the call is about to outdate the host's copies of what it writes. A bad address is left for the
+/// The use of an allocation by a move that no call asked for.
+pub(super) fn only_read(addr: u64) -> [OperandUse; 1] {
+    [OperandUse { addr: VAddr::new(addr), access: Access::Read, overwritten_bytes: 0 }]
+}
+
+impl State {
+    /// Finds which of a call's operands are absent. The first look gives the call's `stream`, and counts as a use. If all
+    /// are in place, the call is about to outdate the host copies of those that it writes. A bad address is left for the
     /// call to refuse.
-    pub fn look_at(&self, named: &[OperandUse], stream: Option<usize>) -> Operands {
-        let (state, mut operands) = (&mut *self.lock(), Operands::default());
+    pub fn look_at(
+        &mut self,
+        table: &Table,
+        uses: &[OperandUse],
+        stream: Option<usize>,
+    ) -> Operands {
+        let mut operands = Operands::default();
         let mut written = SmallVec::<[_; 8]>::new();
-        for one in named {
-            let Some(mapping) = state.ranges.storage_at(&self.table, one.addr.get()) else {
-                continue;
-            };
-            let (Mapping { base, len_bytes, .. }, record) =
-                (mapping, &state.records[mapping.record]);
+        for used in uses {
+            let Some(mapping) = self.ranges.storage_at(table, used.addr.get()) else { continue };
+            let Mapping { base, len_bytes, .. } = mapping;
+            let record = &self.records[mapping.record];
             if record.is_adopted() {
                 continue;
             }
-            if one.access.writes() {
+            if used.access.writes() && !record.location().is_absent() {
                 written.push(mapping.record);
             }
             if operands.bases.contains(&base) {
                 continue;
             }
             operands.bases.push(base);
-            operands.is_any_moving |= record.storage == Storage::Moving;
-            operands.is_any_arriving |= record.is_arriving;
-            let is_overwritten = one.overwritten_bytes == len_bytes.max(1)
-                && one.addr.get() == base
-                && named.iter().filter(|it| mapping.covers(it.addr.get(), 0)).count() == 1;
-            if let Some((forecast, stream)) = state.residency.forecast.as_mut().zip(stream) {
+            operands.is_any_held |= record.is_held;
+            operands.is_any_arriving |= record.location().is_arriving();
+            let is_overwritten = used.overwritten_bytes == len_bytes.max(1)
+                && used.addr.get() == base
+                && uses.iter().filter(|it| mapping.covers(it.addr.get(), 0)).count() == 1;
+            if let Some((forecast, stream)) = self.residency.forecast.as_mut().zip(stream) {
                 forecast.note_use(record.usage, stream, is_overwritten);
                 operands.is_look_due = forecast.is_look_due();
             }
-            operands.host_bytes += record.host_bytes();
-            if mapping.buffer == BufferId::SPILLED {
+            operands.host_bytes += record.needed_host_bytes();
+            if record.location().is_spilled() {
                 operands.absent.push(Absent { base, is_overwritten });
                 operands.absent_bytes += len_bytes;
-            } else if record.contents == Contents::Due && !is_overwritten {
+            } else if record.location().is_absent() && !is_overwritten {
                 operands.absent.push(Absent { base, is_overwritten: false });
             }
         }
-        for id in written.into_iter().filter(|_| operands.are_in_place()) {
-            if state.records[id].contents != Contents::Due {
-                state.records[id].contents = Contents::Written;
-                state.residency.drop_copy(id);
-            }
+        if operands.are_in_place() {
+            written.into_iter().for_each(|id| self.mark_written(id));
         }
         operands
     }
 
     /// Notes that a command which writes all of `addresses` has been queued.
-    pub fn note_overwritten(&self, addresses: Range<u64>) {
-        let state = &mut *self.lock();
-        let Some(Mapping { record, .. }) = state.ranges.storage_at(&self.table, addresses.start)
-        else {
+    pub fn note_overwritten(&mut self, table: &Table, addresses: Range<u64>) {
+        let Some(Mapping { record, .. }) = self.ranges.storage_at(table, addresses.start) else {
             return;
         };
-        if state.records[record].contents == Contents::Due {
-            state.change(record, |record| record.contents = Contents::Written);
-            state.residency.drop_copy(record);
+        if let Location::Overwriting { .. } = self.records[record].location() {
+            self.mark_written(record);
         }
-        if let Some(id) = state.ranges.segment_at(addresses.start) {
-            let zero_from = &mut state.ranges.segments[id].zero_from;
+        if let Some(id) = self.ranges.segment_at(addresses.start) {
+            let zero_from = &mut self.ranges.segments[id].zero_from;
             *zero_from = addresses.end.max(*zero_from);
         }
     }

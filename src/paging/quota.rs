@@ -1,16 +1,34 @@
-//! Chooses the victims of an eviction, among candidates in the forecast's order.
+//! Chooses the allocations to spill, among candidates in the forecast's order.
 
-use super::victims::{Candidate, Choice};
+use crate::space::Mapping;
 
 /// A candidate of this many times the quota is passed over, if smaller ones can meet that.
 const TOO_LARGE: u64 = 8;
 
-/// It goes all the same once others have made up this part of its size, or it could keep them from ever fitting.
+/// Such a candidate is spilled all the same once others have made up this part of its size, or it could keep them from ever fitting.
 const SPARED_PART: u64 = 4;
 
 /// How many large candidates are passed over at most, and how many small ones.
 const MOST_SPARED: usize = 32;
 const MOST_PASSED: usize = 1024;
+
+/// An allocation that could be spilled.
+#[derive(Clone, Copy)]
+pub(crate) struct Candidate {
+    pub mapping: Mapping,
+    /// The part of the host's budget that spilling it would take.
+    pub host_bytes: u64,
+    /// The bytes that have been spilled in its stead since its last use.
+    pub spared_bytes: u64,
+    /// Whether its size gives it a block of its own.
+    pub is_dedicated: bool,
+}
+
+pub(crate) struct Choice {
+    pub victims: Vec<Candidate>,
+    /// Better candidates that were passed over for their size.
+    pub spared: Vec<Candidate>,
+}
 
 /// How much to spill.
 #[derive(Clone, Copy)]
@@ -19,7 +37,7 @@ pub(crate) struct Quota {
     pub needed_bytes: u64,
     /// Spilling a little more than is needed saves later rounds.
     pub wanted_bytes: u64,
-    /// How much of what shares its block is passed over, since spilling it would only leave gaps.
+    /// How many bytes of allocations in shared blocks are passed over, since spilling those would only leave gaps.
     pub passed_bytes: u64,
 }
 
@@ -28,7 +46,7 @@ fn total(candidates: &[Candidate]) -> u64 {
 }
 
 impl Quota {
-    /// `short_bytes` is 0 if there is room for `request_bytes`, but in pieces.
+    /// `short_bytes` is 0 if there is room for `request_bytes`, but in several gaps.
     pub fn new(short_bytes: u64, request_bytes: u64, reserved_bytes: u64) -> Self {
         let wanted_bytes = if short_bytes > 0 { short_bytes } else { request_bytes / 4 };
         Self {

@@ -19,6 +19,8 @@ pub(super) struct Block {
     /// What it takes of the budget, until its buffer has been released. Holes take nothing.
     pub counted_bytes: u64,
     pub first_chunk: ChunkId,
+    /// How far the last page of a reserved range reaches past its end.
+    pub tail_bytes: u32,
     /// Whether it is in [`Idle`]'s queues, and whether it has been emptied again since it joined the first.
     pub in_emptied: bool,
     pub in_dirty: bool,
@@ -33,6 +35,18 @@ impl Block {
     pub fn addresses(&self) -> Range<u64> {
         self.start..self.start + self.len_bytes
     }
+
+    /// The addresses that are either counted or holes.
+    pub fn pages(&self) -> Range<u64> {
+        self.start..self.addresses().end + u64::from(self.tail_bytes)
+    }
+}
+
+/// A chunk that has been taken, and its place.
+pub(crate) struct Taken {
+    pub chunk: ChunkId,
+    pub block: BufferId,
+    pub bytes: Range<u64>,
 }
 
 pub(crate) struct Pool {
@@ -124,6 +138,10 @@ impl Pool {
         start + bytes.start..start + bytes.end
     }
 
+    pub fn taken(&self, chunk: ChunkId) -> Taken {
+        Taken { chunk, block: self.locate(chunk).0, bytes: self.bytes_of(chunk) }
+    }
+
     pub fn arena_of(&self, id: BufferId) -> Arena {
         self.chunks.get(self.blocks[id.0 as usize].first_chunk).arena
     }
@@ -190,32 +208,20 @@ impl Pool {
         first_chunk
     }
 
-    /// Adds the block of a reserved range, which has no pages yet.
-    pub fn add_sparse_block(&mut self, id: BufferId, addresses: Range<u64>) -> ChunkId {
-        let chunk = self.add_adopted_block(id, addresses);
-        self.blocks[id.0 as usize].kind = Kind::Sparse;
+    /// Adds the block of a reserved range, whose pages are all holes.
+    pub fn add_sparse_block(
+        &mut self,
+        id: BufferId,
+        addresses: Range<u64>,
+        page_bytes: u64,
+    ) -> ChunkId {
+        let chunk = self.add_adopted_block(id, addresses.clone());
+        let pages = addresses.start..addresses.end.next_multiple_of(page_bytes);
+        let block = &mut self.blocks[id.0 as usize];
+        (block.kind, block.tail_bytes) = (Kind::Sparse, (pages.end - addresses.end) as u32);
+        self.holes.add(pages);
         self.blocks_added += 1;
         chunk
-    }
-
-    /// Keeps budget for pages of a sparse block, as [`Self::plan`] does for a block.
-    pub fn plan_pages(&mut self, len_bytes: u64) -> bool {
-        let fits = len_bytes <= self.limits.budget_bytes - self.reserved_bytes;
-        self.planned_bytes = if fits { len_bytes } else { 0 };
-        fits
-    }
-
-    /// Counts planned pages.
-    pub fn add_pages(&mut self, id: BufferId, len_bytes: u64) {
-        self.blocks[id.0 as usize].counted_bytes += len_bytes;
-        self.reserved_bytes += len_bytes;
-        self.planned_bytes -= len_bytes;
-    }
-
-    pub fn remove_pages(&mut self, id: BufferId, len_bytes: u64) {
-        self.note_peak();
-        self.blocks[id.0 as usize].counted_bytes -= len_bytes;
-        self.reserved_bytes -= len_bytes;
     }
 
     fn enter_block(&mut self, id: BufferId, block: Block) {
@@ -235,7 +241,9 @@ impl Pool {
         match std::mem::take(&mut block.kind) {
             // It was never counted, and so its release is not.
             Kind::Adopted => block.len_bytes = 0,
-            _ if block.counted_bytes < block.len_bytes => self.holes.remove(block.addresses()),
+            _ if block.counted_bytes < block.pages().end - block.start => {
+                self.holes.remove(block.pages())
+            }
             _ => {}
         }
         self.chunks.remove_block(block.first_chunk);

@@ -131,16 +131,13 @@ impl Pool {
 
     #[inline(never)]
     fn commit(&mut self, id: ChunkId, addresses: Range<u64>, most_bytes: u64) -> Option<()> {
-        let block = &mut self.blocks[self.chunks.get(id).block as usize];
         let pages = self.holes.pages_under(addresses);
         let missing_bytes = self.holes.missing(&pages);
         if missing_bytes > 0 {
             if self.reserved_bytes + self.planned_bytes + missing_bytes > most_bytes {
                 return None;
             }
-            self.reserved_bytes += missing_bytes;
-            block.counted_bytes += missing_bytes;
-            self.holes.remove(pages);
+            self.note_pages_committed(self.locate(id).0, pages);
         }
         Some(())
     }

@@ -11,9 +11,9 @@ mod limits;
 mod release;
 mod walk;
 
-pub(crate) use blocks::Pool;
+pub(crate) use blocks::{Pool, Taken};
 pub(crate) use chunks::{Arena, ChunkId};
 pub(crate) use fit::Search;
-pub(crate) use limits::{BlockSize, Limits, Plan, SMALL_BYTES};
+pub(crate) use limits::{BlockSize, Limits, SMALL_BYTES};
 pub(crate) use release::IdlePages;
 pub(crate) use walk::ChunkInfo;

@@ -118,17 +118,16 @@ impl Pool {
         let Some(block) = self.idle.dirty.pop_front() else { return Vec::new() };
         self.blocks[block.0 as usize].in_dirty = false;
         let end = self.blocks[block.0 as usize].addresses().end;
-        let free = self.chunks_of(block).filter(|chunk_info| chunk_info.owner.is_none());
+        let free = self.chunks_of(block).filter(|info| info.owner.is_none());
         let mut idle: Vec<IdlePages> = free
-            .filter_map(|chunk_info| {
-                let addresses = self.addresses_of(chunk_info.chunk);
-                let runs = self
-                    .holes
-                    .committed(&self.holes.pages_in(addresses.start..addresses.end.min(end)));
+            .filter_map(|info| {
+                let addresses = self.addresses_of(info.chunk);
+                let pages = self.holes.pages_in(addresses.start..addresses.end.min(end));
+                let runs = Vec::from_iter(self.committed_in(&pages));
                 (!runs.is_empty()).then(|| IdlePages {
-                    chunk: chunk_info.chunk,
+                    chunk: info.chunk,
                     block,
-                    bytes: self.bytes_of(chunk_info.chunk),
+                    bytes: self.bytes_of(info.chunk),
                     runs,
                 })
             })
@@ -139,12 +138,7 @@ impl Pool {
     }
 
     /// Gives back a chunk of [`Self::take_idle_pages`], whose runs are those that still have memory.
-    pub fn return_idle_pages(&mut self, idle: &IdlePages, released: Vec<Range<u64>>) {
-        for pages in released {
-            self.blocks[idle.block.0 as usize].counted_bytes -= pages.end - pages.start;
-            self.reserved_bytes -= pages.end - pages.start;
-            self.holes.add(pages);
-        }
+    pub fn return_idle_pages(&mut self, idle: &IdlePages) {
         // Space that was freed beside it meanwhile may complete a page.
         let has_pages = !idle.runs.is_empty() || self.chunks.has_free_neighbour(idle.chunk);
         self.release_with(idle.chunk, self.limits.page_bytes.filter(|_| has_pages));

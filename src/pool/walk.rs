@@ -4,7 +4,6 @@ use std::ops::Range;
 
 use super::blocks::Pool;
 use super::chunks::ChunkId;
-use super::limits::Kind;
 use crate::space::BufferId;
 
 /// A chunk, in bytes.
@@ -53,13 +52,12 @@ impl Pool {
     /// The largest allocation that a free chunk holds, with pages that the budget allows.
     pub fn largest_fit(&self) -> u64 {
         let room_bytes = self.limits.budget_bytes - self.reserved_bytes;
-        let usable_bytes = |chunk_info: ChunkInfo| {
-            let Range { start, end } = self.addresses_of(chunk_info.chunk);
+        let usable_bytes = |info: ChunkInfo| {
+            let Range { start, end } = self.addresses_of(info.chunk);
             self.holes.reach(start..end - self.limits.gap_bytes(), room_bytes) - start
         };
         let chunks = self.blocks().flat_map(|(id, _)| self.chunks_of(id));
-        let largest =
-            chunks.filter(|chunk_info| chunk_info.owner.is_none()).map(usable_bytes).max();
+        let largest = chunks.filter(|info| info.owner.is_none()).map(usable_bytes).max();
         largest.unwrap_or(0).saturating_sub(self.limits.padded(0, 1))
     }
 
@@ -68,17 +66,17 @@ impl Pool {
         let (mut reserved_bytes, mut free_chunks) = (0, 0);
         for (id, len_bytes) in self.blocks() {
             let (mut end, mut follows_free) = (0, false);
-            for chunk_info in self.chunks_of(id) {
-                let is_free = chunk_info.owner.is_none();
-                assert_eq!(chunk_info.offset, end, "chunks overlap or leave a hole");
+            for info in self.chunks_of(id) {
+                let is_free = info.owner.is_none();
+                assert_eq!(info.offset, end, "chunks overlap or leave a hole");
                 assert!(!(is_free && follows_free), "free neighbours were not merged");
-                (end, follows_free) = (end + chunk_info.len_bytes, is_free);
+                (end, follows_free) = (end + info.len_bytes, is_free);
                 free_chunks += usize::from(is_free);
             }
             assert!((len_bytes..=len_bytes + self.limits.alignment).contains(&end));
             let block = &self.blocks[id.0 as usize];
-            let accounted_bytes = block.counted_bytes + self.holes.missing(&block.addresses());
-            assert!(accounted_bytes == len_bytes || block.kind == Kind::Sparse);
+            let accounted_bytes = block.counted_bytes + self.holes.missing(&block.pages());
+            assert_eq!(accounted_bytes, len_bytes + u64::from(block.tail_bytes));
             reserved_bytes += block.counted_bytes;
         }
         assert_eq!(free_chunks, self.chunks.listed(), "the free lists are wrong");

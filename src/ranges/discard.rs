@@ -1,18 +1,64 @@
-//! Takes storage from a range of pseudo-pointers. All of it needs the schedule lock (S3).
+//! Takes storage from a range, whose bytes then read as zero again.
 
 use std::ops::Range;
 
+use super::pages::discard_pages;
+use super::zeroing::zero_uses;
 use crate::error::Result;
 use crate::headroom::no_memory_for_tables;
-use crate::heap::{Contents, Heap, SegmentId, State, overlap};
+use crate::heap::{Direction, Heap, Location, SegmentId, State, overlap};
+use crate::paging::{Mover, Pager};
+use crate::schedule::{Session, Timeline, Use};
 use crate::space::{BufferId, Mapping};
 
-/// What a discard does to the resident bytes of a segment.
-pub(crate) struct Discarded {
-    pub segment: Mapping,
-    pub addresses: Range<u64>,
-    /// Whether they keep their storage, and so must be zeroed.
-    pub is_kept: bool,
+/// The effect of a discard on the resident bytes of a segment.
+struct Discarded {
+    segment: Mapping,
+    addresses: Range<u64>,
+    /// Whether the bytes keep their storage, and so must be zeroed.
+    is_kept: bool,
+}
+
+/// Discards some checked `addresses` of a range, ordered as a write on `timeline`.
+pub(crate) fn discard_storage(
+    pager: &Pager,
+    timeline: &Timeline,
+    range: &Mapping,
+    addresses: &Range<u64>,
+) -> Result<()> {
+    let Pager { heap, scheduler, allocator } = pager;
+    if heap.limits.has_real_pointers {
+        return discard_pages(allocator, timeline, range, addresses);
+    }
+    let mut session = scheduler.session();
+    loop {
+        let plan = heap.lock().plan_discard(&session, heap, addresses)?;
+        let Some(parts) = plan else {
+            drop(session);
+            let await_rest = |mover: &mut Mover<'_>| {
+                let bases = heap.lock().ranges.bases_in(addresses);
+                mover.await_transfers(bases, Direction::ToHost)
+            };
+            session = pager.with_mover(await_rest)?.1;
+            continue;
+        };
+        for part in parts.iter().filter(|part| part.is_kept) {
+            session.add_use(Use::of_zeroing(part.segment, &part.addresses));
+        }
+        for Discarded { segment, addresses, .. } in parts.iter().filter(|part| !part.is_kept) {
+            session.add_written(
+                segment.buffer,
+                segment.offset_of(addresses.start)..segment.offset_of(addresses.end),
+            );
+        }
+        if session.is_admitted(false) {
+            zero_uses(&mut session, timeline, range, addresses)?;
+            heap.lock().commit_discard(&session, heap, addresses);
+            return Ok(());
+        }
+        session.await_admission();
+        session = scheduler.session();
+    }
 }
 
 impl State {
@@ -20,36 +66,38 @@ impl State {
         let Range { start, end } = self.ranges.segments[id].mapping.addresses();
         (addresses.start <= start || end <= addresses.end) && self.pin_in(id, addresses).is_none()
     }
-}
 
-impl Heap {
     /// Prepares a discard without changing any contents. `None` if some of its segments are not at rest.
-    pub fn plan_discard(&self, addresses: &Range<u64>) -> Result<Option<Vec<Discarded>>> {
-        let state = &mut *self.lock();
-        let ids = state.ranges.segments_in(addresses);
-        if !ids.iter().all(|&id| state.is_at_rest(id)) {
+    fn plan_discard(
+        &mut self,
+        _: &Session<'_>,
+        heap: &Heap,
+        addresses: &Range<u64>,
+    ) -> Result<Option<Vec<Discarded>>> {
+        let ids = self.ranges.segments_in(addresses);
+        if !ids.iter().all(|&id| self.record_of(id).is_at_rest()) {
             return Ok(None);
         }
         if let [id] = ids[..]
-            && !state.can_release(id, addresses)
+            && !self.can_release(id, addresses)
         {
-            let mapping = state.ranges.segments[id].mapping;
-            if state.record_of(id).contents == Contents::Due {
-                state.spill(&self.table, &mapping);
+            if let Location::Overwriting { .. } = self.record_of(id).location() {
+                let mapping = self.ranges.segments[id].mapping;
+                self.spill(&heap.table, &mapping);
             }
-            let is_resident = state.record_of(id).is_current_on_device();
-            let at = addresses.start.next_multiple_of(if is_resident {
-                self.limits.alignment
-            } else {
+            let is_spilled = self.record_of(id).location().is_spilled();
+            let at = addresses.start.next_multiple_of(if is_spilled {
                 1
+            } else {
+                heap.limits.alignment
             });
-            if (at > addresses.end || state.cut_segment(self, id, at).is_none()) && !is_resident {
+            if (at > addresses.end || self.cut_segment(heap, id, at).is_none()) && is_spilled {
                 return Err(no_memory_for_tables());
             }
         }
         let discarded = |id: SegmentId| {
-            let (segment, is_kept) =
-                (state.ranges.segments[id].mapping, !state.can_release(id, addresses));
+            let segment = self.ranges.segments[id].mapping;
+            let is_kept = !self.can_release(id, addresses);
             let addresses = overlap(&segment.addresses(), addresses);
             (segment.buffer != BufferId::SPILLED).then_some(Discarded {
                 segment,
@@ -57,20 +105,20 @@ impl Heap {
                 is_kept,
             })
         };
-        Ok(Some(state.ranges.segments_in(addresses).into_iter().filter_map(discarded).collect()))
+        Ok(Some(self.ranges.segments_in(addresses).into_iter().filter_map(discarded).collect()))
     }
 
-    /// Releases what the plan did not keep. The rest must have been queued for zeroing.
-    pub fn commit_discard(&self, addresses: &Range<u64>) {
-        let state = &mut *self.lock();
-        for id in state.ranges.segments_in(addresses) {
-            match state.can_release(id, addresses) {
-                true => state.trim_segment(self, id, addresses),
-                false => state.residency.drop_copy(state.ranges.segments[id].mapping.record),
+    /// Releases the bytes that the plan did not keep. The rest must have been queued for zeroing.
+    fn commit_discard(&mut self, _: &Session<'_>, heap: &Heap, addresses: &Range<u64>) {
+        for id in self.ranges.segments_in(addresses) {
+            if self.can_release(id, addresses) {
+                self.trim_segment(heap, id, addresses);
+            } else {
+                self.drop_copy(self.ranges.segments[id].mapping.record);
             }
         }
-        if state.ranges.around(addresses.start).is_some() {
-            state.ranges.around_mut(addresses.start).merged.remove(addresses.clone());
+        if self.ranges.around(addresses.start).is_some() {
+            self.ranges.around_mut(addresses.start).merged.remove(addresses.clone());
         }
     }
 }

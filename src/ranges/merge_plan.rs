@@ -1,23 +1,22 @@
-//! Chooses what a merge takes in, and commits it. It copies no bytes itself.
+//! Chooses the segments that a merge takes in, and commits it. Nothing here copies bytes.
 
 use std::ops::Range;
 
+use super::reserve::describe_bytes;
 use crate::addr::VAddr;
 use crate::error::{Error, ErrorKind, Result};
 use crate::headroom::no_memory_for_tables;
-use crate::heap::{
-    Contents, Heap, HostBytes, NO_CHUNK, Reserved, Segment, SegmentId, State, len_of, overlap,
-};
-use crate::paging::Held;
+use crate::heap::{Heap, Location, Reserved, Segment, SegmentId, State, len_of, overlap};
+use crate::paging::{Held, Source};
 use crate::pool::ChunkId;
+use crate::schedule::Session;
 use crate::space::{BufferId, Mapping};
-use crate::sync::Arc;
 
 /// Addresses that are becoming one segment. Until this is dropped nothing else changes their storage.
-pub(crate) struct Merge<'a> {
+pub(super) struct Merge<'a> {
     heap: &'a Heap,
     range: Mapping,
-    named_bytes: u64,
+    used_bytes: u64,
     pub addresses: Range<u64>,
     /// The segments that have some of them, in order.
     pub parts: Vec<Held<'a>>,
@@ -25,14 +24,6 @@ pub(crate) struct Merge<'a> {
     is_in_place: bool,
     /// Where the new segment should be able to grow to.
     pub capacity_end: u64,
-}
-
-/// Bytes that a merge must copy.
-pub(crate) struct Source {
-    pub addresses: Range<u64>,
-    pub segment: Mapping,
-    /// The segment's bytes, if they are only on the host.
-    pub on_host: Option<Arc<HostBytes>>,
 }
 
 impl State {
@@ -51,17 +42,16 @@ impl State {
             self.ranges
                 .segments_in(&all)
                 .iter()
-                .all(|&id| self.is_at_rest(id) && self.record_of(id).pins == 0)
+                .all(|&id| self.record_of(id).is_at_rest() && self.record_of(id).pins == 0)
         };
         if fits && len_of(&all) <= range.remerged_bytes && is_free() { all } else { run.clone() }
     }
 
     fn room_bytes(&self) -> u64 {
-        let resident_bytes = self.live_bytes - self.residency.absent_bytes;
-        self.pool.limits.budget_bytes.saturating_sub(resident_bytes)
+        self.pool.limits.budget_bytes.saturating_sub(self.resident_bytes())
     }
 
-    /// A segment that is extended again and again gets spare capacity: as much as it has, or its share of the free
+    /// A segment that is extended again and again gets slack: as much as it has, or its share of the free
     /// budget if that is less, so that ranges which grow together all fit.
     fn capacity_end(&self, range: &Reserved, addresses: &Range<u64>) -> u64 {
         let (limits, len_bytes) = (&self.pool.limits, len_of(addresses));
@@ -73,65 +63,67 @@ impl State {
         let free_bytes = u128::from(self.room_bytes() / 8 * 7);
         let share = free_bytes * u128::from(len_bytes) / u128::from(self.live_bytes.max(len_bytes));
         let least = if limits.spills { len_bytes / 8 } else { 0 };
-        let spare_bytes = (share.min(len_bytes.into()) as u64).max(least);
+        let slack_bytes = (share.min(len_bytes.into()) as u64).max(least);
         let largest = addresses.start - limits.padding(addresses.start) + limits.largest_bytes();
         let limit = range.boundary_after(addresses.end - 1).min(largest);
-        (addresses.end + spare_bytes).min(limit).max(addresses.end)
+        (addresses.end + slack_bytes).min(limit).max(addresses.end)
     }
 }
 
-impl Heap {
-    /// Holds what must be merged for `run` to lie in one segment. It needs the schedule lock (M1), and no segment
-    /// there may be arriving. `None` if another thread has made the merge needless since the caller looked.
-    pub fn begin_merge(&self, range: &Mapping, run: &Range<u64>) -> Result<Option<Merge<'_>>> {
-        let mut state = self.lock();
-        if state.ranges.get(range).is_none() {
+impl<'a> Merge<'a> {
+    /// Holds the segments that must be merged for `run` to lie in one (M1). None of them may be arriving. `None` if another
+    /// thread has made the merge needless since the caller looked.
+    pub fn begin(session: &Session<'a>, range: &Mapping, run: &Range<u64>) -> Result<Option<Self>> {
+        let heap = session.heap();
+        let mut state = heap.lock();
+        let Some(reserved) = state.ranges.get(range) else { return Ok(None) };
+        let head = reserved.segments.get_key_value(&run.start);
+        if head.is_some_and(|(head, _)| run.end <= head.end) {
             return Ok(None);
         }
-        let head = state
-            .ranges
-            .segment_at(run.start)
-            .filter(|&id| run.start < state.ranges.segments[id].mapping.addresses().end);
-        if head.is_some_and(|id| run.end <= state.ranges.segments[id].mapping.addresses().end) {
-            return Ok(None);
-        }
-        let addresses = state.widened(&state.ranges.all[&range.base], run);
+        let head = head.map(|(_, &id)| id);
+        let addresses = state.widened(reserved, run);
         let is_in_place =
             addresses == *run && head.is_some_and(|id| state.make_capacity(id, run.end, true));
-        let reserved = &state.ranges.all[&range.base];
-        let (parts, capacity_end) =
-            (state.ranges.segments_in(&addresses), state.capacity_end(reserved, &addresses));
+        let parts = state.ranges.segments_in(&addresses);
+        let capacity_end = state.capacity_end(&state.ranges.all[&range.base], &addresses);
         let mut moved = parts.iter().skip(is_in_place.into());
         if let Some(Range { start, end }) = moved.find_map(|&id| state.pin_in(id, &addresses)) {
             drop(state);
-            let (named, [start, end]) = (self.describe(range, run), [start, end].map(VAddr::new));
+            let (used, [start, end]) =
+                (describe_bytes(heap, range, run), [start, end].map(VAddr::new));
             let message =
-                format!("{named}, must move into one buffer, and {start}..{end} is pinned");
+                format!("{used}, must move into one buffer, and {start}..{end} is pinned");
             return Err(Error::new(ErrorKind::Owned, message));
         }
-        state.ranges.growing.extend(head.filter(|_| is_in_place));
+        if is_in_place {
+            state.ranges.growing.extend(head);
+        }
         let hold = |id| {
             let Segment { mapping, .. } = state.ranges.segments[id];
-            state.hold(self, mapping)
+            Held::new(heap, &mut state, mapping)
         };
         let parts = parts.into_iter().map(hold).collect();
         state.ranges.changing = addresses.clone();
-        Ok(Some(Merge {
-            heap: self,
+        Ok(Some(Self {
+            heap,
             range: *range,
-            named_bytes: len_of(run),
+            used_bytes: len_of(run),
             addresses,
             parts,
             is_in_place,
             capacity_end,
         }))
     }
-}
 
-impl<'a> Merge<'a> {
-    /// Where the bytes go that the first part lacks or has blank, if it stays in place.
+    /// The first part, if it stays in place.
+    fn head(&self) -> Option<&Mapping> {
+        self.is_in_place.then(|| &self.parts[0].mapping)
+    }
+
+    /// The place after the first part's written bytes, if that part stays in place.
     pub fn target_in_place(&self) -> Option<Mapping> {
-        let head = &self.parts.first().filter(|_| self.is_in_place)?.mapping;
+        let head = self.head()?;
         let ranges = &self.heap.lock().ranges;
         let filled =
             ranges.segment_at(head.base).map_or(head.base, |id| ranges.segments[id].zero_from);
@@ -142,7 +134,7 @@ impl<'a> Merge<'a> {
         self.heap.lock().segment_in(chunk, &self.addresses)
     }
 
-    /// What it will bring back from the host.
+    /// The bytes that the merge will bring back from the host.
     pub fn absent_bytes(&self) -> u64 {
         let spilled = self.parts.iter().filter(|held| held.mapping.buffer == BufferId::SPILLED);
         spilled.map(|held| len_of(&overlap(&held.mapping.addresses(), &self.addresses))).sum()
@@ -153,43 +145,41 @@ impl<'a> Merge<'a> {
         let state = self.heap.lock();
         let is_movable = |held: &mut Held<'_>| {
             let record = &state.records[held.mapping.record];
-            record.pins == 0 && record.chunk != NO_CHUNK
+            record.pins == 0 && !record.location().is_spilled()
         };
         self.parts.extract_if(.., is_movable).collect()
     }
 
-    /// What `target` must get, in order. The bytes between them must be zeroed.
+    /// The written bytes that `target` must get, in order.
     pub fn sources(&self, target: &Mapping) -> Vec<Source> {
         let state = self.heap.lock();
         let source = |id: SegmentId| {
-            let Segment { mapping: segment, zero_from, .. } = state.ranges.segments[id];
-            let addresses = overlap(&(segment.base..zero_from), &target.addresses());
-            let is_on_host = !addresses.is_empty() && !state.record_of(id).is_current_on_device();
-            let on_host =
-                is_on_host.then(|| state.residency.copies[&segment.record].memory.clone());
-            (!addresses.is_empty()).then_some(Source { addresses, segment, on_host })
+            let Segment { mapping, zero_from, .. } = state.ranges.segments[id];
+            let addresses = overlap(&(mapping.base..zero_from), &target.addresses());
+            (!addresses.is_empty()).then(|| Source::new(&state, mapping, addresses))
         };
         state.ranges.segments_in(&target.addresses()).into_iter().filter_map(source).collect()
     }
 
-    /// Makes the segment, in `chunk` or in place. Its bytes up to `filled` have arrived (M3). It needs the schedule lock.
-    pub fn commit(&self, chunk: Option<ChunkId>, filled: Option<u64>) -> Result<()> {
+    /// Makes the segment, in `chunk` or in place. Its bytes up to `filled` have arrived (M3).
+    pub fn commit(
+        &self,
+        _: &Session<'_>,
+        chunk: Option<ChunkId>,
+        filled: Option<u64>,
+    ) -> Result<()> {
         let (heap, addresses) = (self.heap, &self.addresses);
         let state = &mut *heap.lock();
-        let has_record = state.reserve_record(&heap.table).is_ok();
+        let has_record = state.reserve_record(&heap.table).is_some();
         if !has_record || state.ranges.get(&self.range).is_none() {
             chunk.into_iter().for_each(|chunk| state.pool.release(chunk));
             return if has_record { Ok(()) } else { Err(no_memory_for_tables()) };
         }
         let parts = state.ranges.segments_in(addresses);
         let undoes_cut = parts.iter().map(|&id| &state.ranges.segments[id]).any(|it| it.is_cut);
-        let first_moved = self
-            .parts
-            .first()
-            .filter(|_| self.is_in_place)
-            .map_or(addresses.start, |head| head.mapping.addresses().end);
+        let first_moved = self.head().map_or(addresses.start, |head| head.addresses().end);
         let range = state.ranges.around_mut(addresses.start);
-        if len_of(addresses) > self.named_bytes {
+        if len_of(addresses) > self.used_bytes {
             range.remerged_bytes -= len_of(addresses);
         } else if range.merged.overlaps(addresses) {
             range.remerged_bytes += addresses.end - first_moved;
@@ -206,8 +196,8 @@ impl<'a> Merge<'a> {
                 parts[0]
             }
             Some(chunk) => {
-                let segment = Segment::blank(state.segment_in(chunk, addresses));
-                let id = state.add_segment(heap, segment, (chunk, state.residency.new_contents()));
+                let segment = Segment::zeroed(state.segment_in(chunk, addresses));
+                let id = state.add_segment(heap, segment, Location::new(chunk, &heap.limits), None);
                 state.ranges.growing.extend((self.capacity_end > addresses.end).then_some(id));
                 id
             }
@@ -219,7 +209,8 @@ impl<'a> Merge<'a> {
         }
         if let Some(filled) = filled {
             segment.zero_from = filled;
-            state.records[segment.mapping.record].contents = Contents::Written;
+            let record = segment.mapping.record;
+            state.mark_written(record);
         }
         Ok(())
     }

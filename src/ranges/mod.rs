@@ -1,9 +1,22 @@
-//! Reserved ranges.
+//! Reserved ranges: allocations that have addresses, and get storage for the parts that calls use. With pseudo-pointers
+//! the storage is in segments, and with real pointers it is the pages of one sparse buffer.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `reserve.rs` | reserves a range, and declares its regions |
+//! | `windows.rs`, `supply.rs` | find the storage of a call's operands, and supply any that is missing |
+//! | `zeroing.rs` | zeroes new storage before a command sees it |
+//! | `claims.rs` | lets streams work on one segment at once |
+//! | `segments.rs` | resizes and cuts segments |
+//! | `merge_plan.rs`, `merge.rs` | join the segments that one operand needs in one buffer |
+//! | `pages.rs` | commits and releases the pages of real pointers |
+//! | `pieces.rs`, `secure.rs` | divide a long transfer, and secure its storage first |
+//! | `discard.rs` | gives storage back |
 
+mod claims;
 mod discard;
 mod merge;
 mod merge_plan;
-mod page_counts;
 mod pages;
 mod pieces;
 mod reserve;
@@ -11,6 +24,12 @@ mod secure;
 mod segments;
 mod supply;
 mod windows;
+mod zeroing;
 
-pub(crate) use pieces::Piece;
-pub(crate) use windows::{Lack, Window};
+pub(crate) use claims::narrows_claims;
+pub(crate) use discard::discard_storage;
+pub(crate) use pieces::{Piece, gaps_in, pieces_of, places_of};
+pub(crate) use reserve::{declare_region, decode_reserved, range_at, reserve_range, segments_near};
+pub(crate) use secure::{access_in_place, secure_storage};
+pub(crate) use supply::{Manner, release_unwritten, session_with_windows};
+pub(crate) use windows::Window;

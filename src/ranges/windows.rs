@@ -1,38 +1,38 @@
-//! Finds the storage of what a call names in reserved ranges, and says what is lacking.
+//! Finds the storage of a call's operands in reserved ranges, and says which is missing.
 
 use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use crate::addr::VAddr;
 use crate::error::Result;
-use crate::heap::{Contents, Grant, Heap, Segment, SegmentId, State, len_of, overlaps};
-use crate::pool::{ChunkId, SMALL_BYTES};
-use crate::space::{BufferId, Mapping, Origin};
+use crate::heap::{Heap, PageTraits, SegmentId, State, len_of, overlaps};
+use crate::pool::SMALL_BYTES;
+use crate::schedule::Session;
+use crate::space::{BufferId, Mapping};
 
-/// A segment is cut for a call that names at most this part of it.
+/// A segment is cut for a call that uses at most this part of it.
 const COLD_PART: u64 = 4;
 
-/// What is cut out for less than this, so that reading single elements does not leave a segment for each.
+/// The smallest part to cut out of a segment. Without a minimum, reading single elements would leave a segment for each.
 const LEAST_CUT_BYTES: u64 = if cfg!(loom) { 1 } else { 4 << 10 };
 
-/// The bytes of a reserved range that one operand names.
+/// The bytes of a reserved range that one operand uses.
 #[derive(Clone)]
 pub(crate) struct Window {
     /// Among the call's operands.
     pub position: usize,
     pub range: Mapping,
     pub addr: u64,
-    /// Without an extent it names its region, or else the whole range.
+    /// Without an extent the operand uses its region, or else the whole range.
     pub extent_bytes: Option<u64>,
     /// Whether a transfer reads it, which needs no memory where untouched pages can be read.
     pub is_source: bool,
     /// Whether it is one part of a call, which has secured its storage and gives that back itself after a failure.
     pub is_part: bool,
 
-    // `Heap::locate` fills in the rest.
+    // `locate` fills in the rest.
     pub addresses: Range<u64>,
-    /// What must lie in one buffer: this window, and with pseudo-pointers those that overlap it. It is never empty.
+    /// The addresses that must lie in one buffer: this window, and with pseudo-pointers those that overlap it. Never empty.
     pub run: Range<u64>,
     /// Its segment, or with real pointers its range. `None` if the range has been freed.
     pub storage: Option<Mapping>,
@@ -41,7 +41,7 @@ pub(crate) struct Window {
     pub lack: Option<Lack>,
 }
 
-/// What a window needs before a call can use it.
+/// Why a call cannot use a window yet.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Lack {
     /// Its run has no storage at all.
@@ -49,7 +49,7 @@ pub(crate) enum Lack {
     /// Its run is in several segments, or only partly in one.
     Merge,
     Pages,
-    /// It needs no pages, but must not see them while they are being released.
+    /// Its pages are being released, so it must wait for the growth lock.
     Turn,
 }
 
@@ -111,14 +111,16 @@ impl State {
             return Ok(());
         };
         let run = &window.run;
-        if let Some(buffer) = &range.buffer {
+        if let Some(PageTraits { is_readable, .. }) = range.page_traits {
             window.storage = Some(range.mapping);
-            let is_backed = range.pages.get(&run.start).is_some_and(|pages| run.end <= pages.end);
-            return match window.is_source && buffer.is_readable() {
-                _ if is_backed || window.addresses.is_empty() => Ok(()),
-                true if overlaps(&self.ranges.changing, run) => Err(Lack::Turn),
-                true => Ok(()),
-                false => Err(Lack::Pages),
+            return if window.addresses.is_empty() {
+                Ok(())
+            } else if overlaps(&self.ranges.changing, run) {
+                Err(Lack::Turn)
+            } else if window.is_source && is_readable || self.pool.holes_in(run).next().is_none() {
+                Ok(())
+            } else {
+                Err(Lack::Pages)
             };
         }
         let id = match range.segments.get_key_value(&run.start) {
@@ -141,13 +143,13 @@ impl State {
         let is_apart = rest == run.start;
         let lack = if is_apart { Lack::Segment } else { Lack::Merge };
         let id = head.ok_or(lack)?;
-        // What only follows a segment is joined to it where that saves a merge, or many tiny segments.
+        // A run that only follows a segment is joined to it where that saves a merge, or many tiny segments.
         let is_wanted = !is_apart
             || range.boundary_after(rest - 1) > rest
                 && (self.ranges.growing.contains(&id)
                     || run.end - self.ranges.segments[id].mapping.base <= SMALL_BYTES);
         if !(is_wanted
-            && self.is_at_rest(id)
+            && self.record_of(id).is_at_rest()
             && self.make_capacity(id, run.end, !self.pool.is_closed))
         {
             return Err(lack);
@@ -174,8 +176,8 @@ impl State {
     }
 
     /// Cuts a window's run out of its segment, as far as that leaves every run whole. Returns whether it cut.
-    fn cut_out(&mut self, heap: &Heap, windows: &[Window], index: usize, unit: u64) -> bool {
-        let (run, mut has_cut) = (&windows[index].run, false);
+    fn cut_out(&mut self, heap: &Heap, windows: &[Window], run: &Range<u64>, unit: u64) -> bool {
+        let mut has_cut = false;
         for is_end in [false, true] {
             let Some(id) = self.ranges.segment_at(run.start) else { break };
             let is_spilled = self.ranges.segments[id].mapping.buffer == BufferId::SPILLED;
@@ -189,90 +191,45 @@ impl State {
         }
         has_cut
     }
+}
 
-    /// Makes a blank segment in `chunk`, unless some of `addresses` have got storage meanwhile or have been freed.
-    #[cold]
-    pub fn grant_segment(&mut self, heap: &Heap, chunk: ChunkId, addresses: Range<u64>) -> Grant {
-        let range = self.ranges.around(addresses.start);
-        let is_gap = range.is_some_and(|it| {
-            addresses.end <= it.extent().end && !it.segments.overlaps(&addresses)
-        });
-        // No merge is under way, since a mover closes the pool.
-        if !is_gap {
-            self.pool.release(chunk);
-        } else {
-            let segment = Segment::blank(self.segment_in(chunk, &addresses));
-            self.add_segment(heap, segment, (chunk, self.residency.new_contents()));
+/// Fills in a call's windows, and returns whether they lack nothing (S3). Where memory is spilled, a call that `pins` keeps
+/// little more than it uses.
+pub(super) fn locate(session: &Session<'_>, windows: &mut [Window], pins: bool) -> bool {
+    let heap = session.heap();
+    let state = &mut *heap.lock();
+    windows.iter_mut().for_each(|window| state.measure(window));
+    if !heap.limits.has_real_pointers {
+        Window::join_runs(windows);
+    }
+    let mut may_cut = heap.limits.spills && (pins || state.residency.absent_bytes > 0);
+    loop {
+        let live_bytes = state.live_bytes;
+        for window in windows.iter_mut() {
+            window.lack = state.find_storage(heap, window).err();
         }
-        Grant {
-            base: VAddr::new(addresses.start),
-            record: 0,
-            origin: Origin::SEGMENT,
-            is_alone: true,
+        if windows.iter().any(|window| window.lack.is_some()) {
+            return false;
+        }
+        // An extension or a cut outdates the storage that was found before it.
+        let mut has_changed = state.live_bytes != live_bytes;
+        if std::mem::take(&mut may_cut) {
+            for window in &*windows {
+                let unit = if len_of(&window.run) < LEAST_CUT_BYTES { LEAST_CUT_BYTES } else { 1 };
+                has_changed |= state.has_cold_parts(heap, window)
+                    && state.cut_out(heap, windows, &window.run, unit);
+            }
+        }
+        if !has_changed {
+            return true;
         }
     }
 }
 
-impl Heap {
-    /// Fills in a call's windows, and returns whether they lack nothing. It needs the schedule lock (S3). Where memory is
-    /// spilled, a call that `pins` keeps little more than it names.
-    pub fn locate(&self, windows: &mut [Window], pins: bool) -> bool {
-        let state = &mut *self.lock();
-        windows.iter_mut().for_each(|window| state.measure(window));
-        if self.table.has_slots() {
-            Window::join_runs(windows);
-        }
-        let mut may_cut = self.limits.spills && (pins || state.residency.absent_bytes > 0);
-        loop {
-            let live_bytes = state.live_bytes;
-            for window in windows.iter_mut() {
-                window.lack = state.find_storage(self, window).err();
-            }
-            if windows.iter().any(|window| window.lack.is_some()) {
-                return false;
-            }
-            // An extension or a cut outdates what was found before it.
-            let mut has_changed = state.live_bytes != live_bytes;
-            for index in (0..windows.len()).filter(|_| may_cut) {
-                let unit =
-                    if len_of(&windows[index].run) < LEAST_CUT_BYTES { LEAST_CUT_BYTES } else { 1 };
-                has_changed |= state.has_cold_parts(self, &windows[index])
-                    && state.cut_out(self, windows, index, unit);
-            }
-            if !has_changed {
-                return true;
-            }
-            may_cut = false;
-        }
-    }
-
-    /// Cuts each located window out of its segment, as closely as can be. It needs the schedule lock (S3).
-    pub fn cut_to_size(&self, windows: &[Window]) -> bool {
-        let state = &mut *self.lock();
-        (0..windows.len())
-            .fold(false, |has_cut, index| state.cut_out(self, windows, index, 1) | has_cut)
-    }
-
-    /// Notes that commands have been queued which write a segment from its blank part up to `end`.
-    pub fn note_filled(&self, end: u64) {
-        let state = &mut *self.lock();
-        let Some(id) = state.ranges.segment_at(end - 1) else { return };
-        let segment = &mut state.ranges.segments[id];
-        segment.zero_from = segment.zero_from.max(end);
-        let record = segment.mapping.record;
-        state.change(record, |record| record.contents = Contents::Written);
-        state.residency.drop_copy(record);
-    }
-
-    /// Gives back the blank storage in `addresses`, after a call has failed. It needs the schedule lock (S3).
-    pub fn release_unwritten(&self, addresses: &Range<u64>) {
-        let state = &mut *self.lock();
-        for id in state.ranges.segments_in(addresses) {
-            let Segment { mapping, zero_from, .. } = state.ranges.segments[id];
-            let blank = zero_from..mapping.addresses().end;
-            if !blank.is_empty() && state.is_at_rest(id) && state.pin_in(id, &blank).is_none() {
-                state.trim_segment(self, id, &blank);
-            }
-        }
-    }
+/// Cuts each located window out of its segment, as closely as can be (S3). Returns whether it cut.
+pub(super) fn cut_to_windows(session: &Session<'_>, windows: &[Window]) -> bool {
+    let state = &mut *session.heap().lock();
+    windows.iter().fold(false, |has_cut, window| {
+        state.cut_out(session.heap(), windows, &window.run, 1) | has_cut
+    })
 }

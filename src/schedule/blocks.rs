@@ -8,6 +8,7 @@ use super::uses::{Claim, Reach, TimelineId, Use};
 use crate::backend::{Backend, Buffer, Place, RawHandle, Sharing};
 use crate::error::Result;
 use crate::pool::Limits;
+use crate::sync::Arc;
 
 /// A block drops its sub-buffers when it has this many. PoCL 7.1's launches slow down with their number.
 const SUB_BUFFERS_KEPT: usize = 64;
@@ -28,7 +29,8 @@ pub(super) struct HeldClaim {
 pub(super) struct Block {
     /// By their bytes. They come before `buffer`, so that they are released first.
     sub_buffers: BTreeMap<(u64, u64), Box<dyn Buffer>>,
-    buffer: Box<dyn Buffer>,
+    /// The holder of the growth lock shares it, to commit and release pages outside the schedule lock.
+    pub buffer: Arc<dyn Buffer>,
     pub handle: RawHandle,
     pub extent: Extent,
     pub is_adopted: bool,
@@ -43,7 +45,7 @@ impl Block {
         Self {
             sub_buffers: BTreeMap::new(),
             handle: buffer.handle(),
-            buffer,
+            buffer: buffer.into(),
             extent,
             is_adopted,
             hazards: Hazards::default(),
@@ -57,7 +59,7 @@ impl Block {
         self.extent.end.1 - self.extent.start.1
     }
 
-    pub fn into_buffer(self) -> Box<dyn Buffer> {
+    pub fn into_buffer(self) -> Arc<dyn Buffer> {
         self.buffer
     }
 

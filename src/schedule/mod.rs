@@ -14,7 +14,8 @@
 //! | `order.rs` | makes a submission wait for its conflicts |
 //! | `progress.rs` | learns what has ended, and releases what waited for it |
 //! | `damage.rs`, `settle.rs` | which memory failed work has left wrong, and who must hear of it |
-//! | `completion.rs` | follows queued moves, and fails what relied on one that failed |
+//! | `copy_queues.rs`, `transfers.rs` | the queues of moves; following a transfer until its outcome is known |
+//! | `in_turn.rs` | runs the commands of a call that takes several |
 //! | `quarantine.rs` | keeps freed space that is still busy from other streams |
 //! | `scheduler.rs`, `session.rs` | the waits outside the lock; the calls under it |
 
@@ -22,6 +23,7 @@ mod blocks;
 mod copy_queues;
 mod damage;
 mod hazards;
+mod in_turn;
 mod order;
 mod progress;
 mod quarantine;
@@ -33,8 +35,9 @@ mod track;
 mod transfers;
 mod uses;
 
-pub(crate) use copy_queues::{CopyQueue, CopyQueues};
+pub(crate) use copy_queues::CopyQueues;
 pub(crate) use damage::Stride;
+pub(crate) use in_turn::{Rest, run_in_turn};
 pub(crate) use scheduler::{Scheduler, Timeline};
 pub(crate) use session::{Hold, Session};
 pub(crate) use track::{Completion, Marker, Receipt, TimelineKind};

@@ -7,7 +7,7 @@ use super::progress::FEW;
 use super::state::{Chores, State};
 use super::track::{Deferred, Issuer, Marker, Receipt, TimelineKind};
 use super::uses::{Index, Stamp, TimelineId};
-use crate::backend::{Backend, Callback, Concurrency, Fence, Queue, Sharing, cpu};
+use crate::backend::{Backend, Callback, Capabilities, Fence, Queue, Sharing};
 use crate::error::{Error, Result};
 use crate::headroom::Headroom;
 use crate::heap::Heap;
@@ -44,9 +44,9 @@ pub(crate) struct Scheduler {
     pub(super) admitted: Condvar,
     /// A copy of the state's count, for a hint that needs no lock. So it is Relaxed, and not loom's.
     open_streams: AtomicUsize,
-    pub(super) concurrency: Concurrency,
+    pub capabilities: Capabilities,
     pub(super) heap: Arc<Heap>,
-    pub(super) backend: Arc<dyn Backend>,
+    pub backend: Arc<dyn Backend>,
 }
 
 impl Scheduler {
@@ -57,22 +57,17 @@ impl Scheduler {
             state: Mutex::new(LockRank::Schedule, state),
             admitted: Condvar::new(),
             open_streams: AtomicUsize::new(0),
-            concurrency: backend.concurrency(),
+            capabilities: backend.capabilities(),
             heap,
             backend,
         }
-    }
-
-    #[inline]
-    pub fn concurrency(&self) -> &Concurrency {
-        &self.concurrency
     }
 
     /// Whether it can matter to a stream which free space of a block an allocation gets.
     #[inline]
     pub fn has_independent_streams(&self) -> bool {
         self.open_streams.load(Ordering::Relaxed) > 1
-            && self.concurrency.sharing != Sharing::WholeBuffers
+            && self.capabilities.sharing != Sharing::WholeBuffers
     }
 
     pub fn open(
@@ -94,8 +89,7 @@ impl Scheduler {
     /// Closes a stream's timeline without waiting. Its queue is released once its work has ended.
     pub fn close(&self, timeline: &Timeline) {
         let mut state = self.state.lock();
-        let Concurrency { sharing, numbered_submissions, .. } = self.concurrency;
-        state.close_track(timeline.id, numbered_submissions || sharing != Sharing::WholeBuffers);
+        state.close_track(timeline.id);
         self.open_streams.store(state.open_streams, Ordering::Relaxed);
         let last = Stamp { timeline: timeline.id, index: state.tracks[timeline.id].submitted };
         // This has the timeline polled, and settled even if it is idle.
@@ -291,8 +285,9 @@ impl Scheduler {
     pub fn shut_down(self: &Arc<Self>) {
         let queues: Vec<_> =
             self.state.lock().tracks.iter().map(|(id, track)| (id, track.queue.clone())).collect();
-        let is_awaited = cpu::is_stream_thread() || Callback::is_running();
-        if is_awaited || queues.iter().any(|(_, queue)| queue.runs_on_this_thread()) {
+        if Callback::is_thread_awaited()
+            || queues.iter().any(|(_, queue)| queue.runs_on_this_thread())
+        {
             // A host kernel dropped the last handle, and the queues may be waiting for that kernel. If no thread
             // can be started, the memory must leak rather than be freed under queued work.
             let scheduler = std::mem::ManuallyDrop::new(self.clone());

@@ -11,12 +11,12 @@ use super::scheduler::{Scheduler, Timeline};
 use super::state::{State, is_done};
 use super::track::{Completion, Deferred, Issuer, Marker, Receipt};
 use super::uses::{Claim, Index, Stamp, TimelineId, Use};
-use crate::alloc::Taken;
 use crate::backend::{Adopted, Buffer, Fence, Place, Queue, RawHandle, Sharing};
 use crate::error::{DeviceName, Error, ErrorKind, Result};
 use crate::headroom::Headroom;
+use crate::heap::{Heap, Transfer, len_of};
 use crate::kernel::Access;
-use crate::paging::Transfer;
+use crate::pool::Taken;
 use crate::space::{BufferId, Mapping};
 use crate::sync::{Arc, MutexGuard, Weak};
 
@@ -60,13 +60,22 @@ impl<'a> Session<'a> {
         self.state.as_mut().expect("the lock is held")
     }
 
+    pub fn heap(&self) -> &'a Heap {
+        &self.scheduler.heap
+    }
+
+    /// A block's buffer, for a call to the driver outside the lock.
+    pub fn share_buffer(&self, block: BufferId) -> Arc<dyn Buffer> {
+        self.state().blocks[block.0 as usize].buffer.clone()
+    }
+
     /// Adds to the submission that is being put together.
     #[inline(always)]
     pub fn add_use(&mut self, used: Use) {
         let (scheduler, state) = (self.scheduler, self.state_mut());
         let block = state.block(used.mapping.buffer);
         block.limit_sub_buffers();
-        let claim = block.claim(&used, scheduler.concurrency.sharing, scheduler.heap.limits());
+        let claim = block.claim(&used, scheduler.capabilities.sharing, scheduler.heap.limits());
         state.draft.claims.push(claim);
         state.draft.uses.push(used);
     }
@@ -108,7 +117,7 @@ impl<'a> Session<'a> {
         draft.places.clear();
         for (used, claim) in draft.uses.iter().zip(&draft.claims) {
             let block = &mut blocks[claim.block.0 as usize];
-            draft.places.push(match scheduler.concurrency.sharing {
+            draft.places.push(match scheduler.capabilities.sharing {
                 Sharing::SubBuffers => {
                     block.place_in(&claim.bytes, used.offset(), &*scheduler.backend)?
                 }
@@ -116,7 +125,7 @@ impl<'a> Session<'a> {
             });
         }
         let result = self.order(timeline, |places| enqueue(timeline.queue(), places));
-        if !scheduler.concurrency.numbered_submissions && !self.uses().is_empty() {
+        if !scheduler.capabilities.numbered_submissions && !self.uses().is_empty() {
             self.mark_for_other_streams(timeline);
         }
         result
@@ -404,7 +413,7 @@ impl<'a> Session<'a> {
         &mut self,
         blocks: Vec<BufferId>,
         thorough: bool,
-    ) -> Vec<(BufferId, Box<dyn Buffer>)> {
+    ) -> Vec<(BufferId, Arc<dyn Buffer>)> {
         let state = self.state_mut();
         blocks.into_iter().for_each(|block| state.retire(block));
         state.poll(if thorough { usize::MAX } else { FEW });
@@ -453,17 +462,15 @@ impl<'a> Session<'a> {
         self.work_on(block, bytes, user).is_some()
     }
 
-    /// Puts a chunk in quarantine if it [is busy](Self::is_busy). `widen` first extends the chunk to the end of
-    /// what that work uses, and returns its size.
-    pub fn quarantine_if_busy(
-        &mut self,
-        taken: &Taken,
-        user: Option<TimelineId>,
-        widen: impl FnOnce(u64) -> u64,
-    ) -> bool {
-        let busy = self.work_on(taken.block, &taken.bytes, user);
-        busy.map(|(stamp, end)| self.state_mut().quarantine.add(taken.chunk, widen(end), stamp))
-            .is_some()
+    /// Puts a chunk in quarantine if it [is busy](Self::is_busy), with the free space after it that the same work uses.
+    pub fn quarantine_if_busy(&mut self, taken: &Taken, user: Option<TimelineId>) -> bool {
+        let Some((stamp, end)) = self.work_on(taken.block, &taken.bytes, user) else {
+            return false;
+        };
+        let pool = &mut self.heap().lock().pool;
+        pool.widen(taken.chunk, end);
+        self.state_mut().quarantine.add(taken.chunk, len_of(&pool.bytes_of(taken.chunk)), stamp);
+        true
     }
 
     pub fn quarantined_bytes(&self) -> u64 {
@@ -475,7 +482,7 @@ impl<'a> Session<'a> {
         let (heap, state) = (&self.scheduler.heap, self.state_mut());
         let mut quarantine = std::mem::take(&mut state.quarantine);
         quarantine.offer(most, |chunk, until| {
-            state.has_ended(until).then(|| heap.release_chunk(chunk)).is_some()
+            state.has_ended(until).then(|| heap.lock().pool.release(chunk)).is_some()
         });
         state.quarantine = quarantine;
     }
@@ -484,7 +491,7 @@ impl<'a> Session<'a> {
     pub fn end_quarantine(&mut self) {
         let heap = &self.scheduler.heap;
         self.state_mut().quarantine.offer(usize::MAX, |chunk, _| {
-            heap.release_chunk(chunk);
+            heap.lock().pool.release(chunk);
             true
         });
     }

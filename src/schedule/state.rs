@@ -110,13 +110,9 @@ impl State {
     }
 
     /// Marks a stream's track as closed. It stays until its work has ended and been settled.
-    /// Without `may_ask`, its queue has been promised that nobody asks it for failures from here on.
-    pub fn close_track(&mut self, id: TimelineId, may_ask: bool) {
+    pub fn close_track(&mut self, id: TimelineId) {
         let track = &mut self.tracks[id];
-        if !may_ask {
-            let _ = track.collect_failures();
-        }
-        (track.kind, track.may_ask) = (None, may_ask);
+        track.kind = None;
         track.queue.close();
         self.open_streams -= 1;
         self.adopted_streams.remove(&id);

@@ -10,7 +10,7 @@ use super::damage::{Entry, Failure, Serial};
 use super::uses::{Index, Stamp, TimelineId};
 use crate::backend::{Fence, Queue};
 use crate::error::{DeviceName, Error, Result};
-use crate::paging::Transfer;
+use crate::heap::Transfer;
 use crate::space::BufferId;
 use crate::sync::{Arc, Weak};
 
@@ -91,8 +91,6 @@ pub(super) struct Track {
     /// `None` once it has been closed.
     pub kind: Option<TimelineKind>,
     pub serial: Serial,
-    /// Whether the queue may be asked for failures.
-    pub may_ask: bool,
     /// Its latest submission, the latest that is known to have ended, and the latest whose outcome is known.
     pub submitted: Index,
     pub done: Index,
@@ -129,7 +127,6 @@ impl Track {
             queue,
             kind: Some(kind),
             serial: now,
-            may_ask: true,
             submitted: now,
             done: now,
             settled: now,
@@ -171,9 +168,6 @@ impl Track {
 
     /// Asks the queue which commands have failed.
     pub fn collect_failures(&mut self) -> Result<()> {
-        if !self.may_ask {
-            return Ok(());
-        }
         let mut found = Vec::new();
         let asked = self.queue.take_failures(&mut |index, error| found.push((index, error)));
         for (index, mut error) in found {

@@ -4,11 +4,10 @@ use super::damage::Lost;
 use super::state::State;
 use super::track::{Completion, Deferred, pop_if};
 use super::uses::{Stamp, TimelineId};
-use crate::heap::Heap;
-use crate::paging::{Direction, Transfer};
+use crate::heap::{Direction, Heap, Transfer};
 
 impl State {
-    /// Keeps a transfer, which is its timeline's latest submission, until it must_complete.
+    /// Keeps a transfer, which is its timeline's latest submission, until it completes.
     pub fn add_transfer(&mut self, transfer: Transfer, completion: Completion) {
         let stamp @ Stamp { timeline, index } = completion.receipt.stamp;
         let track = &mut self.tracks[timeline];
@@ -22,7 +21,7 @@ impl State {
     }
 
     pub fn transfers(&self) -> impl Iterator<Item = &(Transfer, Completion)> {
-        self.copy_queues.iter().flat_map(|&copy_queue| &self.tracks[copy_queue].transfers)
+        self.copy_queues.iter().flat_map(|&id| &self.tracks[id].transfers)
     }
 
     /// Tells the heap of a timeline's transfers that have been settled.
@@ -34,7 +33,7 @@ impl State {
         {
             let index = completion.receipt.stamp.index;
             let failure = track.failed.get(&index);
-            heap.complete_transfer(&transfer, failure.is_some());
+            heap.lock().complete_transfer(&heap.table, &transfer, failure.is_some());
             if let Some(failure) = failure.filter(|_| transfer.direction == Direction::ToDevice) {
                 let error = failure.error_on(track.serial);
                 self.lost.push(Lost {

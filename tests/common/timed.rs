@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use vaddr::backend::{
-    Backend, BoundArg, Buffer, Concurrency, Fence, Function, Place, Queue, Sharing,
+    Backend, BoundArg, Buffer, Capabilities, Fence, Function, Place, Queue, Sharing,
 };
 use vaddr::{
     Addressing, Device, Error, Grid, HostFunction, KernelSupport, Param, Properties, RawHandle,
@@ -137,8 +137,8 @@ unsafe impl Backend for Timed {
         properties
     }
 
-    fn concurrency(&self) -> Concurrency {
-        let mut allowed = Concurrency::default();
+    fn capabilities(&self) -> Capabilities {
+        let mut allowed = Capabilities::default();
         (allowed.sharing, allowed.numbered_submissions) = (Sharing::SubBuffers, true);
         allowed.foreign_fences = true;
         allowed
@@ -283,9 +283,5 @@ impl Queue for TimedQueue {
 
     fn finish(&self) -> Result<()> {
         self.mark()?.wait()
-    }
-
-    fn take_failure(&self) -> Result<()> {
-        Ok(())
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use vaddr::backend::{Backend, BoundArg, Buffer, Fence, Function, Place, Queue};
-use vaddr::{CpuBackend, Device, ErrorKind, Grid, HostFunction, Param, Properties, Result};
+use vaddr::{CpuBackend, Device, Error, ErrorKind, Grid, HostFunction, Param, Properties, Result};
 use vaddr_testkit::{Sim, Stall};
 
 use crate::common::{assert_conforms, assert_refused};
@@ -74,8 +74,8 @@ impl Queue for Plain<Box<dyn Queue>> {
         self.0.finish()
     }
 
-    fn take_failure(&self) -> Result<()> {
-        self.0.take_failure()
+    fn take_failures(&self, report: &mut dyn FnMut(Option<u64>, Error)) -> Result<()> {
+        self.0.take_failures(&mut |_, error| report(None, error))
     }
 }
 

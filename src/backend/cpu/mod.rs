@@ -8,10 +8,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::addr::VAddr;
-use crate::backend::host_block::{HostBlock, no_host_memory};
+use crate::backend::host_block::{HostBlock, no_host_memory, release_host_pages};
 use crate::backend::{
-    Addressing, Adopted, Backend, Buffer, Concurrency, External, Function, KernelSupport,
-    Properties, Queue, RawHandle, Sharing, SparseBuffer,
+    Addressing, Adopted, Backend, Buffer, Capabilities, External, Function, KernelSupport,
+    Properties, Queue, RawHandle, Sharing, Sparse,
 };
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::{HostFunction, Param};
@@ -21,7 +21,7 @@ use crate::spec::DeviceSpec;
 #[cfg(any(target_os = "linux", target_os = "android"))]
 pub(crate) use batch::{Pointer, fill};
 use queue::CpuFunction;
-pub(crate) use queue::{CpuQueue, Workers, is_stream_thread};
+pub(crate) use queue::{CpuQueue, Workers};
 
 /// A cache line, and the widest vector register.
 const ALIGNMENT: usize = 64;
@@ -29,13 +29,17 @@ const ALIGNMENT: usize = 64;
 /// Buffers from this size on are mapped, so that their pages take no memory until they are touched.
 const MAPPED_BYTES: u64 = 1 << 20;
 
-/// Of every backend whose queues are [`CpuQueue`]s.
-pub(crate) const CONCURRENCY: Concurrency = Concurrency {
-    sharing: Sharing::Bytes,
-    numbered_submissions: true,
-    parallel_transfers: false,
-    foreign_fences: true,
-};
+/// The capabilities of every backend whose queues are [`CpuQueue`]s.
+pub(crate) fn queue_capabilities() -> Capabilities {
+    Capabilities {
+        sharing: Sharing::Bytes,
+        numbered_submissions: true,
+        foreign_fences: true,
+        callbacks: true,
+        overlapping_copies: true,
+        ..Capabilities::default()
+    }
+}
 
 /// The backend of `cpu` devices, for a backend of your own to build on.
 #[derive(Default)]
@@ -64,32 +68,30 @@ impl Buffer for Pages {
     fn handle(&self) -> RawHandle {
         RawHandle::from_ptr(self.start())
     }
+
+    unsafe fn release_pages(&self, addresses: Range<u64>) -> Result<()> {
+        // SAFETY: the caller vouches that they are unused pages of this private mapping.
+        unsafe { release_host_pages(addresses) }
+    }
 }
 
-impl SparseBuffer for Pages {
-    fn page_bytes(&self) -> u64 {
-        // Every system's pages are a multiple of this.
-        pages::page_bytes().unwrap_or(4096)
+/// The mapping of a reserved range, whose pages must read as zero even where the system cannot release them.
+struct SparsePages(Pages);
+
+impl Buffer for SparsePages {
+    fn handle(&self) -> RawHandle {
+        self.0.handle()
     }
 
-    fn is_readable(&self) -> bool {
-        true
-    }
-
-    /// The system does that when a page is first touched.
-    unsafe fn commit(&self, _: Range<u64>) -> Result<()> {
-        Ok(())
-    }
-
-    unsafe fn release(&self, addresses: Range<u64>) {
-        let [start, end] =
-            [addresses.start, addresses.end].map(|it| RawHandle(it).as_ptr().cast::<u8>());
+    unsafe fn release_pages(&self, addresses: Range<u64>) -> Result<()> {
+        let Range { start, end } = addresses;
         // SAFETY: the caller vouches that they are unused pages of this private mapping.
         unsafe {
-            if pages::release(start..end).is_err() {
-                start.write_bytes(0, end.addr() - start.addr());
+            if self.0.release_pages(addresses).is_err() {
+                RawHandle(start).as_ptr().cast::<u8>().write_bytes(0, (end - start) as usize);
             }
         }
+        Ok(())
     }
 }
 
@@ -103,13 +105,12 @@ unsafe impl Backend for CpuBackend {
             is_cpu: true,
             alignment: ALIGNMENT as u64,
             max_buffer_bytes: isize::MAX as u64,
-            overlapping_copies: true,
             ..Properties::new(format!("{} host", std::env::consts::ARCH), Addressing::Real)
         }
     }
 
-    fn concurrency(&self) -> Concurrency {
-        CONCURRENCY
+    fn capabilities(&self) -> Capabilities {
+        Capabilities { page_bytes: pages::page_bytes(), ..queue_capabilities() }
     }
 
     fn shares_memory_with(&self, other: &dyn Backend) -> bool {
@@ -124,7 +125,7 @@ unsafe impl Backend for CpuBackend {
         Ok(Box::new(with_gap.and_then(Pages::new).ok_or_else(|| no_host_memory(len_bytes))?))
     }
 
-    fn create_sparse_buffer(&self, len_bytes: u64) -> Result<Box<dyn SparseBuffer>> {
+    fn create_sparse_buffer(&self, len_bytes: u64) -> Result<Sparse> {
         let pages =
             Pages::sparse(usize::try_from(len_bytes).unwrap_or(usize::MAX)).map_err(|error| {
                 Error::new(
@@ -132,20 +133,9 @@ unsafe impl Backend for CpuBackend {
                     format!("the host has no such addresses to spare: {error}"),
                 )
             })?;
-        Ok(Box::new(pages))
-    }
-
-    fn page_bytes(&self) -> Option<u64> {
-        pages::page_bytes()
-    }
-
-    unsafe fn release_pages(&self, addresses: Range<u64>) -> Result<()> {
-        let [start, end] = [addresses.start, addresses.end].map(|it| RawHandle(it).as_ptr().cast());
-        // SAFETY: the caller vouches that they are unused pages of a buffer, which is private memory.
-        let released = unsafe { pages::release(start..end) };
-        released.map_err(|error| {
-            Error::new(ErrorKind::Driver, format!("cannot release pages: {error}"))
-        })
+        // Every system's pages are a multiple of 4 KiB.
+        let page_bytes = pages::page_bytes().unwrap_or(4096);
+        Ok(Sparse { buffer: Box::new(SparsePages(pages)), page_bytes, is_readable: true })
     }
 
     fn create_queue(&self) -> Result<Box<dyn Queue>> {

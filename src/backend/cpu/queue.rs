@@ -27,11 +27,6 @@ thread_local! {
     static RUNNING: Cell<*const Shared> = const { Cell::new(std::ptr::null()) };
 }
 
-/// Whether the caller is the thread of some CPU stream.
-pub(crate) fn is_stream_thread() -> bool {
-    !RUNNING.get().is_null()
-}
-
 pub(crate) struct CpuQueue {
     shared: Arc<Shared>,
     /// The current submission. Relaxed: one thread at a time submits.
@@ -83,10 +78,6 @@ pub(super) struct CpuFunction {
 impl Function for CpuFunction {
     fn params(&self) -> Option<&[Param]> {
         Some(&self.params)
-    }
-
-    fn takes_offset(&self) -> bool {
-        true
     }
 }
 
@@ -172,6 +163,7 @@ impl Shared {
 
     fn work(&self) {
         RUNNING.set(self);
+        Callback::mark_thread_awaited();
         let (mut batch, mut pointers) = (Batch::default(), Vec::new());
         loop {
             let mut state = self.lock();
@@ -325,10 +317,6 @@ impl Queue for CpuQueue {
         let commands =
             state.completed + state.unfinished.partition_point(|&it| it <= number) as u64;
         Ok(Some(Arc::new(CpuFence { shared: self.shared.clone(), commands })))
-    }
-
-    fn take_failure(&self) -> Result<()> {
-        self.shared.lock().failures.drain(..).next().map_or(Ok(()), |(_, error)| Err(error))
     }
 
     fn take_failures(&self, report: &mut dyn FnMut(Option<u64>, Error)) -> Result<()> {

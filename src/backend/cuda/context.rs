@@ -64,8 +64,6 @@ impl Facts {
             max_buffer_bytes: memory_bytes as u64,
             memory_bytes: Some(memory_bytes as u64),
             block_bytes: BLOCK_BYTES,
-            blocking_transfers: true,
-            unknown_pointers: true,
             raw_device: RawHandle(device as u64),
             ..Properties::new(name, Addressing::Real)
         };

@@ -62,6 +62,9 @@ impl Constraints {
     /// `grid` is valid and not empty.
     #[inline]
     pub fn plan(&self, grid: &Grid) -> Result<Geometry> {
+        if grid.has_offset() && !self.takes_range {
+            return Err(Error::unsupported("it takes no global offset; pass that as an argument"));
+        }
         let items = padded(grid.global());
         let threads = grid.local().map(padded).or(self.required);
         let threads = threads.unwrap_or_else(|| self.choose(items));

@@ -196,10 +196,6 @@ impl Function for CudaFunction {
         !self.constraints.takes_range
     }
 
-    fn takes_offset(&self) -> bool {
-        self.constraints.takes_range
-    }
-
     fn max_group_items(&self) -> Option<u64> {
         let Constraints { max_threads, required, .. } = self.constraints;
         Some(required.map_or(max_threads, |sizes| sizes.iter().product()) as u64)

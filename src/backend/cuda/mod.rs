@@ -25,8 +25,8 @@ use std::sync::Arc;
 
 use crate::backend::disk_cache::DiskCache;
 use crate::backend::{
-    Adopted, Backend, Buffer, Concurrency, External, HostMemory, Program, Properties, Queue,
-    RawHandle, Sharing, SparseBuffer,
+    Adopted, Backend, Buffer, Capabilities, External, HostMemory, Program, Properties, Queue,
+    RawHandle, Sharing, Sparse,
 };
 use crate::error::{Error, Result};
 use crate::spec::{DeviceSpec, Options};
@@ -61,16 +61,25 @@ unsafe impl Backend for CudaBackend {
         Properties { raw_context, ..self.0.facts.properties.clone() }
     }
 
-    fn concurrency(&self) -> Concurrency {
-        Concurrency { sharing: Sharing::Bytes, parallel_transfers: true, ..Concurrency::default() }
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            sharing: Sharing::Bytes,
+            parallel_transfers: true,
+            timed_fences: true,
+            callbacks: true,
+            blocking_transfers: true,
+            unknown_pointers: true,
+            ..Capabilities::default()
+        }
     }
 
     fn create_buffer(&self, len_bytes: u64) -> Result<Box<dyn Buffer>> {
         Ok(Box::new(memory::DeviceMemory::new(self.0.clone(), len_bytes)?))
     }
 
-    fn create_sparse_buffer(&self, len_bytes: u64) -> Result<Box<dyn SparseBuffer>> {
-        Ok(Box::new(sparse::SparseMemory::new(self.0.clone(), len_bytes)?))
+    fn create_sparse_buffer(&self, len_bytes: u64) -> Result<Sparse> {
+        let memory = sparse::SparseMemory::new(self.0.clone(), len_bytes)?;
+        Ok(Sparse { page_bytes: memory.page_bytes, buffer: Box::new(memory), is_readable: false })
     }
 
     fn create_queue(&self) -> Result<Box<dyn Queue>> {
@@ -97,7 +106,7 @@ unsafe impl Backend for CudaBackend {
         program::compile(self.0.clone(), source, options)
     }
 
-    fn is_peer(&self, other: &dyn Backend) -> bool {
+    fn shares_memory_with(&self, other: &dyn Backend) -> bool {
         Self::of(other).is_some()
     }
 }

@@ -308,12 +308,6 @@ impl Queue for CudaQueue {
         self.callbacks.begin_submission(number);
     }
 
-    fn take_failure(&self) -> Result<()> {
-        let mut first = None;
-        self.take_failures(&mut |_, error| _ = first.get_or_insert(error))?;
-        first.map_or(Ok(()), Err)
-    }
-
     fn take_failures(&self, report: &mut dyn FnMut(Option<u64>, Error)) -> Result<()> {
         self.callbacks
             .take_failures()

@@ -15,13 +15,13 @@ use parking_lot::Mutex;
 use super::context::Context;
 use super::driver;
 use super::queue::CudaQueue;
-use crate::backend::{Buffer, Place, Queue, RawHandle, SparseBuffer};
+use crate::backend::{Buffer, Place, Queue, RawHandle};
 use crate::error::{Error, Result};
 use crate::sync::assert_may_wait;
 
 pub(super) struct SparseMemory {
     addresses: Range<u64>,
-    page_bytes: u64,
+    pub page_bytes: u64,
     /// The driver unmaps only whole mappings, so each page is one.
     mapped: Mutex<BTreeSet<u64>>,
     /// Given to each page; see [`access_of`].
@@ -109,14 +109,8 @@ impl Buffer for SparseMemory {
     fn handle(&self) -> RawHandle {
         RawHandle(self.addresses.start)
     }
-}
 
-impl SparseBuffer for SparseMemory {
-    fn page_bytes(&self) -> u64 {
-        self.page_bytes
-    }
-
-    unsafe fn commit(&self, addresses: Range<u64>) -> Result<()> {
+    unsafe fn commit_pages(&self, addresses: Range<u64>) -> Result<()> {
         let (start, len_bytes) = (addresses.start, addresses.end - addresses.start);
         // SAFETY: the caller vouches for the pages, which are all mapped before they are made accessible and filled.
         let committed = self.context.run(|| unsafe {
@@ -134,11 +128,11 @@ impl SparseBuffer for SparseMemory {
         });
         committed.and_then(|()| self.queue.finish()).inspect_err(|_| {
             // SAFETY: no command knows of the pages but the fill, which has ended.
-            unsafe { self.release(addresses) }
+            let _ = unsafe { self.release_pages(addresses) };
         })
     }
 
-    unsafe fn release(&self, addresses: Range<u64>) {
+    unsafe fn release_pages(&self, addresses: Range<u64>) -> Result<()> {
         assert_may_wait();
         let mut mapped = self.mapped.lock();
         for page in Vec::from_iter(mapped.range(addresses).copied()) {
@@ -148,6 +142,7 @@ impl SparseBuffer for SparseMemory {
                 mapped.remove(&page);
             }
         }
+        Ok(())
     }
 }
 

@@ -7,10 +7,10 @@ use super::errno::failed;
 use super::mapping::{Mapped, Mappings};
 use super::queue::DmabufQueue;
 use super::source::{Source, Supplier};
-use crate::backend::cpu::{CONCURRENCY, CpuQueue, Workers};
+use crate::backend::cpu::{CpuQueue, Workers, queue_capabilities};
 use crate::backend::profile::Profile;
 use crate::backend::{
-    Addressing, Adopted, Backend, Buffer, Concurrency, External, Properties, Queue, RawHandle,
+    Addressing, Adopted, Backend, Buffer, Capabilities, External, Properties, Queue, RawHandle,
 };
 use crate::error::{Error, Result};
 use crate::kernel::Access;
@@ -127,13 +127,12 @@ unsafe impl Backend for DmabufBackend {
             block_bytes: 8 << 20,
             power_of_two_buffers: self.profile.is_some(),
             descriptor_handles: true,
-            overlapping_copies: true,
             ..Properties::new(self.supplier.source.to_string(), Addressing::Pseudo)
         }
     }
 
-    fn concurrency(&self) -> Concurrency {
-        CONCURRENCY
+    fn capabilities(&self) -> Capabilities {
+        queue_capabilities()
     }
 
     fn create_buffer(&self, len_bytes: u64) -> Result<Box<dyn Buffer>> {

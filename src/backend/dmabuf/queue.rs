@@ -131,8 +131,4 @@ impl Queue for DmabufQueue {
     fn finish(&self) -> Result<()> {
         self.cpu.finish()
     }
-
-    fn take_failure(&self) -> Result<()> {
-        self.cpu.take_failure()
-    }
 }

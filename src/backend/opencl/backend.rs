@@ -6,11 +6,12 @@ use std::sync::Arc;
 
 use super::commands::OpenClQueue;
 use super::context::{Context, create_queue};
+use super::svm::PAGE_BYTES;
 use super::svm_block::SvmBlock;
 use super::{discover, memory, program};
 use crate::backend::{
-    Adopted, Backend, Buffer, Concurrency, External, HostMemory, Place, Program, Properties, Queue,
-    RawHandle, Sharing, SparseBuffer,
+    Adopted, Backend, Buffer, Capabilities, External, HostMemory, Place, Program, Properties,
+    Queue, RawHandle, Sharing, Sparse,
 };
 use crate::error::{Error, Result};
 use crate::spec::{DeviceSpec, Options};
@@ -57,12 +58,15 @@ unsafe impl Backend for OpenClBackend {
         Properties { raw_context, ..self.0.facts.properties.clone() }
     }
 
-    fn concurrency(&self) -> Concurrency {
-        Concurrency {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
             sharing: if self.0.svm.is_some() { Sharing::Bytes } else { Sharing::SubBuffers },
             numbered_submissions: true,
-            parallel_transfers: false,
             foreign_fences: true,
+            timed_fences: true,
+            callbacks: true,
+            whole_buffer_handles: self.0.svm.is_some(),
+            ..Capabilities::default()
         }
     }
 
@@ -88,8 +92,9 @@ unsafe impl Backend for OpenClBackend {
         })
     }
 
-    fn create_sparse_buffer(&self, len_bytes: u64) -> Result<Box<dyn SparseBuffer>> {
-        Ok(Box::new(SvmBlock::sparse(&self.0, len_bytes)?))
+    fn create_sparse_buffer(&self, len_bytes: u64) -> Result<Sparse> {
+        let buffer = Box::new(SvmBlock::sparse(&self.0, len_bytes)?);
+        Ok(Sparse { buffer, page_bytes: PAGE_BYTES, is_readable: false })
     }
 
     fn lend(&self, place: Place) -> Place {

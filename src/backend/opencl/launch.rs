@@ -100,10 +100,6 @@ impl Function for OpenClFunction {
         Some(&self.params)
     }
 
-    fn takes_offset(&self) -> bool {
-        true
-    }
-
     fn max_group_items(&self) -> Option<u64> {
         Some(self.max_group_items)
     }

@@ -222,12 +222,6 @@ impl Queue for OpenClQueue {
         })
     }
 
-    fn take_failure(&self) -> Result<()> {
-        let mut first = None;
-        let asked = self.take_failures(&mut |_, error| _ = first.get_or_insert(error));
-        first.map_or(asked, Err)
-    }
-
     fn take_failures(&self, report: &mut dyn FnMut(Option<u64>, Error)) -> Result<()> {
         let mut history = self.history.lock();
         let asked = history.forget_ended();

@@ -11,7 +11,7 @@ use super::context::Context;
 use super::memory::{as_shortage, buffer_info};
 use super::raw::{ClEvent, ClMem, DriverResult};
 use super::svm::PAGE_BYTES;
-use crate::backend::{Adopted, Buffer, Place, RawHandle, SparseBuffer};
+use crate::backend::{Adopted, Buffer, Place, RawHandle};
 use crate::error::{Error, ErrorKind, Result};
 
 pub(super) struct SvmBlock {
@@ -132,19 +132,15 @@ impl Buffer for SvmBlock {
     fn handle(&self) -> RawHandle {
         self.start
     }
-}
 
-impl SparseBuffer for SvmBlock {
-    fn page_bytes(&self) -> u64 {
-        PAGE_BYTES
-    }
-
-    unsafe fn commit(&self, addresses: Range<u64>) -> Result<()> {
+    unsafe fn commit_pages(&self, addresses: Range<u64>) -> Result<()> {
         self.zero(addresses)
     }
 
     /// OpenCL has no call for it. The pages are zeroed when they are committed again.
-    unsafe fn release(&self, _: Range<u64>) {}
+    unsafe fn release_pages(&self, _: Range<u64>) -> Result<()> {
+        Ok(())
+    }
 }
 
 impl Drop for SvmBlock {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use vaddr::backend::{Backend, Buffer, Program, Queue};
+use vaddr::backend::{Backend, Buffer, Capabilities, Program, Queue};
 use vaddr::{Error, ErrorKind, KernelSupport, Properties, RawHandle, Result};
 
 use super::kernels::TvmProgram;
@@ -25,6 +25,13 @@ struct TvmBuffer {
 unsafe impl Backend for TvmBackend {
     fn properties(&self) -> Properties {
         self.properties.clone()
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        let mut capabilities = Capabilities::default();
+        capabilities.blocking_transfers = true;
+        capabilities.overlapping_copies = self.remote.link.is_ours();
+        capabilities
     }
 
     fn create_buffer(&self, len_bytes: u64) -> Result<Box<dyn Buffer>> {

@@ -84,7 +84,6 @@ fn describe(link: Arc<Link>, wanted: Option<DeviceRef>) -> Result<TvmBackend> {
         false => describe_stock(&link, wanted.unwrap_or(DeviceRef { kind: CPU, id: 0 }))?,
     };
     properties.name = format!("{} at {}", properties.name, link.peer());
-    properties.blocking_transfers = true;
     let remote = Arc::new(Remote { link, device });
     Ok(TvmBackend { remote, properties })
 }
@@ -109,7 +108,6 @@ fn describe_ours(link: &Link, wanted: Option<DeviceRef>) -> Result<(DeviceRef, P
     properties.alignment = found.alignment;
     properties.max_buffer_bytes = found.max_buffer_bytes;
     properties.memory_bytes = Some(found.memory_bytes);
-    properties.overlapping_copies = true;
     Ok((name(found), properties))
 }
 

@@ -134,8 +134,9 @@ impl Queue for TvmQueue {
         self.link().check()
     }
 
-    fn take_failure(&self) -> Result<()> {
-        self.failure.lock().take().map_or(Ok(()), Err)
+    fn take_failures(&self, report: &mut dyn FnMut(Option<u64>, Error)) -> Result<()> {
+self.failure.lock().take().into_iter().for_each(|error| report(None, error));
+Ok(())
     }
 }
 

@@ -39,13 +39,13 @@ struct Held {
 
 impl Holder {
     fn new(rig: &Rig<'_>) -> Verdict<Self> {
-        let concurrency = rig.device.concurrency();
-        if concurrency.sharing == Sharing::WholeBuffers {
+        let capabilities = rig.device.capabilities();
+        if capabilities.sharing == Sharing::WholeBuffers {
             return Err(Outcome::NotApplicable("the backend lets no two streams share a buffer"));
         }
         let (stream, cpu) = (rig.device.stream()?, Device::open("cpu,guard=off")?.stream()?);
         let bytes = [stream.upload(&[0])?, cpu.upload(&[0])?];
-        let delay = if concurrency.foreign_fences {
+        let delay = if capabilities.foreign_fences {
             None
         } else {
             Some(Delay::new(rig.kernels()?, &stream)?)

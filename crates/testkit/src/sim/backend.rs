@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use memmap2::{MmapOptions, MmapRaw};
-use vaddr::backend::{Backend, Buffer, Concurrency, Function, HostMemory, Queue, Sharing};
+use vaddr::backend::{Backend, Buffer, Capabilities, Function, HostMemory, Queue, Sharing};
 use vaddr::{
     Addressing, CpuBackend, Device, Error, ErrorKind, HostFunction, KernelSupport, Param,
     Properties, RawHandle, Result,
@@ -55,11 +55,12 @@ unsafe impl Backend for SimBackend {
         properties
     }
 
-    fn concurrency(&self) -> Concurrency {
-        let mut concurrency = Concurrency::default();
-        concurrency.sharing = Sharing::SubBuffers;
-        (concurrency.numbered_submissions, concurrency.foreign_fences) = (true, true);
-        concurrency
+    fn capabilities(&self) -> Capabilities {
+        let mut capabilities = Capabilities::default();
+        capabilities.sharing = Sharing::SubBuffers;
+        (capabilities.numbered_submissions, capabilities.foreign_fences) = (true, true);
+        capabilities.callbacks = true;
+        capabilities
     }
 
     unsafe fn create_sub_buffer(

@@ -21,10 +21,6 @@ impl Function for SimFunction {
     fn params(&self) -> Option<&[Param]> {
         self.inner.params()
     }
-
-    fn takes_offset(&self) -> bool {
-        self.inner.takes_offset()
-    }
 }
 
 pub(super) struct SimQueue {
@@ -251,11 +247,6 @@ impl Queue for SimQueue {
         self.inner.finish()?;
         self.sim().0.lock().hazards.host_saw(&clock);
         self.sim().call("finish")
-    }
-
-    fn take_failure(&self) -> Result<()> {
-        self.sim().call("take_failure")?;
-        self.inner.take_failure()
     }
 
     fn runs_on_this_thread(&self) -> bool {

@@ -1,0 +1,39 @@
+//! Checks in debug builds that the pool, the table and the records agree.
+
+use super::state::Heap;
+use crate::space::BufferId;
+
+impl Heap {
+    pub fn check_invariants(&self) {
+        if !cfg!(debug_assertions) {
+            return;
+        }
+        let state = self.lock_settled();
+        state.pool.check_invariants();
+        let (mut live_bytes, mut host_bytes, mut absent_bytes) = (0, 0, 0);
+        state.for_each_mapping(&self.table, |mapping, record| {
+            assert!(record.is_live(), "a freed allocation still decodes");
+            live_bytes += mapping.len_bytes;
+            host_bytes += record.needed_host_bytes();
+            assert_eq!(
+                record.location.has_copy(),
+                state.residency.copies.contains_key(&mapping.record)
+            );
+            let Some(chunk) = record.location.chunk() else {
+                absent_bytes += mapping.len_bytes;
+                return assert!(
+                    mapping.buffer == BufferId::SPILLED,
+                    "a spilled allocation has a place"
+                );
+            };
+            let (block, start) = state.pool.locate(chunk);
+            assert!(block == mapping.buffer && start <= mapping.offset, "a place is stale");
+            assert!(mapping.offset + mapping.len_bytes <= state.pool.bytes_of(chunk).end);
+        });
+        let ranges = state.ranges.all.values();
+        live_bytes += ranges.map(|it| state.records[it.mapping.record].len_bytes).sum::<u64>();
+        assert_eq!(live_bytes, state.live_bytes + state.adopted_bytes);
+        assert_eq!(host_bytes, state.residency.needed_host_bytes);
+        assert_eq!(absent_bytes, state.residency.absent_bytes);
+    }
+}

@@ -1,0 +1,116 @@
+//! Gives an allocation another place under an address that stays. Nothing here copies bytes.
+//!
+//! - M1: a place changes only under the schedule lock, so a place that was decoded under that lock stays true.
+//! - M2: an allocation that is being moved is *held*. If it is freed meanwhile, its chunk and its host copy last until
+//!   the move has ended.
+//! - M3: bytes give up their old place only once they are known to have arrived in the new one.
+//! - M4: an allocation that comes back from the host has its place at once, and commands are ordered behind its
+//!   arrival. Until that transfer completes the allocation is not pinned or moved, so that a failure can send it back.
+
+use super::host_bytes::HostBytes;
+use super::location::{HostCopy, Location};
+use super::state::State;
+use crate::pool::ChunkId;
+use crate::space::{BufferId, Mapping, Table};
+use crate::sync::Arc;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Direction {
+    ToHost,
+    ToDevice,
+}
+
+/// A queued copy between the device and the host. It holds only the host's memory, so its allocation can be used and
+/// freed before it completes.
+pub(crate) struct Transfer {
+    pub direction: Direction,
+    pub mapping: Mapping,
+    pub memory: Arc<HostBytes>,
+}
+
+impl State {
+    /// The mapping that an allocation or a segment would have in `chunk`.
+    pub fn mapping_in(&self, mapping: &Mapping, chunk: ChunkId) -> Mapping {
+        let ((buffer, start), limits) = (self.pool.locate(chunk), &self.pool.limits);
+        let alignment = 1 << self.records[mapping.record].alignment_bits;
+        let offset = (start + limits.guard_bytes).next_multiple_of(alignment);
+        Mapping { buffer, offset: offset + limits.padding(mapping.base), ..*mapping }
+    }
+
+    /// Gives a live allocation a location in another chunk or in none, frees its old chunk, and publishes the new place.
+    pub fn move_to(
+        &mut self,
+        table: &Table,
+        mapping: &Mapping,
+        new: Location,
+        copy: Option<Arc<HostBytes>>,
+    ) {
+        let old = self.records[mapping.record].location;
+        let mapping = if let Some(chunk) = new.chunk() {
+            self.pool.set_owner(chunk, mapping.base);
+            self.mapping_in(mapping, chunk)
+        } else {
+            self.pool.has_spilled = true;
+            Mapping { buffer: BufferId::SPILLED, offset: 0, ..*mapping }
+        };
+        self.set_location(mapping.record, new, copy);
+        if let Some(chunk) = old.chunk() {
+            self.pool.release(chunk);
+        }
+        match self.ranges.segment_at(mapping.base) {
+            Some(id) => self.ranges.segments[id].mapping = mapping,
+            None => self.space.republish(table, &mapping),
+        }
+    }
+
+    /// Frees the chunk of a live allocation whose bytes are on the host, or which has none worth keeping (M3).
+    pub fn spill(&mut self, table: &Table, mapping: &Mapping) {
+        let has_copy = self.records[mapping.record].location.has_complete_copy();
+        self.move_to(
+            table,
+            mapping,
+            if has_copy { Location::Host } else { Location::Nowhere },
+            None,
+        );
+    }
+
+    /// Closes the pool for as long as a device that does not spill has allocations on the host.
+    pub fn note_left_on_host(&mut self) {
+        self.residency.has_left_on_host =
+            !self.pool.limits.spills && self.residency.absent_bytes > 0;
+        self.pool.is_closed |= self.residency.has_left_on_host;
+    }
+
+    /// Counts the host memory of a transfer that has been queued, until [`Self::complete_transfer`].
+    pub fn begin_transfer(&mut self, len_bytes: u64) {
+        self.residency.host_bytes += len_bytes;
+    }
+
+    /// Records the outcome of a transfer. An allocation that has failed to arrive is spilled again, with the contents
+    /// that it had before.
+    pub fn complete_transfer(&mut self, table: &Table, transfer: &Transfer, has_failed: bool) {
+        let Transfer {
+            direction,
+            mapping: Mapping { base, record: id, len_bytes, .. },
+            ref memory,
+        } = *transfer;
+        self.residency.host_bytes -= len_bytes;
+        // A write or a free may have dropped the copy meanwhile.
+        if self.residency.copies.get(&id).is_some_and(|copy| Arc::ptr_eq(copy, memory)) {
+            let is_void = has_failed && direction == Direction::ToHost;
+            let copy = if is_void { HostCopy::None } else { HostCopy::Complete };
+            self.set_location(id, self.records[id].location.with_copy(copy), None);
+        }
+        if direction == Direction::ToDevice
+            && let Some(mapping) = self.ranges.storage_of(table, base).filter(|it| it.record == id)
+            && let Location::Device { copy, chunk, .. } = self.records[id].location
+        {
+            if has_failed {
+                self.move_to(table, &mapping, Location::Host, Some(memory.clone()));
+                self.note_left_on_host();
+            } else {
+                self.set_location(id, Location::Device { copy, is_arriving: false, chunk }, None);
+            }
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! A device's totals of spilled memory, and the host copies that they count.
+
+use std::collections::HashMap;
+
+use super::host_bytes::HostBytes;
+use crate::error::Result;
+use crate::forecast::Forecast;
+use crate::headroom::{ENTRIES_PER_CHECK, Headroom, no_memory_for_tables};
+use crate::pool::Limits;
+use crate::space::RecordId;
+use crate::sync::Arc;
+
+/// The cost of moving memory so far. `Stats` explains each count.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Traffic {
+    pub moved_bytes: u64,
+    pub spilled_bytes: u64,
+    pub restored_bytes: u64,
+    pub demand_misses: u64,
+    pub wait_nanos: u64,
+}
+
+#[derive(Default)]
+pub(crate) struct Residency {
+    /// `None` without `spill=on`. Then only compaction and merges use the host.
+    pub forecast: Option<Box<Forecast>>,
+    /// Whether a failed move has left allocations on the host of a device that does not spill. The pool then stays
+    /// closed, so that new allocations cannot take their space.
+    pub has_left_on_host: bool,
+    pub host_budget_bytes: u64,
+    /// The size of all host copies, also those of resident allocations, and those that only a transfer still uses.
+    pub host_bytes: u64,
+    /// The part of `host_bytes` that cannot be dropped.
+    pub needed_host_bytes: u64,
+    /// The size of the live allocations that have no place on the device.
+    pub absent_bytes: u64,
+    /// The free space that dedicated requests could not use, when one last found none.
+    pub gap_bytes: u64,
+    pub traffic: Traffic,
+    /// The memory of each record whose location [has a copy](Location::has_copy).
+    pub(super) copies: HashMap<RecordId, Arc<HostBytes>>,
+}
+
+impl Residency {
+    pub fn new(limits: &Limits, host_budget_bytes: u64, moves_overlap: bool) -> Self {
+        let forecast = || Box::new(Forecast::new(limits.budget_bytes, moves_overlap));
+        Self { forecast: limits.spills.then(forecast), host_budget_bytes, ..Self::default() }
+    }
+
+    pub fn copy_of(&self, record: RecordId) -> Option<Arc<HostBytes>> {
+        self.copies.get(&record).cloned()
+    }
+
+    pub fn records_with_copies(&self) -> impl Iterator<Item = RecordId> {
+        self.copies.keys().copied()
+    }
+
+    /// The part of the host's budget that no spilled bytes need.
+    pub fn host_room(&self) -> u64 {
+        self.host_budget_bytes.saturating_sub(self.needed_host_bytes)
+    }
+
+    /// Whether the host may keep the copies that it needs now, once the transfers have completed.
+    pub fn is_within_host_budget(&self) -> bool {
+        self.needed_host_bytes <= self.host_budget_bytes
+    }
+
+    /// Makes room for as many allocations as there can be `records`.
+    pub(super) fn reserve(&mut self, headroom: &Headroom, records: usize) -> Result<()> {
+        let Some(forecast) = &mut self.forecast else { return Ok(()) };
+        forecast.reserve(records).ok_or_else(no_memory_for_tables)?;
+        headroom.reserve_map(&mut self.copies, ENTRIES_PER_CHECK)
+    }
+}

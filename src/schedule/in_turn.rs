@@ -1,0 +1,30 @@
+//! Runs the commands of a call that takes several, and tells a refusal from a call that has broken off.
+
+use crate::error::{Error, Result};
+
+/// A part that failed, with all that follow it.
+pub(crate) struct Rest<P> {
+    pub error: Error,
+    pub parts: Vec<P>,
+    /// Whether earlier parts have run, so that it is too late to refuse the call.
+    pub has_begun: bool,
+}
+
+/// Runs `each` for the parts in turn, up to the first that fails.
+pub(crate) fn run_in_turn<P>(
+    mut parts: impl Iterator<Item = P>,
+    mut each: impl FnMut(&P) -> Result<()>,
+) -> Result<(), Rest<P>> {
+    let mut has_begun = false;
+    while let Some(part) = parts.next() {
+        if let Err(error) = each(&part) {
+            return Err(Rest {
+                error,
+                parts: [part].into_iter().chain(parts).collect(),
+                has_begun,
+            });
+        }
+        has_begun = true;
+    }
+    Ok(())
+}
