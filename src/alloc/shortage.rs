@@ -9,7 +9,7 @@ pub(crate) const RESERVE_HINT: &str = "`reserve` gives a larger range, which is 
 /// How many labels the error names.
 const HOLDERS_NAMED: usize = 4;
 
-/// `need` says what the memory was for, and `short_bytes` how much is lacking, or 0 if that is unknown.
+/// `need` gives the purpose of the memory, and `short_bytes` how much is lacking, or 0 if that is unknown.
 /// `refusal` is the driver's own error, if it gave one.
 #[cold]
 pub(crate) fn out_of_memory(
