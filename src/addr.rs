@@ -1,4 +1,4 @@
-//! The address types. They are plain integers: every check happens where one is used.
+//! The address types, which are plain integers: every check happens where an address is used.
 
 use std::cmp::Ordering;
 use std::ffi::c_void;
@@ -26,7 +26,7 @@ impl VAddr {
     /// Zero, on every device.
     pub const NULL: Self = Self(0);
 
-    /// Wraps any integer. An address that names no memory is refused where it is used.
+    /// Wraps any integer. An address that points to no memory is refused where it is used.
     #[inline]
     pub const fn new(value: u64) -> Self {
         Self(value)
@@ -135,19 +135,19 @@ impl<T> VPtr<T> {
     }
 }
 
-/// The size of `count` elements. It saturates, so that an overflow fails the next bounds check.
+/// The size of `count` elements. The product saturates, so that an overflow fails the next bounds check.
 #[inline]
 pub(crate) fn bytes_of<T>(count: usize) -> u64 {
     (count as u64).saturating_mul(size_of::<T>() as u64)
 }
 
-/// Whatever names a place in device memory: a [`VPtr`], an [`&Allocation`](crate::Allocation), or
-/// a [`VAddr`], which counts in bytes. Implement it for your own tensor or blob type.
+/// A value that points into device memory: a [`VPtr`], an [`&Allocation`](crate::Allocation), or a [`VAddr`], which
+/// counts in bytes. Implement it for your own tensor or blob type.
 #[diagnostic::on_unimplemented(
     note = "pass `&allocation`, a `VPtr` or a `VAddr`; a launch also takes numbers, and `Arg`s"
 )]
 pub trait AsVPtr {
-    /// What the pointer points at.
+    /// The type that the pointer points at.
     type Element: Pod;
 
     /// The typed address.

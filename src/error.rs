@@ -8,13 +8,13 @@ use crate::sync::Arc;
 /// The result of every fallible call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// What went wrong, for programs. [`Error`]'s `Display` gives the details.
+/// The kind of failure, for programs. [`Error`]'s `Display` gives the details.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// A spec, grid, kernel argument or other input is malformed or does not fit.
     InvalidInput,
-    /// The driver or the device is absent.
+    /// The driver or the device is missing.
     NoDevice,
     /// The device cannot do this, or cannot do it correctly.
     Unsupported,
@@ -36,7 +36,7 @@ pub enum ErrorKind {
     Interior,
     /// An [`Allocation`](crate::Allocation), a pin or another holder owns this memory.
     Owned,
-    /// A pointer argument is not aligned for what the kernel reads through it.
+    /// A pointer argument is not aligned for the type that the kernel reads through it.
     Misaligned,
     /// The kernel source did not compile, or has no kernel of that name.
     Build,

@@ -1,7 +1,7 @@
 //! Tells a forked child from the process that made a value.
 //!
-//! A child has none of the driver's threads, and may have copied a lock while it was held. So it must
-//! neither use nor release what it inherited.
+//! A child has none of the driver's threads, and may have copied a lock while it was held. So it must neither use nor
+//! release the objects that it inherited.
 
 use std::fmt::Display;
 use std::mem::ManuallyDrop;
@@ -59,7 +59,7 @@ fn count_forks() {
         FORKS.fetch_add(1, Ordering::Relaxed);
     }
     static REGISTERED: std::sync::Once = std::sync::Once::new();
-    // It fails only without memory for one entry, and then forks go unnoticed.
+    // Registration fails only without memory for one entry, and then forks go unnoticed.
     REGISTERED.call_once(|| _ = pthread_atfork(None, None, Some(in_child)));
 }
 

@@ -1,8 +1,8 @@
 //! Turns a host that is short of memory into an error, where Rust would abort.
 //!
-//! Large tables grow through the functions here. Small allocations, such as a tree's nodes or an error's
-//! text, cannot report failure. So whatever takes much of the host's memory holds a [`Headroom`] meanwhile,
-//! which leaves that much for them afterwards.
+//! Large tables grow through the functions here. Small allocations, such as a tree's nodes or an error's text, cannot
+//! report failure. So any code that takes much of the host's memory holds a [`Headroom`] meanwhile, which leaves that
+//! much for them afterwards.
 
 use std::collections::{HashMap, VecDeque};
 use std::hash::Hash;
@@ -14,8 +14,8 @@ use crate::error::{Error, ErrorKind, Result};
 /// How many entries a table may gain between two checks of the headroom.
 pub(crate) const ENTRIES_PER_CHECK: usize = 256;
 
-/// Enough for that many entries, and to plan the compaction of a block of small allocations. It is held in
-/// pieces, which a fragmented heap can still supply.
+/// Enough for that many entries, and to plan the compaction of a block of small allocations. The memory is held in
+/// several small allocations, which a fragmented heap can still supply.
 const MEBIBYTES: usize = 4;
 
 /// Untouched host memory that is set aside until this is dropped.

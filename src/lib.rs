@@ -16,9 +16,9 @@
 //! # Ok::<(), vaddr::Error>(())
 //! ```
 //!
-//! Every call checks its addresses, so safe code cannot reach outside the device's live allocations, whatever
-//! it forges or races. A stale pseudo-pointer is an error. A stale real pointer is one only until its memory
-//! is reused, and from then on it names the new allocation.
+//! Every call checks its addresses, so safe code cannot reach outside the device's live allocations, whatever it forges
+//! or races. A stale pseudo-pointer is an error. A stale real pointer is one only until its memory is reused, and from
+//! then on it points to the new allocation.
 //!
 //! To add a kind of device, see [`backend`].
 

@@ -1,5 +1,5 @@
-//! Memory straight from the operating system. It reads as zeros, costs nothing until it is touched, and can
-//! be given back under addresses that stay valid.
+//! Memory straight from the operating system. Such memory reads as zeros, costs nothing until it is touched, and can be
+//! given back under addresses that stay valid.
 
 use std::io;
 use std::ops::{Deref, DerefMut, Range};
@@ -34,7 +34,7 @@ pub(crate) fn page_bytes() -> Option<u64> {
     None
 }
 
-/// Gives pages back to the system. They read as zeros afterwards.
+/// Gives pages back to the system. The pages read as zeros afterwards.
 ///
 /// # Safety
 ///
@@ -71,7 +71,7 @@ pub(crate) fn prefer_huge(start: *mut u8, len_bytes: usize) {
     let _ = (start, len_bytes);
 }
 
-/// What a [`Zeroed`] array can hold.
+/// The types that a [`Zeroed`] array can hold.
 ///
 /// # Safety
 ///
@@ -91,7 +91,7 @@ unsafe impl Zero for u64 {}
 ///
 /// # Safety
 ///
-/// It consists of atomics alone.
+/// The type consists of atomics alone.
 pub(crate) unsafe trait SharedZero: Zero + Sync {
     /// Makes it read as empty, where its page cannot be released.
     fn clear(&self);

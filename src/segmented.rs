@@ -109,7 +109,7 @@ impl<T: Zero> Segmented<T> {
         index << PLACE_BITS | place as u32
     }
 
-    /// Takes up to `most` neighbouring ids, which count as inserted. It takes none while there is a vacancy to fill first.
+    /// Takes up to `most` neighbouring ids, which count as inserted. Takes none while there is a vacancy to fill first.
     /// Room must have been reserved.
     pub fn take_run(&mut self, most: usize) -> Range<u32>
     where
@@ -124,7 +124,7 @@ impl<T: Zero> Segmented<T> {
         run
     }
 
-    /// It never allocates.
+    /// Removal never allocates.
     #[inline]
     pub fn remove(&mut self, id: u32) {
         let (index, place) = split(id);
@@ -189,7 +189,7 @@ impl<T: Zero> IndexMut<u32> for Segmented<T> {
     }
 }
 
-/// Atomics under the ids of a [`Segmented`], for readers that take no lock. Its addresses stay valid for as
+/// Atomics under the ids of a [`Segmented`], for readers that take no lock. The mirror's addresses stay valid for as
 /// long as it lives, so a reader may follow any id, however stale.
 #[derive(Default)]
 pub(crate) struct Mirror<T> {
@@ -209,7 +209,7 @@ const LAST_PLACES: [u32; SEGMENTS] = {
 };
 
 impl<T: SharedZero> Mirror<T> {
-    /// It ignores [`SPARE_ID_BIT`].
+    /// Ignores [`SPARE_ID_BIT`].
     #[inline]
     pub fn get(&self, id: u32) -> Option<&T> {
         let segment = split(id).0 % SEGMENTS;

@@ -117,7 +117,7 @@ mod brief {
             BriefGuard { raw: self.0.try_lock().unwrap_or_else(|| self.wait()), _held }
         }
 
-        /// It ends by sleeping, so that a holder of lower priority gets to run.
+        /// The wait ends by sleeping, so that a holder of lower priority gets to run.
         #[cold]
         fn wait(&self) -> SpinMutexGuard<'_, T> {
             let mut tries = 0_u32;
@@ -177,8 +177,8 @@ mod held {
         static RANKS: Cell<u8> = const { Cell::new(0) };
     }
 
-    /// In debug builds, panics if this thread holds a lock that every call on a device needs. Whatever may wait
-    /// for a device or a file calls it first.
+    /// In debug builds, panics if this thread holds a lock that every call on a device needs. Any code that may wait
+    /// for a device or a file calls this first.
     #[inline]
     #[track_caller]
     pub fn assert_may_wait() {

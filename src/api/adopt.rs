@@ -29,8 +29,8 @@ impl Device {
         Self::with_backend(&spec, unsafe { opencl::adopt(&spec, context, device) }?)
     }
 
-    /// Gives the caller's memory an address: a `cl_mem` on OpenCL, a device pointer on CUDA, host
-    /// memory on the CPU, a descriptor on `dmabuf`. It counts towards neither the budget nor the live bytes.
+    /// Gives the caller's memory an address: a `cl_mem` on OpenCL, a device pointer on CUDA, host memory on the CPU, a
+    /// descriptor on `dmabuf`. Adopted memory counts towards neither the budget nor the live bytes.
     ///
     /// Work that is already queued on an adopted stream's queue is ordered before any use of the
     /// address. Work on other queues must have finished.
@@ -59,11 +59,10 @@ impl Device {
     ///
     /// # Safety
     ///
-    /// A handle is null or a live OpenCL memory object. A descriptor is open, and its file will not shrink.
-    /// Host memory is initialised. It and CUDA
-    /// memory stay valid until the address is freed and its queued work has ended. Meanwhile other
-    /// code uses the memory only under a [pin](crate::Stream::pin), while no stream has work on it, or on the
-    /// queue of the one stream that has.
+    /// A handle is null or a live OpenCL memory object. A descriptor is open, and its file will not shrink. Host memory
+    /// is initialised. Host memory and CUDA memory stay valid until the address is freed and its queued work has ended.
+    /// Meanwhile other code uses the memory only under a [pin](crate::Stream::pin), while no stream has work on it, or
+    /// on the queue of the one stream that has.
     pub unsafe fn adopt(&self, memory: External) -> Result<VAddr> {
         self.check_process()?;
         // SAFETY: the caller's promises are passed on.

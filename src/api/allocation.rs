@@ -16,7 +16,7 @@ use crate::heap::{Grant, Holder, State};
 use crate::pool::Arena;
 use crate::space::{MAX_ALIGNMENT, Origin, RecordId};
 
-/// What [`Device::allocate_raw`] is asked for.
+/// The parameters of [`Device::allocate_raw`].
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Request<'a> {
@@ -140,9 +140,9 @@ impl Shared {
 }
 
 impl Stream {
-    /// Like [`Device::allocate`], for memory that this stream will use first. It can then reuse at once what
-    /// the stream has freed, even while work on that is queued. Threads with a stream each allocate and free
-    /// small sizes without waiting for each other.
+    /// Like [`Device::allocate`], for memory that this stream will use first. The call can then reuse at once memory
+    /// that the stream has freed, even while work on that memory is queued. Threads with a stream each allocate and
+    /// free small sizes without waiting for each other.
     ///
     /// # Errors
     ///

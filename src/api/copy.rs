@@ -212,7 +212,7 @@ impl Stream {
     fn copy_through_host(&self, operands: [Operand; 2], len: usize) -> Result<()> {
         let shared = self.shared();
         let staging = Staging::new(&shared.staging, len as u64)?;
-        // Calls on this memory wait for the lease, so it is taken only once the copy can start.
+        // Calls on this memory wait for the lease, so the lease is taken only once the copy can start.
         self.await_turn(&operands)?;
         let lease = shared.lease(self.timeline(), &operands, blame_side)?;
         // SAFETY: the range is leased, and the staging memory outlives the wait below.

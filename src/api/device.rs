@@ -14,8 +14,8 @@ use crate::sync::Arc;
 
 /// A device with its own address space and pool. Clones share it.
 ///
-/// It closes when the last handle made from it is dropped: clones, streams, kernels, events and
-/// allocations. Closing waits for queued work, and frees what is still allocated.
+/// The device closes when the last handle made from it is dropped: clones, streams, kernels, events and allocations.
+/// Closing waits for queued work, and frees the remaining allocations.
 ///
 /// ```
 /// let device = vaddr::Device::open("cpu,budget=64MiB")?;
@@ -27,7 +27,8 @@ use crate::sync::Arc;
 #[derive(Clone)]
 pub struct Device(pub(super) Arc<ProcessBound<Shared>>);
 
-/// What an address names. Only a [pin](crate::Stream::pin) keeps that true, and yields a `cl_mem`.
+/// The allocation and storage behind an address. Only a [pin](crate::Stream::pin) keeps the answer true, and yields a
+/// `cl_mem`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Resolved {
@@ -65,8 +66,8 @@ impl Device {
         &self.0.scheduler.capabilities
     }
 
-    /// Frees raw or adopted memory. It never waits, and work that is already queued is not affected. Freeing
-    /// null does nothing.
+    /// Frees raw or adopted memory. The call never waits, and work that is already queued is not affected. Freeing null
+    /// does nothing.
     ///
     /// # Errors
     ///
@@ -144,7 +145,8 @@ impl Device {
     ///
     /// # Errors
     ///
-    /// What [`Stream::sync`](crate::Stream::sync) would report, for one stream. Other streams keep their failures for the next call.
+    /// The error that [`Stream::sync`](crate::Stream::sync) would report, for one stream. Other streams keep their
+    /// failures for the next call.
     pub fn sync(&self) -> Result<()> {
         self.check_process()?;
         let synced = self.0.scheduler.sync_all();
@@ -162,8 +164,8 @@ impl Device {
         self.0.pager.allocator.set_label(ptr.as_vptr().addr(), label)
     }
 
-    /// Releases every empty block to the driver, and on the CPU every free page, waiting for their queued work.
-    /// It also empties the streams' caches, and shrinks the library's own tables.
+    /// Releases every empty block to the driver, and on the CPU every free page, waiting for their queued work. Also
+    /// empties the streams' caches, and shrinks the library's own tables.
     ///
     /// # Errors
     ///
@@ -199,11 +201,11 @@ impl Device {
         ProcessBound::maker(&self.0).check(self)
     }
 
-    /// Moves allocations out of sparse blocks and gives those back, with all empty ones. It moves at most
-    /// `most_bytes`, and returns how many it moved. Addresses stay valid.
+    /// Moves allocations out of sparse blocks and gives those back, with all empty ones. Moves at most `most_bytes`,
+    /// and returns the number of bytes moved. Addresses stay valid.
     ///
-    /// Pinned and adopted memory stays put, and so do real pointers, for which this is [`Device::trim`].
-    /// It waits for the queued work on the blocks that it empties or releases.
+    /// Pinned and adopted memory stays put, and so do real pointers, for which this is [`Device::trim`]. The call waits
+    /// for the queued work on the blocks that it empties or releases.
     ///
     /// ```
     /// let device = vaddr::Device::open("opencl")?;
@@ -222,7 +224,7 @@ impl Device {
         self.0.pager.compact(most_bytes)
     }
 
-    /// Lists the device's memory. It takes time in proportion to the live allocations.
+    /// Lists the device's memory, in time proportional to the live allocations.
     ///
     /// ```
     /// let device = vaddr::Device::open("cpu")?;

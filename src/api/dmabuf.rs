@@ -46,9 +46,9 @@ pub fn source(device: &Device) -> Result<&Source> {
     backend_of(device).map(DmabufBackend::source)
 }
 
-/// Creates a zeroed buffer of whole pages from the device's source, for a driver that wants one to itself,
-/// as cameras do. It is outside the pool and the budget, and has no address until it is adopted.
-/// With a profile its size is a power of two.
+/// Creates a zeroed buffer of whole pages from the device's source, for a driver that wants one to itself, as cameras
+/// do. The buffer is outside the pool and the budget, and has no address until it is adopted. With a profile its size
+/// is a power of two.
 ///
 /// # Errors
 ///
@@ -65,7 +65,7 @@ pub fn create(device: &Device, len_bytes: u64) -> Result<OwnedFd> {
     backend.create_descriptor(if rounds { len_bytes.next_power_of_two() } else { len_bytes })
 }
 
-/// A range that is lent out as a descriptor and an offset. It stays in place until this is dropped.
+/// A range that is lent out as a descriptor and an offset. The range stays in place until the export is dropped.
 ///
 /// The descriptor is that of a whole block, so whoever gets it can reach the neighbouring allocations.
 #[derive(Debug)]

@@ -67,8 +67,8 @@ impl Stream {
         Ok(Event { clock, ..self.record()? })
     }
 
-    /// Queues a function, which another thread runs after the stream's earlier work and before its later work. Its error or
-    /// panic is reported by the stream's next sync or read.
+    /// Queues a function, which another thread runs after the stream's earlier work and before its later work. The
+    /// function's error or panic is reported by the stream's next sync or read.
     ///
     /// The function must not use or wait for a device, though it may drop handles. On CUDA, where a launch can block behind the
     /// function, it must not drop a transfer, a pin or a stream's last handle. On `tvm`, and on a backend without
@@ -140,8 +140,8 @@ impl Event {
         self.fence.wait()
     }
 
-    /// Waits for both events, and returns the time from `start` to this one, or zero if this one came first. They are from
-    /// [`Stream::record_timed`], on any streams of one device.
+    /// Waits for both events, and returns the time from `start` to this one, or zero if this one came first. Both
+    /// events must come from [`Stream::record_timed`], on any streams of one device.
     ///
     /// # Errors
     ///

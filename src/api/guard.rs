@@ -40,14 +40,14 @@ fn canary(base: u64, len_bytes: usize) -> Vec<u8> {
 }
 
 impl Shared {
-    /// It waits for the poison, since the host may write through a real pointer at once.
+    /// The call waits for the poison, since the host may write through a real pointer at once.
     #[cold]
     pub(super) fn allocate_poisoned(
         &self,
         timeline: &Timeline,
         request: &PoolRequest<'_>,
     ) -> Result<Grant> {
-        // It is owned meanwhile, so that no thread that guesses the address can free it.
+        // The allocation is held as by a handle meanwhile, so that no thread that guesses the address can free it.
         let grant = self
             .pager
             .allocate(&PoolRequest { holder: Holder::Handle, ..*request }, &State::grant)?;

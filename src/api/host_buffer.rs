@@ -14,7 +14,8 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::fork::ProcessBound;
 
 /// A slice of host memory for [`write_async`](crate::Stream::write_async) and
-/// [`read_async`](crate::Stream::read_async). It works with any device, and may outlive its own.
+/// [`read_async`](crate::Stream::read_async). The buffer works with any device, and may outlive the device that made
+/// it.
 pub struct HostBuffer<T> {
     /// Kept by `memory`, aligned, and initialised for `capacity` elements, which are this buffer's alone.
     pub(super) elements: *mut T,
@@ -30,8 +31,8 @@ unsafe impl<T: Send> Send for HostBuffer<T> {}
 unsafe impl<T: Sync> Sync for HostBuffer<T> {}
 
 impl Device {
-    /// Allocates `len` zeroed elements on the host, page-locked where the driver offers that. They
-    /// are aligned to at least 64 bytes.
+    /// Allocates `len` zeroed elements on the host, page-locked where the driver offers that. The elements are aligned
+    /// to at least 64 bytes.
     ///
     /// # Errors
     ///
@@ -136,7 +137,7 @@ impl<T> Deref for HostBuffer<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        // SAFETY: see `elements`. A transfer takes the buffer by value, so none is in transfer.
+        // SAFETY: see `elements`. A transfer takes the buffer by value, so no transfer is using it.
         unsafe { std::slice::from_raw_parts(self.elements, self.len) }
     }
 }

@@ -1,7 +1,7 @@
 //! Reads and writes bytes wherever they are now, on the device or on the host.
 //!
-//! A call that runs by parts goes on in this way once a part finds no room on the device, because pins are in the way or
-//! because the host cannot take the victims. It moves no other memory, so it cannot run short.
+//! A call that runs by parts goes on in this way once a part finds no room on the device, because pins are in the way
+//! or because the host cannot take the victims. This path moves no other memory, so it cannot run short.
 
 use super::staging::Staging;
 use super::stream::Stream;

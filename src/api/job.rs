@@ -51,10 +51,10 @@ pub struct JobBuilder {
     ranges: Vec<Operand>,
 }
 
-/// A lowered job. Its memory stays in place, even if it is freed, until this is finished or dropped.
+/// A lowered job. The job's memory stays in place, even if it is freed, until the job is finished or dropped.
 ///
-/// The accelerator is no stream, so later calls do not wait for it. Leave what it writes alone, and do not
-/// write what it reads, until it has ended.
+/// The accelerator is no stream, so later calls do not wait for it. Until the job has ended, leave its outputs alone
+/// and do not write its inputs.
 #[must_use = "the table is good only while the job is held"]
 pub struct Job {
     profile: Profile,
@@ -114,7 +114,7 @@ impl JobBuilder {
         let job = Job { profile: self.profile, table, locations, pin, stream: stream.clone() };
         shared.scheduler.sync(timeline)?;
         if shared.scheduler.has_damage() {
-            // The pin named only blocks. An empty command on the ranges finds whether the job reads damage.
+            // The pin claimed only blocks. An empty command on the ranges finds whether the job reads damage.
             shared.submit(timeline, &self.ranges, blame_range)?.enqueue(|_, _| Ok(()))?;
             shared.scheduler.sync(timeline)?;
         }

@@ -44,9 +44,8 @@ impl Device {
         self.kernel(name, function)
     }
 
-    /// Makes a kernel of a Rust function, for the CPU. Each launch calls it once, with the whole
-    /// grid, on the stream's thread. It must not wait for its own device. A panic is reported by
-    /// the stream's next sync or read.
+    /// Makes a kernel of a Rust function, for the CPU. Each launch calls it once, with the whole grid, on the stream's
+    /// thread. The function must not wait for its own device. A panic is reported by the stream's next sync or read.
     ///
     /// ```
     /// # use vaddr::{Device, Grid};

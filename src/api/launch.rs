@@ -36,10 +36,10 @@ impl Stream {
     ///
     /// # Safety
     ///
-    /// The kernel must have no undefined behaviour of its own. It must stay within each pointer's
-    /// stated extent, or else its [region](crate::Device::set_region) or allocation, and must not write through a pointer that is `const`
-    /// or was passed as a read. Handles must be valid objects of the device's context. Memory behind unknown
-    /// pointers, and behind stored ones unless it is [named](Arg::indirect), must stay valid and free of conflicting
+    /// The kernel must have no undefined behaviour of its own. The kernel must stay within each pointer's stated
+    /// extent, or else its [region](crate::Device::set_region) or allocation, and must not write through a pointer that
+    /// is `const` or was passed as a read. Handles must be valid objects of the device's context. Memory behind unknown
+    /// pointers, and behind stored ones unless it is [declared](Arg::indirect), must stay valid and free of conflicting
     /// use until the kernel has ended.
     #[inline]
     pub unsafe fn launch<'a>(
@@ -83,7 +83,7 @@ impl Stream {
                 }
                 None => error.context(format_args!("argument {index}")),
             };
-        // It is filled in place, since moving each result in would stall on its fresh stores.
+        // The list is filled in place, since moving each result in would stall on its fresh stores.
         let mut bound: SmallVec<[BoundArg<'_>; INLINE_ARGS]> = SmallVec::new();
         bound.resize(args.len(), BoundArg::Null);
         let mut operands = Operands::new();
@@ -123,8 +123,8 @@ impl Stream {
         }
         let mut submission =
             self.shared().submit(self.timeline(), &operands, blame).map_err(in_kernel)?;
-        // SAFETY: the kernel is this device's, its arguments fit its signature, and the caller vouches for what
-        // it does with them.
+        // SAFETY: the kernel is this device's, its arguments fit its signature, and the caller vouches for the kernel's
+        // use of them.
         unsafe { enqueue(&mut submission, &operands, kernel, grid, &mut bound) }.map_err(in_kernel)
     }
 

@@ -1,4 +1,4 @@
-//! The public types. They check every argument, and reach a queue only through `submit.rs`.
+//! The public types, which check every argument, and reach a queue only through `submit.rs`.
 
 mod adopt;
 mod allocation;

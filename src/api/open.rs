@@ -25,9 +25,9 @@ const GUARD_BYTES: u64 = 1024;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct DeviceListing {
-    /// What to pass to [`Device::open`].
+    /// The spec to pass to [`Device::open`].
     pub spec: String,
-    /// Its name and limits. There is no raw context before it is opened.
+    /// The device's name and limits. There is no raw context before the device is opened.
     pub properties: Properties,
     /// How many one-compute-unit sub-devices it has; `SPEC.0` is the first.
     pub sub_devices: usize,
@@ -45,7 +45,7 @@ pub struct KindListing {
 
 struct Kind {
     name: &'static str,
-    /// Its own, beside those of every device.
+    /// The options of this kind, beside those of every device.
     options: &'static [&'static str],
     /// Each device's properties and number of sub-devices.
     list: fn() -> Result<Vec<(Properties, usize)>>,
@@ -140,8 +140,8 @@ impl Device {
     ///
     /// # Errors
     ///
-    /// `InvalidInput` for a malformed spec, `Unsupported` for `spill=on` with real pointers or for `pointers=real` without SVM,
-    /// `NoDevice` if the driver or the device is absent, `Io` if an option's file cannot be created.
+    /// `InvalidInput` for a malformed spec, `Unsupported` for `spill=on` with real pointers or for `pointers=real`
+    /// without SVM, `NoDevice` if the driver or the device is missing, `Io` if an option's file cannot be created.
     pub fn open(spec: &str) -> Result<Self> {
         let spec: DeviceSpec = spec.parse()?;
         let Some(kind) = KINDS.iter().find(|kind| kind.name == spec.kind()) else {

@@ -1,4 +1,4 @@
-//! What a call names, and how that is checked.
+//! The operands of a call, and their checks.
 
 use super::shared::Shared;
 use crate::addr::VAddr;
@@ -7,18 +7,18 @@ use crate::kernel::Access;
 use crate::schedule::{Reach, Use};
 use crate::space::Mapping;
 
-/// Memory that a call names.
+/// Memory that a call uses.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Operand {
     pub addr: VAddr,
     pub reach: Reach,
     pub access: Access,
-    /// What its position in memory must be a multiple of.
+    /// The operand's position in memory must be a multiple of this.
     pub alignment: u64,
     /// Whether foreign code reaches it through its block's own buffer.
     pub claims_block: bool,
-    /// Whether the call replaces all the bytes that it states, which a kernel does not promise. It counts only for the
-    /// first operand.
+    /// Whether the call replaces all the bytes that it states, which a kernel does not promise. The flag counts only
+    /// for the first operand.
     pub is_overwritten: bool,
     /// Whether it is a side of a transfer, a fill or a copy.
     pub is_copied: bool,

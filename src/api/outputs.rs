@@ -106,6 +106,6 @@ fn watch_exit() {
         safe fn atexit(handler: extern "C" fn()) -> std::ffi::c_int;
     }
     static REGISTERED: std::sync::Once = std::sync::Once::new();
-    // It fails only without memory for one entry.
+    // Registration fails only without memory for one entry.
     REGISTERED.call_once(|| _ = atexit(at_exit));
 }

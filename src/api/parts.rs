@@ -180,7 +180,7 @@ impl Stream {
         Ok(submission)
     }
 
-    /// Fails if some bytes that no command reads are damaged. It waits only on a device that has had a failure.
+    /// Fails if some bytes that no command reads are damaged. The check waits only on a device that has had a failure.
     pub(super) fn check_undamaged(&self, addr: VAddr, len_bytes: u64) -> Result<()> {
         if !self.shared().scheduler.may_have_damaged_gaps() {
             return Ok(());

@@ -42,14 +42,14 @@ impl Stream {
         })
     }
 
-    /// Queues a copy of `len` elements from the device of `src_stream` to this stream's device. It is ordered
-    /// as a read on `src_stream` and a write on this stream, and each stream may wait for the other meanwhile.
-    /// If the source was damaged or cannot be read, this stream's next sync or read says so.
+    /// Queues a copy of `len` elements from the device of `src_stream` to this stream's device. The copy is ordered as
+    /// a read on `src_stream` and a write on this stream, and each stream may wait for the other meanwhile. If the
+    /// source was damaged or cannot be read, this stream's next sync or read says so.
     ///
-    /// Devices that share memory copy directly: CUDA devices, CPU devices, and OpenCL devices of one context.
-    /// Between others the data passes through a ring of up to 8 MiB of page-locked memory, which this stream
-    /// keeps. If one of those cannot wait for another driver (CUDA, `tvm`), the call does the waiting, and
-    /// returns once the last piece is queued.
+    /// Devices that share memory copy directly: CUDA devices, CPU devices, and OpenCL devices of one context. Between
+    /// others the data passes through a ring of up to 8 MiB of page-locked memory, which this stream keeps. If one of
+    /// those cannot wait for another driver (CUDA, `tvm`), the call does the waiting, and returns once the last chunk
+    /// is queued.
     ///
     /// ```
     /// let (cpu, opencl) = (vaddr::Device::open("cpu")?.stream()?, vaddr::Device::open("opencl")?.stream()?);
@@ -83,7 +83,7 @@ impl Stream {
         })
     }
 
-    /// Checks a copy, and has `carry_out` do what of it goes from one device to another.
+    /// Checks a copy, and has `carry_out` do the part that goes from one device to another.
     fn cross<D, S>(
         &self,
         dst: D,

@@ -12,9 +12,9 @@ use crate::kernel::Access;
 
 /// A range that foreign code may use on the stream's queue, such as a CLBlast operand.
 ///
-/// The storage stays in place until this is dropped, even if the allocation is freed. What is
-/// queued on [`Pinned::queue`] meanwhile is ordered like the library's own calls. The exception is
-/// foreign work on two streams that both hold a pin: order that with an event.
+/// The storage stays in place until this is dropped, even if the allocation is freed. Work that is queued on
+/// [`Pinned::queue`] meanwhile is ordered like the library's own calls. The exception is foreign work on two streams
+/// that both hold a pin: order that with an event.
 #[must_use = "the handles are good only while the pin is held"]
 pub struct Pinned {
     place: Place,

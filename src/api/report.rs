@@ -12,7 +12,7 @@ use crate::space::{BufferId, Mapping};
 pub struct Report {
     /// The device, as errors name it.
     pub device: String,
-    /// Its counts.
+    /// The device's counts.
     pub stats: Stats,
     /// The largest allocation that needs no new block and no move.
     pub largest_gap_bytes: u64,
@@ -22,7 +22,7 @@ pub struct Report {
     pub blocks: Vec<BlockReport>,
     /// Every live allocation, by buffer and offset.
     pub allocations: Vec<AllocationReport>,
-    /// What was never freed, in a report made as the device closes.
+    /// The allocations that were never freed, in a report made as the device closes.
     pub leaks: Vec<AllocationReport>,
 }
 
@@ -34,7 +34,7 @@ pub struct LabelReport {
     pub label: Option<String>,
     /// How many there are.
     pub allocations: u64,
-    /// Their sizes.
+    /// The total size of those allocations.
     pub live_bytes: u64,
     /// The part of that which is only on the host.
     pub absent_bytes: u64,
@@ -46,9 +46,9 @@ pub struct LabelReport {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct BlockReport {
-    /// What its allocations name it by.
+    /// The id by which allocations refer to this block.
     pub buffer: BufferId,
-    /// Its size.
+    /// The block's size.
     pub len_bytes: u64,
     /// The part of that which has memory. On the CPU it can be far less.
     pub reserved_bytes: u64,
@@ -58,15 +58,15 @@ pub struct BlockReport {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct AllocationReport {
-    /// Its address.
+    /// The allocation's address.
     pub base: VAddr,
-    /// Its size, as requested.
+    /// The allocation's size, as requested.
     pub len_bytes: u64,
-    /// Its label.
+    /// The allocation's label.
     pub label: Option<String>,
     /// The buffer that holds it, or [`BufferId::SPILLED`] or [`BufferId::RESERVED`].
     pub buffer: BufferId,
-    /// Its place in that buffer.
+    /// The allocation's offset in that buffer.
     pub offset: u64,
     /// Whether a pin keeps it in place.
     pub is_pinned: bool,
@@ -84,25 +84,25 @@ pub struct AllocationReport {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct SegmentReport {
-    /// Its first address.
+    /// The segment's first address.
     pub base: VAddr,
-    /// Its size.
+    /// The segment's size.
     pub len_bytes: u64,
     /// The buffer that holds it, or [`BufferId::SPILLED`].
     pub buffer: BufferId,
-    /// Its place in that buffer.
+    /// The segment's offset in that buffer.
     pub offset: u64,
 }
 
-/// What [`Device::set_region`](crate::Device::set_region) has declared.
+/// A region that [`Device::set_region`](crate::Device::set_region) has declared.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct RegionReport {
-    /// Its first address.
+    /// The region's first address.
     pub base: VAddr,
-    /// Its size.
+    /// The region's size.
     pub len_bytes: u64,
-    /// Its label.
+    /// The region's label.
     pub label: Option<String>,
 }
 

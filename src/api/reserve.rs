@@ -12,11 +12,11 @@ use crate::ranges::{declare_region, decode_reserved, discard_storage, reserve_ra
 use crate::space::MAX_LEN_BYTES;
 
 impl Device {
-    /// Reserves addresses for `len` elements, up to 2 TiB, with no storage. They read as zero, and get storage as calls
-    /// name them, so the range may be larger than the device.
+    /// Reserves addresses for `len` elements, up to 2 TiB, with no storage. The elements read as zero, and get storage
+    /// as calls use them, so the range may be larger than the device.
     ///
-    /// Transfers, fills and copies can have any size. A launch, a pin or a job needs what it names on the device at
-    /// once: a pointer's stated extent, or else its [region](Device::set_region), or else the whole range.
+    /// Transfers, fills and copies can have any size. A launch, a pin or a job needs all the memory that it uses on the
+    /// device at once: a pointer's stated extent, or else its [region](Device::set_region), or else the whole range.
     ///
     /// ```
     /// let stream = vaddr::Device::open("opencl,budget=1MiB")?.stream()?;
@@ -59,7 +59,7 @@ impl Device {
     }
 
     /// Declares `len` elements of a reserved range to be one region, for as long as the range lives. A kernel's pointer
-    /// into it that states no extent then names just the region, and errors and reports use its label.
+    /// into it that states no extent then uses just the region, and errors and reports use its label.
     ///
     /// # Errors
     ///
@@ -70,8 +70,8 @@ impl Device {
 }
 
 impl Stream {
-    /// Releases the storage of `len` elements of a reserved range, which then read as zero again. It is ordered as a
-    /// write is, so work that is already queued is not affected.
+    /// Releases the storage of `len` elements of a reserved range, which then read as zero again. The discard is
+    /// ordered as a write is, so work that is already queued is not affected.
     ///
     /// With real pointers it waits for that work, and releases whole pages only. Pinned bytes keep their storage, and
     /// are zeroed.

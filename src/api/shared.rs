@@ -17,7 +17,7 @@ pub(super) struct Shared {
     pub heap: Arc<Heap>,
     pub outputs: Arc<Outputs>,
     pub scheduler: Arc<Scheduler>,
-    /// With `max_buffer_bytes` lowered to what the options and the space allow.
+    /// With `max_buffer_bytes` lowered to the limit of the options and of the space.
     pub properties: Properties,
     /// With `guard=on`, the timeline that poisons new memory.
     pub poison_timeline: Option<Timeline>,

@@ -78,7 +78,7 @@ pub(super) struct Slot {
     pub last_use: Option<Arc<dyn Fence>>,
 }
 
-/// The slots through which other devices' data reaches one stream. They are made as they are first needed.
+/// The slots through which other devices' data reaches one stream. Each slot is made when it is first needed.
 #[derive(Default)]
 pub(super) struct Ring {
     slots: Vec<Slot>,

@@ -28,7 +28,8 @@ stats! {
     counts, staging_bytes;
     /// Allocations that have not been freed.
     live_allocations = counts.live_allocations,
-    /// Their sizes, as requested, wherever their bytes are. A reserved range counts with the storage that it has.
+    /// The sizes of the live allocations, as requested, wherever their bytes are. A reserved range counts with the
+    /// storage that it has.
     live_bytes = counts.live_bytes,
     /// The most that `live_bytes` has been.
     peak_live_bytes = counts.peak_live_bytes,
@@ -53,14 +54,14 @@ stats! {
     restored_bytes = counts.traffic.restored_bytes,
     /// The part of `live_bytes` that is spilled now, and so only on the host.
     absent_bytes = counts.absent_bytes,
-    /// The host memory in use: the copies of what is spilled, of what is resident and unchanged, and of what is on
-    /// its way, and `staging_bytes`.
+    /// The host memory in use: the copies of memory that is spilled, resident and unchanged, or being transferred, plus
+    /// `staging_bytes`.
     host_bytes = counts.host_bytes + staging_bytes,
     /// The host memory through which queued copies and fills reach this device.
     staging_bytes = staging_bytes,
-    /// How often a call has named spilled memory that was not yet on its way back.
+    /// How often a call has used spilled memory that was not yet on its way back.
     demand_misses = counts.traffic.demand_misses,
-    /// How often a call has named memory that was brought back ahead of it.
+    /// How often a call has used memory that was brought back in advance.
     prefetch_hits = counts.prefetch_hits,
     /// How long calls have been blocked while room was made or memory moved, in nanoseconds. A kernel's wait on the
     /// device is not in it.

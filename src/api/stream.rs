@@ -22,8 +22,8 @@ use crate::sync::{Arc, LockRank, Mutex};
 /// [`Device::resolve`], or with `OutOfMemory` if spilled operands cannot come back together.
 /// A range of length 0 may be null, and makes no driver call.
 ///
-/// Dropping a stream does not wait, unless that [closes the device](Device). Its work still runs,
-/// but a failure in it goes unreported.
+/// Dropping a stream does not wait, unless that [closes the device](Device). The stream's work still runs, but a
+/// failure in it goes unreported.
 ///
 /// ```
 /// let stream = vaddr::Device::open("cpu")?.stream()?;
@@ -101,10 +101,10 @@ impl Stream {
         self.timeline().queue().handle()
     }
 
-    /// Hints that the allocation at `ptr` will be used soon, and waits for no queued work. If it is spilled and can be
-    /// made to fit, it starts to come back. Where other memory must reach the host first, later calls carry on with
-    /// that, and this stream's next [sync](Stream::sync) finishes it. In a reserved range the hint is for the region
-    /// at `ptr`, or else for the segment there.
+    /// Hints that the allocation at `ptr` will be used soon, and waits for no queued work. If the allocation is spilled
+    /// and can be made to fit, it starts to come back. Where other memory must reach the host first, later calls carry
+    /// on with that, and this stream's next [sync](Stream::sync) finishes it. In a reserved range the hint is for the
+    /// region at `ptr`, or else for the segment there.
     ///
     /// # Errors
     ///

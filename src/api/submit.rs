@@ -27,8 +27,8 @@ enum Purpose {
     Lease,
 }
 
-/// A call whose operands have been checked and are resident. They stay where they are for as long as this
-/// lives, and nothing may wait meanwhile. Dropping it queues nothing.
+/// A call whose operands have been checked and are resident. The operands stay in place for as long as the submission
+/// lives, and nothing may wait meanwhile. Dropping the submission queues nothing.
 pub(super) struct Submission<'a> {
     shared: &'a Shared,
     timeline: &'a Timeline,
@@ -211,7 +211,7 @@ impl Shared {
         self.pager.session_with(timeline.id(), manner.pins, || uses_of(operands, manner.overwrites))
     }
 
-    /// The same, and those in reserved ranges are located in `windows`.
+    /// The same, and operands in reserved ranges are located in `windows`.
     #[inline]
     fn session_locating(
         &self,
@@ -338,27 +338,28 @@ impl Submission<'_> {
         Ok(result)
     }
 
-    /// A fence that ends with what was queued.
+    /// A fence that ends with the queued commands.
     pub fn fence(&mut self) -> Result<Arc<dyn Fence>> {
         self.session.fence(self.timeline)
     }
 
-    /// Asks for the outcome of what was queued.
+    /// Asks for the outcome of the queued commands.
     pub fn receipt(&mut self) -> Receipt {
         self.session.receipt(self.timeline)
     }
 
-    /// Makes what was queued fail if a submission of `issuer` does, whose data it takes.
+    /// Makes the queued commands fail if the submission of `issuer` that supplies their data fails.
     pub fn import(&mut self, receipt: Receipt, issuer: &Shared) {
         self.session.import(self.timeline, receipt, &issuer.scheduler);
     }
 
-    /// Makes a failure of what was queued name the device that it waits for.
+    /// Makes a failure of the queued commands mention the device that they wait for.
     pub fn note_peer(&mut self, peer: &Shared) {
         self.session.note_peer(self.timeline, peer.heap.device());
     }
 
-    /// Says that what was queued touches only some rows of its first operands, so that a failure spares the bytes between.
+    /// Says that the queued commands touch only some rows of their first operands, so that a failure leaves the bytes
+    /// between undamaged.
     #[inline]
     pub fn limit_to_rows(&mut self, strides: &[Stride]) {
         if !strides.is_empty() {
@@ -385,14 +386,14 @@ impl Submission<'_> {
         self.session.submit_over(self.timeline, allocation, (runs, Access::Read), |_, _| Ok(()))
     }
 
-    /// Waits for what was queued, and reports only its own failure.
+    /// Waits for the queued commands, and reports only their own failure.
     pub fn complete_alone(mut self) -> Result<()> {
         let (shared, fence, receipt) = (self.shared, self.fence()?, self.receipt());
         drop(self);
         shared.scheduler.complete_alone(&receipt, &*fence)
     }
 
-    /// Keeps `value` until what was queued has ended.
+    /// Keeps `value` until the queued commands have ended.
     pub fn keep(&mut self, value: impl Send + 'static) {
         self.session.keep(self.timeline, Box::new(value));
     }

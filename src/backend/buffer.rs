@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 /// A byte in a driver buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Place {
-    /// What [`Buffer::handle`] returned.
+    /// The handle that [`Buffer::handle`] returned.
     pub buffer: RawHandle,
     /// The distance from the buffer's start.
     pub offset: u64,
@@ -31,16 +31,16 @@ pub enum External {
     ClMem(RawHandle),
     /// Host memory, for the CPU.
     Host {
-        /// Its first byte, which becomes its address.
+        /// The memory's first byte, which becomes its address.
         start: *mut u8,
-        /// Its size.
+        /// The memory's size.
         len_bytes: usize,
     },
     /// Device or managed memory of the device's GPU: all or part of one allocation of the driver's.
     Cuda {
-        /// Its `CUdeviceptr`, which becomes its address.
+        /// The memory's `CUdeviceptr`, which becomes its address.
         start: VAddr,
-        /// Its size.
+        /// The memory's size.
         len_bytes: u64,
     },
     /// The whole buffer behind a file descriptor, for a `dmabuf` device: a DMA-BUF or a memfd. The
@@ -56,8 +56,8 @@ pub struct Adopted {
 }
 
 impl Adopted {
-    /// `buffer` is the non-empty `range` of `root`, which tells the library what overlaps. With real
-    /// pointers, `root` is 0 and `range` holds addresses.
+    /// `buffer` is the non-empty `range` of `root`, which tells the library which buffers overlap. With real pointers,
+    /// `root` is 0 and `range` holds addresses.
     pub fn new(buffer: Box<dyn Buffer>, root: RawHandle, range: Range<u64>) -> Self {
         Self { buffer, root, range }
     }
@@ -101,8 +101,8 @@ pub trait Buffer: Send + Sync {
         Ok(())
     }
 
-    /// Gives back the memory of those of some pages that have any. Their addresses stay valid, and their contents are
-    /// lost. The library asks a [`Sparse`] buffer, and any buffer of a backend with
+    /// Releases the memory behind some pages, where they have any. The addresses stay valid, and the contents are lost.
+    /// The library asks a [`Sparse`] buffer, and any buffer of a backend with
     /// [`page_bytes`](super::Capabilities::page_bytes).
     ///
     /// # Safety
@@ -132,6 +132,6 @@ impl std::fmt::Debug for Sparse {
 
 /// Host memory for transfers, released on drop.
 pub trait HostMemory: Send + Sync {
-    /// Its first byte.
+    /// The memory's first byte.
     fn as_mut_ptr(&self) -> *mut u8;
 }

@@ -24,9 +24,9 @@ pub struct Capabilities {
     /// [`fence_after`](super::Queue::fence_after) and [`take_failures`](super::Queue::take_failures). If not,
     /// a device with several streams makes a marker after each command.
     pub numbered_submissions: bool,
-    /// Whether a read or write may be submitted while another thread submits too. The library then keeps
-    /// [blocking transfers](Self::blocking_transfers) outside its locks. It needs
-    /// [`Sharing::Bytes`], and counts only without `numbered_submissions`, since such a transfer has no number.
+    /// Whether a read or write may be submitted while another thread submits too. The library then keeps [blocking
+    /// transfers](Self::blocking_transfers) outside its locks. This capability needs [`Sharing::Bytes`], and counts
+    /// only without `numbered_submissions`, since such a transfer has no number.
     pub parallel_transfers: bool,
     /// Whether queues implement [`wait_for_foreign`](super::Queue::wait_for_foreign).
     pub foreign_fences: bool,
@@ -43,11 +43,12 @@ pub struct Capabilities {
     pub overlapping_copies: bool,
     /// Whether kernels take real pointers that no device knows, as [`BoundArg::Unknown`](super::BoundArg::Unknown).
     pub unknown_pointers: bool,
-    /// Whether pins and [`copy_2d`](super::Queue::copy_2d) reach real pointers through a handle of the whole buffer, as with
-    /// OpenCL's SVM. They are then ordered against all work on that buffer.
+    /// Whether pins and [`copy_2d`](super::Queue::copy_2d) reach real pointers through a handle of the whole buffer, as
+    /// with OpenCL's SVM. Such calls are then ordered against all work on that buffer.
     pub whole_buffer_handles: bool,
-    /// The size of the pages that [`Buffer::release_pages`](super::Buffer::release_pages) takes of an ordinary buffer: a
-    /// power of two up to 1 GiB. It counts only with real pointers, and means that a page takes no memory until it is
-    /// touched. The library then creates buffers far larger than it needs, and counts only the pages that it uses.
+    /// The size of the pages that [`Buffer::release_pages`](super::Buffer::release_pages) takes of an ordinary buffer:
+    /// a power of two up to 1 GiB. The value counts only with real pointers, and means that a page takes no memory
+    /// until it is touched. The library then creates buffers far larger than it needs, and counts only the pages that
+    /// it uses.
     pub page_bytes: Option<u64>,
 }

@@ -1,7 +1,7 @@
 //! Keeps compiled kernels on disk, for later processes.
 //!
-//! An entry is one file, named by the hash of its key. It is renamed into place once it is whole, so processes need no lock,
-//! and it starts with a checksum. The cache only saves time, so whatever goes wrong with it counts as a miss.
+//! An entry is one file, named by the hash of its key. The file is renamed into place once it is whole, so processes
+//! need no lock, and it starts with a checksum. The cache only saves time, so any failure counts as a miss.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
@@ -51,7 +51,8 @@ impl DiskCache {
         Entry { name: format!("{:x}{SUFFIX}", hash.finalize()), cache: self.clone() }
     }
 
-    /// Removes the entries that were used longest ago, and with them what a killed process has left half written.
+    /// Removes the entries that were used longest ago, and with them any files that a killed process has left half
+    /// written.
     fn trim(&self) -> io::Result<()> {
         let describe = |file: io::Result<fs::DirEntry>| {
             let file =
@@ -78,7 +79,7 @@ impl Entry {
         self.cache.folder.join(&self.name)
     }
 
-    /// It covers the name too, so that a file under the wrong one is refused.
+    /// The checksum covers the name too, so that a file under the wrong name is refused.
     fn checksum(&self, content: &[u8]) -> [u8; 32] {
         Sha256::new_with_prefix(&self.name).chain_update(content).finalize().into()
     }

@@ -1,8 +1,8 @@
 //! The traits that a driver implements. Implement them in your own crate to add a kind of device,
 //! and open it with [`Device::with_backend`](crate::Device::with_backend).
 //!
-//! The library checks every address and argument, pools memory and orders streams. A backend only
-//! carries out commands, and reports what the library cannot foresee. In return it may rely on this:
+//! The library checks every address and argument, pools memory and orders streams. A backend only carries out commands,
+//! and reports the failures that the library cannot foresee. In return it may rely on this:
 //!
 //! - Every [`Place`] and range lies within a live buffer of this backend, and no range is empty.
 //! - A buffer, a queue or host memory is dropped only once the work that uses it has finished.
@@ -56,9 +56,9 @@ pub enum BoundArg<'a> {
         place: Place,
         /// How far back the kernel may reach: 0 with a stated extent, else to the start of its region or allocation.
         behind_bytes: u64,
-        /// The stated extent, or else the rest of that. It can be 0.
+        /// The stated extent, or else the rest of the region or allocation. May be 0.
         len_bytes: u64,
-        /// What the kernel does there.
+        /// The kernel's access to those bytes.
         access: Access,
     },
     /// A real pointer that is neither checked nor ordered; see [`Capabilities::unknown_pointers`].
@@ -88,7 +88,8 @@ pub enum BoundArg<'a> {
 ///   bytes after each one are in no other buffer.
 /// - With [`KernelSupport::OpenClC`] or [`KernelSupport::Cuda`], a [`Queue::handle`] or
 ///   [`Properties::raw_context`] that is not 0 means that all handles are that driver's, in this process.
-/// - What [`Backend::capabilities`] claims is true, and a fence of [`Queue::fence_after`] ends no earlier than it says.
+/// - The claims of [`Backend::capabilities`] are true, and a fence of [`Queue::fence_after`] ends no earlier than it
+///   says.
 /// - A [`Sparse`] buffer is as its fields and methods say, and keeps its addresses until it is dropped, even after the backend is.
 /// - [`HostMemory`] is valid and stays in place until it is dropped, even after the backend is.
 pub unsafe trait Backend: Any + Send + Sync {
@@ -99,14 +100,14 @@ pub unsafe trait Backend: Any + Send + Sync {
     /// to do so here, so that a shortage is reported as `OutOfMemory` now.
     fn create_buffer(&self, len_bytes: u64) -> Result<Box<dyn Buffer>>;
 
-    /// The backend's optional features, and the [rules](self) that it does not need. They are no part of [`Properties`], so that
-    /// a backend which passes on another's properties does not claim one unawares.
+    /// The backend's optional features, and the [rules](self) that it does not need. Capabilities are no part of
+    /// [`Properties`], so that a backend which passes on another's properties does not claim one unawares.
     fn capabilities(&self) -> Capabilities {
         Capabilities::default()
     }
 
-    /// Creates a buffer that stands for some `bytes` of another, for [`Sharing::SubBuffers`]. It must not wait.
-    /// Unlike other buffers it may be dropped while work on it is queued, which must then go on.
+    /// Creates a buffer that stands for some `bytes` of another, for [`Sharing::SubBuffers`]. The call must not wait.
+    /// Unlike other buffers, a sub-buffer may be dropped while work on it is queued, which must then go on.
     ///
     /// # Safety
     ///
@@ -121,14 +122,15 @@ pub unsafe trait Backend: Any + Send + Sync {
         Err(Error::unsupported("this kind of device has no sub-buffers"))
     }
 
-    /// Reserves at least `len_bytes` of addresses with no memory, for [`Device::reserve`](crate::Device::reserve). Only a
-    /// backend with [`Addressing::Real`] is asked. They overlap no other buffer, and start at a page.
+    /// Reserves at least `len_bytes` of addresses with no memory, for [`Device::reserve`](crate::Device::reserve). Only
+    /// a backend with [`Addressing::Real`] is asked. The addresses overlap no other buffer, and start at a page.
     fn create_sparse_buffer(&self, len_bytes: u64) -> Result<Sparse> {
         let _ = len_bytes;
         Err(Error::unsupported("this kind of device has real pointers and no sparse buffers"))
     }
 
-    /// What a [pin](crate::Stream::pin) lends of a place in a whole buffer, if foreign code knows it by another handle.
+    /// The place that a [pin](crate::Stream::pin) lends for a place in a whole buffer, if foreign code knows the buffer
+    /// by another handle.
     fn lend(&self, place: Place) -> Place {
         place
     }
@@ -185,7 +187,7 @@ pub unsafe trait Backend: Any + Send + Sync {
 
 /// Compiled source.
 pub trait Program: Send + Sync {
-    /// The kernel of this name. It must keep working after the program is dropped.
+    /// The kernel of this name, which must keep working after the program is dropped.
     fn function(&self, name: &str) -> Result<Box<dyn Function>>;
 
     /// Whether the same source and options would give this program again. If not, as when a header has changed, the
@@ -200,7 +202,7 @@ pub trait Program: Send + Sync {
     }
 }
 
-/// A kernel. It may be dropped while launches of it are still queued.
+/// A kernel, which may be dropped while launches of it are still queued.
 pub trait Function: Any + Send + Sync {
     /// The signature that arguments are checked against, if the driver knows it.
     fn params(&self) -> Option<&[Param]>;
@@ -319,13 +321,13 @@ pub trait Queue: Any + Send + Sync {
     /// Marks the end of all that has been queued, also by foreign code.
     fn mark(&self) -> Result<Arc<dyn Fence>>;
 
-    /// Like [`Queue::mark`], for a fence that [notes the time](Fence::elapsed_since). It needs
+    /// Like [`Queue::mark`], for a fence that [notes the time](Fence::elapsed_since). Needs
     /// [`Capabilities::timed_fences`].
     fn mark_timed(&self) -> Result<Arc<dyn Fence>> {
         Err(Error::unsupported("this kind of device has no clock"))
     }
 
-    /// Has another thread run `callback` as a command, whose error is a failure of queued work. It needs
+    /// Has another thread run `callback` as a command, whose error is a failure of queued work. Needs
     /// [`Capabilities::callbacks`].
     fn call(&self, callback: &Callback) -> Result<()> {
         let _ = callback;
@@ -335,7 +337,7 @@ pub trait Queue: Any + Send + Sync {
     /// Makes later commands wait for a fence of this backend or a peer, without blocking the caller.
     fn wait_for(&self, fence: &Arc<dyn Fence>) -> Result<()>;
 
-    /// Like [`Queue::wait_for`], for a fence of any backend. It needs [`Capabilities::foreign_fences`].
+    /// Like [`Queue::wait_for`], for a fence of any backend. Needs [`Capabilities::foreign_fences`].
     fn wait_for_foreign(&self, fence: &Arc<dyn Fence>) -> Result<()> {
         let _ = fence;
         Err(Error::unsupported("this kind of device cannot wait for another's work"))
@@ -347,8 +349,8 @@ pub trait Queue: Any + Send + Sync {
         let _ = number;
     }
 
-    /// The earliest fence that the queue has after a submission, and after all foreign work before it, or `None`
-    /// to have a marker made. It must complete without any further call.
+    /// The earliest fence that the queue has after a submission, and after all foreign work before it, or `None` to
+    /// have a marker made. The fence must complete without any further call.
     fn fence_after(&self, number: u64) -> Result<Option<Arc<dyn Fence>>> {
         let _ = number;
         Ok(None)

@@ -12,7 +12,7 @@ const VISCONTI_INDEX_BITS: u32 = 4;
 pub struct Entry {
     /// A file descriptor on a `dmabuf` device, a `cl_mem` on OpenCL.
     pub buffer: RawHandle,
-    /// What the accelerator does, over all the ranges in this buffer.
+    /// The accelerator's access, over all the ranges in this buffer.
     pub access: Access,
 }
 
@@ -20,13 +20,13 @@ pub struct Entry {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Location {
-    /// Its buffer's place in the table.
+    /// The buffer's index in the table.
     pub index: usize,
     /// The distance in bytes from that buffer's start.
     pub offset: u64,
 }
 
-/// What an accelerator can address in one job.
+/// The limits on the memory that an accelerator can address in one job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Profile {
     name: &'static str,
@@ -71,7 +71,7 @@ impl Profile {
         Self { name: "the profile", max_buffers, max_offset, is_visconti: false }
     }
 
-    /// As a device spec names it.
+    /// The profile with this name in a device spec.
     #[cfg(any(target_os = "linux", target_os = "android"))]
     pub(crate) fn named(name: &str) -> Result<Self> {
         match name.to_ascii_lowercase().as_str() {
@@ -104,7 +104,7 @@ impl Profile {
         Error::new(ErrorKind::TooLarge, message)
     }
 
-    /// It takes the buffers for file descriptors.
+    /// Treats the buffers' handles as file descriptors.
     pub(crate) fn encode(&self, table: &[Entry], locations: &[Location]) -> Result<Encoded> {
         if !self.is_visconti {
             return Err(Error::unsupported("only the Visconti profiles have an encoding"));

@@ -12,7 +12,7 @@ pub enum Addressing {
     Real,
 }
 
-/// What a device's kernels are made from.
+/// The kind of code that a device's kernels are made from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum KernelSupport {
@@ -37,7 +37,7 @@ pub struct Properties {
     pub driver: String,
     /// Real pointers or pseudo-pointers.
     pub addressing: Addressing,
-    /// What kernels are made from.
+    /// The kind of code that kernels are made from.
     pub kernels: KernelSupport,
     /// Whether kernels run on CPU cores, which want other kernels than a GPU does.
     pub is_cpu: bool,
@@ -49,11 +49,11 @@ pub struct Properties {
     pub max_group_sizes: Option<[u64; 3]>,
     /// The local or shared memory of a group, if known.
     pub local_memory_bytes: Option<u64>,
-    /// What buffers are aligned to, and so allocations too. A power of two, up to 64 KiB.
+    /// The alignment of buffers, and so of allocations too. A power of two, up to 64 KiB.
     pub alignment: u64,
     /// The largest buffer, and so the largest allocation that is not [reserved](crate::Device::reserve).
     pub max_buffer_bytes: u64,
-    /// The device's memory, if known. It is the default budget.
+    /// The device's memory, if known. This is the default budget.
     pub memory_bytes: Option<u64>,
     /// The size of the buffers that small allocations share, unless the budget is small.
     pub block_bytes: u64,
@@ -68,7 +68,7 @@ pub struct Properties {
 }
 
 impl Properties {
-    /// A device with no kernels, no limits and 64-byte alignment. Set what differs.
+    /// A device with no kernels, no limits and 64-byte alignment. Set the fields that differ.
     pub fn new(name: impl Into<String>, addressing: Addressing) -> Self {
         Self {
             name: name.into(),

@@ -67,7 +67,7 @@ pub(super) struct History {
     period: u64,
     /// How many uses in a row have been like those a period earlier.
     repeats: u64,
-    /// When the loop last began to overwrite what it used to read. Earlier predictions may be wrong about that.
+    /// When the loop last began to overwrite memory that it used to read. Earlier predictions may be wrong about that.
     pub doubted_at: u64,
 }
 

@@ -4,15 +4,15 @@
 //! the loop needs on average, and a move is due when that link could only just carry all that is needed up to it.
 //! On a faster link the moves are merely early.
 //!
-//! Being early costs traffic: a victim that is chosen sooner also comes back sooner. So only a window of bytes may be
-//! under way, and a victim must stay unused for well beyond the need that it serves.
+//! Being early costs traffic: a victim that is chosen sooner also comes back sooner. So only a limited number of bytes
+//! may be under way, and a victim must stay unused for well beyond the need that it serves.
 
 use super::order::{Forecast, Stage, Usage};
 
 /// How much faster the link is taken to be than the loop needs on average.
 const LINK_SURPLUS: f64 = 1.25;
 
-/// The window is one and a half allocations, and this part of what does not fit.
+/// The limit on bytes under way is one and a half allocations, plus this part of the bytes that do not fit.
 const TRANSIT_PART: u64 = 6;
 
 /// How many coming uses, and how many spilled allocations, are looked at.
@@ -25,7 +25,7 @@ const LONGEST_PAUSE: u64 = 256;
 /// How many rounds pass before a cycle's misses may be spread out again.
 const ROUNDS_BETWEEN_SPREADS: u64 = 32;
 
-/// An spilled allocation that should be fetched now.
+/// A spilled allocation that should be fetched now.
 pub(crate) struct Arrival {
     pub base: u64,
     /// How long its victims must stay unused.
@@ -50,7 +50,7 @@ struct Need {
     fetched: Option<u64>,
 }
 
-/// What the link should have carried by now, in each direction.
+/// The bytes that the link should have carried by now, in each direction.
 #[derive(Default)]
 struct Backlog {
     inbound_bytes: f64,
@@ -66,7 +66,8 @@ fn largest_of_next(needs: &[Need]) -> u64 {
     sizes.map(|need| need.grown_bytes as u64).max().unwrap_or(0)
 }
 
-/// What the loop has let go of needs no link. A full list of `returns` does not show how much that is.
+/// The spilled bytes that the loop will fetch again; the rest use no bandwidth. A full list of `returns` may be cut
+/// short, so all spilled bytes count then.
 fn returning_bytes(returns: &[Need], absent_bytes: u64) -> u64 {
     if returns.len() == SPILLED_AHEAD {
         return absent_bytes;
@@ -84,14 +85,14 @@ impl Forecast {
         uses * self.ticks_per_use as u64
     }
 
-    /// Hears whether moves were due and found no victims. Each such look in a row makes the next wait longer.
+    /// Records whether moves were due and found no victims. Each such look in a row makes the next wait longer.
     pub fn note_look(&mut self, was_futile: bool) {
         self.futile_looks = if was_futile { self.futile_looks + 1 } else { 0 };
         let pause = self.ticks_of((self.futile_looks / 2).min(LONGEST_PAUSE));
         self.next_look = self.next_look.max(Some(self.now + pause));
     }
 
-    /// `room_bytes` is what the device has free. The constants here are tuned on the `paging` benchmark.
+    /// `room_bytes` is the device's free memory. The constants here are tuned on the `paging` benchmark.
     pub fn move_schedule(&mut self, room_bytes: u64, absent_bytes: u64) -> MoveSchedule {
         let (mut needs, peak_bytes) = self.growth();
         let lacking_bytes = peak_bytes.saturating_sub(room_bytes);
@@ -100,7 +101,7 @@ impl Forecast {
             return self.for_prefetches(room_bytes);
         }
         if absent_bytes + lacking_bytes == 0 || self.reach == 0 || !self.moves_overlap {
-            // An eviction ends the pause.
+            // A spill ends the pause.
             self.next_look = Some(self.now + self.ticks_of(LONGEST_PAUSE));
             return MoveSchedule::default();
         }
@@ -141,13 +142,14 @@ impl Forecast {
         }
     }
 
-    /// What recent prefetches have named, the latest first. Older ones are left for their streams' syncs.
+    /// The allocations that recent prefetches asked for, the latest first. Older ones are left for their streams'
+    /// syncs.
     fn wanted(&self) -> impl Iterator<Item = &Usage> {
         let wanted = self.list(Stage::Wanted).iter().rev().map(|&(_, id)| &self.usages[id]);
         wanted.take_while(|usage| self.now - usage.used_at <= self.ticks_of(LONGEST_PAUSE))
     }
 
-    /// What the program has asked for is due at once.
+    /// Moves that the program has asked for are due at once.
     fn for_prefetches(&self, room_bytes: u64) -> MoveSchedule {
         let mut wanted = Vec::from_iter(self.wanted());
         wanted.reverse();
@@ -224,8 +226,9 @@ impl Forecast {
         backlog
     }
 
-    /// Spilling what is needed last leaves all of a cycle's misses in one run, which no window can hide. But there any
-    /// victim is as good as another, so for one round they may be chosen as early as the link asks. That spreads them.
+    /// Spilling the allocation that is needed last leaves all of a cycle's misses in one run, which the limit on bytes
+    /// under way cannot hide. But there any victim is as good as another, so for one round they may be chosen as early
+    /// as the link asks. That spreads them.
     fn spreads(&mut self, is_crowded: bool) -> bool {
         if is_crowded && self.now >= self.next_spread {
             let best = self.predicted(Stage::Resident).next_back();

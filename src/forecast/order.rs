@@ -31,7 +31,7 @@ pub(crate) enum Stage {
     /// Resident, and chosen as a victim. Those go in the order in which they were chosen, unless they are used again.
     Leaving,
     Spilled,
-    /// Spilled, and named by a prefetch. Those come back in the order in which they were named.
+    /// Spilled, and requested by a prefetch. Such allocations come back in the order of the requests.
     Wanted,
 }
 
@@ -46,12 +46,13 @@ pub(super) struct Usage {
     /// Whether it has come back ahead of need, and has not been used since.
     is_prefetched: bool,
     stage: Stage,
-    /// What it is listed under in its stage: a time, or a turn.
+    /// The allocation's sort key within its stage: a time, or a turn.
     key: u64,
     /// The stream that wants it.
     wanted_by: usize,
-    /// Its last use. All go to the history of the stream that used it first, so streams that run at their own pace
-    /// do not disturb each other's, and streams that share memory in a fixed order are learned together.
+    /// The allocation's last use. All its uses go to the history of the stream that used it first, so streams that run
+    /// at their own pace do not disturb each other's, and streams that share memory in a fixed order are learned
+    /// together.
     position: Position,
     pub history: u8,
     /// One more than its index in [`Forecast::changed`], or 0.
@@ -65,7 +66,7 @@ unsafe impl Zero for Usage {}
 /// A resident allocation that could be spilled.
 pub(crate) struct Idle {
     pub base: u64,
-    /// What has been spilled in its stead since its last use.
+    /// The bytes of other allocations that were spilled instead of this one since its last use.
     pub spared_bytes: u64,
 }
 
@@ -73,7 +74,7 @@ pub(crate) struct Idle {
 pub(crate) struct Forecast {
     pub(super) now: u64,
     tick_bytes: u64,
-    /// What recent uses have taken, on average.
+    /// The average duration of recent uses.
     pub(super) ticks_per_use: f64,
     pub(super) usages: Segmented<Usage>,
     pub(super) histories: [Option<History>; HISTORIES],
@@ -82,14 +83,14 @@ pub(crate) struct Forecast {
     /// One for each stage.
     lists: [BTreeSet<(u64, UsageId)>; 4],
     turns: u64,
-    /// Those whose time has changed. They are sorted only when memory is to move, which keeps a use cheap.
+    /// The usages whose time has changed. The lists are sorted only when memory is to move, which keeps a use cheap.
     changed: Vec<UsageId>,
     pub(super) live_bytes: u64,
-    /// No history is kept while the live bytes stay below this, which makes a use cheaper. It is 0 once they have not.
+    /// No history is kept while the live bytes stay below this, which makes a use cheaper. 0 once they have reached it.
     ample_bytes: u64,
     pub leaving_bytes: u64,
     pub(super) prefetched_bytes: u64,
-    /// How far off recent victims' next uses were, on average. It is 0 until one was predicted.
+    /// How far off recent victims' next uses were, on average. 0 until one was predicted.
     pub(super) reach: u64,
     /// When to look ahead again. `None` until memory has been short.
     pub(super) next_look: Option<u64>,
@@ -152,7 +153,7 @@ impl Forecast {
         self.usages.remove(id);
     }
 
-    /// Gives a segment its new addresses. What has been learned of it stays.
+    /// Gives a segment its new addresses. The segment keeps its history.
     pub fn resize(&mut self, id: UsageId, base: u64, len_bytes: u64) {
         self.set_prefetched(id, false);
         let usage = &mut self.usages[id];
@@ -207,7 +208,7 @@ impl Forecast {
         usage.is_prefetched = is_prefetched;
     }
 
-    /// Notes that `stream` wants an spilled allocation back.
+    /// Notes that `stream` wants a spilled allocation back.
     pub fn want(&mut self, id: UsageId, stream: usize) {
         self.set_stage(id, Stage::Wanted);
         self.usages[id].wanted_by = stream;
@@ -283,7 +284,7 @@ impl Forecast {
             let is_ahead = distance(ahead.peek()) > distance(behind.peek());
             Some(&self.usages[if is_ahead { ahead.next() } else { behind.next() }?.1])
         });
-        // What has had its last use is likely to be freed before as much time has passed again.
+        // An allocation that has had its last use is likely to be freed before as much time has passed again.
         by_distance
             .filter(move |it| it.time != u64::MAX || now - it.used_at >= wait)
             .map(Usage::idle)
@@ -300,7 +301,7 @@ impl Usage {
 mod tests {
     use super::*;
 
-    /// The order of eviction after `uses` of allocations that are named by letters.
+    /// The order of spilling after `uses` of allocations that are named by letters.
     fn order_after(uses: &str) -> String {
         let mut forecast = Forecast::default();
         forecast.reserve(4).unwrap();

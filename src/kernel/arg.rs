@@ -45,7 +45,7 @@ pub(crate) enum Given<'a> {
     Handle(RawHandle),
 }
 
-/// What a typed pointer points at. The size is that of a plain number, and else 0.
+/// The type that a typed pointer points at. The size is that of a plain number, and else 0.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Element {
     pub class: ValueClass,
@@ -166,7 +166,7 @@ macro_rules! number_args {
     )*};
 }
 
-/// It fits an integer parameter of any width that holds it with a sign.
+/// A `usize` fits an integer parameter of any width that holds it with a sign.
 impl From<usize> for Arg<'_> {
     #[inline]
     fn from(size: usize) -> Self {

@@ -4,8 +4,8 @@ use crate::error::{Error, Result};
 
 /// The work-items of a launch in one to three dimensions, and optionally their work-group size.
 ///
-/// It counts work-items, as OpenCL does, and not CUDA's blocks: `<<<4, 64>>>` is `Grid::new(256).with_local(64)`.
-/// A launch also takes a plain `usize` or an array where it takes a grid.
+/// A grid counts work-items, as OpenCL does, and not CUDA's blocks: `<<<4, 64>>>` is `Grid::new(256).with_local(64)`. A
+/// launch also takes a plain `usize` or an array where it takes a grid.
 ///
 /// ```
 /// let grid = vaddr::Grid::new([640, 480]).with_local([16, 16]);
@@ -110,7 +110,7 @@ impl Grid {
         self.local.as_ref().map(Sizes::as_slice)
     }
 
-    /// The number of work-items in all. It saturates; a launch refuses such a grid.
+    /// The number of work-items in all. The product saturates; a launch refuses such a grid.
     #[inline]
     pub fn items(&self) -> usize {
         self.global.sizes.iter().fold(1, |items, &size| items.saturating_mul(size))

@@ -69,7 +69,7 @@ mod sealed {
 
 use sealed::Sealed;
 
-/// What a host kernel can take: a number, `*const T` to read, `*mut T` to write, [`ByValue`] or
+/// The types that a host kernel can take: a number, `*const T` to read, `*mut T` to write, [`ByValue`] or
 /// [`LocalBytes`].
 pub trait HostParam: Sealed {}
 

@@ -2,14 +2,14 @@
 
 use std::fmt;
 
-/// What a command does with the memory that it names.
+/// A command's access to the memory that it uses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Access {
-    /// It only reads, so it can run beside other readers.
+    /// The command only reads, so it can run beside other readers.
     Read,
-    /// It writes, and does not read what was there.
+    /// The command writes, and does not read the old contents.
     Write,
-    /// It does both, or nobody knows.
+    /// The command does both, or its access is unknown.
     ReadWrite,
 }
 
@@ -50,20 +50,20 @@ impl ValueClass {
     }
 }
 
-/// What a parameter accepts.
+/// The kind of argument that a parameter accepts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ParamKind {
     /// An address in device memory, or null.
     Pointer {
-        /// What the address must be a multiple of; a power of two.
+        /// The address must be a multiple of this power of two.
         alignment: u64,
-        /// What the kernel does there, unless the argument says otherwise.
+        /// The kernel's access through the pointer, unless the argument says otherwise.
         access: Access,
     },
     /// A value that is copied at the launch.
     Value {
-        /// Its size, if known.
+        /// The value's size, if known.
         len_bytes: Option<usize>,
         /// How it is read.
         class: ValueClass,
@@ -78,9 +78,9 @@ pub enum ParamKind {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Param {
-    /// Its type and name, for messages: `float* x`.
+    /// The parameter's type and name, for messages: `float* x`.
     pub declaration: String,
-    /// What it accepts.
+    /// The kind of argument that the parameter accepts.
     pub kind: ParamKind,
     /// For a pointer to a plain number, that number as a [`ParamKind::Value`]. A typed pointer to a number of
     /// another size or class is refused, unless one of the two is a byte.
@@ -93,7 +93,7 @@ impl Param {
         Self { declaration: declaration.into(), kind, pointee: None }
     }
 
-    /// Says what a pointer points at. Anything but a plain number leaves [`Param::pointee`] empty.
+    /// Sets the type that a pointer points at. Anything but a plain number leaves [`Param::pointee`] empty.
     #[must_use]
     pub fn pointing_at(self, class: ValueClass, len_bytes: usize) -> Self {
         let is_number = class != ValueClass::Other && len_bytes > 1;

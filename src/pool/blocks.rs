@@ -1,4 +1,4 @@
-//! The pool's blocks, and what they take of the budget.
+//! The pool's blocks, and their share of the budget.
 
 use std::ops::Range;
 
@@ -13,10 +13,10 @@ use crate::space::BufferId;
 #[derive(Clone, Copy, Default)]
 pub(super) struct Block {
     pub kind: Kind,
-    /// Its first address, or 0 if it is opaque.
+    /// The block's first address, or 0 if the block is opaque.
     pub start: u64,
     pub len_bytes: u64,
-    /// What it takes of the budget, until its buffer has been released. Holes take nothing.
+    /// The block's share of the budget, until its buffer has been released. Holes take nothing.
     pub counted_bytes: u64,
     pub first_chunk: ChunkId,
     /// How far the last page of a reserved range reaches past its end.
@@ -54,7 +54,7 @@ pub(crate) struct Pool {
     pub reserved_bytes: u64,
     /// The part of that in blocks which have been given up, and wait for their work to end.
     pub retired_bytes: u64,
-    /// What is kept for a block that the driver is making. Other threads may commit pages meanwhile.
+    /// The budget set aside for a block that the driver is making. Other threads may commit pages meanwhile.
     pub planned_bytes: u64,
     pub(super) peak_reserved_bytes: u64,
     pub blocks_added: u64,
@@ -234,12 +234,12 @@ impl Pool {
         self.blocks[index] = Block { in_emptied, in_dirty, ..block };
     }
 
-    /// Takes out a block that is one chunk, and returns its first address. It counts as reserved until
+    /// Takes out a block that is one chunk, and returns its first address. The block counts as reserved until
     /// [`Self::note_released`].
     pub fn give_up(&mut self, id: BufferId) -> u64 {
         let block = &mut self.blocks[id.0 as usize];
         match std::mem::take(&mut block.kind) {
-            // It was never counted, and so its release is not.
+            // An adopted block was never counted, so its release is not counted either.
             Kind::Adopted => block.len_bytes = 0,
             _ if block.counted_bytes < block.pages().end - block.start => {
                 self.holes.remove(block.pages())
@@ -258,8 +258,8 @@ impl Pool {
         self.blocks_released += u64::from(block.len_bytes > 0);
     }
 
-    /// Brings the peak up to date, and returns it. Growth calls this once it has released what it can: pages that
-    /// were committed meanwhile have not been touched.
+    /// Brings the peak up to date, and returns it. Growth calls this once it has released all it can: pages that were
+    /// committed meanwhile have not been touched.
     pub fn note_peak(&mut self) -> u64 {
         self.peak_reserved_bytes = self.peak_reserved_bytes.max(self.reserved_bytes);
         self.peak_reserved_bytes

@@ -14,7 +14,7 @@ pub(crate) type Arena = u16;
 
 pub(crate) type ChunkId = u32;
 
-/// What a block holds. Each arena has free lists for each.
+/// The kind of allocations that a block holds. Each arena has free lists for each tier.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 #[repr(u8)]
 pub(super) enum Tier {
@@ -49,7 +49,7 @@ pub(super) struct Chunk {
 unsafe impl Zero for Chunk {}
 
 impl Chunk {
-    /// The base of its allocation, or `None` if it is free. It means nothing until [`Chunks::set_owner`].
+    /// The base of the chunk's allocation, or `None` if the chunk is free. Meaningless until [`Chunks::set_owner`].
     pub fn owner(&self) -> Option<u64> {
         (!self.free).then_some(u64::from(self.previous_free) << 32 | u64::from(self.next_free))
     }
@@ -182,7 +182,7 @@ impl Chunks {
         }
     }
 
-    /// A free chunk of at least `units`, in constant time. It can miss one that barely fits.
+    /// A free chunk of at least `units`, in constant time. The search can miss one that barely fits.
     #[inline]
     pub fn good_fit(&self, arena: Arena, tier: Tier, units: u32) -> Option<ChunkId> {
         let (bins, bin) = (self.bins(arena, tier)?, bin_of(units));

@@ -12,12 +12,12 @@ const LOOKED_AT: usize = 32;
 pub(crate) enum Search {
     Arena(Arena),
     Everywhere,
-    /// Everywhere, and in any block whatever its size and whatever it holds.
+    /// Everywhere, and in any block regardless of its size and tier.
     LastResort,
 }
 
 impl Pool {
-    /// Takes space from the arena's blocks in constant time. It commits pages only below the peak.
+    /// Takes space from the arena's blocks in constant time. Commits pages only below the peak.
     #[inline]
     pub fn take_good_fit(&mut self, arena: Arena, padded_bytes: u64) -> Option<ChunkId> {
         let units = self.limits.units(padded_bytes).filter(|_| !self.is_closed)?;
@@ -142,7 +142,7 @@ impl Pool {
         Some(())
     }
 
-    /// Extends a used chunk towards the byte `end`, as far as free space follows it. It commits nothing.
+    /// Extends a used chunk towards the byte `end`, as far as free space follows it. Commits nothing.
     pub fn widen(&mut self, id: ChunkId, end: u64) {
         self.chunks.widen(id, end.div_ceil(self.limits.alignment).try_into().unwrap_or(u32::MAX));
     }
@@ -172,7 +172,7 @@ impl Pool {
         Some(self.chunks.split(id, ((at - bytes.start) / self.limits.alignment) as u32))
     }
 
-    /// Frees what a used chunk has beyond `padded_bytes`, if the host has room to track that.
+    /// Frees the part of a used chunk beyond `padded_bytes`, if the host has room to track that.
     pub fn narrow(&mut self, id: ChunkId, padded_bytes: u64) {
         let units = self.limits.units(padded_bytes).filter(|&it| it < self.chunks.get(id).units);
         if let Some(units) = units.filter(|_| self.reserve_chunks().is_some()) {
@@ -181,7 +181,7 @@ impl Pool {
         }
     }
 
-    /// Uses all of a free chunk, to keep others out of it. It commits nothing.
+    /// Uses all of a free chunk, to keep others out of it. Commits nothing.
     pub fn take_whole(&mut self, id: ChunkId) {
         self.chunks.take(id, self.chunks.get(id).units, Tier::Large);
     }

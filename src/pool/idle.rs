@@ -20,7 +20,7 @@ const STEADY_TURNOVER: u64 = 16;
 const MOST_DOUBLINGS: u32 = 3;
 
 /// A size that has just needed a block gets one for this many, within this part of the peak. That saves driver calls,
-/// and what it wastes fits in the slack.
+/// and the waste fits in the slack.
 const SEVERAL: u64 = 3;
 const SEVERAL_PART: u64 = 32;
 
@@ -34,7 +34,7 @@ pub(super) struct Idle {
     pub dirty: VecDeque<BufferId>,
     /// Empty blocks that are not shared, and so of no further use.
     pub spent: Vec<BufferId>,
-    /// The most that was live, and what has been allocated since then.
+    /// The peak of the live bytes, and the bytes allocated since that peak.
     peak_bytes: u64,
     taken_bytes: u64,
     doublings: u32,
@@ -53,7 +53,7 @@ impl Idle {
         headroom.reserve(&mut self.spent, more)
     }
 
-    /// What may be reserved. `wanted_bytes` is not remembered, since its request may yet be refused.
+    /// The bytes that may be reserved. `wanted_bytes` is not remembered, since its request may yet be refused.
     pub fn allowance(&mut self, peak_bytes: u64, wanted_bytes: u64, block_bytes: u64) -> u64 {
         if peak_bytes > self.peak_bytes {
             (self.peak_bytes, self.taken_bytes, self.doublings) = (peak_bytes, 0, 0);

@@ -10,7 +10,7 @@ const MEDIUM_BYTES: u64 = 512 << 10;
 
 const SEGMENTS_IN_BUDGET: u64 = 8;
 
-/// The addresses that a large block reserves where pages can be released. A 32-bit host has none to spare.
+/// The addresses that a large block reserves where pages can be released. A 32-bit host has too few for that.
 const RESERVATION_BYTES: u64 = if usize::BITS < 64 { 0 } else { 256 << 20 };
 
 #[derive(Clone, Copy)]
@@ -26,7 +26,7 @@ pub(crate) struct Limits {
     pub share_blocks: bool,
     /// Whether allocations are spilled.
     pub spills: bool,
-    /// What to leave on each side of an allocation for canaries. A multiple of `alignment`.
+    /// The bytes to leave on each side of an allocation for canaries. A multiple of `alignment`.
     pub guard_bytes: u64,
     /// The size of the pages that the backend can release, if it can.
     pub page_bytes: Option<u64>,
@@ -43,18 +43,18 @@ pub(crate) struct Plan {
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum Kind {
-    /// It has been given up.
+    /// The block has been given up.
     #[default]
     Gone,
     /// Many allocations may use it, now or later.
     Shared,
     /// Shared, and its pages count only once they are used.
     Reservation,
-    /// It serves one allocation.
+    /// The block serves one allocation.
     Single,
-    /// It is a reserved range, whose pages count once they have been committed.
+    /// The block is a reserved range, whose pages count once they have been committed.
     Sparse,
-    /// It is the caller's, and does not count.
+    /// The block is the caller's, and does not count.
     Adopted,
 }
 
@@ -96,7 +96,7 @@ impl Limits {
         }
     }
 
-    /// What an allocation takes of a block, with its guards and the slack to reach an alignment above the
+    /// The bytes that an allocation takes of a block, with its guards and the slack to reach an alignment above the
     /// device's.
     #[inline]
     pub fn padded(&self, len_bytes: u64, alignment: u64) -> u64 {

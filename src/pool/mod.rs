@@ -1,4 +1,4 @@
-//! Places allocations in blocks, within a byte budget. It knows no driver: others create the blocks that the pool
+//! Places allocations in blocks, within a byte budget. The pool knows no driver: others create the blocks that the pool
 //! plans, and release the blocks and pages that it gives up.
 
 mod bins;

@@ -64,7 +64,7 @@ impl Pool {
         !self.idle.spent.is_empty()
     }
 
-    /// A batch of the spent blocks, and with `all` the empty ones too. They are for [`Self::give_up`].
+    /// A batch of the spent blocks, and with `all` the empty ones too, to pass to [`Self::give_up`].
     pub fn take_empty_blocks(&mut self, all: bool) -> Vec<BufferId> {
         let spent = &mut self.idle.spent;
         let mut taken = spent.split_off(spent.len().saturating_sub(ENTRIES_PER_CHECK));
@@ -88,8 +88,8 @@ impl Pool {
         (2 * self.idle.emptied.len(), self.idle.dirty.len())
     }
 
-    /// Takes the chunk of the block that has been empty longest, and returns what the block counts. It passes
-    /// over one that could release just `wanted_bytes` of its pages.
+    /// Takes the chunk of the block that has been empty longest, and returns the block's counted bytes. Skips a block
+    /// that could release just `wanted_bytes` of its pages.
     pub fn take_oldest_empty(
         &mut self,
         steps: &mut usize,

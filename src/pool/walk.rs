@@ -44,7 +44,7 @@ impl Pool {
         })
     }
 
-    /// What a block takes of the budget.
+    /// A block's share of the budget.
     pub fn counted_bytes(&self, id: BufferId) -> u64 {
         self.blocks[id.0 as usize].counted_bytes
     }

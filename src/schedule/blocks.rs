@@ -27,7 +27,7 @@ pub(super) struct HeldClaim {
 }
 
 pub(super) struct Block {
-    /// By their bytes. They come before `buffer`, so that they are released first.
+    /// Keyed by their bytes. The sub-buffers come before `buffer`, so that they are released first.
     sub_buffers: BTreeMap<(u64, u64), Box<dyn Buffer>>,
     /// The holder of the growth lock shares it, to commit and release pages outside the schedule lock.
     pub buffer: Arc<dyn Buffer>,
@@ -63,7 +63,7 @@ impl Block {
         self.buffer
     }
 
-    /// What `used` must claim of this block, on a backend whose queues share buffers in this way.
+    /// The claim that `used` needs on this block, on a backend whose queues share buffers in this way.
     #[inline(always)]
     pub fn claim(&self, used: &Use, sharing: Sharing, limits: &Limits) -> Claim {
         let Use { mapping, reach, .. } = *used;

@@ -7,7 +7,7 @@ use super::uses::TimelineId;
 use crate::error::Result;
 use crate::heap::Direction;
 
-/// Beyond this many in one direction, moves share a copy queue whatever they wait for.
+/// Beyond this many in one direction, moves share a copy queue even if they wait for different timelines.
 const MOST_QUEUES: usize = 8;
 
 pub(crate) struct CopyQueue {
@@ -17,7 +17,7 @@ pub(crate) struct CopyQueue {
     awaited: Vec<TimelineId>,
 }
 
-/// They are opened as they are first needed.
+/// The copy queues, each opened when it is first needed.
 #[derive(Default)]
 pub(crate) struct CopyQueues {
     /// By direction.

@@ -1,6 +1,6 @@
 //! The addresses whose contents are wrong, because the work that was to write them failed.
 //!
-//! A command that reads damaged memory damages what it writes, unless its stream had already reported that
+//! A command that reads damaged memory damages the memory that it writes, unless its stream had already reported that
 //! failure, so that the program went on knowingly. Any other write repairs the bytes that it covers.
 
 use std::num::NonZeroU64;
@@ -116,8 +116,8 @@ impl Entry {
     }
 }
 
-/// An allocation that failed to arrive. The submissions that named it before that was known have found other bytes
-/// there, and what they wrote there is gone.
+/// An allocation that failed to arrive. The submissions that used it before that was known have found other bytes
+/// there, and their writes there are gone.
 pub(super) struct Lost {
     pub addresses: Range<u64>,
     pub submissions: RangeInclusive<Index>,

@@ -55,7 +55,7 @@ impl Interval {
 
 #[derive(Default)]
 pub(super) struct Hazards {
-    /// By their starts. They do not overlap.
+    /// Disjoint intervals, keyed by their starts.
     intervals: BTreeMap<u64, Interval>,
     /// The number of intervals at which those whose work has ended are next removed.
     sweep_at: usize,
@@ -158,7 +158,7 @@ impl Hazards {
         self.intervals.get_mut(&bytes.start).filter(|interval| interval.end == bytes.end)
     }
 
-    /// Removes and returns what is known of `bytes`, in order.
+    /// Removes and returns the intervals within `bytes`, in order.
     fn take(
         &mut self,
         bytes: &Range<u64>,

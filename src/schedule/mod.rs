@@ -1,19 +1,19 @@
-//! Orders the work of a device's streams by the memory that it uses, follows failures through that memory,
-//! and releases what the work needed once it has ended. Only this module takes the schedule lock.
+//! Orders the work of a device's streams by the memory that it uses, follows failures through that memory, and releases
+//! the work's resources once it has ended. Only this module takes the schedule lock.
 //!
-//! - O1: the lock is held from decoding a call's operands until its commands are queued. Storage that is
-//!   freed and reused meanwhile can be named again only by a later submission, which is ordered after this one.
+//! - O1: the lock is held from decoding a call's operands until its commands are queued. Storage that is freed and
+//!   reused meanwhile can be used again only by a later submission, which is ordered after this one.
 //! - O2: a block, a queue or host memory is released only once its work is known to have ended.
 //! - O3: nothing waits under the lock. A call that must wait between two of its commands takes a lease.
 //!
 //! | File | Job |
 //! |---|---|
-//! | `uses.rs`, `hazards.rs` | what a command uses; the last uses of each byte of a block |
+//! | `uses.rs`, `hazards.rs` | the memory that a command uses; the last uses of each byte of a block |
 //! | `blocks.rs` | driver buffers, their sub-buffers, and who holds parts of them |
-//! | `track.rs`, `state.rs` | what is known of one queue, and of all |
+//! | `track.rs`, `state.rs` | the state of one queue, and of all |
 //! | `order.rs` | makes a submission wait for its conflicts |
-//! | `progress.rs` | learns what has ended, and releases what waited for it |
-//! | `damage.rs`, `settle.rs` | which memory failed work has left wrong, and who must hear of it |
+//! | `progress.rs` | finds the submissions that have ended, and releases their resources |
+//! | `damage.rs`, `settle.rs` | which memory failed work has left wrong, and which streams must report it |
 //! | `copy_queues.rs`, `transfers.rs` | the queues of moves; following a transfer until its outcome is known |
 //! | `in_turn.rs` | runs the commands of a call that takes several |
 //! | `quarantine.rs` | keeps freed space that is still busy from other streams |

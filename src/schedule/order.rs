@@ -30,7 +30,7 @@ impl State {
     ) -> Result<()> {
         let others = others.filter(|&other| other != timeline);
         for other in others.clone() {
-            // Its owner may have queued work that no submission stands for.
+            // An adopted stream's owner may have queued work that no submission stands for.
             if self.tracks[other].kind == Some(TimelineKind::AdoptedStream) {
                 self.advance(other);
             }
@@ -56,7 +56,7 @@ impl State {
             } else {
                 hazards.add(&claim.bytes, false, stamp, &is_done);
             }
-            // What foreign code queues next, under a pin that is still held, must follow this submission.
+            // Work that foreign code queues next, under a pin that is still held, must follow this submission.
             for pin in self.conflicting_pins(stamp.timeline, claim) {
                 let holder = self.advance(pin.timeline);
                 if self.wait(holder, stamp).is_err() {
@@ -159,7 +159,7 @@ impl State {
         holders.iter().filter(conflicts).cloned().collect()
     }
 
-    /// Enters all that the holder's queue has now as a use of what it holds.
+    /// Records all work now on the holder's queue as a use of the pinned bytes.
     pub fn note_foreign_work(&mut self, pin: &HeldClaim) {
         let (stamp, Claim { block, bytes, writes }) = (self.advance(pin.timeline), &pin.claim);
         let is_done = |stamp| is_done(&self.tracks, stamp);

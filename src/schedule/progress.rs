@@ -1,4 +1,4 @@
-//! Learns which submissions have ended, and releases what waited for them (O2). Nothing here waits.
+//! Learns which submissions have ended, and releases the resources that waited for them (O2). Nothing here waits.
 
 use std::collections::BTreeMap;
 
@@ -134,7 +134,7 @@ impl State {
         }
     }
 
-    /// Takes a block that the pool has given up. It is idle once all its work has ended.
+    /// Takes a block that the pool has given up. The block is idle once all its work has ended.
     pub fn retire(&mut self, id: BufferId) {
         let mut last_uses = BTreeMap::<TimelineId, Index>::new();
         for stamp in self.blocks[id.0 as usize]

@@ -86,7 +86,7 @@ impl Scheduler {
         Ok(Timeline { id, kind, queue })
     }
 
-    /// Closes a stream's timeline without waiting. Its queue is released once its work has ended.
+    /// Closes a stream's timeline without waiting. The queue is released once its work has ended.
     pub fn close(&self, timeline: &Timeline) {
         let mut state = self.state.lock();
         state.close_track(timeline.id);
@@ -227,7 +227,7 @@ impl Scheduler {
         reported.and(waited)
     }
 
-    /// Lands the transfers that have ended.
+    /// Completes the transfers that have ended.
     pub fn poll_transfers(&self) {
         let mut state = self.state.lock();
         for position in 0..state.copy_queues.len() {
@@ -248,8 +248,8 @@ impl Scheduler {
         drop_garbage(self.settle(state, Index::MAX).0);
     }
 
-    /// Settles what has ended, up to `limit`. It releases the lock to settle imports on their own devices.
-    /// Those were submitted earlier, so two devices that copy to each other cannot go round for ever.
+    /// Settles the submissions that have ended, up to `limit`. The lock is released to settle imports on their own
+    /// devices. Imports were submitted earlier, so two devices that copy to each other cannot go round for ever.
     fn settle<'a>(
         &'a self,
         mut state: MutexGuard<'a, State>,
@@ -296,7 +296,7 @@ impl Scheduler {
             return;
         }
         for (_, queue) in &queues {
-            // Nobody is left to hear of a failure, and the work has ended either way (O2).
+            // No caller is left to report a failure to, and the work has ended either way (O2).
             let _ = queue.finish();
         }
         let mut state = self.state.lock();

@@ -1,4 +1,4 @@
-//! What can be done under the schedule lock.
+//! The operations under the schedule lock.
 
 use std::ops::Range;
 
@@ -106,7 +106,7 @@ impl<'a> Session<'a> {
         self.state().blocks[block.0 as usize].handle
     }
 
-    /// Runs `enqueue` once `timeline` waits for all that conflicts with the uses. It gets a place for each.
+    /// Runs `enqueue` once `timeline` waits for all that conflicts with the uses. `enqueue` gets a place for each use.
     #[inline]
     pub fn submit<R>(
         &mut self,
@@ -276,7 +276,7 @@ impl<'a> Session<'a> {
         receipt
     }
 
-    /// The moves that have not landed.
+    /// The moves that have not completed.
     pub fn transfers(&self) -> impl Iterator<Item = &(Transfer, Completion)> {
         self.state().transfers()
     }
@@ -326,7 +326,7 @@ impl<'a> Session<'a> {
         !(is_leased || as_lease && state.is_moving)
     }
 
-    /// What pins hold of the bytes that the submission claims, in their blocks.
+    /// The pinned parts of the bytes that the submission claims, as offsets in their blocks.
     pub fn pinned_bytes(&self) -> Vec<Range<u64>> {
         let State { draft, blocks, .. } = self.state();
         let held = draft.claims.iter().flat_map(|claim| {
@@ -362,12 +362,12 @@ impl<'a> Session<'a> {
         self.state().checks_residency
     }
 
-    /// Adds bytes of a block to what [`Self::obstacles`] looks at.
+    /// Adds bytes of a block to the claims that [`Self::obstacles`] looks at.
     pub fn add_written(&mut self, block: BufferId, bytes: Range<u64>) {
         self.state_mut().draft.claims.push(Claim { block, bytes, writes: true });
     }
 
-    /// What to wait for, outside the lock, so that the submission would wait for nothing.
+    /// The markers to wait for, outside the lock, so that the submission would wait for nothing.
     pub fn obstacles(&mut self) -> Result<Vec<Marker>> {
         let state = self.state_mut();
         let claims = std::mem::take(&mut state.draft.claims);
@@ -385,7 +385,7 @@ impl<'a> Session<'a> {
         Ok(markers)
     }
 
-    /// The same for a move, which also waits for what any stream has queued under a pin.
+    /// The same for a move, which also waits for work that any stream has queued under a pin.
     pub fn obstacles_of_move(&mut self) -> Result<Vec<Marker>> {
         let claims = self.state().draft.claims.clone();
         self.state_mut().note_pins(&claims, TimelineId::MAX);
@@ -407,8 +407,8 @@ impl<'a> Session<'a> {
         (!self.state().overlaps(&memory)).then(|| self.state_mut().add_adopted_block(memory))
     }
 
-    /// Takes blocks that the pool has given up. It hands over the buffers of all retired blocks whose work has
-    /// ended. Unless it is `thorough`, it polls only a few timelines.
+    /// Takes blocks that the pool has given up. Hands over the buffers of all retired blocks whose work has ended.
+    /// Without `thorough`, polls only a few timelines.
     pub fn retire(
         &mut self,
         blocks: Vec<BufferId>,
@@ -427,7 +427,7 @@ impl<'a> Session<'a> {
         !(self.state().retirements.is_empty() && self.state().idle_blocks.is_empty())
     }
 
-    /// What to wait for, outside the lock, to get nearer to releasing a block that was used by `cutoff`.
+    /// The marker to wait for, outside the lock, to get nearer to releasing a block that was used by `cutoff`.
     pub fn retirement_obstacle(&mut self, cutoff: Index) -> Result<Option<Marker>> {
         let oldest = self.state().retirements.first().copied().filter(|oldest| oldest.0 <= cutoff);
         oldest
@@ -435,7 +435,7 @@ impl<'a> Session<'a> {
             .transpose()
     }
 
-    /// Unfinished work of another timeline than `user` on some of `bytes`, with the end of what it uses.
+    /// Unfinished work of another timeline than `user` on some of `bytes`, with the end of the bytes that it uses.
     fn work_on(
         &mut self,
         block: BufferId,

@@ -13,8 +13,8 @@ use crate::error::Result;
 use crate::heap::Heap;
 
 impl State {
-    /// Settles what has ended, up to `limit`. It stops before a submission whose import is not settled on its
-    /// own device, and returns that import.
+    /// Settles the submissions that have ended, up to `limit`. Stops before a submission whose import is not settled on
+    /// its own device, and returns that import.
     pub fn settle(&mut self, mut limit: Index, heap: &Heap) -> Result<Option<Import>> {
         let (mut missing, mut has_failures) =
             (None, !self.damage.is_empty() || !self.lost.is_empty());

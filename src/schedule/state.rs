@@ -1,4 +1,4 @@
-//! What the schedule lock guards: the device's timelines and blocks.
+//! The state that the schedule lock guards: the device's timelines and blocks.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
@@ -32,16 +32,16 @@ pub(super) struct State {
     /// Whether some allocation may be on the host or moving, or have a copy there that a write would outdate.
     pub checks_residency: bool,
     pub quarantine: Quarantine,
-    /// The timelines that have had transfers. They are never closed.
+    /// The timelines of the copy queues that have carried transfers. These are never closed.
     pub copy_queues: Vec<TimelineId>,
 
     /// The tracks that something waits for, in the order in which they are polled.
     pub polled: VecDeque<TimelineId>,
-    /// What keeps retired blocks from being released, oldest first.
+    /// The work that keeps retired blocks from being released, oldest first.
     pub retirements: BTreeSet<(Index, TimelineId, BufferId)>,
     /// Retired blocks whose work has ended.
     pub idle_blocks: Vec<BufferId>,
-    /// What can be dropped. That may wait for the driver, so it happens outside the lock.
+    /// Values that are ready to drop. Dropping may wait for the driver, so it happens outside the lock.
     pub garbage: Vec<Box<dyn Send>>,
 
     /// The tracks with work that has ended, and whose outcome is not known yet.
@@ -49,7 +49,7 @@ pub(super) struct State {
     pub journal_entries: usize,
     pub damage: Damage,
     pub lost: Vec<Lost>,
-    /// Whether a call has ever broken off. Its damage is known only once its stream gets there.
+    /// Whether a call has ever broken off. Such a call's damage is known only once its stream gets there.
     pub has_broken_off: bool,
     /// The unsettled writes that have no place, such as discards. The hazards of the storage that those addresses get
     /// next know nothing of them.
@@ -63,18 +63,18 @@ pub(super) struct State {
     pub chores: Chores,
 }
 
-/// The submission that is being put together. It is kept here so that it allocates nothing.
+/// The submission that is being put together. The draft is kept here so that a submission allocates nothing.
 #[derive(Default)]
 pub(super) struct Draft {
     pub uses: Vec<Use>,
     pub claims: Vec<Claim>,
-    /// What it writes beyond its uses.
+    /// Addresses with no storage that the submission writes, beyond its uses.
     pub unbacked: Vec<Range<u64>>,
     pub places: Vec<Place>,
     pub conflicts: Vec<Stamp>,
 }
 
-/// What must be done as soon as the lock has been released.
+/// Work that must be done as soon as the lock has been released.
 #[derive(Default)]
 pub(super) struct Chores {
     pub settle: bool,
@@ -109,7 +109,7 @@ impl State {
         Stamp { timeline, index: self.now }
     }
 
-    /// Marks a stream's track as closed. It stays until its work has ended and been settled.
+    /// Marks a stream's track as closed. The track stays until its work has ended and been settled.
     pub fn close_track(&mut self, id: TimelineId) {
         let track = &mut self.tracks[id];
         track.kind = None;
@@ -154,7 +154,7 @@ impl State {
         self.blocks_under(memory).any(|block| block.retired_with.is_none())
     }
 
-    /// The block counts as written by whatever may have used its memory before: the caller's own queues, and
+    /// The block counts as written by every queue that may have used its memory before: the caller's own queues, and
     /// the streams that used it under an earlier address.
     pub fn add_adopted_block(&mut self, memory: Adopted) -> BufferId {
         let mut users: Vec<Stamp> =

@@ -1,4 +1,4 @@
-//! What the scheduler knows of one timeline.
+//! The scheduler's state for one timeline.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
@@ -22,7 +22,7 @@ pub(crate) enum TimelineKind {
     Stream,
     /// A stream on a queue of the caller's, who may use that queue unseen.
     AdoptedStream,
-    /// A group's own. It works on chunks, and the member's stream reports its failures.
+    /// A group's own stream, which works on chunks. The member's stream reports its failures.
     Collective,
     /// The library's own, for moves and poison.
     Internal,
@@ -68,7 +68,7 @@ impl Receipt {
     }
 }
 
-/// What to wait for until a transfer has landed.
+/// The handle for waiting until a transfer has completed.
 #[derive(Clone)]
 pub(crate) struct Completion {
     pub receipt: Receipt,
@@ -78,7 +78,7 @@ pub(crate) struct Completion {
 /// A submission of another device, whose data a submission of this one takes.
 pub(super) type Import = (Receipt, Weak<dyn Issuer>, DeviceName);
 
-/// What waits for a submission to end.
+/// An action that waits for a submission to end.
 pub(super) enum Deferred {
     Drop(Box<dyn Send>),
     RetiredBlock(BufferId),
@@ -91,14 +91,14 @@ pub(super) struct Track {
     /// `None` once it has been closed.
     pub kind: Option<TimelineKind>,
     pub serial: Serial,
-    /// Its latest submission, the latest that is known to have ended, and the latest whose outcome is known.
+    /// The timeline's latest submission, the latest that is known to have ended, and the latest whose outcome is known.
     pub submitted: Index,
     pub done: Index,
     pub settled: Index,
 
     /// Fences of submissions after `done`, oldest first.
     pub markers: VecDeque<(Index, Arc<dyn Fence>)>,
-    /// What its submissions after `done` wait for, oldest first.
+    /// The stamps that the submissions after `done` wait for, oldest first.
     pub waits: VecDeque<(Index, Stamp)>,
     /// For each other timeline, the latest submission that this one already waits for.
     pub awaited: BTreeMap<TimelineId, Index>,
@@ -155,7 +155,8 @@ impl Track {
         Ok(fence)
     }
 
-    /// The nearest fence at or after a submission that is not known to have ended, and what it ends with.
+    /// The nearest fence at or after a submission that is not known to have ended, and the index of the submission that
+    /// the fence ends with.
     pub fn fence_after(&mut self, index: Index) -> Result<(Index, Arc<dyn Fence>)> {
         let nearest = self.markers.get(self.markers.partition_point(|marker| marker.0 < index));
         if nearest.is_none_or(|marker| marker.0 > index)

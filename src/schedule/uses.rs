@@ -1,4 +1,4 @@
-//! What a command uses, and when.
+//! The memory that a command uses, and when.
 
 use std::ops::Range;
 
@@ -45,7 +45,7 @@ pub(crate) struct Use {
     pub access: Access,
     /// Whether the command makes or consumes the contents, so that a failure follows them. A move does not.
     pub is_data: bool,
-    /// Whether it names the block's own buffer, whatever the backend allows.
+    /// Whether the command uses the block's own buffer, whatever the backend allows.
     pub claims_block: bool,
 }
 
@@ -83,7 +83,7 @@ impl Use {
         self.mapping.offset_of(self.addr)
     }
 
-    /// What it does to the contents. A kernel that may write anywhere in an allocation leaves most as it was.
+    /// The command's effect on the contents. A kernel that may write anywhere in an allocation leaves most as it was.
     #[inline]
     pub(super) fn data_access(&self) -> Access {
         if self.access.writes() && self.reach == Reach::Allocation {
@@ -103,8 +103,8 @@ impl Use {
     }
 }
 
-/// The bytes of a block that a command must have to itself, or share only with readers. It can be wider than
-/// the use, because the driver sees whole buffers and sub-buffers.
+/// The bytes of a block that a command must have to itself, or share only with readers. A claim can be wider than the
+/// use, because the driver sees whole buffers and sub-buffers.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Claim {
     pub block: BufferId,

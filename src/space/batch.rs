@@ -1,4 +1,4 @@
-//! What a stream's cache may issue with no device-wide lock.
+//! The addresses that a stream's cache may issue with no device-wide lock.
 
 /// How many positions a batch spans. Small under loom, so that a model uses one up.
 pub(super) const STRIPE: u64 = if cfg!(loom) { 2 } else { 512 };

@@ -1,7 +1,7 @@
 //! An allocation as readers see it, who take no lock and write nothing.
 //!
-//! - R1: an entry has one writer at a time. That is the cache that has leased or issued it while the cache is
-//!   open, and otherwise the holder of the heap lock.
+//! - R1: an entry has one writer at a time. That is the cache that holds it in a batch or has issued it, while the
+//!   cache is open, and otherwise the holder of the heap lock.
 //! - R2: an entry's other words change only while its tag is not live, and it comes back to life
 //!   under another tag. So a reader that sees one live tag before and after read one allocation
 //!   in one place. The [`Origin`] alone may be cleared at any time, while its cache is locked or closed.

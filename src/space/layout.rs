@@ -22,7 +22,7 @@ const CLASS_STEP: u32 = 3;
 /// The largest allocation, 2 TiB.
 pub(crate) const MAX_LEN_BYTES: u64 = Class(CLASSES - 1).max_len_bytes();
 
-/// What every allocation's base is aligned to, 512 KiB.
+/// The alignment of every allocation's base, 512 KiB.
 pub(crate) const MAX_ALIGNMENT: u64 = Class(0).guard_bytes();
 
 pub(super) fn zone_start(zone: usize) -> u64 {
@@ -34,7 +34,7 @@ pub(crate) fn zone_of(addr: u64) -> Option<usize> {
     VAddr::new(addr).is_pseudo().then_some(((addr >> 57 & 0x1f) << 4 | addr >> 51 & 0xf) as usize)
 }
 
-/// Where the slot of `addr` would start if slots were not scattered. What a cursor has passed is one range
+/// Where the slot of `addr` would start if slots were not scattered. The slots that a cursor has passed are one range
 /// of these.
 pub(super) fn unscattered(addr: u64) -> u64 {
     let class = Class::of_addr(addr);
@@ -91,8 +91,8 @@ impl Class {
         addr >> self.slot_shift() & (self.slots() - 1)
     }
 
-    /// The slot that is `number` in the order of handing out. Neighbours in that order lie far apart, and
-    /// never a power of two apart, so that a wild index seldom lands in another allocation.
+    /// The slot that is `number` in the order of handing out. Neighbours in that order lie far apart, and never a power
+    /// of two apart, so that a wild index seldom points into another allocation.
     ///
     /// The low bits stay, which keeps neighbours side by side in the table. The result modulo any power of
     /// two depends only on `number` modulo the same, so numbers that share no table entry give slots that

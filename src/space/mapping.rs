@@ -1,4 +1,4 @@
-//! What a space says of an address.
+//! The result of looking up an address in a space.
 
 use std::ops::Range;
 
@@ -19,15 +19,15 @@ impl BufferId {
 /// An allocation's index in the heap's records.
 pub(crate) type RecordId = u32;
 
-/// One of a device's caches of small chunks. They count from 1.
+/// One of a device's caches of small chunks. Ids count from 1.
 pub(crate) type CacheId = u8;
 
-/// The cache that may take an allocation back without the heap lock, and what it must know for that.
+/// The cache that may take an allocation back without the heap lock, and the facts that it needs for that.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Origin(u32);
 
 impl Origin {
-    /// What a word has left beside an offset of up to 2 TiB.
+    /// The bits that a word has left beside an offset of up to 2 TiB.
     pub(super) const BITS: u32 = 22;
 
     /// Only the heap may free the allocation.
@@ -40,7 +40,7 @@ impl Origin {
     pub const RESERVED: Self = Self(2 << 9);
     pub const SEGMENT: Self = Self(3 << 9);
 
-    /// `units` is what the chunk can hold, below 8192, and `is_raw` whether it is freed by its address.
+    /// `units` is the chunk's capacity, below 8192, and `is_raw` whether it is freed by its address.
     #[inline]
     pub fn new(cache: CacheId, is_raw: bool, units: u32) -> Self {
         Self(u32::from(cache) | u32::from(is_raw) << 8 | units << 9)
@@ -124,7 +124,7 @@ pub(crate) enum Finding {
     Near(Mapping),
     /// Freed, with its base and length while they are still known.
     Freed(Option<(u64, u64)>),
-    /// Handed out by a device that had this zone before, named while it is still known.
+    /// Handed out by a device that had this zone before, with that device's name while it is still known.
     Inherited(Option<DeviceName>),
     /// Within this space, but never handed out.
     Unallocated,

@@ -1,6 +1,6 @@
-//! A device's address space: which addresses exist, and which allocation each one names.
+//! A device's address space: which addresses exist, and which allocation each one points to.
 //!
-//! It knows nothing of drivers or of how storage is shared out.
+//! The space knows nothing of drivers or of how storage is shared out.
 //!
 //! | | Pseudo-pointers | Real pointers | Either |
 //! |---|---|---|---|

@@ -4,7 +4,7 @@ use super::batch::{AddressBatch, STRIPE};
 use super::mapping::CacheId;
 use crate::pages::Zeroed;
 
-/// Its methods take a slot's number or a position, and reduce it to an entry.
+/// The methods take a slot's number or a position, and reduce it to an entry.
 #[derive(Default)]
 pub(super) struct Occupancy {
     /// The page's entries, a power of two; 0 before the first allocation.
@@ -77,7 +77,7 @@ impl Occupancy {
         }
     }
 
-    /// The cache that leased the stripe last, or 0.
+    /// The cache that last took a batch from the stripe, or 0.
     pub fn lessee(&mut self, position: u64) -> &mut CacheId {
         &mut self.lessees[((position & (self.capacity - 1)) / STRIPE) as usize]
     }

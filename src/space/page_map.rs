@@ -3,7 +3,7 @@
 //! ```text
 //!  root -> Node -> Node -> Node        a slot of the lowest level stands for one unit of addresses
 //!            |       |       |
-//!            +-------+-------+-> entries[record]     a slot that belongs to one chunk names its record
+//!            +-------+-------+-> entries[record]     a slot that belongs to one chunk holds its record
 //!  Entry { generation, buffer | len_bytes | offset, origin | base }
 //! ```
 //!
@@ -80,14 +80,14 @@ impl PageMap {
         Some(Mapping { base: rest, len_bytes, offset, buffer, record, generation, origin })
     }
 
-    /// The live allocation that the slot of `slot_addr` names, if it holds `addr`, or ends at it and has a gap.
+    /// The live allocation that the slot of `slot_addr` refers to, if it holds `addr`, or ends at it and has a gap.
     #[inline]
     pub fn lookup(&self, slot_addr: u64, addr: u64) -> Option<Mapping> {
         let found = self.get(self.hint(slot_addr)?);
         found.filter(|it| it.covers(addr, (it.origin == Origin::ADOPTED).into()))
     }
 
-    /// Makes an allocation decodable. Its entry must exist, and must not be live.
+    /// Makes an allocation decodable. The entry must exist, and must not be live.
     #[inline]
     pub fn publish(&self, mapping: &Mapping) {
         let Mapping { base, len_bytes, offset, origin, buffer, record, generation } = *mapping;
@@ -146,7 +146,8 @@ impl Tree {
             .filter(|units| !units.is_empty())
     }
 
-    /// Makes the whole units in `addresses` name `record`. They must name none. `None` if the host has no room.
+    /// Makes the whole units in `addresses` refer to `record`. The units must be unassigned. `None` if the host has no
+    /// room.
     pub fn insert(&mut self, map: &PageMap, addresses: Range<u64>, record: RecordId) -> Option<()> {
         let Some(units) = self.units(addresses) else { return Some(()) };
         if self.used.spare() < NODES_PER_RANGE {

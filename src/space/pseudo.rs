@@ -34,7 +34,7 @@ impl PseudoSpace {
         self.zone.index
     }
 
-    /// The span of the smallest class, from which caches batch.
+    /// The span of the smallest class, from which caches take batches.
     #[inline]
     pub fn small(&self) -> &Span {
         &self.spans[0]
@@ -118,8 +118,8 @@ impl PseudoSpace {
         }
     }
 
-    /// Enters what the cursor has passed into the range map. Doing that on demand keeps the map
-    /// off the path of `insert`.
+    /// Enters the slots that the cursor has passed into the range map. Doing that on demand keeps the map off the path
+    /// of `insert`.
     fn record_issued(&mut self, class: Class) {
         let passed = self.spans[class.0].cursor.passed;
         let count = (passed - mem::replace(&mut self.recorded[class.0], passed)).min(class.slots());

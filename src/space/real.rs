@@ -61,8 +61,8 @@ impl RealSpace {
         self.tree.remove(map, self.covered(addresses, is_adopted));
     }
 
-    /// What the tree holds of a chunk. Its slots stand for two units of alignment, which halves its size. A gap
-    /// follows each of the pool's allocations, so no slot has the bytes of two.
+    /// The addresses of a chunk that the tree holds. The tree's slots stand for two units of alignment, which halves
+    /// its size. A gap follows each of the pool's allocations, so no slot has the bytes of two.
     fn covered(&self, chunk: Range<u64>, is_adopted: bool) -> Range<u64> {
         let mask = !(2 * self.alignment - 1);
         if is_adopted { chunk } else { chunk.start & mask..chunk.end & mask }

@@ -6,9 +6,9 @@
 //!  tag = base address + the cursor's lap in the low 19 bits; the top bit is cleared once freed
 //! ```
 //!
-//! - R3: a class changes to a page of another size only once that page holds all its live entries. No page is
-//!   freed before the table. A reader that still holds an earlier one finds nothing there, or what was true at
-//!   some moment of its call.
+//! - R3: a class changes to a page of another size only once that page holds all its live entries. No page is freed
+//!   before the table. A reader that still holds an earlier one finds nothing there, or an entry that was valid at some
+//!   moment of its call.
 
 use std::ptr;
 use std::sync::OnceLock;
@@ -22,8 +22,8 @@ use crate::sync::{AtomicPtr, Ordering};
 /// Clear in every base. A large class's bases recur soon, and the lap keeps their tags apart.
 const LAP: u64 = MAX_ALIGNMENT - 1;
 
-/// What a move or a copy adds to a tag's lap. It is odd, and far from every small multiple of itself, so a few moves
-/// never give the tag of a few laps.
+/// The step that a move or a copy adds to a tag's lap. The step is odd, and far from every small multiple of itself, so
+/// a few moves never give the tag of a few laps.
 const MOVE_STEP: u64 = 324_027;
 
 const PAGE_SIZES: usize = Class(0).max_capacity().ilog2() as usize + 1;
@@ -96,7 +96,7 @@ impl SlotTable {
         (words.tag != 0).then_some((last, words.tag & LIVE != 0))
     }
 
-    /// Makes an allocation decodable. Its entry must exist, and must not be live.
+    /// Makes an allocation decodable. The entry must exist, and must not be live.
     #[inline]
     pub fn publish(&self, mapping: &Mapping, lap: u64) {
         let Mapping { base, len_bytes, offset, origin, buffer, record, .. } = *mapping;

@@ -1,17 +1,17 @@
 //! Chooses the slots of one size class, and the size of its table page.
 //!
-//! A cursor walks round the span and takes the next slot whose table entry is vacant. Addresses so
-//! keep advancing while entries are reused, and the table follows the peak live count. Slots are named here by
-//! their number in the cursor's order, which [`Class::scatter`] turns into their place.
+//! A cursor walks round the span and takes the next slot whose table entry is vacant. Addresses so keep advancing while
+//! entries are reused, and the table follows the peak live count. Slots are identified here by their number in the
+//! cursor's order, which [`Class::scatter`] turns into their place.
 //!
-//! A freed slot is not taken again before the cursor has passed half of the span. At most half of
-//! the entries are live or leased, and at most an eighth of the slots rest, so that takes at least
-//! `slots / 8` allocations: 2^24 in the smallest class.
+//! A freed slot is not taken again before the cursor has passed half of the span. At most half of the entries are live
+//! or in a batch, and at most an eighth of the slots rest, so that takes at least `slots / 8` allocations: 2^24 in the
+//! smallest class.
 //!
-//! A page that is half full is copied to a larger one, a few entries with each allocation. Until that is done
-//! every change goes to both, and nothing is leased.
+//! A page that is half full is copied to a larger one, a few entries with each allocation. Until that is done every
+//! change goes to both, and no batch is handed out.
 //!
-//! A leased slot that is never issued would shorten that distance. So batches survive the page's growth, and a page
+//! A slot of a batch that is never issued would shorten that distance. So batches survive the page's growth, and a page
 //! shrinks only if they are few beside the allocations that made it grow.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -55,7 +55,7 @@ impl Cursor {
 pub(super) struct Span {
     pub class: Class,
     pub cursor: Cursor,
-    /// The slots that are live or leased, or whose freeing a cache has yet to report.
+    /// The slots that are live or in a batch, or whose freeing a cache has yet to report.
     taken: u64,
     occupancy: Occupancy,
     /// The page that is being filled, and how many of the current entries have been copied there.
@@ -64,7 +64,7 @@ pub(super) struct Span {
     outgrown: Vec<Occupancy>,
     /// The batches that no cache holds at present.
     set_aside: BTreeMap<CacheId, VecDeque<AddressBatch>>,
-    /// The positions of the first lap that were leased and never issued.
+    /// The positions of the first lap that were put in a batch and never issued.
     revoked: RangeSet<u64>,
     /// Where the cursor was when the page last shrank.
     shrunk_at: u64,
@@ -174,7 +174,7 @@ impl Span {
         occupants.filter_map(|addr| table.occupant(addr).filter(|it| it.1)).map(|it| it.0.base)
     }
 
-    /// Slots for a cache. It gets the stripes that it had before where it can, so that two threads seldom write
+    /// Slots for a cache. The cache gets the stripes that it had before where it can, so that two threads seldom write
     /// one line of the table. `None` if the page must grow first.
     pub fn batch(&mut self, cache: CacheId) -> Option<AddressBatch> {
         if let Some(batch) = self.set_aside.entry(cache).or_default().pop_front() {
@@ -201,7 +201,7 @@ impl Span {
         None
     }
 
-    /// Keeps what is left of a batch for when its cache opens again.
+    /// Keeps the rest of a batch for when its cache opens again.
     pub fn set_aside(&mut self, cache: CacheId, batch: AddressBatch) {
         if batch.len() > 0 {
             self.set_aside.entry(cache).or_default().push_front(batch);

@@ -1,4 +1,4 @@
-//! The side of a space that needs no heap lock: decoding, and what an open cache does with its own entries.
+//! The side of a space that needs no heap lock: decoding, and an open cache's changes to its own entries.
 
 use super::entry::Entry;
 use super::layout::{Class, zone_start};

@@ -111,7 +111,7 @@ impl Space {
         }
     }
 
-    /// The same for what an open cache has freed, which is all of the smallest class.
+    /// The same for the slots that an open cache has freed, which are all of the smallest class.
     pub fn release_cached_slots(&mut self, bases: &[u64]) {
         if let Kind::Pseudo(space) = &mut self.0 {
             bases.iter().for_each(|&base| space.small_mut().release(Class(0).number_of(base)));
@@ -212,7 +212,7 @@ impl Space {
         }
     }
 
-    /// Closing frees what is left, so those addresses too must keep their distance from reuse.
+    /// Closing frees the remaining allocations, so those addresses too must keep their distance from reuse.
     pub fn close(&mut self, table: &Table) {
         if let Kind::Pseudo(space) = &mut self.0 {
             space.close(&table.slots);

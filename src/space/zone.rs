@@ -8,7 +8,7 @@ use super::layout::{CLASSES, ZONES, unscattered};
 use super::span::Cursor;
 use crate::error::{DeviceName, Error, Result};
 
-/// What a zone keeps from one device to the next.
+/// The state that a zone keeps from one device to the next.
 #[derive(Default)]
 pub(super) struct Zone {
     pub index: usize,

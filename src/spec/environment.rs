@@ -30,7 +30,7 @@ impl DeviceSpec {
     /// The variable holds groups separated by `;`. A group may start with a kind or a device, and is then
     /// only for that: `guard=on;opencl,spill=on,budget=1GiB`. A later group wins over an earlier one.
     ///
-    /// It also replaces `{pid}` and `{rank}` in the paths of `log` and `report`.
+    /// Also replaces `{pid}` and `{rank}` in the paths of `log` and `report`.
     ///
     /// # Errors
     ///

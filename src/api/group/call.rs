@@ -1,4 +1,4 @@
-//! What all members of a collective must agree on.
+//! The parameters that all members of a collective must agree on.
 
 use std::any::type_name;
 use std::fmt;
@@ -49,7 +49,7 @@ impl Call {
         facts(self) == facts(other)
     }
 
-    /// It saturates, so that an overflow fails the check of the range.
+    /// The size saturates, so that an overflow fails the check of the range.
     pub fn len_bytes(&self) -> u64 {
         (self.len as u64).saturating_mul(self.element_bytes)
     }

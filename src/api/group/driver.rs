@@ -15,8 +15,9 @@ use crate::sync::Arc;
 
 /// Streams on any mix of devices, which combine and spread buffers together. Clones share it.
 ///
-/// Each collective works in place on `len` elements, with one pointer for each stream. It is queued on all the streams, and is ordered
-/// with other calls by the memory that it names. Every member gets the same bits, and the same on every run.
+/// Each collective works in place on `len` elements, with one pointer for each stream. The collective is queued on all
+/// the streams, and is ordered with other calls by the memory that it uses. Every member gets the same bits, and the
+/// same on every run.
 ///
 /// ```
 /// use vaddr::{Device, Group, Reduce};
@@ -86,8 +87,8 @@ impl Group {
         self.run(Call::moving::<P::Element>(Pattern::Broadcast { root }, len), ptrs)
     }
 
-    /// A handle for each member, in the order of the ranks, so that each device's thread can call for itself. They meet only
-    /// those from the same call of this.
+    /// A handle for each member, in the order of the ranks, so that each device's thread can call for itself. A handle
+    /// works only with the others from the same call of this method.
     pub fn members(&self) -> Vec<Member> {
         let rendezvous = Arc::new(Rendezvous::new(self.size()));
         (0..self.size()).map(|rank| Member::new(rank, self.0.clone(), rendezvous.clone())).collect()

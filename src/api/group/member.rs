@@ -14,8 +14,8 @@ use crate::sync::Arc;
 
 /// One member of a [`Group`](crate::Group), with the group's calls for its own buffer.
 ///
-/// A call returns once every member has made its own, and the collective is queued. It does not wait for the devices. All members
-/// get the same outcome.
+/// A call returns once every member has made its own, and the collective is queued. The call does not wait for the
+/// devices. All members get the same outcome.
 ///
 /// ```
 /// use vaddr::{Device, Group, Reduce};
@@ -53,7 +53,7 @@ impl Member {
         Self { rank, ring, rendezvous: ProcessBound::new(rendezvous) }
     }
 
-    /// Its place in the group.
+    /// The member's place in the group.
     pub fn rank(&self) -> usize {
         self.rank
     }

@@ -60,7 +60,7 @@ impl Rank {
         Ok(Some(self.kernels.entry((call.element, op)).or_insert(kernel).clone()))
     }
 
-    /// Without `overlap` everything runs on the member's stream, which spares a small call the hops between streams.
+    /// Without `overlap` everything runs on the member's stream, which saves a small call the hops between streams.
     pub fn streams(&self, overlap: bool) -> StepStreams {
         let own = || self.stream.clone();
         if overlap {
@@ -70,7 +70,7 @@ impl Rank {
         }
     }
 
-    /// Puts the streams after the member's stream.
+    /// Orders the step streams after the member's stream.
     pub fn fork(&self, streams: &StepStreams) -> Result<()> {
         let mut session = self.stream.shared().scheduler.session();
         streams.all().iter().try_for_each(|step_stream| {
@@ -78,7 +78,8 @@ impl Rank {
         })
     }
 
-    /// Puts the member's stream after the streams. It counts as reading the `result`, so it hears if that is damaged.
+    /// Orders the member's stream after the step streams. The join counts as a read of `result`, so the member's stream
+    /// reports any damage there.
     pub fn join(&self, streams: &StepStreams, result: &Range<u64>) -> Result<()> {
         self.stream
             .shared()
@@ -97,8 +98,8 @@ impl StepStreams {
         [&self.sending, &self.receiving, &self.adding]
     }
 
-    /// Combines `theirs`, which is a whole allocation, into `ours`. It goes by the pieces of a reserved range, so that those
-    /// need not be merged. A piece that finds no room on the device passes through `scratch`.
+    /// Combines `theirs`, which is a whole allocation, into `ours`. A reserved range is combined piece by piece, so
+    /// that its segments need not be merged. A piece that finds no room on the device passes through `scratch`.
     pub fn combine(
         &self,
         kernel: &Kernel,

@@ -43,7 +43,7 @@ mod sealed {
     }
 }
 
-/// What a [`Group`](crate::Group) can combine: `f32`, `f64`, and integers of 32 and 64 bits.
+/// The element types that a [`Group`](crate::Group) can combine: `f32`, `f64`, and integers of 32 and 64 bits.
 pub trait Reducible: Pod + sealed::Sealed {}
 
 macro_rules! reducible {

@@ -179,7 +179,7 @@ impl Ring {
 
     fn queue(&self, plan: &Plan<'_>) -> Result<()> {
         let members = || self.0.iter().zip(&plan.participants).enumerate();
-        // Within one device the receiver does the copying, so the sender's stream deals with the receiver's streams too.
+        // Within one device the receiver does the copying, so the sender's stream deals with the receiver's step streams too.
         let neighbour_of = |rank: usize| {
             let streams = &plan.participants[(rank + 1) % self.size()].streams;
             (streams.receiving.device() == self.stream(rank).device()).then_some(streams)
@@ -190,7 +190,7 @@ impl Ring {
                 .map_err(blame(rank, &member.stream))?;
         }
         let mut outcome = plan.queue_waves();
-        // Every stream must wait for what was queued, whatever has failed.
+        // Every stream must wait for the queued steps, even after a failure.
         for (rank, (member, participant)) in members() {
             let joined = neighbour_of(rank).map_or(Ok(()), |streams| member.join(streams, &(0..0)));
             outcome = outcome.and(

@@ -136,7 +136,7 @@ impl Command {
     }
 }
 
-/// It makes no reference, since another process may have the memory mapped.
+/// The fill makes no Rust reference, since another process may have the memory mapped.
 ///
 /// # Safety
 ///

@@ -1,6 +1,6 @@
-//! A stream's thread on the CPU. It is a driver of its own, so it uses no primitive of loom's.
+//! A stream's thread on the CPU. The queue is a driver of its own, so it uses no primitive of loom's.
 //!
-//! Its locks are the standard library's. An idle thread would sleep in `parking_lot`'s process-wide table, and
+//! The queue's locks are the standard library's. An idle thread would sleep in `parking_lot`'s process-wide table, and
 //! its stale entry there would corrupt that table for the threads of a forked child.
 
 use std::any::Any;
@@ -34,8 +34,8 @@ pub(crate) struct CpuQueue {
     _workers: Arc<Workers>,
 }
 
-/// A device's threads. They are joined when it closes: a queue may be dropped on its own
-/// thread, and dropping a stream must not wait for a kernel's thread-local values.
+/// A device's threads, which are joined when the device closes: a queue may be dropped on its own thread, and dropping
+/// a stream must not wait for a kernel's thread-local values.
 #[derive(Default)]
 pub(crate) struct Workers(Mutex<Vec<(Arc<Shared>, JoinHandle<()>)>>);
 
@@ -106,7 +106,7 @@ impl CpuQueue {
         Ok(Self { shared, submission: AtomicU64::new(0), _workers: workers.clone() })
     }
 
-    /// Queues `work` on `len_bytes` of memory. It must not panic.
+    /// Queues `work` on `len_bytes` of memory. `work` must not panic.
     pub fn run(&self, len_bytes: usize, work: impl FnOnce() -> Result<()> + Send + 'static) {
         if !self.can_run_directly(len_bytes) {
             self.push(|_| Command::Run(Box::new(work)));

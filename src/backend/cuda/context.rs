@@ -14,7 +14,7 @@ use crate::backend::disk_cache::DiskCache;
 use crate::backend::{Addressing, Backend, Callback, KernelSupport, Properties, RawHandle};
 use crate::error::Result;
 
-/// What `cuMemAlloc` aligns to.
+/// The alignment of `cuMemAlloc`'s results.
 pub(super) const ALIGNMENT: u64 = 256;
 
 /// The driver rounds up to 2 MiB, so a block and its gap together are a multiple of that.
@@ -111,7 +111,7 @@ impl Context {
         struct PopOnDrop;
         impl Drop for PopOnDrop {
             fn drop(&mut self) {
-                // SAFETY: it writes one handle. It fails only once the driver has shut down.
+                // SAFETY: the call writes one handle, and fails only once the driver has shut down.
                 let _ = unsafe { cu!(cuCtxPopCurrent_v2(&mut ptr::null_mut())) };
             }
         }
@@ -126,7 +126,7 @@ impl Context {
         calls()
     }
 
-    /// Runs `calls` that release something of this context. Nobody is left to hear of a failure.
+    /// Runs `calls` that release something of this context. No caller is left to report a failure to.
     ///
     /// Such a call may wait for all of the context's work, and so for a callback that drops a handle. There it gets a thread
     /// of its own, and leaks if none can be started.
@@ -168,12 +168,12 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
-        // SAFETY: this is the reference that `retain` took. Nobody is left to hear of a failure.
+        // SAFETY: this is the reference that `retain` took. No caller is left to report a failure to.
         let _ = unsafe { cu!(cuDevicePrimaryCtxRelease_v2(self.facts.device)) };
     }
 }
 
-/// The context as a [`Backend`]. It is defined here so that a queue can find the context of a peer.
+/// The context as a [`Backend`], defined here so that a queue can find the context of a peer.
 pub(super) struct CudaBackend(pub Arc<Context>);
 
 impl CudaBackend {

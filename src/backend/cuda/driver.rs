@@ -136,7 +136,7 @@ fn start() -> Result<Driver> {
     let too_old = |missing| Error::no_device(format!("the CUDA driver is too old: no {missing}"));
     let (mut version, mut devices) = (0, 0);
     // The version is checked before the functions, since it is the clearer reason.
-    // SAFETY: the library is present, and that is the type in `cuda.h`. It writes one integer.
+    // SAFETY: the library is present, and that is the type in `cuda.h`. The call writes one integer.
     unsafe {
         const CALL: &str = "cuDriverGetVersion";
         let get = look_up::<unsafe extern "C" fn(*mut c_int) -> c_int>(CALL);
@@ -182,7 +182,7 @@ pub(super) unsafe fn elapsed_millis(start: CUevent, end: CUevent) -> Result<f32>
     const CALL: &str = "cuEventElapsedTime";
     type Call = unsafe extern "C" fn(*mut f32, CUevent, CUevent) -> c_int;
     let mut millis = 0.0;
-    // SAFETY: that is its type in `cuda.h`. It writes one number, and the caller vouches for the rest.
+    // SAFETY: that is the function's type in `cuda.h`. The call writes one number, and the caller vouches for the rest.
     unsafe { check(CALL, look_up::<Call>(CALL)?(&mut millis, start, end)).map(|()| millis) }
 }
 

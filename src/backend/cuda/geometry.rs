@@ -8,10 +8,10 @@ use crate::kernel::Grid;
 const MAX_BLOCK: [usize; 3] = [1024, 1024, 64];
 const MAX_BLOCKS: [usize; 3] = [i32::MAX as usize, 65_535, 65_535];
 
-/// The default block size. It fills every architecture's multiprocessors, and leaves each thread enough registers.
+/// The default block size, which fills every architecture's multiprocessors, and leaves each thread enough registers.
 const PREFERRED_THREADS: usize = 256;
 
-/// What a kernel demands of its launches.
+/// A kernel's constraints on its launches.
 #[derive(Clone, Copy)]
 pub(super) struct Constraints {
     pub max_threads: usize,

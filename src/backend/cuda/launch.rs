@@ -20,7 +20,7 @@ const SHARED_ALIGNMENT: usize = 16;
 /// A launch with more arguments than this allocates.
 const INLINE_ARGS: usize = 64;
 
-/// What is known of a kernel's parameters.
+/// A kernel's parameters, as far as they are known.
 pub(super) enum Signature {
     /// OpenCL C. The entry takes the range first, and an offset for each size of local memory.
     Portable {

@@ -51,10 +51,9 @@ pub(crate) fn open(spec: &DeviceSpec) -> Result<Box<dyn Backend>> {
     }
 }
 
-// SAFETY: streams are in order, and the driver keeps commands to their ranges. A wait that fails
-// falls back on waiting for the whole context. Buffers are aligned by the driver, and are allocated
-// with their gap. What the driver writes to host memory is initialised as far as Rust can tell, and
-// host memory holds its context.
+// SAFETY: streams are in order, and the driver keeps commands to their ranges. A wait that fails falls back on waiting
+// for the whole context. Buffers are aligned by the driver, and are allocated with their gap. The bytes that the driver
+// writes to host memory are initialised as far as Rust can tell, and host memory holds its context.
 unsafe impl Backend for CudaBackend {
     fn properties(&self) -> Properties {
         let raw_context = RawHandle::from_ptr(self.0.handle);

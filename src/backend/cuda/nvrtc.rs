@@ -11,7 +11,7 @@ use super::nvrtc_loader::{self, Nvrtc};
 use crate::backend::disk_cache::{DiskCache, Entry};
 use crate::error::{Error, ErrorKind, Result};
 
-/// What NVRTC has made of a source.
+/// NVRTC's output for one source.
 #[derive(BorshSerialize, BorshDeserialize)]
 pub(super) struct Compiled {
     /// With its terminating NUL.
@@ -76,7 +76,7 @@ impl Compiled {
         Ok(compiled)
     }
 
-    /// What the driver loads: a cubin if there is one, or else PTX.
+    /// The image that the driver loads: a cubin if there is one, or else PTX.
     pub fn image(&self) -> Result<&[u8]> {
         let image = if self.cubin.is_empty() { &self.ptx } else { &self.cubin };
         if image.len() <= 1 {
@@ -194,7 +194,7 @@ impl Program {
 
 impl Drop for Program {
     fn drop(&mut self) {
-        // SAFETY: it is ours. Nobody is left to hear of a failure.
+        // SAFETY: the program is ours. No caller is left to report a failure to.
         let _ = unsafe { nvrtc!(self.nvrtc, nvrtcDestroyProgram(&mut self.handle)) };
     }
 }

@@ -51,7 +51,7 @@ pub(super) struct Nvrtc {
     pub functions: Functions,
     pub major: i32,
     pub minor: i32,
-    /// What it compiles for, as in `90`.
+    /// The architectures that this NVRTC compiles for, as in `90`.
     pub architectures: Vec<i32>,
     _library: Library,
 }

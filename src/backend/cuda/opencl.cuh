@@ -26,8 +26,8 @@ constexpr unsigned long vaddr_larger(unsigned long a, unsigned long b) { return 
 
 extern __shared__ __align__(16) char vaddr_local[];
 
-// Where any function can find the grid. Each thread stores the same values before it reads them, so
-// no barrier is needed, and the compiler drops what is not used.
+// Where any function can find the grid. Each thread stores the same values before it reads them, so no barrier is
+// needed, and the compiler drops the unused ones.
 static __shared__ unsigned long vaddr_items_x, vaddr_items_y, vaddr_items_z, vaddr_first_x, vaddr_first_y, vaddr_first_z;
 static __shared__ unsigned vaddr_group_x, vaddr_group_y, vaddr_group_z, vaddr_dims;
 

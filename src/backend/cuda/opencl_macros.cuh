@@ -1,5 +1,5 @@
-// OpenCL C's keywords and constants. They come after the built-ins, since CUDA's own keywords are
-// macros that use some of these names. Local variables have been given __shared__ already.
+// OpenCL C's keywords and constants. These come after the built-ins, since CUDA's own keywords are macros that use some
+// of these names. Local variables have been given __shared__ already.
 
 #define __kernel
 #define kernel

@@ -22,7 +22,7 @@ use crate::kernel::{Param, ParamKind};
 const BUILT_INS: &str = include_str!("opencl.cuh");
 const MACROS: &str = include_str!("opencl_macros.cuh");
 
-/// What C++ for OpenCL adds to [`MACROS`].
+/// The macros that C++ for OpenCL adds to [`MACROS`].
 const CPP_MACROS: &str = "#define __OPENCL_CPP_VERSION__ 100\n#define __CL_CPP_VERSION_1_0__ 100\n\
                           #define __generic\n#define generic\n";
 
@@ -70,7 +70,7 @@ impl Compiler {
         Ok(Self { context, definitions, settings })
     }
 
-    /// `after` follows the user's code. It cannot rely on any name that a user might define.
+    /// `after` follows the user's code, so it cannot rely on any name that a user might define.
     fn compile(&self, source: &str, after: &str, names: &[&str]) -> Result<Compiled> {
         let (prelude, definitions) = (signature::PRELUDE, &self.definitions);
         let text = format!(

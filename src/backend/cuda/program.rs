@@ -121,7 +121,7 @@ impl Program for CudaC {
         let symbol = compiled.lowered_name(name);
         let module = match self.module.find(symbol)? {
             Some(_) => self.scope.admit(name, None).map(|()| self.module.clone())?,
-            // Only naming a template's instance creates it.
+            // A template's instance exists only once it is mentioned by name.
             None => {
                 let apart =
                     "it is an instance of a template that the source does not instantiate itself";

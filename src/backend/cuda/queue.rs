@@ -21,7 +21,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::Grid;
 use crate::sync::assert_may_wait;
 
-/// `CU_STREAM_PER_THREAD`, which names another stream on each thread.
+/// `CU_STREAM_PER_THREAD`, which means a different stream on each thread.
 const PER_THREAD: RawHandle = RawHandle(2);
 
 pub(super) struct CudaQueue {

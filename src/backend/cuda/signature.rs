@@ -4,7 +4,7 @@ use super::nvrtc::Compiled;
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::{Access, Param, ParamKind, ValueClass};
 
-/// The templates that describe a signature. They must come before the user's macros.
+/// The templates that describe a signature, which must come before the user's macros.
 pub(super) const PRELUDE: &str = include_str!("signature.cuh");
 
 /// A name expression whose symbol holds the constant expressions `first`, and then a number for

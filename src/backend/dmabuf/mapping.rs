@@ -25,7 +25,7 @@ pub(super) struct Mapped {
     pub identity: RawHandle,
     pub len_bytes: u64,
     is_dmabuf: bool,
-    /// Its first byte, or why the exporter would not map it.
+    /// The mapping's first byte, or why the exporter would not map it.
     start: Result<NonNull<u8>>,
     is_writable: bool,
     /// Held for the length of a bracket.

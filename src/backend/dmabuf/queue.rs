@@ -1,4 +1,4 @@
-//! The commands of a `dmabuf` stream. They run on a CPU queue, each inside its buffers' brackets.
+//! The commands of a `dmabuf` stream. The commands run on a CPU queue, each inside its buffers' brackets.
 
 use std::sync::Arc;
 
@@ -43,8 +43,8 @@ impl DmabufQueue {
         });
     }
 
-    /// Queues `work`, which opens brackets on `buffers`. Opening one can discard the CPU's cache of the whole
-    /// buffer, and with it what another stream is writing there, so a buffer has one bracket at a time.
+    /// Queues `work`, which opens brackets on `buffers`. Opening one can discard the CPU's cache of the whole buffer,
+    /// and with it the bytes that another stream is writing there, so a buffer has one bracket at a time.
     fn run(
         &self,
         mut buffers: [Option<Arc<Mapped>>; 2],

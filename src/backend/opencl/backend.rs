@@ -48,10 +48,10 @@ pub(crate) unsafe fn adopt(
     }?))))
 }
 
-// SAFETY: queues are in order, and the driver keeps commands to their ranges. Waits fall back on
-// other means until the work has ended or the driver no longer knows the device. What the driver
-// writes to host memory is initialised as far as Rust can tell. Host memory holds its context, and so does a block of
-// SVM, which is aligned and allocated with its gap.
+// SAFETY: queues are in order, and the driver keeps commands to their ranges. Waits fall back on other means until the
+// work has ended or the driver no longer knows the device. The bytes that the driver writes to host memory are
+// initialised as far as Rust can tell. Host memory holds its context, and so does a block of SVM, which is aligned and
+// allocated with its gap.
 unsafe impl Backend for OpenClBackend {
     fn properties(&self) -> Properties {
         let raw_context = RawHandle::from_ptr(self.0.handle.0);

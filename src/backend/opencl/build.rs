@@ -42,7 +42,7 @@ impl Builder {
         self.finish(ClProgram(program.called("clCreateProgramWithSource")?))
     }
 
-    /// Builds what [`ClProgram::binary`] gave for this device and these options.
+    /// Builds the binary that [`ClProgram::binary`] gave for this device and these options.
     pub fn load(&self, binary: &[u8]) -> Result<ClProgram> {
         let (context, device) = (self.context.handle.0, self.context.facts.device.0);
         // SAFETY: there is one binary for the one device, which is the context's.

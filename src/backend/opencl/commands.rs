@@ -1,4 +1,4 @@
-//! A command queue, and the record of what has been queued on it.
+//! A command queue, and the record of the commands queued on it.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -29,7 +29,7 @@ pub(super) struct OpenClQueue {
     /// Whether foreign code has the queue's handle. Relaxed: its work is ordered with ours only through the user's own
     /// synchronisation, which then orders this too.
     pub is_lent: AtomicBool,
-    /// A queue with profiling, for timed events alone. It is made for the first.
+    /// A queue with profiling, for timed events alone. The first such event creates it.
     pub clock: Mutex<Option<ClQueue>>,
     pub constants: Mutex<ConstantCopies>,
     _watch: Option<Watch>,
@@ -80,7 +80,7 @@ impl OpenClQueue {
         Ok(())
     }
 
-    /// Queues a fill or a copy in pieces. `enqueue` gets the distance of each from the start, and its length.
+    /// Queues a fill or a copy in parts. `enqueue` gets the distance of each part from the start, and its length.
     pub fn track_pieces(
         &self,
         call: &'static str,
@@ -104,8 +104,9 @@ impl OpenClQueue {
 
     /// The wait list for a transfer from or to the host.
     ///
-    /// Intel's driver, from Xe2 on, passes a transfer that has no wait list through a buffer of its own at once, even if the
-    /// queue is blocked by a user event. A read then returns unfilled bytes. So the list names whatever may block the queue.
+    /// Intel's driver, from Xe2 on, passes a transfer that has no wait list through a buffer of its own at once, even
+    /// if the queue is blocked by a user event. A read then returns unfilled bytes. So the list holds every event that
+    /// may block the queue.
     pub fn wait_list(&self) -> Result<WaitList> {
         if self.is_lent.load(Relaxed) {
             // SAFETY: the queue is live.

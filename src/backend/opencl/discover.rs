@@ -10,7 +10,7 @@ use super::{icd, loader};
 use crate::backend::{Addressing, KernelSupport, Properties, RawHandle};
 use crate::error::{Error, ErrorKind, Result};
 
-/// What the backend needs to know of a device.
+/// The facts that the backend needs about a device.
 #[derive(Clone)]
 pub(super) struct Facts {
     pub device: DeviceHandle,
@@ -39,7 +39,7 @@ struct Partition {
     context: Weak<ClContext>,
 }
 
-/// Every device of every platform, in the driver's order. It is never empty.
+/// Every device of every platform, in the driver's order. The list is never empty.
 pub(super) fn all() -> Result<&'static [Found]> {
     static FOUND: OnceLock<Vec<Found>> = OnceLock::new();
     static SEARCHING: Mutex<()> = Mutex::new(());

@@ -83,7 +83,7 @@ static WATCH_MAIN_THREAD: extern "C" fn() = {
     watch
 };
 
-/// Has `exit` wait for a queue. It must be dropped before the queue is.
+/// Has `exit` wait for a queue. The watch must be dropped before the queue is.
 pub(super) struct Watch(u64);
 
 impl Watch {

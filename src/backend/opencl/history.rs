@@ -54,7 +54,7 @@ pub(super) struct History {
     pub failures: Vec<(u64, Error)>,
 }
 
-/// What stands for the end of a submission.
+/// The end of a submission, as far as it is known.
 pub(super) enum End {
     Passed,
     Event(Arc<ClEvent>),

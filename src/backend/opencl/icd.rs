@@ -13,7 +13,7 @@ const VENDORS: &str = match cfg!(target_os = "android") {
 
 /// A driver that the ICD loader was told of.
 pub(super) struct Registered {
-    /// The file or the variable that names it.
+    /// The file or the variable that registers the driver.
     pub source: String,
     /// Why its library does not load, if it does not.
     pub failure: Option<String>,

@@ -23,9 +23,9 @@ use crate::kernel::{Grid, Param};
 pub(super) enum Offsets {
     /// As extra arguments after its own, one for each pointer.
     Appended,
-    /// It is unchanged, and gets sub-buffers.
+    /// The kernel is unchanged, and gets sub-buffers.
     SubBuffers,
-    /// It is unchanged, and gets real pointers.
+    /// The kernel is unchanged, and gets real pointers.
     None,
 }
 
@@ -294,8 +294,8 @@ fn check_local_memory(needed_bytes: u64, limit_bytes: u64) -> Result<()> {
     )))
 }
 
-/// A whole block is usually too large for constant memory, and a sub-buffer may not be used beside
-/// its parent, so a `__constant` argument gets a copy of what the kernel can reach.
+/// A whole block is usually too large for constant memory, and a sub-buffer may not be used beside its parent, so a
+/// `__constant` argument gets a copy of the bytes that the kernel can reach.
 ///
 /// # Safety
 ///

@@ -1,6 +1,6 @@
 //! Turns unmodified OpenCL C into kernels that take offset pointers.
 //!
-//! Once the driver has said what the kernels and their parameters are, the first of these that works is used. With real
+//! Once the driver has reported the kernels and their parameters, the first of these that works is used. With real
 //! pointers none is needed.
 //!
 //! 1. Rewrite in place: append an offset for each pointer, and shift first thing in the body.
@@ -47,7 +47,7 @@ struct OpenClProgram {
 struct Ready {
     text: String,
     program: ClProgram,
-    /// The kernels that the driver confirms to take what a launch gives them.
+    /// The kernels that the driver confirms to take the arguments that a launch gives them.
     confirmed: BTreeSet<String>,
 }
 

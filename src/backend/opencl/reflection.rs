@@ -14,12 +14,12 @@ use super::raw::ClProgram;
 use super::signature::{Signature, source_name};
 use crate::error::{Error, ErrorKind, Result};
 
-/// What the driver says of a source.
+/// The driver's description of a source.
 #[derive(Clone, Default, BorshSerialize, BorshDeserialize)]
 pub(super) struct Reflection {
     /// By the name that the source uses, with the name that the driver does.
     pub kernels: BTreeMap<String, (String, Signature)>,
-    /// What the driver reports for a kernel with no `__local` variable.
+    /// The local memory that the driver reports for a kernel with no `__local` variable.
     pub base_local_bytes: u64,
     /// The probes of the branches that are taken.
     pub branches: Vec<String>,
@@ -33,7 +33,7 @@ pub(super) struct FirstBuild {
     pub source: String,
     pub reflection: Reflection,
     pub layouts: Layouts,
-    /// What `program` was built from, less its probes.
+    /// The text that `program` was built from, less its probes.
     pub text: String,
     pub program: ClProgram,
 }

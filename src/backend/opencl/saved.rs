@@ -1,8 +1,9 @@
 //! An OpenCL program in the disk cache. A program from a binary need not describe its parameters, so the entry has all that
 //! the driver said of the source.
 //!
-//! PoCL generates code for every kernel when it is asked for a binary, which takes longer than the build. So its programs are
-//! saved when they are released or the process ends, and within limits. What those leave out has only PoCL's own cache.
+//! PoCL generates code for every kernel when it is asked for a binary, which takes longer than the build. So its
+//! programs are saved when they are released or the process ends, and within limits. A program beyond the limits has
+//! only PoCL's own cache.
 
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};

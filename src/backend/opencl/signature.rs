@@ -13,7 +13,7 @@ use super::raw::{ClKernel, DeviceHandle, DriverResult};
 use crate::error::{Error, Result};
 use crate::kernel::{Access, Param, ParamKind, ValueClass};
 
-/// What a parameter points into, or is.
+/// The address space that a parameter points into, or the kind of value that it is.
 #[derive(Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub(super) enum Space {
     Global,

@@ -13,7 +13,7 @@ use crate::error::Result;
 /// The pages of a reserved range. Each must be zeroed before its first use, which waits for the driver.
 pub(super) const PAGE_BYTES: u64 = 64 << 10;
 
-/// What a block may need beyond its size: its gap, the rest of its last page, and room to align it by hand.
+/// The bytes that a block may need beyond its size: its gap, the rest of its last page, and room to align it by hand.
 pub(super) const SLACK_BYTES: u64 = 3 * PAGE_BYTES;
 
 #[derive(Default)]

@@ -17,7 +17,7 @@ use crate::error::{Error, ErrorKind, Result};
 pub(super) struct SvmBlock {
     start: RawHandle,
     in_buffer: Place,
-    /// It comes before the memory under it, so that it is released first.
+    /// The buffer comes before the memory under it, so that it is released first.
     _buffer: ClMem,
     memory: Memory,
 }

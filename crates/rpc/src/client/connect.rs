@@ -22,8 +22,8 @@ pub struct Endpoint {
 
 type Slot = Arc<Mutex<Weak<Link>>>;
 
-/// TVM's server takes one connection at a time, so a process's devices on it share one.
-/// They are found by the server's address and key.
+/// TVM's server takes one connection at a time, so a process's devices on it share one. Connections are looked up by
+/// the server's address and key.
 static STOCK_LINKS: Mutex<BTreeMap<(SocketAddr, String), Slot>> = Mutex::new(BTreeMap::new());
 
 impl Endpoint {

@@ -9,7 +9,7 @@ use super::remote::Remote;
 use crate::extension::{self, ParamDescription};
 use crate::wire::{Packet, Syscall, Value};
 
-/// The server builds it when a kernel is named, and caches the result.
+/// The server builds the program when a kernel is requested by name, and caches the result.
 pub struct TvmProgram {
     pub remote: Arc<Remote>,
     pub source: String,

@@ -22,7 +22,7 @@ use crate::wire::{DeviceRef, Packet, ReadError, Syscall, VERSION, Value};
 /// The largest reply, apart from a copy's data, and the largest chunk of a copy.
 const MAX_PACKET_BYTES: u64 = 16 << 20;
 
-/// What a copy's packet has beside its data, with a tensor of rank 1.
+/// The bytes of a copy's packet other than its data, with a tensor of rank 1.
 const COPY_HEADER_BYTES: u64 = 52;
 
 /// Holds the first failure of a stream's queued work until the stream reports it.
@@ -33,11 +33,11 @@ pub struct Link {
     timeout: Duration,
     is_ours: bool,
     max_packet_bytes: u64,
-    /// Commands that the server has queued, and those of them that are known to have ended. They change
-    /// under `state`, and guard no data.
+    /// Commands that the server has queued, and those of them that are known to have ended. Both counts change under
+    /// `state`, and guard no data.
     queued: AtomicU64,
     ended: AtomicU64,
-    /// What ended the connection.
+    /// The error that ended the connection.
     fatal_error: OnceLock<Error>,
     state: Mutex<State>,
 }
@@ -131,7 +131,7 @@ impl Link {
             .ok_or_else(|| self.unexpected())
     }
 
-    /// The handle of a global function, or 0. It is kept for the life of the connection.
+    /// The handle of a global function, or 0. The handle is kept for the life of the connection.
     pub fn global(&self, name: &'static str) -> Result<u64> {
         if let Some(&known) = self.state.lock().globals.get(name) {
             return Ok(known);

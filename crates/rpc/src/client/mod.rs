@@ -1,4 +1,4 @@
-//! The `tvm` device: its spec, and what it learns from the server when it opens.
+//! The `tvm` device: its spec, and the properties that it reads from the server when it opens.
 
 mod backend;
 mod connect;

@@ -23,8 +23,8 @@ const LEN: usize = 64;
 /// A held stream goes on by itself after this, so that a check which wrongly waits fails and does not hang.
 const LONGEST_HOLD: Duration = Duration::from_secs(20);
 
-/// Keeps a stream from going on. It copies a byte from a CPU stream that stands still, which takes no processor
-/// time. A device that cannot wait for another gets slow kernels instead.
+/// Stalls a stream with a one-byte copy from a stalled CPU stream, which takes no processor time. A device that cannot
+/// wait for another gets slow kernels instead.
 struct Holder {
     stream: Stream,
     cpu: Stream,

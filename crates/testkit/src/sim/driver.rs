@@ -13,7 +13,7 @@ use super::hazards::Hazards;
 
 /// A stand-in driver, and the controls of all devices opened on it.
 ///
-/// Its buffers are opaque, aligned to 128 bytes, and cost host memory only where they are touched,
+/// The simulated device's buffers are opaque, aligned to 128 bytes, and cost host memory only where they are touched,
 /// so terabytes work. Kernels are host functions.
 ///
 /// ```

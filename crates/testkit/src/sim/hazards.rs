@@ -1,8 +1,8 @@
 //! Finds breaches of OpenCL's rules for shared buffers from the order of commands alone, with vector clocks.
 //! Real drivers let these pass, and a run's timing does not matter here.
 //!
-//! A command uses the whole of each buffer or sub-buffer that it names, whatever bytes it touches. Two queues
-//! may use one, a buffer and its sub-buffer, or two that overlap, only if both read or if they are ordered.
+//! A command uses the whole of each buffer or sub-buffer that it is given, whatever bytes it touches. Two queues may
+//! use one, a buffer and its sub-buffer, or two that overlap, only if both read or if they are ordered.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -78,7 +78,7 @@ impl Hazards {
         }
     }
 
-    /// What will have ended when the queue has run all that it holds now.
+    /// The commands that will have ended once the queue has run all that it holds now.
     pub fn mark(&self, queue: u64) -> Clock {
         self.queues.get(&queue).cloned().unwrap_or_default()
     }

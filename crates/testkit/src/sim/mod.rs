@@ -1,4 +1,4 @@
-//! A simulated device. It has OpenCL's restrictions, and runs its commands on the CPU backend.
+//! A simulated device that has OpenCL's restrictions, and runs its commands on the CPU backend.
 
 mod backend;
 mod driver;

@@ -25,7 +25,7 @@ impl Function for SimFunction {
 
 pub(super) struct SimQueue {
     inner: Box<dyn Queue>,
-    /// For each submission that the host has not seen end, what has ended when the one before it has.
+    /// For each submission that the host has not seen end, the clock at the end of the submission before it.
     starts: Mutex<VecDeque<(u64, Clock)>>,
     object: Object,
 }
