@@ -36,8 +36,8 @@ pub(crate) fn check_room(len_bytes: usize) -> Result<()> {
 impl Headroom {
     pub fn hold() -> Result<Self> {
         let mut headroom = Self(Default::default());
-        for piece in &mut headroom.0 {
-            *piece = set_aside(1 << 20)?;
+        for part in &mut headroom.0 {
+            *part = set_aside(1 << 20)?;
         }
         Ok(headroom)
     }

@@ -38,9 +38,9 @@ mod paging;
 mod pool;
 mod ranges;
 mod schedule;
-mod segmented;
 mod space;
 mod spec;
+mod stable_slab;
 mod sync;
 
 pub use addr::{AsVPtr, VAddr, VPtr};

@@ -57,9 +57,9 @@ pub(crate) unsafe fn release(bytes: Range<*mut u8>) -> io::Result<()> {
 /// Asks for huge pages under memory that is about to be filled. Faulting in small ones takes several times as long as the copy.
 pub(crate) fn prefer_huge(start: *mut u8, len_bytes: usize) {
     const HUGE_BYTES: usize = 2 << 20;
-    let inset = start.align_offset(HUGE_BYTES);
+    let padding = start.align_offset(HUGE_BYTES);
     let (start, len_bytes) =
-        (start.wrapping_add(inset), len_bytes.saturating_sub(inset) / HUGE_BYTES * HUGE_BYTES);
+        (start.wrapping_add(padding), len_bytes.saturating_sub(padding) / HUGE_BYTES * HUGE_BYTES);
     #[cfg(any(target_os = "linux", target_os = "android"))]
     if len_bytes > 0 {
         // SAFETY: the advice changes no contents, and a refusal costs only speed.

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 
 use super::history::{History, Position};
 use crate::pages::Zero;
-use crate::segmented::Segmented;
+use crate::stable_slab::StableSlab;
 
 /// Streams beyond this many share histories.
 const HISTORIES: usize = 16;
@@ -76,7 +76,7 @@ pub(crate) struct Forecast {
     tick_bytes: u64,
     /// The average duration of recent uses.
     pub(super) ticks_per_use: f64,
-    pub(super) usages: Segmented<Usage>,
+    pub(super) usages: StableSlab<Usage>,
     pub(super) histories: [Option<History>; HISTORIES],
     /// The history of the latest use.
     pub(super) current: u8,

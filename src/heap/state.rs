@@ -12,8 +12,8 @@ use super::residency::Residency;
 use crate::error::{DeviceName, Result};
 use crate::fork::Process;
 use crate::pool::{Limits, Pool};
-use crate::segmented::Segmented;
 use crate::space::{Space, Table};
+use crate::stable_slab::StableSlab;
 use crate::sync::{Arc, CachePadded, LockRank, Mutex, MutexGuard};
 
 pub(crate) struct Heap {
@@ -33,7 +33,7 @@ pub(crate) struct Heap {
 pub(crate) struct State {
     pub space: Space,
     pub pool: Pool,
-    pub records: Segmented<Record>,
+    pub records: StableSlab<Record>,
     /// The number of records up to which the host is known to have memory for all tables.
     pub checked_records: usize,
     pub roster: Roster,
@@ -66,7 +66,7 @@ impl Heap {
         let state = State {
             space,
             pool: Pool::new(limits),
-            records: Segmented::default(),
+            records: StableSlab::default(),
             checked_records: 0,
             roster: Roster::new(),
             live_bytes: 0,

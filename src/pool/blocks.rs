@@ -91,7 +91,7 @@ impl Pool {
     /// Whether [`Self::reserve_chunks`] is due before the next allocation.
     #[inline]
     pub fn is_short_of_chunks(&self) -> bool {
-        self.chunks.spare() < ENTRIES_PER_CHECK / 2
+        self.chunks.room() < ENTRIES_PER_CHECK / 2
     }
 
     /// `None` if the host has no room.

@@ -7,7 +7,7 @@
 
 use super::bins::{Bins, NONE, bin_of};
 use crate::pages::Zero;
-use crate::segmented::Segmented;
+use crate::stable_slab::StableSlab;
 
 /// Which set of free lists a block is in: 0 for the device's, else one stream's.
 pub(crate) type Arena = u16;
@@ -57,7 +57,7 @@ impl Chunk {
 
 #[derive(Default)]
 pub(super) struct Chunks {
-    chunks: Segmented<Chunk>,
+    chunks: StableSlab<Chunk>,
     /// By arena and tier. An arena has them once it has had a block.
     arenas: Vec<Option<Box<[Bins; Tier::ALL.len()]>>>,
 }
@@ -88,8 +88,8 @@ impl Chunks {
 
     /// How many chunks can be made before the table must grow.
     #[inline]
-    pub fn spare(&self) -> usize {
-        self.chunks.spare()
+    pub fn room(&self) -> usize {
+        self.chunks.room()
     }
 
     /// Makes sure that `more` chunks can be made. `None` if the host has no room.

@@ -12,14 +12,14 @@ pub(super) struct Occupancy {
     taken: Zeroed<u64>,
     /// A bit for each word of `taken` that is full, so that the cursor soon passes a long run of them.
     full: Zeroed<u64>,
-    lessees: Zeroed<CacheId>,
+    last_caches: Zeroed<CacheId>,
 }
 
 impl Occupancy {
     pub fn new(capacity: u64) -> Option<Self> {
         let len = |entries_each: u64| capacity.div_ceil(entries_each) as usize;
         let (taken, full) = (Zeroed::new(len(64))?, Zeroed::new(len(64 * 64))?);
-        Some(Self { capacity, taken, full, lessees: Zeroed::new(len(STRIPE))? })
+        Some(Self { capacity, taken, full, last_caches: Zeroed::new(len(STRIPE))? })
     }
 
     #[inline]
@@ -45,7 +45,7 @@ impl Occupancy {
     }
 
     /// Takes the entries of `batch`, which loses those that were not vacant.
-    pub fn take_lease(&mut self, batch: &mut AddressBatch) {
+    pub fn take_batch(&mut self, batch: &mut AddressBatch) {
         for (bits, first) in batch.left.iter_mut().zip((batch.first..).step_by(64)) {
             *bits = self.take_bits(first, *bits);
         }
@@ -78,8 +78,8 @@ impl Occupancy {
     }
 
     /// The cache that last took a batch from the stripe, or 0.
-    pub fn lessee(&mut self, position: u64) -> &mut CacheId {
-        &mut self.lessees[((position & (self.capacity - 1)) / STRIPE) as usize]
+    pub fn last_cache(&mut self, position: u64) -> &mut CacheId {
+        &mut self.last_caches[((position & (self.capacity - 1)) / STRIPE) as usize]
     }
 
     /// The entries that are taken.

@@ -17,14 +17,14 @@ use std::ops::Range;
 use super::entry::{Entry, LIVE, Words};
 use super::mapping::{BufferId, Mapping, Origin, RecordId};
 use crate::pages::{SharedZero, Zero};
-use crate::segmented::{Mirror, SPARE_ID_BIT, Segmented};
+use crate::stable_slab::{Mirror, StableSlab, UNUSED_ID_BIT};
 use crate::sync::{AtomicU32, AtomicU64, Ordering};
 
 const LEVEL_BITS: u32 = if cfg!(loom) { 3 } else { 8 };
 const SLOTS: usize = 1 << LEVEL_BITS;
 
 /// Marks a slot that holds a node's id, and not a record's.
-const NODE: u32 = SPARE_ID_BIT;
+const NODE: u32 = UNUSED_ID_BIT;
 
 /// The most nodes that one range can need: one for each end on each level, and the roots above the old one.
 const NODES_PER_RANGE: usize = 3 * u64::BITS.div_ceil(LEVEL_BITS) as usize;
@@ -104,7 +104,7 @@ pub(super) struct Tree {
     /// `None` while the tree is empty.
     root: Option<Level>,
     /// How many of each node's slots are in use.
-    used: Segmented<u16>,
+    used: StableSlab<u16>,
 }
 
 /// A node, with its first address and the logarithm of the bytes that each of its slots stands for.
@@ -136,7 +136,7 @@ impl Level {
 
 impl Tree {
     pub fn new(unit_bytes: u64) -> Self {
-        Self { unit_shift: unit_bytes.ilog2(), root: None, used: Segmented::default() }
+        Self { unit_shift: unit_bytes.ilog2(), root: None, used: StableSlab::default() }
     }
 
     /// The whole units in `addresses`, if there are any.
@@ -150,7 +150,7 @@ impl Tree {
     /// room.
     pub fn insert(&mut self, map: &PageMap, addresses: Range<u64>, record: RecordId) -> Option<()> {
         let Some(units) = self.units(addresses) else { return Some(()) };
-        if self.used.spare() < NODES_PER_RANGE {
+        if self.used.room() < NODES_PER_RANGE {
             self.used.reserve_mirrored(NODES_PER_RANGE, &map.nodes)?;
         }
         let mut root = match self.root {

@@ -184,16 +184,16 @@ impl Span {
             let mut batch =
                 AddressBatch::starting_at(self.occupancy.next_vacant(self.cursor.passed));
             self.cursor.advance(batch.first + STRIPE, |resting| batch.remove(resting));
-            self.occupancy.take_lease(&mut batch);
+            self.occupancy.take_batch(&mut batch);
             self.taken += batch.len();
-            let lessee = self.occupancy.lessee(batch.first);
-            match self.set_aside.get_mut(lessee) {
+            let last_cache = self.occupancy.last_cache(batch.first);
+            match self.set_aside.get_mut(last_cache) {
                 _ if batch.len() == 0 => {}
-                Some(waiting) if *lessee != cache && waiting.len() < MOST_SET_ASIDE => {
+                Some(waiting) if *last_cache != cache && waiting.len() < MOST_SET_ASIDE => {
                     waiting.push_back(batch)
                 }
                 _ => {
-                    *lessee = cache;
+                    *last_cache = cache;
                     return Some(batch);
                 }
             }
@@ -216,7 +216,7 @@ impl Span {
     }
 
     /// No cache may be open.
-    fn revoke_leases(&mut self) {
+    fn revoke_batches(&mut self) {
         for mut batch in std::mem::take(&mut self.set_aside).into_values().flatten() {
             while let Some(position) = batch.take() {
                 self.vacate(position);
@@ -233,14 +233,14 @@ impl Span {
         let (class, old_capacity) = (self.class, self.occupancy.capacity);
         let capacity = (old_capacity * 2).max(FIRST_CAPACITY).min(class.max_capacity());
         let Some(page) = table.page(class, capacity).filter(|_| capacity > old_capacity) else {
-            self.revoke_leases();
+            self.revoke_batches();
             return None;
         };
         let (larger, copied) = match &mut self.larger {
             Some(larger) => larger,
             none => {
                 let mut larger = Occupancy::new(capacity)?;
-                self.set_aside.values_mut().flatten().for_each(|batch| larger.take_lease(batch));
+                self.set_aside.values_mut().flatten().for_each(|batch| larger.take_batch(batch));
                 none.insert((larger, 0))
             }
         };
@@ -277,9 +277,9 @@ impl Span {
             }
         };
         self.outgrown.drain(..).for_each(clear);
-        let leased: u64 = self.set_aside.values().flatten().map(AddressBatch::len).sum();
-        let (live, capacity) = (self.taken - leased, self.occupancy.capacity);
-        if capacity < SHRINKS_FROM || live * 8 + leased * 16 > capacity {
+        let batched: u64 = self.set_aside.values().flatten().map(AddressBatch::len).sum();
+        let (live, capacity) = (self.taken - batched, self.occupancy.capacity);
+        if capacity < SHRINKS_FROM || live * 8 + batched * 16 > capacity {
             return;
         }
         // Survivors that would share an entry need a larger page than their number does.
@@ -292,7 +292,7 @@ impl Span {
         let sizes = (least.ilog2()..capacity.ilog2()).map(|bits| 1 << bits);
         let Some(smaller) = sizes.filter_map(fits).next() else { return };
         let Some(page) = table.page(class, smaller.capacity) else { return };
-        self.revoke_leases();
+        self.revoke_batches();
         self.bases(table).for_each(|base| _ = table.copy_entry(base, page));
         table.change_page(class, smaller.capacity);
         self.shrunk_at = self.cursor.passed;

@@ -11,7 +11,7 @@ use super::table::Table;
 use crate::error::{DeviceName, Error, Result};
 use crate::headroom::no_memory_for_tables;
 use crate::pages::Zero;
-use crate::segmented::Segmented;
+use crate::stable_slab::StableSlab;
 
 pub(crate) struct Space(Kind);
 
@@ -63,7 +63,7 @@ impl Space {
     pub fn reserve<T: Zero>(
         &self,
         table: &Table,
-        records: &mut Segmented<T>,
+        records: &mut StableSlab<T>,
         more: usize,
     ) -> Option<()> {
         match self.0 {
@@ -183,7 +183,7 @@ impl Space {
     pub fn mappings<'a, T: Zero>(
         &'a self,
         table: &'a Table,
-        records: &'a Segmented<T>,
+        records: &'a StableSlab<T>,
     ) -> Box<dyn Iterator<Item = Mapping> + 'a> {
         match &self.0 {
             Kind::Pseudo(_) => Box::new(self.pseudo_mappings(table)),
@@ -204,7 +204,7 @@ impl Space {
     }
 
     /// Gives back the memory of the tables that is out of use. No cache may be open.
-    pub fn shrink<T: Zero>(&mut self, table: &Table, records: &mut Segmented<T>) {
+    pub fn shrink<T: Zero>(&mut self, table: &Table, records: &mut StableSlab<T>) {
         records.shrink(&table.page_map.entries);
         match &mut self.0 {
             Kind::Pseudo(space) => space.shrink(&table.slots),

@@ -138,9 +138,9 @@ mod tests {
             let [blocks, threads] = [blocks, threads].map(|sizes| sizes.map(|size| size as usize));
             prop_assert!(product(threads) <= max_threads && within(threads, MAX_BLOCK));
             for (dim, items) in padded(&items).into_iter().enumerate() {
-                let spare = blocks[dim] * threads[dim] - items;
+                let excess = blocks[dim] * threads[dim] - items;
                 let most = if needs_whole_blocks { 1 } else { threads[dim] };
-                prop_assert!(spare < most);
+                prop_assert!(excess < most);
             }
         }
     }

@@ -16,7 +16,7 @@ use crate::backend::Fence;
 use crate::error::{Error, ErrorKind, Result};
 
 /// The most that one fill or copy covers. NVIDIA's driver has hung on fills of 2 GiB and more.
-pub(super) const PIECE_BYTES: u64 = 1 << 30;
+pub(super) const PART_BYTES: u64 = 1 << 30;
 
 pub(super) struct OpenClQueue {
     pub history: Mutex<History>,
@@ -81,18 +81,18 @@ impl OpenClQueue {
     }
 
     /// Queues a fill or a copy in parts. `enqueue` gets the distance of each part from the start, and its length.
-    pub fn track_pieces(
+    pub fn track_parts(
         &self,
         call: &'static str,
         len_bytes: u64,
         enqueue: impl Fn(usize, usize) -> Result<cl_event, i32>,
     ) -> Result<()> {
-        let piece =
-            |start: u64| enqueue(start as usize, (len_bytes - start).min(PIECE_BYTES) as usize);
-        self.track(call, piece(0))?;
-        for start in (PIECE_BYTES..len_bytes).step_by(PIECE_BYTES as usize) {
+        let part =
+            |start: u64| enqueue(start as usize, (len_bytes - start).min(PART_BYTES) as usize);
+        self.track(call, part(0))?;
+        for start in (PART_BYTES..len_bytes).step_by(PART_BYTES as usize) {
             // The command has begun, so from here on it fails as queued work does.
-            if let Err(error) = self.track(call, piece(start)) {
+            if let Err(error) = self.track(call, part(start)) {
                 let error =
                     Error::new(ErrorKind::Execution, format!("a command broke off: {error}"));
                 self.history.lock().failures.push((self.submission.load(Relaxed), error));

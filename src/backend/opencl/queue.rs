@@ -83,7 +83,7 @@ impl Queue for OpenClQueue {
         let (offset, bytes) = (dst.offset as usize, pattern.as_ptr().cast());
         if self.context.svm.is_some() {
             // SAFETY: the caller vouches for the range, and the driver copies the pattern at once.
-            return self.track_pieces("clEnqueueSVMMemFill", len_bytes, |start, len| unsafe {
+            return self.track_parts("clEnqueueSVMMemFill", len_bytes, |start, len| unsafe {
                 cl::enqueue_svm_mem_fill(
                     queue,
                     address(dst).wrapping_byte_add(start),
@@ -96,7 +96,7 @@ impl Queue for OpenClQueue {
             });
         }
         // SAFETY: the caller vouches for the range, and the driver copies the pattern at once.
-        self.track_pieces("clEnqueueFillBuffer", len_bytes, |start, len| unsafe {
+        self.track_parts("clEnqueueFillBuffer", len_bytes, |start, len| unsafe {
             let (period, none) = (pattern.len(), ptr::null());
             cl::enqueue_fill_buffer(queue, buffer, bytes, period, offset + start, len, 0, none)
         })
@@ -105,7 +105,7 @@ impl Queue for OpenClQueue {
     unsafe fn copy(&self, dst: Place, src: Place, len_bytes: u64) -> Result<()> {
         if self.context.svm.is_some() {
             // SAFETY: the caller vouches for both ranges.
-            return self.track_pieces(SVM_COPY, len_bytes, |start, len| unsafe {
+            return self.track_parts(SVM_COPY, len_bytes, |start, len| unsafe {
                 self.svm_copy(
                     address(dst).wrapping_byte_add(start),
                     address(src).wrapping_byte_add(start),
@@ -116,7 +116,7 @@ impl Queue for OpenClQueue {
         }
         let (queue, from, to) = (self.handle.0, src.buffer.as_ptr(), dst.buffer.as_ptr());
         // SAFETY: the caller vouches for both ranges.
-        self.track_pieces("clEnqueueCopyBuffer", len_bytes, |start, len| unsafe {
+        self.track_parts("clEnqueueCopyBuffer", len_bytes, |start, len| unsafe {
             let [from_offset, to_offset] = [src, dst].map(|place| place.offset as usize + start);
             cl::enqueue_copy_buffer(queue, from, to, from_offset, to_offset, len, 0, ptr::null())
         })

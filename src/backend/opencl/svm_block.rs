@@ -6,7 +6,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use super::cl::{self, CL_MEM_READ_WRITE, CL_MEM_USE_HOST_PTR, enqueue_svm_mem_fill};
-use super::commands::PIECE_BYTES;
+use super::commands::PART_BYTES;
 use super::context::Context;
 use super::memory::{as_shortage, buffer_info};
 use super::raw::{ClEvent, ClMem, DriverResult};
@@ -100,9 +100,9 @@ impl SvmBlock {
 
     fn zero(&self, addresses: Range<u64>) -> Result<()> {
         const CALL: &str = "clEnqueueSVMMemFill";
-        for start in addresses.clone().step_by(PIECE_BYTES as usize) {
+        for start in addresses.clone().step_by(PART_BYTES as usize) {
             let (len, zero) = (
-                (addresses.end - start).min(PIECE_BYTES) as usize,
+                (addresses.end - start).min(PART_BYTES) as usize,
                 ptr::from_ref(&0u8).cast::<c_void>(),
             );
             // SAFETY: the bytes are this block's and unused, and the driver copies the pattern at once.

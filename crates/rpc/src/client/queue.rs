@@ -135,8 +135,8 @@ impl Queue for TvmQueue {
     }
 
     fn take_failures(&self, report: &mut dyn FnMut(Option<u64>, Error)) -> Result<()> {
-self.failure.lock().take().into_iter().for_each(|error| report(None, error));
-Ok(())
+        self.failure.lock().take().into_iter().for_each(|error| report(None, error));
+        Ok(())
     }
 }
 

@@ -1,7 +1,7 @@
 //! Tables that grow without copying, and shrink again.
 //!
-//! Each segment is twice as long as the one before. An id is a segment's number above a place in it, and
-//! new items go to the first segment with room, so that the later ones empty.
+//! Each array is twice as long as the one before. An id is an array's number above a place in it, and
+//! new items go to the first array with room, so that the later ones empty.
 
 use std::ops::{Index, IndexMut, Range};
 use std::ptr::NonNull;
@@ -11,18 +11,18 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 
 use crate::pages::{SharedZero, Zero, Zeroed};
 
-const SEGMENTS: usize = 32;
+const ARRAYS: usize = 32;
 const PLACE_BITS: u32 = 26;
 const FIRST_LEN: u64 = if cfg!(loom) { 8 } else { 1024 };
 
 /// Shrinking leaves this much room, since a caller may have reserved it before it let go of the lock.
-const KEPT_SPARE: usize = 256;
+const KEPT_ROOM: usize = 256;
 
 /// No id has this bit.
-pub(crate) const SPARE_ID_BIT: u32 = (SEGMENTS as u32) << PLACE_BITS;
+pub(crate) const UNUSED_ID_BIT: u32 = (ARRAYS as u32) << PLACE_BITS;
 
-const fn len_of(segment: usize) -> usize {
-    let len = FIRST_LEN << segment;
+const fn len_of(array: usize) -> usize {
+    let len = FIRST_LEN << array;
     if len < 1 << PLACE_BITS { len as usize } else { 1 << PLACE_BITS }
 }
 
@@ -33,16 +33,16 @@ fn split(id: u32) -> (usize, usize) {
 
 /// Items under ids that are reused.
 #[derive(Default)]
-pub(crate) struct Segmented<T> {
-    segments: [Segment<T>; SEGMENTS],
-    /// A bit for each segment that has room.
+pub(crate) struct StableSlab<T> {
+    arrays: [Array<T>; ARRAYS],
+    /// A bit for each array that has room.
     roomy: u32,
-    spare: usize,
+    room: usize,
     capacity: usize,
 }
 
 #[derive(Default)]
-struct Segment<T> {
+struct Array<T> {
     items: Zeroed<T>,
     /// The places from here on have never been used.
     fresh: usize,
@@ -51,16 +51,16 @@ struct Segment<T> {
     vacancies: usize,
 }
 
-impl<T: Zero> Segmented<T> {
+impl<T: Zero> StableSlab<T> {
     #[inline]
     pub fn len(&self) -> usize {
-        self.capacity - self.spare
+        self.capacity - self.room
     }
 
     /// How many items can be inserted.
     #[inline]
-    pub fn spare(&self) -> usize {
-        self.spare
+    pub fn room(&self) -> usize {
+        self.room
     }
 
     /// Makes room for `more` items. `None` if the host has none.
@@ -78,13 +78,13 @@ impl<T: Zero> Segmented<T> {
     }
 
     fn reserve_with(&mut self, more: usize, prepare: impl Fn(usize) -> Option<()>) -> Option<()> {
-        while self.spare < more {
-            let index = self.segments.iter().position(|segment| segment.items.is_empty())?;
+        while self.room < more {
+            let index = self.arrays.iter().position(|array| array.items.is_empty())?;
             prepare(index)?;
             let len = len_of(index);
             let (items, vacated) = (Zeroed::new(len)?, Zeroed::new(len)?);
-            self.segments[index] = Segment { items, vacated, fresh: 0, vacancies: 0 };
-            (self.roomy, self.spare) = (self.roomy | 1 << index, self.spare + len);
+            self.arrays[index] = Array { items, vacated, fresh: 0, vacancies: 0 };
+            (self.roomy, self.room) = (self.roomy | 1 << index, self.room + len);
             self.capacity += len;
         }
         Some(())
@@ -94,18 +94,18 @@ impl<T: Zero> Segmented<T> {
     #[inline]
     pub fn insert(&mut self, item: T) -> u32 {
         let index = self.roomy.trailing_zeros();
-        let segment = &mut self.segments[index as usize];
-        let place = if segment.vacancies > 0 {
-            segment.vacancies -= 1;
-            segment.vacated[segment.vacancies] as usize
+        let array = &mut self.arrays[index as usize];
+        let place = if array.vacancies > 0 {
+            array.vacancies -= 1;
+            array.vacated[array.vacancies] as usize
         } else {
-            segment.fresh += 1;
-            segment.fresh - 1
+            array.fresh += 1;
+            array.fresh - 1
         };
-        segment.items[place] = item;
-        let is_full = (segment.vacancies == 0) & (segment.fresh == segment.items.len());
+        array.items[place] = item;
+        let is_full = (array.vacancies == 0) & (array.fresh == array.items.len());
         self.roomy &= !(u32::from(is_full) << index);
-        self.spare -= 1;
+        self.room -= 1;
         index << PLACE_BITS | place as u32
     }
 
@@ -116,9 +116,9 @@ impl<T: Zero> Segmented<T> {
         T: Default,
     {
         let index = self.roomy.trailing_zeros();
-        let segment = &self.segments[index as usize];
-        let first = index << PLACE_BITS | segment.fresh as u32;
-        let fresh = if segment.vacancies > 0 { 0 } else { segment.items.len() - segment.fresh };
+        let array = &self.arrays[index as usize];
+        let first = index << PLACE_BITS | array.fresh as u32;
+        let fresh = if array.vacancies > 0 { 0 } else { array.items.len() - array.fresh };
         let run = first..first + most.min(fresh) as u32;
         run.clone().for_each(|_| _ = self.insert(T::default()));
         run
@@ -128,44 +128,44 @@ impl<T: Zero> Segmented<T> {
     #[inline]
     pub fn remove(&mut self, id: u32) {
         let (index, place) = split(id);
-        let segment = &mut self.segments[index];
-        segment.vacated[segment.vacancies] = place as u32;
-        segment.vacancies += 1;
-        (self.roomy, self.spare) = (self.roomy | 1 << index, self.spare + 1);
+        let array = &mut self.arrays[index];
+        array.vacated[array.vacancies] = place as u32;
+        array.vacancies += 1;
+        (self.roomy, self.room) = (self.roomy | 1 << index, self.room + 1);
     }
 
-    /// `None` for an id with [`SPARE_ID_BIT`].
+    /// `None` for an id with [`UNUSED_ID_BIT`].
     #[inline]
     pub fn get(&self, id: u32) -> Option<&T> {
         let (index, place) = split(id);
-        Some(&self.segments.get(index)?.items[place])
+        Some(&self.arrays.get(index)?.items[place])
     }
 
     #[inline]
     pub fn get_mut(&mut self, id: u32) -> Option<&mut T> {
         let (index, place) = split(id);
-        Some(&mut self.segments.get_mut(index)?.items[place])
+        Some(&mut self.arrays.get_mut(index)?.items[place])
     }
 
     /// The ids in use, among some that have been removed.
     pub fn ids(&self) -> impl Iterator<Item = u32> {
-        self.segments.iter().zip(0..).flat_map(|(segment, index)| {
-            (0..segment.fresh as u32).map(move |place| index << PLACE_BITS | place)
+        self.arrays.iter().zip(0..).flat_map(|(array, index)| {
+            (0..array.fresh as u32).map(move |place| index << PLACE_BITS | place)
         })
     }
 
-    /// Gives back the empty segments but the first, and the same parts of `mirror`.
+    /// Gives back the empty arrays but the first, and the same parts of `mirror`.
     pub fn shrink<M: SharedZero>(&mut self, mirror: &Mirror<M>) {
-        self.shrink_with(|index| mirror.segments[index].get().into_iter().for_each(Zeroed::clear));
+        self.shrink_with(|index| mirror.arrays[index].get().into_iter().for_each(Zeroed::clear));
     }
 
-    /// Gives back the empty segments but the first, and reports the number of each.
+    /// Gives back the empty arrays but the first, and reports the number of each.
     pub fn shrink_with(&mut self, mut report: impl FnMut(usize)) {
-        for (index, segment) in self.segments.iter_mut().enumerate().skip(1) {
-            let is_empty = segment.fresh > 0 && segment.vacancies == segment.fresh;
-            if is_empty && self.spare >= segment.items.len() + KEPT_SPARE {
-                let len = std::mem::take(segment).items.len();
-                (self.spare, self.capacity) = (self.spare - len, self.capacity - len);
+        for (index, array) in self.arrays.iter_mut().enumerate().skip(1) {
+            let is_empty = array.fresh > 0 && array.vacancies == array.fresh;
+            if is_empty && self.room >= array.items.len() + KEPT_ROOM {
+                let len = std::mem::take(array).items.len();
+                (self.room, self.capacity) = (self.room - len, self.capacity - len);
                 self.roomy &= !(1 << index);
                 report(index);
             }
@@ -173,7 +173,7 @@ impl<T: Zero> Segmented<T> {
     }
 }
 
-impl<T: Zero> Index<u32> for Segmented<T> {
+impl<T: Zero> Index<u32> for StableSlab<T> {
     type Output = T;
 
     #[inline]
@@ -182,48 +182,48 @@ impl<T: Zero> Index<u32> for Segmented<T> {
     }
 }
 
-impl<T: Zero> IndexMut<u32> for Segmented<T> {
+impl<T: Zero> IndexMut<u32> for StableSlab<T> {
     #[inline]
     fn index_mut(&mut self, id: u32) -> &mut T {
         self.get_mut(id).expect("it is an id")
     }
 }
 
-/// Atomics under the ids of a [`Segmented`], for readers that take no lock. The mirror's addresses stay valid for as
+/// Atomics under the ids of a [`StableSlab`], for readers that take no lock. The mirror's addresses stay valid for as
 /// long as it lives, so a reader may follow any id, however stale.
 #[derive(Default)]
 pub(crate) struct Mirror<T> {
-    /// Null, or the first item of the segment. Going through its `OnceLock` would slow decoding.
-    starts: [AtomicPtr<T>; SEGMENTS],
-    segments: [OnceLock<Zeroed<T>>; SEGMENTS],
+    /// Null, or the first item of the array. Going through its `OnceLock` would slow decoding.
+    starts: [AtomicPtr<T>; ARRAYS],
+    arrays: [OnceLock<Zeroed<T>>; ARRAYS],
 }
 
-/// The last place of each segment.
-const LAST_PLACES: [u32; SEGMENTS] = {
-    let (mut places, mut segment) = ([0; SEGMENTS], 0);
-    while segment < SEGMENTS {
-        places[segment] = len_of(segment) as u32 - 1;
-        segment += 1;
+/// The last place of each array.
+const LAST_PLACES: [u32; ARRAYS] = {
+    let (mut places, mut array) = ([0; ARRAYS], 0);
+    while array < ARRAYS {
+        places[array] = len_of(array) as u32 - 1;
+        array += 1;
     }
     places
 };
 
 impl<T: SharedZero> Mirror<T> {
-    /// Ignores [`SPARE_ID_BIT`].
+    /// Ignores [`UNUSED_ID_BIT`].
     #[inline]
     pub fn get(&self, id: u32) -> Option<&T> {
-        let segment = split(id).0 % SEGMENTS;
+        let array = split(id).0 % ARRAYS;
         // Acquire: pairs with the store in `reserve`.
-        let start = NonNull::new(self.starts[segment].load(Ordering::Acquire))?;
-        // SAFETY: the segment lives as long as `self`, and the mask keeps the place inside it.
-        Some(unsafe { start.add((id & LAST_PLACES[segment]) as usize).as_ref() })
+        let start = NonNull::new(self.starts[array].load(Ordering::Acquire))?;
+        // SAFETY: the array lives as long as `self`, and the mask keeps the place inside it.
+        Some(unsafe { start.add((id & LAST_PLACES[array]) as usize).as_ref() })
     }
 
-    fn reserve(&self, segment: usize) -> Option<()> {
-        if self.segments[segment].get().is_none() {
-            let items = Zeroed::new(len_of(segment))?;
-            let items = self.segments[segment].get_or_init(|| items);
-            self.starts[segment].store(items.as_ptr().cast_mut(), Ordering::Release);
+    fn reserve(&self, array: usize) -> Option<()> {
+        if self.arrays[array].get().is_none() {
+            let items = Zeroed::new(len_of(array))?;
+            let items = self.arrays[array].get_or_init(|| items);
+            self.starts[array].store(items.as_ptr().cast_mut(), Ordering::Release);
         }
         Some(())
     }
@@ -231,8 +231,8 @@ impl<T: SharedZero> Mirror<T> {
 
 #[cfg(all(test, not(loom)))]
 #[test]
-fn items_keep_their_ids_while_segments_come_and_go() {
-    let (mut table, mut model) = (Segmented::<u64>::default(), Vec::new());
+fn items_keep_their_ids_while_arrays_come_and_go() {
+    let (mut table, mut model) = (StableSlab::<u64>::default(), Vec::new());
     let mut random = fastrand::Rng::with_seed(1);
     for len in [20_000, 100, 9000, 0] {
         while model.len() < len {
@@ -246,19 +246,19 @@ fn items_keep_their_ids_while_segments_come_and_go() {
         table.shrink_with(drop);
         assert!(model.iter().all(|&(id, item)| table[id] == item));
     }
-    assert_eq!(table.spare(), len_of(0));
+    assert_eq!(table.room(), len_of(0));
 
     table.reserve(len_of(0) + 1).unwrap();
     let last = (0..=len_of(0)).map(|_| table.insert(0)).max().unwrap();
     table.remove(last);
     table.shrink_with(drop);
-    assert!(table.spare() >= KEPT_SPARE, "reserved room was taken away");
+    assert!(table.room() >= KEPT_ROOM, "reserved room was taken away");
 }
 
 #[cfg(all(test, not(loom)))]
 #[test]
-fn a_run_is_of_unused_neighbours_in_one_segment() {
-    let mut table = Segmented::<u64>::default();
+fn a_run_is_of_unused_neighbours_in_one_array() {
+    let mut table = StableSlab::<u64>::default();
     table.reserve(len_of(0) + 100).unwrap();
     let first = table.insert(7);
     assert_eq!(table.take_run(1000), 1..1001);
