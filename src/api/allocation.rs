@@ -218,10 +218,11 @@ impl<T> Allocation<T> {
         Grant { base, record, origin, is_alone }: Grant,
         len: usize,
     ) -> Self {
-        let device = ManuallyDrop::new(match is_alone {
-            true => device.clone(),
+        let device = ManuallyDrop::new(if is_alone {
+            device.clone()
+        } else {
             // SAFETY: the copy is dropped only in place of the clone that the cache's first handle made (C4).
-            false => unsafe { std::ptr::read(device) },
+            unsafe { std::ptr::read(device) }
         });
         Self { device, ptr: base.cast(), len, record, origin }
     }

@@ -144,14 +144,16 @@ impl Stream {
         let finished = scheduler.drain(self.timeline());
         let (written, read) = launched?;
         // The kernel has run, so the call cannot fail now. Canaries whose transfer failed prove nothing.
-        let checked =
-            finished.and(read).and_then(|read| match written.has_failed() || read.has_failed() {
-                true => Ok(()),
-                false => watches
+        let checked = finished.and(read).and_then(|read| {
+            if written.has_failed() || read.has_failed() {
+                Ok(())
+            } else {
+                watches
                     .iter()
                     .try_for_each(|watch| self.check_canaries(watch))
-                    .map_err(|error| error.context(format_args!("kernel `{kernel}`"))),
-            });
+                    .map_err(|error| error.context(format_args!("kernel `{kernel}`")))
+            }
+        });
         checked.unwrap_or_else(|error| scheduler.report_later(self.timeline(), error));
         Ok(())
     }

@@ -183,11 +183,10 @@ impl Job {
     /// `Unsupported` if the profile has no format, or if the device's buffers are no file descriptors.
     pub fn encode(&self) -> Result<Encoded> {
         let (encoded, device) = (self.profile.encode(&self.table, &self.locations)?, self.device());
-        match device.properties().descriptor_handles {
-            true => Ok(encoded),
-            false => {
-                Err(Error::unsupported(format!("the buffers of {device} are no file descriptors")))
-            }
+        if device.properties().descriptor_handles {
+            Ok(encoded)
+        } else {
+            Err(Error::unsupported(format!("the buffers of {device} are no file descriptors")))
         }
     }
 

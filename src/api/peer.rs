@@ -77,9 +77,12 @@ impl Stream {
         let can_wait = |stream: &Stream| stream.shared().scheduler.capabilities.foreign_fences;
         let shares_memory =
             self.device().backend().shares_memory_with(src_stream.device().backend());
-        self.cross(dst, src_stream, src, len, |copy| match shares_memory {
-            true => copy.directly(),
-            false => copy.through_ring(can_wait(self) && can_wait(src_stream)),
+        self.cross(dst, src_stream, src, len, |copy| {
+            if shares_memory {
+                copy.directly()
+            } else {
+                copy.through_ring(can_wait(self) && can_wait(src_stream))
+            }
         })
     }
 

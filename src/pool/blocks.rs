@@ -167,8 +167,9 @@ impl Pool {
         padded_bytes: u64,
     ) -> ChunkId {
         let Plan { len_bytes, kind, .. } = plan;
-        let units =
-            |len_bytes| self.limits.units(len_bytes).filter(|_| kind.is_shared()).unwrap_or(1);
+        let units = |len_bytes| {
+            if kind.is_shared() { self.limits.units(len_bytes).unwrap_or(1) } else { 1 }
+        };
         let first_chunk =
             self.chunks.add_block(id.0, arena, Tier::of(padded_bytes), units(len_bytes));
         self.chunks.shrink(

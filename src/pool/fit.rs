@@ -20,13 +20,20 @@ impl Pool {
     /// Takes space from the arena's blocks in constant time. Commits pages only below the peak.
     #[inline]
     pub fn take_good_fit(&mut self, arena: Arena, padded_bytes: u64) -> Option<ChunkId> {
-        let units = self.limits.units(padded_bytes).filter(|_| !self.is_closed)?;
+        if self.is_closed {
+            return None;
+        }
+        let units = self.limits.units(padded_bytes)?;
         let gap = self.chunks.good_fit(arena, Tier::of(padded_bytes), units);
-        let id = gap.filter(|_| !self.needs_own_block(padded_bytes)).or_else(|| {
+        let id = if let Some(gap) = gap
+            && !self.needs_own_block(padded_bytes)
+        {
+            gap
+        } else {
             self.chunks
                 .good_fit(arena, Tier::Empty, units)
-                .filter(|&id| self.may_split(id, padded_bytes))
-        })?;
+                .filter(|&id| self.may_split(id, padded_bytes))?
+        };
         self.take(id, padded_bytes, units, self.peak_reserved_bytes)
     }
 
@@ -175,7 +182,9 @@ impl Pool {
     /// Frees the part of a used chunk beyond `padded_bytes`, if the host has room to track that.
     pub fn narrow(&mut self, id: ChunkId, padded_bytes: u64) {
         let units = self.limits.units(padded_bytes).filter(|&it| it < self.chunks.get(id).units);
-        if let Some(units) = units.filter(|_| self.reserve_chunks().is_some()) {
+        if let Some(units) = units
+            && self.reserve_chunks().is_some()
+        {
             self.chunks.widen(id, u32::MAX);
             self.chunks.shrink(id, units);
         }

@@ -198,16 +198,19 @@ impl Limits {
             .next_multiple_of(self.alignment)
             .min(most & !(self.alignment - 1));
         let (len_bytes, kind) =
-            match self.share_blocks && shared >= needed && self.units(shared).is_some() {
-                true => (shared, Kind::Shared),
-                false => (needed, Kind::Single),
+            if self.share_blocks && shared >= needed && self.units(shared).is_some() {
+                (shared, Kind::Shared)
+            } else {
+                (needed, Kind::Single)
             };
         (len_bytes <= most).then_some(Plan { len_bytes, counted_bytes: len_bytes, kind })
     }
 
     fn plan_reservation(&self, padded_bytes: u64) -> Option<Plan> {
-        let page_bytes =
-            self.page_bytes.filter(|_| self.share_blocks && !self.power_of_two_blocks)?;
+        if !self.share_blocks || self.power_of_two_blocks {
+            return None;
+        }
+        let page_bytes = self.page_bytes?;
         let unit = page_bytes.max(self.alignment);
         let wanted = RESERVATION_BYTES.min(self.budget_bytes.saturating_mul(2));
         let len_bytes = wanted

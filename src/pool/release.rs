@@ -141,6 +141,7 @@ impl Pool {
     pub fn return_idle_pages(&mut self, idle: &IdlePages) {
         // Space that was freed beside it meanwhile may complete a page.
         let has_pages = !idle.runs.is_empty() || self.chunks.has_free_neighbour(idle.chunk);
-        self.release_with(idle.chunk, self.limits.page_bytes.filter(|_| has_pages));
+        let page_bytes = if has_pages { self.limits.page_bytes } else { None };
+        self.release_with(idle.chunk, page_bytes);
     }
 }

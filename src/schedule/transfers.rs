@@ -34,7 +34,9 @@ impl State {
             let index = completion.receipt.stamp.index;
             let failure = track.failed.get(&index);
             heap.lock().complete_transfer(&heap.table, &transfer, failure.is_some());
-            if let Some(failure) = failure.filter(|_| transfer.direction == Direction::ToDevice) {
+            if let Some(failure) = failure
+                && transfer.direction == Direction::ToDevice
+            {
                 let error = failure.error_on(track.serial);
                 self.lost.push(Lost {
                     addresses: transfer.mapping.base

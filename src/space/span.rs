@@ -232,7 +232,8 @@ impl Span {
     pub fn grow(&mut self, table: &SlotTable) -> Option<()> {
         let (class, old_capacity) = (self.class, self.occupancy.capacity);
         let capacity = (old_capacity * 2).max(FIRST_CAPACITY).min(class.max_capacity());
-        let Some(page) = table.page(class, capacity).filter(|_| capacity > old_capacity) else {
+        let page = if capacity > old_capacity { table.page(class, capacity) } else { None };
+        let Some(page) = page else {
             self.revoke_batches();
             return None;
         };

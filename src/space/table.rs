@@ -40,18 +40,20 @@ impl Table {
     /// The live allocation that starts at `base` and has this record.
     #[inline]
     pub fn get(&self, base: u64, record: RecordId) -> Option<Mapping> {
-        let found = match VAddr::new(base).is_pseudo() {
-            true => self.slots.lookup(base),
-            false => self.page_map.get(record),
+        let found = if VAddr::new(base).is_pseudo() {
+            self.slots.lookup(base)
+        } else {
+            self.page_map.get(record)
         };
         found.filter(|mapping| (mapping.base == base) & (mapping.record == record))
     }
 
     #[inline(always)]
     pub(super) fn entry(&self, base: u64, record: RecordId) -> &Entry {
-        let entry = match VAddr::new(base).is_pseudo() {
-            true => self.slots.entry(base),
-            false => self.page_map.entries.get(record),
+        let entry = if VAddr::new(base).is_pseudo() {
+            self.slots.entry(base)
+        } else {
+            self.page_map.entries.get(record)
         };
         entry.expect("the allocation was published")
     }

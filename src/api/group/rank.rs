@@ -46,7 +46,10 @@ impl Rank {
     /// Checks this member's range, and returns the kernel that the call needs.
     pub fn check(&self, call: &Call, addr: VAddr) -> Result<Option<Kernel>> {
         self.stream.check(addr, call.len_bytes())?;
-        let Some((op, make)) = call.combiner.filter(|_| call.len > 0) else { return Ok(None) };
+        let Some((op, make)) = call.combiner else { return Ok(None) };
+        if call.len == 0 {
+            return Ok(None);
+        }
         if !addr.get().is_multiple_of(call.element_bytes) {
             return Err(Error::new(
                 ErrorKind::Misaligned,

@@ -98,11 +98,10 @@ pub(super) fn kernel<T: Reducible>(device: &Device, op: Reduce) -> Result<Kernel
 }
 
 pub(super) fn grid(kernel: &Kernel, len: usize) -> Grid {
-    match kernel.device().properties().is_cpu {
-        true => Grid::new(len.div_ceil(CPU_RUN)).with_local(1),
-        false => {
-            let group = kernel.max_group_items().unwrap_or(256).min(256) as usize;
-            Grid::new(len.next_multiple_of(group)).with_local(group)
-        }
+    if kernel.device().properties().is_cpu {
+        Grid::new(len.div_ceil(CPU_RUN)).with_local(1)
+    } else {
+        let group = kernel.max_group_items().unwrap_or(256).min(256) as usize;
+        Grid::new(len.next_multiple_of(group)).with_local(group)
     }
 }

@@ -75,9 +75,10 @@ impl Ring {
 
     pub fn run(&self, call: &Call, addrs: &[VAddr]) -> Result<()> {
         let queued = self.check(call, addrs).and_then(|kernels| {
-            match self.size() > 1 && call.len_bytes() > 0 {
-                true => self.queue(&self.plan(call, addrs, kernels)?),
-                false => Ok(()),
+            if self.size() > 1 && call.len_bytes() > 0 {
+                self.queue(&self.plan(call, addrs, kernels)?)
+            } else {
+                Ok(())
             }
         });
         queued.map_err(|error| error.context(call))
@@ -312,9 +313,10 @@ impl Plan<'_> {
             ))
         })?;
         self.has_written.set(true);
-        match to.kernel.as_ref().filter(|_| slot.is_some()) {
-            Some(kernel) => to
-                .streams
+        if let Some(kernel) = &to.kernel
+            && slot.is_some()
+        {
+            to.streams
                 .combine(
                     kernel,
                     self.call.element_bytes,
@@ -322,8 +324,9 @@ impl Plan<'_> {
                     len_bytes,
                     to.scratch.as_ref().map(Allocation::addr),
                 )
-                .map_err(blame(next, &to.streams.adding)),
-            None => Ok(()),
+                .map_err(blame(next, &to.streams.adding))
+        } else {
+            Ok(())
         }
     }
 }

@@ -118,10 +118,11 @@ impl Context {
         let mut current = ptr::null_mut();
         // SAFETY: it writes one handle.
         unsafe { cu!(cuCtxGetCurrent(&mut current)) }?;
-        let _pushed = match current == self.handle {
-            true => None,
+        let _pushed = if current == self.handle {
+            None
+        } else {
             // SAFETY: the context is retained.
-            false => Some(unsafe { cu!(cuCtxPushCurrent_v2(self.handle)) }.map(|()| PopOnDrop)?),
+            Some(unsafe { cu!(cuCtxPushCurrent_v2(self.handle)) }.map(|()| PopOnDrop)?)
         };
         calls()
     }

@@ -80,8 +80,10 @@ pub(super) fn adopt(context: &Context, start: VAddr, len_bytes: u64) -> Result<A
     use CUpointer_attribute::*;
     let not_memory =
         || Error::invalid(format!("{len_bytes} bytes at {start} are no device memory"));
-    let end = start.checked_add(len_bytes).filter(|_| len_bytes > 0 && !start.is_null());
-    let end = end.ok_or_else(not_memory)?.get();
+    if len_bytes == 0 || start.is_null() {
+        return Err(not_memory());
+    }
+    let end = start.checked_add(len_bytes).ok_or_else(not_memory)?.get();
 
     let (mut kind, mut index, mut base, mut size) = (0u32, 0i32, 0u64, 0usize);
     let mut asked = [

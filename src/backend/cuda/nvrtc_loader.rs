@@ -15,9 +15,10 @@ const VARIABLE: &str = "VADDR_NVRTC";
 
 /// The toolkit's own choice, and then the newest first. NVRTC 11.2 to 11.8 share one name, and earlier
 /// ones cannot list their architectures.
-const NAMES: &[&str] = match cfg!(windows) {
-    true => &["nvrtc64_130_0.dll", "nvrtc64_120_0.dll", "nvrtc64_112_0.dll"],
-    false => &["libnvrtc.so", "libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so.11.2"],
+const NAMES: &[&str] = if cfg!(windows) {
+    &["nvrtc64_130_0.dll", "nvrtc64_120_0.dll", "nvrtc64_112_0.dll"]
+} else {
+    &["libnvrtc.so", "libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so.11.2"]
 };
 
 /// Calls a function of an [`Nvrtc`], in an `unsafe` block of the caller's, and checks its result.

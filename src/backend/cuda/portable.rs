@@ -106,13 +106,14 @@ impl Portable {
                 Err(error) if error.kind() == ErrorKind::Build => Ok(None),
                 taken => taken.map(Some),
             })?;
-        let cache = compiler
-            .context
-            .cache
-            .clone()
-            .filter(|_| vaddr_clc::is_self_contained(&source, options));
         // The headers are in the text by now.
-        compiler.settings.cache = cache.map(|cache| (cache, String::new()));
+        compiler.settings.cache = if let Some(cache) = &compiler.context.cache
+            && vaddr_clc::is_self_contained(&source, options)
+        {
+            Some((cache.clone(), String::new()))
+        } else {
+            None
+        };
         let taken = match vaddr_clc::directives_with_probes(&source) {
             Some((directives, probes)) => compiler.taken_branches(&directives, &probes)?,
             None => Vec::new(),
@@ -191,9 +192,12 @@ impl Program for Portable {
             compiled.map_err(|error| self.compiler.compile_error_or(&self.source, error))?;
         let numbers = signature::numbers(&compiled, &described)?;
         let (required, kinds) = numbers.split_first_chunk::<3>().expect("`entry` gave three");
-        let params = kernel.params.iter().zip(kinds).map(|(param, &number)| match param.is_local {
-            true => Param::new(&param.declaration, ParamKind::Local),
-            false => signature::param_of(number, Some(&param.declaration)),
+        let params = kernel.params.iter().zip(kinds).map(|(param, &number)| {
+            if param.is_local {
+                Param::new(&param.declaration, ParamKind::Local)
+            } else {
+                signature::param_of(number, Some(&param.declaration))
+            }
         });
         let signature = Signature::Portable {
             params: params.collect(),

@@ -85,8 +85,12 @@ impl CudaC {
             vaddr_clc::likely_branches(&flattened, "-D__CUDACC__ -D__CUDACC_RTC__", options);
         let unit = Unit::new(&flattened, options, &branches);
         let scope = ProgramScope::new(unit.map_or(Variables::None, |unit| unit.variables()));
-        let cache =
-            context.cache.clone().filter(|_| vaddr_clc::is_self_contained(&flattened, options));
+        let cache = if context.cache.is_some() && vaddr_clc::is_self_contained(&flattened, options)
+        {
+            context.cache.clone()
+        } else {
+            None
+        };
         let Options { macros, include_folders, others, .. } = Options::parse(options);
         // As lines rather than options, the user's macros leave the prelude alone.
         let text =

@@ -75,11 +75,10 @@ impl SparseMemory {
             cu!(cuMemAddressReserve(&mut start, len, page, 0, 0)).map(|()| len as u64)
         });
         let len_bytes = reserved.map_err(|error| {
-            match driver::is(&error, CUresult::CUDA_ERROR_NOT_SUPPORTED) {
-                true => Error::unsupported(format!(
-                    "the device has no virtual memory management: {error}"
-                )),
-                false => error,
+            if driver::is(&error, CUresult::CUDA_ERROR_NOT_SUPPORTED) {
+                Error::unsupported(format!("the device has no virtual memory management: {error}"))
+            } else {
+                error
             }
         })?;
         let (addresses, page_bytes) = (start..start + len_bytes, page as u64);

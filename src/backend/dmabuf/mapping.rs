@@ -98,11 +98,12 @@ impl Mapped {
 
     /// Runs `work` between the two sync calls that the CPU's access needs.
     pub fn bracket(&self, access: Access, work: impl FnOnce() -> Result<()>) -> Result<()> {
-        let sync = |edge| match self.is_dmabuf {
-            true => {
+        let sync = |edge| {
+            if self.is_dmabuf {
                 ioctl::sync(self.fd.as_fd(), edge, access).map_err(failed("DMA_BUF_IOCTL_SYNC"))
+            } else {
+                Ok(())
             }
-            false => Ok(()),
         };
         sync(Edge::Start)?;
         work().and(sync(Edge::End))

@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 use crate::backend::shared_library;
 
 /// Where drivers are registered, each by a `.icd` file that names its library.
-const VENDORS: &str = match cfg!(target_os = "android") {
-    true => "/system/vendor/Khronos/OpenCL/vendors",
-    false => "/etc/OpenCL/vendors",
+const VENDORS: &str = if cfg!(target_os = "android") {
+    "/system/vendor/Khronos/OpenCL/vendors"
+} else {
+    "/etc/OpenCL/vendors"
 };
 
 /// A driver that the ICD loader was told of.

@@ -83,10 +83,11 @@ impl BoundBuffers {
             handle.store(Self::UNKNOWN, Relaxed);
             // SAFETY: the caller's promises are passed on.
             unsafe {
-                match is_address {
-                    true => set_kernel_arg_svm_pointer(kernel.0, index as u32, buffer.as_ptr())
-                        .called("clSetKernelArgSVMPointer"),
-                    false => kernel.set_arg(index, &buffer.as_ptr()),
+                if is_address {
+                    set_kernel_arg_svm_pointer(kernel.0, index as u32, buffer.as_ptr())
+                        .called("clSetKernelArgSVMPointer")
+                } else {
+                    kernel.set_arg(index, &buffer.as_ptr())
                 }
             }?;
             handle.store(buffer.0, Relaxed);

@@ -362,9 +362,10 @@ impl Program for Arc<OpenClProgram> {
             },
         };
         let (facts, layouts) = (&self.builder.context.facts, self.layouts(in_source, signature)?);
-        let hazards = match self.has_real_pointers() {
-            true => Vec::new(),
-            false => self.stored_pointer_hazards(in_source, signature, &layouts),
+        let hazards = if self.has_real_pointers() {
+            Vec::new()
+        } else {
+            self.stored_pointer_hazards(in_source, signature, &layouts)
         };
         let with_layouts = signature.args.iter().zip(layouts);
         let params = with_layouts

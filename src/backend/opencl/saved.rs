@@ -38,10 +38,11 @@ pub(super) struct Saved {
 
 /// `None` without a cache, or if the result may depend on more than a key can hold.
 pub(super) fn entry(context: &Context, flattened: &str, options: &str) -> Option<Entry> {
-    let (cache, facts) = (
-        context.cache.as_ref().filter(|_| vaddr_clc::is_self_contained(flattened, options))?,
-        &context.facts,
-    );
+    let cache = context.cache.as_ref()?;
+    if !vaddr_clc::is_self_contained(flattened, options) {
+        return None;
+    }
+    let facts = &context.facts;
     // Several drivers take further options from such variables.
     let is_option = |name: &str| name.contains("BUILD_OPTIONS") || name.contains("BUILD_FLAGS");
     let variables = std::env::vars_os().filter(|(name, _)| is_option(&name.to_string_lossy()));
@@ -79,9 +80,10 @@ pub(super) fn binary(
         return None;
     }
     let start = Instant::now();
-    let binary = match program.kernel_names().ok()?.len() > kernels + PROBES_KEPT {
-        true => builder.build_generated(text).ok()?.binary(),
-        false => program.binary(),
+    let binary = if program.kernel_names().ok()?.len() > kernels + PROBES_KEPT {
+        builder.build_generated(text).ok()?.binary()
+    } else {
+        program.binary()
     };
     SPENT_MILLIS.fetch_add(start.elapsed().as_millis() as u64, Relaxed);
     binary

@@ -194,9 +194,11 @@ impl Link {
             return true;
         }
         let locked = if may_wait { Some(self.state.lock()) } else { self.state.try_lock() };
-        if let Some(mut state) = locked.filter(|_| !has_ended()) {
-            if let Some((device, _)) =
-                state.backlog.as_ref().filter(|_| state.syncing_since.is_none())
+        if let Some(mut state) = locked
+            && !has_ended()
+        {
+            if let Some((device, _)) = &state.backlog
+                && state.syncing_since.is_none()
             {
                 let packet = sync_packet(*device);
                 // If this fails, so does reading the reply.
@@ -205,9 +207,8 @@ impl Link {
             }
             let is_overdue = state.syncing_since.is_some_and(|sent| sent.elapsed() > self.timeout);
             if !may_wait && is_overdue {
-                let _ = self.on_channel(&mut state, |channel| match channel.has_input() {
-                    true => Ok(()),
-                    false => Err(io::ErrorKind::TimedOut.into()),
+                let _ = self.on_channel(&mut state, |channel| {
+                    if channel.has_input() { Ok(()) } else { Err(io::ErrorKind::TimedOut.into()) }
                 });
             }
             if may_wait || state.channel.as_ref().is_none_or(Channel::has_input) {

@@ -79,9 +79,10 @@ fn parse_remote(text: &str) -> Result<DeviceRef> {
 }
 
 fn describe(link: Arc<Link>, wanted: Option<DeviceRef>) -> Result<TvmBackend> {
-    let (device, mut properties) = match link.is_ours() {
-        true => describe_ours(&link, wanted)?,
-        false => describe_stock(&link, wanted.unwrap_or(DeviceRef { kind: CPU, id: 0 }))?,
+    let (device, mut properties) = if link.is_ours() {
+        describe_ours(&link, wanted)?
+    } else {
+        describe_stock(&link, wanted.unwrap_or(DeviceRef { kind: CPU, id: 0 }))?
     };
     properties.name = format!("{} at {}", properties.name, link.peer());
     let remote = Arc::new(Remote { link, device });
