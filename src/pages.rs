@@ -107,7 +107,7 @@ pub(crate) struct Zeroed<T> {
     _memory: Option<Pages>,
 }
 
-// SAFETY: it owns its items as a `Box` would.
+// SAFETY: the array owns its items as a `Box` would.
 unsafe impl<T: Send> Send for Zeroed<T> {}
 // SAFETY: as above.
 unsafe impl<T: Sync> Sync for Zeroed<T> {}

@@ -43,7 +43,7 @@ impl<'a> Request<'a> {
         Self { alignment, ..self }
     }
 
-    /// Names the allocation, for errors and reports.
+    /// Labels the allocation, for errors and reports.
     pub fn labelled(self, label: &'a str) -> Self {
         Self { label: Some(label), ..self }
     }
@@ -247,7 +247,7 @@ impl<T> Allocation<T> {
     ///
     /// # Errors
     ///
-    /// Those of [`Device::free`], and `InvalidInput` if the size is no whole number of elements.
+    /// The errors of [`Device::free`], and `InvalidInput` if the size is no whole number of elements.
     pub fn from_raw(device: &Device, ptr: VPtr<T>) -> Result<Self> {
         let (grant, len_bytes) = device.0.pager.allocator.take_ownership(ptr.addr())?;
         let len = len_bytes.checked_div(size_of::<T>() as u64).unwrap_or(0);
@@ -270,7 +270,7 @@ impl<T> Allocation<T> {
         this.ptr
     }
 
-    /// Names the allocation, for errors and reports.
+    /// Labels the allocation, for errors and reports.
     #[must_use]
     pub fn labelled(self, label: &str) -> Self {
         // An owned allocation is live, so this fails only in a forked child.

@@ -105,7 +105,7 @@ impl Device {
     ///
     /// # Errors
     ///
-    /// Those of [`Device::resolve`].
+    /// The errors of [`Device::resolve`].
     pub fn check_range<P: AsVPtr>(&self, ptr: P, len: usize) -> Result<()> {
         self.0.heap.decode(ptr.as_vptr().addr(), bytes_of::<P::Element>(len)).map(drop)
     }
@@ -155,11 +155,11 @@ impl Device {
         synced
     }
 
-    /// Names the allocation that holds `ptr`, for errors and reports.
+    /// Labels the allocation that holds `ptr`, for errors and reports.
     ///
     /// # Errors
     ///
-    /// Those of [`Device::resolve`].
+    /// The errors of [`Device::resolve`].
     pub fn set_label(&self, ptr: impl AsVPtr, label: &str) -> Result<()> {
         self.0.pager.allocator.set_label(ptr.as_vptr().addr(), label)
     }

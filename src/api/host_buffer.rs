@@ -25,7 +25,7 @@ pub struct HostBuffer<T> {
     pub(super) memory: ProcessBound<Arc<dyn HostMemory>>,
 }
 
-// SAFETY: it owns its elements as a `Box<[T]>` would, and `HostMemory` is `Send`.
+// SAFETY: the buffer owns its elements as a `Box<[T]>` would, and `HostMemory` is `Send`.
 unsafe impl<T: Send> Send for HostBuffer<T> {}
 // SAFETY: a shared reference gives only `&[T]`.
 unsafe impl<T: Sync> Sync for HostBuffer<T> {}

@@ -29,7 +29,7 @@ pub struct DeviceListing {
     pub spec: String,
     /// The device's name and limits. There is no raw context before the device is opened.
     pub properties: Properties,
-    /// How many one-compute-unit sub-devices it has; `SPEC.0` is the first.
+    /// How many one-compute-unit sub-devices the device has; `SPEC.0` is the first.
     pub sub_devices: usize,
 }
 

@@ -20,7 +20,7 @@ pub(super) struct Operand {
     /// Whether the call replaces all the bytes that it states, which a kernel does not promise. The flag counts only
     /// for the first operand.
     pub is_overwritten: bool,
-    /// Whether it is a side of a transfer, a fill or a copy.
+    /// Whether the operand is a side of a transfer, a fill or a copy.
     pub is_copied: bool,
 }
 

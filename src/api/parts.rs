@@ -24,7 +24,7 @@ pub(super) struct Part {
     pub dst: u64,
     pub src: u64,
     pub len_bytes: u64,
-    /// Whether its source has no storage, and so is zero.
+    /// Whether the part's source has no storage, and so is zero.
     pub is_zero: bool,
 }
 

@@ -70,9 +70,9 @@ pub struct AllocationReport {
     pub offset: u64,
     /// Whether a pin keeps it in place.
     pub is_pinned: bool,
-    /// Whether it is the caller's own memory.
+    /// Whether the allocation is the caller's own memory.
     pub is_adopted: bool,
-    /// Whether it is a [reserved range](crate::Device::reserve).
+    /// Whether the allocation is a [reserved range](crate::Device::reserve).
     pub is_reserved: bool,
     /// The parts of a reserved range that have storage, in order.
     pub segments: Vec<SegmentReport>,

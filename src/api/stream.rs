@@ -108,7 +108,7 @@ impl Stream {
     ///
     /// # Errors
     ///
-    /// Those of [`Device::resolve`].
+    /// The errors of [`Device::resolve`].
     pub fn prefetch(&self, ptr: impl AsVPtr) -> Result<()> {
         self.device().check_process()?;
         let (Shared { heap, pager, .. }, addr) = (self.shared(), ptr.as_vptr().addr());

@@ -68,7 +68,7 @@ impl Host {
 pub(super) struct Queued {
     fence: ProcessBound<Arc<dyn Fence>>,
     receipt: Receipt,
-    /// Those of the parts before its last submission.
+    /// The receipts of the parts before its last submission.
     earlier: Vec<Receipt>,
 }
 

@@ -14,7 +14,7 @@ pub(crate) struct HostBlock {
     padding: usize,
 }
 
-// SAFETY: it owns its memory as a `Box` would, and hands out only raw pointers.
+// SAFETY: the block owns its memory as a `Box` would, and hands out only raw pointers.
 unsafe impl Send for HostBlock {}
 // SAFETY: as above.
 unsafe impl Sync for HostBlock {}
@@ -69,7 +69,7 @@ pub(super) unsafe fn release_host_pages(addresses: Range<u64>) -> Result<()> {
 
 impl Drop for HostBlock {
     fn drop(&mut self) {
-        // SAFETY: it was allocated with this layout in `new`.
+        // SAFETY: the memory was allocated with this layout in `new`.
         unsafe { alloc::dealloc(self.allocation.as_ptr(), self.layout) }
     }
 }

@@ -52,7 +52,7 @@ pub enum BoundArg<'a> {
     /// A pointer into device memory.
     #[non_exhaustive]
     Pointer {
-        /// Where it points.
+        /// Where the pointer points.
         place: Place,
         /// How far back the kernel may reach: 0 with a stated extent, else to the start of its region or allocation.
         behind_bytes: u64,
@@ -196,7 +196,7 @@ pub trait Program: Send + Sync {
         true
     }
 
-    /// Whether its kernels share variables. The library then keeps it until the device closes.
+    /// Whether the program's kernels share variables. The library then keeps the program until the device closes.
     fn has_variables(&self) -> bool {
         false
     }

@@ -35,7 +35,7 @@ const LEVEL_BYTES: u64 = 256;
 #[derive(Clone, Copy, Default)]
 struct Use {
     back: u32,
-    /// Whether it replaces all of the allocation, and whether the next use does.
+    /// Whether this use replaces all of the allocation, and whether the next use does.
     overwrites: bool,
     next_overwrites: bool,
     /// The device's live bytes, modulo 2^32 units.
@@ -47,7 +47,7 @@ struct Use {
     prefix: u32,
 }
 
-// SAFETY: its fields are integers and `bool`s.
+// SAFETY: the fields are integers and `bool`s.
 unsafe impl Zero for Use {}
 
 /// A use's number in its history. 0 is none.

@@ -41,9 +41,9 @@ pub(super) struct Usage {
     pub len_bytes: u64,
     pub time: u64,
     pub used_at: u64,
-    /// Whether its predicted use replaces it all.
+    /// Whether the predicted use replaces the whole allocation.
     pub is_overwritten: bool,
-    /// Whether it has come back ahead of need, and has not been used since.
+    /// Whether the allocation has come back ahead of need, and has not been used since.
     is_prefetched: bool,
     stage: Stage,
     /// The allocation's sort key within its stage: a time, or a turn.
@@ -60,7 +60,7 @@ pub(super) struct Usage {
     spared_bytes: u64,
 }
 
-// SAFETY: its fields are integers, `bool`s, and an enum whose first variant is 0.
+// SAFETY: the fields are integers, `bool`s, and an enum whose first variant is 0.
 unsafe impl Zero for Usage {}
 
 /// A resident allocation that could be spilled.

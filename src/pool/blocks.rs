@@ -21,7 +21,7 @@ pub(super) struct Block {
     pub first_chunk: ChunkId,
     /// How far the last page of a reserved range reaches past its end.
     pub tail_bytes: u32,
-    /// Whether it is in [`Idle`]'s queues, and whether it has been emptied again since it joined the first.
+    /// Whether the block is in [`Idle`]'s queues, and whether it has been emptied again since it joined the first.
     pub in_emptied: bool,
     pub in_dirty: bool,
     pub is_recent: bool,

@@ -45,7 +45,7 @@ pub(super) struct Chunk {
     free: bool,
 }
 
-// SAFETY: its fields are integers, a `bool`, and an enum whose first variant is 0.
+// SAFETY: the fields are integers, a `bool`, and an enum whose first variant is 0.
 unsafe impl Zero for Chunk {}
 
 impl Chunk {

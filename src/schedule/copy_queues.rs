@@ -12,7 +12,7 @@ const MOST_QUEUES: usize = 8;
 
 pub(crate) struct CopyQueue {
     pub timeline: Timeline,
-    /// Of its latest move.
+    /// The receipt of the queue's latest move.
     pub latest: Option<Receipt>,
     awaited: Vec<TimelineId>,
 }

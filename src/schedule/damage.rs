@@ -75,7 +75,7 @@ pub(crate) struct Stride {
 }
 
 impl Stride {
-    /// Those of the destination and of the source, which have several rows that are not empty.
+    /// The strides of the destination and of the source, which have several rows that are not empty.
     pub fn of(rows: &Rows) -> [Self; 2] {
         [rows.dst_pitch_bytes, rows.src_pitch_bytes].map(|pitch_bytes| Self {
             width_bytes: rows.width_bytes,
@@ -89,10 +89,10 @@ impl Stride {
 pub(super) struct Entry {
     pub index: Index,
     pub addresses: Range<u64>,
-    /// Of the allocation, since real pointers recur.
+    /// The allocation's generation, since real pointers recur.
     pub generation: u32,
     pub access: Access,
-    /// Whether it only makes new storage hold the zeros that its addresses had already. That repairs nothing.
+    /// Whether the command only makes new storage hold the zeros that its addresses had already. That repairs nothing.
     pub is_zeroing: bool,
     pub stride: Option<Stride>,
 }

@@ -92,7 +92,7 @@ impl Entry {
     }
 }
 
-// SAFETY: it is four atomic integers.
+// SAFETY: an entry is four atomic integers.
 unsafe impl Zero for Entry {}
 // SAFETY: as above.
 unsafe impl SharedZero for Entry {

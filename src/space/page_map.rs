@@ -47,7 +47,7 @@ impl Default for Node {
     }
 }
 
-// SAFETY: it is an array of atomic integers.
+// SAFETY: a node is an array of atomic integers.
 unsafe impl Zero for Node {}
 // SAFETY: as above.
 unsafe impl SharedZero for Node {

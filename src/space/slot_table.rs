@@ -73,7 +73,7 @@ impl SlotTable {
     fn current(&self, class: Class) -> Option<&Page> {
         // Acquire: pairs with the store in `change_page`; makes the page and its entries visible.
         let page = self.current[class.0].load(Ordering::Acquire);
-        // SAFETY: it is null or one of `pages`, which are boxed and live as long as the table (R3).
+        // SAFETY: the pointer is null or one of `pages`, which are boxed and live as long as the table (R3).
         unsafe { page.as_ref() }
     }
 

@@ -60,7 +60,7 @@ pub(super) struct Span {
     occupancy: Occupancy,
     /// The page that is being filled, and how many of the current entries have been copied there.
     larger: Option<(Occupancy, u64)>,
-    /// Those of the pages before. Unmapping a large one would be a pause, so they wait for a trim.
+    /// The occupancies of earlier pages. Unmapping a large one would be a pause, so they wait for a trim.
     outgrown: Vec<Occupancy>,
     /// The batches that no cache holds at present.
     set_aside: BTreeMap<CacheId, VecDeque<AddressBatch>>,

@@ -20,7 +20,7 @@ impl Table {
         Self { slots: SlotTable::new(), page_map: PageMap::default(), start: zone.map(zone_start) }
     }
 
-    /// Whether its addresses are pseudo-pointers.
+    /// Whether the table's addresses are pseudo-pointers.
     #[inline]
     pub fn has_slots(&self) -> bool {
         self.start.is_some()

@@ -81,7 +81,7 @@ impl DeviceSpec {
 }
 
 impl Options {
-    /// Those that a device of this spec opens with.
+    /// The options that a device of this spec opens with.
     pub fn with_environment(spec: &DeviceSpec) -> Result<Self> {
         Self::of(&spec.clone().with_environment()?)
     }

@@ -36,8 +36,9 @@ use crate::sync::Arc;
 ///
 /// # Errors
 ///
-/// Those of the group, and `InvalidInput` if the members' calls differ. Once a member has been dropped, the calls of the others
-/// fail with `Execution`, also those that are waiting. So a thread that gives up must drop its member.
+/// The errors of the group, and `InvalidInput` if the members' calls differ. Once a member has been dropped, the
+/// calls of the others fail with `Execution`, also those that are waiting. So a thread that gives up must drop its
+/// member.
 pub struct Member {
     rank: usize,
     ring: Arc<Ring>,

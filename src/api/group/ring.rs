@@ -180,7 +180,8 @@ impl Ring {
 
     fn queue(&self, plan: &Plan<'_>) -> Result<()> {
         let members = || self.0.iter().zip(&plan.participants).enumerate();
-        // Within one device the receiver does the copying, so the sender's stream deals with the receiver's step streams too.
+        // Within one device the receiver does the copying, so the sender's stream deals with the receiver's step
+        // streams too.
         let neighbour_of = |rank: usize| {
             let streams = &plan.participants[(rank + 1) % self.size()].streams;
             (streams.receiving.device() == self.stream(rank).device()).then_some(streams)

@@ -53,7 +53,7 @@ pub(super) enum Command {
 #[repr(C, align(16))]
 struct Cell([u8; 16]);
 
-// SAFETY: it is 16 plain bytes with no padding.
+// SAFETY: a `Cell` is 16 plain bytes with no padding.
 unsafe impl Zeroable for Cell {}
 // SAFETY: as above.
 unsafe impl bytemuck::Pod for Cell {}

@@ -63,7 +63,7 @@ impl Callbacks {
 
 /// The stream's next wait reports a fault of the context, so the status is not needed here.
 unsafe extern "C" fn run(_: CUstream, _: c_int, call: *mut c_void) {
-    // SAFETY: it is the box from `add`, and the driver calls this once.
+    // SAFETY: `call` is the box from `add`, and the driver calls this once.
     let Call { callback, submission, failures } = *unsafe { Box::from_raw(call.cast::<Call>()) };
     // The driver's own thread may make no CUDA call, and the function may use another library that does.
     let thread = Builder::new().name("vaddr-callback".into()).spawn(move || callback.run());

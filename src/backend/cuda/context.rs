@@ -44,7 +44,7 @@ impl Facts {
         }
         let attribute = |which| {
             let mut value = 0;
-            // SAFETY: it writes one integer.
+            // SAFETY: the call writes one integer.
             unsafe { cu!(cuDeviceGetAttribute(&mut value, which, device)) }.map(|()| value)
         };
         let major = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
@@ -100,7 +100,7 @@ unsafe impl Sync for Context {}
 impl Context {
     pub fn retain(facts: Facts, cache: Option<DiskCache>) -> Result<Self> {
         let mut handle = ptr::null_mut();
-        // SAFETY: it writes one handle.
+        // SAFETY: the call writes one handle.
         unsafe { cu!(cuDevicePrimaryCtxRetain(&mut handle, facts.device)) }?;
         Ok(Self { handle, facts, cache, peers: Mutex::default() })
     }
@@ -116,7 +116,7 @@ impl Context {
             }
         }
         let mut current = ptr::null_mut();
-        // SAFETY: it writes one handle.
+        // SAFETY: the call writes one handle.
         unsafe { cu!(cuCtxGetCurrent(&mut current)) }?;
         let _pushed = if current == self.handle {
             None
@@ -148,7 +148,7 @@ impl Context {
 
     /// Waits for all of the context's work. If that fails, the context runs nothing any more.
     pub fn finish(&self) {
-        // SAFETY: it takes no arguments.
+        // SAFETY: the call takes no arguments.
         let _ = self.run(|| unsafe { cu!(cuCtxSynchronize()) });
     }
 

@@ -34,7 +34,7 @@ pub(super) struct Range {
     dims: u64,
 }
 
-// SAFETY: it is plain integers with no padding.
+// SAFETY: a `Range` is plain integers with no padding.
 unsafe impl Zeroable for Range {}
 // SAFETY: as above.
 unsafe impl Pod for Range {}

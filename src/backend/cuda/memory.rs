@@ -21,7 +21,7 @@ impl DeviceMemory {
     /// The driver packs allocations end to end, so the gap is allocated too.
     pub fn new(context: Arc<Context>, len_bytes: u64) -> Result<Self> {
         let (mut start, with_gap) = (0, (len_bytes + ALIGNMENT) as usize);
-        // SAFETY: it writes one address.
+        // SAFETY: the call writes one address.
         context.run(|| unsafe { cu!(cuMemAlloc_v2(&mut start, with_gap)) })?;
         Ok(Self { start, context })
     }
@@ -38,7 +38,7 @@ impl Drop for DeviceMemory {
         // Releasing memory waits for the whole context.
         assert_may_wait();
         let start = self.start;
-        // SAFETY: it is ours, and its work has ended.
+        // SAFETY: the memory is ours, and its work has ended.
         self.context.release(move || unsafe { cu!(cuMemFree_v2(start)) });
     }
 }
@@ -51,7 +51,7 @@ pub(super) struct PageLocked {
 impl PageLocked {
     pub fn new(context: Arc<Context>, len_bytes: usize) -> Result<Self> {
         let mut start = ptr::null_mut();
-        // SAFETY: it writes one pointer. Portable memory counts as locked for every device.
+        // SAFETY: the call writes one pointer. Portable memory counts as locked for every device.
         context.run(|| unsafe {
             cu!(cuMemHostAlloc(&mut start, len_bytes, CU_MEMHOSTALLOC_PORTABLE))
         })?;
@@ -70,7 +70,7 @@ impl Drop for PageLocked {
         // Releasing memory waits for the whole context.
         assert_may_wait();
         let start = self.start;
-        // SAFETY: it is ours, and its work has ended.
+        // SAFETY: the memory is ours, and its work has ended.
         self.context.release(move || unsafe { cu!(cuMemFreeHost(start.as_ptr())) });
     }
 }

@@ -14,7 +14,7 @@ use crate::error::{Error, ErrorKind, Result};
 /// NVRTC's output for one source.
 #[derive(BorshSerialize, BorshDeserialize)]
 pub(super) struct Compiled {
-    /// With its terminating NUL.
+    /// The PTX text, with its terminating NUL.
     pub ptx: Vec<u8>,
     cubin: Vec<u8>,
     symbols: BTreeMap<String, String>,
@@ -156,7 +156,7 @@ impl Program {
 
     fn log(&self) -> Result<String> {
         let log = Self::output(
-            // SAFETY: it writes one size.
+            // SAFETY: the call writes one size.
             |len| unsafe { nvrtc!(self.nvrtc, nvrtcGetProgramLogSize(self.handle, len)) },
             // SAFETY: there is room for that size.
             |bytes| unsafe { nvrtc!(self.nvrtc, nvrtcGetProgramLog(self.handle, bytes)) },
@@ -166,7 +166,7 @@ impl Program {
 
     fn ptx(&self) -> Result<Vec<u8>> {
         Self::output(
-            // SAFETY: it writes one size.
+            // SAFETY: the call writes one size.
             |len| unsafe { nvrtc!(self.nvrtc, nvrtcGetPTXSize(self.handle, len)) },
             // SAFETY: there is room for that size.
             |bytes| unsafe { nvrtc!(self.nvrtc, nvrtcGetPTX(self.handle, bytes)) },
@@ -175,7 +175,7 @@ impl Program {
 
     fn cubin(&self) -> Result<Vec<u8>> {
         Self::output(
-            // SAFETY: it writes one size.
+            // SAFETY: the call writes one size.
             |len| unsafe { nvrtc!(self.nvrtc, nvrtcGetCUBINSize(self.handle, len)) },
             // SAFETY: there is room for that size.
             |bytes| unsafe { nvrtc!(self.nvrtc, nvrtcGetCUBIN(self.handle, bytes)) },

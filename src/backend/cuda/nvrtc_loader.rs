@@ -113,7 +113,7 @@ impl Nvrtc {
             nvrtc!(self, nvrtcGetNumSupportedArchs(&mut count))?;
         }
         let mut architectures = vec![0; count as usize];
-        // SAFETY: it writes `count` integers.
+        // SAFETY: the call writes `count` integers.
         unsafe { nvrtc!(self, nvrtcGetSupportedArchs(architectures.as_mut_ptr())) }?;
         (self.major, self.minor, self.architectures) = (major, minor, architectures);
         Ok(())
@@ -131,7 +131,7 @@ impl Nvrtc {
         } else {
             ErrorKind::Driver
         };
-        // SAFETY: it returns a static string for any result.
+        // SAFETY: the call returns a static string for any result.
         let name = unsafe { CStr::from_ptr((self.functions.nvrtcGetErrorString)(result)) };
         Err(Error::driver(kind, call, result, &name.to_string_lossy()))
     }

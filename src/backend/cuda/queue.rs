@@ -56,7 +56,7 @@ impl CudaQueue {
     /// Creates a stream that does not synchronise with the legacy default stream.
     pub fn create(context: Arc<Context>) -> Result<Self> {
         let (mut stream, flags) = (ptr::null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING);
-        // SAFETY: it writes one handle.
+        // SAFETY: the call writes one handle.
         context.run(|| unsafe { cu!(cuStreamCreate(&mut stream, flags as u32)) })?;
         let handle = RawHandle::from_ptr(stream);
         Ok(Self::new(context, handle, Ownership::Owned))
@@ -328,7 +328,7 @@ impl Drop for CudaQueue {
     fn drop(&mut self) {
         if let Ownership::Owned = self.ownership {
             let handle = self.handle;
-            // SAFETY: it is ours.
+            // SAFETY: the stream is ours.
             self.context
                 .release(move || unsafe { cu!(cuStreamDestroy_v2(handle.as_ptr().cast())) });
         }
@@ -339,7 +339,7 @@ impl CudaEvent {
     /// `context` must be current.
     fn new(context: &Arc<Context>, flags: CUevent_flags) -> Result<Self> {
         let mut event = ptr::null_mut();
-        // SAFETY: it writes one handle.
+        // SAFETY: the call writes one handle.
         unsafe { cu!(cuEventCreate(&mut event, flags as u32)) }?;
         Ok(Self { handle: RawHandle::from_ptr(event), context: context.clone() })
     }
@@ -372,7 +372,7 @@ impl Fence for CudaEvent {
 impl Drop for CudaEvent {
     fn drop(&mut self) {
         let handle = self.handle;
-        // SAFETY: it is ours, and the driver keeps it for as long as a stream needs it.
+        // SAFETY: the event is ours, and the driver keeps it for as long as a stream needs it.
         self.context.release(move || unsafe { cu!(cuEventDestroy_v2(handle.as_ptr().cast())) });
     }
 }

@@ -45,7 +45,7 @@ fn device_memory(context: &Context) -> CUmemAllocationProp {
         requestedHandleTypes: CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_NONE,
         location: location(context.facts.index),
         win32HandleMetaData: std::ptr::null_mut(),
-        // SAFETY: it holds only integers.
+        // SAFETY: the struct holds only integers.
         allocFlags: unsafe { std::mem::zeroed::<CUmemAllocationProp_st__bindgen_ty_1>() },
     }
 }
@@ -135,7 +135,7 @@ impl Buffer for SparseMemory {
         assert_may_wait();
         let mut mapped = self.mapped.lock();
         for page in Vec::from_iter(mapped.range(addresses).copied()) {
-            // SAFETY: it is one whole mapping, and the caller vouches that it is unused.
+            // SAFETY: the page is one whole mapping, and the caller vouches that it is unused.
             let unmap = || unsafe { cu!(cuMemUnmap(page, self.page_bytes as usize)) };
             if self.context.run(unmap).is_ok() {
                 mapped.remove(&page);

@@ -32,7 +32,7 @@ pub(super) struct Mapped {
     turn: Mutex<()>,
 }
 
-// SAFETY: it owns its mapping, and hands out only raw pointers.
+// SAFETY: a `Mapped` owns its mapping, and hands out only raw pointers.
 unsafe impl Send for Mapped {}
 // SAFETY: as above.
 unsafe impl Sync for Mapped {}

@@ -35,7 +35,7 @@ pub(super) struct Found {
 #[derive(Default)]
 struct Partition {
     devices: Vec<DeviceHandle>,
-    /// Those that are open share it, and so copy to each other directly.
+    /// Open devices share this context, and so copy to each other directly.
     context: Weak<ClContext>,
 }
 

@@ -121,7 +121,7 @@ extern "C" fn drain() {
         .into_values()
         .filter(|&(_, process)| process == std::process::id())
     {
-        // SAFETY: its `Watch` has not been dropped, and cannot be while the lock is held.
+        // SAFETY: the queue's `Watch` has not been dropped, and cannot be while the lock is held.
         let Ok(marker) = (unsafe { super::event::mark(queue.as_ptr()) }) else { continue };
         while matches!(marker.is_done(), Ok(false)) && Instant::now() < deadline {
             std::thread::sleep(Duration::from_millis(1));

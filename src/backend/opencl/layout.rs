@@ -29,7 +29,7 @@ const PROBE_START: &str = "
 /// Enough for any type that can be passed by value.
 const SIZE_DIGITS: usize = 3;
 
-/// Those of the size, then the logarithm of the alignment, then the class.
+/// The digits of the size, then the logarithm of the alignment, then the class.
 const DIGITS: usize = SIZE_DIGITS + 2;
 
 pub(super) const LAYOUT_PROBE: &str = "vaddr_layout_";

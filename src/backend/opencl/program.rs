@@ -39,7 +39,7 @@ struct OpenClProgram {
     scope: ProgramScope,
     ready: Option<Ready>,
     layouts: Mutex<Layouts>,
-    /// Where it is still to be saved, with the kernels that have been asked for.
+    /// Where the program is still to be saved, with the kernels that have been asked for.
     unsaved: Mutex<Option<(Entry, BTreeSet<String>)>>,
 }
 

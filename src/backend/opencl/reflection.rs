@@ -17,7 +17,7 @@ use crate::error::{Error, ErrorKind, Result};
 /// The driver's description of a source.
 #[derive(Clone, Default, BorshSerialize, BorshDeserialize)]
 pub(super) struct Reflection {
-    /// By the name that the source uses, with the name that the driver does.
+    /// Keyed by the kernel's name in the source. The value has the driver's name for the kernel.
     pub kernels: BTreeMap<String, (String, Signature)>,
     /// The local memory that the driver reports for a kernel with no `__local` variable.
     pub base_local_bytes: u64,
@@ -25,7 +25,7 @@ pub(super) struct Reflection {
     pub branches: Vec<String>,
 }
 
-/// By the name of a type. `None` if it cannot be measured.
+/// Layouts by type name. `None` for a type that cannot be measured.
 pub(super) type Layouts = BTreeMap<String, Option<Layout>>;
 
 pub(super) struct FirstBuild {

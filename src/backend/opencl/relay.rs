@@ -24,7 +24,7 @@ impl Drop for Signal {
 
 pub(super) struct Handoff {
     pub fence: Arc<dyn Fence>,
-    /// With its submission.
+    /// The callback, with its submission's number.
     pub callback: Option<(u64, Callback)>,
     pub signal: Signal,
 }

@@ -79,7 +79,7 @@ impl Signature {
         self
     }
 
-    /// Whether it is `original` with an offset for each pointer.
+    /// Whether this signature is `original` with an offset for each pointer.
     pub fn has_offsets_for(&self, original: &Self) -> bool {
         let (own, offsets) = self.args.split_at(original.args.len().min(self.args.len()));
         let expected =

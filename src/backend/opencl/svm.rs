@@ -71,7 +71,7 @@ impl Svm {
         if told.load(Relaxed) != blocks.changes {
             let starts: Vec<usize> = blocks.places.keys().map(|&start| start as usize).collect();
             let (len_bytes, list) = (size_of_val(&starts[..]), starts.as_ptr().cast());
-            // SAFETY: they are addresses of live blocks, and the caller vouches for the kernel.
+            // SAFETY: the addresses lie in live blocks, and the caller vouches for the kernel.
             let set = unsafe {
                 set_kernel_exec_info(kernel.0, CL_KERNEL_EXEC_INFO_SVM_PTRS, len_bytes, list)
             };

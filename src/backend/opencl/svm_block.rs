@@ -152,7 +152,7 @@ impl Drop for SvmBlock {
 impl Drop for Memory {
     fn drop(&mut self) {
         if self.allocation.0 != 0 {
-            // SAFETY: it is ours, and a buffer is dropped only once its work has ended.
+            // SAFETY: the memory is ours, and a buffer is dropped only once its work has ended.
             let _ = unsafe { cl::svm_free(self.context.handle.0, self.allocation.as_ptr()) };
         }
     }
