@@ -4,7 +4,7 @@ use std::any::Any;
 use std::sync::Arc;
 
 use vaddr::backend::{BoundArg, Fence, Function, Place, Queue};
-use vaddr::{Grid, Result};
+use vaddr::{Error, Grid, Result};
 
 use super::kernels::TvmFunction;
 use super::link::{FailureSlot, Link};
