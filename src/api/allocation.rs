@@ -162,7 +162,10 @@ impl Stream {
         let request = PoolRequest::plain(len_bytes, arena_of(self.timeline().id()), &heap.limits);
         let grant = pager.allocate_without_waiting(&request);
         heap.flush_log();
-        Ok(grant?.map(|grant| Allocation::new(self.device(), grant, len)))
+        match grant {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => Ok(None),
+            grant => Ok(grant?.map(|grant| Allocation::new(self.device(), grant, len))),
+        }
     }
 
     /// Like [`Device::allocate_raw`], from the blocks that [`Stream::allocate`] uses.

@@ -66,6 +66,11 @@ impl Device {
         &self.0.scheduler.capabilities
     }
 
+    /// See [`Capabilities::queued_peer_calls`].
+    pub(super) fn queues_calls_with(&self, other: &Self) -> bool {
+        self.capabilities().queued_peer_calls && self.backend().shares_memory_with(other.backend())
+    }
+
     /// Frees raw or adopted memory. The call never waits, and work that is already queued is not affected. Freeing null
     /// does nothing.
     ///

@@ -96,8 +96,8 @@ impl Stream {
         Ok(())
     }
 
-    /// Makes this stream's later work wait for `event`. For another device's event the calling thread waits, unless the two
-    /// devices share memory, as in [`Stream::copy_from_async`].
+    /// Makes this stream's later work wait for `event`. For another device's event the calling thread waits, unless both
+    /// devices are CUDA's.
     ///
     /// # Errors
     ///
@@ -108,7 +108,7 @@ impl Stream {
             return self.submit(&[])?.enqueue(|queue, _| queue.wait_for(&event.fence));
         }
         let in_wait = |error: Error| error.while_waiting_for(&event.device);
-        if !self.device().backend().shares_memory_with(event.device.backend()) {
+        if !self.device().queues_calls_with(&event.device) {
             return event.wait().map_err(in_wait);
         }
         let mut submission = self.submit(&[])?;

@@ -60,6 +60,9 @@ impl Stream {
         let in_kernel = |error: Error| error.context(format_args!("kernel `{name}`"));
         self.device().check_owns(kernel.device(), format_args!("kernel `{name}`"))?;
         grid.validate().map_err(in_kernel)?;
+        if grid.has_offset() && !self.device().capabilities().grid_offsets {
+            return Err(in_kernel(Grid::offset_refusal()));
+        }
         let own = args.iter().rposition(|arg| !matches!(arg.0, Given::Indirect { .. }));
         let ((args, indirect), params) =
             (args.split_at(own.map_or(0, |last| last + 1)), kernel.params());

@@ -34,9 +34,7 @@ impl Stream {
         D: AsVPtr,
         S: AsVPtr<Element = D::Element>,
     {
-        // A driver that waits in a transfer's call would make staging wait for this stream as well.
-        let is_direct = self.device().capabilities().blocking_transfers
-            && self.device().backend().shares_memory_with(src_stream.device().backend());
+        let is_direct = self.device().queues_calls_with(src_stream.device());
         self.cross(dst, src_stream, src, len, |copy| {
             if is_direct { copy.directly() } else { copy.through_staging() }
         })

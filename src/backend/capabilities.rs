@@ -39,6 +39,12 @@ pub struct Capabilities {
     /// Whether [`write`](super::Queue::write) and [`read`](super::Queue::read) may wait for the queue, given ordinary host
     /// memory.
     pub blocking_transfers: bool,
+    /// Whether [`Stream::wait_for`](crate::Stream::wait_for) and [`Stream::copy_from`](crate::Stream::copy_from) are queued
+    /// between backends that [share memory](super::Backend::shares_memory_with). If not, the caller waits in them.
+    pub queued_peer_calls: bool,
+    /// Whether launches honour [`Grid::offset`](crate::Grid::offset), or refuse it for a kernel that cannot. If not, the
+    /// library refuses a grid that has one.
+    pub grid_offsets: bool,
     /// Whether [`copy`](super::Queue::copy) accepts overlapping ranges.
     pub overlapping_copies: bool,
     /// Whether kernels take real pointers that no device knows, as [`BoundArg::Unknown`](super::BoundArg::Unknown).

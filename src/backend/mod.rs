@@ -301,8 +301,7 @@ pub trait Queue: Any + Send + Sync {
         Err(Error::unsupported("this kind of device has no peers"))
     }
 
-    /// Runs one of this backend's kernels over a grid that is not empty. A backend that cannot honour a
-    /// [grid's offset](Grid::has_offset) returns `Unsupported`.
+    /// Runs one of this backend's kernels over a grid that is not empty.
     ///
     /// # Safety
     ///

@@ -11,6 +11,7 @@ impl Heap {
         let state = self.lock_settled();
         state.pool.check_invariants();
         let (mut live_bytes, mut host_bytes, mut absent_bytes) = (0, 0, 0);
+        let mut spilled_records = 0;
         state.for_each_mapping(&self.table, |mapping, record| {
             assert!(record.is_live(), "a freed allocation still decodes");
             live_bytes += mapping.len_bytes;
@@ -21,6 +22,7 @@ impl Heap {
             );
             let Some(chunk) = record.location.chunk() else {
                 absent_bytes += mapping.len_bytes;
+                spilled_records += 1;
                 return assert!(
                     mapping.buffer == BufferId::SPILLED,
                     "a spilled allocation has a place"
@@ -34,6 +36,7 @@ impl Heap {
         live_bytes += ranges.map(|it| state.records[it.mapping.record].len_bytes).sum::<u64>();
         assert_eq!(live_bytes, state.live_bytes + state.adopted_bytes);
         assert_eq!(host_bytes, state.residency.needed_host_bytes);
+        assert_eq!(spilled_records, state.residency.spilled_records);
         assert_eq!(absent_bytes, state.residency.absent_bytes);
     }
 }

@@ -6,6 +6,7 @@ use super::range_map::{Segment, SegmentId};
 use super::record::{Holder, Record};
 use super::state::{Heap, State};
 use crate::error::Result;
+use crate::forecast::Stage;
 use crate::headroom::{ENTRIES_PER_CHECK, Headroom, no_memory_for_tables};
 use crate::space::{Mapping, RecordId, Table};
 use crate::sync::Arc;
@@ -46,12 +47,15 @@ impl State {
         copy: Option<Arc<HostBytes>>,
     ) -> SegmentId {
         let Mapping { base, len_bytes, .. } = segment.mapping;
-        // A new entry of the forecast is resident, and so the record starts as if it were.
-        let record = self.records.insert(Record::new(Location::Segments, 0, Holder::Handle));
+        let record = self.records.insert(Record { location, ..Record::default() });
+        self.count(record, u64::wrapping_add);
+        self.residency.copies.extend(copy.map(|copy| (record, copy)));
         if let Some(forecast) = &mut self.residency.forecast {
             self.records[record].usage = forecast.add(base, len_bytes);
+            if location.is_spilled() {
+                forecast.set_stage(self.records[record].usage, Stage::Spilled);
+            }
         }
-        self.set_location(record, location, copy);
         self.set_len(heap, record, len_bytes);
         if let Some(chunk) = location.chunk() {
             self.pool.set_owner(chunk, base);

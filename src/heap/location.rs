@@ -1,14 +1,6 @@
-//! Where the bytes of an allocation or a segment are. [`State::set_location`] alone changes that, and keeps the counts
-//! and the host copies in step.
+//! Where the bytes of an allocation or a segment are. `set_location` in `placement.rs` alone changes that.
 
-use super::host_bytes::HostBytes;
-use super::record::Record;
-use super::residency::Residency;
-use super::state::State;
-use crate::forecast::Stage;
 use crate::pool::{ChunkId, Limits};
-use crate::space::RecordId;
-use crate::sync::Arc;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(u8)]
@@ -122,65 +114,6 @@ impl Location {
         match self {
             Self::Unwritten { chunk } | Self::Overwriting { chunk } => Self::device(chunk),
             _ => self.with_copy(HostCopy::None),
-        }
-    }
-}
-
-impl State {
-    /// Changes a record's location. `copy` replaces its host copy, and must be given if it gains one.
-    pub fn set_location(&mut self, id: RecordId, new: Location, copy: Option<Arc<HostBytes>>) {
-        let old = self.records[id].location;
-        if old == new && copy.is_none() {
-            return;
-        }
-        self.recount(id, |record| record.location = new);
-        let Residency { copies, forecast, .. } = &mut self.residency;
-        if let Some(copy) = copy {
-            copies.insert(id, copy);
-        } else if old.has_copy() && !new.has_copy() {
-            copies.remove(&id);
-        }
-        debug_assert_eq!(new.has_copy(), copies.contains_key(&id), "{old:?} became {new:?}");
-        if let Some(forecast) = forecast
-            && old.is_spilled() != new.is_spilled()
-        {
-            let stage = if new.is_spilled() { Stage::Spilled } else { Stage::Resident };
-            forecast.set_stage(self.records[id].usage, stage);
-        }
-    }
-
-    /// Notes that a resident record's chunk is about to be written.
-    pub fn mark_written(&mut self, id: RecordId) {
-        self.set_location(id, self.records[id].location.written(), None);
-    }
-
-    /// Drops the host copy of a record, unless that has its only valid bytes.
-    pub fn drop_copy(&mut self, id: RecordId) {
-        self.set_location(id, self.records[id].location.with_copy(HostCopy::None), None);
-    }
-
-    /// Changes a record, and every count that depends on it but `live_bytes`.
-    #[inline]
-    pub(super) fn recount(&mut self, id: RecordId, change: impl FnOnce(&mut Record)) {
-        self.count(id, u64::wrapping_sub);
-        change(&mut self.records[id]);
-        self.count(id, u64::wrapping_add);
-    }
-
-    /// Adds a record to those counts, or subtracts it. A copy that is in transfer is counted by its transfer.
-    #[inline(always)]
-    pub(super) fn count(&mut self, id: RecordId, apply: impl Fn(u64, u64) -> u64) {
-        let (record, residency) = (&self.records[id], &mut self.residency);
-        if record.pins > 0 {
-            self.pinned_bytes = apply(self.pinned_bytes, record.live_bytes());
-        }
-        if record.location.is_spilled() {
-            residency.absent_bytes = apply(residency.absent_bytes, record.live_bytes());
-        }
-        if record.location.has_complete_copy() {
-            residency.host_bytes = apply(residency.host_bytes, record.len_bytes);
-            residency.needed_host_bytes =
-                apply(residency.needed_host_bytes, record.needed_host_bytes());
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Gives an allocation another place under an address that stays. Nothing here copies bytes.
+//! Changes where an allocation's bytes are, under an address that stays. Nothing here copies bytes.
 //!
 //! - M1: a place changes only under the schedule lock, so a place that was decoded under that lock stays true.
 //! - M2: an allocation that is being moved is *held*. If it is freed meanwhile, its chunk and its host copy last until
@@ -9,9 +9,12 @@
 
 use super::host_bytes::HostBytes;
 use super::location::{HostCopy, Location};
+use super::record::Record;
+use super::residency::Residency;
 use super::state::State;
+use crate::forecast::Stage;
 use crate::pool::ChunkId;
-use crate::space::{BufferId, Mapping, Table};
+use crate::space::{BufferId, Mapping, RecordId, Table};
 use crate::sync::Arc;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,6 +32,64 @@ pub(crate) struct Transfer {
 }
 
 impl State {
+    /// Changes a record's location, and keeps the counts and the host copies in step. `copy` replaces its host copy, and must be given if it gains one.
+    pub fn set_location(&mut self, id: RecordId, new: Location, copy: Option<Arc<HostBytes>>) {
+        let old = self.records[id].location;
+        if old == new && copy.is_none() {
+            return;
+        }
+        self.recount(id, |record| record.location = new);
+        let Residency { copies, forecast, .. } = &mut self.residency;
+        if let Some(copy) = copy {
+            copies.insert(id, copy);
+        } else if old.has_copy() && !new.has_copy() {
+            copies.remove(&id);
+        }
+        debug_assert_eq!(new.has_copy(), copies.contains_key(&id), "{old:?} became {new:?}");
+        if let Some(forecast) = forecast
+            && old.is_spilled() != new.is_spilled()
+        {
+            let stage = if new.is_spilled() { Stage::Spilled } else { Stage::Resident };
+            forecast.set_stage(self.records[id].usage, stage);
+        }
+    }
+
+    /// Notes that a resident record's chunk is about to be written.
+    pub fn mark_written(&mut self, id: RecordId) {
+        self.set_location(id, self.records[id].location.written(), None);
+    }
+
+    /// Drops the host copy of a record, unless that has its only valid bytes.
+    pub fn drop_copy(&mut self, id: RecordId) {
+        self.set_location(id, self.records[id].location.with_copy(HostCopy::None), None);
+    }
+
+    /// Changes a record, and every count that depends on it but `live_bytes`.
+    #[inline]
+    pub(super) fn recount(&mut self, id: RecordId, change: impl FnOnce(&mut Record)) {
+        self.count(id, u64::wrapping_sub);
+        change(&mut self.records[id]);
+        self.count(id, u64::wrapping_add);
+    }
+
+    /// Adds a record to those counts, or subtracts it. A copy that is in transfer is counted by its transfer.
+    #[inline(always)]
+    pub(super) fn count(&mut self, id: RecordId, apply: impl Fn(u64, u64) -> u64) {
+        let (record, residency) = (&self.records[id], &mut self.residency);
+        if record.pins > 0 {
+            self.pinned_bytes = apply(self.pinned_bytes, record.live_bytes());
+        }
+        if record.location.is_spilled() && record.is_live() {
+            residency.spilled_records = apply(residency.spilled_records, 1);
+            residency.absent_bytes = apply(residency.absent_bytes, record.live_bytes());
+        }
+        if record.location.has_complete_copy() {
+            residency.host_bytes = apply(residency.host_bytes, record.len_bytes);
+            residency.needed_host_bytes =
+                apply(residency.needed_host_bytes, record.needed_host_bytes());
+        }
+    }
+
     /// The mapping that an allocation or a segment would have in `chunk`.
     pub fn mapping_in(&self, mapping: &Mapping, chunk: ChunkId) -> Mapping {
         let ((buffer, start), limits) = (self.pool.locate(chunk), &self.pool.limits);
@@ -77,7 +138,7 @@ impl State {
     /// Closes the pool for as long as a device that does not spill has allocations on the host.
     pub fn note_left_on_host(&mut self) {
         self.residency.has_left_on_host =
-            !self.pool.limits.spills && self.residency.absent_bytes > 0;
+            !self.pool.limits.spills && self.residency.spilled_records > 0;
         self.pool.is_closed |= self.residency.has_left_on_host;
     }
 

@@ -32,8 +32,9 @@ pub(crate) struct Residency {
     pub host_bytes: u64,
     /// The part of `host_bytes` that cannot be dropped.
     pub needed_host_bytes: u64,
-    /// The size of the live allocations that have no place on the device.
+    /// The size and the number of the live allocations and segments that are spilled. An empty one has no bytes to show for that.
     pub absent_bytes: u64,
+    pub spilled_records: u64,
     /// The free space that dedicated requests could not use, when one last found none.
     pub gap_bytes: u64,
     pub traffic: Traffic,

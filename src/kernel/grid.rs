@@ -92,9 +92,14 @@ impl Grid {
         self.offset.as_ref().map_or(&[0; 3][..self.global().len()], Sizes::as_slice)
     }
 
-    /// Whether the ids of some dimension start above 0.
+    /// The error of a kernel that cannot honour an offset.
+    #[cold]
+    pub(crate) fn offset_refusal() -> Error {
+        Error::unsupported("it takes no global offset; pass that as an argument")
+    }
+
     #[inline]
-    pub fn has_offset(&self) -> bool {
+    pub(crate) fn has_offset(&self) -> bool {
         self.offset.is_some_and(|offset| offset.as_slice().iter().any(|&first| first != 0))
     }
 

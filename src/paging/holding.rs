@@ -45,11 +45,11 @@ impl<'a> Held<'a> {
     pub fn place(
         &self,
         _: &Session<'_>,
+        state: &mut State,
         chunk: ChunkId,
         change: impl FnOnce(Location) -> Location,
     ) {
-        let mut state = self.heap.lock();
-        match self.location(&state) {
+        match self.location(state) {
             Some(location) => {
                 state.move_to(&self.heap.table, &self.mapping, change(location), None)
             }
@@ -59,7 +59,7 @@ impl<'a> Held<'a> {
 
     /// Frees the allocation's chunk, unless its bytes are not known to be on the host (M3). Returns whether it is gone from
     /// the device.
-    pub fn spill(&self, _: &Session<'_>) -> bool {
+    pub fn leave_device(&self, _: &Session<'_>) -> bool {
         let mut state = self.heap.lock();
         let Some(location) = self.location(&state).filter(|it| !it.is_spilled()) else {
             return true;

@@ -38,7 +38,7 @@ impl State {
 
     /// Drops unneeded copies until those that `leaving` lack fit in the host's budget and `extra_bytes`. Returns how many
     /// bytes are still too many.
-    pub fn make_host_room(&mut self, leaving: &[Held<'_>], extra_bytes: u64) -> u64 {
+    pub fn drop_copies_for(&mut self, leaving: &[Held<'_>], extra_bytes: u64) -> u64 {
         let lacking = leaving.iter().filter(|held| held.lacks_copy(self));
         let new_bytes: u64 = lacking.map(|held| held.mapping.len_bytes).sum();
         let most_bytes = self.residency.host_budget_bytes.saturating_add(extra_bytes);
@@ -63,7 +63,7 @@ impl Mover<'_> {
     pub fn make_host_room(&mut self, leaving: &[Held<'_>], extra_bytes: u64) -> Step<()> {
         loop {
             let session = self.scheduler.session();
-            let excess_bytes = self.heap.lock().make_host_room(leaving, extra_bytes);
+            let excess_bytes = self.heap.lock().drop_copies_for(leaving, extra_bytes);
             if excess_bytes == 0 {
                 return Ok(());
             }

@@ -3,7 +3,7 @@
 //!
 //! | File | Job |
 //! |---|---|
-//! | `pager.rs` | allocates, and moves memory if nothing else makes space |
+//! | `allocation.rs` | allocates, and moves memory if nothing else makes space |
 //! | `operands.rs`, `residence.rs` | find which operands of a call are absent, and bring them back |
 //! | `prefetch.rs` | starts moves ahead of need |
 //! | `mover.rs`, `holding.rs` | the right to move memory, and the allocations that are being moved |
@@ -14,6 +14,7 @@
 //! | `transfers.rs`, `host_room.rs` | queue copies to and from the host, within its budget |
 //! | `on_host.rs` | reads and writes spilled bytes where they are |
 
+mod allocation;
 mod compaction;
 mod evacuation;
 mod holding;

@@ -110,7 +110,10 @@ impl Mover<'_> {
                 heap.lock().residency.gap_bytes = if are_few { gap_bytes } else { 0 };
                 let wanted_bytes =
                     excess_bytes.max(if short_bytes > 0 { quota.wanted_bytes } else { 1 });
-                if are_few && !is_estimate && self.spill(need, Quota { wanted_bytes, ..quota })? {
+                if are_few
+                    && !is_estimate
+                    && self.spill_victims(need, Quota { wanted_bytes, ..quota })?
+                {
                     continue;
                 }
             }
@@ -131,7 +134,7 @@ impl Mover<'_> {
             };
             if heap.limits.spills
                 && plan.as_ref().is_none_or(is_costly)
-                && self.spill(need, quota)?
+                && self.spill_victims(need, quota)?
             {
                 has_compacted = false;
                 continue;
@@ -158,7 +161,9 @@ impl Mover<'_> {
             };
             match compacted {
                 // The host may have no room to stage a compaction, and yet some for a victim.
-                Err(interrupt) if interrupt.is_out_of_memory() && self.spill(need, quota)? => {
+                Err(interrupt)
+                    if interrupt.is_out_of_memory() && self.spill_victims(need, quota)? =>
+                {
                     continue;
                 }
                 compacted => compacted?,
@@ -183,7 +188,7 @@ impl Mover<'_> {
     }
 
     /// Returns whether anything was spilled.
-    fn spill(&mut self, need: &Need<'_>, quota: Quota) -> Step<bool> {
+    fn spill_victims(&mut self, need: &Need<'_>, quota: Quota) -> Step<bool> {
         let victims = self.hold_victims(need.victims, quota);
         let found_bytes: u64 = victims.iter().map(|held| held.mapping.len_bytes).sum();
         if found_bytes < quota.needed_bytes {

@@ -58,9 +58,10 @@ impl Relocation {
         let (mut commands, mut at) = (Vec::new(), self.target.base);
         for Source { addresses, storage, on_host } in &self.sources {
             if at < addresses.start {
-                commands.push(Command::Zero(Use::of_zeroing(self.target, &(at..addresses.start))));
+                commands
+                    .push(Command::Zero(Use::of_written_part(self.target, &(at..addresses.start))));
             }
-            let to = Use::of_zeroing(self.target, addresses);
+            let to = Use::of_written_part(self.target, addresses);
             let start = addresses.start - storage.base;
             commands.push(match on_host {
                 Some(bytes) => Command::Write(to, bytes, start),
@@ -148,7 +149,7 @@ impl<'a> Mover<'a> {
                 self.heap.lock().pool.release(chunk);
                 continue;
             }
-            held.place(&session, chunk, |location| match location {
+            held.place(&session, &mut self.heap.lock(), chunk, |location| match location {
                 Location::Host => Location::device(chunk).with_copy(HostCopy::Complete),
                 _ => location.in_chunk(chunk),
             });
@@ -168,6 +169,8 @@ impl<'a> Mover<'a> {
     pub fn recover(&mut self, bases: &[u64]) -> Step<()> {
         for &base in bases {
             let Some(held) = self.hold_absent(base) else { continue };
+            // A compaction that makes way for it may take its room on the host meanwhile.
+            self.exchange(held.mapping.len_bytes);
             let chunk = self.make_space_to_restore(&held, Wanted::now(&Operands::default()))?;
             self.relocate_whole(&[(held, chunk)], Purpose::Paging)?;
         }

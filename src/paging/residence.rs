@@ -116,7 +116,7 @@ impl Mover<'_> {
                 self.restore(absent, Wanted::now(&operands))?;
                 continue;
             }
-            if must_complete || self.heap.lock().make_host_room(&[], 0) > 0 {
+            if must_complete || self.heap.lock().drop_copies_for(&[], 0) > 0 {
                 self.await_transfers(operands.bases, Direction::ToDevice)?;
             }
             return self.make_host_room(&[], 0);
@@ -132,7 +132,9 @@ impl Mover<'_> {
         }
         let chunk = self.make_space_to_restore(&held, victims)?;
         if absent.is_overwritten && self.heap.lock().residency.is_within_host_budget() {
-            held.place(&self.scheduler.session(), chunk, |location| location.in_chunk(chunk));
+            held.place(&self.scheduler.session(), &mut self.heap.lock(), chunk, |location| {
+                location.in_chunk(chunk)
+            });
             return Ok(());
         }
         self.bring_in(&held, chunk)

@@ -79,7 +79,7 @@ impl<'a> Mover<'a> {
         self.write_out(leaving, purpose)?;
         self.await_transfers(leaving.iter().map(|held| held.mapping.base), Direction::ToHost)?;
         let session = self.scheduler.session();
-        if !leaving.iter().all(|held| held.spill(&session)) {
+        if !leaving.iter().all(|held| held.leave_device(&session)) {
             // Another thread saw the transfer's failure first.
             let error = Error::new(ErrorKind::Execution, "a copy to the host failed");
             return Err(cannot_move(self.heap, error).into());
@@ -96,18 +96,20 @@ impl<'a> Mover<'a> {
         let copy = state.residency.copy_of(mapping.record);
         drop(state);
         let Some(memory) = copy else {
-            held.place(&self.scheduler.session(), chunk, |location| location.in_chunk(chunk));
+            held.place(&self.scheduler.session(), &mut heap.lock(), chunk, |location| {
+                location.in_chunk(chunk)
+            });
             return Ok(());
         };
         let queued =
             self.queue(Transfer { direction: Direction::ToDevice, mapping, memory }, || true);
         if let Some(session) = queued.inspect_err(|_| heap.lock().pool.release(chunk))? {
-            held.place(&session, chunk, |_| Location::Device {
+            let mut state = heap.lock();
+            held.place(&session, &mut state, chunk, |_| Location::Device {
                 copy: HostCopy::InTransfer,
                 is_arriving: true,
                 chunk,
             });
-            let mut state = heap.lock();
             state.begin_transfer(mapping.len_bytes);
             state.residency.traffic.restored_bytes += mapping.len_bytes;
         }

@@ -1,12 +1,8 @@
-//! The pages of real pointers that have no memory, because they are new or have been released. Shared blocks and the
-//! blocks of reserved ranges count their pages in the same way.
+//! The pages of real pointers that have no memory, because they are new or have been released.
 
 use std::ops::Range;
 
 use rangemap::RangeSet;
-
-use super::blocks::Pool;
-use crate::space::BufferId;
 
 pub(super) struct Holes {
     page_bytes: u64,
@@ -30,7 +26,7 @@ impl Holes {
     }
 
     /// The parts of `addresses` that have no memory.
-    fn within(&self, addresses: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+    pub fn within(&self, addresses: Range<u64>) -> impl Iterator<Item = Range<u64>> {
         let Range { start, end } = addresses;
         self.addresses
             .overlapping(addresses)
@@ -57,6 +53,11 @@ impl Holes {
         addresses.end
     }
 
+    /// The parts of `addresses` that have memory.
+    pub fn between<'a>(&'a self, addresses: &'a Range<u64>) -> impl Iterator<Item = Range<u64>> {
+        self.addresses.gaps(addresses)
+    }
+
     pub fn add(&mut self, pages: Range<u64>) {
         if !pages.is_empty() {
             self.addresses.insert(pages);
@@ -67,43 +68,5 @@ impl Holes {
         if !pages.is_empty() {
             self.addresses.remove(pages);
         }
-    }
-}
-
-impl Pool {
-    /// The parts of some real addresses that have no memory.
-    pub fn holes_in(&self, addresses: &Range<u64>) -> impl Iterator<Item = Range<u64>> {
-        self.holes.within(addresses.clone())
-    }
-
-    /// The parts of some real addresses that have memory.
-    pub fn committed_in<'a>(
-        &'a self,
-        addresses: &'a Range<u64>,
-    ) -> impl Iterator<Item = Range<u64>> {
-        self.holes.addresses.gaps(addresses)
-    }
-
-    /// Keeps budget for the pages that the driver is about to commit, as [`Self::plan`] does for a block.
-    pub fn plan_pages(&mut self, len_bytes: u64) -> bool {
-        let fits = len_bytes <= self.limits.budget_bytes - self.reserved_bytes;
-        self.planned_bytes = if fits { len_bytes } else { 0 };
-        fits
-    }
-
-    /// Counts the holes among some whole `pages` of a block as having memory.
-    pub fn note_pages_committed(&mut self, id: BufferId, pages: Range<u64>) {
-        let len_bytes = self.holes.missing(&pages);
-        self.blocks[id.0 as usize].counted_bytes += len_bytes;
-        self.reserved_bytes += len_bytes;
-        self.holes.remove(pages);
-    }
-
-    /// Counts some whole `pages` of a block as holes.
-    pub fn note_pages_released(&mut self, id: BufferId, pages: Range<u64>) {
-        let len_bytes = pages.end - pages.start - self.holes.missing(&pages);
-        self.blocks[id.0 as usize].counted_bytes -= len_bytes;
-        self.reserved_bytes -= len_bytes;
-        self.holes.add(pages);
     }
 }

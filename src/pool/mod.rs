@@ -8,6 +8,7 @@ mod fit;
 mod holes;
 mod idle;
 mod limits;
+mod pages;
 mod release;
 mod walk;
 

@@ -43,7 +43,7 @@ pub(crate) fn discard_storage(
             continue;
         };
         for part in parts.iter().filter(|part| part.is_kept) {
-            session.add_use(Use::of_zeroing(part.segment, &part.addresses));
+            session.add_use(Use::of_written_part(part.segment, &part.addresses));
         }
         for Discarded { segment, addresses, .. } in parts.iter().filter(|part| !part.is_kept) {
             session.add_written(

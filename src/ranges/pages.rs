@@ -144,7 +144,7 @@ pub(super) fn discard_pages(
         // The host may have written a readable page that no call has used.
         let stored =
             if is_readable { vec![kept] } else { heap.lock().pool.committed_in(&kept).collect() };
-        stored.iter().for_each(|stored| session.add_use(Use::of_zeroing(*range, stored)));
+        stored.iter().for_each(|stored| session.add_use(Use::of_written_part(*range, stored)));
     }
     session.add_written(range.buffer, bytes);
     zero_uses(&mut session, timeline, range, addresses)?;

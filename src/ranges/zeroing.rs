@@ -34,7 +34,7 @@ pub(super) fn zero_new_bytes(
             let zeros = zero_from..end;
             session.add_use(Use {
                 is_data: true,
-                ..Use::of_zeroing(claimed_part(pager, segment, &zeros), &zeros)
+                ..Use::of_written_part(claimed_part(pager, segment, &zeros), &zeros)
             });
             if !session.is_admitted(false) {
                 return Ok(false);

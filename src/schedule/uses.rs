@@ -62,8 +62,8 @@ impl Use {
         }
     }
 
-    /// Some bytes of a mapping, as a fill with zeros uses them.
-    pub fn of_zeroing(mapping: Mapping, addresses: &Range<u64>) -> Self {
+    /// Some bytes of a mapping, as a move or a fill with zeros writes them.
+    pub fn of_written_part(mapping: Mapping, addresses: &Range<u64>) -> Self {
         Self::of_move(mapping, Access::Write)
             .part(addresses.start - mapping.base, addresses.end - addresses.start)
     }

@@ -366,10 +366,10 @@ impl Machine<'_> {
         let (mut addresses, mut storage) = (Vec::new(), Vec::new());
         for (base, bytes) in &self.live {
             let (len, start) = (bytes.len() as u64, self.device.resolve(*base).unwrap());
-            for inset in [0, len / 2, len] {
-                let found = self.device.resolve(*base + inset).unwrap();
+            for offset in [0, len / 2, len] {
+                let found = self.device.resolve(*base + offset).unwrap();
                 assert_eq!((found.base, found.len_bytes), (*base, len));
-                assert_eq!((found.buffer, found.offset), (start.buffer, start.offset + inset));
+                assert_eq!((found.buffer, found.offset), (start.buffer, start.offset + offset));
             }
             assert_eq!(
                 self.device.resolve(*base + len + 1).unwrap_err().kind(),

@@ -17,7 +17,7 @@ fn neighbouring_ranges_are_checked_and_leave_the_budget_alone() {
     let (stream, add) = (device.stream().unwrap(), add_kernel(&device).unwrap());
     let [first, second] = [1, 8].map(|at| adopt(&device, start.wrapping_add(at), 7).unwrap());
     assert_eq!((first.get(), second), (start.addr() as u64 + 1, first + 7));
-    assert_eq!([0, 7].map(|inset| device.resolve(second + inset).unwrap().base), [second; 2]);
+    assert_eq!([0, 7].map(|offset| device.resolve(second + offset).unwrap().base), [second; 2]);
     assert_refused(stream.fill(first + 3, 0, 5), ErrorKind::OutOfBounds, "7 bytes");
     assert_refused(
         adopt(&device, start.wrapping_add(14), 2),

@@ -14,12 +14,12 @@ fn a_terabyte_range_works_at_both_ends_beside_small_ones() {
     let (stream, add) = (device.stream().unwrap(), add_kernel(&device).unwrap());
     let small = stream.upload(&[1u8, 2, 3, 4]).unwrap();
     let huge = device.allocate_raw(Request::bytes(TIB)).unwrap();
-    for inset in [0, (1 << 32) - 2, 5 << 30, TIB - 4] {
-        assert_eq!(device.resolve(huge + inset).unwrap().offset, inset);
-        stream.copy(huge + inset, &small, 4).unwrap();
+    for offset in [0, (1 << 32) - 2, 5 << 30, TIB - 4] {
+        assert_eq!(device.resolve(huge + offset).unwrap().offset, offset);
+        stream.copy(huge + offset, &small, 4).unwrap();
         // SAFETY: there are four bytes.
-        unsafe { stream.launch(&add, items(4), (10u8, huge + inset)) }.unwrap();
-        assert_eq!(stream.read_vec(huge + inset, 4).unwrap(), [11, 12, 13, 14]);
+        unsafe { stream.launch(&add, items(4), (10u8, huge + offset)) }.unwrap();
+        assert_eq!(stream.read_vec(huge + offset, 4).unwrap(), [11, 12, 13, 14]);
     }
     assert_eq!(stream.get(huge + (1 << 30)).unwrap(), 0, "an offset lost its high bits");
     assert_refused(stream.get(huge + TIB), ErrorKind::OutOfBounds, "1099511627776 bytes");
@@ -129,9 +129,9 @@ fn forged_addresses_are_errors_and_never_panics() {
             1 => VAddr::new(freed.get() ^ flipped),
             _ => VAddr::new(live.addr().get() ^ flipped),
         };
-        let inset = forged.get().wrapping_sub(live.addr().get());
-        assert_eq!(device.resolve(forged).is_ok(), inset <= 64, "{forged}");
-        assert_eq!(stream.set(forged, 1).is_ok(), inset < 64, "{forged}");
+        let offset = forged.get().wrapping_sub(live.addr().get());
+        assert_eq!(device.resolve(forged).is_ok(), offset <= 64, "{forged}");
+        assert_eq!(stream.set(forged, 1).is_ok(), offset < 64, "{forged}");
         assert!(device.free(forged).is_err() || forged.is_null());
     }
 }

@@ -115,6 +115,19 @@ fn a_driver_that_has_less_than_the_budget_is_made_room_in_too() {
 }
 
 #[test]
+fn an_empty_allocation_that_a_failed_compaction_left_on_the_host_comes_back() {
+    with_stream("", |sim, device, stream| {
+        let empty = device.allocate::<u8>(0).unwrap();
+        sim.limit_memory(0);
+        assert_refused(device.compact(u64::MAX), ErrorKind::OutOfMemory, "waits on the host");
+        assert_eq!(device.resolve(&empty).unwrap().buffer, BufferId::SPILLED);
+        sim.limit_memory(u64::MAX);
+        drop(stream.pin(&empty, 0, Access::Read).unwrap());
+        assert_ne!(device.resolve(&empty).unwrap().buffer, BufferId::SPILLED);
+    });
+}
+
+#[test]
 fn the_least_recently_used_is_spilled_and_only_changes_are_copied_again() {
     for options in ["budget=1MiB,spill=on", "budget=1MiB,spill=on,pool=off"] {
         with_stream(options, |_, device, stream| {

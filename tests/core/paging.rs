@@ -95,7 +95,7 @@ fn is_spilled(allocation: &Allocation<u8>) -> bool {
 }
 
 /// Spills everything, with an allocation that is never written.
-fn evict_all(stream: &Stream) {
+fn spill_all(stream: &Stream) {
     drop(stream.allocate::<u8>(stream.device().stats().budget_bytes as usize).unwrap());
 }
 
@@ -118,11 +118,11 @@ fn only_what_is_wholly_overwritten_stays_on_the_host() {
     let (stream, add) = (device.stream().unwrap(), add_kernel(&device).unwrap());
     let [x, y] = [1u8, 2].map(|value| stream.upload(&[value; 1000]).unwrap());
     let restored_by = |call: &dyn Fn() -> vaddr::Result<()>, expected: [u8; 2]| {
-        evict_all(&stream);
+        spill_all(&stream);
         let before = device.stats().restored_bytes;
         call().unwrap();
         let restored_bytes = device.stats().restored_bytes - before;
-        evict_all(&stream);
+        spill_all(&stream);
         assert_eq!([0, 999].map(|at| stream.get(&x + at).unwrap()), expected);
         restored_bytes
     };
@@ -143,14 +143,14 @@ fn an_overwrite_that_fails_loses_nothing() {
     let (x, freed) =
         (stream.upload(&[1u8; 1000]).unwrap(), stream.allocate::<u8>(1000).unwrap().ptr());
     for then in
-        [|_: &Stream| {}, evict_all, |stream: &Stream| _ = stream.device().compact(u64::MAX)]
+        [|_: &Stream| {}, spill_all, |stream: &Stream| _ = stream.device().compact(u64::MAX)]
     {
-        evict_all(&stream);
+        spill_all(&stream);
         assert_refused(stream.copy(&x, freed, 1000), ErrorKind::Freed, "source");
         then(&stream);
         assert_eq!(stream.read_vec(&x, 1000).unwrap(), [1; 1000]);
         for call in 0.. {
-            evict_all(&stream);
+            spill_all(&stream);
             sim.fail_call(call, ErrorKind::Driver);
             let filled = stream.fill(&x, 2, 1000);
             let is_over = sim.cancel_failure();
@@ -179,7 +179,7 @@ fn a_copy_between_spilled_allocations_needs_no_more_of_the_host_than_a_swap() {
     let stream =
         Sim::new().open("spill=on,budget=3MiB,host-budget=2MiB").unwrap().stream().unwrap();
     let [a, b] = [1u8, 2].map(|value| stream.upload(&vec![value; 1 << 20]).unwrap());
-    evict_all(&stream);
+    spill_all(&stream);
     let _large = stream.upload(&vec![3u8; 2 << 20]).unwrap();
     stream.copy(&a, &b, a.len()).unwrap();
     assert_eq!(stream.get(&a + 5).unwrap(), 2);

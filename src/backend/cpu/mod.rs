@@ -110,7 +110,7 @@ unsafe impl Backend for CpuBackend {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities { page_bytes: pages::page_bytes(), ..queue_capabilities() }
+        Capabilities { page_bytes: pages::page_bytes(), grid_offsets: true, ..queue_capabilities() }
     }
 
     fn shares_memory_with(&self, other: &dyn Backend) -> bool {

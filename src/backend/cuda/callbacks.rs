@@ -28,6 +28,20 @@ struct Call {
     failures: Arc<Mutex<Failures>>,
 }
 
+const NAME: &str = "cuStreamAddCallback";
+type Run = unsafe extern "C" fn(CUstream, c_int, *mut c_void);
+type Add = unsafe extern "C" fn(CUstream, Run, *mut c_void, u32) -> c_int;
+
+fn find_add() -> Result<Add> {
+    driver::load()?;
+    // SAFETY: the driver has been loaded, and that is the function's type in `cuda.h`.
+    unsafe { driver::look_up(NAME) }
+}
+
+pub(super) fn are_available() -> bool {
+    find_add().is_ok()
+}
+
 impl Callbacks {
     pub fn begin_submission(&self, number: u64) {
         self.submission.store(number, Relaxed);
@@ -44,11 +58,7 @@ impl Callbacks {
     ///
     /// `stream` is live, and its context is current.
     pub unsafe fn add(&self, stream: CUstream, callback: &Callback) -> Result<()> {
-        const NAME: &str = "cuStreamAddCallback";
-        type Run = unsafe extern "C" fn(CUstream, c_int, *mut c_void);
-        type Add = unsafe extern "C" fn(CUstream, Run, *mut c_void, u32) -> c_int;
-        // SAFETY: that is its type in `cuda.h`.
-        let add = unsafe { driver::look_up::<Add>(NAME) }?;
+        let add = find_add()?;
         let call = Box::into_raw(Box::new(Call {
             callback: callback.clone(),
             submission: self.submission.load(Relaxed),

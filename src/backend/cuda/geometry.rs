@@ -63,7 +63,7 @@ impl Constraints {
     #[inline]
     pub fn plan(&self, grid: &Grid) -> Result<Geometry> {
         if grid.has_offset() && !self.takes_range {
-            return Err(Error::unsupported("it takes no global offset; pass that as an argument"));
+            return Err(Grid::offset_refusal());
         }
         let items = padded(grid.global());
         let threads = grid.local().map(padded).or(self.required);

@@ -65,7 +65,9 @@ unsafe impl Backend for CudaBackend {
             sharing: Sharing::Bytes,
             parallel_transfers: true,
             timed_fences: true,
-            callbacks: true,
+            callbacks: callbacks::are_available(),
+            queued_peer_calls: true,
+            grid_offsets: true,
             blocking_transfers: true,
             unknown_pointers: true,
             ..Capabilities::default()

@@ -65,6 +65,7 @@ unsafe impl Backend for OpenClBackend {
             foreign_fences: true,
             timed_fences: true,
             callbacks: true,
+            grid_offsets: true,
             whole_buffer_handles: self.0.svm.is_some(),
             ..Capabilities::default()
         }

@@ -45,9 +45,6 @@ impl Program for TvmProgram {
 
 impl TvmFunction {
     pub fn launch_packet(&self, grid: &Grid, args: &[BoundArg<'_>]) -> Result<Packet> {
-        if grid.has_offset() {
-            return Err(Error::unsupported("it takes no global offset; pass that as an argument"));
-        }
         let size = |&size: &usize| Value::Int(i64::try_from(size).unwrap_or(i64::MAX));
         let args = args.iter().map(|arg| match *arg {
             BoundArg::Pointer { place, len_bytes, .. } => {

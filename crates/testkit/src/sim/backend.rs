@@ -59,7 +59,7 @@ unsafe impl Backend for SimBackend {
         let mut capabilities = Capabilities::default();
         capabilities.sharing = Sharing::SubBuffers;
         (capabilities.numbered_submissions, capabilities.foreign_fences) = (true, true);
-        capabilities.callbacks = true;
+        (capabilities.callbacks, capabilities.grid_offsets) = (true, true);
         capabilities
     }
 

@@ -79,7 +79,7 @@ fn a_write_after_a_write_out_is_not_lost() {
         let stall = Stall::new(stream).unwrap();
         add_one(stream, &all[1]).unwrap();
         stream.prefetch(&all[0]).unwrap();
-        assert_eq!(stream.device().stats().host_bytes, 2 * LEN as u64, "a copy in flight counts");
+        assert_eq!(stream.device().stats().host_bytes, 2 * LEN as u64, "a copy in transfer counts");
         add_one(stream, &all[1]).unwrap();
         drop(stall);
         assert_holds(stream, &all[0], 0);
@@ -224,16 +224,16 @@ fn a_compaction_through_the_host_obeys_its_budget() {
     }
 }
 
-/// Whether `call` returns while the stall lasts, and its result. A call that must wait gets `patience` to show that.
+/// Whether `call` returns while the stall lasts, and its result. A call that must wait gets `timeout` to show that.
 fn ends_during<R: Send>(
     stall: Stall,
-    patience: Duration,
+    timeout: Duration,
     call: impl FnOnce() -> R + Send,
 ) -> (bool, R) {
     std::thread::scope(|scope| {
         let (sender, receiver) = std::sync::mpsc::channel();
         let caller = scope.spawn(move || (call(), sender.send(())).0);
-        let has_ended = receiver.recv_timeout(patience).is_ok();
+        let has_ended = receiver.recv_timeout(timeout).is_ok();
         drop(stall);
         (has_ended, caller.join().unwrap())
     })
