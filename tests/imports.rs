@@ -15,7 +15,7 @@ type Name = Vec<String>;
 struct Module {
     file: String,
     imports: Vec<Name>,
-    /// What each name that a `use` brings in stands for.
+    /// The item behind each name that a `use` brings in.
     aliases: BTreeMap<String, Name>,
 }
 

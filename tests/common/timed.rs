@@ -1,6 +1,6 @@
 //! A device in virtual time. It holds no bytes, and only works out when each command would end.
 //!
-//! It has one engine for kernels and a link in each direction, and each does one command at a time. The host takes no
+//! The device has one engine for kernels and a link in each direction, and each does one command at a time. The host takes no
 //! time except to wait. Creating a buffer takes none either. Several devices can share one clock.
 
 use std::any::Any;
@@ -48,7 +48,7 @@ struct State {
     /// Each queue's commands that have not started.
     waiting: Vec<VecDeque<usize>>,
     engines_free_at: Vec<f64>,
-    /// What each engine has been given.
+    /// The commands that each engine has been given.
     engine_bytes: Vec<u64>,
     handles: u64,
 }

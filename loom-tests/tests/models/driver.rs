@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use loom::sync::Mutex;
 use vaddr::backend::{
-    Adopted, Backend, BoundArg, Buffer, Concurrency, Fence, Function, HostMemory, Place, Queue,
-    Sharing, SparseBuffer,
+    Adopted, Backend, BoundArg, Buffer, Capabilities, Fence, Function, HostMemory, Place, Queue,
+    Sharing, Sparse,
 };
 use vaddr::{
     Addressing, Device, Error, ErrorKind, External, Grid, HostFunction, Param, Properties,
@@ -61,7 +61,9 @@ struct State {
     waits: usize,
 }
 
-/// What a launch writes.
+const PAGE_BYTES: u64 = 1024;
+
+/// The byte that a launch writes.
 pub const KERNEL: u8 = 0xff;
 
 /// A handle of the caller's own buffer.
@@ -204,22 +206,24 @@ unsafe impl Backend for Driver {
             "model",
             if self.1.is_real() { Addressing::Real } else { Addressing::Pseudo },
         );
-        properties.blocking_transfers = self.1 == Kind::Cuda;
         properties.block_bytes = 4096;
         properties.kernels = vaddr::KernelSupport::Host;
         properties
     }
 
-    fn concurrency(&self) -> Concurrency {
-        let mut allowed = Concurrency::default();
+    fn capabilities(&self) -> Capabilities {
+        let mut allowed = Capabilities::default();
         match self.1 {
             Kind::Plain => {}
-            Kind::Cpu => allowed.sharing = Sharing::Bytes,
+            Kind::Cpu => (allowed.sharing, allowed.page_bytes) = (Sharing::Bytes, Some(PAGE_BYTES)),
             Kind::OpenCl => {
                 (allowed.sharing, allowed.numbered_submissions, allowed.foreign_fences) =
                     (Sharing::SubBuffers, true, true)
             }
-            Kind::Cuda => (allowed.sharing, allowed.parallel_transfers) = (Sharing::Bytes, true),
+            Kind::Cuda => {
+                (allowed.sharing, allowed.parallel_transfers) = (Sharing::Bytes, true);
+                (allowed.blocking_transfers, allowed.queued_peer_calls) = (true, true);
+            }
         }
         allowed
     }
@@ -228,22 +232,9 @@ unsafe impl Backend for Driver {
         Ok(Box::new(self.buffer(None, 0..len_bytes)))
     }
 
-    fn create_sparse_buffer(&self, len_bytes: u64) -> Result<Box<dyn SparseBuffer>> {
-        Ok(Box::new(self.buffer(None, 0..len_bytes)))
-    }
-
-    fn page_bytes(&self) -> Option<u64> {
-        (self.1 == Kind::Cpu).then_some(1024)
-    }
-
-    /// It counts as a write by the host, which ends at once.
-    unsafe fn release_pages(&self, addresses: Range<u64>) -> Result<()> {
-        let buffer = addresses.start >> 20 << 20;
-        self.with(|State { hazards, .. }| {
-            hazards.command(0, &[(buffer, addresses.start - buffer..addresses.end - buffer, true)]);
-            hazards.host_saw(&hazards.mark(0));
-        });
-        Ok(())
+    fn create_sparse_buffer(&self, len_bytes: u64) -> Result<Sparse> {
+        let buffer = Box::new(SparseBuffer(self.buffer(None, 0..len_bytes)));
+        Ok(Sparse { buffer, page_bytes: PAGE_BYTES, is_readable: false })
     }
 
     unsafe fn create_sub_buffer(
@@ -284,7 +275,7 @@ unsafe impl Backend for Driver {
         Ok(Box::new(ModelKernel(params)))
     }
 
-    fn is_peer(&self, _: &dyn Backend) -> bool {
+    fn shares_memory_with(&self, _: &dyn Backend) -> bool {
         self.1 == Kind::Cuda
     }
 }
@@ -292,6 +283,15 @@ unsafe impl Backend for Driver {
 impl Buffer for ModelBuffer {
     fn handle(&self) -> RawHandle {
         RawHandle(self.0)
+    }
+
+    /// A release counts as a write by the host, which ends at once.
+    unsafe fn release_pages(&self, addresses: Range<u64>) -> Result<()> {
+        self.1.with(|State { hazards, .. }| {
+            hazards.command(0, &[(self.0, addresses.start - self.0..addresses.end - self.0, true)]);
+            hazards.host_saw(&hazards.mark(0));
+        });
+        Ok(())
     }
 }
 
@@ -431,10 +431,6 @@ impl Queue for ModelQueue {
         self.mark()?.wait()
     }
 
-    fn take_failure(&self) -> Result<()> {
-        unreachable!("the library calls `take_failures`")
-    }
-
     fn take_failures(&self, report: &mut dyn FnMut(Option<u64>, Error)) -> Result<()> {
         self.driver.with(|State { failed, hazards, .. }| {
             for (_, submission, _) in
@@ -457,19 +453,22 @@ impl Drop for ModelQueue {
 }
 
 /// A page that gains or loses its memory counts as zeroed by the host.
-impl SparseBuffer for ModelBuffer {
-    fn page_bytes(&self) -> u64 {
-        1024
+struct SparseBuffer(ModelBuffer);
+
+impl Buffer for SparseBuffer {
+    fn handle(&self) -> RawHandle {
+        self.0.handle()
     }
 
-    unsafe fn commit(&self, addresses: Range<u64>) -> Result<()> {
-        self.1.with(|state| state.writes.push(((self.0, addresses.start - self.0), 0)));
+    unsafe fn commit_pages(&self, addresses: Range<u64>) -> Result<()> {
         // SAFETY: the caller vouches for the pages.
-        unsafe { self.1.release_pages(addresses) }
+        unsafe { self.release_pages(addresses) }
     }
 
-    unsafe fn release(&self, addresses: Range<u64>) {
-        // SAFETY: as above.
-        unsafe { self.commit(addresses) }.unwrap();
+    unsafe fn release_pages(&self, addresses: Range<u64>) -> Result<()> {
+        let ModelBuffer(id, driver) = &self.0;
+        driver.with(|state| state.writes.push(((*id, addresses.start - id), 0)));
+        // SAFETY: the caller vouches for the pages.
+        unsafe { self.0.release_pages(addresses) }
     }
 }

@@ -7,12 +7,12 @@ extern crate loom_tests as vaddr;
 
 mod caches;
 mod driver;
-mod evicted;
 mod groups;
 #[path = "../../../crates/testkit/src/sim/hazards.rs"]
 mod hazards;
 mod moves;
 mod ranges;
+mod spilled;
 mod streams;
 mod tables;
 

@@ -99,13 +99,13 @@ fn guarded_launch_racing_free_and_trim_never_loses_its_buffer() {
 
 /// Fails if a mover takes an allocation for absent that another thread has overwritten and pinned meanwhile.
 #[test]
-fn a_read_racing_an_overwrite_never_evicts_what_is_then_pinned() {
+fn a_read_racing_an_overwrite_never_spills_what_is_then_pinned() {
     bounded_model(BUDGETS[1], Some(2), |rig| {
         let addr = survivor(rig);
         displace(rig);
         // The bad source leaves it with a chunk, and with its bytes still on the host.
         assert!(rig.streams[0].copy(addr, addr + 4096, 64).is_err());
-        // An eviction starts with a copy to the host, which the pin's holder would then outdate.
+        // Spilling starts with a copy to the host, which the pin's holder would then outdate.
         let traffic =
             |rig: &Rig| (rig.device.stats().restored_bytes, rig.device.stats().host_bytes);
         let overwrite_and_pin = move |rig: &Rig| {
@@ -131,8 +131,8 @@ fn spilled(rig: &Rig) -> VAddr {
     addr
 }
 
-/// Starts an arrival, and waits until it has landed.
-fn prefetch_and_land(rig: &Rig, addr: VAddr) {
+/// Starts an arrival, and waits until it has completed.
+fn prefetch_and_wait(rig: &Rig, addr: VAddr) {
     // A free makes this an error.
     let _ = rig.streams[1].prefetch(addr);
     rig.device.trim().unwrap();
@@ -145,7 +145,7 @@ fn a_failed_arrival_racing_a_launch_is_reported_or_made_good() {
         let addr = spilled(rig);
         rig.driver.fail_next_write();
         let launch = move |rig: &Rig| rig.launch(addr).and_then(|()| rig.streams[0].sync());
-        let launched = rig.race(move |rig| prefetch_and_land(rig, addr), launch).1;
+        let launched = rig.race(move |rig| prefetch_and_wait(rig, addr), launch).1;
         assert_eq!(rig.streams[0].get(addr).unwrap(), if launched.is_ok() { KERNEL } else { OLD });
     });
 }
@@ -162,19 +162,19 @@ fn a_failed_arrival_racing_a_pin_never_takes_what_foreign_code_wrote() {
             rig.driver.queue_write(pinned.queue(), place, 9);
             Some(9)
         };
-        let written = rig.race(move |rig| prefetch_and_land(rig, addr), write).1;
+        let written = rig.race(move |rig| prefetch_and_wait(rig, addr), write).1;
         assert_eq!(rig.streams[0].get(addr).unwrap(), written.unwrap_or(OLD));
     });
 }
 
-/// Fails if a copy that is in flight when its allocation is freed is counted off twice.
+/// Fails if a copy that is in transfer when its allocation is freed outlasts its record.
 #[test]
 fn an_arrival_racing_free_leaves_nothing_behind() {
     bounded_model(BUDGETS[1], Some(2), |rig| {
         let addr = spilled(rig);
         rig.driver.fail_next_write();
         rig.race(
-            move |rig| prefetch_and_land(rig, addr),
+            move |rig| prefetch_and_wait(rig, addr),
             move |rig| rig.device.free(addr).unwrap(),
         );
         rig.device.trim().unwrap();
@@ -183,7 +183,7 @@ fn an_arrival_racing_free_leaves_nothing_behind() {
     });
 }
 
-/// Fails if a victim is evicted although another thread has seen its departure fail.
+/// Fails if a victim is spilled although another thread has seen its departure fail.
 #[test]
 fn a_failed_departure_racing_a_sync_loses_nothing() {
     bounded_model(BUDGETS[1], Some(1), |rig| {
@@ -195,7 +195,7 @@ fn a_failed_departure_racing_a_sync_loses_nothing() {
     });
 }
 
-/// Fails if closing a device does not wait for its lanes.
+/// Fails if closing a device does not wait for its copy queues.
 #[test]
 fn a_device_closed_with_a_move_in_flight_waits_for_it() {
     bounded_model(BUDGETS[1], Some(1), |rig| {
@@ -215,7 +215,7 @@ fn a_read_racing_a_failed_arrival_never_passes_the_kernel_behind_it() {
         rig.driver.fail_next_write();
         rig.launch(addr).unwrap();
         // A pin waits for the arrival, and not for the kernel.
-        let land = move |rig: &Rig| drop(rig.streams[1].pin(addr, 64, Access::Read));
-        assert!(rig.race(land, move |rig| rig.streams[1].get(addr)).1.is_err());
+        let complete = move |rig: &Rig| drop(rig.streams[1].pin(addr, 64, Access::Read));
+        assert!(rig.race(complete, move |rig| rig.streams[1].get(addr)).1.is_err());
     });
 }

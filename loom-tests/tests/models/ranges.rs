@@ -121,7 +121,7 @@ fn racing_first_writes_share_one_segment() {
     });
 }
 
-/// Fails if pages are released without regard to their work.
+/// Fails if pages are released without regard to their work, or a launch does not wait for their release.
 #[test]
 fn a_discard_of_pages_racing_a_launch_waits_for_the_kernel() {
     model_of(Kind::Cuda, "", Some(2), |rig| {

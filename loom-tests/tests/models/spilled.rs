@@ -19,8 +19,8 @@ fn model(preemptions: usize, body: fn(&Arc<Rig>)) {
     bounded_model("budget=2KiB,spill=on", Some(preemptions), body);
 }
 
-/// A range in which each of `parts` is an evicted segment. The device has room for them all.
-fn evicted(rig: &Rig, parts: &[u64]) -> VAddr {
+/// A range in which each of `parts` is a spilled segment. The device has room for them all.
+fn spilled(rig: &Rig, parts: &[u64]) -> VAddr {
     let base = rig.device.reserve_raw(1 << 20).unwrap();
     for part in parts {
         rig.streams[0].fill(base + part * PART, OLD, PART as usize).unwrap();
@@ -37,9 +37,9 @@ fn restore(rig: &Rig, base: VAddr) {
 
 /// Fails if a segment can be cut while another thread copies it to the device.
 #[test]
-fn a_cut_of_an_evicted_segment_racing_a_launch_keeps_what_the_kernel_wrote() {
+fn a_cut_of_a_spilled_segment_racing_a_launch_keeps_what_the_kernel_wrote() {
     model(2, |rig| {
-        let base = evicted(rig, &[0]);
+        let base = spilled(rig, &[0]);
         let launch = move |rig: &Rig| {
             // SAFETY: the kernel never runs.
             unsafe { rig.streams[0].launch(&rig.kernel, 1, (Arg::writes(base, PART as usize),)) }
@@ -56,9 +56,9 @@ fn a_cut_of_an_evicted_segment_racing_a_launch_keeps_what_the_kernel_wrote() {
 
 /// Fails if a merge drops the host's copies although its own copy to the device has failed.
 #[test]
-fn a_merge_of_evicted_segments_racing_a_failed_copy_loses_nothing() {
+fn a_merge_of_spilled_segments_racing_a_failed_copy_loses_nothing() {
     model(1, |rig| {
-        let base = evicted(rig, &[0, 2]);
+        let base = spilled(rig, &[0, 2]);
         rig.driver.fail_next_write();
         // The merge fails if its own copy is the first.
         let merge =
@@ -72,9 +72,9 @@ fn a_merge_of_evicted_segments_racing_a_failed_copy_loses_nothing() {
 
 /// Fails if a discard shortens a segment before it knows that the segment has arrived.
 #[test]
-fn a_discard_in_an_evicted_segment_racing_a_failed_copy_keeps_the_rest() {
+fn a_discard_in_a_spilled_segment_racing_a_failed_copy_keeps_the_rest() {
     model(1, |rig| {
-        let base = evicted(rig, &[0]);
+        let base = spilled(rig, &[0]);
         rig.driver.fail_next_write();
         let discard = move |rig: &Rig| rig.streams[1].discard(base + 8, PART as usize - 8).unwrap();
         rig.race(move |rig| restore(rig, base), discard);
