@@ -185,6 +185,7 @@ impl Stream {
         if !self.shared().scheduler.may_have_damaged_gaps() {
             return Ok(());
         }
-        self.read_over(&[addr.get()..addr.get() + len_bytes])?.complete_alone()
+        let addresses = addr.get()..addr.get() + len_bytes;
+        self.read_over(std::slice::from_ref(&addresses))?.complete_alone()
     }
 }

@@ -44,7 +44,7 @@ pub(crate) enum Interrupt {
     NoRoom {
         need: String,
         short_bytes: u64,
-        refusal: Option<Error>,
+        refusal: Option<Box<Error>>,
     },
     Failed(Error),
 }
@@ -105,7 +105,7 @@ impl Pager {
                     continue;
                 }
                 Err(Interrupt::NoRoom { need, short_bytes, refusal }) => {
-                    out_of_memory(heap, &need, short_bytes, refusal)
+                    out_of_memory(heap, &need, short_bytes, refusal.map(|error| *error))
                 }
                 Err(Interrupt::Failed(error)) => error,
             };
@@ -217,7 +217,7 @@ impl<'a> Mover<'a> {
         Interrupt::NoRoom {
             need: need.to_owned(),
             short_bytes,
-            refusal: self.growth.refusal.take(),
+            refusal: self.growth.refusal.take().map(Box::new),
         }
     }
 
