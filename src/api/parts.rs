@@ -155,7 +155,7 @@ impl Stream {
         parts: impl Iterator<Item = Part>,
         write: impl FnMut(&Part) -> Result<()>,
     ) -> Result<Option<Submission<'_>>> {
-        let Err(Rest { error, parts, has_begun }) = run_in_turn(parts, write) else {
+        let Some(Rest { error, parts, has_begun }) = run_in_turn(parts, write) else {
             return Ok(None);
         };
         let addresses = |part: &Part| dst.get() + part.dst..dst.get() + part.dst + part.len_bytes;

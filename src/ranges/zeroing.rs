@@ -71,9 +71,9 @@ pub(super) fn zero_uses(
         // SAFETY: each use is a resident part of a range that is not empty.
         let zero = |&(&at, len_bytes): &_| unsafe { queue.fill(at, &[0], len_bytes) };
         match run_in_turn(places.iter().zip(lens), zero) {
-            Ok(()) => Ok(None),
-            Err(Rest { error, has_begun: true, .. }) => Ok(Some(error)),
-            Err(Rest { error, .. }) => Err(error),
+            None => Ok(None),
+            Some(Rest { error, has_begun: true, .. }) => Ok(Some(error)),
+            Some(Rest { error, .. }) => Err(error),
         }
     })?;
     if let Some(error) = broken {

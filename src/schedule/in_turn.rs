@@ -10,15 +10,15 @@ pub(crate) struct Rest<P> {
     pub has_begun: bool,
 }
 
-/// Runs `each` for the parts in turn, up to the first that fails.
+/// Runs `each` for the parts in turn, up to the first that fails. `None` if all have run.
 pub(crate) fn run_in_turn<P>(
     mut parts: impl Iterator<Item = P>,
     mut each: impl FnMut(&P) -> Result<()>,
-) -> Result<(), Rest<P>> {
+) -> Option<Rest<P>> {
     let mut has_begun = false;
     while let Some(part) = parts.next() {
         if let Err(error) = each(&part) {
-            return Err(Rest {
+            return Some(Rest {
                 error,
                 parts: [part].into_iter().chain(parts).collect(),
                 has_begun,
@@ -26,5 +26,5 @@ pub(crate) fn run_in_turn<P>(
         }
         has_begun = true;
     }
-    Ok(())
+    None
 }
