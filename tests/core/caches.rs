@@ -176,7 +176,7 @@ fn threads_that_free_each_others_memory_never_share_a_byte() {
         };
         let work = |seed| {
             let (stream, mut random) = (device.stream().unwrap(), fastrand::Rng::with_seed(seed));
-            for _ in 0..200_000 {
+            for _ in 0..crate::rounds(200_000) {
                 let (own, mark) = (stream.allocate(random.usize(1..64)).unwrap(), random.u64(..));
                 // SAFETY: the slice is empty, or CPU memory that only this handle's holder touches.
                 unsafe { &mut *words(&own) }.fill(mark);

@@ -36,6 +36,12 @@ fn assert_clean(sim: &Sim) {
     assert_eq!((sim.violations(), sim.live_objects()), (Vec::new(), 0));
 }
 
+/// The rounds of a stress test. `scripts/test-races` divides them, since each takes far longer under its sanitizer.
+fn rounds(usual: usize) -> usize {
+    let divisor = std::env::var("VADDR_TEST_ROUNDS_DIVISOR");
+    usual.div_ceil(divisor.map_or(1, |text| text.parse().unwrap()))
+}
+
 #[test]
 fn cpu_conforms() {
     for base in ["", "pool=off"] {
@@ -107,7 +113,7 @@ proptest! {
 fn threads_share_a_simulated_device() {
     for options in ["", "budget=256KiB", "pool=off"] {
         let sim = Sim::new();
-        stress::run(&sim.open(options).unwrap(), 1500);
+        stress::run(&sim.open(options).unwrap(), rounds(1500));
         assert_clean(&sim);
     }
 }
@@ -119,7 +125,7 @@ fn threads_share_a_tight_budget() {
         let device = sim.open(options).unwrap();
 
         std::thread::scope(|scope| {
-            let workers = scope.spawn(|| stress::run(&device, 700));
+            let workers = scope.spawn(|| stress::run(&device, rounds(700)));
             while !workers.is_finished() {
                 device.compact(8 << 10).unwrap();
                 std::thread::sleep(std::time::Duration::from_micros(300));
@@ -135,5 +141,5 @@ fn threads_share_a_tight_budget() {
 
 #[test]
 fn threads_share_the_cpu() {
-    stress::run(&Device::open("cpu,budget=256KiB").unwrap(), 3000);
+    stress::run(&Device::open("cpu,budget=256KiB").unwrap(), rounds(3000));
 }

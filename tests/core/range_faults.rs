@@ -60,7 +60,7 @@ fn use_every_fourth_tensor(device: &Device, base: VAddr, thread: u64) {
     let (stream, add, mut random) =
         (device.stream().unwrap(), add_kernel(device).unwrap(), fastrand::Rng::with_seed(thread));
     let (len, mut expected) = (5003, [0u8; 16]);
-    for _ in 0..1500 {
+    for _ in 0..crate::rounds(1500) {
         let tensor = random.usize(..expected.len());
         let (addr, value) =
             (base + (4 * tensor as u64 + thread) * len as u64, &mut expected[tensor]);
