@@ -30,13 +30,25 @@ fn the_kernels_of_a_source_share_its_variables_whatever_its_size_and_the_cache()
 }
 
 #[test]
-fn a_kernel_that_cannot_share_them_is_refused() {
+fn kernels_that_need_wrappers_share_them_too() {
     let source = "global int n = 40;
         #define DEF(name, ...) kernel void name(global int *p __VA_OPT__(,) __VA_ARGS__)
         DEF(bump) { *p = ++n; } DEF(look) { *p = n; }";
     let device = Device::open("opencl").unwrap();
-    assert_eq!(run(&device.compile(source, OPTIONS, "bump").unwrap()), 41);
-    let error = device.compile(source, OPTIONS, "look").unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::Unsupported);
-    assert!(error.to_string().contains("program-scope variables with `bump`"), "{error}");
+    let compile = |name| device.compile(source, OPTIONS, name).unwrap();
+    assert_eq!([run(&compile("bump")), run(&compile("look")), run(&compile("bump"))], [41, 41, 42]);
+}
+
+#[test]
+fn a_kernel_that_cannot_share_them_is_refused() {
+    // Local variables rule out a wrapper.
+    let source = "global int n = 40;
+        #define DEF(name, ...) kernel void name(global int *p __VA_OPT__(,) __VA_ARGS__)
+        DEF(bump) { volatile local int step[8]; step[get_local_id(0)] = 1; *p = n += step[0]; }
+        DEF(look) { *p = n; }";
+    let device = Device::open("opencl").unwrap();
+    let both = ["bump", "look"]
+        .into_iter()
+        .try_for_each(|name| device.compile(source, OPTIONS, name).map(drop));
+    assert_eq!(both.unwrap_err().kind(), ErrorKind::Unsupported);
 }

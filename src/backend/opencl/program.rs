@@ -49,6 +49,8 @@ struct Ready {
     program: ClProgram,
     /// The kernels that the driver confirms to take the arguments that a launch gives them.
     confirmed: BTreeSet<String>,
+    /// Whether each is called through its [wrapper](OpenClProgram::wrapper_of).
+    is_wrapped: bool,
 }
 
 pub(super) fn compile(
@@ -73,7 +75,7 @@ pub(super) fn compile(
             && let Ok(program) = builder.load(&binary)
         {
             restored.headers = headers;
-            restored.ready = Some(Ready { text, program, confirmed });
+            restored.ready = Some(Ready { text, program, confirmed, is_wrapped: false });
             return Ok(Box::new(Arc::new(restored)));
         }
     }
@@ -90,6 +92,12 @@ pub(super) fn compile(
     if let Some(wanted) = program.text_of_all() {
         let built = if wanted == text { Some(first) } else { program.builder.attempt(&wanted)? };
         program.ready = built.map(|built| program.confirm(wanted, built)).transpose()?;
+    }
+    if program.ready.is_none()
+        && program.scope.variables == Variables::Mutable
+        && !program.has_real_pointers()
+    {
+        program.ready = program.all_wrapped()?;
     }
     // PoCL 7.1 does not initialise the variables of a program that is asked for its binary before its first launch.
     if is_flattened && program.scope.variables == Variables::None {
@@ -144,11 +152,37 @@ impl OpenClProgram {
                 confirmed.insert(name.clone());
             }
         }
-        Ok(Ready { text, program, confirmed })
+        Ok(Ready { text, program, confirmed, is_wrapped: false })
+    }
+
+    /// One build with a wrapper for each kernel that may have one, so that they share the source's variables.
+    fn all_wrapped(&self) -> Result<Option<Ready>> {
+        let kernels = self.reflection.kernels.values();
+        let kernels =
+            Vec::from_iter(kernels.filter(|(_, kernel)| !self.has_local_variables(kernel)));
+        let unchanged = self.builder.build(&self.source)?;
+        let mut text = self.source.clone();
+        for (name, original) in &kernels {
+            text = self.with_wrapper(&text, &unchanged, name, original)?;
+        }
+        let Some(program) = self.builder.attempt(&text)? else { return Ok(None) };
+        let mut confirmed = BTreeSet::new();
+        for (name, original) in kernels {
+            if self.verified(&program, &self.wrapper_of(name), original)?.is_some() {
+                confirmed.insert(name.clone());
+            }
+        }
+        Ok(Some(Ready { text, program, confirmed, is_wrapped: true }))
+    }
+
+    /// The name of a kernel's wrapper. It has the kernel's number, since a mangled name may be no identifier.
+    fn wrapper_of(&self, name: &str) -> String {
+        let earlier = self.reflection.kernels.values().take_while(|(other, _)| other != name);
+        format!("{WRAPPER}{}", earlier.count())
     }
 
     fn save(&self) {
-        let (Some((entry, used)), Some(Ready { text, program, confirmed })) =
+        let (Some((entry, used)), Some(Ready { text, program, confirmed, .. })) =
             (self.unsaved.lock().take(), &self.ready)
         else {
             return;
@@ -220,22 +254,33 @@ impl OpenClProgram {
         if self.has_local_variables(original) {
             return Ok(Err(format!("{obstacle}, and its __local variables rule out a wrapper")));
         }
-        let wrapped = self.built(&self.with_wrapper(name, original)?, WRAPPER, original)?;
+        let text =
+            self.with_wrapper(&self.source, &self.builder.build(&self.source)?, name, original)?;
+        let wrapped = self.built(&text, &self.wrapper_of(name), original)?;
         Ok(wrapped.ok_or_else(|| format!("{obstacle}, and the driver refused a wrapper")))
     }
 
-    fn with_wrapper(&self, name: &str, original: &Signature) -> Result<String> {
+    /// Appends the wrapper of a kernel to `text`. `unchanged` is the build of the source as it is.
+    fn with_wrapper(
+        &self,
+        text: &str,
+        unchanged: &ClProgram,
+        name: &str,
+        original: &Signature,
+    ) -> Result<String> {
         // A driver may leave attributes out of its report, and the source may be partly out of sight.
         let (mut attributes, mut macros) = (Vec::new(), Vec::new());
         if let Ok(unit) = &self.unit {
             attributes = unit.kernel_attributes(source_name(name));
             macros.extend(attributes.iter().flat_map(|one| unit.macros_in(&one.to_string())));
         }
-        attributes.extend(attributes_of(&self.unchanged(name)?)?);
+        attributes
+            .extend(attributes_of(&unchanged.kernel(name)?.ok_or_else(|| self.no_such_kernel())?)?);
         let types = original.args.iter().map(|arg| &arg.type_name);
         let expanded = types.chain(&macros).map(String::as_str).chain([name]);
-        let wrapper = original.wrapper(WRAPPER, name, attributes, self.builder.is_cpp);
-        Ok(vaddr_clc::append(&self.source, expanded, &wrapper))
+        let wrapper =
+            original.wrapper(&self.wrapper_of(name), name, attributes, self.builder.is_cpp);
+        Ok(vaddr_clc::append(text, expanded, &wrapper))
     }
 
     /// OpenCL leaves this to the implementation, and PoCL silently gets it wrong.
@@ -348,9 +393,14 @@ impl Program for Arc<OpenClProgram> {
         let (in_source, (name, signature)) = found.ok_or_else(|| self.no_such_kernel())?;
         self.refuse_calls_to_local_variables(in_source)?;
         let ready = self.ready.as_ref().filter(|ready| ready.confirmed.contains(name));
-        let (kernel, offsets, obstacle) = match ready
-            .map_or(Ok(None), |ready| ready.program.kernel(name))?
-        {
+        let in_ready = match ready {
+            Some(Ready { program, is_wrapped: true, .. }) => {
+                program.kernel(&self.wrapper_of(name))?
+            }
+            Some(Ready { program, .. }) => program.kernel(name)?,
+            None => None,
+        };
+        let (kernel, offsets, obstacle) = match in_ready {
             Some(kernel) if self.has_real_pointers() => (kernel, Offsets::None, Obstacle::new()),
             None if self.has_real_pointers() => {
                 (self.unchanged(name)?, Offsets::None, Obstacle::new())
