@@ -49,7 +49,7 @@ pub use api::dmabuf;
 pub use api::{
     Allocation, AllocationReport, BlockReport, Device, DeviceListing, Event, Group, HostBuffer,
     Kernel, KindListing, LabelReport, Member, Pinned, Reduce, Reducible, RegionReport, Report,
-    Request, Resolved, SegmentReport, Stats, Stream, Transfer, TransferError, devices, job,
+    Request, Resolved, Room, SegmentReport, Stats, Stream, Transfer, TransferError, devices, job,
 };
 pub use backend::cpu::CpuBackend;
 pub use backend::{Addressing, External, KernelSupport, Properties, RawHandle, Rows};
