@@ -6,10 +6,15 @@ set(CMAKE_CXX_STANDARD 17)
 find_package(vaddr 0.1 REQUIRED)
 
 # The kernels are compiled when the program runs, so their text goes into it as a string.
-file(READ kernels.cl KERNELS)
-file(WRITE ${CMAKE_BINARY_DIR}/kernels.inc "R\"cl(${KERNELS})cl\"")
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS kernels.cl)
+foreach(name kernels training)
+  file(READ ${name}.cl text)
+  file(WRITE ${CMAKE_BINARY_DIR}/${name}.inc "R\"cl(${text})cl\"")
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${name}.cl)
+endforeach()
+include_directories(${CMAKE_BINARY_DIR})
 
 add_executable(gpt2 main.cpp)
-target_include_directories(gpt2 PRIVATE ${CMAKE_BINARY_DIR})
 target_link_libraries(gpt2 vaddr::vaddr)
+
+add_executable(gpt2-train train.cpp)
+target_link_libraries(gpt2-train vaddr::vaddr)

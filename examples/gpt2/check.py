@@ -4,6 +4,8 @@ check.py test PROGRAM DEVICE...                         a tiny model with random
 check.py bench PROGRAM MODEL CHECKPOINT TOKEN...        a real model, on one core
 """
 
+from __future__ import annotations
+
 import os
 import re
 import statistics
@@ -12,22 +14,26 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Callable
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 import export  # noqa: E402
 import numpy as np  # noqa: E402
+from numpy.typing import NDArray  # noqa: E402
+
+Array = NDArray[np.float32]
 
 
-def decode(config, w, prompt, count):
+def decode(config: dict[str, int], w: dict[str, Array], prompt: list[int], count: int) -> tuple[list[int], float, float]:
     """Returns all tokens, the new ones a second, and the least lead of a chosen token's logit."""
     c, heads = config["n_embd"], config["n_head"]
     cache = np.zeros((config["n_layer"], 2, heads, len(prompt) + count, c // heads), np.float32)
 
-    def norm(x, name):
+    def norm(x: Array, name: str) -> Array:
         return (x - x.mean()) / np.sqrt(x.var() + np.float32(1e-5)) * w[name + ".weight"] + w[name + ".bias"]
 
-    def linear(x, name):
+    def linear(x: Array, name: str) -> Array:
         return x @ w[name + ".weight"] + w[name + ".bias"]
 
     tokens, chosen = list(prompt), []
@@ -52,14 +58,14 @@ def decode(config, w, prompt, count):
     return tokens, rate, min(np.diff(np.sort(logits)[-2:])[0] for logits in chosen)
 
 
-def run(program, checkpoint, device, prompt, count):
+def run(program: str, checkpoint: str | Path, device: str, prompt: list[int], count: int) -> tuple[list[int], float, list[float]]:
     """Returns the tokens, the rate and the memory counts."""
     printed = subprocess.check_output([program, checkpoint, device, str(count), *map(str, prompt)]).decode(errors="replace")
     tokens, _, rate, memory = (line.split(": ", 1)[1] for line in printed.splitlines()[-4:])
     return list(map(int, tokens.split())), float(rate), list(map(float, re.findall(r"[0-9.]+", memory)))
 
 
-def tiny_model():
+def tiny_model() -> tuple[dict[str, int], dict[str, Array]]:
     config = {"vocab_size": 211, "n_positions": 48, "n_layer": 3, "n_head": 3, "n_embd": 108}
     random, c = np.random.RandomState(1), config["n_embd"]
     shapes = {"wte": (211, c), "wpe": (48, c), "attn.c_attn": (c, 3 * c), "attn.c_proj": (c, c)}
@@ -73,7 +79,7 @@ def tiny_model():
     return config, tensors
 
 
-def test(program, *devices):
+def test(program: str, *devices: str) -> None:
     (config, tensors), prompt, count = tiny_model(), [5, 210, 0, 77], 44
     expected, _, lead = decode(config, tensors, prompt, count)
     # Otherwise a wrong model could pass, or a right one fail by rounding.
@@ -96,8 +102,8 @@ def test(program, *devices):
             assert refused.returncode == 1 and cause in refused.stderr, refused
 
 
-def bench(program, model, checkpoint, *prompt):
-    (config, tensors), prompt, count = export.load(model), list(map(int, prompt)), 100
+def bench(program: str, model: str, checkpoint: str, *words: str) -> None:
+    (config, tensors), prompt, count = export.load(model), list(map(int, words)), 100
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     core = "opencl:0.0"
     peak_mib = run(program, checkpoint, core, prompt, count)[2][0]
@@ -119,4 +125,5 @@ def bench(program, model, checkpoint, *prompt):
 
 
 if __name__ == "__main__":
-    {"test": test, "bench": bench}[sys.argv[1]](*sys.argv[2:])
+    commands: dict[str, Callable[..., None]] = {"test": test, "bench": bench}
+    commands[sys.argv[1]](*sys.argv[2:])

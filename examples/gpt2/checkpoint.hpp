@@ -1,4 +1,4 @@
-// Reads the file that export.py writes: a header, the text of each token, and then all parameters.
+// Reads and writes the file that export.py makes: a header, the text of each token, and then all parameters.
 #pragma once
 
 #include <cstdint>
@@ -9,6 +9,16 @@
 
 struct Config {
   std::int32_t vocabulary, positions, layers, heads, channels;
+
+  static constexpr int kLargest = 1 << 20;
+
+  // Throws unless these are the sizes of a model. `origin` says where they are from.
+  void check(const std::string& origin) const {
+    for (const int size : {vocabulary, positions, layers, heads, channels}) {
+      if (size < 1 || size > kLargest) throw std::runtime_error(origin + " has a size of " + std::to_string(size));
+    }
+    if (channels % heads != 0) throw std::runtime_error(origin + " has heads that do not divide its channels");
+  }
 };
 
 class Checkpoint {
@@ -18,10 +28,7 @@ class Checkpoint {
     const auto magic = read<char>(4);
     if (std::string(magic.begin(), magic.end()) != "GPT2") throw std::runtime_error(path + " is not from export.py");
     config = read<Config>(1)[0];
-    for (const int size : {config.vocabulary, config.positions, config.layers, config.heads, config.channels}) {
-      if (size < 1 || size > 1 << 20) throw std::runtime_error(path + " has a size of " + std::to_string(size));
-    }
-    if (config.channels % config.heads != 0) throw std::runtime_error(path + " has heads that do not divide its channels");
+    config.check(path);
     for (const auto length : read<std::uint16_t>(config.vocabulary)) {
       const auto text = read<char>(length);
       texts.emplace_back(text.begin(), text.end());
@@ -42,3 +49,35 @@ class Checkpoint {
   std::string path_;
   std::ifstream file_;
 };
+
+// Writes the header and the texts. The caller then writes all parameters.
+class CheckpointWriter {
+ public:
+  CheckpointWriter(const std::string& path, const Config& config, const std::vector<std::string>& texts)
+      : path_(path), file_(path, std::ios::binary) {
+    std::vector<std::uint16_t> lengths;
+    std::string joined;
+    for (const std::string& text : texts) lengths.push_back(text.size()), joined += text;
+    write(std::string("GPT2"));
+    write(std::vector{config});
+    write(lengths);
+    write(joined);
+  }
+
+  template <class Values>
+  void write(const Values& values) {
+    file_.write(reinterpret_cast<const char*>(values.data()), values.size() * sizeof values[0]);
+    if (!file_.flush()) throw std::runtime_error("cannot write " + path_);
+  }
+
+ private:
+  std::string path_;
+  std::ofstream file_;
+};
+
+// The texts for a model that has no tokenizer.
+inline std::vector<std::string> numbered_texts(const Config& config) {
+  std::vector<std::string> texts;
+  for (int token = 0; token < config.vocabulary; token++) texts.push_back("<" + std::to_string(token) + ">");
+  return texts;
+}

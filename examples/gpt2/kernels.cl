@@ -11,31 +11,51 @@ float reduce(local float *values, float own, bool is_maximum) {
     return all;
 }
 
-kernel void layer_norm(int n, global const float *x, global const float *weight, global const float *bias, global float *out) {
-    local float values[GROUP];
-    float sum = 0, squares = 0;
-    for (int i = get_local_id(0); i < n; i += GROUP) sum += x[i];
-    float mean = reduce(values, sum, false) / n;
-    for (int i = get_local_id(0); i < n; i += GROUP) squares += (x[i] - mean) * (x[i] - mean);
-    float scale = rsqrt(reduce(values, squares, false) / n + 1e-5f);
-    for (int i = get_local_id(0); i < n; i += GROUP) out[i] = (x[i] - mean) * scale * weight[i] + bias[i];
+float row_maximum(local float *values, int n, global const float *x) {
+    float top = -INFINITY;
+    for (int i = get_local_id(0); i < n; i += GROUP) top = fmax(top, x[i]);
+    return reduce(values, top, true);
 }
 
-kernel void softmax(int n, global float *rows) {
-    local float values[GROUP];
-    global float *x = rows + get_group_id(0) * n;
-    float top = -INFINITY, sum = 0;
-    for (int i = get_local_id(0); i < n; i += GROUP) top = fmax(top, x[i]);
-    top = reduce(values, top, true);
+float row_mean(local float *values, int n, global const float *x) {
+    float sum = 0;
+    for (int i = get_local_id(0); i < n; i += GROUP) sum += x[i];
+    return reduce(values, sum, false) / n;
+}
+
+// The factor that gives a row a variance of 1.
+float row_scale(local float *values, int n, global const float *x, float mean) {
+    float squares = 0;
+    for (int i = get_local_id(0); i < n; i += GROUP) squares += (x[i] - mean) * (x[i] - mean);
+    return rsqrt(reduce(values, squares, false) / n + 1e-5f);
+}
+
+void row_softmax(local float *values, int n, global float *x) {
+    float top = row_maximum(values, n, x), sum = 0;
     for (int i = get_local_id(0); i < n; i += GROUP) sum += x[i] = exp(x[i] - top);
     sum = reduce(values, sum, false);
     for (int i = get_local_id(0); i < n; i += GROUP) x[i] /= sum;
 }
 
-kernel void gelu(global float *x) {
-    float v = x[get_global_id(0)];
-    x[get_global_id(0)] = 0.5f * v * (1 + tanh(0.7978845608f * (v + 0.044715f * v * v * v)));
+// GELU multiplies v by this gate. It is the usual (1 + tanh(u)) / 2, written as the logistic function of 2u, which costs less.
+#define GELU_SLOPE 1.5957691216f
+#define GELU_CUBIC 0.044715f
+float gelu_gate(float v) { return 1 / (1 + exp(-GELU_SLOPE * (v + GELU_CUBIC * v * v * v))); }
+
+kernel void layer_norm(int n, global const float *x, global const float *weight, global const float *bias, global float *out) {
+    local float values[GROUP];
+    x += get_group_id(0) * n, out += get_group_id(0) * n;
+    float mean = row_mean(values, n, x);
+    float scale = row_scale(values, n, x, mean);
+    for (int i = get_local_id(0); i < n; i += GROUP) out[i] = (x[i] - mean) * scale * weight[i] + bias[i];
 }
+
+kernel void softmax(int n, global float *rows) {
+    local float values[GROUP];
+    row_softmax(values, n, rows + get_group_id(0) * n);
+}
+
+kernel void gelu(global float *x) { x[get_global_id(0)] *= gelu_gate(x[get_global_id(0)]); }
 
 // The first index of the largest value. A float holds any index of a vocabulary exactly.
 kernel void argmax(int n, global const float *x, global int *out) {

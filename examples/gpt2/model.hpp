@@ -1,13 +1,9 @@
 // GPT-2, one token at a time. It is written as a CUDA runtime would be: plain pointers into three flat buffers.
 #pragma once
 
-#include <vaddr.hpp>
-
 #include <cmath>
-#include <string>
-#include <vector>
 
-#include "checkpoint.hpp"
+#include "common.hpp"
 
 class Model {
  public:
@@ -16,30 +12,15 @@ class Model {
     const std::size_t c = config_.channels, layers = config_.layers, positions = config_.positions;
 
     // A reserved range has addresses and no storage, so it may be larger than a driver's buffer or the whole device. Each
-    // tensor is a region: it is paged by itself, a kernel's pointer reaches only that far, and errors use its name.
-    parameters_ = device.reserve<float>((config_.vocabulary + positions + 2) * c + layers * (12 * c + 13) * c);
-    float* next = parameters_.get();
-    const auto load = [&](const std::string& name, std::size_t count) {
-      device.set_region(next, count, name);
-      stream.write(next, checkpoint.read<float>(count).data(), count);
-      return std::exchange(next, next + count);
-    };
-    const auto load_pair = [&](const std::string& name, std::size_t weights, std::size_t outputs) {
-      return Affine{load(name + ".weight", weights), load(name + ".bias", outputs), weights / outputs, outputs};
-    };
-    tokens_ = load("wte", config_.vocabulary * c);
-    positions_ = load("wpe", positions * c);
+    // tensor is a region, so that errors and reports use its name.
+    parameters_ = device.reserve<float>(Weights::count(config_));
+    weights_ = Weights(config_, parameters_.get(), [&](const std::string& name, float* start, std::size_t count) {
+      device.set_region(start, count, name);
+      stream.write(start, checkpoint.read<float>(count).data(), count);
+    });
 
     // The cache has addresses for the longest text, and gets storage row by row. A row is a key and a value.
     cache_ = device.reserve<float>(layers * positions * 2 * c);
-    for (std::size_t index = 0; index < layers; index++) {
-      const std::string name = "h." + std::to_string(index) + ".";
-      layers_.push_back({load_pair(name + "ln_1", c, c), load_pair(name + "attn.c_attn", c * 3 * c, 3 * c),
-                         load_pair(name + "attn.c_proj", c * c, c), load_pair(name + "ln_2", c, c),
-                         load_pair(name + "mlp.c_fc", c * 4 * c, 4 * c), load_pair(name + "mlp.c_proj", 4 * c * c, c),
-                         cache_.get() + index * positions * 2 * c});
-    }
-    last_norm_ = load_pair("ln_f", c, c);
 
     activations_ = device.allocate<float>(6 * c + config_.heads * positions + config_.vocabulary);
     x_ = activations_.get(), narrow_ = x_ + c, wide_ = narrow_ + c, scores_ = wide_ + 4 * c;
@@ -50,12 +31,14 @@ class Model {
   // Queues the work for the token at a position.
   void forward(int token, int position) {
     const std::size_t c = config_.channels;
-    stream_.copy(x_, tokens_ + token * c, c);
-    stream_.axpy(c, 1, positions_ + position * c, 1, x_, 1);
-    for (const Layer& layer : layers_) {
+    stream_.copy(x_, weights_.tokens + token * c, c);
+    stream_.axpy(c, 1, weights_.positions + position * c, 1, x_, 1);
+    float* cache = cache_.get();
+    for (const Weights::Layer& layer : weights_.layers) {
       normalise(layer.first_norm);
       apply(layer.qkv, narrow_, wide_);
-      attend(layer.cache, position);
+      attend(cache, position);
+      cache += config_.positions * 2 * c;
       add(layer.projection, narrow_, x_);
       normalise(layer.second_norm);
       apply(layer.expansion, narrow_, wide_);
@@ -67,35 +50,13 @@ class Model {
   // Waits for the likeliest token after the last one.
   int next_token() {
     const int c = config_.channels;
-    normalise(last_norm_);
-    stream_.gemv(vaddr::transpose::no, config_.vocabulary, c, 1, tokens_, c, narrow_, 1, 0, logits_, 1);
+    normalise(weights_.last_norm);
+    stream_.gemv(vaddr::transpose::no, config_.vocabulary, c, 1, weights_.tokens, c, narrow_, 1, 0, logits_, 1);
     stream_.launch(argmax_, groups(1), config_.vocabulary, logits_, choice_.get());
     return stream_.get(choice_.get());
   }
 
  private:
-  // A weight of inputs by outputs, or of one row for a normalisation.
-  struct Affine {
-    const float *weight, *bias;
-    std::size_t inputs, outputs;
-  };
-
-  struct Layer {
-    Affine first_norm, qkv, projection, second_norm, expansion, contraction;
-    float* cache;
-  };
-
-  static constexpr int kGroup = 32;
-
-  static vaddr::grid groups(int count) { return vaddr::grid(count * kGroup).with_local(kGroup); }
-
-  vaddr::kernel compile(const std::string& name) const {
-    const char* const source =
-#include "kernels.inc"
-        ;
-    return stream_.device().compile(source, "-DGROUP=" + std::to_string(kGroup), name);
-  }
-
   void normalise(const Affine& norm) { stream_.launch(layer_norm_, groups(1), config_.channels, x_, norm.weight, norm.bias, narrow_); }
 
   // out = in * weight + bias
@@ -124,12 +85,10 @@ class Model {
 
   vaddr::stream stream_;
   Config config_;
-  vaddr::kernel layer_norm_ = compile("layer_norm"), softmax_ = compile("softmax"), gelu_ = compile("gelu"),
-                argmax_ = compile("argmax");
+  vaddr::kernel layer_norm_ = compile(stream_, "layer_norm"), softmax_ = compile(stream_, "softmax"),
+                gelu_ = compile(stream_, "gelu"), argmax_ = compile(stream_, "argmax");
   vaddr::allocation<float> parameters_, cache_, activations_;
   vaddr::allocation<int> choice_;
-  const float *tokens_, *positions_;
-  std::vector<Layer> layers_;
-  Affine last_norm_;
+  Weights weights_;
   float *x_, *narrow_, *wide_, *scores_, *logits_;
 };
