@@ -6,9 +6,12 @@ use crate::context::Context;
 use crate::element::Real;
 use crate::gemm::Product;
 use crate::kernels::{Map, Reduce, Source};
-use crate::layout::Layout;
 use crate::matrix::{Matrix, Vector};
+use crate::shortage::blame;
 use crate::strided::Strided;
+
+/// A copy of an operand, and the memory that holds it.
+type Copied<T> = (Strided<T>, Allocation<T>);
 
 /// # BLAS
 ///
@@ -16,6 +19,9 @@ use crate::strided::Strided;
 /// allocation of this device, with `InvalidInput` if shapes do not match, and with `TooLarge` if a size
 /// overflows. An input may overlap the output: it is then copied first. As in reference BLAS, an `alpha` of 0 leaves the
 /// inputs of a product or of `axpy` unread.
+///
+/// A call that does not fit the device's [room](vaddr::Device::room) runs by parts, and gives the same bits. Products by
+/// CLBlast or cuBLAS are the exception, and fail with `OutOfMemory` or `TooLarge`.
 ///
 /// ```
 /// use vaddr_tensor::{Context, Matrix, Vector};
@@ -55,33 +61,9 @@ impl Context {
             let [a, b, c] = [a, b, c].map(|matrix| matrix.shape());
             return Err(Error::invalid(format!("the product of {a:?} and {b:?} cannot be {c:?}")));
         }
-        let checked = |matrix: Matrix<T>, name| {
-            let matrix = matrix.normalised(count).map_err(|error| error.context(name))?;
-            Ok::<_, Error>((matrix, self.checked(matrix.strided(count), name)?))
-        };
-        let ((a, _), (b, _), (c, out)) =
-            (checked(a, "matrix a")?, checked(b, "matrix b")?, checked(c, "matrix c")?);
-        if out.layout.len() == 0 {
-            return Ok(());
-        }
-        check_batch_is_disjoint(&c, count)?;
-        if k == 0 || alpha == T::ZERO {
-            if beta == T::ZERO {
-                return self.assign(out, Source::Scalar(T::ZERO));
-            }
-            return self.scale(out, beta);
-        }
-        let apart = |input: Matrix<T>| {
-            let copy = self.copy_if_overlapping(input.strided(count)?, out)?;
-            let input = copy.as_ref().map_or(input, |copy| Matrix {
-                is_transposed: input.is_transposed,
-                ..Matrix::new(copy.ptr(), input.stored[0], input.stored[1])
-            });
-            Ok::<_, Error>((input, copy))
-        };
-        let ((a, _a_copy), (b, _b_copy)) = (apart(a)?, apart(b)?);
-        let [a, b, c] = if c.is_transposed { [b, a, c].map(Matrix::transposed) } else { [a, b, c] };
-        self.0.gemm.run(self.stream(), &self.0.kernels, &Product { count, alpha, a, b, beta, c })
+        let routine = if count == 1 { "gemm" } else { "gemm_strided_batched" };
+        let names = ["matrix a", "matrix b", "matrix c"];
+        self.product(routine, names, Product { count, alpha, a, b, beta, c })
     }
 
     /// `y = alpha * a * x + beta * y`. Where `beta` is 0, `y` need not hold numbers before. Where `x` is empty, `y` stays as it is.
@@ -101,54 +83,89 @@ impl Context {
         }
         self.checked(x.strided(), "vector x").and(self.checked(y.strided(), "vector y"))?;
         let beta = if x.len == 0 { T::ONE } else { beta };
-        self.gemm(alpha, a, x.column(), beta, y.column())
+        let product = Product { count: 1, alpha, a, b: x.column(), beta, c: y.column() };
+        self.product("gemv", ["matrix a", "vector x", "vector y"], product)
     }
 
     /// `y = alpha * x + y`.
     pub fn axpy<T: Real>(&self, alpha: T, x: Vector<T>, y: Vector<T>) -> Result<()> {
-        let [mut x, y] = self.checked_pair(x, y)?;
-        if alpha == T::ZERO {
+        let [x, y] = self.checked_pair(x, y)?;
+        if alpha == T::ZERO || y.layout.len() == 0 {
             return Ok(());
         }
-        let copy = self.copy_if_overlapping(x, y)?;
-        if let Some(copy) = &copy {
-            x = Strided { start: copy.ptr(), layout: Layout::dense(x.layout.shape())? };
-        }
-        self.map(y, Map::AddScaled(alpha), y, Source::Elements(x))
+        let add = |[copy]: [Option<Copied<T>>; 1]| {
+            let x = copy.as_ref().map_or(x, |(elements, _)| *elements);
+            self.map(y, Map::AddScaled(alpha), y, Source::Elements(x))
+        };
+        let added = self.copy_overlapping([x], y).and_then(add);
+        added.map_err(|error| blame(error, "axpy", &[("vector x", x), ("vector y", y)]))
     }
 
     /// `x = alpha * x`.
     pub fn scal<T: Real>(&self, alpha: T, x: Vector<T>) -> Result<()> {
-        self.scale(self.checked(x.strided(), "vector x")?, alpha)
+        let x = self.checked(x.strided(), "vector x")?;
+        self.scale(x, alpha).map_err(|error| blame(error, "scal", &[("vector x", x)]))
     }
 
     /// The sum of the products of `x` and `y`. Waits for the result.
     pub fn dot<T: Real>(&self, x: Vector<T>, y: Vector<T>) -> Result<T> {
-        self.total(Reduce::SumOfProducts, self.checked_pair(x, y)?)
+        let [x, y] = self.checked_pair(x, y)?;
+        let total = self.total(Reduce::SumOfProducts, [x, y]);
+        total.map_err(|error| blame(error, "dot", &[("vector x", x), ("vector y", y)]))
     }
 
     /// The sum of the magnitudes of `x`. Waits for the result.
     pub fn asum<T: Real>(&self, x: Vector<T>) -> Result<T> {
-        self.total(Reduce::SumOfMagnitudes, [self.checked(x.strided(), "vector x")?; 2])
+        let x = self.checked(x.strided(), "vector x")?;
+        let total = self.total(Reduce::SumOfMagnitudes, [x; 2]);
+        total.map_err(|error| blame(error, "asum", &[("vector x", x)]))
     }
 }
 
 impl Context {
+    /// Checks and runs a product whose shapes match. Errors call its operands by `names`.
+    fn product<T: Real>(&self, routine: &str, names: [&str; 3], given: Product<T>) -> Result<()> {
+        let checked = |matrix: Matrix<T>, name| {
+            let matrix = matrix.normalised(given.count).map_err(|error| error.context(name))?;
+            Ok::<_, Error>((matrix, (name, self.checked(matrix.strided(given.count), name)?)))
+        };
+        let ((a, left), (b, right), (c, out)) =
+            (checked(given.a, names[0])?, checked(given.b, names[1])?, checked(given.c, names[2])?);
+        self.checked_product(Product { a, b, c, ..given }, [left.1, right.1], out.1)
+            .map_err(|error| blame(error, routine, &[left, right, out]))
+    }
+
+    fn checked_product<T: Real>(
+        &self,
+        product: Product<T>,
+        inputs: [Strided<T>; 2],
+        out: Strided<T>,
+    ) -> Result<()> {
+        let Product { count, alpha, a, b, beta, c } = product;
+        if out.layout.len() == 0 {
+            return Ok(());
+        }
+        check_batch_is_disjoint(&c, count)?;
+        if a.shape()[1] == 0 || alpha == T::ZERO {
+            if beta == T::ZERO {
+                return self.assign(out, Source::Scalar(T::ZERO));
+            }
+            return self.scale(out, beta);
+        }
+        let copies = self.copy_overlapping(inputs, out)?;
+        let [a, b] = [(a, &copies[0]), (b, &copies[1])].map(|(input, copy)| {
+            copy.as_ref().map_or(input, |(_, memory)| input.packed_at(memory.ptr()))
+        });
+        let [a, b, c] = if c.is_transposed { [b, a, c].map(Matrix::transposed) } else { [a, b, c] };
+        self.multiply(Product { a, b, c, ..product })
+    }
+
     /// A factor of 1 keeps every bit, where a product could flush a subnormal number or change a NaN.
     fn scale<T: Real>(&self, x: Strided<T>, factor: T) -> Result<()> {
         if factor == T::ONE {
             return Ok(());
         }
         self.map(x, Map::Multiply, x, Source::Scalar(factor))
-    }
-
-    fn total<T: Real>(&self, op: Reduce, inputs: [Strided<T>; 2]) -> Result<T> {
-        if inputs[0].layout.len() == 0 {
-            return Ok(T::ZERO);
-        }
-        let total = self.stream().allocate(1)?;
-        self.reduce(total.ptr(), op, inputs, 0)?;
-        self.stream().get(&total)
     }
 
     fn checked_pair<T: Real>(&self, x: Vector<T>, y: Vector<T>) -> Result<[Strided<T>; 2]> {
@@ -176,23 +193,29 @@ impl Context {
         operand.and_then(check).map_err(|error| error.context(name))
     }
 
-    /// A dense copy of `input`, if its extent overlaps that of `out`.
-    fn copy_if_overlapping<T: Real>(
+    /// Dense copies of the inputs whose extents overlap that of `out`. No operand is empty.
+    fn copy_overlapping<T: Real, const COUNT: usize>(
         &self,
-        input: Strided<T>,
+        inputs: [Strided<T>; COUNT],
         out: Strided<T>,
-    ) -> Result<Option<Allocation<T>>> {
-        if input.layout.len() == 0 {
-            return Ok(None);
+    ) -> Result<[Option<Copied<T>>; COUNT]> {
+        let (mut copies, written) = ([const { None }; COUNT], out.addresses());
+        let overlaps = |input: &Strided<T>| {
+            let read = input.addresses();
+            read.start < written.end && written.start < read.end
+        };
+        if !inputs.iter().any(overlaps) {
+            return Ok(copies);
         }
-        let ((first, first_len), (second, second_len)) = (input.extent(), out.extent());
-        if first >= second + second_len || second >= first + first_len {
-            return Ok(None);
+        let copy_bytes = |input: Strided<T>| {
+            if overlaps(&input) { input.layout.len() as u64 * size_of::<T>() as u64 } else { 0 }
+        };
+        let mut windows = Vec::from_iter(inputs.iter().chain([&out]).map(Strided::addresses));
+        let fits = self.holds(&mut windows, &inputs.map(copy_bytes));
+        for (copy, input) in copies.iter_mut().zip(inputs).filter(|(_, input)| overlaps(input)) {
+            *copy = Some(self.dense_copy(input, fits)?);
         }
-        let copy = self.stream().allocate(input.layout.len())?;
-        let dense = Strided { start: copy.ptr(), layout: Layout::dense(input.layout.shape())? };
-        self.assign(dense, Source::Elements(input))?;
-        Ok(Some(copy))
+        Ok(copies)
     }
 }
 

@@ -26,6 +26,8 @@ mod kernel_cache;
 mod kernels;
 mod layout;
 mod matrix;
+mod parts;
+mod shortage;
 mod strided;
 mod tensor;
 

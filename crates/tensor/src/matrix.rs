@@ -1,5 +1,7 @@
 //! Matrices and vectors: a pointer and a shape, checked where they are used.
 
+use std::ops::Range;
+
 use vaddr::{Error, ErrorKind, Result, VPtr};
 
 use crate::element::Real;
@@ -77,6 +79,17 @@ impl<T: Real> Matrix<T> {
             )));
         }
         Ok(Self { batch_stride: if count > 1 { self.batch_stride } else { 0 }, ..self })
+    }
+
+    /// Some rows, after any transposition.
+    pub(crate) fn rows(mut self, rows: Range<usize>) -> Self {
+        self.stored[usize::from(self.is_transposed)] = rows.len();
+        Self { ptr: self.ptr + rows.start * self.strides()[0], ..self }
+    }
+
+    /// Matrices of the same shape and transposition at `ptr`, with no gaps.
+    pub(crate) fn packed_at(self, ptr: VPtr<T>) -> Self {
+        Self { is_transposed: self.is_transposed, ..Self::new(ptr, self.stored[0], self.stored[1]) }
     }
 
     /// The batch as stored.

@@ -1,6 +1,8 @@
 //! A pointer with a layout, which is how kernels take their operands.
 
-use vaddr::{Arg, VPtr};
+use std::ops::Range;
+
+use vaddr::{Arg, Result, VPtr};
 
 use crate::element::Element;
 use crate::layout::Layout;
@@ -17,6 +19,33 @@ impl<T: Element> Strided<T> {
     pub fn extent(&self) -> (VPtr<T>, usize) {
         let span = self.layout.span();
         (self.start.offset(span.start as i64), span.len())
+    }
+
+    /// The size of the extent, or 0 if the layout is empty.
+    pub fn extent_bytes(&self) -> u64 {
+        if self.layout.len() == 0 {
+            0
+        } else {
+            self.layout.span().len() as u64 * size_of::<T>() as u64
+        }
+    }
+
+    /// The addresses of the extent. The layout must not be empty.
+    pub fn addresses(&self) -> Range<u64> {
+        let (lowest, len) = self.extent();
+        lowest.addr().get()..(lowest + len).addr().get()
+    }
+
+    /// Cuts operands of one shape down to the same `part` of an axis.
+    pub fn slice_each<const COUNT: usize>(
+        mut operands: [Self; COUNT],
+        axis: usize,
+        part: Range<usize>,
+    ) -> Result<[Self; COUNT]> {
+        for operand in &mut operands {
+            operand.layout = operand.layout.slice(axis, part.clone(), 1)?;
+        }
+        Ok(operands)
     }
 
     pub fn reads(&self) -> Arg<'static> {

@@ -45,12 +45,14 @@ void gemv_rows(Shape s, T alpha, global const T *a, global const T *b, T beta, g
 
 // The columns of a are contiguous, and the work-items share its rows evenly, with at most KEPT each.
 kernel __attribute__((reqd_work_group_size(1, 1, 1)))
-void gemv_columns(Shape s, T alpha, global const T *a, global const T *b, T beta, global T *c) {
+void gemv_columns(Shape s, T alpha, global const T *a, global const T *b, T beta, global T *c,
+                  global const T *resumed, global T *paused) {
     Vector sums[KEPT / LANES];
     ulong batch = get_global_id(1), share = ((s.m - 1) / get_global_size(0) / 16 + 1) * 16, top = min(s.m, get_global_id(0) * share);
     int height = min(s.m - top, share), whole = height / LANES;
     a += batch * s.a.batch + top, b += batch * s.b.batch, c += batch * s.c.batch + top * s.c.row;
     for (int v = 0; v * LANES < height; v++) sums[v] = 0;
+    for (int j = 0; resumed && j < height; j++) ((T *)sums)[j] = resumed[batch * s.m + top + j];
     ulong turns = s.k / LINES;
     for (ulong p = 0; p < turns; p++) {
         global const T *lines[LINES];
@@ -66,5 +68,8 @@ void gemv_columns(Shape s, T alpha, global const T *a, global const T *b, T beta
     for (ulong p = turns * LINES; p < s.k; p++) {
         for (int j = 0; j < height; j++) ((T *)sums)[j] += a[p * s.a.column + j] * b[p * s.b.row];
     }
-    for (int j = 0; j < height; j++) put(c + j * s.c.row, alpha * ((T *)sums)[j], beta);
+    for (int j = 0; j < height; j++) {
+        if (paused) paused[batch * s.m + top + j] = ((T *)sums)[j];
+        else put(c + j * s.c.row, alpha * ((T *)sums)[j], beta);
+    }
 }

@@ -6,7 +6,7 @@ use vaddr::{ByValue, Grid};
 use super::product::{Shape, is_f32};
 use crate::element::Real;
 
-/// Only `launch` in `mod.rs` runs it.
+/// Only `launch` in `method.rs` runs it.
 pub(super) fn gemm<T: Real>(
     _: &Grid,
     ByValue(shape): ByValue<Shape>,

@@ -13,7 +13,7 @@ const LINES: usize = 4;
 /// So many partial sums make a loop that compilers vectorise.
 const LANES: usize = 128;
 
-/// Only `launch` in `mod.rs` runs it.
+/// Only `launch` in `method.rs` runs it.
 pub(super) fn gemv<T: Real>(
     _: &Grid,
     ByValue(shape): ByValue<Shape>,

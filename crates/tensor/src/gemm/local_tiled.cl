@@ -14,13 +14,22 @@ void stage(local T (*slab)[TILE + 1], global const T *from, ulong deep, ulong ac
 }
 
 kernel __attribute__((reqd_work_group_size(SIDE, SIDE, 1)))
-void gemm_local(Shape s, T alpha, global const T *a, global const T *b, T beta, global T *c) {
+void gemm_local(Shape s, T alpha, global const T *a, global const T *b, T beta, global T *c,
+                global const T *resumed, global T *paused) {
     local T left[SIDE][TILE + 1], right[SIDE][TILE + 1];
     uint x = get_local_id(0), y = get_local_id(1);
     ulong batch = get_group_id(2), top = get_group_id(1) * TILE, first = get_group_id(0) * TILE;
     a += batch * s.a.batch + top * s.a.row;
     b += batch * s.b.batch + first * s.b.column;
-    T sums[EACH][EACH] = {{0}};
+    T sums[EACH][EACH];
+#pragma unroll
+    for (uint i = 0; i < EACH; i++) {
+#pragma unroll
+        for (uint j = 0; j < EACH; j++) {
+            ulong row = top + i * SIDE + y, column = first + j * SIDE + x;
+            sums[i][j] = resumed && row < s.m && column < s.n ? resumed[(batch * s.m + row) * s.n + column] : 0;
+        }
+    }
     for (ulong done = 0; done < s.k; done += SIDE) {
         stage(left, a + done * s.a.column, s.a.column, s.a.row, s.k - done, s.m - top);
         stage(right, b + done * s.b.row, s.b.row, s.b.column, s.k - done, s.n - first);
@@ -39,7 +48,9 @@ void gemm_local(Shape s, T alpha, global const T *a, global const T *b, T beta, 
 #pragma unroll
         for (uint j = 0; j < EACH; j++) {
             ulong row = top + i * SIDE + y, column = first + j * SIDE + x;
-            if (row < s.m && column < s.n) put(c + batch * s.c.batch + row * s.c.row + column, alpha * sums[i][j], beta);
+            if (row >= s.m || column >= s.n) continue;
+            if (paused) paused[(batch * s.m + row) * s.n + column] = sums[i][j];
+            else put(c + batch * s.c.batch + row * s.c.row + column, alpha * sums[i][j], beta);
         }
     }
 }

@@ -1,12 +1,14 @@
 //! The description of a batch of products that every engine takes.
 
 use std::any::TypeId;
+use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 use vaddr::{Access, Error, Pinned, Result, Stream};
 
 use crate::element::Real;
 use crate::matrix::Matrix;
+use crate::strided::Strided;
 
 /// A product whose shapes match and are not empty. `c` is not transposed, and overlaps nothing.
 #[derive(Clone, Copy)]
@@ -49,6 +51,26 @@ impl<T: Real> Product<T> {
         Shape { count: self.count as u64, m, n, k, strides }
     }
 
+    /// `a`, `b` and `c`, as stored.
+    pub fn operands(&self) -> Result<[Strided<T>; 3]> {
+        Ok([self.a.strided(self.count)?, self.b.strided(self.count)?, self.c.strided(self.count)?])
+    }
+
+    /// Some products of the batch, cut down to some rows and columns of the result and some terms of each sum.
+    pub fn tile(&self, batch: Range<usize>, [rows, columns, terms]: [Range<usize>; 3]) -> Self {
+        let block = |of: Matrix<T>, rows, columns| {
+            let first = Matrix { ptr: of.ptr + batch.start * of.batch_stride, ..of };
+            first.rows(rows).transposed().rows(columns).transposed()
+        };
+        Self {
+            count: batch.len(),
+            a: block(self.a, rows.clone(), terms.clone()),
+            b: block(self.b, terms, columns.clone()),
+            c: block(self.c, rows, columns),
+            ..*self
+        }
+    }
+
     /// The same product with one column as its result, if it has one row or column. Then `c` may be transposed.
     pub fn as_column(&self) -> Option<Self> {
         let (Self { a, b, c, .. }, [m, n, _]) = (*self, self.sizes());
@@ -64,9 +86,12 @@ impl<T: Real> Product<T> {
             let end = pinned.offset() / size_of::<T>() as u64 + len as u64;
             Ok::<_, Error>((end <= i32::MAX as u64).then_some(pinned))
         };
+        let extents @ [(a, a_len), (b, b_len), _] = self.operands()?.map(|it| it.extent());
+        // Such an operand may be too large to pin, and our own kernels can take it by tiles.
+        if extents.iter().any(|&(_, len)| len > i32::MAX as usize) {
+            return Ok(None);
+        }
         // A pinned part of a reserved range cannot move, so inputs that overlap are put in one buffer first.
-        let [(a, a_len), (b, b_len)] =
-            [self.a.strided(self.count)?.extent(), self.b.strided(self.count)?.extent()];
         if a < b + b_len && b < a + a_len {
             let (start, end) = (a.min(b).addr(), (a + a_len).max(b + b_len).addr());
             drop(stream.pin(start, (end.get() - start.get()) as usize, Access::Read)?);

@@ -13,6 +13,9 @@ typedef struct {
     Strides a, b, c;
 } Shape;
 
+// Kernels that keep a sum in a register to its end take `resumed` and `paused`, so that several launches can add it
+// with the bits of one. Unless they are null, the sums start from `resumed`, and go to `paused` instead of to c.
+
 // With beta = 0 the old value is not read, since it may be NaN.
 void put(global T *c, T product, T beta) { *c = beta == 0 ? product : product + beta * *c; }
 

@@ -121,3 +121,5 @@ pub(super) fn reduce<T: Element>(
         }
     }
 }
+
+pub(super) fn touch<T: Element>(_: &Grid, _: *mut T, _: *const T, _: *const T, _: *mut T) {}

@@ -5,8 +5,10 @@
 
 mod host;
 mod indexer;
+mod map;
+mod total;
 
-use vaddr::{Arg, Grid, HostKernel, Kernel, Result, VPtr};
+use vaddr::{Allocation, Arg, Grid, HostKernel, Kernel, Result, VPtr};
 
 use crate::context::Context;
 use crate::element::Element;
@@ -86,19 +88,14 @@ impl Context {
         })
     }
 
-    /// All three have one shape. `out` repeats no element, and an input is either `out` itself or
-    /// apart from it.
-    pub(crate) fn map<T: Element>(
+    /// [`Context::map`] as one launch, for a shape that is not empty.
+    fn launch_map<T: Element>(
         &self,
         out: Strided<T>,
         op: Map<T>,
         a: Strided<T>,
         b: Source<T>,
     ) -> Result<()> {
-        let count = out.layout.len();
-        if count == 0 {
-            return Ok(());
-        }
         let (b_arg, b_layout, scalar) = match (b, op) {
             (Source::Elements(b), Map::AddScaled(factor)) => (b.reads(), b.relative(), factor),
             (Source::Elements(b), _) => (b.reads(), b.relative(), T::ZERO),
@@ -110,27 +107,46 @@ impl Context {
         let args =
             (op.code(), Arg::value(&indexer), out.writes(), a.reads(), b_arg, scalar.into_arg());
         // SAFETY: the indexer stays within the three extents, and each element of `out` has one writer.
-        unsafe { self.stream().launch(&kernel, grid(count), args) }
+        unsafe { self.stream().launch(&kernel, grid(out.layout.len()), args) }
     }
 
-    /// `out` repeats no element, and does not overlap `from`.
-    pub(crate) fn assign<T: Element>(&self, out: Strided<T>, from: Source<T>) -> Result<()> {
-        let (len, first) =
-            (out.layout.len(), |of: Strided<T>| of.start.offset(of.layout.offset as i64));
-        match from {
-            _ if len == 0 => Ok(()),
-            _ if !out.layout.is_contiguous() => self.map(out, Map::Second, out, from),
-            Source::Scalar(value) => self.stream().fill(first(out), value, len),
-            Source::Elements(from) if from.layout.is_contiguous() => {
-                self.stream().copy(first(out), first(from), len)
-            }
-            Source::Elements(_) => self.map(out, Map::Second, out, from),
+    /// Launches a kernel that does nothing, so that a shortage shows as it would in a real launch on this memory.
+    pub(crate) fn touch<T: Element>(
+        &self,
+        out: Strided<T>,
+        [a, b]: [Strided<T>; 2],
+        temporary: Option<&Allocation<T>>,
+    ) -> Result<()> {
+        let kernel = self.strided_kernel::<T, _>("touch", host::touch::<T>)?;
+        let temporary = temporary.map_or(VPtr::<T>::NULL.into(), |it| Arg::writes(it, it.len()));
+        // SAFETY: the kernel uses no memory.
+        unsafe {
+            self.stream().launch(&kernel, grid(1), (out.writes(), a.reads(), b.reads(), temporary))
         }
     }
 
-    /// Reduces `a` and `b`, of one shape that is not empty, along `axis` into dense memory at `out`.
-    /// Only [`Reduce::SumOfProducts`] uses `b`.
+    /// Reduces two inputs, of one shape that is not empty, along `axis` into dense memory at `out`.
+    /// Only [`Reduce::SumOfProducts`] uses the second.
     pub(crate) fn reduce<T: Element>(
+        &self,
+        out: VPtr<T>,
+        op: Reduce,
+        inputs: [Strided<T>; 2],
+        axis: usize,
+    ) -> Result<()> {
+        let len = inputs[0].layout.shape()[axis];
+        let (parts, results) = (len.div_ceil(FAN_IN), inputs[0].layout.len() / len);
+        if parts == 1 {
+            return self.reduce_once(out, op, inputs, axis);
+        }
+        let memory = self.stream().allocate::<T>(parts * results)?;
+        self.reduce_once(memory.ptr(), op, inputs, axis)?;
+        let partial = Strided { start: memory.ptr(), layout: Layout::dense(&[parts, results])? };
+        self.reduce(out, if op == Reduce::Maximum { op } else { Reduce::Sum }, [partial; 2], 0)
+    }
+
+    /// The lowest level of [`Context::reduce`], which writes a set of results for each `FAN_IN` elements of the axis.
+    fn reduce_once<T: Element>(
         &self,
         out: VPtr<T>,
         op: Reduce,
@@ -138,28 +154,15 @@ impl Context {
         axis: usize,
     ) -> Result<()> {
         let kept = Layout::dense(a.layout.without(axis).shape())?;
-        let (len, results) = (a.layout.shape()[axis], kept.len());
-        let parts = len.div_ceil(FAN_IN);
-        let partial =
-            (parts > 1).then(|| self.stream().allocate::<T>(parts * results)).transpose()?;
-        let into = partial.as_ref().map_or(out, |partial| partial.ptr());
-
+        let len = a.layout.shape()[axis];
+        let outputs = len.div_ceil(FAN_IN) * kept.len();
         let indexer = Indexer::new([kept, a.relative().without(axis), b.relative().without(axis)]);
         let strides = [a, b].map(|input| input.layout.strides()[axis] as i64);
         let reduced = ReducedAxis { len: len as u64, strides, branches: FAN_IN as u64 };
         let kernel = self.strided_kernel::<T, _>("reduce", host::reduce::<T>)?;
-        let (indexer, reduced, written) =
-            (Arg::value(&indexer), Arg::value(&reduced), Arg::writes(into, parts * results));
-        // SAFETY: the indexer and the axis together stay within the inputs' extents, and each of the
-        // `parts * results` outputs has one writer.
-        unsafe {
-            let args = (op as u32, indexer, reduced, written, a.reads(), b.reads());
-            self.stream().launch(&kernel, grid(parts * results), args)?;
-        }
-        if parts == 1 {
-            return Ok(());
-        }
-        let partial = Strided { start: into, layout: Layout::dense(&[parts, results])? };
-        self.reduce(out, if op == Reduce::Maximum { op } else { Reduce::Sum }, [partial; 2], 0)
+        let (indexer, reduced) = (Arg::value(&indexer), Arg::value(&reduced));
+        let args = (op as u32, indexer, reduced, Arg::writes(out, outputs), a.reads(), b.reads());
+        // SAFETY: the indexer and the axis together stay within the inputs' extents, and each output has one writer.
+        unsafe { self.stream().launch(&kernel, grid(outputs), args) }
     }
 }

@@ -76,3 +76,5 @@ kernel void reduce(uint op, Indexer indexer, ReducedAxis reduced, global T *out,
     }
     out[i] = total;
 }
+
+kernel void touch(global T *out, global const T *a, global const T *b, global T *temporary) {}

@@ -10,7 +10,7 @@ use vaddr_tensor::{Context, GemmEngine, Matrix, Real, Vector};
 
 use crate::{assert_refused, contexts};
 
-trait Number: Real + From<f32> + Into<f64> + Debug {
+pub trait Number: Real + From<f32> + Into<f64> + Debug {
     fn of(value: f64) -> Self;
 }
 
@@ -52,17 +52,17 @@ impl<T: Number> Arena<T> {
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Placed {
-    start: usize,
+pub struct Placed {
+    pub start: usize,
     /// After any transposition.
-    shape: [usize; 2],
-    transposed: bool,
-    leading: usize,
-    batch_stride: usize,
+    pub shape: [usize; 2],
+    pub transposed: bool,
+    pub leading: usize,
+    pub batch_stride: usize,
 }
 
 impl Placed {
-    fn new(start: usize, shape: [usize; 2], transposed: bool, padding: usize) -> Self {
+    pub fn new(start: usize, shape: [usize; 2], transposed: bool, padding: usize) -> Self {
         let [rows, columns] = if transposed { [shape[1], shape[0]] } else { shape };
         Self {
             start,
@@ -73,12 +73,12 @@ impl Placed {
         }
     }
 
-    fn at(&self, batch: usize, row: usize, column: usize) -> usize {
+    pub fn at(&self, batch: usize, row: usize, column: usize) -> usize {
         let (row, column) = if self.transposed { (column, row) } else { (row, column) };
         self.start + batch * self.batch_stride + row * self.leading + column
     }
 
-    fn matrix<T>(&self, base: VPtr<T>) -> Matrix<T> {
+    pub fn matrix<T>(&self, base: VPtr<T>) -> Matrix<T> {
         let [rows, columns] =
             if self.transposed { [self.shape[1], self.shape[0]] } else { self.shape };
         let matrix =

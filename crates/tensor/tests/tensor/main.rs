@@ -5,6 +5,7 @@ mod devices;
 mod files;
 mod model;
 mod operations;
+mod parts;
 mod sharing;
 
 use devices::{assert_refused, contexts};
@@ -21,5 +22,5 @@ fn clblast_is_right_with_the_tuning_of_a_gpu() {
 
 #[test]
 fn oclgrind_finds_no_overrun_and_no_race() {
-    devices::run_on_oclgrind(&["blas::small_", "operations::reductions"]);
+    devices::run_on_oclgrind(&["blas::small_", "parts::small_", "operations::reductions"]);
 }
