@@ -94,7 +94,7 @@ impl Unit {
         // The attributes of a type that is defined here are that type's.
         let (start, end) = match *base {
             Base::Defined(inner) => (inner.keyword, inner.end),
-            Base::Named(_) => (specifiers.end, specifiers.end),
+            Base::Named => (specifiers.end, specifiers.end),
         };
         let ranges = [specifiers.start..start, end..specifiers.end, declarator.words.clone()];
         let attributes = ranges.map(|range| self.attributes(range)).concat();
@@ -126,7 +126,7 @@ impl Unit {
                 edits.insert(open, format!("vaddr_type_{open} {{"));
                 format!("vaddr_type_{open}")
             }
-            Base::Named(_) => {
+            Base::Named => {
                 let spelled =
                     self.without_attributes(&member.specifiers).into_iter().map(|at| self.word(at));
                 spelled

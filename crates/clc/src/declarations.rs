@@ -20,7 +20,7 @@ pub(crate) struct Record {
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Base {
     /// A type's name, or a tag.
-    Named(usize),
+    Named,
     Defined(Record),
 }
 
@@ -33,10 +33,7 @@ pub(crate) struct Declaration {
 
 pub(crate) struct Declarator {
     pub words: Range<usize>,
-    pub name: usize,
     pub stars: usize,
-    /// How many `[...]` follow the name.
-    pub dimensions: usize,
 }
 
 /// Whether a word can stand beside a type without naming one.
@@ -101,7 +98,7 @@ impl Unit {
             } else if matches!(word, "char" | "short" | "int" | "long" | "signed" | "unsigned")
                 || (base.is_none() && is_name(word))
             {
-                base = Some(Base::Named(at));
+                base = Some(Base::Named);
             } else {
                 break;
             }
@@ -114,12 +111,12 @@ impl Unit {
     }
 
     fn declarator(&self, range: Range<usize>) -> Option<Declarator> {
-        let (mut name, mut stars, mut dimensions) = (None, 0, 0);
+        let (mut name, mut stars) = (None, 0);
         let mut at = self.skip_attributes(range.start);
         while at < range.end {
             match self.word(at) {
                 "*" => stars += 1,
-                "[" => (at, dimensions) = (self.outline.end_of(at), dimensions + 1),
+                "[" => at = self.outline.end_of(at),
                 "(" if name.is_none() => {}
                 ")" => {}
                 "=" => break,
@@ -129,6 +126,6 @@ impl Unit {
             }
             at = self.skip_attributes(at + 1);
         }
-        Some(Declarator { words: range.start..at, name: name?, stars, dimensions })
+        name.and(Some(Declarator { words: range.start..at, stars }))
     }
 }

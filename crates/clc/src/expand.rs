@@ -24,6 +24,8 @@ pub(crate) struct Expansion {
     pub sites: Vec<Site>,
     /// The macros that are defined at the end of the source.
     pub macros: Macros,
+    /// Whether a pragma may change the layouts of structs.
+    pub has_packing: bool,
 }
 
 /// One token of the source, or one whole macro invocation.
@@ -100,6 +102,7 @@ struct Expander {
     ambiguity: Option<Ambiguity>,
     /// Whether a name in [`Macros::conditional`] was met.
     met_conditional: bool,
+    has_packing: bool,
     /// The amount that the last `#line` adds to each token's line number.
     line_shift: usize,
     /// The file that the last `#line` named.
@@ -130,6 +133,8 @@ impl Expansion {
                     expander.mark_ambiguous("leaves the name of a macro unexpanded");
                 } else if text == "__COUNTER__" {
                     expander.mark_ambiguous("uses `__COUNTER__`");
+                } else if text.starts_with('"') && text.contains("pack") {
+                    expander.has_packing = true;
                 } else if text.starts_with("\"pop_macro") {
                     expander.lose_track(|| format!("{location} has a `pop_macro` pragma"));
                 }
@@ -139,7 +144,7 @@ impl Expansion {
             let (span, words) = (start..expander.site_end, first..all.len());
             sites.push(Site { span, words, location, ambiguity: expander.ambiguity });
         }
-        Ok(Self { words: all, sites, macros: expander.macros })
+        Ok(Self { words: all, sites, macros: expander.macros, has_packing: expander.has_packing })
     }
 
     pub fn site_of(&self, word: usize) -> usize {
@@ -212,6 +217,9 @@ impl Expander {
                     }
                     _ => format!("{location} has an `#{name}`"),
                 });
+            }
+            (_, "pragma") => {
+                self.has_packing |= matches!(line.word(2), "pack" | "options" | "align")
             }
             (_, "line") => self.renumber(line, 2),
             // A preprocessor's output has these, as in `# 7 "file"`.

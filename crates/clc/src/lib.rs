@@ -1,4 +1,4 @@
-//! Reads and rewrites OpenCL C source for `vaddr`. The crate calls no driver.
+//! Reads, rewrites and analyses OpenCL C source for `vaddr`. The crate calls no driver.
 //!
 //! Only the driver knows which `#if` branches are taken, so [`with_probes`] adds a *probe* for each
 //! branch: an empty kernel that exists only if that branch is taken. Given the names of those kernels,
@@ -28,6 +28,7 @@ mod declarations;
 mod edit;
 mod error;
 mod expand;
+mod footprint;
 mod for_cuda;
 mod guess;
 mod headers;
@@ -38,7 +39,6 @@ mod options;
 mod outline;
 mod probe;
 mod rewrite;
-mod stored;
 #[cfg(test)]
 mod tests;
 mod unit;
@@ -46,6 +46,9 @@ mod variables;
 
 pub use attributes::{Attribute, reported_attributes};
 pub use error::Error;
+pub use footprint::{
+    Analysis, Argument, Cause, Dialect, Follow, Footprint, Grid, Misfit, Reason, Report, WholeGrid,
+};
 pub use for_cuda::{KernelOutline, ParamOutline, definitions};
 pub use guess::likely_branches;
 pub use headers::Headers;
@@ -55,7 +58,6 @@ pub use macros::Obstacle;
 pub use options::Options;
 pub use probe::{EMPTY_PROBE, append, directives_with_probes, is_branch_probe, with_probes};
 pub use rewrite::{OFFSET_PREFIX, PointerParam, RENAMED_PREFIX, Shift, Target};
-pub use stored::{StoredPointers, TypedParam};
 pub use unit::Unit;
 pub use variables::Variables;
 

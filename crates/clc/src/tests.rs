@@ -209,9 +209,9 @@ proptest! {
         let source = parts.concat();
         prop_assert!(with_probes(&source).contains(EMPTY_PROBE));
         let unit = Unit::new(&source, "", &[]);
-        for type_name in ["int**", "struct F*"] {
-            let param = TypedParam { name: "p", type_name, measured_as_table: false };
-            prop_assert_eq!(StoredPointers::new(unit.as_ref()).dereferences("k", &[param]).len(), 1);
+        if let Ok(unit) = Unit::new(&source, "", &[]) {
+            prop_assert!(!unit.may_hold_pointers("absent"));
+            let _ = Analysis::new(unit.into(), "k", Dialect { address_bits: 64, is_cuda: false });
         }
         if let Some(text) = unit.ok().and_then(|unit| unit.for_cuda(&source, "").ok()) {
             prop_assert_eq!(lex::line_breaks(&text), lex::line_breaks(&source));

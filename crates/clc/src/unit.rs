@@ -16,6 +16,7 @@ pub struct Unit {
     pub(crate) expansion: Expansion,
     pub(crate) outline: Outline,
     pub(crate) is_cpp: bool,
+    pub(crate) allows_uneven_groups: bool,
 }
 
 impl Unit {
@@ -29,7 +30,11 @@ impl Unit {
         let taken: HashSet<usize> = kernel_names.iter().filter_map(number).collect();
         let expansion = Expansion::new(active_lines(lex::lines(source), &taken), options)?;
         let outline = Outline::new(&expansion.words);
-        Ok(Self { expansion, outline, is_cpp: Options::parse(options).is_cpp })
+        let Options { is_cpp, others, .. } = Options::parse(options);
+        let allows_uneven_groups =
+            others.iter().any(|it| it.starts_with("-cl-std=") && !it.starts_with("-cl-std=CL1"))
+                && !others.iter().any(|it| it == "-cl-uniform-work-group-size");
+        Ok(Self { expansion, outline, is_cpp, allows_uneven_groups })
     }
 
     /// Checks that all macros and code were seen.

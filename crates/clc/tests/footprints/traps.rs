@@ -1,0 +1,249 @@
+//! Kernels that a careless analysis gets wrong. Each has the bytes that it really touches.
+
+use vaddr_clc::Footprint;
+
+use crate::{
+    UNTOUCHED, assert_covers, assert_exact, assert_unknown, footprint, grid, kernel, launch, report,
+};
+
+#[test]
+fn an_unsigned_wrap_fails_its_guard() {
+    assert_exact("uint i = get_global_id(0); if (i - 1 < n) p[i - 1] = 0;", 100, 0..400);
+}
+
+#[test]
+fn an_unsigned_wrap_passes_its_guard() {
+    let found = footprint("uint i = get_global_id(0) - 1; if (i + 1 < n) p[i] = 0;", 100);
+    assert_covers(&found, 0..1 << 34);
+}
+
+#[test]
+fn an_index_is_negative() {
+    assert_exact("int i = get_global_id(0); p[i - 3] = 0;", 0, -12..1012);
+}
+
+#[test]
+fn a_negative_number_passes_an_unsigned_comparison() {
+    assert_exact("int i = (int)get_global_id(0) - 8; if (i >= (uint)n) p[i] = 0;", 100, -32..992);
+}
+
+#[test]
+fn a_char_is_narrow_and_signed() {
+    assert_exact("char c = get_global_id(0); p[c] = 0;", 0, -512..512);
+}
+
+#[test]
+fn a_guard_on_a_signed_overflow_is_not_trusted() {
+    let text =
+        "int g = get_global_id(0) & 255, i = g * 16777216;\nif (i >= 0) p[i / 16777216] = 1;";
+    assert_eq!(footprint(text, 0).bytes, Footprint::EVERYTHING);
+    assert_unknown(text, 0, "line 2 may overflow");
+}
+
+#[test]
+fn the_remainder_of_a_negative_number_is_negative() {
+    let found = footprint("int i = (int)get_global_id(0) - 5; p[i % n] = 0;", 8);
+    assert_eq!(found.bytes, -20..32);
+}
+
+#[test]
+fn a_shift_count_is_masked() {
+    assert_exact("int i = get_global_id(0); p[i << n] = 0;", 33, 0..2044);
+}
+
+#[test]
+fn a_goto_makes_a_loop() {
+    assert_covers(&footprint("int i = 0; again: p[i] = 0; if (++i < n) goto again;", 10), 0..40);
+}
+
+#[test]
+fn a_pointer_has_two_targets() {
+    let text = "global float *r = get_global_id(0) & 1 ? p : (global float *)q + 8; r[n] = 0;";
+    let [p, q, _] = &report(text, 2).footprints[..] else { panic!() };
+    assert_eq!((&p.bytes, &q.bytes, p.writes, q.writes), (&(8..12), &(40..44), true, true));
+}
+
+#[test]
+fn pointers_are_swapped_in_a_loop() {
+    let text = "global float *a = p, *b = (global float *)q, *t;
+        for (int i = 0; i < n; i++) { a[i] = 0; t = a; a = b; b = t; }";
+    let found = report(text, 4).footprints;
+    assert_covers(&found[0], 0..12);
+    assert_covers(&found[1], 4..16);
+}
+
+#[test]
+fn an_integer_changes_through_its_address() {
+    assert_exact("int i = 0, *r = &i; *r = n; p[i] = 0;", 7, 28..32);
+}
+
+#[test]
+fn a_pointer_changes_through_its_address() {
+    assert_exact("global float **r = &p; *r += n; p[0] = 0;", 7, 28..32);
+}
+
+#[test]
+fn a_built_in_function_sets_a_variable() {
+    assert_covers(&footprint("int e = 0; frexp(1024.f, &e); p[e] = 0;", 0), 44..48);
+}
+
+#[test]
+fn indices_lie_in_a_private_array() {
+    let text = "int at[2] = {0, 1}; at[get_global_id(0) & 1] = n; p[at[0]] = 0;";
+    assert_covers(&footprint(text, 9), 0..40);
+}
+
+#[test]
+fn a_union_changes_part_of_an_index() {
+    let text = "union { int i; uchar b[4]; } u; u.i = 0; u.b[1] = n; p[u.i] = 0;";
+    assert_covers(&footprint(text, 1), 1024..1028);
+}
+
+#[test]
+fn a_guard_says_nothing_of_a_second_load() {
+    assert_unknown(
+        "if (q[0] >= 0 && q[0] < n)\np[q[0]] = 0;",
+        9,
+        "line 3 loads an index from memory",
+    );
+}
+
+#[test]
+fn a_guard_goes_stale() {
+    assert_exact("int i = get_global_id(0); if (i >= n) return; i *= 2; p[i] = 0;", 10, 0..76);
+}
+
+#[test]
+fn a_counter_changes_in_the_body() {
+    assert_exact("for (int i = 0; i < n; i++) { i += 5; p[i] = 0; }", 10, 20..48);
+}
+
+#[test]
+fn a_counter_steps_over_its_end() {
+    assert_covers(&footprint("for (uchar i = 0; i != n; i += 7) p[i] = 0;", 10), 0..1012);
+}
+
+#[test]
+fn a_do_loop_runs_once() {
+    assert_exact("int i = n; do p[i++] = 0; while (i < 3);", 10, 40..44);
+}
+
+#[test]
+fn a_counter_is_used_after_its_loop() {
+    let found = footprint("int i; for (i = get_local_id(0); i < n; i += 64); p[i] = 0;", 100);
+    assert_covers(&found, 400..656);
+    assert!(found.bytes.end <= 768);
+}
+
+#[test]
+fn a_vector_of_three_has_two_sizes() {
+    let text = "((global float3 *)p)[n] = 0; vstore3((float3)0, n, (global float *)q);";
+    let [p, q, _] = &report(text, 2).footprints[..] else { panic!() };
+    assert_eq!((&p.bytes, p.alignment(), &q.bytes, q.alignment()), (&(32..48), 16, &(24..36), 4));
+}
+
+#[test]
+fn a_vector_literal_is_no_comma_expression() {
+    assert_exact("int2 v = (int2)(n, 0); p[v.x] = 0;", 5, 20..24);
+    assert_covers(&footprint("int2 v = (int2)((n, 0)); p[v.x] = 0;", 5), 0..4);
+}
+
+#[test]
+fn a_vector_comparison_gives_minus_one() {
+    assert_covers(&footprint("int2 v = (int2)(n) > (int2)(0); p[v.x] = 0;", 5), -4..0);
+}
+
+#[test]
+fn a_struct_is_packed() {
+    for definition in [
+        "typedef struct __attribute__((packed)) { char c; int i; } S;",
+        "typedef struct { char c; int i; } __attribute__((packed)) S;",
+        "typedef struct { char c; int i __attribute__((packed)); } S;",
+        "\n#pragma pack(1)\ntypedef struct { char c; int i; } S;",
+        "_Pragma(\"pack(1)\") typedef struct { char c; int i; } S;",
+    ] {
+        let found = footprint(&format!("{definition} ((global S *)p)[n].i = 0;"), 2);
+        assert_covers(&found, 11..15);
+        assert_eq!(found.alignment(), 1);
+    }
+}
+
+#[test]
+fn a_pointer_passes_through_an_integer() {
+    let found = footprint("ulong a = (ulong)p; *(global float *)(a + 4 * n) = 0;", 5);
+    assert_eq!((found.bytes, found.writes), (Footprint::EVERYTHING, true));
+}
+
+#[test]
+fn a_built_in_function_takes_a_pointer() {
+    let text = "local float t[64]; event_t e = async_work_group_copy(t, p, n, 0); wait_group_events(1, &e);";
+    let found = footprint(text, 64);
+    assert_eq!((found.bytes, found.reads, found.writes), (0..256, true, false));
+    assert_unknown(
+        "intel_sub_group_block_read((global uint *)p);",
+        0,
+        "function that vaddr does not know",
+    );
+}
+
+#[test]
+fn a_short_circuit_has_a_side_effect() {
+    assert_exact(
+        "int i = 0; if (get_global_id(0) > 9 && (i = n) > 99) return; p[i] = 0;",
+        5,
+        0..24,
+    );
+}
+
+#[test]
+fn a_case_falls_through() {
+    assert_exact("int i = 0; switch (n) { case 1: i += 10; case 2: i += 1; } p[i] = 0;", 1, 44..48);
+}
+
+#[test]
+fn a_float_becomes_an_index() {
+    assert_unknown(
+        "int i = get_global_id(0) * 0.1f; p[i] = 0;",
+        0,
+        "line 2 turns a float into an index",
+    );
+}
+
+#[test]
+fn a_macro_belongs_to_the_driver() {
+    assert_exact("#ifdef __AVX2__\np[n] = 0;\n#endif", 5, UNTOUCHED);
+    assert_exact("#define __AVX2__\n#ifdef __AVX2__\np[n] = 0;\n#endif", 5, 20..24);
+    assert_unknown("p[__OPENCL_VERSION__] = 0;", 5, "a value that vaddr does not follow");
+}
+
+fn piece(text: &str, items: std::ops::Range<u64>, n: i32) -> std::ops::Range<i64> {
+    let analysis = kernel(text);
+    assert!(analysis.sees_whole_grid());
+    launch(&analysis, &grid(Some(64), items), n).footprints.swap_remove(0).bytes
+}
+
+#[test]
+fn a_piece_strides_by_the_whole_grid() {
+    let text = "for (int i = get_global_id(0); i < n; i += get_global_size(0)) p[i] = 0;";
+    assert_eq!(piece(text, 0..128, 1024), 0..3584);
+}
+
+#[test]
+fn a_piece_has_its_own_group_ids() {
+    let text = "int i = get_group_id(0) * get_local_size(0) + get_local_id(0); p[i] = 0;";
+    assert_eq!(piece(text, 128..256, 0), 512..1024);
+}
+
+#[test]
+fn a_piece_counts_all_groups() {
+    let text = "if (get_local_id(0) == 0) p[get_num_groups(0) - 1 - get_group_id(0)] = 0;";
+    assert_eq!(piece(text, 0..128, 0), 8..16);
+}
+
+#[test]
+fn the_driver_chooses_the_local_size() {
+    let analysis = kernel("int g = get_group_id(0); p[g] = 0;");
+    let found = launch(&analysis, &grid(None, 0..256), 0);
+    assert_eq!(found.footprints[0].bytes, 0..1024);
+    assert!(analysis.check_divisible(&found).unwrap_err().contains("local size"));
+}
