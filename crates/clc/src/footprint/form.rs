@@ -83,6 +83,11 @@ impl Interval {
         self.scaled(other.low).hull(self.scaled(other.high)).or_all([self, other])
     }
 
+    /// The quotients, rounded down, of a division by a positive number.
+    pub fn quotients(self, divisor: i128) -> Self {
+        Self::new(self.low.div_euclid(divisor), self.high.div_euclid(divisor))
+    }
+
     /// The integers whose product with `factor` lies in this interval.
     pub fn unscaled(self, factor: i128) -> Self {
         match factor {

@@ -9,6 +9,9 @@ use super::form::Interval;
 pub(super) type Slot = usize;
 pub(super) type Label = usize;
 
+/// The nesting of expressions, statements and calls together. A program runs, and is dropped, on its user's stack.
+pub(super) const MOST_DEPTH: usize = 128;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct IntType {
     pub bits: u8,
@@ -155,6 +158,53 @@ pub(super) enum Expr {
     Below(Box<Expr>),
     /// Marks a built-in function whose effect depends on the work-group's size.
     Collective,
+}
+
+impl Expr {
+    /// Whether the tree has at most `levels`.
+    fn fits(&self, levels: usize) -> bool {
+        let Some(levels) = levels.checked_sub(1) else { return false };
+        let operands = match self {
+            Self::Int(..)
+            | Self::Undefined
+            | Self::Variable(..)
+            | Self::AddressOf(_)
+            | Self::LocalMemory
+            | Self::ProgramMemory
+            | Self::Collective => &[],
+            Self::Assign(_, only)
+            | Self::Convert(only, ..)
+            | Self::Truth(only, _)
+            | Self::Load(only, _)
+            | Self::Extract(only, ..)
+            | Self::Query(_, only, _)
+            | Self::Below(only) => std::slice::from_ref(&**only),
+            Self::Binary(_, pair, _)
+            | Self::Relate(_, pair, _)
+            | Self::Both(pair)
+            | Self::Offset(pair, ..)
+            | Self::Store(pair, _) => &pair[..],
+            Self::Choose(all) => &all[..],
+            Self::Unknown { operands: all, .. } | Self::Sequence(all) | Self::Call(_, all, _) => {
+                all
+            }
+            Self::Compose(parts) => return parts.iter().all(|(_, part)| part.fits(levels)),
+        };
+        operands.iter().all(|operand| operand.fits(levels))
+    }
+}
+
+/// Whether the trees of some statements have at most `levels`.
+pub(super) fn fit(statements: &[Statement], levels: usize) -> bool {
+    let Some(levels) = levels.checked_sub(1) else { return false };
+    statements.iter().all(|statement| match statement {
+        Statement::Expr(expr) => expr.fits(levels),
+        Statement::If(condition, then, otherwise) => {
+            condition.fits(levels) && fit(then, levels) && fit(otherwise, levels)
+        }
+        Statement::Loop(it) => it.condition.fits(levels) && fit(&it.body, levels),
+        Statement::Jump(_) | Statement::Label(_) => true,
+    })
 }
 
 #[derive(Clone, Debug)]

@@ -168,6 +168,7 @@ impl Path {
             let range = old.map_or(range, |at| self.facts[at].range.meet(range));
             let fact = Fact { form, range };
             self.apply(symbols, &fact, &mut changed);
+            self.narrow_quotients(symbols, &fact, &mut changed);
             match old {
                 Some(at) => self.facts[at] = fact,
                 None => self.facts.push(fact),
@@ -204,6 +205,24 @@ impl Path {
                 left.plus(self.range_of(symbols, other.symbol).scaled(-other.factor))
             });
             self.narrow(symbols, term.symbol, own.unscaled(term.factor), changed);
+        }
+    }
+
+    /// Narrows the quotients of the dividends that contain a fact's form, which its single symbols would do only roughly.
+    fn narrow_quotients(&mut self, symbols: &Symbols, fact: &Fact, changed: &mut Vec<Symbol>) {
+        let first = fact.form.terms()[0];
+        for at in 0..self.divisions.len() {
+            let Division { ref dividend, divisor, quotient, .. } = self.divisions[at];
+            let times = dividend.factor_of(first.symbol) / first.factor;
+            if times != 0
+                && let Some(part) = fact.form.scaled(times)
+                && let range =
+                    self.rough(symbols, &dividend.minus(&part)).plus(fact.range.scaled(times))
+                && range.is_finite()
+            {
+                symbols.spend(4);
+                self.narrow(symbols, quotient, range.quotients(divisor), changed);
+            }
         }
     }
 

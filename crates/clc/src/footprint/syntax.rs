@@ -202,7 +202,9 @@ impl Unit {
                 "packed" | "aligned" => text.layout_attributes.push(text.text.len()),
                 name if HINTS.contains(&name) => {}
                 _ => {
-                    return Err(Reason::Syntax("an attribute that vaddr does not know").at(at as At));
+                    return Err(
+                        Reason::Syntax("an attribute that vaddr does not know").at(at as At)
+                    );
                 }
             }
         }

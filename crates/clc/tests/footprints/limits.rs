@@ -21,6 +21,10 @@ fn no_nesting_overflows_a_stack() {
             nested("if (n) { n++, n--; } else ", "*p = 0;", "", depth),
             nested("for (int i = 0; i < n; i++) ", "*p = 0;", "", depth),
             nested("do ", "*p = 0;", " while (q[0]);", depth),
+            format!("p[0] = 0; return; p[{}] = 0;", nested("n + ", "n", "", depth)),
+            format!("*p = {};", nested("q[1] && (", "n", ")", depth)),
+            format!("*p = {};", nested("*(q + ", "1", ")", depth)),
+            nested("if (q[0]) ", "*p = 0;", "", depth),
             nested("{", "*p = 0;", "}", depth),
         ] {
             if let Ok(analysis) = read(&source_of(&text), DIALECT) {
@@ -33,7 +37,7 @@ fn no_nesting_overflows_a_stack() {
     };
     let thread = std::thread::Builder::new().stack_size(256 << 10);
     thread
-        .spawn(move || [8, 40, 70, 150, 250, 1000, 2000, 20_000].map(check))
+        .spawn(move || [8, 24, 30, 40, 60, 120, 150, 250, 1000, 2000, 20_000].map(check))
         .unwrap()
         .join()
         .unwrap();
@@ -43,9 +47,9 @@ fn no_nesting_overflows_a_stack() {
 fn a_launch_that_runs_out_of_steps_is_unknown() {
     // The calls double with each level.
     let levels =
-        (1..15).map(|it| format!("int f{it}(int n) {{ return f{0}(n) & f{0}(n); }}\n", it - 1));
+        (1..16).map(|it| format!("int f{it}(int n) {{ return f{0}(n) & f{0}(n); }}\n", it - 1));
     let text =
-        format!("int f0(int n) {{ return n; }} {} @ p[f14(n)] = 0;", levels.collect::<String>());
+        format!("int f0(int n) {{ return n; }} {} @ p[f15(n)] = 0;", levels.collect::<String>());
     let found = launch(&read(&source_of(&text), DIALECT).unwrap(), &grid(None, 0..256), 1)
         .footprints
         .swap_remove(0);

@@ -7,9 +7,9 @@ use lang_c::ast::{
 use lang_c::span::Node;
 
 use super::builder::{Binding, Builder, Jumps, Lowered, Scope, Typed, refuse};
-use crate::footprint::cause::At;
+use crate::footprint::cause::{At, Reason};
 use crate::footprint::ir::{
-    Dialect, Expr, Function, IntType, Label, Loop, Operator, Program, Statement,
+    Dialect, Expr, Function, IntType, Label, Loop, MOST_DEPTH, Operator, Program, Statement, fit,
 };
 use crate::footprint::syntax::Text;
 use crate::footprint::types::{Kind, Type};
@@ -107,6 +107,9 @@ impl<'a> Builder<'a> {
         self.jumps = Jumps { on_return: Some((end, first, result)), ..Jumps::default() };
         let mut body = self.statements(&definition.node.statement)?;
         body.push(Statement::Label(end));
+        if !fit(&body, MOST_DEPTH) {
+            return Err(Reason::Limit.at(self.at(definition)));
+        }
         Ok(Function { slots: first..self.program.variables.len(), params: count, body })
     }
 

@@ -60,9 +60,6 @@ impl Machine<'_> {
 
     /// The quotient, rounded down, and the remainder of a division by a positive constant.
     pub fn divide(&mut self, dividend: &Form, divisor: i128) -> (Form, Form) {
-        let period = |range: Interval| {
-            Interval::new(range.low.div_euclid(divisor), range.high.div_euclid(divisor))
-        };
         if let Some(value) = dividend.as_constant() {
             return (value.div_euclid(divisor).into(), value.rem_euclid(divisor).into());
         }
@@ -76,13 +73,13 @@ impl Machine<'_> {
         let range = self.tight(dividend);
         // No term may be dropped from a value that has overflowed, or that holds an address.
         if trace == Trace::default() {
-            if let Some(turns) = period(range).as_point() {
+            if let Some(turns) = range.quotients(divisor).as_point() {
                 return (turns.into(), dividend.shifted(-turns * divisor));
-            } else if let Some(turns) = period(self.tight(&rest)).as_point() {
+            } else if let Some(turns) = self.tight(&rest).quotients(divisor).as_point() {
                 return (multiples.divided(divisor).shifted(turns), rest.shifted(-turns * divisor));
             }
         }
-        let quotient = self.symbols.add(period(range), trace.clone());
+        let quotient = self.symbols.add(range.quotients(divisor), trace.clone());
         let remainder = self.symbols.add(Interval::new(0, divisor - 1), trace);
         let division = Division { dividend: dividend.clone(), divisor, quotient, remainder };
         self.state.path.add_division(&self.symbols, division);
@@ -262,6 +259,9 @@ impl Machine<'_> {
         }
         if trace.is_wild {
             return self.fresh(Interval::BOOLEAN, trace);
+        }
+        if operator == Operator::Equal {
+            self.distance.get_or_insert_with(|| difference.clone());
         }
         let decide = |known: Interval| match known.meet(range) {
             both if both.is_empty() => Some(0),

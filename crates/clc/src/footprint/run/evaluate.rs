@@ -5,7 +5,9 @@ use std::rc::Rc;
 use super::machine::{Machine, State};
 use crate::footprint::cause::{At, Cause, Reason};
 use crate::footprint::form::{Form, Interval};
-use crate::footprint::ir::{Expr, IntType, Overflow, Program, Query, Shape, Statement};
+use crate::footprint::ir::{
+    Expr, IntType, Label, MOST_DEPTH, Overflow, Program, Query, Shape, Statement,
+};
 use crate::footprint::path::Path;
 use crate::footprint::report::{Argument, Footprint, Grid, Report};
 use crate::footprint::value::{Base, Trace, Value};
@@ -13,9 +15,6 @@ use crate::footprint::value::{Base, Trace, Value};
 /// The work that one run may do, which takes about 20 ms. The run for any launch is made only once, and may do more.
 const MOST_STEPS: usize = 400_000;
 const MOST_STEPS_FOR_ANY_LAUNCH: usize = 4 * MOST_STEPS;
-
-/// The nesting of expressions, statements and calls together. A launch runs on its caller's stack.
-const MOST_DEPTH: usize = 160;
 
 impl<'a> Machine<'a> {
     fn new(
@@ -36,6 +35,7 @@ impl<'a> Machine<'a> {
             jumped: Default::default(),
             queries: Vec::new(),
             settled: Default::default(),
+            distance: None,
             report: Report::default(),
             shows_grouping: false.into(),
             indirect: None,
@@ -130,32 +130,43 @@ impl Machine<'_> {
                 _ if self.failure.is_some() => break,
                 Statement::Expr(expr) => drop(self.evaluate(expr)),
                 Statement::If(condition, then, otherwise) => {
-                    let truth = self.condition(condition);
-                    let [then, otherwise] = [then, otherwise].map(|statements| {
-                        |this: &mut Self| {
-                            this.run_all(statements);
-                            Value::Undefined
-                        }
-                    });
-                    self.branch(&truth, then, otherwise);
+                    self.run_if(condition, then, otherwise)
                 }
                 Statement::Loop(it) if is_reached => self.run_loop(it),
-                Statement::Jump(label) if is_reached => {
-                    if let Some(earlier) = self.jumped.remove(label) {
-                        self.join(earlier);
-                    }
-                    let state = self.take_state();
-                    self.jumped.insert(*label, state);
-                }
-                Statement::Label(label) => {
-                    if let Some(state) = self.jumped.remove(label) {
-                        self.join(state);
-                    }
-                }
+                Statement::Jump(label) if is_reached => self.jump(*label),
+                Statement::Label(label) => self.arrive(*label),
                 Statement::Loop(_) | Statement::Jump(_) => {}
             }
         }
         self.depth -= 1;
+    }
+
+    // The functions that are never inlined would enlarge the frames of the recursion.
+    #[inline(never)]
+    fn run_if(&mut self, condition: &Expr, then: &[Statement], otherwise: &[Statement]) {
+        let truth = self.condition(condition);
+        let [then, otherwise] = [then, otherwise].map(|statements| {
+            |this: &mut Self| {
+                this.run_all(statements);
+                Value::Undefined
+            }
+        });
+        self.branch(&truth, then, otherwise);
+    }
+
+    #[inline(never)]
+    fn jump(&mut self, label: Label) {
+        self.arrive(label);
+        let state = self.take_state();
+        self.jumped.insert(label, state);
+    }
+
+    /// Joins the states that have jumped to a label.
+    #[inline(never)]
+    pub fn arrive(&mut self, label: Label) {
+        if let Some(state) = self.jumped.remove(&label) {
+            self.join(state);
+        }
     }
 
     /// Evaluates an expression that is 0 or 1.
@@ -297,6 +308,7 @@ impl Machine<'_> {
         }
     }
 
+    #[inline(never)]
     fn unknown(&mut self, operands: &[Expr], overflow: Overflow, cause: Cause) -> Value {
         let mut trace = Trace::default();
         for operand in operands {
@@ -314,6 +326,7 @@ impl Machine<'_> {
         Value::Opaque(trace)
     }
 
+    #[inline(never)]
     fn evaluate_both(&mut self, [first, second]: &[Expr; 2]) -> Value {
         let (first, mut truth) = (self.condition(first), Form::from(0));
         let then = |this: &mut Self| {
@@ -324,6 +337,7 @@ impl Machine<'_> {
         Value::truth(self.both(first, truth))
     }
 
+    #[inline(never)]
     fn call(&mut self, id: usize, args: &[Expr], at: At) -> Value {
         let values = Vec::from_iter(args.iter().map(|arg| self.evaluate(arg)));
         self.at = at;

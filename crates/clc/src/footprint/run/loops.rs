@@ -8,11 +8,13 @@ use super::machine::{Guess, Guesses, Machine, State};
 use crate::footprint::cause::Reason;
 use crate::footprint::form::{Form, Interval, Symbol};
 use crate::footprint::ir::{IntType, Loop, Slot};
-use crate::footprint::path::Test;
 use crate::footprint::value::{Base, Target, Trace, Value};
 
 /// A loop whose variables follow no stride runs turn by turn, up to this many.
 const MOST_UNROLLED: usize = 9;
+
+/// A loop takes as much more stack than another statement as this many levels do.
+const EXTRA_DEPTH: usize = 2;
 
 /// More turns than any loop can take, and more than any variable can change by.
 const ENDLESS: Interval = Interval::new(0, 1 << 64);
@@ -33,14 +35,25 @@ impl Position {
     }
 }
 
-/// The state in which one turn left the loop, and the condition that it tested.
+/// The state in which one turn left the loop, and the [`Machine::distance`] of its condition.
 struct Turn {
     exit: State,
-    truth: Form,
+    distance: Option<Form>,
+}
+
+/// For a loop that ends on `!=`, the number of turns that the distances of its first two tests suggest.
+fn trips(first: Option<Form>, second: Option<Form>, first_symbol: Symbol) -> Option<Form> {
+    let first = first?;
+    let step = first.minus(&second?).as_constant().filter(|step| *step != 0)?;
+    let divides = first.constant % step == 0 && first.stride() % step == 0;
+    let is_fixed = first.terms().iter().all(|term| term.symbol < first_symbol);
+    (divides && is_fixed).then(|| first.divided(step))
 }
 
 impl Machine<'_> {
+    #[inline(never)]
     pub fn run_loop(&mut self, it: &Loop) {
+        self.depth += EXTRA_DEPTH;
         self.open_loops += 1;
         let mut exits = Vec::new();
         if it.starts_with_body {
@@ -54,6 +67,7 @@ impl Machine<'_> {
         self.state.path.is_dead = true;
         exits.into_iter().for_each(|exit| self.join(exit));
         self.open_loops -= 1;
+        self.depth -= EXTRA_DEPTH;
         if self.open_loops == 0 {
             self.settled.clear();
         }
@@ -64,20 +78,23 @@ impl Machine<'_> {
         self.clear(it.slots.clone());
     }
 
+    /// Evaluates a loop's condition, and returns its [`Machine::distance`] too.
+    fn test_loop(&mut self, it: &Loop) -> (Form, Option<Form>) {
+        (self.at, self.distance) = (it.at, None);
+        (self.condition(&it.condition), self.distance.take())
+    }
+
     /// Leaves the state at the head of the next turn.
     fn run_turn(&mut self, it: &Loop) -> Turn {
-        self.at = it.at;
-        let truth = self.condition(&it.condition);
+        let (truth, distance) = self.test_loop(it);
         let before = self.state.clone();
         self.assume(&truth, Interval::point(1));
         self.run_body(it);
         let next = std::mem::replace(&mut self.state, before);
         self.assume(&truth, Interval::point(0));
-        if let Some(broken) = self.jumped.remove(&it.end) {
-            self.join(broken);
-        }
+        self.arrive(it.end);
         self.at = it.at;
-        Turn { exit: std::mem::replace(&mut self.state, next), truth }
+        Turn { exit: std::mem::replace(&mut self.state, next), distance }
     }
 
     fn run_first_turns(&mut self, it: &Loop, exits: &mut Vec<State>) {
@@ -86,7 +103,7 @@ impl Machine<'_> {
             let (entry, first_symbol) = (self.state.clone(), self.next_symbol());
             let turn = self.run_turn(it);
             let next = self.state.clone();
-            let truth = self.condition(&it.condition);
+            let (truth, distance) = self.test_loop(it);
             if self.is_dead() || truth == 0.into() {
                 return exits.extend([turn.exit, self.take_state()]);
             }
@@ -100,7 +117,7 @@ impl Machine<'_> {
                 exits.push(turn.exit);
                 continue;
             }
-            let trips = self.trips(&turn.truth, &truth, first_symbol);
+            let trips = trips(turn.distance, distance, first_symbol);
             self.state = entry;
             return exits.push(self.settle(it, guesses, trips));
         }
@@ -111,22 +128,6 @@ impl Machine<'_> {
         !matches!(guess, Guess::Stride(_))
             && entry.variables[slot] != Value::Undefined
             && matches!(&self.state.variables[slot], Value::Int(form, _) if self.trace_of(&[form]).cause.is_none())
-    }
-
-    /// For a loop that ends on `!=`, the number of turns that its first two tests suggest.
-    fn trips(&self, first: &Form, second: &Form, first_symbol: Symbol) -> Option<Form> {
-        let distance = |truth: &Form| match (truth.terms(), truth.constant) {
-            ([only], 1) => match &self.symbols.get(only.symbol).test {
-                Some(Test::Within(form, range)) if range.as_point().is_some() => Some(form.clone()),
-                _ => None,
-            },
-            _ => None,
-        };
-        let (first, second) = (distance(first)?, distance(second)?);
-        let step = first.minus(&second).as_constant().filter(|step| *step != 0)?;
-        let divides = first.constant % step == 0 && first.stride() % step == 0;
-        let is_fixed = first.terms().iter().all(|term| term.symbol < first_symbol);
-        (divides && is_fixed).then(|| first.divided(step))
     }
 
     /// Weakens the guesses until they hold, from the state before the loop. Returns the state after it.
@@ -177,11 +178,18 @@ impl Machine<'_> {
     /// Gives a variable the values that a guess describes.
     fn apply(&mut self, it: &Loop, slot: Slot, guess: &mut Guess, turn: &Form) {
         let (start, cause) = (self.state.variables[slot].clone(), Reason::Loop.at(it.at));
+        if let (Guess::Within { range, .. }, Value::Int(form, ty)) = (&mut *guess, &start) {
+            *range = range.hull(self.tight(form)).meet(ty.range());
+            let mut trace = self.trace_of(&[form]);
+            trace.add(&Trace::because(cause));
+            let form = self.fresh(*range, trace);
+            return self.set(slot, Value::Int(form, *ty));
+        }
         let change = match guess {
             Guess::Stride(stride) => turn.scaled(*stride),
             Guess::Rising => Some(self.fresh(ENDLESS, Trace::because(cause))),
             Guess::Falling => self.fresh(ENDLESS, Trace::because(cause)).scaled(-1),
-            Guess::Any(_) => None,
+            Guess::Within { .. } | Guess::Any(_) => None,
         };
         if let Some((position, change)) = self.position(&start).zip(change)
             && self.is_within(&position.form, position.ty.range())
@@ -246,7 +254,23 @@ impl Machine<'_> {
                 }
                 _ => {}
             }
-            let gain = self.tight(&gain);
+            let (gain, now) = (self.tight(&gain), self.tight(&after.form));
+            match old {
+                Some(kept @ Guess::Within { range, .. }) if range.contains(now) => {
+                    return kept.clone();
+                }
+                Some(Guess::Within { range, may_grow: true }) => {
+                    return Guess::Within { range: range.hull(now), may_grow: false };
+                }
+                // Only some turns set a variable such as the index of the best element so far.
+                None if after.base.is_none() && gain.contains(Interval::point(0)) => {
+                    return Guess::Within {
+                        range: now.hull(self.tight(&start.form)),
+                        may_grow: true,
+                    };
+                }
+                _ => {}
+            }
             if gain.low >= 0 && old != Some(&Guess::Falling) {
                 return Guess::Rising;
             } else if gain.high <= 0 && old != Some(&Guess::Rising) {
@@ -274,6 +298,7 @@ impl Machine<'_> {
                 &self.state.variables[*slot].clone(),
             ];
             if let [Value::Int(start, _), Value::Int(before, ty), Value::Int(after, _)] = values
+                && matches!(values[0], Value::Int(_, own) if own == ty)
                 && !self.trace_of(&[before]).is_wild
             {
                 let mut range = entry.path.tight(&self.symbols, start);

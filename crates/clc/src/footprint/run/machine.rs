@@ -22,9 +22,14 @@ pub(super) struct State {
 /// A guess at the values that a variable has at the head of a loop.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Guess {
-    /// It changes by this much in each turn.
+    /// The variable changes by this much in each turn.
     Stride(i128),
-    /// It never gets smaller than it was at the start.
+    /// The variable stays in a range, which may be enlarged once.
+    Within {
+        range: Interval,
+        may_grow: bool,
+    },
+    /// The variable never gets smaller than its starting value.
     Rising,
     Falling,
     Any(Trace),
@@ -45,6 +50,8 @@ pub(super) struct Machine<'a> {
     pub queries: Vec<(Query, usize, Form)>,
     /// The guesses that held for each inner loop at its last visit.
     pub settled: HashMap<Label, Guesses>,
+    /// The difference between the sides of the first `==` or `!=` in a loop's condition, which only guides a guess.
+    pub distance: Option<Form>,
     pub report: Report,
     pub shows_grouping: Cell<bool>,
     /// The first place that follows a pointer from memory.
