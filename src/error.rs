@@ -137,6 +137,19 @@ impl Error {
         self
     }
 
+    /// Drops all context, for a library that describes the failed call in its own terms.
+    #[must_use]
+    pub fn without_context(self) -> Self {
+        // The context of a driver's error says what the driver was asked for.
+        let is_driver = matches!(self.detail, Detail::Driver { .. });
+        if is_driver { self } else { Self { context: None, ..self } }
+    }
+
+    /// Whether the call needed more memory than the device or one buffer has.
+    pub fn is_shortage(&self) -> bool {
+        matches!(self.kind, ErrorKind::OutOfMemory | ErrorKind::TooLarge)
+    }
+
     pub(crate) fn while_waiting_for(self, device: impl fmt::Display) -> Self {
         self.context(format_args!("waiting for {device}"))
     }

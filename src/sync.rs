@@ -12,6 +12,18 @@ pub(crate) use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, Ordering, fe
 pub(crate) use loom::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, Ordering, fence};
 
 #[cfg(not(loom))]
+use std::thread;
+
+#[cfg(loom)]
+use loom::thread;
+
+pub(crate) type ThreadId = thread::ThreadId;
+
+pub(crate) fn current_thread() -> ThreadId {
+    thread::current().id()
+}
+
+#[cfg(not(loom))]
 use parking_lot as raw;
 
 #[cfg(loom)]

@@ -14,7 +14,8 @@ use crate::alloc::{Allocator, DEVICE_ARENA, Exit, PoolRequest, RESERVE_HINT, are
 use crate::error::{Error, ErrorKind, Result};
 use crate::heap::{Grant, Holder, State};
 use crate::pool::Arena;
-use crate::space::{MAX_ALIGNMENT, Origin, RecordId};
+use crate::ranges::{allocate_range, page_new_by_parts};
+use crate::space::{MAX_ALIGNMENT, MAX_LEN_BYTES, Origin, RecordId};
 
 /// The parameters of [`Device::allocate_raw`].
 #[derive(Clone, Copy, Debug)]
@@ -99,18 +100,39 @@ impl Shared {
         let request =
             PoolRequest { len_bytes, alignment, padded_bytes, arena, holder, label, origin };
         let aligns = alignment.is_power_of_two() && alignment <= MAX_ALIGNMENT;
-        if !aligns || padded_bytes > self.properties.max_buffer_bytes {
+        if aligns
+            && alignment <= limits.alignment
+            && len_bytes <= MAX_LEN_BYTES
+            && limits.is_paged_by_parts(len_bytes)
+        {
+            return self.allocate_by_parts(&request);
+        } else if !aligns || padded_bytes > self.properties.max_buffer_bytes {
             return Err(self.refuse(&request, aligns));
         }
+        self.allocate_whole(&request)
+    }
+
+    #[cold]
+    fn allocate_by_parts(&self, request: &PoolRequest<'_>) -> Result<Grant> {
+        let PoolRequest { len_bytes, holder, label, .. } = *request;
+        if len_bytes > self.heap.limits.largest_bytes() {
+            return allocate_range(&self.pager, len_bytes, holder, label);
+        }
+        self.allocate_whole(request)
+            .inspect(|grant| page_new_by_parts(&self.pager, grant.base.get()))
+    }
+
+    #[inline(always)]
+    fn allocate_whole(&self, request: &PoolRequest<'_>) -> Result<Grant> {
         if self.poison_timeline.is_none()
-            && let Some(grant) = self.pager.allocator.allocate_at_once(&request)
+            && let Some(grant) = self.pager.allocator.allocate_at_once(request)
         {
             self.heap.flush_log();
             return Ok(grant);
         }
         let grant = match &self.poison_timeline {
-            Some(timeline) => self.allocate_poisoned(timeline, &request),
-            None => self.pager.allocate(&request, &State::grant),
+            Some(timeline) => self.allocate_poisoned(timeline, request),
+            None => self.pager.allocate(request, &State::grant),
         };
         self.heap.flush_log();
         grant
@@ -181,11 +203,12 @@ impl Stream {
 }
 
 impl Device {
-    /// Allocates `len` elements, whose contents are unspecified. A length of 0 gets an address too.
+    /// Allocates `len` elements, whose contents are unspecified. A length of 0 gets an address too. With `spill=on` a large
+    /// allocation is paged by parts, and so may exceed the device.
     ///
     /// # Errors
     ///
-    /// `TooLarge` above the device's largest buffer, `OutOfMemory` if there is no room even after
+    /// `TooLarge` above the device's largest buffer, or with `spill=on` above 2 TiB. `OutOfMemory` if there is no room even after
     /// releasing empty blocks, compacting and spilling. For those it may wait for queued work.
     #[inline]
     pub fn allocate<T: Pod>(&self, len: usize) -> Result<Allocation<T>> {

@@ -10,6 +10,7 @@ use crate::addr::{AsVPtr, VAddr, bytes_of};
 use crate::backend::{Place, Queue, Rows};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::Access;
+use crate::ranges::page_by_parts;
 
 /// The longest pattern that drivers repeat.
 const MAX_PATTERN_BYTES: usize = 128;
@@ -129,7 +130,12 @@ impl Stream {
 
     pub(super) fn copy_bytes(&self, dst: VAddr, src: VAddr, len_bytes: u64) -> Result<()> {
         if len_bytes == 0 || dst == src || !(self.is_reserved(dst) || self.is_reserved(src)) {
-            return self.copy_piece(dst, src, len_bytes);
+            match self.copy_piece(dst, src, len_bytes) {
+                Err(error)
+                    if error.is_shortage()
+                        && page_by_parts(&self.shared().pager, &[dst.get(), src.get()])? => {}
+                copied => return copied,
+            }
         }
         self.check(dst, len_bytes).map_err(|error| blame_side(0, error))?;
         self.check(src, len_bytes).map_err(|error| blame_side(1, error))?;
@@ -204,7 +210,7 @@ impl Stream {
             })
         };
         match self.allocate_temporary(len_bytes)?.map(through) {
-            Some(copied) if !copied.as_ref().is_err_and(does_not_fit) => copied,
+            Some(copied) if !copied.as_ref().is_err_and(Error::is_shortage) => copied,
             _ => self.copy_through_host([dst, src], len),
         }
     }
@@ -232,11 +238,6 @@ impl Stream {
         lease.transfer(lease.uses(), write)?.keep(staging);
         Ok(())
     }
-}
-
-/// Whether a temporary allocation has failed for its size, so that the host can stand in for it.
-pub(super) fn does_not_fit(error: &Error) -> bool {
-    matches!(error.kind(), ErrorKind::OutOfMemory | ErrorKind::TooLarge)
 }
 
 /// The shortest power-of-two prefix that repeats to `element`, or else all of it. Zeros so become

@@ -1,21 +1,22 @@
-//! Checks a launch's arguments against the kernel's signature, and decodes its pointers.
+//! Checks a launch's arguments against the kernel's signature, and chooses how it runs.
 
 use smallvec::SmallVec;
 
+use super::bound_launch::{BoundLaunch, INLINE_ARGS, Operands, is_absent};
+use super::footprints::narrowed;
 use super::kernel::Kernel;
 use super::operand::Operand;
+use super::piece_plan::joined;
+use super::pieces::window_of;
+use super::room::Room;
 use super::stream::Stream;
-use super::submit::Submission;
 use crate::addr::VAddr;
 use crate::backend::{BoundArg, Place, RawHandle};
 use crate::error::{Error, ErrorKind, Result};
+use crate::heap::len_of;
 use crate::kernel::{Access, Arg, Args, Given, Grid, ParamKind, ValueClass};
 use crate::schedule::Reach;
-
-/// A launch with more arguments than this allocates.
-const INLINE_ARGS: usize = 64;
-
-type Operands = SmallVec<[Operand; INLINE_ARGS]>;
+use crate::space::Mapping;
 
 impl Stream {
     /// Queues a kernel. Pointer arguments may point anywhere inside an allocation, or be null.
@@ -26,21 +27,24 @@ impl Stream {
     /// On CUDA, a pointer that no open device knows is passed on as it is, unless it has a stated
     /// extent. Nothing checks or orders its use.
     ///
+    /// In memory that is paged by parts, a pointer's window is its stated extent, or else the bytes that the kernel's source
+    /// shows it to touch, or else the whole range. A launch whose windows do not fit runs in pieces, with the same results.
+    ///
     /// With `guard=on` the call waits for the kernel, and the stream's next sync or read reports an overrun.
     ///
     /// # Errors
     ///
     /// `InvalidInput` for a bad grid or the wrong number, kind or size of arguments; `Misaligned`;
     /// the errors of [`Device::resolve`](crate::Device::resolve); `Foreign` for another device's
-    /// kernel; or a driver failure. Nothing is queued then.
+    /// kernel; `OutOfMemory` or `TooLarge` if its windows do not fit; or a driver failure. Nothing is queued then.
     ///
     /// # Safety
     ///
     /// The kernel must have no undefined behaviour of its own. The kernel must stay within each pointer's stated
-    /// extent, or else its [region](crate::Device::set_region) or allocation, and must not write through a pointer that
-    /// is `const` or was passed as a read. Handles must be valid objects of the device's context. Memory behind unknown
-    /// pointers, and behind stored ones unless it is [declared](Arg::indirect), must stay valid and free of conflicting
-    /// use until the kernel has ended.
+    /// extent, or else its allocation. Unless it is in OpenCL C, it must not write through a pointer that is `const`. It must
+    /// not write through one that was passed as a read. Handles must be valid objects of the device's context. Memory behind
+    /// unknown pointers, and behind stored ones unless it is [declared](Arg::indirect), must stay valid and free of
+    /// conflicting use until the kernel has ended.
     #[inline]
     pub unsafe fn launch<'a>(
         &self,
@@ -55,7 +59,7 @@ impl Stream {
     /// # Safety
     ///
     /// As [`Stream::launch`].
-    unsafe fn launch_args(&self, kernel: &Kernel, grid: &Grid, args: &[Arg<'_>]) -> Result<()> {
+    unsafe fn launch_args(&self, kernel: &Kernel, grid: &Grid, all_args: &[Arg<'_>]) -> Result<()> {
         let name = kernel.name();
         let in_kernel = |error: Error| error.context(format_args!("kernel `{name}`"));
         self.device().check_owns(kernel.device(), format_args!("kernel `{name}`"))?;
@@ -63,9 +67,9 @@ impl Stream {
         if grid.has_offset() && !self.device().capabilities().grid_offsets {
             return Err(in_kernel(Grid::offset_refusal()));
         }
-        let own = args.iter().rposition(|arg| !matches!(arg.0, Given::Indirect { .. }));
+        let own = all_args.iter().rposition(|arg| !matches!(arg.0, Given::Indirect { .. }));
         let ((args, indirect), params) =
-            (args.split_at(own.map_or(0, |last| last + 1)), kernel.params());
+            (all_args.split_at(own.map_or(0, |last| last + 1)), kernel.params());
         let has_trailing_local = |declared: usize| {
             matches!(args.get(declared..), Some([Arg(Given::Local(_))]))
                 && kernel.function.takes_trailing_local()
@@ -79,13 +83,6 @@ impl Stream {
             return Err(in_kernel(Error::invalid(message)));
         }
 
-        let in_argument =
-            |index: usize, error: Error| match params.and_then(|params| params.get(index)) {
-                Some(param) => {
-                    error.context(format_args!("argument {index} (`{}`)", param.declaration))
-                }
-                None => error.context(format_args!("argument {index}")),
-            };
         // The list is filled in place, since moving each result in would stall on its fresh stores.
         let mut bound: SmallVec<[BoundArg<'_>; INLINE_ARGS]> = SmallVec::new();
         bound.resize(args.len(), BoundArg::Null);
@@ -95,40 +92,14 @@ impl Stream {
             let kind = param.map_or_else(|| arg.natural_kind(), |param| param.kind);
             check_pointee(arg, param.and_then(|param| param.pointee))
                 .and_then(|()| self.bind(arg, kind, &mut bound[index], &mut operands))
-                .map_err(|error| in_kernel(in_argument(index, error)))?;
+                .map_err(|error| in_kernel(error.context(kernel.argument_name(index))))?;
         }
         if !indirect.is_empty() {
             self.add_indirect(indirect, &mut operands).map_err(in_kernel)?;
         }
-        let blame = |position: usize, error: Error| {
-            let pointers =
-                (0..bound.len()).filter(|&index| matches!(bound[index], BoundArg::Pointer { .. }));
-            let reached = (0..indirect.len())
-                .filter(|&index| !is_absent(&indirect[index]))
-                .map(|index| args.len() + index);
-            in_argument(pointers.chain(reached).nth(position).unwrap_or(args.len()), error)
-        };
-        if grid.items() == 0 {
-            self.device().check_process()?;
-            let check = |(position, operand)| {
-                self.shared().decode(operand).map(drop).map_err(|error| blame(position, error))
-            };
-            return operands.iter().enumerate().try_for_each(check).map_err(in_kernel);
-        }
-
-        if self.shared().heap.limits().guard_bytes > 0 {
-            let lease = self.lease_with_guards(&operands, blame).map_err(in_kernel)?;
-            // SAFETY: as below.
-            let launch = |submission: &mut Submission<'_>| unsafe {
-                enqueue(submission, &operands, kernel, grid, &mut bound)
-            };
-            return self.launch_guarded(lease, operands.len(), name, launch).map_err(in_kernel);
-        }
-        let mut submission =
-            self.shared().submit(self.timeline(), &operands, blame).map_err(in_kernel)?;
-        // SAFETY: the kernel is this device's, its arguments fit its signature, and the caller vouches for the kernel's
-        // use of them.
-        unsafe { enqueue(&mut submission, &operands, kernel, grid, &mut bound) }.map_err(in_kernel)
+        let mut launch =
+            BoundLaunch { stream: self, kernel, grid, args: all_args, bound: &mut bound };
+        launch.run(&mut operands).map_err(in_kernel)
     }
 
     #[inline(never)]
@@ -178,9 +149,14 @@ impl Stream {
                     bind_unknown(error, &operand())?
                 } else {
                     operands.push(operand());
-                    let (place, len_bytes) =
-                        (Place { buffer: RawHandle(0), offset: 0 }, extent_bytes.unwrap_or(0));
-                    BoundArg::Pointer { place, behind_bytes: 0, len_bytes, access }
+                    let place = Place { buffer: RawHandle(0), offset: 0 };
+                    BoundArg::Pointer {
+                        place,
+                        behind_bytes: 0,
+                        len_bytes: 0,
+                        shift_bytes: 0,
+                        access,
+                    }
                 }
             }
             (Given::Number { bytes, len_bytes, class }, _)
@@ -189,7 +165,7 @@ impl Stream {
                 BoundArg::Value(&bytes[..usize::from(*len_bytes)])
             }
             (Given::Size(bytes), ParamKind::Value { len_bytes, class: ValueClass::Integer }) => {
-                BoundArg::Value(narrowed(bytes, len_bytes)?)
+                BoundArg::Value(shortened(bytes, len_bytes)?)
             }
             (Given::Bytes(bytes), _) if accepts(kind, bytes.len(), ValueClass::Other) => {
                 BoundArg::Value(bytes)
@@ -215,41 +191,112 @@ impl Stream {
     }
 }
 
-/// Completes the pointers among `args` from the submission's operands, and queues the launch.
-///
-/// # Safety
-///
-/// As [`Queue::launch`](crate::backend::Queue::launch), for all but the pointers' places.
-#[inline]
-unsafe fn enqueue(
-    submission: &mut Submission<'_>,
-    operands: &[Operand],
-    kernel: &Kernel,
-    grid: &Grid,
-    args: &mut [BoundArg<'_>],
-) -> Result<()> {
-    let is_pointer = |arg: &&mut BoundArg<'_>| matches!(arg, BoundArg::Pointer { .. });
-    for (arg, (operand, used)) in
-        args.iter_mut().filter(is_pointer).zip(operands.iter().zip(submission.uses()))
-    {
-        if let (BoundArg::Pointer { place, behind_bytes, len_bytes, .. }, Reach::Allocation) =
-            (arg, operand.reach)
-        {
-            let (addr, reached) = (operand.addr.get(), used.addresses());
-            (*behind_bytes, *len_bytes) = (addr - reached.start, reached.end - addr);
-            // The use of a region starts before the pointer.
-            place.offset = addr - used.addr;
+impl BoundLaunch<'_, '_> {
+    #[inline]
+    fn run(&mut self, operands: &mut [Operand]) -> Result<()> {
+        let shared = self.stream.shared();
+        if self.grid.items() == 0 {
+            shared.heap.check_process()?;
+            let check = |(position, operand)| {
+                shared.decode(operand).map(drop).map_err(|error| self.blame(position, error))
+            };
+            return operands.iter().enumerate().try_for_each(check);
+        }
+        let needs_check =
+            self.kernel.function.analysis().is_some_and(|it| self.apply_uses(it, operands));
+        let is_range =
+            |it: &Operand| shared.heap.decode_lock_free(it.addr).is_none_or(|it| it.is_reserved());
+        if needs_check || shared.heap.may_have_ranges() && operands.iter().any(is_range) {
+            return self.run_with_windows(operands, needs_check, None);
+        }
+        match self.queue(operands) {
+            Err(error) if error.is_shortage() => {
+                self.run_with_windows(operands, false, Some(error))
+            }
+            queued => queued,
         }
     }
-    submission.enqueue(|queue, places| {
-        for (arg, &found) in args.iter_mut().filter(is_pointer).zip(places) {
-            if let BoundArg::Pointer { place, .. } = arg {
-                *place = Place { offset: found.offset + place.offset, ..found };
+
+    /// Runs a launch whose footprints may matter. `shortage` is its error if it has been tried whole.
+    #[inline(never)]
+    fn run_with_windows(
+        &mut self,
+        operands: &mut [Operand],
+        needs_check: bool,
+        mut shortage: Option<Error>,
+    ) -> Result<()> {
+        let (shared, analysis) = (self.stream.shared(), self.kernel.function.analysis());
+        let (limits, mut mappings) = (shared.heap.limits(), SmallVec::<[Mapping; 16]>::new());
+        shared.heap.check_process()?;
+        for (position, operand) in operands.iter().enumerate() {
+            let mapping =
+                shared.decode_lock_free(operand).map_or_else(|| shared.decode(operand), Ok);
+            mappings.push(mapping.map_err(|error| self.blame(position, error))?);
+        }
+        let lacks_extent = |(operand, mapping): (&Operand, &Mapping)| {
+            operand.reach == Reach::Allocation && mapping.is_reserved()
+        };
+        let find_report = |this: &Self| analysis?.report(this.grid, &this.arguments());
+        let needs_report = needs_check || operands.iter().zip(&mappings).any(lacks_extent);
+        let mut report = if needs_report { find_report(self) } else { None };
+        let mut escaping = Vec::new();
+        if needs_check && let Some(analysis) = analysis {
+            self.check(analysis, report.as_deref(), operands, &mappings)?;
+            if !limits.has_real_pointers
+                && let Some(report) = &report
+            {
+                escaping = self.pin_escaping(report, operands, &mappings)?;
             }
         }
-        // SAFETY: the submission checked the pointers, and the caller vouches for the rest.
-        unsafe { queue.launch(&**kernel.function, grid, args) }
-    })
+
+        let mut windows = SmallVec::<[Operand; 16]>::from_slice(operands);
+        for (position, index) in self.pointers().enumerate() {
+            // With real pointers an unknown footprint commits only its region, and not all that a type's width allows.
+            if let Some(footprint) = report.as_ref().map(|report| &report.footprints[index])
+                && lacks_extent((&operands[position], &mappings[position]))
+                && !(limits.has_real_pointers && footprint.unknown.is_some())
+            {
+                windows[position] = narrowed(&operands[position], &mappings[position], footprint);
+            }
+        }
+        if shortage.is_none() && fits(&Room::of(limits), &windows, &mappings) {
+            match self.queue(&windows) {
+                Err(error) if error.is_shortage() => shortage = Some(error),
+                queued => return queued.map(|()| shared.anchor(escaping)),
+            }
+        }
+
+        report = report.or_else(|| find_report(self));
+        let may_divide = limits.spills || shortage.is_none();
+        let (queued, obstacle) = match analysis.zip(report.as_deref()) {
+            Some((analysis, report)) if may_divide => {
+                match self.plan_pieces(analysis, report, operands, &mappings) {
+                    Ok(plan) => (Some(self.queue_pieces(analysis, plan, &mappings)), None),
+                    Err(obstacle) => (None, Some(obstacle)),
+                }
+            }
+            _ => (None, None),
+        };
+        // The room leaves a margin, so a launch that it does not hold may yet fit.
+        match queued.or(shortage.map(Err)).unwrap_or_else(|| self.queue(&windows)) {
+            Err(error) if error.is_shortage() => Err(self.explain_shortage(
+                error,
+                (report.as_deref(), obstacle),
+                operands,
+                &mappings,
+            )),
+            queued => queued.map(|()| shared.anchor(escaping)),
+        }
+    }
+}
+
+#[inline]
+fn fits(room: &Room, operands: &[Operand], mappings: &[Mapping]) -> bool {
+    let windows = || {
+        operands.iter().zip(mappings).map(|(operand, it)| window_of(operand, it, it.is_reserved()))
+    };
+    let total_bytes = windows().fold(0u64, |sum, it| sum.saturating_add(len_of(&it)));
+    room.holds([total_bytes]) || room.holds(joined(&Vec::from_iter(windows())))
 }
 
 /// Passes on a pointer that no device knows, where kernels take those. `error` says why it did not decode.
@@ -286,7 +333,7 @@ fn check_pointee(arg: &Arg<'_>, pointee: Option<ParamKind>) -> Result<()> {
 }
 
 /// A `u64` as an integer of `len_bytes`. The parameter may be signed, so the top bit must stay clear.
-fn narrowed(bytes: &[u8; 8], len_bytes: Option<usize>) -> Result<&[u8]> {
+fn shortened(bytes: &[u8; 8], len_bytes: Option<usize>) -> Result<&[u8]> {
     let size = u64::from_ne_bytes(*bytes);
     match len_bytes {
         Some(len @ 1..=8) if size >> (8 * len - 1) == 0 => {
@@ -308,9 +355,4 @@ fn accepts(kind: ParamKind, given_bytes: usize, given: ValueClass) -> bool {
     };
     let unknown = class == ValueClass::Other || given == ValueClass::Other;
     len_bytes.is_none_or(|len_bytes| len_bytes == given_bytes) && (unknown || class == given)
-}
-
-/// A table of stored pointers may have a null among them.
-fn is_absent(indirect: &Arg<'_>) -> bool {
-    matches!(indirect.0, Given::Indirect { addr: VAddr::NULL, extent_bytes: None | Some(0), .. })
 }

@@ -2,11 +2,13 @@
 
 mod adopt;
 mod allocation;
+mod bound_launch;
 mod copy;
 mod device;
 #[cfg(any(target_os = "linux", target_os = "android"))]
 pub mod dmabuf;
 mod event;
+mod footprints;
 mod group;
 mod guard;
 mod host_buffer;
@@ -20,6 +22,8 @@ mod operand;
 mod outputs;
 mod parts;
 mod peer;
+mod piece_plan;
+mod pieces;
 mod pin;
 mod pitched;
 mod report;

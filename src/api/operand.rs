@@ -64,10 +64,13 @@ impl Operand {
 
     /// An opaque buffer is aligned itself, so there it is the offset that counts.
     #[inline]
+    pub fn position_in(&self, mapping: &Mapping) -> u64 {
+        if self.addr.is_pseudo() { mapping.offset_of(self.addr.get()) } else { self.addr.get() }
+    }
+
+    #[inline]
     pub fn is_aligned_in(&self, mapping: &Mapping) -> bool {
-        let addr = self.addr.get();
-        let position = if self.addr.is_pseudo() { mapping.offset_of(addr) } else { addr };
-        position & (self.alignment - 1) == 0
+        self.position_in(mapping) & (self.alignment - 1) == 0
     }
 }
 

@@ -161,14 +161,19 @@ impl Stream {
         let addresses = |part: &Part| dst.get() + part.dst..dst.get() + part.dst + part.len_bytes;
         let rest = Vec::from_iter(parts.iter().map(addresses));
         release_unwritten(&self.shared().pager, &rest);
-        if has_begun { self.break_off(&rest, &error).map(Some) } else { Err(error) }
+        if has_begun { self.break_off(&rest, "a write", &error).map(Some) } else { Err(error) }
     }
 
     /// Makes the `rest` of one allocation count as the output of failed work.
-    pub(super) fn break_off(&self, rest: &[Range<u64>], cause: &Error) -> Result<Submission<'_>> {
+    pub(super) fn break_off(
+        &self,
+        rest: &[Range<u64>],
+        call: &str,
+        cause: &Error,
+    ) -> Result<Submission<'_>> {
         let mapping = self.shared().heap.decode(VAddr::new(rest[0].start), 0)?;
         let mut submission = self.submit(&[])?;
-        submission.fail_over(&mapping, rest, cause);
+        submission.fail_over(&mapping, rest, call, cause);
         Ok(submission)
     }
 

@@ -4,7 +4,6 @@
 use bytemuck::Pod;
 
 use super::allocation::Allocation;
-use super::copy::does_not_fit;
 use super::operand::Operand;
 use super::stream::{Stream, blame_side};
 use super::transfer::{Host, Queued};
@@ -154,7 +153,7 @@ impl Stream {
             self.copy_2d(dst, &packed, unpacking)
         };
         match self.allocate_temporary(len_bytes)?.map(through) {
-            Some(copied) if !copied.as_ref().is_err_and(does_not_fit) => copied,
+            Some(copied) if !copied.as_ref().is_err_and(Error::is_shortage) => copied,
             _ => {
                 let mut packed =
                     bytemuck::try_zeroed_vec(len).map_err(|()| no_host_memory(len_bytes))?;

@@ -15,8 +15,8 @@ impl Device {
     /// Reserves addresses for `len` elements, up to 2 TiB, with no storage. The elements read as zero, and get storage
     /// as calls use them, so the range may be larger than the device.
     ///
-    /// Transfers, fills and copies can have any size. A launch, a pin or a job needs all the memory that it uses on the
-    /// device at once: a pointer's stated extent, or else its [region](Device::set_region), or else the whole range.
+    /// Transfers, fills and copies can have any size. A [launch](Stream::launch) needs only the bytes that its kernel
+    /// touches, and a pin or a job those that it states.
     ///
     /// ```
     /// let stream = vaddr::Device::open("opencl,budget=1MiB")?.stream()?;
@@ -58,8 +58,8 @@ impl Device {
         })
     }
 
-    /// Declares `len` elements of a reserved range to be one region, for as long as the range lives. A kernel's pointer
-    /// into it that states no extent then uses just the region, and errors and reports use its label.
+    /// Declares `len` elements of a reserved range to be one region, for as long as the range lives. Errors and reports
+    /// use its label, and segments tend to end where it does. It does not limit what a kernel can reach.
     ///
     /// # Errors
     ///

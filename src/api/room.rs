@@ -1,6 +1,7 @@
 //! How much memory one call can use at once.
 
 use super::device::Device;
+use crate::pool::Limits;
 
 /// The limits on the memory that one call uses at once. A library that finds a call too large can divide it by these.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -12,9 +13,37 @@ pub struct Room {
     pub window_bytes: u64,
     /// A good total for each part of a divided call, which leaves room to move the next part meanwhile.
     pub part_bytes: u64,
+    /// Whether parts of that size are sure to find room: memory is spilled with no limit, and little is pinned.
+    pub is_assured: bool,
 }
 
 impl Room {
+    #[inline]
+    pub(super) fn of(limits: &Limits) -> Self {
+        let mut room = Self {
+            total_bytes: u64::MAX,
+            window_bytes: u64::MAX,
+            part_bytes: u64::MAX,
+            is_assured: false,
+        };
+        if !limits.has_real_pointers {
+            room.window_bytes = limits.largest_bytes().saturating_sub(2 * limits.alignment);
+            room.part_bytes = room.window_bytes / 2;
+        }
+        if limits.spills {
+            let padding_bytes = PADDED_WINDOWS * limits.padded(2 * limits.alignment, 1);
+            room.total_bytes = limits.budget_bytes;
+            room.take(padding_bytes.min(limits.budget_bytes / 8));
+        }
+        room
+    }
+
+    /// Leaves out bytes that cannot make way.
+    pub(super) fn take(&mut self, len_bytes: u64) {
+        self.total_bytes = self.total_bytes.saturating_sub(len_bytes);
+        self.part_bytes = (self.total_bytes / 4).min(self.window_bytes);
+    }
+
     /// Whether windows of these sizes can be on the device together.
     pub fn holds(&self, windows: impl IntoIterator<Item = u64>) -> bool {
         let add = |sum: u64, len_bytes| {
@@ -33,18 +62,14 @@ impl Device {
     /// # Ok::<(), vaddr::Error>(())
     /// ```
     pub fn room(&self) -> Room {
-        let limits = self.0.heap.limits();
-        if limits.has_real_pointers {
-            return Room { total_bytes: u64::MAX, window_bytes: u64::MAX, part_bytes: u64::MAX };
+        let heap = &self.0.heap;
+        let mut room = Room::of(heap.limits());
+        if heap.limits().spills {
+            let state = heap.lock();
+            room.is_assured = state.residency.host_budget_bytes == u64::MAX
+                && state.pinned_bytes <= room.part_bytes / 4;
         }
-        let padding_bytes = limits.padded(2 * limits.alignment, 1);
-        let window_bytes = limits.largest_bytes().saturating_sub(2 * limits.alignment);
-        if !limits.spills {
-            return Room { total_bytes: u64::MAX, window_bytes, part_bytes: window_bytes / 2 };
-        }
-        let budget_bytes = limits.budget_bytes;
-        let total_bytes = budget_bytes - (PADDED_WINDOWS * padding_bytes).min(budget_bytes / 8);
-        Room { total_bytes, window_bytes, part_bytes: (total_bytes / 4).min(window_bytes) }
+        room
     }
 }
 

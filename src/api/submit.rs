@@ -15,7 +15,7 @@ use crate::error::{Error, Result};
 use crate::heap::Pins;
 use crate::kernel::Access;
 use crate::paging::{HostAccess, OperandUse};
-use crate::ranges::{Manner, Window, access_in_place, places_of, session_with_windows};
+use crate::ranges::{Manner, Window, access_in_place, places_of, range_at, session_with_windows};
 use crate::schedule::{Hold, Receipt, Session, Stride, Timeline, TimelineKind, Use};
 use crate::space::{BufferId, Mapping, Origin};
 use crate::sync::Arc;
@@ -110,6 +110,14 @@ impl Shared {
         self.heap.pin_each(ranges, &mut resident.pins, |_, _| {}).map(|()| resident)
     }
 
+    /// Keeps each allocation's resident memory in place until it is freed.
+    #[inline]
+    pub(super) fn anchor(&self, pinned: Vec<(Mapping, Resident<'_>)>) {
+        for (allocation, mut resident) in pinned {
+            self.heap.anchor(&allocation, &mut resident.pins);
+        }
+    }
+
     /// Lends an operand to foreign code. Returns its place in its block's own buffer.
     pub(super) fn pin(&self, timeline: &Timeline, operand: Operand) -> Result<(Place, Pin)> {
         let submission = self.admit(timeline, &[operand], Purpose::Pin, |_, error| error)?;
@@ -130,13 +138,20 @@ impl Shared {
         let overwrites = !pins && operands.first().is_some_and(|it| it.is_overwritten);
         let manner = Manner { overwrites, pins };
         loop {
-            let session = if self.heap.may_have_ranges() {
-                self.decode_with_ranges(timeline, operands, manner, &blame)?
+            let decoded = if self.heap.may_have_ranges() {
+                self.decode_with_ranges(timeline, operands, manner, &blame)
             } else {
-                let session = self.session_for(timeline, operands, manner)?;
-                self.add_uses(session, timeline, operands, &[], &blame)?
+                let session = self.session_for(timeline, operands, manner);
+                session.and_then(|session| self.add_uses(session, timeline, operands, &[], &blame))
             };
-            let Some(session) = session else { continue };
+            let session = match decoded {
+                Ok(Some(session)) => session,
+                Ok(None) => continue,
+                Err(error) => {
+                    self.relieve(operands, (purpose == Purpose::Pin).then_some("a pin"), error)?;
+                    continue;
+                }
+            };
             if session.is_admitted(as_lease) {
                 return Ok(Submission { shared: self, timeline, session, overwrites });
             }
@@ -244,13 +259,15 @@ impl Shared {
         mut merge: impl FnMut(&[(BufferId, u64)], &dyn Fn(BufferId) -> RawHandle) -> Result<B>,
     ) -> Result<Pin> {
         loop {
-            let mut session = self.session_locating(
-                timeline,
-                operands,
-                Manner { overwrites: false, pins: true },
-                &mut Windows::new(),
-                &blame,
-            )?;
+            let (manner, mut windows) = (Manner { overwrites: false, pins: true }, Windows::new());
+            let mut session =
+                match self.session_locating(timeline, operands, manner, &mut windows, &blame) {
+                    Ok(session) => session,
+                    Err(error) => {
+                        self.relieve(operands, Some("a job"), error)?;
+                        continue;
+                    }
+                };
             let mut pins = Pins::default();
             // This is filled through a slice, which is cheaper than pushing to a small vector.
             let mut places: SmallVec<[_; 16]> = smallvec![(BufferId(0), 0); operands.len()];
@@ -270,6 +287,12 @@ impl Shared {
                 return Ok(Pin { pins, hold });
             }
             self.heap.unpin_each(&pins);
+            // Another thread may have made a range of an operand since the windows were found.
+            if operands.iter().filter(|it| range_at(&self.heap, it.addr).is_some()).count()
+                > windows.len()
+            {
+                continue;
+            }
             held?;
             session.await_admission();
         }
@@ -368,7 +391,13 @@ impl Submission<'_> {
     }
 
     /// Makes the `rest` of an allocation count as written by failed work, because a call that had begun could not go on.
-    pub fn fail_over(&mut self, allocation: &Mapping, rest: &[Range<u64>], cause: &Error) {
+    pub fn fail_over(
+        &mut self,
+        allocation: &Mapping,
+        rest: &[Range<u64>],
+        call: &str,
+        cause: &Error,
+    ) {
         // An earlier write that ended later would otherwise seem to repair the damage.
         for (block, bytes) in
             rest.iter().flat_map(|run| places_of(&self.shared.heap, allocation, run))
@@ -378,7 +407,7 @@ impl Submission<'_> {
         let _ =
             self.session
                 .submit_over(self.timeline, allocation, (rest, Access::Write), |_, _| Ok(()));
-        self.session.break_off(self.timeline, "a write", cause);
+        self.session.break_off(self.timeline, call, cause);
     }
 
     /// Queues nothing, and counts as reading some `runs` of an allocation. So it fails if they are damaged.

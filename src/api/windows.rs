@@ -8,9 +8,12 @@ use super::operand::Operand;
 use super::shared::Shared;
 use crate::error::{Error, Result};
 use crate::kernel::Access;
-use crate::ranges::{Window, narrows_claims};
+use crate::ranges::{Window, narrows_claims, page_by_parts};
 use crate::schedule::{Reach, Use};
 use crate::space::Mapping;
+
+/// How many windows a shortage names.
+pub(super) const WINDOWS_NAMED: usize = 3;
 
 pub(super) type Windows = SmallVec<[Window; 4]>;
 
@@ -38,6 +41,41 @@ impl Shared {
             }
         }
         Ok(())
+    }
+
+    /// Answers the failure of a call to get its operands. After a shortage, the allocations of which it needs only a part are
+    /// paged by parts, and the call may try again. Otherwise this returns the error, with the call and its windows.
+    #[cold]
+    pub(super) fn relieve(
+        &self,
+        operands: &[Operand],
+        call: Option<&str>,
+        error: Error,
+    ) -> Result<()> {
+        if !error.is_shortage() {
+            return Err(error);
+        }
+        let is_part = |it: &&Operand| matches!(it.reach, Reach::Bytes(len_bytes @ 1..) if self.decode(it).is_ok_and(|all| len_bytes < all.len_bytes));
+        let parts = Vec::from_iter(operands.iter().filter(is_part).map(|it| it.addr.get()));
+        if page_by_parts(&self.pager, &parts)? {
+            return Ok(());
+        }
+        let call = match (call, operands) {
+            (Some(call), _) => call,
+            (None, [Operand { is_copied: true, access: Access::Read, .. }]) => "a read",
+            (None, [Operand { is_copied: true, .. }]) => "a write or a fill",
+            (None, [Operand { is_copied: true, .. }, ..]) => "a copy",
+            // A launch names its arguments itself.
+            _ => return Err(error),
+        };
+        let mut windows =
+            Vec::from_iter(operands.iter().map(|it| (it.reach.stated_bytes(), it.addr)));
+        windows.sort_by_key(|&(len_bytes, _)| std::cmp::Reverse(len_bytes));
+        let largest = windows
+            .iter()
+            .take(WINDOWS_NAMED)
+            .map(|(len_bytes, addr)| format!("{len_bytes} bytes at {addr}"));
+        Err(error.context(format_args!("{call} of {}", Vec::from_iter(largest).join(" and "))))
     }
 
     /// Makes a use of a chunk claim no more than that, also in an ordinary allocation, so that a collective's streams overlap

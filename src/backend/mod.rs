@@ -39,6 +39,7 @@ use crate::error::{Error, Result};
 use crate::kernel::{Access, Grid, HostFunction, Param};
 
 pub use crate::addr::RawHandle;
+pub use crate::kernel::Analysis;
 pub use buffer::{Adopted, Buffer, External, HostMemory, Place, Side, Sparse};
 pub use callback::Callback;
 pub use capabilities::{Capabilities, Sharing};
@@ -52,12 +53,14 @@ pub enum BoundArg<'a> {
     /// A pointer into device memory.
     #[non_exhaustive]
     Pointer {
-        /// Where the pointer points.
+        /// Where the pointer points, less `shift_bytes`. The place lies in the kernel's window, or at its end.
         place: Place,
-        /// How far back the kernel may reach: 0 with a stated extent, else to the start of its region or allocation.
+        /// The part of the window that lies before the place.
         behind_bytes: u64,
-        /// The stated extent, or else the rest of the region or allocation. May be 0.
+        /// The rest of the window. May be 0.
         len_bytes: u64,
+        /// How far the pointer lies outside its window. It is 0 unless the kernel has an [analysis](Function::analysis).
+        shift_bytes: i64,
         /// The kernel's access to those bytes.
         access: Access,
     },
@@ -214,6 +217,11 @@ pub trait Function: Any + Send + Sync {
 
     /// The most work-items in one of its groups, if known.
     fn max_group_items(&self) -> Option<u64> {
+        None
+    }
+
+    /// The analysis of its source. A kernel without one needs all of a range for each pointer that states no extent.
+    fn analysis(&self) -> Option<&Analysis> {
         None
     }
 }

@@ -2,13 +2,13 @@
 
 use super::host_bytes::HostBytes;
 use super::location::Location;
-use super::range_map::{Segment, SegmentId};
+use super::range_map::{Reserved, Segment, SegmentId};
 use super::record::{Holder, Record};
 use super::state::{Heap, State};
 use crate::error::Result;
 use crate::forecast::Stage;
 use crate::headroom::{ENTRIES_PER_CHECK, Headroom, no_memory_for_tables};
-use crate::space::{Mapping, RecordId, Table};
+use crate::space::{BufferId, Mapping, Origin, RecordId, Table};
 use crate::sync::Arc;
 
 impl State {
@@ -67,6 +67,36 @@ impl State {
         id
     }
 
+    /// Makes an ordinary allocation a range with one segment, which has its bytes wherever they are. The allocation must be
+    /// at rest and unpinned, and room for a record must have been reserved. No count changes.
+    pub fn turn_into_range(&mut self, heap: &Heap, whole: &Mapping) {
+        // A transfer that fills the copy knows it by the old record.
+        if !self.records[whole.record].location.has_complete_copy() {
+            self.drop_copy(whole.record);
+        }
+        let old = &mut self.records[whole.record];
+        let location = std::mem::replace(&mut old.location, Location::Segments);
+        let (len_bytes, usage) = (std::mem::take(&mut old.len_bytes), old.usage);
+        let record =
+            self.records.insert(Record { location, len_bytes, usage, ..Record::default() });
+        if let Some(copy) = self.residency.copies.remove(&whole.record) {
+            self.residency.copies.insert(record, copy);
+        }
+        if let Some(label) = self.observers.labels.of_live(whole.record) {
+            self.observers.labels.set(whole.record, &label, None);
+        }
+        let mut segment = Segment::zeroed(Mapping { record, origin: Origin::SEGMENT, ..*whole });
+        if location.is_written() {
+            segment.zero_from = whole.addresses().end;
+        }
+        let mapping =
+            Mapping { buffer: BufferId::RESERVED, offset: 0, origin: Origin::RESERVED, ..*whole };
+        self.space.republish(&heap.table, &mapping);
+        let mut range = Reserved { is_allocation: true, ..Reserved::new(mapping, None) };
+        range.segments.insert(whole.addresses(), self.ranges.segments.insert(segment));
+        self.ranges.all.insert(whole.base, range);
+    }
+
     /// Changes the size of a live record.
     pub fn set_len(&mut self, heap: &Heap, id: RecordId, len_bytes: u64) {
         let old_bytes = self.records[id].len_bytes;
@@ -90,6 +120,9 @@ impl State {
     /// Ends the address of an allocation that is the heap's (C3). Its chunk is free at once, unless it is fixed.
     #[inline]
     pub fn free(&mut self, table: &Table, id: RecordId, base: u64) {
+        if !self.anchors.is_empty() {
+            self.drop_anchors(base);
+        }
         table.retract(base, id);
         self.space.release_slot(table, base);
         self.release_addresses(table, id);

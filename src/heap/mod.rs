@@ -25,12 +25,11 @@ pub(crate) use directory::name_device;
 pub(crate) use host_bytes::HostBytes;
 pub(crate) use location::{HostCopy, Location};
 pub(crate) use log::Log;
-pub(crate) use pins::Pins;
 pub(crate) use placement::{Direction, Transfer};
 pub(crate) use range_map::{
     PageTraits, Region, Reserved, Segment, SegmentId, len_of, overlap, overlaps,
 };
-pub(crate) use record::{Grant, Holder, Record};
+pub(crate) use record::{Grant, Holder, Pins, Record};
 pub(crate) use residency::Residency;
 pub(crate) use settling::cache_ids;
 pub(crate) use state::{Heap, State};

@@ -1,22 +1,14 @@
 //! A pinned allocation does not move, and its storage is not reused even if it is freed.
 
 use std::collections::btree_map::Entry;
-
-use smallvec::SmallVec;
+use std::ops::Range;
 
 use super::range_map::Segment;
+use super::record::Pins;
 use super::state::{Heap, State};
 use crate::addr::VAddr;
 use crate::error::Result;
-use crate::space::{BufferId, Finding, Mapping, RecordId};
-
-/// The pins of one holder.
-#[derive(Default)]
-pub(crate) struct Pins {
-    records: SmallVec<[RecordId; 16]>,
-    /// The pinned bytes of segments. A segment can lose its other bytes meanwhile.
-    runs: Vec<(u64, u64)>,
-}
+use crate::space::{BufferId, Finding, Mapping};
 
 impl State {
     /// Notes which bytes of a segment are about to be pinned, if they are ready for that.
@@ -79,21 +71,47 @@ impl Heap {
     }
 
     pub fn unpin_each(&self, pins: &Pins) {
+        self.lock().unpin(pins);
+    }
+
+    /// Takes over `pins` on an allocation whose pointer a kernel has stored, and keeps them until it is freed.
+    pub fn anchor(&self, allocation: &Mapping, pins: &mut Pins) {
         let mut state = self.lock();
+        if self.table.get(allocation.base, allocation.record).is_some() {
+            state.anchors.entry(allocation.base).or_default().push(std::mem::take(pins));
+        }
+    }
+
+    /// Whether some addresses of an allocation stay in place until it is freed.
+    pub fn is_anchored(&self, allocation: &Mapping, addresses: &Range<u64>) -> bool {
+        let covers = |pins: &Pins| {
+            pins.runs.iter().all(|&(start, end)| start <= addresses.start && addresses.end <= end)
+        };
+        self.lock().anchors.get(&allocation.base).is_some_and(|all| all.iter().any(covers))
+    }
+}
+
+impl State {
+    #[cold]
+    pub(super) fn drop_anchors(&mut self, base: u64) {
+        self.anchors.remove(&base).iter().flatten().for_each(|pins| self.unpin(pins));
+    }
+
+    fn unpin(&mut self, pins: &Pins) {
         for &run in &pins.runs {
             if let Entry::Occupied(count) =
-                state.ranges.pins.entry(run).and_modify(|count| *count -= 1)
+                self.ranges.pins.entry(run).and_modify(|count| *count -= 1)
                 && *count.get() == 0
             {
                 count.remove();
             }
         }
         for &record in &pins.records {
-            let pinned = &mut state.records[record];
+            let pinned = &mut self.records[record];
             pinned.pins -= 1;
             if pinned.pins == 0 {
-                state.pinned_bytes -= pinned.live_bytes();
-                state.remove_if_unused(record);
+                self.pinned_bytes -= pinned.live_bytes();
+                self.remove_if_unused(record);
             }
         }
     }

@@ -53,6 +53,8 @@ pub(crate) struct Reserved {
     pub remerged_bytes: u64,
     /// Only with real pointers, and then there are no segments. The pool knows which pages are committed.
     pub page_traits: Option<PageTraits>,
+    /// Whether it came from `allocate`, and so takes no regions or discards under any budget.
+    pub is_allocation: bool,
 }
 
 #[derive(Default)]
@@ -90,6 +92,19 @@ impl Segment {
 }
 
 impl Reserved {
+    pub fn new(mapping: Mapping, page_traits: Option<PageTraits>) -> Self {
+        let (regions, segments, merged) = Default::default();
+        Self {
+            mapping,
+            regions,
+            segments,
+            merged,
+            remerged_bytes: 0,
+            page_traits,
+            is_allocation: false,
+        }
+    }
+
     /// The addresses that can have storage. An empty range has a byte, for a kernel to point at.
     pub fn extent(&self) -> Range<u64> {
         self.mapping.base..self.mapping.base + self.mapping.len_bytes.max(1)

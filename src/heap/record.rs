@@ -1,5 +1,7 @@
 //! The heap's record of an allocation or a segment.
 
+use smallvec::SmallVec;
+
 use super::location::Location;
 use crate::addr::VAddr;
 use crate::forecast::UsageId;
@@ -96,4 +98,12 @@ impl Record {
     pub fn live_bytes(&self) -> u64 {
         if self.is_live() && !self.is_adopted() { self.len_bytes } else { 0 }
     }
+}
+
+/// The pins of one holder.
+#[derive(Default)]
+pub(crate) struct Pins {
+    pub(super) records: SmallVec<[RecordId; 16]>,
+    /// The pinned bytes of segments. A segment can lose its other bytes meanwhile.
+    pub(super) runs: Vec<(u64, u64)>,
 }

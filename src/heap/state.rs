@@ -1,5 +1,6 @@
 //! The heap, and the state that its lock guards.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::cache::{Caches, Roster};
@@ -7,7 +8,7 @@ use super::directory::Listing;
 use super::log::Log;
 use super::observers::Observers;
 use super::range_map::{Ranges, SegmentId};
-use super::record::Record;
+use super::record::{Pins, Record};
 use super::residency::Residency;
 use crate::error::{DeviceName, Result};
 use crate::fork::Process;
@@ -44,6 +45,8 @@ pub(crate) struct State {
     pub adopted_bytes: u64,
     /// The part of `live_bytes` that is pinned.
     pub pinned_bytes: u64,
+    /// The pins of the allocations whose pointers kernels have stored, by base.
+    pub(super) anchors: BTreeMap<u64, Vec<Pins>>,
     pub ranges: Ranges,
     pub residency: Residency,
     pub observers: Observers,
@@ -73,6 +76,7 @@ impl Heap {
             peak_live_bytes: 0,
             live_allocations: 0,
             adopted_bytes: 0,
+            anchors: BTreeMap::new(),
             pinned_bytes: 0,
             ranges: Ranges::default(),
             residency,

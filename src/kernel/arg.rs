@@ -61,8 +61,8 @@ impl Element {
 }
 
 impl<'a> Arg<'a> {
-    /// A pointer. An extent is checked against the allocation. Without an access, the kernel's
-    /// signature decides: a `const` pointer is a read, and any other a write.
+    /// A pointer. An extent is checked against the allocation. Without an access, the source of a kernel in
+    /// OpenCL C decides. In other kernels a `const` pointer is a read, and any other a write.
     #[inline]
     pub fn pointer(addr: VAddr, extent_bytes: Option<u64>, access: Option<Access>) -> Self {
         Self::typed(addr, extent_bytes, access)

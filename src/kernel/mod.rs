@@ -18,11 +18,14 @@ macro_rules! for_each_arity {
     };
 }
 
+mod analysis;
 mod arg;
 mod grid;
 mod host;
 mod param;
 
+pub use analysis::Analysis;
+pub(crate) use analysis::{Declared, Items};
 pub(crate) use arg::Given;
 pub use arg::{Arg, Args};
 pub use grid::{Grid, Sizes};

@@ -123,6 +123,14 @@ impl Limits {
         1 << len_bytes.ilog2()
     }
 
+    /// Whether an ordinary allocation is made a range at once. A smaller one becomes one when a call would not fit otherwise.
+    #[inline]
+    pub fn is_paged_by_parts(&self, len_bytes: u64) -> bool {
+        const LEAST_BYTES: u64 = 1 << 20;
+        self.spills
+            && len_bytes > (self.budget_bytes / 4).max(LEAST_BYTES).min(self.largest_bytes())
+    }
+
     /// Whether an allocation should have a block to itself. Spilling it then makes room for a request of any size,
     /// where gaps would have to be compacted again and again.
     #[inline]

@@ -4,6 +4,7 @@
 //! | File | Job |
 //! |---|---|
 //! | `reserve.rs` | reserves a range, and declares its regions |
+//! | `allocations.rs` | makes ranges of large ordinary allocations |
 //! | `windows.rs`, `supply.rs` | find the storage of a call's operands, and supply any that is missing |
 //! | `zeroing.rs` | zeroes new storage before a command sees it |
 //! | `claims.rs` | lets streams work on one segment at once |
@@ -13,6 +14,7 @@
 //! | `pieces.rs`, `secure.rs` | divide a long transfer, and secure its storage first |
 //! | `discard.rs` | gives storage back |
 
+mod allocations;
 mod claims;
 mod discard;
 mod merge;
@@ -26,10 +28,11 @@ mod supply;
 mod windows;
 mod zeroing;
 
+pub(crate) use allocations::{allocate_range, can_page_by_parts, page_by_parts, page_new_by_parts};
 pub(crate) use claims::narrows_claims;
 pub(crate) use discard::discard_storage;
 pub(crate) use pieces::{Piece, gaps_in, pieces_of, places_of};
 pub(crate) use reserve::{declare_region, decode_reserved, range_at, reserve_range, segments_near};
-pub(crate) use secure::{access_in_place, secure_storage};
+pub(crate) use secure::{access_in_place, secure_storage, secure_windows};
 pub(crate) use supply::{Manner, release_unwritten, session_with_windows};
 pub(crate) use windows::Window;

@@ -60,14 +60,8 @@ fn add_range(
         state.remove_record(record);
         return Err(state.space.exhausted(len_bytes));
     };
-    let range = Reserved {
-        mapping: heap.table.get(base, record).expect("it was just published"),
-        regions: Default::default(),
-        segments: Default::default(),
-        merged: Default::default(),
-        remerged_bytes: 0,
-        page_traits: sparse.map(|(_, _, traits)| traits),
-    };
+    let mapping = heap.table.get(base, record).expect("it was just published");
+    let range = Reserved::new(mapping, sparse.map(|(_, _, traits)| traits));
     state.ranges.all.insert(base, range);
     state.live_allocations += 1;
     Ok(Grant { base: VAddr::new(base), record, origin: Origin::HEAP, is_alone: true })
@@ -88,7 +82,8 @@ pub(crate) fn decode_reserved(
 ) -> Result<Mapping> {
     heap.check_process()?;
     let mapping = heap.decode(addr, len_bytes)?;
-    if mapping.is_reserved() {
+    if mapping.is_reserved() && !heap.lock().ranges.get(&mapping).is_some_and(|it| it.is_allocation)
+    {
         return Ok(mapping);
     }
     let (name, device) = (heap.name_of(&mapping), &heap.device);

@@ -1,11 +1,13 @@
 //! Secures the storage of a write that takes several commands, and reaches a range's bytes on the host.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::pages::commit_pages;
 use super::pieces::{gaps_in, pieces_of};
-use super::reserve::describe_bytes;
+use super::reserve::{describe_bytes, range_at};
 use super::supply::{check_budgets, commit_segment, release_unwritten};
+use crate::addr::VAddr;
 use crate::error::Result;
 use crate::headroom::{check_room, no_memory_for_tables};
 use crate::heap::{Heap, HostBytes, Location, Segment, len_of};
@@ -54,6 +56,31 @@ pub(crate) fn secure_storage(
         return Ok(());
     }
     commit_all(pager, range, runs, arena).inspect_err(|_| release_unwritten(pager, runs))
+}
+
+/// Like [`secure_storage`], for a launch in pieces. `runs` are keyed by the base of their allocation.
+pub(crate) fn secure_windows(
+    pager: &Pager,
+    runs: &BTreeMap<u64, Vec<Range<u64>>>,
+    arena: Arena,
+) -> Result<()> {
+    let heap = &*pager.heap;
+    let ranges =
+        runs.iter().filter_map(|(&base, runs)| Some((range_at(heap, VAddr::new(base))?, runs)));
+    let ranges = Vec::from_iter(ranges);
+    let gaps = ranges
+        .iter()
+        .flat_map(|(range, runs)| runs.iter().flat_map(|run| gaps_in(heap, range, run)));
+    let (new_bytes, counts): (u64, _) = (gaps.map(|gap| len_of(&gap)).sum(), heap.counts());
+    check_budgets(heap, new_bytes, || format!("its windows need {new_bytes} bytes of storage"))?;
+    if new_bytes == 0
+        || heap.limits.spills && counts.live_bytes + new_bytes <= counts.host_budget_bytes
+    {
+        return Ok(());
+    }
+    let committed =
+        ranges.iter().try_for_each(|(range, runs)| commit_all(pager, range, runs, arena));
+    committed.inspect_err(|_| ranges.iter().for_each(|(_, runs)| release_unwritten(pager, runs)))
 }
 
 /// Gives storage to all of `runs`. Where memory is spilled, the last bytes get it on the host, as far as that has room.

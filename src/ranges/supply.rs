@@ -144,9 +144,7 @@ fn check_fit(heap: &Heap, windows: &[Window], blame: Blame<'_>) -> Result<()> {
 /// `new_bytes` is the storage that this window and the call's earlier ones lack.
 fn check_window(heap: &Heap, window: &Window, new_bytes: u64) -> Result<()> {
     let (limits, Window { range, run, .. }) = (&heap.limits, window);
-    let uses_all = window.extent_bytes.is_none() && window.addresses == range.addresses();
-    let hint = if uses_all { " (state an extent or declare a region, to need less)" } else { "" };
-    let need = || format!("{}, are needed at once{hint}", describe_bytes(heap, range, run));
+    let need = || format!("{}, are needed at once", describe_bytes(heap, range, run));
     let padded_bytes = limits.padded(len_of(run) + limits.padding(run.start), 1);
     if !limits.has_real_pointers && padded_bytes > limits.max_buffer_bytes {
         let (device, limit) = (&heap.device, limits.max_buffer_bytes);

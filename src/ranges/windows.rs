@@ -23,7 +23,7 @@ pub(crate) struct Window {
     pub position: usize,
     pub range: Mapping,
     pub addr: u64,
-    /// Without an extent the operand uses its region, or else the whole range.
+    /// Without an extent the operand uses the whole range.
     pub extent_bytes: Option<u64>,
     /// Whether a transfer reads it, which needs no memory where untouched pages can be read.
     pub is_source: bool,
@@ -91,17 +91,18 @@ impl Window {
 impl State {
     fn measure(&self, window: &mut Window) {
         let (addr, whole) = (window.addr, window.range.addresses());
-        window.addresses = match window.extent_bytes {
-            Some(len_bytes) => addr..addr + len_bytes,
-            None => {
-                let region =
-                    self.ranges.get(&window.range).and_then(|it| it.regions.get_key_value(&addr));
-                region.map_or(whole.clone(), |(region, _)| region.clone())
+        window.addresses =
+            window.extent_bytes.map_or(whole.clone(), |len_bytes| addr..addr + len_bytes);
+        // Real pointers reach all of their range anyway, so there the region may say which pages to commit.
+        let stored = match self.ranges.get(&window.range) {
+            Some(range) if range.page_traits.is_some() && window.extent_bytes.is_none() => {
+                range.regions.get_key_value(&addr).map_or(&whole, |(region, _)| region)
             }
+            _ => &window.addresses,
         };
         // Even a pointer to no bytes is passed as a place in some buffer.
-        let first = window.addresses.start.min(whole.end - 1).max(whole.start);
-        window.run = first..window.addresses.end.max(first + 1);
+        let first = stored.start.min(whole.end - 1).max(whole.start);
+        window.run = first..stored.end.max(first + 1);
     }
 
     /// Fills in a window's storage. It extends a segment if that needs no new chunk.
@@ -115,7 +116,7 @@ impl State {
             window.storage = Some(range.mapping);
             return if window.addresses.is_empty() {
                 Ok(())
-            } else if overlaps(&self.ranges.changing, run) {
+            } else if overlaps(&self.ranges.changing, &window.addresses) {
                 Err(Lack::Turn)
             } else if window.is_source && is_readable || self.pool.holes_in(run).next().is_none() {
                 Ok(())

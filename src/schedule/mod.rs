@@ -19,6 +19,7 @@
 //! | `quarantine.rs` | keeps freed space that is still busy from other streams |
 //! | `scheduler.rs`, `session.rs` | the waits outside the lock; the calls under it |
 
+mod address_leases;
 mod blocks;
 mod copy_queues;
 mod damage;

@@ -10,7 +10,7 @@ use super::progress::FEW;
 use super::scheduler::{Scheduler, Timeline};
 use super::state::{State, is_done};
 use super::track::{Completion, Deferred, Issuer, Marker, Receipt};
-use super::uses::{Claim, Index, Stamp, TimelineId, Use};
+use super::uses::{Claim, Index, Stamp, TimelineId, Use, is_any_leased};
 use crate::backend::{Adopted, Buffer, Fence, Place, Queue, RawHandle, Sharing};
 use crate::error::{DeviceName, Error, ErrorKind, Result};
 use crate::headroom::Headroom;
@@ -323,6 +323,9 @@ impl<'a> Session<'a> {
         let state = self.state();
         let is_leased =
             state.leases > 0 && state.draft.claims.iter().any(|claim| state.is_leased(claim));
+        let is_leased = is_leased
+            || !state.leased_addresses.is_empty()
+                && is_any_leased(&state.leased_addresses, &state.draft.uses);
         !(is_leased || as_lease && state.is_moving)
     }
 

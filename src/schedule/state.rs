@@ -10,6 +10,7 @@ use super::blocks::{Block, Extent};
 use super::damage::{Damage, Lost};
 use super::quarantine::Quarantine;
 use super::track::{TimelineKind, Track};
+use super::uses::LeasedAddresses;
 use super::uses::{Claim, Index, Stamp, TimelineId, Use};
 use crate::backend::{Adopted, Buffer, Place, Queue};
 use crate::space::BufferId;
@@ -27,6 +28,7 @@ pub(super) struct State {
     /// The newest block of each byte of the driver's memory.
     extents: RangeMap<(u64, u64), BufferId>,
     pub leases: usize,
+    pub leased_addresses: Vec<LeasedAddresses>,
     /// Whether a mover is at work, which admits no lease.
     pub is_moving: bool,
     /// Whether some allocation may be on the host or moving, or have a copy there that a write would outdate.

@@ -2,8 +2,10 @@
 
 use std::ops::Range;
 
+use crate::heap::overlaps;
 use crate::kernel::Access;
 use crate::space::{BufferId, Mapping};
+use crate::sync::{ThreadId, current_thread};
 
 pub(crate) type TimelineId = usize;
 
@@ -119,4 +121,24 @@ impl Claim {
             && self.bytes.start < other.bytes.end
             && other.bytes.start < self.bytes.end
     }
+}
+
+/// Addresses that one thread's call uses, with whether it writes them.
+pub(super) struct LeasedAddresses {
+    pub thread: ThreadId,
+    pub addresses: Range<u64>,
+    pub writes: bool,
+}
+
+pub(super) fn is_taken(leased: &[LeasedAddresses], addresses: &Range<u64>, writes: bool) -> bool {
+    let conflicts =
+        |it: &LeasedAddresses| (it.writes || writes) && overlaps(&it.addresses, addresses);
+    leased.iter().any(|it| conflicts(it) && it.thread != current_thread())
+}
+
+/// Whether a submission must wait for another thread's lease. A move changes no contents, and need not.
+#[cold]
+pub(super) fn is_any_leased(leased: &[LeasedAddresses], uses: &[Use]) -> bool {
+    uses.iter()
+        .any(|used| used.is_data && is_taken(leased, &used.addresses(), used.access.writes()))
 }

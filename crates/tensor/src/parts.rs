@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use vaddr::{Allocation, Error, ErrorKind, Result};
+use vaddr::{Allocation, Error, Result};
 
 use crate::context::Context;
 use crate::element::Element;
@@ -16,10 +16,6 @@ pub(crate) enum Pass {
     /// Gives storage to each part's windows and brings them to the device together, but changes no element.
     Rehearsal,
     Real,
-}
-
-pub(crate) fn is_shortage(error: &Error) -> bool {
-    matches!(error.kind(), ErrorKind::OutOfMemory | ErrorKind::TooLarge)
 }
 
 /// The next length to try for a side of a part. Powers of two keep the windows of different calls from crossing each
@@ -62,7 +58,7 @@ impl Context {
         // Parts need less memory than the whole only on a device that spills, and only there is the room finite.
         whole().or_else(|error| {
             let spills = self.device().room().total_bytes < u64::MAX;
-            if spills && is_shortage(&error) { by_parts() } else { Err(error) }
+            if spills && error.is_shortage() { by_parts() } else { Err(error) }
         })
     }
 
@@ -71,7 +67,7 @@ impl Context {
         let part_bytes = self.device().room().part_bytes;
         let mut outcome = attempt(part_bytes);
         for fraction in SHRINKING {
-            if outcome.as_ref().is_err_and(is_shortage) {
+            if outcome.as_ref().is_err_and(Error::is_shortage) {
                 outcome = attempt(part_bytes / fraction);
             }
         }
@@ -84,6 +80,10 @@ impl Context {
         divide: impl Fn(u64) -> Result<Parts>,
         run: impl Fn(&Parts, Pass) -> Result<()>,
     ) -> Result<()> {
+        let room = self.device().room();
+        if room.is_assured {
+            return run(&divide(room.part_bytes)?, Pass::Real);
+        }
         let parts = self.shrinking(|part_bytes| {
             let parts = divide(part_bytes)?;
             run(&parts, Pass::Rehearsal).map(|()| parts)

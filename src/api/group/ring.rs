@@ -208,7 +208,7 @@ impl Ring {
                 members().filter(|&(rank, _)| !plan.result_of(rank).is_empty())
             {
                 // If this fails too, the memory has been freed.
-                let _ = member.stream.break_off(&[plan.result_of(rank)], error);
+                let _ = member.stream.break_off(&[plan.result_of(rank)], "a collective", error);
             }
         }
         outcome

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use super::context::DEFAULT_SHARED_BYTES;
 use super::geometry::{Constraints, Geometry};
 use super::module::Module;
-use crate::backend::{BoundArg, Function, RawHandle};
+use crate::backend::{Analysis, BoundArg, Function, RawHandle};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::{Grid, Param};
 
@@ -27,6 +27,7 @@ pub(super) enum Signature {
         params: Vec<Param>,
         required: Option<[usize; 3]>,
         uses_groups: bool,
+        analysis: Box<Analysis>,
     },
     CudaC(Vec<Param>),
     /// Only each parameter's size.
@@ -120,7 +121,9 @@ impl CudaFunction {
         }
         let mut words: SmallVec<[u64; INLINE_ARGS]> = SmallVec::new();
         words.extend(args.iter().map(|arg| match *arg {
-            BoundArg::Pointer { place, .. } => place.buffer.0 + place.offset,
+            BoundArg::Pointer { place, shift_bytes, .. } => {
+                (place.buffer.0 + place.offset).wrapping_add_signed(shift_bytes)
+            }
             BoundArg::Unknown(addr) => addr.get(),
             BoundArg::Handle(handle) => handle.0,
             BoundArg::Local(len_bytes) => {
@@ -189,6 +192,14 @@ impl Function for CudaFunction {
         match &self.signature {
             Signature::Portable { params, .. } | Signature::CudaC(params) => Some(params),
             Signature::Ptx(_) => None,
+        }
+    }
+
+    fn analysis(&self) -> Option<&Analysis> {
+        if let Signature::Portable { analysis, .. } = &self.signature {
+            Some(analysis)
+        } else {
+            None
         }
     }
 

@@ -7,7 +7,7 @@
 use std::fmt::Write;
 use std::sync::Arc;
 
-use vaddr_clc::{Headers, KernelOutline, Options, Unit, Variables};
+use vaddr_clc::{Dialect, Headers, KernelOutline, Options, Unit, Variables};
 
 use super::context::Context;
 use super::launch::Signature;
@@ -17,7 +17,7 @@ use super::{ptx, signature};
 use crate::backend::program_scope::ProgramScope;
 use crate::backend::{Function, Program};
 use crate::error::{Error, ErrorKind, Result};
-use crate::kernel::{Param, ParamKind};
+use crate::kernel::{Analysis, Declared, Param, ParamKind};
 
 const BUILT_INS: &str = include_str!("opencl.cuh");
 const MACROS: &str = include_str!("opencl_macros.cuh");
@@ -32,6 +32,9 @@ pub(super) struct Portable {
     compiler: Compiler,
     /// The user's source, with `__shared__` added to its variables in local memory.
     source: String,
+    /// The source as it was read, with its options.
+    original: (Arc<str>, String),
+    unit: Arc<Unit>,
     kernels: Vec<KernelOutline>,
     headers: Headers,
     scope: ProgramScope,
@@ -136,6 +139,8 @@ impl Portable {
             headers,
             scope: ProgramScope::new(unit.variables()),
             compiler,
+            original: (source.into(), options.to_owned()),
+            unit: unit.into(),
         })
     }
 }
@@ -199,11 +204,20 @@ impl Program for Portable {
                 signature::param_of(number, Some(&param.declaration))
             }
         });
-        let signature = Signature::Portable {
-            params: params.collect(),
-            required: (!required.contains(&0)).then(|| required.map(|size| size as usize)),
-            uses_groups: kernel.uses_groups,
-        };
+        let params = Vec::from_iter(params);
+        let required = (!required.contains(&0)).then(|| required.map(|size| size as usize));
+        let read = vaddr_clc::Analysis::new(
+            self.unit.clone(),
+            name,
+            Dialect { address_bits: 64, is_cuda: true },
+        );
+        let (source, options) = &self.original;
+        let mut analysis = Box::new(Analysis::of(read, (source.clone(), options), &params, |_| {
+            Declared::default()
+        }));
+        analysis.required_group = required;
+        let signature =
+            Signature::Portable { params, required, uses_groups: kernel.uses_groups, analysis };
         self.scope.admit(name, Some("on CUDA each kernel of OpenCL C is built by itself"))?;
         Module::load(self.compiler.context.clone(), compiled.image()?)?.function(ENTRY, signature)
     }

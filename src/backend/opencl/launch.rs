@@ -14,7 +14,7 @@ use super::memory;
 use super::raw::{ClKernel, ClMem, DriverResult, buffer_epoch, driver_error};
 use super::signature::{Signature, Space};
 use super::svm::Svm;
-use crate::backend::{BoundArg, Function, Place, Queue, RawHandle};
+use crate::backend::{Analysis, BoundArg, Function, Place, Queue, RawHandle};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::{Grid, Param};
 
@@ -38,8 +38,7 @@ pub(super) struct OpenClFunction {
     pub max_group_items: u64,
     /// Why it gets sub-buffers, if it does.
     pub obstacle: Obstacle,
-    /// The parameters through which the kernel may follow a stored pointer, each with the reason.
-    pub hazards: Vec<(usize, String)>,
+    pub analysis: Analysis,
 }
 
 /// The buffer that each argument was last set to. With pooling that rarely changes, and setting it
@@ -104,6 +103,10 @@ impl Function for OpenClFunction {
     fn max_group_items(&self) -> Option<u64> {
         Some(self.max_group_items)
     }
+
+    fn analysis(&self) -> Option<&Analysis> {
+        Some(&self.analysis)
+    }
 }
 
 impl OpenClFunction {
@@ -116,7 +119,6 @@ impl OpenClFunction {
         grid: &Grid,
         args: &[BoundArg<'_>],
     ) -> Result<()> {
-        self.refuse_stored_pointers(args)?;
         let facts = &queue.context.facts;
         let mut sub_buffers = Vec::new();
         let mut local_bytes = self.signature.own_local_bytes;
@@ -130,8 +132,9 @@ impl OpenClFunction {
             };
             let place = match *arg {
                 BoundArg::Null => Place { buffer: RawHandle(0), offset: 0 },
-                BoundArg::Pointer { place, .. } if self.offsets == Offsets::None => {
-                    Place { buffer: RawHandle(place.buffer.0 + place.offset), offset: 0 }
+                BoundArg::Pointer { place, shift_bytes, .. } if self.offsets == Offsets::None => {
+                    let addr = (place.buffer.0 + place.offset).wrapping_add_signed(shift_bytes);
+                    Place { buffer: RawHandle(addr), offset: 0 }
                 }
                 BoundArg::Pointer { .. } if self.offsets == Offsets::SubBuffers => {
                     let sub_buffer =
@@ -140,8 +143,8 @@ impl OpenClFunction {
                     sub_buffers.push(sub_buffer);
                     place
                 }
-                BoundArg::Pointer { place, behind_bytes, len_bytes, .. } => {
-                    if facts.properties.is_cpu
+                BoundArg::Pointer { place, behind_bytes, len_bytes, shift_bytes, .. } => {
+                    let place = if facts.properties.is_cpu
                         || self.signature.args[index].space != Space::Constant
                     {
                         place
@@ -149,7 +152,9 @@ impl OpenClFunction {
                         // SAFETY: the caller vouches for the range.
                         unsafe { copy_constant(queue, index, place, behind_bytes, len_bytes) }
                             .map_err(in_arg)?
-                    }
+                    };
+                    // The kernel adds this to the buffer's address, so a pointer before the buffer wraps back into it.
+                    Place { offset: place.offset.wrapping_add_signed(shift_bytes), ..place }
                 }
                 _ => {
                     if let BoundArg::Local(len_bytes) = *arg {
@@ -185,19 +190,6 @@ impl OpenClFunction {
         let _blocks = queue.context.svm.as_ref().map(expose).transpose()?;
         // SAFETY: every argument has just been set, and the caller vouches for the kernel.
         unsafe { self.enqueue(queue, grid) }
-    }
-
-    /// A null pointer leads to no stored ones, so it passes.
-    #[inline]
-    fn refuse_stored_pointers(&self, args: &[BoundArg<'_>]) -> Result<()> {
-        let mut given = self.hazards.iter().filter(|(at, _)| !matches!(args[*at], BoundArg::Null));
-        let Some((index, hazard)) = given.next() else { return Ok(()) };
-        Err(Error::unsupported(format!(
-            "argument {index} (`{}`): {hazard}, but a pseudo-pointer that is stored in memory is not \
-             decoded; open the device with `pointers=real`, pass each target as an argument, or keep the \
-             targets in one allocation, pass that, and store offsets into it",
-            self.params[*index].declaration
-        )))
     }
 
     /// # Safety
@@ -345,7 +337,7 @@ fn sub_buffer(
     index: usize,
     obstacle: &str,
 ) -> Result<ClMem> {
-    let BoundArg::Pointer { place, behind_bytes, len_bytes, access } = args[index] else {
+    let BoundArg::Pointer { place, behind_bytes, len_bytes, access, .. } = args[index] else {
         unreachable!("only pointers get sub-buffers");
     };
     let conflicts = |other: &BoundArg<'_>| {

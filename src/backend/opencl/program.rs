@@ -11,7 +11,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use vaddr_clc::{Headers, Obstacle, Shift, StoredPointers, Target, TypedParam, Unit, Variables};
+use vaddr_clc::{Dialect, Headers, Obstacle, Shift, Target, Unit, Variables};
 
 use super::build::Builder;
 use super::cl::CL_KERNEL_WORK_GROUP_SIZE;
@@ -27,14 +27,16 @@ use crate::backend::disk_cache::Entry;
 use crate::backend::program_scope::ProgramScope;
 use crate::backend::{Function, Program};
 use crate::error::{Error, Result};
+use crate::kernel::{Analysis, Declared, Param};
 
 const WRAPPER: &str = "vaddr_wrapper";
 
 struct OpenClProgram {
     builder: Builder,
-    source: String,
+    source: Arc<str>,
+    options: String,
     reflection: Reflection,
-    unit: Result<Unit, Obstacle>,
+    unit: Result<Arc<Unit>, Obstacle>,
     headers: Headers,
     scope: ProgramScope,
     ready: Option<Ready>,
@@ -121,11 +123,12 @@ impl OpenClProgram {
         let unit = Unit::new(&source, options, &reflection.branches);
         Self {
             builder,
-            source,
+            source: source.into(),
+            options: options.to_owned(),
             reflection,
             headers: Headers::default(),
             scope: ProgramScope::new(unit.as_ref().map_or(Variables::None, Unit::variables)),
-            unit,
+            unit: unit.map(Arc::new),
             ready: None,
             layouts: Mutex::new(layouts),
             unsaved: Mutex::default(),
@@ -138,7 +141,7 @@ impl OpenClProgram {
 
     fn text_of_all(&self) -> Option<String> {
         if self.has_real_pointers() {
-            return Some(self.source.clone());
+            return Some(self.source.to_string());
         }
         let targets: Vec<Target> =
             self.reflection.kernels.iter().map(|(name, (_, kernel))| kernel.target(name)).collect();
@@ -161,7 +164,7 @@ impl OpenClProgram {
         let kernels =
             Vec::from_iter(kernels.filter(|(_, kernel)| !self.has_local_variables(kernel)));
         let unchanged = self.builder.build(&self.source)?;
-        let mut text = self.source.clone();
+        let mut text = self.source.to_string();
         for (name, original) in &kernels {
             text = self.with_wrapper(&text, &unchanged, name, original)?;
         }
@@ -352,30 +355,33 @@ impl OpenClProgram {
         Ok(Layout::measure(&self.builder, &self.source, namespaces, &[name])?.map(|one| one[0]))
     }
 
-    /// The parameters that hold pointers which the kernel may follow.
-    fn stored_pointer_hazards(
+    /// Reads a kernel, unless it has an `obstacle`.
+    fn analysis(
         &self,
         name: &str,
         kernel: &Signature,
-        layouts: &[Option<Layout>],
-    ) -> Vec<(usize, String)> {
-        let is_built_in = |name| Layout::of_built_in(name).is_some();
-        if kernel.args.iter().all(|arg| arg.checked_type().is_none_or(is_built_in)) {
-            return Vec::new();
-        }
-        let params = kernel.args.iter().zip(layouts).map(|(arg, layout)| TypedParam {
-            name: &arg.name,
-            // Only a kernel can fill local memory, and its pointers are real ones.
-            type_name: if arg.space == Space::Local { "" } else { &arg.type_name },
-            measured_as_table: layout.is_some_and(|layout| layout.is_pointer),
+        (params, layouts): (&[Param], &[Option<Layout>]),
+        obstacle: Option<Obstacle>,
+    ) -> Analysis {
+        let address_bits = if self.builder.context.facts.has_32_bit_addresses { 32 } else { 64 };
+        let unit = obstacle.map_or_else(|| self.unit.clone(), Err);
+        let read = unit.and_then(|unit| {
+            vaddr_clc::Analysis::new(unit, name, Dialect { address_bits, is_cuda: false })
         });
-        let hazards =
-            StoredPointers::new(self.unit.as_ref()).dereferences(name, &params.collect::<Vec<_>>());
-        hazards
-            .into_iter()
-            .enumerate()
-            .filter_map(|(index, hazard)| Some((index, hazard?)))
-            .collect()
+        let declared = |index: usize| {
+            let (arg, layout) = (&kernel.args[index], layouts[index]);
+            let is_record =
+                |name| self.unit.as_ref().is_ok_and(|unit| unit.may_hold_pointers(name));
+            Declared {
+                is_constant: arg.space == Space::Constant,
+                may_hold_pointers: layout.is_some_and(|it| it.is_pointer)
+                    || arg.checked_type().is_some_and(is_record),
+            }
+        };
+        let mut analysis =
+            Analysis::of(read, (self.source.clone(), &self.options), params, declared);
+        analysis.required_group = kernel.required_group;
+        analysis
     }
 
     fn unchanged(&self, name: &str) -> Result<ClKernel> {
@@ -412,14 +418,9 @@ impl Program for Arc<OpenClProgram> {
             },
         };
         let (facts, layouts) = (&self.builder.context.facts, self.layouts(in_source, signature)?);
-        let hazards = if self.has_real_pointers() {
-            Vec::new()
-        } else {
-            self.stored_pointer_hazards(in_source, signature, &layouts)
-        };
-        let with_layouts = signature.args.iter().zip(layouts);
-        let params = with_layouts
-            .map(|(arg, layout)| arg.param(layout, facts.properties.alignment))
+        let with_layouts = signature.args.iter().zip(&layouts);
+        let params: Vec<Param> = with_layouts
+            .map(|(arg, layout)| arg.param(*layout, facts.properties.alignment))
             .collect::<Result<_>>()?;
         let most_items = kernel.group_info::<usize>(facts.device, CL_KERNEL_WORK_GROUP_SIZE)?;
         let max_group_items =
@@ -436,6 +437,9 @@ impl Program for Arc<OpenClProgram> {
         if !saved::is_slow(&self.builder.context) {
             self.save();
         }
+        // A sub-buffer starts at its pointer, so such a kernel cannot take a window elsewhere.
+        let unmovable = (offsets == Offsets::SubBuffers).then(|| obstacle.clone());
+        let analysis = self.analysis(in_source, signature, (&params, &layouts), unmovable);
         let (bound, signature) = (BoundBuffers::new(signature.args.len()), signature.clone());
         Ok(Box::new(OpenClFunction {
             kernel,
@@ -445,7 +449,7 @@ impl Program for Arc<OpenClProgram> {
             bound,
             max_group_items,
             obstacle,
-            hazards,
+            analysis,
         }))
     }
 

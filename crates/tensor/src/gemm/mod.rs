@@ -17,7 +17,6 @@ use vaddr::Result;
 
 use crate::context::Context;
 use crate::element::Real;
-use crate::parts::is_shortage;
 pub(crate) use engine::Gemm;
 pub use engine::GemmEngine;
 use engine::Outcome;
@@ -32,7 +31,7 @@ impl Context {
         let fits = self.holds(windows, &[]);
         // A library picks its kernels by shape, so tiles could give other bits than the whole.
         let with_remedy = |error: vaddr::Error| {
-            if fits || !is_shortage(&error) {
+            if fits || !error.is_shortage() {
                 return error;
             }
             error.context(format_args!(

@@ -1,0 +1,101 @@
+//! Makes ranges of ordinary allocations, so that they are paged by parts.
+//!
+//! An allocation that can never be on the device whole starts as a range with no storage. Any other keeps its bytes where
+//! they are, and those become its first segment.
+
+use super::reserve::reserve_range;
+use super::supply::check_budgets;
+use crate::error::Result;
+use crate::heap::{Direction, Grant, Heap, Holder, State, len_of};
+use crate::paging::Pager;
+use crate::pool::SMALL_BYTES;
+use crate::space::Mapping;
+
+impl State {
+    /// Whether an ordinary allocation may become a range. A pin refers to its record, and a segment keeps no alignment
+    /// above the device's.
+    fn may_become_range(&self, mapping: &Mapping) -> bool {
+        let (record, limits) = (&self.records[mapping.record], &self.pool.limits);
+        limits.spills
+            && !mapping.is_reserved()
+            && mapping.origin.cache() == 0
+            && mapping.len_bytes > SMALL_BYTES
+            && record.pins == 0
+            && !record.is_adopted()
+            && 1 << record.alignment_bits <= limits.alignment
+    }
+}
+
+/// Whether the allocation at `addr` is a range, or [can become one](page_by_parts).
+pub(crate) fn can_page_by_parts(heap: &Heap, addr: u64) -> bool {
+    let state = heap.lock();
+    heap.table.lookup(addr).is_some_and(|it| it.is_reserved() || state.may_become_range(&it))
+}
+
+/// Makes a range of each ordinary allocation at `addrs` that can be one. Returns whether there was any.
+pub(crate) fn page_by_parts(pager: &Pager, addrs: &[u64]) -> Result<bool> {
+    let heap = &*pager.heap;
+    let candidate =
+        |state: &State, addr: u64| heap.table.lookup(addr).filter(|it| state.may_become_range(it));
+    let bases = || {
+        let state = heap.lock();
+        Vec::from_iter(addrs.iter().filter_map(|&addr| Some(candidate(&state, addr)?.base)))
+    };
+    if bases().is_empty() {
+        return Ok(false);
+    }
+    heap.note_ranges();
+    // No mover holds an allocation in the session that this returns (M1).
+    let ((), _session) =
+        pager.with_mover(|mover| mover.await_transfers(bases(), Direction::ToDevice))?;
+    let (mut state, mut has_changed) = (heap.lock(), false);
+    for &addr in addrs {
+        if let Some(mapping) = candidate(&state, addr)
+            && state.records[mapping.record].is_at_rest()
+            && state.reserve_record(&heap.table).is_some()
+        {
+            state.turn_into_range(heap, &mapping);
+            has_changed = true;
+        }
+    }
+    Ok(has_changed)
+}
+
+/// Like [`page_by_parts`], for a new allocation that nobody else knows yet.
+pub(crate) fn page_new_by_parts(Pager { heap, scheduler, .. }: &Pager, base: u64) {
+    heap.note_ranges();
+    let (_session, mut state) = (scheduler.session(), heap.lock());
+    if let Some(mapping) = heap.table.lookup(base).filter(|it| state.may_become_range(it))
+        && state.records[mapping.record].is_at_rest()
+        && state.reserve_record(&heap.table).is_some()
+    {
+        state.turn_into_range(heap, &mapping);
+    }
+}
+
+/// Allocates more than one buffer can hold. The budgets must have room for it, and for all such allocations in full.
+pub(crate) fn allocate_range(
+    pager: &Pager,
+    len_bytes: u64,
+    holder: Holder,
+    label: Option<&str>,
+) -> Result<Grant> {
+    let heap = &*pager.heap;
+    let state = heap.lock();
+    let promised = state.ranges.all.values().filter(|range| range.is_allocation);
+    let gaps = promised.flat_map(|range| range.segments.gaps(&range.extent()).collect::<Vec<_>>());
+    let promised_bytes: u64 = gaps.map(|gap| len_of(&gap)).sum();
+    drop(state);
+    check_budgets(heap, promised_bytes + len_bytes, || format!("{len_bytes} bytes requested"))
+        .inspect_err(|_| heap.lock().observers.refused(len_bytes))?;
+    let grant = reserve_range(pager, len_bytes, holder)?;
+    let state = &mut *heap.lock();
+    if let Some(range) = state.ranges.all.get_mut(&grant.base.get()) {
+        range.is_allocation = true;
+        if let Some(label) = label {
+            state.records[grant.record].is_labelled = true;
+            state.observers.labels.set(grant.record, label, None);
+        }
+    }
+    Ok(grant)
+}
