@@ -2,6 +2,7 @@
 
 mod adoption;
 mod arguments;
+mod footprints;
 mod forms;
 mod generated;
 mod stored;

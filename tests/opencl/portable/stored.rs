@@ -54,6 +54,8 @@ fn a_kernel_that_may_follow_a_stored_pointer_is_refused() {
         ("global struct node *t", "t[0].next = 0; t[1].many[1][0] = 2;"),
         ("global node *t", "node n = *t; (n.data)[0] = 2;"),
         ("global outer *t", "*out = first(t->inner);"),
+        ("global ulong *t", "*(global int *)t[0] = 2;"),
+        ("global void *t", "*((global node *)t)->data = 2;"),
     ];
     let device = open("");
     for (kernel, (param, body)) in kernels(&device, &cases).iter().zip(cases) {

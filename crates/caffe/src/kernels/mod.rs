@@ -52,7 +52,8 @@ impl Tuning {
     fn grid(&self, count: usize, over: Over) -> Grid {
         if self.lanes == 1 {
             let most = if over == Over::Items { count.div_ceil(4096) } else { count };
-            return Grid::new([most.min(4 * self.cores.max(1))]).with_local([1]);
+            // A work-item is the least that a launch can be divided into, so none takes much more than a MiB of an array.
+            return Grid::new([most.min((4 * self.cores.max(1)).max(count >> 18))]).with_local([1]);
         }
         let workers = if over == Over::Rows { count * self.lanes } else { count };
         Grid::new([workers.next_multiple_of(128)]).with_local([128])

@@ -271,17 +271,10 @@ impl<'a> Trainer<'a> {
         };
         self.on_shares(bucket, |member, share| {
             let on = &self.team.aside[member];
-            // One part of each array is on the device at once.
-            let most_len = on.blas.device().stats().budget_bytes
-                / (4 * method.histories * size_of::<f32>()) as u64;
-            let part_len = 1 << most_len.clamp(1 << 10, 1 << 30).ilog2();
             let [first, second] =
                 [0, method.histories - 1].map(|which| self.histories[which][member].ptr());
             for parameter in self.net().layout() {
-                for part in overlap(&parameter.range(), &share)
-                    .into_iter()
-                    .flat_map(|own| pieces(own, part_len))
-                {
+                if let Some(part) = overlap(&parameter.range(), &share) {
                     let [gradient, first, second, weights] =
                         [gradients[member], first, second, weights[member]]
                             .map(|all| all + part.start);
