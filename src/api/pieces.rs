@@ -71,23 +71,33 @@ impl BoundLaunch<'_, '_> {
             }
             Piece { items, operands, windows }
         };
-        let mut grid = analysis.grid_of(self.grid);
-        let whole = piece(grid.part.clone(), report);
+        let grid = analysis.grid_of(self.grid);
         if let Err(obstacle) = read.check_divisible(report) {
+            let whole = piece(grid.part.clone(), report);
             let fits = room.holds(joined(&whole.windows));
             return if fits { Ok(Plan { grid, pieces: vec![whole] }) } else { Err(obstacle) };
         }
-        if grid.local.is_none() && read.sees_whole_grid() {
-            // The result does not depend on the local size, but the pieces must agree on it.
-            let most = self.kernel.max_group_items().unwrap_or(1).min(CHOSEN_GROUP);
-            let divisor = (1..=most).rfind(|it| grid.global[0].is_multiple_of(*it)).unwrap_or(1);
-            grid.local = Some([divisor, 1, 1]);
-        }
-        let measure = |part: Items| {
-            piece(part.clone(), &read.launch(&vaddr_clc::Grid { part, ..grid.clone() }, &args))
+        let plan_for = |grid: vaddr_clc::Grid| {
+            let measure = |part: Items| {
+                piece(part.clone(), &read.launch(&vaddr_clc::Grid { part, ..grid.clone() }, &args))
+            };
+            let pieces = plan(
+                piece(grid.part.clone(), report),
+                grid.local.unwrap_or([1; 3]),
+                &room,
+                measure,
+            )?;
+            Ok(Plan { grid, pieces })
         };
-        let pieces = plan(whole, grid.local.unwrap_or([1; 3]), &room, measure)?;
-        Ok(Plan { grid, pieces })
+        if grid.local.is_some() || !read.sees_whole_grid() {
+            return plan_for(grid);
+        }
+        // The result does not depend on the local size, but the pieces must agree on it.
+        let most = self.kernel.max_group_items().unwrap_or(1).min(CHOSEN_GROUP);
+        let divisor = (1..=most).rfind(|it| grid.global[0].is_multiple_of(*it)).unwrap_or(1);
+        let in_groups_of =
+            |len| plan_for(vaddr_clc::Grid { local: Some([len, 1, 1]), ..grid.clone() });
+        in_groups_of(divisor).or_else(|_| in_groups_of(1))
     }
 
     /// Queues the pieces of a plan as one call.

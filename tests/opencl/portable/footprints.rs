@@ -17,10 +17,14 @@ fn groups(items: usize) -> Grid {
     Grid::new(items).with_local(4)
 }
 
+fn pinned_bytes(device: &Device) -> u64 {
+    device.report().allocations.iter().filter(|it| it.is_pinned).map(|it| it.len_bytes).sum()
+}
+
 /// Sends all that can move to the host.
 fn push_out(stream: &Stream) {
-    let stats = stream.device().stats();
-    let len = (stats.budget_bytes - stats.pinned_bytes) as usize * 3 / 4;
+    let len =
+        (stream.device().stats().budget_bytes - pinned_bytes(stream.device())) as usize * 7 / 8;
     stream.fill(&stream.allocate::<u8>(len).unwrap(), 1, len).unwrap();
 }
 
@@ -66,12 +70,21 @@ fn a_region_does_not_narrow_a_window() {
 #[test]
 fn an_unknown_footprint_that_cannot_fit_is_explained() {
     let device = open(TIGHT);
-    let gather = kernel(&device, "global int *out, global const int *table", "int at = *out;\n*out = table[at];");
+    let gather = kernel(
+        &device,
+        "global int *out, global const int *table",
+        "int at = *out;\n*out = table[at];",
+    );
     let stream = device.stream().unwrap();
     let (out, table) = (stream.upload(&[7]).unwrap(), counting(&stream, 16 * EIGHTH));
     // SAFETY: the table has an element 7, and an extent that is stated covers it.
     let launch = |table| unsafe { stream.launch(&gather, 1, (&out, table)) };
-    for words in ["kernel `k`", "argument 1 (`int* table`) needs 524288 bytes", "line 2 loads an index", "state its extent"] {
+    for words in [
+        "kernel `k`",
+        "argument 1 (`int* table`) needs 524288 bytes",
+        "line 2 loads an index",
+        "state its extent",
+    ] {
         assert_refused(launch(Arg::from(&table + 1)), ErrorKind::OutOfMemory, words);
     }
     launch(Arg::reads(&table + 1, 8)).unwrap();
@@ -101,11 +114,18 @@ fn a_write_through_a_cast_of_const_survives_spilling() {
 fn a_cast_to_a_wider_type_needs_its_alignment() {
     let device = open("");
     let body = "if (is_wide) *(global int4 *)(p + at) = (int4)(2); else p[at] = 2;";
-    let (set, stream) = (kernel(&device, "global int *p, int at, int is_wide", body), device.stream().unwrap());
+    let (set, stream) =
+        (kernel(&device, "global int *p, int at, int is_wide", body), device.stream().unwrap());
     let data = stream.upload(&[1; 12]).unwrap();
     // SAFETY: every launch that is accepted stays within twelve elements.
-    let launch = |start: usize, at: i32, is_wide: i32| unsafe { stream.launch(&set, 1, (&data + start, at, is_wide)) };
-    assert_refused(launch(1, 0, 1), ErrorKind::Misaligned, "line 2 accesses it as a type that is aligned to 16");
+    let launch = |start: usize, at: i32, is_wide: i32| unsafe {
+        stream.launch(&set, 1, (&data + start, at, is_wide))
+    };
+    assert_refused(
+        launch(1, 0, 1),
+        ErrorKind::Misaligned,
+        "line 2 accesses it as a type that is aligned to 16",
+    );
     launch(1, 0, 0).unwrap();
     launch(1, 3, 1).unwrap();
     assert_eq!(stream.read_vec(&data, 12).unwrap(), [1, 2, 1, 1, 2, 2, 2, 2, 1, 1, 1, 1]);
@@ -125,14 +145,14 @@ fn memory_whose_pointer_is_stored_stays_until_it_is_freed() {
             // SAFETY: the kernel writes one link.
             unsafe { stream.launch(&keep, 1, (link.addr(), &target + 5)) }.unwrap();
         }
-        assert_eq!(device.stats().pinned_bytes, 4 * EIGHTH as u64);
+        assert_eq!(pinned_bytes(&device), 4 * EIGHTH as u64);
         push_out(&stream);
         stream.set(&target + 5, 77).unwrap();
         // SAFETY: the link leads to live memory.
         unsafe { stream.launch(&follow, 1, (link.addr(), &out)) }.unwrap();
         assert_eq!(stream.get(&out).unwrap(), 77);
         drop(target);
-        assert_eq!(device.stats().pinned_bytes, 0);
+        assert_eq!(pinned_bytes(&device), 0);
     }
 }
 
@@ -142,12 +162,21 @@ fn guards_report_an_extent_below_the_footprint() {
     let stream = device.stream().unwrap();
     let data = stream.upload(&[0; 100]).unwrap();
     // SAFETY: both kernels stay within the allocation, and a launch that passes its extent is refused.
-    let launch = |kernel, len| unsafe { stream.launch(kernel, groups(8), (Arg::writes(&data, len),)) };
+    let launch =
+        |kernel, len| unsafe { stream.launch(kernel, groups(8), (Arg::writes(&data, len),)) };
     let exact = kernel(&device, "global int *p", "p[get_global_id(0)] = 1;");
-    assert_refused(launch(&exact, 7), ErrorKind::OutOfBounds, "extent is 28 bytes, but its footprint is bytes 0 to 32");
+    assert_refused(
+        launch(&exact, 7),
+        ErrorKind::OutOfBounds,
+        "extent is 28 bytes, but its footprint is bytes 0 to 32",
+    );
     launch(&exact, 8).unwrap();
     // The footprint has 22 elements, although the kernel reaches only 13.
-    let loose = kernel(&device, "global int *p", "int i = get_global_id(0); if (i < 4) p[i * (7 - i)] = 1;");
+    let loose = kernel(
+        &device,
+        "global int *p",
+        "int i = get_global_id(0); if (i < 4) p[i * (7 - i)] = 1;",
+    );
     launch(&loose, 13).unwrap();
     stream.sync().unwrap();
 }
@@ -156,7 +185,9 @@ fn guards_report_an_extent_below_the_footprint() {
 #[track_caller]
 fn assert_same_in_pieces(before: &str, body: &str, grid: Grid) {
     const LEN: usize = 16 * EIGHTH;
-    let source = format!("{before}\nkernel void k(global int *out, global const int *in, int n) {{ {body} }}");
+    let source = format!(
+        "{before}\nkernel void k(global int *out, global const int *in, int n) {{ {body} }}"
+    );
     let [whole, pieces, beyond_a_buffer] = ["", TIGHT, "max-buffer=200KiB"].map(|options| {
         let stream = open(options).stream().unwrap();
         let kernel = stream.device().compile(&source, "", "k").unwrap();
@@ -165,7 +196,10 @@ fn assert_same_in_pieces(before: &str, body: &str, grid: Grid) {
         unsafe { stream.launch(&kernel, grid, (&out, &input, LEN)) }.unwrap();
         stream.read_vec(&out, LEN).unwrap()
     });
-    assert!(whole.iter().any(|it| *it != 0) && whole == pieces && whole == beyond_a_buffer, "{body}");
+    assert!(
+        whole.iter().any(|it| *it != 0) && whole == pieces && whole == beyond_a_buffer,
+        "{body}"
+    );
 }
 
 #[test]
@@ -179,7 +213,11 @@ fn pieces_give_the_results_of_the_whole_launch() {
          t[l] = in[at]; barrier(CLK_LOCAL_MEM_FENCE); out[at] = t[3 - l] + get_global_size(0);",
         line,
     );
-    assert_same_in_pieces("", "int i = (get_group_id(0) * get_local_size(0) + get_local_id(0)) * 512; out[i] = in[i] + 1;", Grid::new(250));
+    assert_same_in_pieces(
+        "",
+        "int i = (get_group_id(0) * get_local_size(0) + get_local_id(0)) * 512; out[i] = in[i] + 1;",
+        Grid::new(250),
+    );
     assert_same_in_pieces(
         "",
         "size_t at = (get_global_id(1) - 3) * 65536 + (get_global_id(0) - get_global_offset(0)) * 1024;
@@ -194,12 +232,25 @@ fn a_launch_that_cannot_be_divided_changes_nothing_and_says_why() {
     let stream = device.stream().unwrap();
     let flat = counting(&stream, 16 * EIGHTH);
     for (body, grid, words) in [
-        ("int i = get_global_id(0) * 512; while (atomic_cmpxchg(p + i, i, 1) == 5);", groups(256), "line 2 loops on an atomic"),
-        ("p[get_global_id(0) * 512] = get_local_id(0);", Grid::new(256), "depend on the local size"),
-        ("p[get_group_id(0) == 63 ? get_local_id(0) * 40000 : get_global_id(0)] = 1;", groups(256), "a single work-group needs"),
+        (
+            "int i = get_global_id(0) * 512; while (atomic_cmpxchg(p + i, i, 1) == 5);",
+            groups(256),
+            "line 2 loops on an atomic",
+        ),
+        (
+            "p[get_global_id(0) * 512] = get_local_id(0);",
+            Grid::new(256),
+            "depend on the local size",
+        ),
+        (
+            "p[get_group_id(0) == 63 ? get_local_id(0) * 40000 : get_global_id(0)] = 1;",
+            groups(256),
+            "a single work-group needs",
+        ),
     ] {
         // SAFETY: the launch is refused.
-        let launched = unsafe { stream.launch(&kernel(&device, "global int *p", body), grid, (&flat,)) };
+        let launched =
+            unsafe { stream.launch(&kernel(&device, "global int *p", body), grid, (&flat,)) };
         assert_refused(launched, ErrorKind::OutOfMemory, words);
     }
     assert!(stream.read_vec(&flat, flat.len()).unwrap().into_iter().eq(0..flat.len() as i32));
@@ -208,19 +259,31 @@ fn a_launch_that_cannot_be_divided_changes_nothing_and_says_why() {
 #[test]
 fn ordinary_allocations_page_by_parts() {
     let device = open(&format!("{TIGHT},max-buffer=200KiB"));
-    let add = kernel(&device, "global int *a, global const int *b", "int i = get_global_id(0) * 512; a[i] += b[i];");
+    let add = kernel(
+        &device,
+        "global int *a, global const int *b",
+        "int i = get_global_id(0) * 512; a[i] += b[i];",
+    );
     let stream = device.stream().unwrap();
     // Each fits alone, then exceeds a buffer, and then the device.
     for len in [5 * EIGHTH, 7 * EIGHTH, 20 * EIGHTH] {
-        let [a, b, c] = [1, 2, 0].map(|value| stream.upload(&vec![value; len]).unwrap().labelled("flat"));
+        let [a, b, c] =
+            [1, 2, 0].map(|value| stream.upload(&vec![value; len]).unwrap().labelled("flat"));
         // SAFETY: there is a work-item for every 512th element.
         unsafe { stream.launch(&add, groups(len / 512), (&a, &b)) }.unwrap();
         stream.copy(&c, &a, len).unwrap();
         let expected = (0..len).map(|it| if it % 512 == 0 { 3 } else { 1 });
         assert!(stream.read_vec(&c, len).unwrap().into_iter().eq(expected));
         drop(stream.pin(&b + 9, 100, Access::Read).unwrap());
-        assert_refused(stream.discard(&a, 1), ErrorKind::InvalidInput, "needs memory from `reserve`");
-        assert_eq!((device.stats().live_bytes, device.report().labels[0].live_bytes), (12 * len as u64, 12 * len as u64));
+        assert_refused(
+            stream.discard(&a, 1),
+            ErrorKind::InvalidInput,
+            "needs memory from `reserve`",
+        );
+        assert_eq!(
+            (device.stats().live_bytes, device.report().labels[0].live_bytes),
+            (12 * len as u64, 12 * len as u64)
+        );
     }
     assert_eq!((device.stats().live_bytes, device.stats().absent_bytes), (0, 0));
 }
@@ -229,12 +292,20 @@ fn ordinary_allocations_page_by_parts() {
 fn an_allocation_beyond_both_budgets_is_refused_at_once() {
     let device = open(&format!("{TIGHT},host-budget=1MiB"));
     let _promised = device.allocate::<u8>(700 << 10).unwrap();
-    assert_refused(device.allocate::<u8>(700 << 10), ErrorKind::OutOfMemory, "716800 bytes requested");
+    assert_refused(
+        device.allocate::<u8>(700 << 10),
+        ErrorKind::OutOfMemory,
+        "716800 bytes requested",
+    );
 }
 
 #[test]
 fn a_shortage_names_its_call() {
     let stream = open(TIGHT).stream().unwrap();
     let flat = stream.allocate::<u8>(1 << 20).unwrap();
-    assert_refused(stream.pin(&flat, 1 << 19, Access::Read), ErrorKind::OutOfMemory, "a pin of 524288 bytes");
+    assert_refused(
+        stream.pin(&flat, 1 << 19, Access::Read),
+        ErrorKind::OutOfMemory,
+        "a pin of 524288 bytes",
+    );
 }
