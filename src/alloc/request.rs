@@ -91,7 +91,7 @@ impl State {
         } else {
             self.live_allocations += 1;
             self.live_bytes += len_bytes;
-            self.peak_live_bytes = self.peak_live_bytes.max(self.live_bytes);
+            self.note_peak_live();
             if let Some(forecast) = &mut self.residency.forecast {
                 self.records[record].usage = forecast.add(base, len_bytes);
             }

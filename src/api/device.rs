@@ -9,7 +9,9 @@ use crate::addr::{AsVPtr, VAddr, bytes_of};
 use crate::backend::{Backend, Capabilities, Properties};
 use crate::error::{DeviceId, Error, ErrorKind, Result};
 use crate::fork::ProcessBound;
-use crate::space::{BufferId, Mapping};
+use crate::heap::Heap;
+use crate::ranges::place_in;
+use crate::space::{BufferId, Mapping, Origin};
 use crate::sync::Arc;
 
 /// A device with its own address space and pool. Clones share it.
@@ -44,9 +46,13 @@ pub struct Resolved {
 
 impl Resolved {
     #[inline]
-    fn new(addr: VAddr, mapping: Mapping) -> Self {
+    fn new(heap: &Heap, addr: VAddr, mapping: Mapping) -> Self {
         let Mapping { base, len_bytes, buffer, .. } = mapping;
-        Self { base: VAddr::new(base), len_bytes, buffer, offset: mapping.offset_of(addr.get()) }
+        let (buffer, offset) = match mapping.origin {
+            Origin::BY_PARTS => place_in(heap, mapping, addr.get()),
+            _ => (buffer, mapping.offset_of(addr.get())),
+        };
+        Self { base: VAddr::new(base), len_bytes, buffer, offset }
     }
 }
 
@@ -92,7 +98,7 @@ impl Device {
     }
 
     /// Decodes an address inside an allocation, or at its end. For a good address this takes
-    /// no lock and writes no shared memory.
+    /// no lock and writes no shared memory, unless the allocation is large and is paged by parts.
     ///
     /// # Errors
     ///
@@ -101,8 +107,8 @@ impl Device {
     pub fn resolve(&self, ptr: impl AsVPtr) -> Result<Resolved> {
         let addr = ptr.as_vptr().addr();
         match self.0.heap.decode_lock_free(addr) {
-            Some(mapping) => Ok(Resolved::new(addr, mapping)),
-            None => Ok(Resolved::new(addr, self.0.heap.decode_locked(addr, 0)?)),
+            Some(mapping) => Ok(Resolved::new(&self.0.heap, addr, mapping)),
+            None => Ok(Resolved::new(&self.0.heap, addr, self.0.heap.decode_locked(addr, 0)?)),
         }
     }
 

@@ -203,7 +203,7 @@ impl BoundLaunch<'_, '_> {
                 len_of(&window_of(&operand, mapping, is_divisible)),
             );
             let reason = cause.map(|cause| {
-                format!(", because its footprint is unknown ({cause}), so state its extent")
+                format!(", because its footprint is unknown ({cause}), so state an extent")
             });
             (
                 Reverse(len_bytes),

@@ -56,6 +56,7 @@ impl State {
                 forecast.set_stage(self.records[record].usage, Stage::Spilled);
             }
         }
+        self.note_stored(base, 0, len_bytes);
         self.set_len(heap, record, len_bytes);
         if let Some(chunk) = location.chunk() {
             self.pool.set_owner(chunk, base);
@@ -90,11 +91,23 @@ impl State {
             segment.zero_from = whole.addresses().end;
         }
         let mapping =
-            Mapping { buffer: BufferId::RESERVED, offset: 0, origin: Origin::RESERVED, ..*whole };
+            Mapping { buffer: BufferId::RESERVED, offset: 0, origin: Origin::BY_PARTS, ..*whole };
         self.space.republish(&heap.table, &mapping);
-        let mut range = Reserved { is_allocation: true, ..Reserved::new(mapping, None) };
+        let mut range = Reserved::new(mapping, None);
         range.segments.insert(whole.addresses(), self.ranges.segments.insert(segment));
         self.ranges.all.insert(whole.base, range);
+    }
+
+    /// Notes that a segment at `addr` changes its size.
+    pub fn note_stored(&mut self, addr: u64, old_bytes: u64, new_bytes: u64) {
+        if self.ranges.around(addr).is_some_and(|range| range.mapping.origin == Origin::BY_PARTS) {
+            self.unstored_bytes = self.unstored_bytes + old_bytes - new_bytes;
+        }
+    }
+
+    #[inline]
+    pub fn note_peak_live(&mut self) {
+        self.peak_live_bytes = self.peak_live_bytes.max(self.live_bytes + self.unstored_bytes);
     }
 
     /// Changes the size of a live record.
@@ -105,7 +118,7 @@ impl State {
         }
         self.recount(id, |record| record.len_bytes = len_bytes);
         self.live_bytes = self.live_bytes + len_bytes - old_bytes;
-        self.peak_live_bytes = self.peak_live_bytes.max(self.live_bytes);
+        self.note_peak_live();
     }
 
     /// Takes a record's real addresses from it, once its entry has been retracted.
@@ -149,6 +162,8 @@ impl State {
     fn end_range(&mut self, id: RecordId, base: u64) {
         let segments = Vec::from_iter(self.ranges.all[&base].segments.iter().map(|(_, &id)| id));
         segments.into_iter().for_each(|id| self.remove_segment(id));
+        let whole_bytes = self.ranges.all[&base].mapping.len_bytes;
+        self.note_stored(base, 0, whole_bytes);
         self.ranges.all.remove(&base);
         let len_bytes = self.records[id].len_bytes;
         self.observers.resized(Some((base, len_bytes)), None);
@@ -159,6 +174,7 @@ impl State {
     /// Removes a segment. Its chunk is free at once, unless it is fixed.
     pub fn remove_segment(&mut self, id: SegmentId) {
         let mapping = self.ranges.segments.remove(id).mapping;
+        self.note_stored(mapping.base, mapping.len_bytes, 0);
         self.ranges.growing.remove(&id);
         self.ranges.around_mut(mapping.base).segments.remove(mapping.addresses());
         self.uncount(mapping.record, mapping.base);

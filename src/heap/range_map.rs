@@ -53,8 +53,6 @@ pub(crate) struct Reserved {
     pub remerged_bytes: u64,
     /// Only with real pointers, and then there are no segments. The pool knows which pages are committed.
     pub page_traits: Option<PageTraits>,
-    /// Whether it came from `allocate`, and so takes no regions or discards under any budget.
-    pub is_allocation: bool,
 }
 
 #[derive(Default)]
@@ -94,15 +92,7 @@ impl Segment {
 impl Reserved {
     pub fn new(mapping: Mapping, page_traits: Option<PageTraits>) -> Self {
         let (regions, segments, merged) = Default::default();
-        Self {
-            mapping,
-            regions,
-            segments,
-            merged,
-            remerged_bytes: 0,
-            page_traits,
-            is_allocation: false,
-        }
+        Self { mapping, regions, segments, merged, remerged_bytes: 0, page_traits }
     }
 
     /// The addresses that can have storage. An empty range has a byte, for a kernel to point at.

@@ -42,6 +42,8 @@ pub(crate) struct State {
     pub live_bytes: u64,
     pub live_allocations: u64,
     pub peak_live_bytes: u64,
+    /// The parts of ordinary allocations that have no segment yet. Users see them as live, and the paging policy does not.
+    pub unstored_bytes: u64,
     pub adopted_bytes: u64,
     /// The part of `live_bytes` that is pinned.
     pub pinned_bytes: u64,
@@ -75,6 +77,7 @@ impl Heap {
             live_bytes: 0,
             peak_live_bytes: 0,
             live_allocations: 0,
+            unstored_bytes: 0,
             adopted_bytes: 0,
             anchors: BTreeMap::new(),
             pinned_bytes: 0,

@@ -19,6 +19,7 @@ pub(crate) struct Counts {
     pub live_allocations: u64,
     pub live_bytes: u64,
     pub peak_live_bytes: u64,
+    pub unstored_bytes: u64,
     pub reserved_bytes: u64,
     pub peak_reserved_bytes: u64,
     pub budget_bytes: u64,
@@ -86,6 +87,7 @@ impl State {
             live_allocations: self.live_allocations,
             live_bytes: self.live_bytes,
             peak_live_bytes: self.peak_live_bytes,
+            unstored_bytes: self.unstored_bytes,
             reserved_bytes: pool.reserved_bytes,
             peak_reserved_bytes,
             budget_bytes: pool.limits.budget_bytes,
@@ -138,6 +140,10 @@ impl State {
                 rest.live_bytes -= region.live_bytes;
                 rest.absent_bytes -= region.absent_bytes;
                 totals.push(region);
+            }
+            if range.mapping.origin == Origin::BY_PARTS {
+                rest.absent_bytes += range.mapping.len_bytes - rest.live_bytes;
+                rest.live_bytes = range.mapping.len_bytes;
             }
             totals.push(LabelTotal { largest_bytes: rest.live_bytes, ..rest });
         }
@@ -198,7 +204,7 @@ impl Heap {
             allocations: counts.live_allocations
                 - labels.total.allocations
                 - state.ranges.all.len() as u64,
-            live_bytes: counts.live_bytes - labels.total.live_bytes,
+            live_bytes: counts.live_bytes + counts.unstored_bytes - labels.total.live_bytes,
         };
         let mut shares = BTreeMap::from_iter(
             labels.shares().take(most).map(|(label, share)| (Some(label), share)),

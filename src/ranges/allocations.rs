@@ -3,13 +3,13 @@
 //! An allocation that can never be on the device whole starts as a range with no storage. Any other keeps its bytes where
 //! they are, and those become its first segment.
 
-use super::reserve::reserve_range;
+use super::reserve::add_range;
 use super::supply::check_budgets;
 use crate::error::Result;
-use crate::heap::{Direction, Grant, Heap, Holder, State, len_of};
+use crate::heap::{Direction, Grant, Heap, Holder, State};
 use crate::paging::Pager;
 use crate::pool::SMALL_BYTES;
-use crate::space::Mapping;
+use crate::space::{BufferId, Mapping, Origin};
 
 impl State {
     /// Whether an ordinary allocation may become a range. A pin refers to its record, and a segment keeps no alignment
@@ -81,21 +81,22 @@ pub(crate) fn allocate_range(
     label: Option<&str>,
 ) -> Result<Grant> {
     let heap = &*pager.heap;
-    let state = heap.lock();
-    let promised = state.ranges.all.values().filter(|range| range.is_allocation);
-    let gaps = promised.flat_map(|range| range.segments.gaps(&range.extent()).collect::<Vec<_>>());
-    let promised_bytes: u64 = gaps.map(|gap| len_of(&gap)).sum();
-    drop(state);
+    let promised_bytes = heap.lock().unstored_bytes;
     check_budgets(heap, promised_bytes + len_bytes, || format!("{len_bytes} bytes requested"))
         .inspect_err(|_| heap.lock().observers.refused(len_bytes))?;
-    let grant = reserve_range(pager, len_bytes, holder)?;
-    let state = &mut *heap.lock();
-    if let Some(range) = state.ranges.all.get_mut(&grant.base.get()) {
-        range.is_allocation = true;
-        if let Some(label) = label {
-            state.records[grant.record].is_labelled = true;
-            state.observers.labels.set(grant.record, label, None);
-        }
-    }
+    let grant = add_range(heap, len_bytes, (holder, Origin::BY_PARTS), None)?;
+    // The call fails only if another thread has guessed the address and freed it.
+    label.into_iter().for_each(|label| _ = pager.allocator.set_label(grant.base, label));
     Ok(grant)
+}
+
+/// The place of a byte in an allocation that is paged by parts.
+#[cold]
+pub(crate) fn place_in(heap: &Heap, allocation: Mapping, addr: u64) -> (BufferId, u64) {
+    match heap.lock().ranges.storage_at(&heap.table, addr) {
+        Some(segment) if segment.buffer != BufferId::SPILLED => {
+            (segment.buffer, segment.offset_of(addr))
+        }
+        _ => (BufferId::SPILLED, addr - allocation.base),
+    }
 }

@@ -28,7 +28,9 @@ mod supply;
 mod windows;
 mod zeroing;
 
-pub(crate) use allocations::{allocate_range, can_page_by_parts, page_by_parts, page_new_by_parts};
+pub(crate) use allocations::{
+    allocate_range, can_page_by_parts, page_by_parts, page_new_by_parts, place_in,
+};
 pub(crate) use claims::narrows_claims;
 pub(crate) use discard::discard_storage;
 pub(crate) use pieces::{Piece, gaps_in, pieces_of, places_of};

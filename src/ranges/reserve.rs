@@ -15,7 +15,7 @@ use crate::sync::Arc;
 pub(crate) fn reserve_range(pager: &Pager, len_bytes: u64, holder: Holder) -> Result<Grant> {
     let Pager { heap, scheduler, allocator } = pager;
     if !heap.limits.has_real_pointers {
-        return add_range(heap, len_bytes, holder, None);
+        return add_range(heap, len_bytes, (holder, Origin::RESERVED), None);
     }
     let mut growth = allocator.growth();
     // Ranges that were freed may still have all the addresses.
@@ -27,14 +27,19 @@ pub(crate) fn reserve_range(pager: &Pager, len_bytes: u64, holder: Holder) -> Re
     drop(headroom);
     let start = buffer.handle().0;
     let block = scheduler.session().add_block(buffer, len_bytes.max(1));
-    add_range(heap, len_bytes, holder, Some((block, start, PageTraits { page_bytes, is_readable })))
+    add_range(
+        heap,
+        len_bytes,
+        (holder, Origin::RESERVED),
+        Some((block, start, PageTraits { page_bytes, is_readable })),
+    )
 }
 
 /// Gives a range its addresses. With real pointers they are those of a `sparse` block that the scheduler knows already.
-fn add_range(
+pub(super) fn add_range(
     heap: &Heap,
     len_bytes: u64,
-    holder: Holder,
+    (holder, origin): (Holder, Origin),
     sparse: Option<(BufferId, u64, PageTraits)>,
 ) -> Result<Grant> {
     heap.note_ranges();
@@ -54,7 +59,7 @@ fn add_range(
         return Err(no_memory_for_tables());
     }
     let record = state.records.insert(Record::new(location, 0, holder));
-    let (base, origin) = (addresses.start, Origin::RESERVED);
+    let base = addresses.start;
     let mapping = Mapping { base, len_bytes, buffer, offset: 0, record, generation: 0, origin };
     let Some(base) = state.space.insert(&heap.table, mapping, addresses) else {
         state.remove_record(record);
@@ -63,6 +68,8 @@ fn add_range(
     let mapping = heap.table.get(base, record).expect("it was just published");
     let range = Reserved::new(mapping, sparse.map(|(_, _, traits)| traits));
     state.ranges.all.insert(base, range);
+    state.note_stored(base, len_bytes, 0);
+    state.note_peak_live();
     state.live_allocations += 1;
     Ok(Grant { base: VAddr::new(base), record, origin: Origin::HEAP, is_alone: true })
 }
@@ -82,8 +89,7 @@ pub(crate) fn decode_reserved(
 ) -> Result<Mapping> {
     heap.check_process()?;
     let mapping = heap.decode(addr, len_bytes)?;
-    if mapping.is_reserved() && !heap.lock().ranges.get(&mapping).is_some_and(|it| it.is_allocation)
-    {
+    if mapping.origin == Origin::RESERVED {
         return Ok(mapping);
     }
     let (name, device) = (heap.name_of(&mapping), &heap.device);

@@ -44,6 +44,7 @@ impl State {
         let map = &mut self.ranges.around_mut(old.base).segments;
         map.remove(old.addresses());
         map.insert(new.clone(), id);
+        self.note_stored(old.base, old.len_bytes, len_of(&new));
         self.set_len(heap, old.record, len_of(&new));
         let (record, len_bytes) = (&self.records[old.record], len_of(&new));
         if let Some(forecast) = &mut self.residency.forecast {

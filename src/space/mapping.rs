@@ -40,6 +40,9 @@ impl Origin {
     pub const RESERVED: Self = Self(2 << 9);
     pub const SEGMENT: Self = Self(3 << 9);
 
+    /// The same, for an ordinary allocation that is paged by parts.
+    pub const BY_PARTS: Self = Self(6 << 9);
+
     /// `units` is the chunk's capacity, below 8192, and `is_raw` whether it is freed by its address.
     #[inline]
     pub fn new(cache: CacheId, is_raw: bool, units: u32) -> Self {
@@ -94,9 +97,10 @@ impl Mapping {
         distance <= self.len_bytes && len_bytes <= self.len_bytes - distance
     }
 
+    /// Whether its storage is a range's, wherever it came from.
     #[inline]
     pub fn is_reserved(&self) -> bool {
-        self.origin == Origin::RESERVED
+        matches!(self.origin, Origin::RESERVED | Origin::BY_PARTS)
     }
 
     #[inline]

@@ -1,12 +1,13 @@
 //! A state machine that runs random calls on a device and on a plain model.
 
 use std::cell::RefCell;
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use proptest::prelude::*;
 use proptest::sample::Index;
+use rangemap::RangeSet;
 use vaddr::{
-    Access, Addressing, BufferId, Device, ErrorKind, Kernel, Pinned, Request, Stream, VAddr,
+    Access, Addressing, Arg, BufferId, Device, ErrorKind, Kernel, Pinned, Request, Stream, VAddr,
 };
 
 use super::faults::Faulty;
@@ -92,7 +93,7 @@ struct Machine<'a> {
     /// The bytes that each live allocation takes in its block. Beyond that, compaction must waste nothing.
     rooms: HashMap<VAddr, u64>,
     /// Each pin, with the storage that it keeps from reuse.
-    pins: RefCell<Vec<(Pinned, VAddr, vaddr::Resolved)>>,
+    pins: RefCell<Vec<(Pinned, VAddr, Kept)>>,
     driver: Option<&'a dyn Faulty>,
 }
 
@@ -168,13 +169,22 @@ impl Machine<'_> {
         let index = part.allocation.index(self.live.len());
         let total = self.live[index].1.len();
         let start = part.start.index(total + 1);
-        (index, start, part.len.index(total - start + 1))
+        // One call cannot have all of an allocation that exceeds the device.
+        let room = self.device.room();
+        let most = if room.holds([total as u64]) { total } else { room.part_bytes as usize / 2 };
+        (index, start, part.len.index((total - start).min(most) + 1))
     }
 
     fn part(&mut self, part: Part) -> (VAddr, &mut [u8]) {
         let (index, start, len) = self.locate(part);
         let (base, bytes) = &mut self.live[index];
         (*base + start as u64, &mut bytes[start..start + len])
+    }
+
+    /// A kernel's pointer, which states its extent only in an allocation that exceeds the device.
+    fn pointer(&self, addr: VAddr, len: usize) -> Arg<'static> {
+        let fits = self.device.room().holds([self.device.resolve(addr).unwrap().len_bytes]);
+        if fits { addr.into() } else { Arg::writes(addr, len) }
     }
 
     fn take(&mut self, number: usize, step: Step) {
@@ -228,8 +238,9 @@ impl Machine<'_> {
                 let (addr, bytes) = self.part(part);
                 bytes.iter_mut().for_each(|byte| *byte = byte.wrapping_add(amount));
                 let len = bytes.len();
+                let pointer = self.pointer(addr, len);
                 // SAFETY: there is a byte for each work-item.
-                self.insist(|| unsafe { stream.launch(add, items(len), (amount, addr)) });
+                self.insist(|| unsafe { stream.launch(add, items(len), (amount, pointer)) });
                 if self.driver.is_some() {
                     // With guards, a failure after the kernel is kept for the next sync.
                     let _ = stream.sync();
@@ -267,10 +278,27 @@ impl Machine<'_> {
                 let pinned = self.insist(|| {
                     stream.pin(addr, len, if writes { Access::Write } else { Access::Read })
                 });
-                let base = self.device.resolve(addr).unwrap().base;
-                self.pins.get_mut().push((pinned, base, self.device.resolve(base).unwrap()));
+                // A pin keeps all of an allocation in place, unless that is paged by parts.
+                let whole = self.device.resolve(addr).unwrap();
+                let is_whole = self.segments(whole.base).is_none();
+                let (first, len) =
+                    if is_whole { (whole.base, whole.len_bytes) } else { (addr, len as u64) };
+                let mut place = self.device.resolve(first).unwrap();
+                place.len_bytes = len;
+                self.pins.get_mut().push((pinned, whole.base, (first, place)));
             }
         }
+    }
+
+    /// The storage of an allocation that is paged by parts.
+    fn segments(&self, base: VAddr) -> Option<Vec<vaddr::SegmentReport>> {
+        // A report is slow, and only a large allocation of a device that spills can have segments.
+        let (room, len_bytes) = (self.device.room(), self.device.resolve(base).unwrap().len_bytes);
+        if room.total_bytes == u64::MAX || len_bytes <= room.window_bytes.min(64 << 10) {
+            return None;
+        }
+        let mut all = self.device.report().allocations.into_iter();
+        all.find(|it| it.base == base && it.is_reserved).map(|it| it.segments)
     }
 
     /// The kernel has run or is reported, and nothing else has changed.
@@ -289,8 +317,9 @@ impl Machine<'_> {
         if prefetches {
             stream.prefetch(base).unwrap();
         }
+        let pointer = self.pointer(base + start as u64, len);
         // SAFETY: there is a byte for each work-item.
-        let launched = unsafe { stream.launch(self.add, items(len), (1u8, base + start as u64)) };
+        let launched = unsafe { stream.launch(self.add, items(len), (1u8, pointer)) };
         let has_run = launched.and(stream.sync()).is_ok();
         // Trimming completes a failed move of another allocation.
         self.device.trim().unwrap();
@@ -351,6 +380,11 @@ impl Machine<'_> {
         };
         assert_eq!(addr.get() % alignment, 0);
         assert!(!self.freed.remove(&addr) || !addr.is_pseudo(), "{addr} came back");
+        // A call of several commands may break off, which the model in `windows.rs` follows and this one does not.
+        if self.driver.is_some() && self.segments(addr).is_some() {
+            assert_eq!(self.device.stats().live_bytes, before.live_bytes + len as u64);
+            return self.device.free(addr).unwrap();
+        }
         let bytes = vec![self.live.len() as u8; len];
         self.insist(|| stream.fill(addr, self.live.len() as u8, len));
         let unit = self.device.properties().alignment;
@@ -366,33 +400,48 @@ impl Machine<'_> {
         let (mut addresses, mut storage) = (Vec::new(), Vec::new());
         for (base, bytes) in &self.live {
             let (len, start) = (bytes.len() as u64, self.device.resolve(*base).unwrap());
+            let segments = self.segments(*base);
             for offset in [0, len / 2, len] {
                 let found = self.device.resolve(*base + offset).unwrap();
                 assert_eq!((found.base, found.len_bytes), (*base, len));
-                assert_eq!((found.buffer, found.offset), (start.buffer, start.offset + offset));
+                if segments.is_none() {
+                    assert_eq!((found.buffer, found.offset), (start.buffer, start.offset + offset));
+                }
             }
             assert_eq!(
                 self.device.resolve(*base + len + 1).unwrap_err().kind(),
                 ErrorKind::OutOfBounds
             );
             addresses.push((base.get(), base.get() + len));
-            storage.extend((start.buffer != BufferId::SPILLED).then_some((
-                start.buffer,
-                start.offset,
-                start.offset + len,
-            )));
+            let places =
+                segments.map_or(vec![(start.buffer, start.offset, start.offset + len)], |all| {
+                    Vec::from_iter(
+                        all.iter().map(|it| (it.buffer, it.offset, it.offset + it.len_bytes)),
+                    )
+                });
+            storage.extend(places.into_iter().filter(|place| place.0 != BufferId::SPILLED));
         }
         let pins = self.pins.borrow();
-        for (_, base, place) in
+        for (_, _, (first, place)) in
             pins.iter().filter(|pin| pin.1.is_pseudo() && !self.freed.contains(&pin.1))
         {
-            assert_eq!(self.device.resolve(*base).unwrap(), *place, "pinned memory moved");
+            let now = self.device.resolve(*first).unwrap();
+            assert!(
+                place.len_bytes == 0 || (now.buffer, now.offset) == (place.buffer, place.offset),
+                "pinned memory moved"
+            );
         }
         let freed_but_pinned = pins.iter().filter(|pin| self.freed.contains(&pin.1));
+        // Two pins on one allocation may overlap.
+        let mut kept = BTreeMap::<_, RangeSet<u64>>::new();
+        for (_, _, (_, place)) in freed_but_pinned.filter(|pin| pin.2.1.len_bytes > 0) {
+            kept.entry(place.buffer)
+                .or_default()
+                .insert(place.offset..place.offset + place.len_bytes);
+        }
         storage.extend(
-            freed_but_pinned
-                .map(|(.., kept)| (kept.buffer, kept.offset, kept.offset + kept.len_bytes))
-                .collect::<HashSet<_>>(),
+            kept.iter()
+                .flat_map(|(buffer, runs)| runs.iter().map(|it| (*buffer, it.start, it.end))),
         );
         addresses.sort_unstable();
         storage.sort_unstable();
@@ -416,3 +465,6 @@ impl Machine<'_> {
         );
     }
 }
+
+/// The first address that a pin keeps in place, with its place and the length of the run.
+type Kept = (VAddr, vaddr::Resolved);

@@ -294,13 +294,19 @@ impl Machine<'_> {
 
     fn add(&mut self, stream: &Stream, (range, bytes): (usize, Range<usize>), states_extent: bool) {
         let (add, len) = (self.setup.add, bytes.len());
+        let is_host = self.setup.device.properties().kernels == vaddr::KernelSupport::Host;
         let new = self.flats[range].bytes[bytes.clone()]
             .iter()
             .map(|byte| byte.wrapping_add(1))
             .collect();
         self.change(stream, (range, bytes), new, |addr| {
-            let pointer = if states_extent { Arg::writes(addr, len) } else { addr.into() };
-            // SAFETY: there is a byte for each work-item, in the extent or the region.
+            // Without an extent, a host function of a device with pseudo-pointers needs all of the range.
+            let pointer = if states_extent || addr.is_pseudo() && is_host {
+                Arg::writes(addr, len)
+            } else {
+                addr.into()
+            };
+            // SAFETY: there is a byte for each work-item, in the extent or the range.
             unsafe { stream.launch(add, items(len), (1u8, pointer)) }
         });
     }

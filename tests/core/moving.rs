@@ -1,6 +1,6 @@
 //! Compaction and spilling, on the simulated device.
 
-use vaddr::{Access, Allocation, BufferId, Device, ErrorKind, Request, Stream};
+use vaddr::{Access, Allocation, BufferId, Device, ErrorKind, Grid, Request, Stream};
 use vaddr_testkit::{Sim, Stall};
 
 use crate::assert_clean;
@@ -156,13 +156,13 @@ fn the_least_recently_used_is_spilled_and_only_changes_are_copied_again() {
 fn operands_that_cannot_be_resident_together_are_refused_by_how_much() {
     with_stream("budget=1MiB,spill=on", |_, device, stream| {
         let all = tagged(stream, 600 * KIB, 0..2);
-        assert_refused(
-            stream.copy(&all[0].0, &all[1].0, 1),
-            ErrorKind::OutOfMemory,
-            "180224 bytes too many",
-        );
+        let both = device.host_kernel("both", |_: &Grid, _: *const u8, _: *const u8| {}).unwrap();
+        // SAFETY: the kernel touches nothing.
+        let launched = unsafe { stream.launch(&both, 1, (all[0].0.addr(), all[1].0.addr())) };
+        assert_refused(launched, ErrorKind::OutOfMemory, "180224 bytes too many");
         let pinned = stream.pin(&all[1].0, 1, Access::Read).unwrap();
-        assert_refused(stream.get(&all[0].0), ErrorKind::OutOfMemory, "614400 of them pinned");
+        let whole = stream.pin(&all[0].0, all[0].0.len(), Access::Read);
+        assert_refused(whole, ErrorKind::OutOfMemory, "614400 of them pinned");
         stream.prefetch(&all[0].0).and_then(|()| stream.sync()).unwrap();
         assert_eq!(spilled(device, &all), [0]);
         drop(pinned);

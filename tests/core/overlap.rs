@@ -5,7 +5,7 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
-use vaddr::{Access, Arg, Device, Request, Stream};
+use vaddr::{Access, Allocation, Arg, Device, Request, Stream};
 use vaddr_testkit::{Sim, Stall};
 
 use crate::assert_clean;
@@ -152,13 +152,14 @@ fn a_move_waits_only_for_the_work_on_what_moves() {
     let [old, older] = [1u8, 2].map(|value| second.upload(&vec![value; 10 * MIB]).unwrap());
     let (busy, stall) = (first.allocate::<u8>(256).unwrap(), Stall::new(&first).unwrap());
     first.fill(&busy, 3, 256).unwrap();
-    beside(stall, || assert_eq!(second.get(&old).unwrap(), 1));
+    let last = |all: &Allocation<u8>| second.read_vec(all, all.len()).unwrap().pop();
+    beside(stall, || assert_eq!(last(&old), Some(1)));
 
     // Now the victim is busy, and only the thread that needs its space waits.
     let stall = Stall::new(&first).unwrap();
     first.fill(&old, 4, 8).unwrap();
     thread::scope(|scope| {
-        let restoring = scope.spawn(|| assert_eq!(second.get(&older).unwrap(), 2));
+        let restoring = scope.spawn(|| assert_eq!(last(&older), Some(2)));
         let_it_block();
         beside(stall, || {
             use_fresh_memory(&device.stream().unwrap());

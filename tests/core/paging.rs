@@ -7,7 +7,7 @@ mod play;
 
 use loops::Workload;
 use play::Syncs;
-use vaddr::{Allocation, BufferId, Device, ErrorKind, Stream};
+use vaddr::{Access, Allocation, BufferId, Device, ErrorKind, Stream};
 use vaddr_testkit::Sim;
 
 use crate::common::{add_kernel, assert_refused, items};
@@ -109,7 +109,11 @@ fn what_was_never_written_is_not_copied_and_takes_nothing_of_the_host() {
     let stats = device.stats();
     assert_eq!((stats.spilled_bytes, stats.restored_bytes, stats.host_bytes), (0, 0, 0));
     assert_eq!(stats.absent_bytes, 4 * 600 * KIB as u64);
-    assert_refused(stream.get(&all[1]), ErrorKind::OutOfMemory, "host-budget is 0");
+    assert_refused(
+        stream.pin(&all[1], 600 * KIB, Access::Read),
+        ErrorKind::OutOfMemory,
+        "host-budget is 0",
+    );
 }
 
 #[test]

@@ -27,7 +27,7 @@ pub const VADDR_ARG_READ: u32 = 3;
 pub const VADDR_ARG_WRITE: u32 = 4;
 /// A pointer that the kernel reads and writes through.
 pub const VADDR_ARG_READ_WRITE: u32 = 5;
-/// A pointer, which is a read if the signature says const, and else a write.
+/// A pointer, whose access follows from the source of OpenCL C. In other kernels it is a read if it is const.
 pub const VADDR_ARG_POINTER: u32 = 6;
 /// An image or a sampler; `value` points at its handle.
 pub const VADDR_ARG_HANDLE: u32 = 7;

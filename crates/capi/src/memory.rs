@@ -21,7 +21,8 @@ fn request(bytes: u64, alignment: u64) -> Request<'static> {
     Request::bytes(bytes).aligned(alignment.max(1))
 }
 
-/// Allocates memory with unspecified contents. 0 bytes get a unique address too.
+/// Allocates memory with unspecified contents. 0 bytes get a unique address too. With spill=on a large allocation
+/// is paged by parts, and so may exceed the device.
 #[unsafe(no_mangle)]
 pub extern "C" fn vaddr_malloc(
     device: Option<&vaddr_device>,
@@ -55,8 +56,8 @@ pub extern "C" fn vaddr_stream_malloc(
 }
 
 /// Reserves up to 2 TiB of addresses with no storage, until vaddr_free. They read as zero, and get storage as calls
-/// use them. Transfers, fills and copies can have any size. A launch, a pin or a job needs all its bytes on the device
-/// at once: a pointer's stated extent, or else its region, or else the whole range.
+/// use them. Transfers, fills and copies can have any size. A kernel's pointer needs its stated extent, or else
+/// the bytes that the kernel's source shows it to touch, or else the whole range.
 #[unsafe(no_mangle)]
 pub extern "C" fn vaddr_reserve(
     device: Option<&vaddr_device>,
@@ -66,8 +67,8 @@ pub extern "C" fn vaddr_reserve(
     produce(out, || Ok(device_of(device)?.reserve_raw(bytes)?.get()))
 }
 
-/// Declares a part of a reserved range to be one region, which must overlap no other. A kernel's pointer into it that
-/// states no extent then uses just the region. `label` is for errors and reports. It is copied, and may be NULL.
+/// Declares a part of a reserved range to be one region, which must overlap no other. A region does not limit what a
+/// kernel can reach. `label` is for errors and reports. It is copied, and may be NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vaddr_set_region(
     device: Option<&vaddr_device>,

@@ -4,7 +4,7 @@ use vaddr::{Allocation, Error, ErrorKind, Result};
 
 use crate::context::Context;
 use crate::element::Real;
-use crate::gemm::Product;
+use crate::engines::Product;
 use crate::kernels::{Map, Reduce, Source};
 use crate::matrix::{Matrix, Vector};
 use crate::shortage::blame;

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use vaddr::{Device, Error, ErrorKind, KernelSupport, Result, Stream};
 
-use crate::gemm::{Gemm, GemmEngine};
+use crate::engines::{Gemm, GemmEngine};
 use crate::kernel_cache::KernelCache;
 
 /// A stream, with the kernels and libraries that BLAS and tensors use on it. Clones share it.

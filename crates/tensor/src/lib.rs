@@ -21,6 +21,7 @@ extern crate loom_tests as vaddr;
 mod blas;
 mod context;
 mod element;
+mod engines;
 mod gemm;
 mod kernel_cache;
 mod kernels;
@@ -37,7 +38,7 @@ mod models;
 
 pub use context::Context;
 pub use element::{Element, Real};
-pub use gemm::GemmEngine;
+pub use engines::GemmEngine;
 pub use layout::MAX_RANK;
 pub use matrix::{Matrix, Vector};
 /// The release of it that [`Tensor::from_ndarray`] and [`Tensor::to_ndarray`] use, and will keep using.

@@ -83,7 +83,7 @@ fn an_unknown_footprint_that_cannot_fit_is_explained() {
         "kernel `k`",
         "argument 1 (`int* table`) needs 524288 bytes",
         "line 2 loads an index",
-        "state its extent",
+        "state an extent",
     ] {
         assert_refused(launch(Arg::from(&table + 1)), ErrorKind::OutOfMemory, words);
     }
@@ -292,6 +292,7 @@ fn ordinary_allocations_page_by_parts() {
 fn an_allocation_beyond_both_budgets_is_refused_at_once() {
     let device = open(&format!("{TIGHT},host-budget=1MiB"));
     let _promised = device.allocate::<u8>(700 << 10).unwrap();
+    assert_eq!((device.stats().live_bytes, device.stats().host_bytes), (700 << 10, 0));
     assert_refused(
         device.allocate::<u8>(700 << 10),
         ErrorKind::OutOfMemory,

@@ -3,8 +3,8 @@
 use bytemuck::cast;
 use vaddr::{ByValue, Grid};
 
-use super::product::{Shape, is_f32};
 use crate::element::Real;
+use crate::engines::{Shape, is_f32};
 
 /// Only `launch` in `method.rs` runs it.
 pub(super) fn gemm<T: Real>(

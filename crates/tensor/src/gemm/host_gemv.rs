@@ -6,8 +6,8 @@ use std::slice::from_raw_parts;
 
 use vaddr::{ByValue, Grid};
 
-use super::product::Shape;
 use crate::element::Real;
+use crate::engines::Shape;
 
 const LINES: usize = 4;
 /// So many partial sums make a loop that compilers vectorise.
@@ -92,7 +92,7 @@ fn dot_rows<'a, T: Real>(row: impl Fn(usize) -> &'a [T], x: &[T], sums: &mut [T]
 #[inline(always)]
 fn dots<T: Real>(lines: [&[T]; LINES], x: &[T]) -> [T; LINES] {
     #[cfg(target_arch = "x86_64")]
-    if super::product::is_f32::<T>()
+    if crate::engines::is_f32::<T>()
         && let Some(kernels) = super::x86::usable().next()
     {
         // SAFETY: all are floats, and as many as those of `x`.

@@ -2,10 +2,10 @@
 
 use vaddr::{Arg, Grid, Result, Stream, VPtr};
 
-use super::engine::GemmEngine;
-use super::product::Product;
 use super::{host, host_gemv};
 use crate::element::Real;
+use crate::engines::GemmEngine;
+use crate::engines::Product;
 use crate::kernel_cache::KernelCache;
 
 const PORTABLE: &str = concat!(include_str!("shape.cl"), include_str!("local_tiled.cl"));

@@ -1,13 +1,8 @@
 //! Runs a matrix product: by a library or by one of our kernels, and whole or by tiles.
 
-mod clblast;
-#[cfg(feature = "cuda")]
-mod cublas;
-mod engine;
 mod host;
 mod host_gemv;
 mod method;
-mod product;
 mod tiles;
 mod tiling;
 #[cfg(target_arch = "x86_64")]
@@ -17,11 +12,8 @@ use vaddr::Result;
 
 use crate::context::Context;
 use crate::element::Real;
-pub(crate) use engine::Gemm;
-pub use engine::GemmEngine;
-use engine::Outcome;
+use crate::engines::{Outcome, Product};
 use method::{Carry, Method};
-pub(crate) use product::Product;
 use tiles::Tiles;
 
 impl Context {

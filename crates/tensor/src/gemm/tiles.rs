@@ -8,10 +8,10 @@ use std::ops::Range;
 use vaddr::{Allocation, Result, Rows};
 
 use super::method::{Carry, Method, Summation};
-use super::product::Product;
 use super::tiling::{COMMAND_BYTES, Tiling};
 use crate::context::Context;
 use crate::element::Real;
+use crate::engines::Product;
 use crate::kernels::Source;
 use crate::matrix::Matrix;
 use crate::parts::{Pass, runs};

@@ -6,8 +6,8 @@
 use std::iter::successors;
 
 use super::method::Summation;
-use super::product::Product;
 use crate::element::Real;
+use crate::engines::Product;
 use crate::matrix::Matrix;
 use crate::parts::halved;
 

@@ -9,7 +9,7 @@ use super::rig::{
 pub(super) const CHECKS: &[Check] = &[
     ("a reserved range reads as zero, and has storage only where it is written", sparse_storage),
     ("transfers, fills and copies span the parts of a reserved range", spanning),
-    ("a kernel gets a reserved range's extent or region in one piece", windows),
+    ("a kernel gets its window of a reserved range in one piece, whatever the regions", windows),
     ("a reserved range grows at the same address, and keeps its contents", growth),
     ("a part of a reserved range that cannot fit is refused, and changes nothing", refusal),
 ];
@@ -74,10 +74,14 @@ fn windows(rig: &Rig<'_>) -> Verdict {
     stream.write(&p + 9, &[1.0; 3])?;
     stream.write(&p + 5, &[2.0; 2])?;
     rig.device.set_region(&p + (FAR + 1), 4, Some("bias"))?;
-    // SAFETY: each pointer has as many elements as the grid, in its extent or its region.
+    // SAFETY: each pointer has as many elements as the grid.
     unsafe {
         stream.launch(&kernels.add_one, 10, (Arg::writes(&p + 3, 10),))?;
-        stream.launch(&kernels.axpy, 3, (2.0f32, Arg::reads(&p + 4, 3), &p + (FAR + 2)))?;
+        stream.launch(
+            &kernels.axpy,
+            3,
+            (2.0f32, Arg::reads(&p + 4, 3), Arg::writes(&p + (FAR + 2), 3)),
+        )?;
     }
     let expected = [0.0, 1.0, 1.0, 3.0, 3.0, 1.0, 1.0, 2.0, 2.0, 2.0, 1.0, 0.0];
     same_elements("in the extent", &stream.read_vec(&p + 2, 12)?, &expected)?;
@@ -87,6 +91,11 @@ fn windows(rig: &Rig<'_>) -> Verdict {
         &[0.0, 0.0, 2.0, 6.0, 6.0, 0.0],
     )?;
     holds("little is live", rig.device.stats().live_bytes <= 8 * FAR as u64)?;
+    let small = reserve(&rig.device, 30)?;
+    rig.device.set_region(&small, 10, None)?;
+    // SAFETY: the range has an element for each work-item.
+    unsafe { stream.launch(&kernels.add_one, 28, (&small + 2,)) }?;
+    same_elements("beyond a region", &stream.read_vec(&small + 2, 28)?, &[1.0; 28])?;
     let overlapping = rig.device.set_region(&p + FAR, 2, Some("weights"));
     refused("an overlapping region", overlapping, ErrorKind::InvalidInput, &["bias", "weights"])
 }
@@ -111,9 +120,14 @@ fn refusal(rig: &Rig<'_>) -> Verdict {
     let pinned = stream.pin(&p, p.len(), Access::Read);
     refused("a pin", pinned, ErrorKind::OutOfMemory, &["20971520 bytes", "flat", "16777216"])?;
     if let Ok(kernels) = kernels_of(&device) {
-        // SAFETY: the range has an element.
-        let launched = unsafe { stream.launch(&kernels.add_one, 1, (&p,)) };
-        refused("a launch with no extent", launched, ErrorKind::OutOfMemory, &["state an extent"])?;
+        // SAFETY: the range has an element for each work-item.
+        let launched = unsafe { stream.launch(&kernels.add_one, p.len(), (&p,)) };
+        refused(
+            "a launch on all of it",
+            launched,
+            ErrorKind::OutOfMemory,
+            &["add_one", "20971520 bytes"],
+        )?;
     }
     same("live bytes", device.stats().live_bytes, live_bytes)?;
     same_elements("the contents", &stream.read_vec(&p, 3)?, &[0.0, 7.0, 0.0])

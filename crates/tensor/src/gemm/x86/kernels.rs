@@ -14,7 +14,7 @@ macro_rules! instantiate {
     ($vector:ty, [$($feature:tt)+], $($in_row:literal)+) => {
         pub fn kernels() -> Option<super::kernels::Kernels> {
             $(#[target_feature(enable = $feature)])+
-            unsafe fn sgemm(shape: &crate::gemm::product::Shape, factors: [f32; 2], starts: [*const f32; 3]) {
+            unsafe fn sgemm(shape: &crate::engines::Shape, factors: [f32; 2], starts: [*const f32; 3]) {
                 // SAFETY: this is handed out only where the CPU has the features. The rest is the caller's promise.
                 unsafe { super::multiply::multiply::<$vector>(shape, factors, starts) }
             }

@@ -27,7 +27,7 @@ pub(super) fn usable() -> impl Iterator<Item = Kernels> {
 #[cfg(all(test, not(loom)))]
 mod tests {
     use super::{Kernels, usable};
-    use crate::gemm::product::Shape;
+    use crate::engines::Shape;
 
     /// A machine's own tests reach only its best kernel.
     #[test]

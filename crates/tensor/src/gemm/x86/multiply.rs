@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use super::pack::{BAND_ROWS, pack_band, pack_panels, pieces};
 use super::vector::{ROWS, Vector, View};
-use crate::gemm::product::Shape;
+use crate::engines::Shape;
 
 const DEPTH: usize = 256;
 
