@@ -2,8 +2,10 @@
 
 use std::collections::HashSet;
 use std::ops::Range;
+use std::sync::OnceLock;
 
 use crate::expand::Expansion;
+use crate::footprint::Item;
 use crate::lex::{self, Line, Role};
 use crate::macros::Obstacle;
 use crate::options::Options;
@@ -17,6 +19,8 @@ pub struct Unit {
     pub(crate) outline: Outline,
     pub(crate) is_cpp: bool,
     pub(crate) allows_uneven_groups: bool,
+    /// The top level, which is split up once for the analyses of all kernels.
+    pub(crate) items: OnceLock<Vec<Item>>,
 }
 
 impl Unit {
@@ -34,7 +38,7 @@ impl Unit {
         let allows_uneven_groups =
             others.iter().any(|it| it.starts_with("-cl-std=") && !it.starts_with("-cl-std=CL1"))
                 && !others.iter().any(|it| it == "-cl-uniform-work-group-size");
-        Ok(Self { expansion, outline, is_cpp, allows_uneven_groups })
+        Ok(Self { expansion, outline, is_cpp, allows_uneven_groups, items: OnceLock::new() })
     }
 
     /// Checks that all macros and code were seen.

@@ -8,6 +8,7 @@ use super::form::{Form, Interval, Symbol, gcd};
 use super::value::Trace;
 
 const MOST_FACTS: usize = 48;
+const MOST_NARROWED: usize = 256;
 /// The eliminations that one bound may try.
 const MOST_ELIMINATIONS: usize = 48;
 /// The facts that one guard may pass its news through.
@@ -34,13 +35,22 @@ pub(super) struct Meaning {
 }
 
 /// The symbols of one run, and the work that the run has done.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) struct Symbols {
     pub all: Vec<Meaning>,
+    pub most_steps: usize,
     steps: Cell<usize>,
 }
 
 impl Symbols {
+    pub fn new(most_steps: usize) -> Self {
+        Self { all: Vec::new(), most_steps, steps: Cell::new(0) }
+    }
+
+    pub fn is_spent(&self) -> bool {
+        self.steps.get() > self.most_steps
+    }
+
     pub fn add(&mut self, range: Interval, trace: Trace) -> Symbol {
         self.all.push(Meaning { range, trace, test: None, shows_grouping: false });
         (self.all.len() - 1) as Symbol
@@ -95,7 +105,7 @@ impl Path {
 
     /// Bounds a form by its symbols alone.
     pub fn rough(&self, symbols: &Symbols, form: &Form) -> Interval {
-        symbols.spend(self.narrowed.len() / 8);
+        symbols.spend(self.narrowed.len() * form.terms().len() / 16);
         form.terms().iter().fold(Interval::point(form.constant), |sum, term| {
             sum.plus(self.range_of(symbols, term.symbol).scaled(term.factor))
         })
@@ -103,9 +113,12 @@ impl Path {
 
     /// Bounds a form by the facts too.
     pub fn tight(&self, symbols: &Symbols, form: &Form) -> Interval {
+        if symbols.is_spent() {
+            return self.rough(symbols, form);
+        }
         let mut tries = MOST_ELIMINATIONS;
         let range = self.eliminating(symbols, form, &self.facts, &mut tries);
-        symbols.spend(4 * (MOST_ELIMINATIONS - tries) + self.facts.len() / 4);
+        symbols.spend(4 * (MOST_ELIMINATIONS - tries));
         if range.is_empty() { self.rough(symbols, form) } else { range }
     }
 
@@ -118,6 +131,7 @@ impl Path {
         tries: &mut usize,
     ) -> Interval {
         let mut best = self.rough(symbols, form);
+        symbols.spend(facts.len() * form.terms().len() / 16);
         for (index, fact) in facts.iter().enumerate().rev() {
             let mut last_ratio = None;
             for term in form.terms() {
@@ -191,6 +205,7 @@ impl Path {
         if range != known && !self.is_dead {
             self.narrowed.retain(|(it, _)| *it != symbol);
             self.narrowed.push((symbol, range));
+            self.narrowed.drain(..self.narrowed.len().saturating_sub(MOST_NARROWED));
             changed.push(symbol);
         }
     }
@@ -233,9 +248,10 @@ impl Path {
         {
             if let Some(test) = &symbols.get(symbol).test
                 && depth > 0
+                && !symbols.is_spent()
+                && let Some(truth) = self.range_of(symbols, symbol).as_point()
             {
-                let holds = self.range_of(symbols, symbol).low == 1;
-                self.assume_test(symbols, test, holds, depth - 1);
+                self.assume_test(symbols, test, truth == 1, depth - 1);
             }
             let mut at = 0;
             while left > 0

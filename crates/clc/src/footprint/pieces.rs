@@ -59,7 +59,7 @@ impl Unit {
 
     pub(super) fn for_pieces(&self, source: &str) -> Result<String, Obstacle> {
         let mut edits = Edits::new();
-        for name in self.items().iter().filter_map(|item| item.function) {
+        for name in self.items().iter().filter_map(|item| Some(self.word(item.function?))) {
             for mention in self.outline.mentions(name) {
                 let added = if mention.kind == MentionKind::Call { ARGUMENT } else { PARAMETER };
                 let has_void =

@@ -2,7 +2,7 @@
 //!
 //! Address spaces travel as Clang's nullability qualifiers, which may stand in the same places.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ops::Range;
 
 use lang_c::ast::TranslationUnit;
@@ -10,14 +10,17 @@ use lang_c::driver::{Config, parse_preprocessed};
 
 use super::cause::{At, Cause, Reason};
 use super::types::Type;
+use crate::declarations::is_record_keyword;
 use crate::lex::is_name;
 use crate::outline::is_attribute;
 use crate::unit::Unit;
 
 /// The parser recurses, and copies each bracket's contents once for each bracket around it.
 const MOST_BRACKETS: usize = 256;
-/// The parser's time doubles with each `[` inside a type's own `[`.
-const MOST_SUBSCRIPTS: usize = 8;
+/// The parser's time doubles with each level of the brackets that may put an expression inside a type, such as `[`.
+const MOST_DOUBLINGS: usize = 8;
+/// A longer chain of declarations that need each other gets all others too, so that the search stays linear.
+const MOST_ROUNDS: usize = 8;
 /// Each operator or keyword of a statement may add a level to the tree.
 const MOST_LEVELS: usize = 2048;
 
@@ -48,8 +51,12 @@ pub(super) struct Text {
     pub text: String,
     /// The offset in `text` of each word that was kept.
     words: Vec<(usize, At)>,
-    /// The offsets of the words that followed `packed` or `aligned`.
+    /// The offsets of the words that followed `aligned`, or any other `packed`.
     layout_attributes: Vec<usize>,
+    /// The offsets of the keywords of the structs and unions that are defined as `packed`.
+    pub packed: Vec<usize>,
+    /// The offsets of the `goto`s that name each label.
+    gotos: BTreeMap<String, Vec<usize>>,
     /// Whether a pragma may have changed the layout of any struct.
     pub has_packing: bool,
 }
@@ -71,6 +78,11 @@ impl Text {
         self.layout_attributes.get(first).is_some_and(|&at| at < span.end)
     }
 
+    /// Whether a `goto` within `span` names a label.
+    pub fn goes_to(&self, label: &str, span: Range<usize>) -> bool {
+        self.gotos.get(label).is_some_and(|offsets| offsets.iter().any(|it| span.contains(it)))
+    }
+
     fn push(&mut self, at: usize, word: &str) {
         self.words.push((self.text.len(), at as At));
         self.text.push_str(word);
@@ -79,25 +91,35 @@ impl Text {
 }
 
 /// A declaration or a function at the top level.
-pub(super) struct Item<'a> {
-    pub words: Range<usize>,
-    /// The name of the function that it defines.
-    pub function: Option<&'a str>,
+#[derive(Debug)]
+pub(crate) struct Item {
+    words: Range<usize>,
+    /// The position of the name of the function that it defines.
+    pub function: Option<usize>,
+    is_prototype: bool,
 }
 
 impl Unit {
-    pub(super) fn items(&self) -> Vec<Item<'_>> {
-        let (mut items, mut start, mut at) = (Vec::new(), 0, 0);
-        while at < self.expansion.words.len() {
-            let function = self.definition_at(at).map(|(_, body)| (self.word(at - 1), body));
-            let is_last = function.is_some() || self.word(at) == ";";
-            at = self.outline.end_of(function.map_or(at, |(_, body)| body)) + 1;
-            if is_last {
-                items.push(Item { words: start..at, function: function.map(|(name, _)| name) });
-                start = at;
+    pub(super) fn items(&self) -> &[Item] {
+        self.items.get_or_init(|| {
+            let (mut items, mut start, mut at) = (Vec::new(), 0, 0);
+            while at < self.expansion.words.len() {
+                let body = self.definition_at(at).map(|(_, body)| body);
+                let function = body.map(|_| at - 1);
+                let is_last = body.is_some() || self.word(at) == ";";
+                at = self.outline.end_of(body.unwrap_or(at)) + 1;
+                if is_last {
+                    let is_prototype = body.is_none() && self.is_prototype(&(start..at));
+                    items.extend((at - start > 1).then_some(Item {
+                        words: start..at,
+                        function,
+                        is_prototype,
+                    }));
+                    start = at;
+                }
             }
-        }
-        items
+            items
+        })
     }
 
     /// Whether a declaration only announces a function.
@@ -106,14 +128,52 @@ impl Unit {
         words.ends_with(&[")", ";"]) && !words.iter().any(|it| matches!(*it, "typedef" | "=" | "{"))
     }
 
-    /// Parses the kernel `name`, its callees, and all declarations at the top level.
-    pub(super) fn parse(&self, name: &str) -> Result<(TranslationUnit, Text), Cause> {
+    /// The names that a declaration may declare, and some more.
+    fn declared_names(&self, words: &Range<usize>) -> impl Iterator<Item = &str> {
+        let is_last = |next: &str| next != "*" && (!is_name(next) || next.starts_with("__"));
+        let names = words.clone().filter(move |&at| is_last(self.word(at + 1)));
+        names.map(|at| self.word(at)).filter(|word| is_name(word) && !is_record_keyword(word))
+    }
+
+    /// The kernel `name`, its callees, and the declarations at the top level that they may need.
+    fn items_for(&self, name: &str) -> Vec<&Item> {
         let callees = self.outline.reachable_from(name);
-        let mut items = self.items();
-        items.retain(|item| match item.function {
-            Some(function) => function == name || callees.contains(&function),
-            None => item.words.len() > 1 && !self.is_prototype(&item.words),
-        });
+        let (mut kept, mut declarations) = (Vec::new(), Vec::new());
+        for item in self.items() {
+            match item.function.map(|at| self.word(at)) {
+                Some(function) if function == name || callees.contains(&function) => {
+                    kept.push(item)
+                }
+                None if !item.is_prototype => declarations.push(item),
+                _ => {}
+            }
+        }
+        let (mut used, mut seen) = (HashSet::new(), 0);
+        for _ in 0..MOST_ROUNDS {
+            let words = kept[seen..].iter().flat_map(|item| item.words.clone());
+            used.extend(words.map(|at| self.word(at)).filter(|word| is_name(word)));
+            seen = kept.len();
+            kept.extend(declarations.extract_if(.., |item| {
+                self.is_cpp || self.declared_names(&item.words).any(|name| used.contains(name))
+            }));
+            if kept.len() == seen || declarations.is_empty() {
+                declarations.clear();
+                break;
+            }
+        }
+        kept.extend(declarations);
+        kept.sort_by_key(|item| item.words.start);
+        kept
+    }
+
+    /// Parses the kernel `name`, with all that it needs.
+    pub(super) fn parse(&self, name: &str) -> Result<(TranslationUnit, Text), Cause> {
+        if self.is_cpp
+            && let Some(at) = self.expansion.words.iter().position(|word| word == "operator")
+        {
+            return Err(Reason::Syntax("an overloaded operator").at(at as At));
+        }
+        let items = self.items_for(name);
         let words = items.iter().flat_map(|item| &self.expansion.words[item.words.clone()]);
         let types = BTreeSet::from_iter(words.filter(|word| Type::is_built_in_name(word)));
         let text = types.into_iter().map(|name| format!("typedef int {name};")).collect();
@@ -132,16 +192,19 @@ impl Unit {
     fn check_depth(&self, words: Range<usize>) -> Result<(), Cause> {
         // The keywords of the statement and the other words of the expression, within the innermost bracket.
         let (mut keywords, mut others) = (0, 0);
-        let (mut open, mut outer, mut subscripts) = (Vec::new(), 0, 0);
+        let (mut open, mut outer, mut doublings) = (Vec::new(), 0, 0);
         for at in words {
             let word = self.word(at);
             match word {
                 "(" | "[" | "{" => {
-                    open.push((keywords, others + 1));
+                    open.push((keywords, others + 1, doublings));
+                    let before = self.word(at.saturating_sub(1)).trim_matches('_');
+                    let takes_type = matches!(before, "Alignas" | "Alignof" | "alignof" | "typeof");
+                    doublings += usize::from(word == "[" || takes_type);
                     (outer, keywords, others) = (outer + keywords + others + 1, 0, 0);
                 }
                 ")" | "]" | "}" => {
-                    (keywords, others) = open.pop().unwrap_or_default();
+                    (keywords, others, doublings) = open.pop().unwrap_or_default();
                     outer -= keywords + others;
                 }
                 "," => others = 0,
@@ -153,10 +216,8 @@ impl Unit {
             if next != "else" && (word == ";" || word == "}" && is_name(next)) {
                 (keywords, others) = (0, 0);
             }
-            subscripts =
-                (subscripts + usize::from(word == "[")).saturating_sub((word == "]").into());
             if open.len() > MOST_BRACKETS
-                || subscripts > MOST_SUBSCRIPTS
+                || doublings > MOST_DOUBLINGS
                 || outer + keywords + others > MOST_LEVELS
             {
                 return Err(Reason::Limit.at(at as At));
@@ -165,8 +226,8 @@ impl Unit {
         Ok(())
     }
 
-    fn spell(&self, item: &Item<'_>, text: &mut Text) -> Result<(), Cause> {
-        let mut at = item.words.start;
+    fn spell(&self, item: &Item, text: &mut Text) -> Result<(), Cause> {
+        let (mut at, mut understood) = (item.words.start, Vec::new());
         while at < item.words.end {
             let word = self.word(at);
             // The driver may have expanded such a macro differently.
@@ -175,7 +236,17 @@ impl Unit {
                     Reason::Syntax("a macro that drivers may read differently").at(at as At)
                 );
             }
-            if is_attribute(word) {
+            if matches!(word, "struct" | "union")
+                && let Some(attribute) = self.packed_attribute(at)
+            {
+                text.packed.push(text.text.len());
+                understood.push(attribute);
+            } else if word == "goto" {
+                text.gotos.entry(self.word(at + 1).to_owned()).or_default().push(text.text.len());
+            }
+            if understood.pop_if(|attribute| *attribute == at).is_some() {
+                at = self.outline.end_of(at + 1);
+            } else if is_attribute(word) {
                 at = self.read_attribute(at, text)?;
             } else if word == "=" && self.word(at + 1) == "{" && item.function.is_none() {
                 // A table at program scope can be long, and its values are not followed.
@@ -188,6 +259,19 @@ impl Unit {
             at += 1;
         }
         Ok(())
+    }
+
+    /// The position of a lone `packed` that follows the keyword or the braces of a struct's definition.
+    fn packed_attribute(&self, keyword: usize) -> Option<usize> {
+        let tag = self.outline.skip_attributes(&self.expansion.words, keyword + 1);
+        let brace = tag + usize::from(is_name(self.word(tag)));
+        let is_packed = |&at: &usize| {
+            self.word(at).starts_with("__attribute")
+                && self.word(at + 3).trim_matches('_') == "packed"
+                && self.outline.end_of(at + 1) == at + 5
+        };
+        let places = [keyword + 1, self.outline.end_of(brace) + 1];
+        if self.word(brace) == "{" { places.into_iter().find(is_packed) } else { None }
     }
 
     /// Notes an attribute or a `_Pragma`, and returns the position of its last word.

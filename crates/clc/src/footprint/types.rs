@@ -51,8 +51,11 @@ pub(super) struct Layout {
 pub(super) struct Record {
     pub fields: Vec<Field>,
     pub is_union: bool,
+    pub is_packed: bool,
+    /// Whether a declaration before its definition may have given it an attribute.
+    pub is_realigned: bool,
     pub holds_pointers: bool,
-    /// `None` if it is incomplete, or has attributes.
+    /// `None` if it is incomplete, or has attributes other than `packed`.
     pub layout: Option<Layout>,
 }
 
@@ -216,7 +219,7 @@ impl Type {
 }
 
 impl Record {
-    /// Gives the fields their natural offsets, if all their layouts are known.
+    /// Gives the fields their offsets, if all their layouts are known.
     pub fn lay_out(&mut self, layout_of: impl Fn(&Type) -> Option<Layout>) {
         let natural = |field: &Field| layout_of(&field.ty).filter(|it| it.len_bytes > 0);
         let layouts: Option<Vec<Layout>> = self.fields.iter().map(natural).collect();
@@ -225,7 +228,10 @@ impl Record {
             return;
         }
         let (mut end, mut alignment) = (0u64, 1);
-        for (field, layout) in self.fields.iter_mut().zip(layouts) {
+        for (field, mut layout) in self.fields.iter_mut().zip(layouts) {
+            if self.is_packed {
+                layout.alignment = 1;
+            }
             let offset = if self.is_union { 0 } else { end.next_multiple_of(layout.alignment) };
             field.offset = Some(offset);
             (end, alignment) =

@@ -47,6 +47,8 @@ fn indices_are_bounded_to_the_byte() {
         ),
         ("for (int turn = i < n; turn; turn = 0) p[i] = 0;", 100, 0..100),
         ("if (i >= n) goto done; p[i] = 0; done: ;", 100, 0..100),
+        ("int2 at; at.x = i; at.y = n; at.x += 1; p[at.x * at.y] = 0;", 2, 2..513),
+        ("ulong top = i * 4, len = min((ulong)n, top + 4) - top; p[len] = 0;", 1022, 2..5),
         ("vstore4(vload4(i, p), i, p + 1);", 0, 0..1025),
         ("atomic_add((global int *)p + i / 2, 1);", 0, 0..128),
     ] {
@@ -77,6 +79,26 @@ fn values_that_are_passed_in_structs_and_vectors_count() {
     let args = [Argument::Pointer, Argument::Value(&shape), Argument::Value(&start)];
     let found = read(source, DIALECT).unwrap().launch(&grid(None, 0..256), &args);
     assert_eq!(found.footprints[0].bytes, 7..6608);
+}
+
+#[test]
+fn a_packed_struct_has_no_gaps_and_no_alignment() {
+    for definition in [
+        "typedef struct __attribute__((packed)) { char c; float4 v[1]; } S;",
+        "typedef struct Tag { char c; float4 v[1]; } __attribute__((__packed__)) S;",
+    ] {
+        let found = footprint(&format!("{definition} @ ((global S *)p)[n].v[0] = 0;"), 2);
+        assert_eq!((found.alignment(), found.bytes), (1, 35..51));
+    }
+}
+
+#[test]
+fn a_kernel_needs_only_the_declarations_that_it_uses() {
+    let chain = String::from_iter((0..20).map(|it| format!("typedef T{it} T{};", it + 1)));
+    assert_exact(&format!("typedef short T0; {chain} @ ((global T20 *)p)[n] = 0;"), 3, 6..8);
+    let declarations = "typedef float pair __attribute__((ext_vector_type(2)));
+        typedef struct Late S; enum { A = 2, B }; struct Late { int x[B]; };";
+    assert_exact(&format!("{declarations} @ ((global S *)p)[n].x[0] = 0;"), 1, 12..16);
 }
 
 #[test]
@@ -154,10 +176,12 @@ fn two_parameters_that_are_compared_are_unknown() {
 
 #[test]
 fn only_a_loop_that_uses_an_atomic_result_prevents_pieces() {
-    let check = |text| kernel(text).check_divisible(&report(text, 9));
+    let check = |text: &str| kernel(text).check_divisible(&report(text, 9));
     assert!(
         check("while (atomic_cmpxchg(q, 0, 1)); *p += 1;").unwrap_err().contains("line 2 loops")
     );
+    let exchange = "atomic_compare_exchange_strong((global atomic_int *)q, &seen, 1)";
+    assert!(check(&format!("int seen; do {{ seen = 0; {exchange}; }} while (seen);")).is_err());
     assert!(check("while (!*(volatile global int *)q);").is_err());
     assert_eq!(
         check("for (int i = 0; i < n; i++) atomic_inc(q); p[atomic_inc(q) & 1] = 0;"),

@@ -18,6 +18,8 @@ fn no_nesting_overflows_a_stack() {
             format!("p[{}] = 0;", nested("n + ", "n", "", depth)),
             format!("p[{}] = 0;", nested("n ? 1, n : ", "0", "", depth)),
             format!("p[0] = {};", nested("sizeof(int[", "1", "])", depth)),
+            format!("p[0] = {};", nested("_Alignof(typeof(", "n", "))", depth / 2)),
+            format!("int4 v; v{} = 0; *p = 0;", ".xyzw".repeat(depth)),
             nested("if (n) { n++, n--; } else ", "*p = 0;", "", depth),
             nested("for (int i = 0; i < n; i++) ", "*p = 0;", "", depth),
             nested("do ", "*p = 0;", " while (q[0]);", depth),
@@ -63,6 +65,7 @@ fn a_launch_that_runs_out_of_steps_is_unknown() {
 fn a_kernel_that_cannot_be_read_names_its_line() {
     for (text, words) in [
         ("\nint &r = n;", "line 3 has syntax that is not C"),
+        ("vloada_half2(1, (global int (*)[0])q);", "line 2 has a vector access"),
         ("__asm__(\"nop\");", "line 2 has assembly"),
         ("goto in; while (n) { in: *p = 0; }", "line 2 has a jump into a loop"),
         ("typedef float __attribute__((vector_size(8))) pair;", "line 2 has an attribute"),

@@ -1,9 +1,10 @@
 //! Kernels that a careless analysis gets wrong. Each has the bytes that it really touches.
 
-use vaddr_clc::Footprint;
+use vaddr_clc::{Analysis, Argument, Footprint, Unit};
 
 use crate::{
-    UNTOUCHED, assert_covers, assert_exact, assert_unknown, footprint, grid, kernel, launch, report,
+    DIALECT, UNTOUCHED, assert_covers, assert_exact, assert_unknown, footprint, grid, kernel,
+    launch, read, report, source_of,
 };
 
 #[test]
@@ -166,6 +167,61 @@ fn a_struct_is_packed() {
         assert_covers(&found, 11..15);
         assert_eq!(found.alignment(), 1);
     }
+}
+
+#[test]
+fn a_struct_is_packed_away_from_its_use() {
+    for definition in [
+        "struct __attribute__((packed)) S; struct S { char c; int i; }; @",
+        "struct S { char c; int i __attribute__((packed)); } f(void) {} @ f();",
+    ] {
+        assert_covers(
+            &footprint(&format!("{definition} ((global struct S *)p)[n].i = 0;"), 2),
+            11..15,
+        );
+    }
+}
+
+#[test]
+fn the_distance_between_two_pointers_leads_into_the_other() {
+    let found = report("p[(global float *)q - p] = 0;", 0).footprints.swap_remove(1);
+    assert_eq!((found.bytes, found.writes), (Footprint::EVERYTHING, true));
+}
+
+#[test]
+fn a_converted_float_has_other_bits() {
+    for body in [
+        "union { double d; int i; } u; u.d = x; p[u.i] = 0;",
+        "ushort u; vstore_half(x, 0, (half *)&u); p[u] = 0;",
+    ] {
+        let source = format!("kernel void k(global char *p, float x) {{ {body} }}");
+        let args = [Argument::Pointer, Argument::Value(&1f32.to_ne_bytes())];
+        let found = read(&source, DIALECT).unwrap().launch(&grid(None, 0..256), &args);
+        assert_covers(&found.footprints[0], 0..0x3c01);
+    }
+}
+
+#[test]
+fn a_call_is_hidden() {
+    for (text, words) in [
+        ("p[(get_group_id)(0)] = 0;", "name in parentheses"),
+        ("int min(int a, int b) { return a + b; } @ p[(min)(n, 1)] = 0;", "name in parentheses"),
+        ("typedef struct { global float *p; } S; @ S s = {p}; linked(s);", "does not know"),
+        ("linked(&p);", "does not know"),
+    ] {
+        let obstacle = read(&source_of(text), DIALECT).unwrap_err();
+        assert!(obstacle.contains(words), "{text}: {obstacle}");
+    }
+}
+
+#[test]
+fn an_operator_is_a_call_in_cpp() {
+    let source = source_of(
+        "typedef struct { global float *p; } S; void operator+(S s, int n) { s.p[n] = 0; }
+        void other(void) {} @ S s = {p}; s + n;",
+    );
+    let unit = Unit::new(&source, "-cl-std=CLC++", &[]).unwrap();
+    assert!(Analysis::new(unit.into(), "k", DIALECT).unwrap_err().contains("overloaded operator"));
 }
 
 #[test]

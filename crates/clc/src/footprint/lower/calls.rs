@@ -26,6 +26,10 @@ impl<'a> Builder<'a> {
         let Expression::Identifier(name) = &call.callee.node else {
             return refuse("a call through a pointer", at);
         };
+        // The outline sees no such call, so neither the callee nor its need for the whole grid would be known.
+        if self.text.text[..call.callee.span.end].ends_with(')') {
+            return refuse("a function's name in parentheses", at);
+        }
         let name = name.node.name.as_str();
         let args: Vec<Typed> =
             call.arguments.iter().map(|it| self.value(it)).collect::<Lowered<_>>()?;
@@ -37,6 +41,10 @@ impl<'a> Builder<'a> {
                 return Ok(Typed { expr: Expr::Call(*id, args.collect(), at), ty: result.clone() });
             }
             Some(_) => return refuse("a call that vaddr does not follow", at),
+        }
+        let hides_pointers = |it: &Typed| self.may_hold_pointers(it.ty.pointee().unwrap_or(&it.ty));
+        if args.iter().any(hides_pointers) && !name.starts_with("to_") && !ignores_pointees(name) {
+            return Err(Reason::Call.at(at));
         }
         let mut first = Vec::from_iter(is_collective(name).then_some(Expr::Collective));
         let result = if args.iter().any(|it| it.ty.pointee().is_some()) {
@@ -197,6 +205,8 @@ impl<'a> Builder<'a> {
         for pointer in if ignores_pointees(name) { &[] } else { &pointers[..] } {
             let pointee = pointer.ty.pointee().expect("it is a pointer").clone();
             let mut access = self.access(&self.place(Expr::Undefined, pointee.clone()), at);
+            // A failed `compare_exchange` returns the value through its second pointer too.
+            let is_used = is_used || name.contains("compare_exchange");
             access.polls = is_used && (name.starts_with("atom") || !is_known);
             let mut target = pointer.expr.clone();
             if !is_known {
@@ -249,7 +259,7 @@ impl<'a> Builder<'a> {
         let [index, pointer] = exactly(args, at)?;
         let element = pointer.ty.pointee().and_then(|it| Some((it.clone(), self.len_bytes(it)?)));
         let Some((element, element_bytes)) =
-            element.filter(|(it, _)| !matches!(it.kind, Kind::Void))
+            element.filter(|(it, _)| matches!(it.kind, Kind::Int(_) | Kind::Float(_)))
         else {
             return refuse("a vector access whose type vaddr does not know", at);
         };
@@ -266,11 +276,19 @@ impl<'a> Builder<'a> {
             alignment: if kind.is_aligned { len * element_bytes } else { element_bytes },
             ..self.access(&self.place(Expr::Undefined, element), at)
         };
-        let expr = match stored {
-            Some(value) => {
-                Expr::Store(Box::new([pointer, self.converted(value, &ty, at).expr]), access)
+        let rounded = |expr| {
+            if kind.converts_halves {
+                Typed::unknown([expr], ty.clone(), Overflow::Ends, Reason::Float.at(at)).expr
+            } else {
+                expr
             }
-            None => Expr::Load(Box::new(pointer), access),
+        };
+        let expr = match stored {
+            Some(value) => Expr::Store(
+                Box::new([pointer, rounded(self.converted(value, &ty, at).expr)]),
+                access,
+            ),
+            None => rounded(Expr::Load(Box::new(pointer), access)),
         };
         Ok(Typed { expr, ty })
     }

@@ -43,7 +43,9 @@ impl Builder<'_> {
             (Kind::Pointer(_), Kind::Pointer(_), expr)
             | (Kind::Record(_), Kind::Record(_), expr) => expr,
             (Kind::Vector(a, _), Kind::Vector(b, _), expr) if a.shape() == b.shape() => expr,
-            (_, _, expr) if from.is_float() && to.is_float() => expr,
+            (_, _, expr @ Expr::Unknown { .. }) if from.is_float() && to.is_float() => expr,
+            // A float keeps its bits, which a union could show, only if it keeps its size.
+            (Kind::Float(Some(a)), Kind::Float(Some(b)), expr) if a == b => expr,
             (_, _, expr) if shape == Shape::Other || from.is_float() => {
                 let reason = if from.is_float() { Reason::Float } else { Reason::Value };
                 return Typed::unknown([expr], to.clone(), Overflow::Passes, reason.at(at));

@@ -168,11 +168,11 @@ impl Builder<'_> {
             Kind::Record(id) => *id,
             Kind::Vector(element, len) => {
                 let (offset, ty) = self.components(element, *len, name);
-                return Ok(Operand::Components(Box::new(base), offset, ty));
+                return Ok(self.components_of(base, offset, ty, at));
             }
             Kind::Unknown { .. } => {
                 let ty = Kind::Unknown { may_be_vector: name.len() > 1 }.into();
-                return Ok(Operand::Components(Box::new(base), None, ty));
+                return Ok(self.components_of(base, None, ty, at));
             }
             _ => return refuse("a member that vaddr does not know", at),
         };
@@ -196,7 +196,7 @@ impl Builder<'_> {
         let operands = Box::new([outer.pointer, Expr::Int(1, IntType::INT)]);
         let mut ty = ty;
         // A member of a packed struct, and so each of its elements, may lie at any address.
-        ty.qualifiers.is_realigned |= offset.is_none();
+        ty.qualifiers.is_realigned |= offset.is_none() || self.records[id].is_packed;
         Ok(Operand::Place(Place {
             pointer: Expr::Offset(operands, offset.map(i128::from), at),
             alignment: if offset.is_some() { outer.alignment } else { 1 },
@@ -205,6 +205,18 @@ impl Builder<'_> {
             is_variable: false,
             ty,
         }))
+    }
+
+    fn components_of(&self, vector: Operand, offset: Option<u64>, ty: Type, at: At) -> Operand {
+        match (vector, offset) {
+            // One component of a private vector is followed as a struct's member is.
+            (Operand::Place(place), Some(offset)) if is_in_variable(&place.pointer) => {
+                let operands = Box::new([place.pointer, Expr::Int(1, IntType::INT)]);
+                Operand::Place(self.place(Expr::Offset(operands, Some(offset.into()), at), ty))
+            }
+            (Operand::Components(whole, ..), _) => Operand::Components(whole, None, ty),
+            (vector, _) => Operand::Components(Box::new(vector), offset, ty),
+        }
     }
 
     fn member_number(&mut self, name: &str) -> usize {

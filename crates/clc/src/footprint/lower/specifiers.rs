@@ -76,7 +76,7 @@ impl<'a> Builder<'a> {
             [S::Char] => built_in("char"),
             [S::Float] => built_in("float"),
             [S::Double] => built_in("double"),
-            [S::Struct(record)] => Some(self.record(&record.node, at)?),
+            [S::Struct(record)] => Some(self.record(record, at)?),
             [S::Enum(list)] => Some(self.enumeration(&list.node)?),
             [S::TypedefName(name)] => match self.find(&name.node.name) {
                 Some(Binding::Type(ty)) => Some(ty.clone()),
@@ -100,7 +100,9 @@ impl<'a> Builder<'a> {
         found.ok_or(Reason::Syntax("a type that vaddr does not know").at(at))
     }
 
-    fn record(&mut self, record: &'a StructType, at: At) -> Lowered<Type> {
+    fn record(&mut self, record: &'a Node<StructType>, at: At) -> Lowered<Type> {
+        let is_packed = self.text.packed.binary_search(&record.span.start).is_ok();
+        let record = &record.node;
         let tag = record.identifier.as_ref().map(|it| it.node.name.as_str());
         let depth = if record.declarations.is_some() { 1 } else { self.scopes.len() };
         let mut scopes = self.scopes.iter().rev().take(depth);
@@ -113,9 +115,10 @@ impl<'a> Builder<'a> {
                 id
             }
         };
+        self.records[id].is_realigned |= self.has_layout_attribute;
         let Some(declarations) = &record.declarations else { return Ok(Kind::Record(id).into()) };
-        let mut defined =
-            Record { is_union: record.kind.node == StructKind::Union, ..Record::default() };
+        let is_union = record.kind.node == StructKind::Union;
+        let mut defined = Record { is_union, is_packed, ..Record::default() };
         for declaration in declarations {
             let StructDeclaration::Field(field) = &declaration.node else { continue };
             let base = self.listed_type(&field.node.specifiers, at)?;
@@ -139,7 +142,7 @@ impl<'a> Builder<'a> {
             }
         }
         defined.holds_pointers = defined.fields.iter().any(|it| self.may_hold_pointers(&it.ty));
-        if !self.has_layout_attribute && !self.text.has_packing {
+        if !self.records[id].is_realigned && !self.text.has_packing {
             defined.lay_out(|ty| self.layout(ty));
         }
         self.records[id] = defined;

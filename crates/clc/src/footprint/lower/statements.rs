@@ -73,6 +73,9 @@ impl<'a> Builder<'a> {
     ) -> Lowered<Header<'a>> {
         let (FunctionDefinition { specifiers, declarator, .. }, at) =
             (&definition.node, self.at(definition));
+        // A struct may be defined in the type of the result.
+        self.has_layout_attribute =
+            self.text.has_layout_attribute(definition.span.start..declarator.span.end);
         let base = self.declared_type(specifiers, at)?;
         let list = match declarator.node.derived.last().map(|it| &it.node) {
             Some(DerivedDeclarator::Function(list)) => &list.node.parameters[..],
@@ -90,6 +93,7 @@ impl<'a> Builder<'a> {
                 params.push((name, ty.decayed()));
             }
         }
+        self.has_layout_attribute = false;
         let types = params.iter().map(|(_, ty)| ty.clone()).collect();
         let binding = Binding::Function { id, params: types, result: result.clone() };
         if self.scope().names.insert(name, binding).is_some() {
@@ -199,8 +203,7 @@ impl<'a> Builder<'a> {
             };
             match &labeled.label.node {
                 ast::Label::Identifier(Node { node: ast::Identifier { name }, .. })
-                    if self.text.text[item.span.start..end]
-                        .contains(&format!(" goto {name} ;")) =>
+                    if self.text.goes_to(name, item.span.start..end) =>
                 {
                     let at = self.at(item);
                     out.push(Statement::Label(self.label(labeled, at)?));

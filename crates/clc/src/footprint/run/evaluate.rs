@@ -8,7 +8,7 @@ use crate::footprint::form::{Form, Interval};
 use crate::footprint::ir::{
     Expr, IntType, Label, MOST_DEPTH, Overflow, Program, Query, Shape, Statement,
 };
-use crate::footprint::path::Path;
+use crate::footprint::path::{Path, Symbols};
 use crate::footprint::report::{Argument, Footprint, Grid, Report};
 use crate::footprint::value::{Base, Trace, Value};
 
@@ -27,7 +27,11 @@ impl<'a> Machine<'a> {
             program,
             grid,
             args,
-            symbols: Default::default(),
+            symbols: Symbols::new(if grid.is_some() {
+                MOST_STEPS
+            } else {
+                MOST_STEPS_FOR_ANY_LAUNCH
+            }),
             state: State {
                 variables: Rc::new(vec![Value::Undefined; variables]),
                 path: Path::default(),
@@ -40,7 +44,6 @@ impl<'a> Machine<'a> {
             shows_grouping: false.into(),
             indirect: None,
             failure: None,
-            most_steps: if grid.is_some() { MOST_STEPS } else { MOST_STEPS_FOR_ANY_LAUNCH },
             depth: 0,
             open_loops: 0,
             open_functions: vec![program.kernel],
@@ -111,11 +114,9 @@ impl Machine<'_> {
     }
 
     /// Counts a step, and returns whether the run may take it.
-    fn may_go_on(&mut self) -> bool {
-        if self.failure.is_some()
-            || self.depth > MOST_DEPTH
-            || self.symbols.spend(1) > self.most_steps
-        {
+    pub fn may_go_on(&mut self) -> bool {
+        self.symbols.spend(1);
+        if self.failure.is_some() || self.depth > MOST_DEPTH || self.symbols.is_spent() {
             self.fail(Reason::Limit);
         }
         !self.is_dead()

@@ -28,7 +28,8 @@ impl Machine<'_> {
             let [size, offset] = [grid.global, grid.offset].map(|it| i128::from(it[dimension]));
             let part = &grid.part[dimension];
             let items = Interval::new(part.start.into(), i128::from(part.end) - 1);
-            let local = grid.local.map(|it| it[dimension].into()).or((size == 1).then_some(1));
+            let local =
+                grid.local.map(|it| it[dimension].max(1).into()).or((size == 1).then_some(1));
             let [item, local_id, group, local_size, enqueued, groups] = match local {
                 Some(local) => self.stated_groups(size, items, local),
                 None => self.chosen_groups(size, items),

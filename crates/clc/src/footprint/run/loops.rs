@@ -112,7 +112,7 @@ impl Machine<'_> {
             self.weaken(it, &mut guesses, &entry, &entry);
             is_unrolling |= it.indexes_table
                 || guesses.iter().any(|(slot, guess)| self.is_irregular(*slot, guess, &entry));
-            let has_time = self.symbols.spend(0) < self.most_steps / 8;
+            let has_time = self.symbols.spend(0) < self.symbols.most_steps / 8;
             if is_unrolling && truth == 1.into() && turns < MOST_UNROLLED && has_time {
                 exits.push(turn.exit);
                 continue;
@@ -177,6 +177,9 @@ impl Machine<'_> {
 
     /// Gives a variable the values that a guess describes.
     fn apply(&mut self, it: &Loop, slot: Slot, guess: &mut Guess, turn: &Form) {
+        if !self.may_go_on() {
+            return;
+        }
         let (start, cause) = (self.state.variables[slot].clone(), Reason::Loop.at(it.at));
         if let (Guess::Within { range, .. }, Value::Int(form, ty)) = (&mut *guess, &start) {
             *range = range.hull(self.tight(form)).meet(ty.range());
@@ -213,19 +216,23 @@ impl Machine<'_> {
         let mut has_changed = false;
         self.symbols.spend(head.variables.len() / 8);
         for slot in 0..if self.is_dead() { 0 } else { head.variables.len() } {
-            let (old, now) =
-                (guesses.iter().position(|it| it.0 == slot), &self.state.variables[slot]);
+            let place = guesses.binary_search_by_key(&slot, |it| it.0);
+            let (old, now) = (place.ok(), &self.state.variables[slot]);
             if old.is_none() && (*now == head.variables[slot] || it.slots.contains(&slot))
                 || *now == Value::Undefined
             {
                 continue;
+            } else if self.symbols.is_spent() {
+                self.fail(Reason::Limit);
+                return false;
             }
             let values = [&entry.variables[slot], &head.variables[slot], &now.clone()];
             let guess = self.guess(old.map(|at| &guesses[at].1), values);
             has_changed |= old.is_none_or(|at| guesses[at].1 != guess);
-            match old {
-                Some(at) => guesses[at].1 = guess,
-                None => guesses.push((slot, guess)),
+            self.symbols.spend(8);
+            match place {
+                Ok(at) => guesses[at].1 = guess,
+                Err(at) => guesses.insert(at, (slot, guess)),
             }
         }
         has_changed
@@ -292,6 +299,9 @@ impl Machine<'_> {
         let last = if self.is_dead() { 0 } else { self.tight(turn).high + 1 };
         exit.path.assume(&self.symbols, turn, Interval::at_most(last));
         for (slot, _) in guesses.iter().filter(|(_, guess)| !matches!(guess, Guess::Stride(_))) {
+            if self.symbols.is_spent() {
+                return;
+            }
             let values = [
                 &entry.variables[*slot],
                 &head.variables[*slot],

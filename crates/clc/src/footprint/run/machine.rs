@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::collections::HashMap;
+use std::ops::Range;
 use std::rc::Rc;
 
 use crate::footprint::cause::{At, Cause, Reason};
@@ -35,6 +36,7 @@ pub(super) enum Guess {
     Any(Trace),
 }
 
+/// Sorted by slot.
 pub(super) type Guesses = Vec<(Slot, Guess)>;
 
 pub(super) struct Machine<'a> {
@@ -57,7 +59,6 @@ pub(super) struct Machine<'a> {
     /// The first place that follows a pointer from memory.
     pub indirect: Option<At>,
     pub failure: Option<Cause>,
-    pub most_steps: usize,
     pub depth: usize,
     pub open_loops: usize,
     pub open_functions: Vec<usize>,
@@ -87,7 +88,8 @@ impl Machine<'_> {
         Rc::make_mut(&mut self.state.variables)[slot] = value;
     }
 
-    pub fn clear(&mut self, slots: impl Iterator<Item = Slot>) {
+    pub fn clear(&mut self, slots: Range<Slot>) {
+        self.symbols.spend(slots.len() / 8);
         for slot in slots {
             if self.state.variables[slot] != Value::Undefined {
                 self.set(slot, Value::Undefined);
@@ -128,6 +130,7 @@ impl Machine<'_> {
         let mut trace = Trace::default();
         for term in forms.iter().flat_map(|form| form.terms()) {
             let meaning = self.symbols.get(term.symbol);
+            self.symbols.spend(meaning.trace.bases.len());
             trace.add(&meaning.trace);
             self.shows_grouping.set(self.shows_grouping.get() || meaning.shows_grouping);
         }
@@ -140,6 +143,7 @@ impl Machine<'_> {
             Value::Undefined => Trace::default(),
             Value::Int(form, _) => self.trace_of(&[form]),
             Value::Pointer(targets) => {
+                self.symbols.spend(targets.len());
                 let mut trace = Trace::because(Reason::Address.at(self.at));
                 for Target { base, offset } in targets.iter() {
                     trace.add(&self.trace_of(&[offset]));
@@ -155,7 +159,10 @@ impl Machine<'_> {
                     all
                 })
             }
-            Value::Opaque(trace) => trace.clone(),
+            Value::Opaque(trace) => {
+                self.symbols.spend(trace.bases.len());
+                trace.clone()
+            }
         }
     }
 
@@ -226,6 +233,7 @@ impl Machine<'_> {
                 Value::Int(self.either_form(a, b, path, bounds), *ty)
             }
             (Value::Pointer(ours), Value::Pointer(theirs)) => {
+                self.symbols.spend(ours.len() * theirs.len() / 8);
                 let mut all = ours.to_vec();
                 for target in theirs.iter() {
                     // Where the pointer may have another base, its offset has no value to state facts about.

@@ -24,6 +24,7 @@ impl Machine<'_> {
             Some(scale) => index.scaled(scale),
             None => None,
         };
+        self.symbols.spend(targets.len() - 1);
         let shifted = targets.iter().map(|Target { base, offset }| {
             let offset = match bytes.as_ref().map(|bytes| offset.plus(bytes)) {
                 Some(sum) if sum.is_small() => sum,
@@ -60,9 +61,15 @@ impl Machine<'_> {
                     self.convert(Value::Opaque(trace), access.shape, access.member, access.at)
                 }
             };
+            if !self.may_go_on() {
+                break;
+            }
             loaded = match loaded {
                 Value::Undefined => value,
-                earlier => self.either(&earlier, &value, &self.state.path.clone(), &mut Vec::new()),
+                earlier => {
+                    self.symbols.spend(8);
+                    self.either(&earlier, &value, &self.state.path.clone(), &mut Vec::new())
+                }
             };
         }
         loaded

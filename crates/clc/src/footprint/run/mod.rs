@@ -2,6 +2,7 @@
 
 mod arithmetic;
 mod bits;
+mod comparisons;
 mod evaluate;
 mod grid;
 mod loops;

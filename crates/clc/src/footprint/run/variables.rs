@@ -29,8 +29,8 @@ impl Machine<'_> {
         if self.trace_of(&[offset]) != Trace::default() {
             return None;
         }
-        let start = u64::try_from(self.tight(offset).as_point()?).ok()?;
-        Some(start..start.checked_add(access.len_bytes?)?)
+        let start = u64::from(u32::try_from(self.tight(offset).as_point()?).ok()?);
+        Some(start..start + access.len_bytes?)
     }
 
     pub fn load_variable(&mut self, slot: Slot, offset: &Form, access: &Access) -> Value {
