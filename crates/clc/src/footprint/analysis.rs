@@ -87,7 +87,7 @@ impl Analysis {
         &self.any_launch
     }
 
-    /// The effects of one launch, or of a part of it. It takes a limited time, whatever the source.
+    /// The effects of one launch, or of a part of it. The call takes a limited time, whatever the source.
     pub fn launch(&self, grid: &Grid, args: &[Argument<'_>]) -> Report {
         let mut report = run(&self.program, Some(grid), args).unwrap_or_else(|cause| {
             let mut report = Report { shows_grouping: true, ..self.any_launch.clone() };

@@ -13,7 +13,7 @@ pub struct Cause {
     pub reason: Reason,
 }
 
-/// A kind of construct that the analysis cannot bound. It is displayed as the predicate of a sentence about a line.
+/// A kind of construct that the analysis cannot bound, displayed as the predicate of a sentence about a line.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Reason {

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-/// Stands for infinity. It leaves room for sums and keeps every product checkable.
+/// Stands for infinity, but leaves room for sums and keeps every product checkable.
 const HUGE: i128 = 1 << 100;
 
 /// The largest coefficient that scaling may produce.
@@ -99,7 +99,7 @@ impl Interval {
     }
 }
 
-/// Stands for one value that a work-item has computed or been given. It never changes.
+/// Stands for one value that a work-item has computed or been given, and that never changes.
 pub(super) type Symbol = u32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -98,6 +98,11 @@ impl Path {
         Self { is_dead: true, ..Self::default() }
     }
 
+    /// The facts and the narrowed symbols, by which the cost of a copy grows.
+    pub fn size(&self) -> usize {
+        self.narrowed.len() + self.facts.len() + self.divisions.len()
+    }
+
     pub fn range_of(&self, symbols: &Symbols, symbol: Symbol) -> Interval {
         let narrowed = self.narrowed.iter().find(|(it, _)| *it == symbol);
         narrowed.map_or(symbols.get(symbol).range, |&(_, range)| range)
@@ -303,7 +308,7 @@ impl Path {
         } else if other.is_dead {
             return;
         }
-        symbols.spend((self.narrowed.len() + self.facts.len() + self.divisions.len()) / 2);
+        symbols.spend(self.size() / 2);
         self.narrowed.retain_mut(|(symbol, range)| {
             *range = range.hull(other.range_of(symbols, *symbol));
             *range != symbols.get(*symbol).range

@@ -159,6 +159,7 @@ impl Machine<'_> {
     fn jump(&mut self, label: Label) {
         self.arrive(label);
         let state = self.take_state();
+        self.symbols.spend(state.path.size() / 2);
         self.jumped.insert(label, state);
     }
 
