@@ -34,6 +34,10 @@ impl Unit {
             match site.ambiguity {
                 None => Ok(()),
                 Some(Ambiguity::Incomplete) => self.check_complete(),
+                Some(Ambiguity::Leftover) => Err(format!(
+                    "the macro at {} leaves the name of a macro unexpanded",
+                    site.location
+                )),
                 Some(Ambiguity::Macro(reason)) => {
                     Err(format!("the macro at {} {reason}", site.location))
                 }

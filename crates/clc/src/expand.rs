@@ -42,6 +42,8 @@ pub(crate) struct Site {
 pub(crate) enum Ambiguity {
     /// Macros that were not seen may take part.
     Incomplete,
+    /// The words are right, but include a macro's name, which the driver would expand if they were written out.
+    Leftover,
     /// The macro does something that drivers may treat differently, which the text describes.
     Macro(&'static str),
 }
@@ -128,9 +130,8 @@ impl Expansion {
                     format!("the macro at {location} nests too deeply, or expands to too much")
                 })?;
             for Word { text, .. } in &words {
-                // The driver would expand a macro's name that is left over, if it were written out.
                 if expander.macros.get(text).is_some() {
-                    expander.mark_ambiguous("leaves the name of a macro unexpanded");
+                    expander.ambiguity.get_or_insert(Ambiguity::Leftover);
                 } else if text == "__COUNTER__" {
                     expander.mark_ambiguous("uses `__COUNTER__`");
                 } else if text.starts_with('"') && text.contains("pack") {

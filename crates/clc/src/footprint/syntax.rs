@@ -11,6 +11,7 @@ use lang_c::driver::{Config, parse_preprocessed};
 use super::cause::{At, Cause, Reason};
 use super::types::Type;
 use crate::declarations::is_record_keyword;
+use crate::expand::Ambiguity;
 use crate::lex::is_name;
 use crate::outline::is_attribute;
 use crate::unit::Unit;
@@ -231,7 +232,8 @@ impl Unit {
         while at < item.words.end {
             let word = self.word(at);
             // The driver may have expanded such a macro differently.
-            if self.check_spelling([&at]).is_err() {
+            let site = &self.expansion.sites[self.expansion.site_of(at)];
+            if !matches!(site.ambiguity, None | Some(Ambiguity::Leftover)) {
                 return Err(
                     Reason::Syntax("a macro that drivers may read differently").at(at as At)
                 );

@@ -49,6 +49,12 @@ fn indices_are_bounded_to_the_byte() {
         ("if (i >= n) goto done; p[i] = 0; done: ;", 100, 0..100),
         ("int2 at; at.x = i; at.y = n; at.x += 1; p[at.x * at.y] = 0;", 2, 2..513),
         ("ulong top = i * 4, len = min((ulong)n, top + 4) - top; p[len] = 0;", 1022, 2..5),
+        (
+            "for (int y = 0; y < n; y++) for (int x = 0; x < n; x++) p[i] = 0, i += 256;",
+            20,
+            0..102_400,
+        ),
+        ("\n#define p(at) p[at]\np(i) = *p;", 0, 0..256),
         ("vstore4(vload4(i, p), i, p + 1);", 0, 0..1025),
         ("atomic_add((global int *)p + i / 2, 1);", 0, 0..128),
     ] {

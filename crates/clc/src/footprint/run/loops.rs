@@ -252,8 +252,8 @@ impl Machine<'_> {
             && !trace.is_wild
             && self.is_within(&after.form, after.ty.range())
         {
-            let (stride, gain) =
-                (after.form.minus(&before.form).as_constant(), after.form.minus(&start.form));
+            // The facts show the stride of a variable that an inner loop changes.
+            let stride = self.tight(&after.form.minus(&before.form)).as_point();
             match (old, stride) {
                 (None, Some(stride)) => return Guess::Stride(stride),
                 (Some(Guess::Stride(old)), Some(stride)) if *old == stride => {
@@ -261,7 +261,7 @@ impl Machine<'_> {
                 }
                 _ => {}
             }
-            let (gain, now) = (self.tight(&gain), self.tight(&after.form));
+            let (gain, now) = (self.tight(&after.form.minus(&start.form)), self.tight(&after.form));
             match old {
                 Some(kept @ Guess::Within { range, .. }) if range.contains(now) => {
                     return kept.clone();
