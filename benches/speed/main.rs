@@ -7,6 +7,7 @@ mod allocate;
 mod collectives;
 mod compile;
 mod decode;
+mod footprints;
 mod launch;
 mod lower;
 mod overlap;
@@ -44,6 +45,7 @@ fn main() {
     launch::with_real_pointers(&mut table);
     compile::run(&mut table);
     ranges::run(&mut table);
+    footprints::run(&mut table);
     lower::run(&mut table);
     overlap::run(&mut table);
     collectives::run(&mut table);

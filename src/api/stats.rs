@@ -30,7 +30,7 @@ stats! {
     live_allocations = counts.live_allocations,
     /// The sizes of the live allocations, as requested, wherever their bytes are. A reserved range counts with the
     /// storage that it has.
-    live_bytes = counts.live_bytes,
+    live_bytes = counts.live_bytes + counts.unstored_bytes,
     /// The most that `live_bytes` has been.
     peak_live_bytes = counts.peak_live_bytes,
     /// The sizes of the driver buffers, including those that only wait for their work to end. On the CPU,
@@ -53,7 +53,7 @@ stats! {
     /// Bytes that have been made resident again so far.
     restored_bytes = counts.traffic.restored_bytes,
     /// The part of `live_bytes` that is spilled now, and so only on the host.
-    absent_bytes = counts.absent_bytes,
+    absent_bytes = counts.absent_bytes + counts.unstored_bytes,
     /// The host memory in use: the copies of memory that is spilled, resident and unchanged, or being transferred, plus
     /// `staging_bytes`.
     host_bytes = counts.host_bytes + staging_bytes,

@@ -88,7 +88,7 @@
 // A pointer that the kernel reads and writes through.
 #define VADDR_ARG_READ_WRITE 5
 
-// A pointer, which is a read if the signature says const, and else a write.
+// A pointer, whose access follows from the source of OpenCL C. In other kernels it is a read if it is const.
 #define VADDR_ARG_POINTER 6
 
 // An image or a sampler; `value` points at its handle.
@@ -766,8 +766,11 @@ int vaddr_launch_offset(struct vaddr_stream *stream,
                         uint32_t argc,
                         const struct vaddr_arg *args);
 
-// Allocates memory with unspecified contents. 0 bytes get a unique address too.
-int vaddr_malloc(struct vaddr_device *device, uint64_t bytes, vaddr_t *out);
+// Allocates memory with unspecified contents. 0 bytes get a unique address too. With spill=on a large allocation
+// is paged by parts, and so may exceed the device.
+int vaddr_malloc(struct vaddr_device *device,
+                 uint64_t bytes,
+                 vaddr_t *out);
 
 // `alignment` is a power of two up to 512 KiB, or 0 for the device's.
 int vaddr_malloc_aligned(struct vaddr_device *device,
@@ -783,14 +786,14 @@ int vaddr_stream_malloc(struct vaddr_stream *stream,
                         vaddr_t *out);
 
 // Reserves up to 2 TiB of addresses with no storage, until vaddr_free. They read as zero, and get storage as calls
-// use them. Transfers, fills and copies can have any size. A launch, a pin or a job needs all its bytes on the device
-// at once: a pointer's stated extent, or else its region, or else the whole range.
+// use them. Transfers, fills and copies can have any size. A kernel's pointer needs its stated extent, or else
+// the bytes that the kernel's source shows it to touch, or else the whole range.
 int vaddr_reserve(struct vaddr_device *device,
                   uint64_t bytes,
                   vaddr_t *out);
 
-// Declares a part of a reserved range to be one region, which must overlap no other. A kernel's pointer into it that
-// states no extent then uses just the region. `label` is for errors and reports. It is copied, and may be NULL.
+// Declares a part of a reserved range to be one region, which must overlap no other. A region does not limit what a
+// kernel can reach. `label` is for errors and reports. It is copied, and may be NULL.
 int vaddr_set_region(struct vaddr_device *device,
                      vaddr_t addr,
                      uint64_t bytes,

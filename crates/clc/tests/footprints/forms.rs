@@ -167,6 +167,7 @@ fn a_pointer_from_the_host_is_noticed() {
         ("*(global float *)((global ulong *)q)[0] = 0;", Some(1)),
         ("typedef struct { global float *p; } S; S s = *(global S *)q; s.p[1] = 0;", Some(1)),
         ("*(global float *)(long)n = 0;", None),
+        ("*(global float *)(q[2] ? (ulong)p : *(global ulong *)q) = 0;", Some(1)),
     ] {
         let found = report(text, 64);
         assert_eq!(Vec::from_iter(found.follows.iter().map(|it| it.param)), [param], "{text}");

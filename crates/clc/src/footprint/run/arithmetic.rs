@@ -107,6 +107,20 @@ impl Machine<'_> {
         at: At,
     ) -> Value {
         use Operator::*;
+        // The run for any launch follows only constants and addresses, which makes it several times as fast.
+        if self.grid.is_none()
+            && !(a.terms().is_empty() && b.terms().is_empty())
+            && self.trace_of(&[&a, &b]).bases.is_empty()
+        {
+            let ty = match operator {
+                Less | Equal => {
+                    return Value::truth(self.fresh(Interval::BOOLEAN, Trace::default()));
+                }
+                Distance => IntType::unsigned(ty.bits),
+                _ => ty,
+            };
+            return Value::Int(self.undefined(ty, &[], at), ty);
+        }
         let form = match operator {
             Add => self.result(a.plus(&b), ty, at),
             Subtract => self.result(self.as_remainder(a.minus(&b)), ty, at),

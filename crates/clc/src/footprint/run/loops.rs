@@ -113,7 +113,12 @@ impl Machine<'_> {
             is_unrolling |= it.indexes_table
                 || guesses.iter().any(|(slot, guess)| self.is_irregular(*slot, guess, &entry));
             let has_time = self.symbols.spend(0) < self.symbols.most_steps / 8;
-            if is_unrolling && truth == 1.into() && turns < MOST_UNROLLED && has_time {
+            if is_unrolling
+                && self.grid.is_some()
+                && truth == 1.into()
+                && turns < MOST_UNROLLED
+                && has_time
+            {
                 exits.push(turn.exit);
                 continue;
             }
@@ -244,8 +249,9 @@ impl Machine<'_> {
         if let Some(Guess::Any(old)) = old {
             trace.add(old);
             return Guess::Any(trace);
-        }
-        if let [Some(start), Some(before), Some(after)] =
+        } else if self.grid.is_none() {
+            trace.is_wild = true;
+        } else if let [Some(start), Some(before), Some(after)] =
             [entry, head, now].map(|it| self.position(it))
             && (start.base, start.ty) == (after.base, after.ty)
             && self.trace_of(&[&start.form]).covers(&self.trace_of(&[&after.form]))

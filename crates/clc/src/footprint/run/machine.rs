@@ -282,7 +282,17 @@ impl Machine<'_> {
             |this: &Self, a: &Form, b: &Form| this.tight(a).hull(path.tight(&this.symbols, b));
         let shared = ours.only(|term| theirs.factor_of(term.symbol) == term.factor);
         let (a, b) = (ours.minus(&shared), theirs.minus(&shared));
-        let rest = self.fresh(hull(self, &a, &b), self.trace_of(&[&a, &b]));
+        let mut trace = self.trace_of(&[&a, &b]);
+        for side in [ours, theirs].map(|it| self.trace_of(&[it])) {
+            // A number that stands in for an address may be one that the host has stored.
+            if let (Some(Cause { reason: Reason::Loaded(param), .. }), []) =
+                (side.cause, &side.bases[..])
+                && !trace.bases.is_empty()
+            {
+                trace.add_base(Base::Stored { param, member: None });
+            }
+        }
+        let rest = self.fresh(hull(self, &a, &b), trace);
         let joined = shared.plus(&rest);
         if !shared.terms().is_empty() {
             bounds.push((joined.clone(), hull(self, ours, theirs)));
