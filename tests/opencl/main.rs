@@ -8,6 +8,7 @@ mod kernel_forms;
 mod builds;
 mod faults;
 mod loading;
+mod pieces;
 mod pocl;
 mod portable;
 mod svm;

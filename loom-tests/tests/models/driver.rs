@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use loom::sync::Mutex;
 use vaddr::backend::{
-    Adopted, Backend, BoundArg, Buffer, Capabilities, Fence, Function, HostMemory, Place, Queue,
-    Sharing, Sparse,
+    Adopted, Analysis, Backend, BoundArg, Buffer, Capabilities, Fence, Function, HostMemory, Place,
+    Queue, Sharing, Sparse,
 };
 use vaddr::{
     Addressing, Device, Error, ErrorKind, External, Grid, HostFunction, Param, Properties,
@@ -59,6 +59,7 @@ struct State {
     fails_next_read: bool,
     completes: bool,
     waits: usize,
+    next_analysis: Option<&'static Analysis>,
 }
 
 const PAGE_BYTES: u64 = 1024;
@@ -96,6 +97,11 @@ impl Driver {
     /// The same for the next copy to the host.
     pub fn fail_next_read(&self) {
         self.with(|state| state.fails_next_read = true);
+    }
+
+    /// Gives the next host kernel an analysis, as if it had been compiled from that source.
+    pub fn analyse_next_kernel(&self, analysis: &'static Analysis) {
+        self.with(|state| state.next_analysis = Some(analysis));
     }
 
     /// Queues a write of ten bytes, as foreign code does under a pin.
@@ -154,6 +160,11 @@ impl Driver {
         })
     }
 
+    /// How many commands have written `byte`.
+    pub fn writes_of(&self, byte: u8) -> usize {
+        self.with(|state| state.writes.iter().filter(|write| write.1 == byte).count())
+    }
+
     /// The queue of the first command.
     pub fn first_to_run(&self) -> RawHandle {
         self.with(|state| RawHandle(state.commands[0].0))
@@ -189,7 +200,7 @@ struct ModelBuffer(u64, Driver);
 /// A buffer stands for it, so that transfers through it are checked too.
 struct ModelHostMemory(Box<[std::sync::atomic::AtomicU8]>, ModelBuffer);
 
-struct ModelKernel(Vec<Param>);
+struct ModelKernel(Vec<Param>, Option<&'static Analysis>);
 
 struct ModelFence(Clock, Driver);
 
@@ -213,6 +224,7 @@ unsafe impl Backend for Driver {
 
     fn capabilities(&self) -> Capabilities {
         let mut allowed = Capabilities::default();
+        allowed.grid_offsets = true;
         match self.1 {
             Kind::Plain => {}
             Kind::Cpu => (allowed.sharing, allowed.page_bytes) = (Sharing::Bytes, Some(PAGE_BYTES)),
@@ -272,7 +284,7 @@ unsafe impl Backend for Driver {
     }
 
     fn host_function(&self, params: Vec<Param>, _: HostFunction) -> Result<Box<dyn Function>> {
-        Ok(Box::new(ModelKernel(params)))
+        Ok(Box::new(ModelKernel(params, self.with(|state| state.next_analysis.take()))))
     }
 
     fn shares_memory_with(&self, _: &dyn Backend) -> bool {
@@ -313,6 +325,10 @@ impl HostMemory for ModelHostMemory {
 impl Function for ModelKernel {
     fn params(&self) -> Option<&[Param]> {
         Some(&self.0)
+    }
+
+    fn analysis(&self) -> Option<&Analysis> {
+        self.1
     }
 }
 

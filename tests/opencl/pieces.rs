@@ -1,0 +1,88 @@
+//! Launches in pieces and allocations that become ranges. The tests with threads are the counterpart of the loom models.
+
+use std::sync::Barrier;
+use std::thread;
+
+use vaddr::job::{JobBuilder, Profile};
+use vaddr::{Access, Allocation, Device, Grid, Kernel, Stream};
+
+use crate::open;
+
+const TIGHT: &str = "budget=256KiB,spill=on";
+
+/// The elements between those of two work-items.
+const STRIDE: usize = 512;
+
+/// Elements of four bytes, of which the budget holds one allocation and not two.
+const LARGE: usize = 40 << 10;
+
+fn adder(device: &Device) -> Kernel {
+    let source = "kernel void add(global uint *dst, global const uint *src) {
+        size_t i = get_global_id(0) * 512;
+        dst[i] += src[i] + 1;
+    }";
+    device.compile(source, "", "add").unwrap()
+}
+
+fn add(stream: &Stream, kernel: &Kernel, dst: &Allocation<u32>, src: &Allocation<u32>) {
+    let grid = Grid::new(dst.len() / STRIDE).with_local(4);
+    // SAFETY: both have the same length, and there is a work-item for every 512th element.
+    unsafe { stream.launch(kernel, grid, (dst, src)) }.unwrap();
+}
+
+/// Runs `work` on threads that start together, each with its number and a stream of its own.
+fn race(device: &Device, threads: usize, work: impl Fn(usize, &Stream) + Sync) {
+    let (start, work) = (&Barrier::new(threads), &work);
+    thread::scope(|scope| {
+        for number in 0..threads {
+            let stream = device.stream().unwrap();
+            scope.spawn(move || {
+                start.wait();
+                work(number, &stream);
+                stream.sync().unwrap();
+            });
+        }
+    });
+}
+
+#[test]
+fn racing_launches_in_pieces_are_ordered_as_whole_calls() {
+    let device = open(TIGHT);
+    let (kernel, stream) = (adder(&device), device.stream().unwrap());
+    let [x, y, zeros, u, v] = [(); 5].map(|()| device.reserve::<u32>(128 << 10).unwrap());
+    race(&device, 4, |number, stream| {
+        let (dst, src) = [(&x, &y), (&y, &x), (&u, &zeros), (&v, &zeros)][number];
+        (0..8).for_each(|_| add(stream, &kernel, dst, src));
+    });
+    // The sums depend on the order of the launches, so all pieces must have run in the same one.
+    for range in [&x, &y, &u, &v] {
+        let found = stream.read_vec(range, range.len()).unwrap();
+        assert!(found[0] >= 8 && found.iter().step_by(STRIDE).all(|it| *it == found[0]));
+    }
+}
+
+#[test]
+fn allocations_become_ranges_while_other_threads_use_them() {
+    let device = open(TIGHT);
+    let stream = device.stream().unwrap();
+    for _ in 0..50 {
+        let [a, b] = [1u32, 2].map(|value| stream.upload(&vec![value; LARGE]).unwrap());
+        race(&device, 4, |number, stream| match number {
+            0 | 1 => stream.copy(&b + number, &a + number, 1).unwrap(),
+            2 => {
+                assert_eq!(stream.get(&a + 9000).unwrap(), 1);
+                stream.set(&b + 9000, 3).unwrap();
+            }
+            _ => {
+                let mut builder = JobBuilder::new(Profile::UNLIMITED);
+                builder.range(&a + 20_000, 1, Access::Read);
+                builder.lower(stream).unwrap().finish();
+            }
+        });
+        let mut expected = vec![2; LARGE];
+        (expected[0], expected[1], expected[9000]) = (1, 1, 3);
+        assert!(stream.read_vec(&b, LARGE).unwrap() == expected);
+        assert!(stream.read_vec(&a, LARGE).unwrap() == vec![1; LARGE]);
+        assert_eq!(device.stats().live_bytes, 8 * LARGE as u64);
+    }
+}
