@@ -7,7 +7,7 @@ use super::uses::{LeasedAddresses, is_taken};
 use crate::sync::current_thread;
 
 /// Until this is dropped, other threads' calls that conflict with its addresses are not admitted. A thread takes one at
-/// a time, with no other lease, so no two can wait for each other.
+/// a time, with no other lease, and then waits for no other thread's, so no two can wait for each other.
 pub(crate) struct AddressLease<'a>(&'a Scheduler);
 
 impl Scheduler {

@@ -131,14 +131,15 @@ pub(super) struct LeasedAddresses {
 }
 
 pub(super) fn is_taken(leased: &[LeasedAddresses], addresses: &Range<u64>, writes: bool) -> bool {
-    let conflicts =
-        |it: &LeasedAddresses| (it.writes || writes) && overlaps(&it.addresses, addresses);
-    leased.iter().any(|it| conflicts(it) && it.thread != current_thread())
+    leased.iter().any(|it| (it.writes || writes) && overlaps(&it.addresses, addresses))
 }
 
 /// Whether a submission must wait for another thread's lease. A move changes no contents, and need not.
 #[cold]
 pub(super) fn is_any_leased(leased: &[LeasedAddresses], uses: &[Use]) -> bool {
-    uses.iter()
-        .any(|used| used.is_data && is_taken(leased, &used.addresses(), used.access.writes()))
+    let conflicts = |it: &Use| it.is_data && is_taken(leased, &it.addresses(), it.access.writes());
+    // A holder passes its own addresses only with zeros for new storage and with empty windows, which change nothing. If
+    // it waited for those, two holders could wait for each other.
+    let is_holder = leased.iter().any(|it| it.thread == current_thread());
+    !is_holder && uses.iter().any(conflicts)
 }

@@ -109,6 +109,21 @@ fn launches_in_pieces_that_conflict_run_one_after_the_other() {
     });
 }
 
+/// Deadlocks if the zeros for new storage, which one lease's holder queues, wait for the other's lease.
+#[test]
+fn launches_in_pieces_that_read_the_same_new_bytes_both_finish() {
+    model(1, |rig| {
+        let [zeros, x, y] = [(); 3].map(|()| rig.device.reserve_raw(1 << 20).unwrap());
+        let first = adder(rig);
+        let second = first.clone();
+        rig.race(
+            move |rig| add(rig, 0, &first, x, zeros).unwrap(),
+            move |rig| add(rig, 1, &second, y, zeros).unwrap(),
+        );
+        assert_eq!(rig.device.stats().live_bytes, 6);
+    });
+}
+
 /// A race whose sides first take the heap lock, and so see the entries as they are then. Otherwise each schedule would be
 /// multiplied by all the stale words that a decode can see, which the models of decoding cover.
 fn race_in_step<A: Send + 'static, B: Send + 'static>(
