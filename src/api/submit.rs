@@ -281,7 +281,12 @@ impl Shared {
             let held = pinned.map_err(|error| blame(count, error)).and_then(|()| {
                 let blocks = merge(&places, &|block| session.buffer(block))?;
                 session.claim_blocks(blocks.into_iter());
-                session.is_admitted(false).then(|| session.hold(timeline, false)).transpose()
+                let reaches = operands
+                    .iter()
+                    .map(|it| (it.addr.get()..it.addr.get() + it.reach.stated_bytes(), it.access));
+                let is_admitted =
+                    session.is_admitted(false) && !session.meets_address_lease(reaches);
+                is_admitted.then(|| session.hold(timeline, false)).transpose()
             });
             if let Ok(Some(hold)) = held {
                 return Ok(Pin { pins, hold });

@@ -7,6 +7,7 @@ use super::zeroing::zero_uses;
 use crate::error::Result;
 use crate::headroom::no_memory_for_tables;
 use crate::heap::{Direction, Heap, Location, SegmentId, State, overlap};
+use crate::kernel::Access;
 use crate::paging::{Mover, Pager};
 use crate::schedule::{Session, Timeline, Use};
 use crate::space::{BufferId, Mapping};
@@ -51,7 +52,8 @@ pub(crate) fn discard_storage(
                 segment.offset_of(addresses.start)..segment.offset_of(addresses.end),
             );
         }
-        if session.is_admitted(false) {
+        let reaches = [(addresses.clone(), Access::Write)].into_iter();
+        if session.is_admitted(false) && !session.meets_address_lease(reaches) {
             zero_uses(&mut session, timeline, range, addresses)?;
             heap.lock().commit_discard(&session, heap, addresses);
             return Ok(());

@@ -10,7 +10,7 @@ use super::progress::FEW;
 use super::scheduler::{Scheduler, Timeline};
 use super::state::{State, is_done};
 use super::track::{Completion, Deferred, Issuer, Marker, Receipt};
-use super::uses::{Claim, Index, Stamp, TimelineId, Use, is_any_leased};
+use super::uses::{Claim, Index, Stamp, TimelineId, Use, is_any_leased, is_taken};
 use crate::backend::{Adopted, Buffer, Fence, Place, Queue, RawHandle, Sharing};
 use crate::error::{DeviceName, Error, ErrorKind, Result};
 use crate::headroom::Headroom;
@@ -327,6 +327,16 @@ impl<'a> Session<'a> {
             || !state.leased_addresses.is_empty()
                 && is_any_leased(&state.leased_addresses, &state.draft.uses);
         !(is_leased || as_lease && state.is_moving)
+    }
+
+    /// Whether a call that has no uses, and no lease of its own, must wait for a lease on the addresses that it `reaches`.
+    #[inline]
+    pub fn meets_address_lease(
+        &self,
+        mut reaches: impl Iterator<Item = (Range<u64>, Access)>,
+    ) -> bool {
+        let leased = &self.state().leased_addresses;
+        !leased.is_empty() && reaches.any(|(run, access)| is_taken(leased, &run, access.writes()))
     }
 
     /// The pinned parts of the bytes that the submission claims, as offsets in their blocks.

@@ -94,6 +94,13 @@ fn another_call_waits_for_the_last_piece() {
     model(1, |rig| assert_waits(rig, |rig, addr| rig.streams[1].set(addr, OLD).unwrap()));
 }
 
+/// Fails if these calls, which claim bytes of blocks and have no uses, do not look at the leased addresses.
+#[test]
+fn a_job_or_a_discard_waits_for_the_last_piece() {
+    model(1, |rig| assert_waits(rig, |rig, addr| lower(&rig.streams[1], &[(addr, 1)]).unwrap()));
+    model(1, |rig| assert_waits(rig, |rig, addr| rig.streams[1].discard(addr, 1).unwrap()));
+}
+
 /// Fails if a launch takes addresses that another has leased.
 #[test]
 fn launches_in_pieces_that_conflict_run_one_after_the_other() {
