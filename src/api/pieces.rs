@@ -23,7 +23,7 @@ use crate::error::{Error, Result};
 use crate::heap::len_of;
 use crate::kernel::{Analysis, Grid, Items};
 use crate::ranges::{can_page_by_parts, page_by_parts, release_unwritten, secure_windows};
-use crate::schedule::{Reach, Rest, run_in_turn};
+use crate::schedule::{Reach, Rest, broke_off, run_in_turn};
 use crate::space::{Mapping, Origin};
 
 /// The largest work-group that is chosen for a launch that states none.
@@ -129,11 +129,17 @@ impl BoundLaunch<'_, '_> {
         };
         release_unwritten(&shared.pager, &Vec::from_iter(all.into_values().flatten()));
         let unwritten = reached(&parts, mappings, |operand| operand.access.writes());
-        if !has_begun || unwritten.is_empty() {
+        if !has_begun || written.is_empty() {
             return Err(error);
         }
+        // Memory that has been freed takes no damage, but the launch has had its effects, and can no longer be refused.
         let call = format!("kernel `{}`", self.kernel.name());
-        unwritten.values().try_for_each(|runs| stream.break_off(runs, &call, &error).map(drop))
+        let damaged =
+            unwritten.values().filter(|runs| stream.break_off(runs, &call, &error).is_ok());
+        if damaged.count() == 0 {
+            shared.scheduler.report_later(stream.timeline(), broke_off(&call, &error));
+        }
+        Ok(())
     }
 
     /// A build of the kernel that answers the work-item functions for the whole grid. `None` if it asks none.

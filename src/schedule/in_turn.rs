@@ -1,6 +1,6 @@
 //! Runs the commands of a call that takes several, and tells a refusal from a call that has broken off.
 
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 
 /// A part that failed, with all that follow it.
 pub(crate) struct Rest<P> {
@@ -8,6 +8,11 @@ pub(crate) struct Rest<P> {
     pub parts: Vec<P>,
     /// Whether earlier parts have run, so that it is too late to refuse the call.
     pub has_begun: bool,
+}
+
+/// The failure that a stream reports for a `call` that had begun, and could not go on.
+pub(crate) fn broke_off(call: &str, cause: &Error) -> Error {
+    Error::new(ErrorKind::Execution, format!("{call} broke off: {cause}"))
 }
 
 /// Runs `each` for the parts in turn, up to the first that fails. `None` if all have run.

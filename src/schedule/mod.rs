@@ -38,7 +38,7 @@ mod uses;
 
 pub(crate) use copy_queues::CopyQueues;
 pub(crate) use damage::Stride;
-pub(crate) use in_turn::{Rest, run_in_turn};
+pub(crate) use in_turn::{Rest, broke_off, run_in_turn};
 pub(crate) use scheduler::{Scheduler, Timeline};
 pub(crate) use session::{Hold, Session};
 pub(crate) use track::{Completion, Marker, Receipt, TimelineKind};

@@ -6,13 +6,14 @@ use smallvec::SmallVec;
 
 use super::blocks::HeldClaim;
 use super::damage::{Entry, Failure, Stride};
+use super::in_turn::broke_off;
 use super::progress::FEW;
 use super::scheduler::{Scheduler, Timeline};
 use super::state::{State, is_done};
 use super::track::{Completion, Deferred, Issuer, Marker, Receipt};
 use super::uses::{Claim, Index, Stamp, TimelineId, Use, is_any_leased, is_taken};
 use crate::backend::{Adopted, Buffer, Fence, Place, Queue, RawHandle, Sharing};
-use crate::error::{DeviceName, Error, ErrorKind, Result};
+use crate::error::{DeviceName, Error, Result};
 use crate::headroom::Headroom;
 use crate::heap::{Heap, Transfer, len_of};
 use crate::kernel::Access;
@@ -252,7 +253,7 @@ impl<'a> Session<'a> {
 
     /// Makes the timeline's latest submission count as failed, because a `call` that had begun could not go on.
     pub fn break_off(&mut self, timeline: &Timeline, call: &str, cause: &Error) {
-        let error = Error::new(ErrorKind::Execution, format!("{call} broke off: {cause}"));
+        let error = broke_off(call, cause);
         self.state_mut().has_broken_off = true;
         let track = &mut self.state_mut().tracks[timeline.id()];
         track.fail(track.submitted..track.submitted + 1, Failure::new(error, track.serial));

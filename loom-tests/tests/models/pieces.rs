@@ -131,6 +131,20 @@ fn launches_in_pieces_that_read_the_same_new_bytes_both_finish() {
     });
 }
 
+/// Fails if a launch is refused after a piece has run, or if it breaks off in silence.
+#[test]
+fn a_launch_in_pieces_racing_free_is_refused_whole_or_breaks_off() {
+    model(1, |rig| {
+        let (kernel, [ones, twos]) = (adder(rig), ones_and_twos(rig));
+        let launch = move |rig: &Rig| add(rig, 0, &kernel, twos, ones);
+        let launched = rig.race(launch, move |rig| rig.device.free(twos).unwrap()).0;
+        let outcome = launched.and_then(|()| rig.streams[0].sync()).map_err(|error| error.kind());
+        let expected = [Err(ErrorKind::Freed), Err(ErrorKind::Execution), Ok(())];
+        assert_eq!(outcome, expected[rig.driver.writes_of(3)]);
+        assert_eq!(rig.device.stats().live_bytes, 2);
+    });
+}
+
 /// A race whose sides first take the heap lock, and so see the entries as they are then. Otherwise each schedule would be
 /// multiplied by all the stale words that a decode can see, which the models of decoding cover.
 fn race_in_step<A: Send + 'static, B: Send + 'static>(
