@@ -131,9 +131,13 @@ impl Stream {
     pub(super) fn copy_bytes(&self, dst: VAddr, src: VAddr, len_bytes: u64) -> Result<()> {
         if len_bytes == 0 || dst == src || !(self.is_reserved(dst) || self.is_reserved(src)) {
             match self.copy_piece(dst, src, len_bytes) {
-                Err(error)
-                    if error.is_shortage()
-                        && page_by_parts(&self.shared().pager, &[dst.get(), src.get()])? => {}
+                Err(error) if error.is_shortage() => {
+                    // The attempt itself, or another thread, may have made a range already.
+                    page_by_parts(&self.shared().pager, &[dst.get(), src.get()])?;
+                    if !(self.is_reserved(dst) || self.is_reserved(src)) {
+                        return Err(error);
+                    }
+                }
                 copied => return copied,
             }
         }

@@ -86,3 +86,12 @@ fn allocations_become_ranges_while_other_threads_use_them() {
         assert_eq!(device.stats().live_bytes, 8 * LARGE as u64);
     }
 }
+
+#[test]
+fn a_copy_of_most_of_two_allocations_goes_by_parts() {
+    let stream = open(TIGHT).stream().unwrap();
+    let [a, b] = [1u32, 2].map(|value| stream.upload(&vec![value; LARGE]).unwrap());
+    stream.copy(&b, &a, LARGE - 1).unwrap();
+    let expected = (1..=LARGE).map(|it| if it < LARGE { 1 } else { 2 });
+    assert!(stream.read_vec(&b, LARGE).unwrap().into_iter().eq(expected));
+}
