@@ -15,7 +15,7 @@ use crate::error::{Error, Result};
 use crate::heap::Pins;
 use crate::kernel::Access;
 use crate::paging::{HostAccess, OperandUse};
-use crate::ranges::{Manner, Window, access_in_place, places_of, range_at, session_with_windows};
+use crate::ranges::{Manner, Window, access_in_place, places_of, session_with_windows};
 use crate::schedule::{Hold, Receipt, Session, Stride, Timeline, TimelineKind, Use};
 use crate::space::{BufferId, Mapping, Origin};
 use crate::sync::Arc;
@@ -138,8 +138,9 @@ impl Shared {
         let overwrites = !pins && operands.first().is_some_and(|it| it.is_overwritten);
         let manner = Manner { overwrites, pins };
         loop {
+            let mut window_count = 0;
             let decoded = if self.heap.may_have_ranges() {
-                self.decode_with_ranges(timeline, operands, manner, &blame)
+                self.decode_with_ranges(timeline, operands, manner, &mut window_count, &blame)
             } else {
                 let session = self.session_for(timeline, operands, manner);
                 session.and_then(|session| self.add_uses(session, timeline, operands, &[], &blame))
@@ -148,7 +149,8 @@ impl Shared {
                 Ok(Some(session)) => session,
                 Ok(None) => continue,
                 Err(error) => {
-                    self.relieve(operands, (purpose == Purpose::Pin).then_some("a pin"), error)?;
+                    let call = (purpose == Purpose::Pin).then_some("a pin");
+                    self.relieve(operands, window_count, call, error)?;
                     continue;
                 }
             };
@@ -166,11 +168,13 @@ impl Shared {
         timeline: &Timeline,
         operands: &[Operand],
         manner: Manner,
+        window_count: &mut usize,
         blame: &impl Fn(usize, Error) -> Error,
     ) -> Result<Option<Session<'_>>> {
         let mut windows = Windows::new();
-        let session = self.session_locating(timeline, operands, manner, &mut windows, blame)?;
-        self.add_uses(session, timeline, operands, &windows, blame)
+        let session = self.session_locating(timeline, operands, manner, &mut windows, blame);
+        *window_count = windows.len();
+        self.add_uses(session?, timeline, operands, &windows, blame)
     }
 
     /// Decodes the operands. `None` if another thread has reserved or freed a range there since the call began.
@@ -264,7 +268,7 @@ impl Shared {
                 match self.session_locating(timeline, operands, manner, &mut windows, &blame) {
                     Ok(session) => session,
                     Err(error) => {
-                        self.relieve(operands, Some("a job"), error)?;
+                        self.relieve(operands, windows.len(), Some("a job"), error)?;
                         continue;
                     }
                 };
@@ -293,9 +297,7 @@ impl Shared {
             }
             self.heap.unpin_each(&pins);
             // Another thread may have made a range of an operand since the windows were found.
-            if operands.iter().filter(|it| range_at(&self.heap, it.addr).is_some()).count()
-                > windows.len()
-            {
+            if self.count_in_ranges(operands) > windows.len() {
                 continue;
             }
             held?;

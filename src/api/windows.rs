@@ -8,7 +8,7 @@ use super::operand::Operand;
 use super::shared::Shared;
 use crate::error::{Error, Result};
 use crate::kernel::Access;
-use crate::ranges::{Window, narrows_claims, page_by_parts};
+use crate::ranges::{Window, narrows_claims, page_by_parts, range_at};
 use crate::schedule::{Reach, Use};
 use crate::space::Mapping;
 
@@ -43,12 +43,18 @@ impl Shared {
         Ok(())
     }
 
+    pub(super) fn count_in_ranges(&self, operands: &[Operand]) -> usize {
+        operands.iter().filter(|it| range_at(&self.heap, it.addr).is_some()).count()
+    }
+
     /// Answers the failure of a call to get its operands. After a shortage, the allocations of which it needs only a part are
-    /// paged by parts, and the call may try again. Otherwise this returns the error, with the call and its windows.
+    /// paged by parts, and the call may try again. Otherwise this returns the error, with the call and its windows. The
+    /// attempt has found `window_count` of its operands in ranges.
     #[cold]
     pub(super) fn relieve(
         &self,
         operands: &[Operand],
+        window_count: usize,
         call: Option<&str>,
         error: Error,
     ) -> Result<()> {
@@ -57,7 +63,9 @@ impl Shared {
         }
         let is_part = |it: &&Operand| matches!(it.reach, Reach::Bytes(len_bytes @ 1..) if self.decode(it).is_ok_and(|all| len_bytes < all.len_bytes));
         let parts = Vec::from_iter(operands.iter().filter(is_part).map(|it| it.addr.get()));
-        if page_by_parts(&self.pager, &parts)? {
+        page_by_parts(&self.pager, &parts)?;
+        // Another thread may have been the first to make the ranges.
+        if self.count_in_ranges(operands) > window_count {
             return Ok(());
         }
         let call = match (call, operands) {

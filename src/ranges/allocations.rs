@@ -32,8 +32,8 @@ pub(crate) fn can_page_by_parts(heap: &Heap, addr: u64) -> bool {
     heap.table.lookup(addr).is_some_and(|it| it.is_reserved() || state.may_become_range(&it))
 }
 
-/// Makes a range of each ordinary allocation at `addrs` that can be one. Returns whether there was any.
-pub(crate) fn page_by_parts(pager: &Pager, addrs: &[u64]) -> Result<bool> {
+/// Makes a range of each ordinary allocation at `addrs` that can be one.
+pub(crate) fn page_by_parts(pager: &Pager, addrs: &[u64]) -> Result<()> {
     let heap = &*pager.heap;
     let candidate =
         |state: &State, addr: u64| heap.table.lookup(addr).filter(|it| state.may_become_range(it));
@@ -42,23 +42,22 @@ pub(crate) fn page_by_parts(pager: &Pager, addrs: &[u64]) -> Result<bool> {
         Vec::from_iter(addrs.iter().filter_map(|&addr| Some(candidate(&state, addr)?.base)))
     };
     if bases().is_empty() {
-        return Ok(false);
+        return Ok(());
     }
     heap.note_ranges();
     // No mover holds an allocation in the session that this returns (M1).
     let ((), _session) =
         pager.with_mover(|mover| mover.await_transfers(bases(), Direction::ToDevice))?;
-    let (mut state, mut has_changed) = (heap.lock(), false);
+    let mut state = heap.lock();
     for &addr in addrs {
         if let Some(mapping) = candidate(&state, addr)
             && state.records[mapping.record].is_at_rest()
             && state.reserve_record(&heap.table).is_some()
         {
             state.turn_into_range(heap, &mapping);
-            has_changed = true;
         }
     }
-    Ok(has_changed)
+    Ok(())
 }
 
 /// Like [`page_by_parts`], for a new allocation that nobody else knows yet.

@@ -198,6 +198,21 @@ fn assert_nothing_is_left(rig: &Rig) {
     assert_eq!(counts, [0; 4]);
 }
 
+/// Fails if a call gives up because another thread has made its range first.
+#[test]
+fn becoming_a_range_for_a_read_and_a_write_serves_both() {
+    large_model(|rig| {
+        let both @ [large, other] = large_and_other(rig, Some(OLD));
+        let pinned = rig.streams[0].pin(other, OTHER, Access::Read).unwrap();
+        let write = move |rig: &Rig| rig.streams[0].set(large, 9).unwrap();
+        let read = race_in_step(rig, write, move |rig| rig.streams[1].get(large).unwrap()).1;
+        assert!([OLD, 9].contains(&read));
+        assert_eq!(rig.streams[0].get(large).unwrap(), 9);
+        drop(pinned);
+        free_both(rig, both);
+    });
+}
+
 /// Fails if a pinned allocation can become a range.
 #[test]
 fn becoming_a_range_racing_a_pin_keeps_what_foreign_code_wrote() {
