@@ -159,6 +159,14 @@ impl State {
         Ok(id)
     }
 
+    /// Whether a window lies in memory from `allocate` that is on the device in one piece.
+    fn is_whole_allocation(&self, window: &Window) -> bool {
+        let is_whole =
+            |it: Mapping| it.len_bytes == window.range.len_bytes && it.buffer != BufferId::SPILLED;
+        window.storage.is_some_and(is_whole)
+            && self.ranges.get(&window.range).is_some_and(|it| it.is_allocation)
+    }
+
     /// Whether the rest of a window's segment should be free to stay on the host, or to go there.
     fn has_cold_parts(&mut self, heap: &Heap, window: &Window) -> bool {
         let Some(id) = window.storage.and_then(|it| self.ranges.segment_at(it.base)) else {
@@ -217,7 +225,10 @@ pub(super) fn locate(session: &Session<'_>, windows: &mut [Window], pins: bool) 
         if std::mem::take(&mut may_cut) {
             for window in &*windows {
                 let unit = if len_of(&window.run) < LEAST_CUT_BYTES { LEAST_CUT_BYTES } else { 1 };
-                has_changed |= state.has_cold_parts(heap, window)
+                // A cut would keep later calls from using an allocation whole for as long as the pin lasts.
+                let stays_whole = pins && state.is_whole_allocation(window);
+                has_changed |= !stays_whole
+                    && state.has_cold_parts(heap, window)
                     && state.cut_out(heap, windows, &window.run, unit);
             }
         }

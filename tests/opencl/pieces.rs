@@ -95,3 +95,13 @@ fn a_copy_of_most_of_two_allocations_goes_by_parts() {
     let expected = (1..=LARGE).map(|it| if it < LARGE { 1 } else { 2 });
     assert!(stream.read_vec(&b, LARGE).unwrap().into_iter().eq(expected));
 }
+
+#[test]
+fn a_large_allocation_can_be_used_whole_while_a_part_is_pinned() {
+    let device = open("budget=4MiB,spill=on");
+    let (kernel, stream) = (adder(&device), device.stream().unwrap());
+    let large = stream.upload(&vec![1u32; 512 << 10]).unwrap();
+    let _pinned = stream.pin(&large + 100_000, 10, Access::Read).unwrap();
+    add(&stream, &kernel, &large, &large);
+    assert_eq!(stream.get(&large + STRIDE).unwrap(), 3);
+}
