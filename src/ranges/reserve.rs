@@ -119,11 +119,18 @@ pub(crate) fn declare_region(
     Ok(())
 }
 
-/// The bases of the segments in the region at `addr`, or without a region of the segment there.
+/// The bases of the segments in the region at `addr`, or without a region of the segment there. An allocation that fits the
+/// device counts as a region.
 pub(crate) fn segments_near(heap: &Heap, addr: u64) -> Vec<u64> {
     let ranges = &heap.lock().ranges;
-    let region = ranges.around(addr).and_then(|range| range.regions.get_key_value(&addr));
-    ranges.bases_in(region.map_or(&(addr..addr + 1), |(addresses, _)| addresses))
+    let region = ranges.around(addr).and_then(|range| {
+        if range.is_allocation && range.mapping.len_bytes <= heap.limits.budget_bytes {
+            Some(range.extent())
+        } else {
+            range.regions.get_key_value(&addr).map(|(addresses, _)| addresses.clone())
+        }
+    });
+    ranges.bases_in(&region.unwrap_or(addr..addr + 1))
 }
 
 /// Some bytes of a range, as errors name them.

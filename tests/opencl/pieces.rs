@@ -105,3 +105,17 @@ fn a_large_allocation_can_be_used_whole_while_a_part_is_pinned() {
     add(&stream, &kernel, &large, &large);
     assert_eq!(stream.get(&large + STRIDE).unwrap(), 3);
 }
+
+#[test]
+fn a_prefetch_brings_back_all_parts_of_an_allocation() {
+    let device = open("budget=4MiB,spill=on");
+    let stream = device.stream().unwrap();
+    let large = stream.upload(&vec![1u32; 512 << 10]).unwrap();
+    drop(stream.upload(&vec![0u8; 3 << 20]).unwrap());
+    // Reading one element cuts the allocation in three.
+    assert_eq!(stream.get(&large + 100_000).unwrap(), 1);
+    assert!(device.stats().absent_bytes > 1 << 20);
+    stream.prefetch(&large).unwrap();
+    stream.sync().unwrap();
+    assert_eq!(device.stats().absent_bytes, 0);
+}
