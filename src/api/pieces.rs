@@ -58,6 +58,7 @@ impl BoundLaunch<'_, '_> {
         room.take(heap.counts().pinned_bytes);
         let is_divisible =
             Vec::from_iter(mappings.iter().map(|it| can_page_by_parts(heap, it.base)));
+        let is_pinned = Vec::from_iter(mappings.iter().map(|it| heap.is_pinned(it)));
         let (args, pointers) = (self.arguments(), Vec::from_iter(self.pointers()));
         let piece = |items: Items, report: &Report| {
             let (mut operands, mut windows) = (operands.to_vec(), Vec::new());
@@ -67,7 +68,10 @@ impl BoundLaunch<'_, '_> {
                 {
                     *operand = narrowed(operand, &mappings[position], &report.footprints[index]);
                 }
-                windows.push(window_of(operand, &mappings[position], is_divisible[position]));
+                // The room leaves out pinned memory already.
+                if !is_pinned[position] {
+                    windows.push(window_of(operand, &mappings[position], is_divisible[position]));
+                }
             }
             Piece { items, operands, windows }
         };

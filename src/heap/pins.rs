@@ -82,6 +82,14 @@ impl Heap {
         }
     }
 
+    /// Whether an ordinary allocation is pinned. A range never is, but only its segments.
+    pub fn is_pinned(&self, allocation: &Mapping) -> bool {
+        let state = self.lock();
+        self.table
+            .get(allocation.base, allocation.record)
+            .is_some_and(|it| state.records[it.record].pins > 0)
+    }
+
     /// Whether some addresses of an allocation stay in place until it is freed.
     pub fn is_anchored(&self, allocation: &Mapping, addresses: &Range<u64>) -> bool {
         let covers = |pins: &Pins| {

@@ -119,3 +119,13 @@ fn a_prefetch_brings_back_all_parts_of_an_allocation() {
     stream.sync().unwrap();
     assert_eq!(device.stats().absent_bytes, 0);
 }
+
+#[test]
+fn pieces_need_no_more_room_for_an_operand_that_is_pinned() {
+    let device = open(TIGHT);
+    let (kernel, stream) = (adder(&device), device.stream().unwrap());
+    let (src, dst) = (stream.upload(&vec![1u32; LARGE]).unwrap(), device.reserve(LARGE).unwrap());
+    let _pinned = stream.pin(&src, LARGE, Access::Read).unwrap();
+    add(&stream, &kernel, &dst, &src);
+    assert!(stream.read_vec(&dst, LARGE).unwrap().iter().step_by(STRIDE).all(|it| *it == 2));
+}
