@@ -22,6 +22,8 @@ pub(super) struct Operand {
     pub is_overwritten: bool,
     /// Whether the operand is a side of a transfer, a fill or a copy.
     pub is_copied: bool,
+    /// Whether it belongs to a piece of a launch, whose ends the library has chosen.
+    pub is_piece: bool,
 }
 
 impl Operand {
@@ -35,6 +37,7 @@ impl Operand {
             claims_block: false,
             is_overwritten: false,
             is_copied: false,
+            is_piece: false,
         }
     }
 

@@ -22,7 +22,9 @@ use crate::backend::BoundArg;
 use crate::error::{Error, Result};
 use crate::heap::len_of;
 use crate::kernel::{Analysis, Grid, Items};
-use crate::ranges::{can_page_by_parts, page_by_parts, release_unwritten, secure_windows};
+use crate::ranges::{
+    can_page_by_parts, page_by_parts, release_unwritten, seams_in, secure_windows,
+};
 use crate::schedule::{Reach, Rest, broke_off, run_in_turn};
 use crate::space::{Mapping, Origin};
 
@@ -67,6 +69,7 @@ impl BoundLaunch<'_, '_> {
                     && let Some(&index) = pointers.get(position)
                 {
                     *operand = narrowed(operand, &mappings[position], &report.footprints[index]);
+                    operand.is_piece = true;
                 }
                 // The room leaves out pinned memory already.
                 if !is_pinned[position] {
@@ -87,8 +90,8 @@ impl BoundLaunch<'_, '_> {
             };
             let pieces = plan(
                 piece(grid.part.clone(), report),
-                grid.local.unwrap_or([1; 3]),
-                &room,
+                (grid.local.unwrap_or([1; 3]), &room),
+                |window| seams_in(heap, window),
                 measure,
             )?;
             Ok(Plan { grid, pieces })

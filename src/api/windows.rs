@@ -35,9 +35,9 @@ impl Shared {
                 let extent_bytes =
                     (operand.reach != Reach::Allocation).then(|| operand.reach.stated_bytes());
                 let window = Window::new(position, range, operand.addr.get(), extent_bytes);
-                let Operand { is_copied, access, .. } = *operand;
+                let Operand { is_copied, is_piece, access, .. } = *operand;
                 let is_source = is_copied && access == Access::Read;
-                windows.push(Window { is_source, is_part: is_copied, ..window });
+                windows.push(Window { is_source, is_part: is_copied, is_piece, ..window });
             }
         }
         Ok(())

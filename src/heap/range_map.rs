@@ -51,6 +51,8 @@ pub(crate) struct Reserved {
     /// The addresses that merges have joined, and the size of the merges that met an earlier one's bytes.
     pub merged: RangeSet<u64>,
     pub remerged_bytes: u64,
+    /// The windows that users' calls have had merged, each with its start so that neighbours stay apart.
+    pub needed_whole: RangeMap<u64, u64>,
     /// Only with real pointers, and then there are no segments. The pool knows which pages are committed.
     pub page_traits: Option<PageTraits>,
 }
@@ -91,8 +93,8 @@ impl Segment {
 
 impl Reserved {
     pub fn new(mapping: Mapping, page_traits: Option<PageTraits>) -> Self {
-        let (regions, segments, merged) = Default::default();
-        Self { mapping, regions, segments, merged, remerged_bytes: 0, page_traits }
+        let (regions, segments, merged, needed_whole) = Default::default();
+        Self { mapping, regions, segments, merged, remerged_bytes: 0, needed_whole, page_traits }
     }
 
     /// The addresses that can have storage. An empty range has a byte, for a kernel to point at.

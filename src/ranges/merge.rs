@@ -51,6 +51,11 @@ impl<'a> Mover<'a> {
         while !locate(&self.scheduler.session(), windows, false) {
             for window in windows.iter().filter(|window| window.lack.is_some()) {
                 self.merge(&window.range, &window.run)?;
+                let ranges = &mut self.heap.lock().ranges;
+                if !window.is_piece && !window.is_part && ranges.get(&window.range).is_some() {
+                    let needed = &mut ranges.around_mut(window.range.base).needed_whole;
+                    needed.insert(window.run.clone(), window.run.start);
+                }
             }
         }
         Ok(())

@@ -78,3 +78,23 @@ fn new_segment_end(range: &Reserved, gap: Range<u64>, limits: &Limits) -> u64 {
     let base = range.mapping.base;
     end.min(base + (gap.start + 1 - base).next_multiple_of(limits.segment_bytes()))
 }
+
+/// The places at which some addresses of a range are best divided, so that no bytes have to be merged.
+#[derive(Default)]
+pub(crate) struct Seams {
+    /// The ends of segments.
+    pub ends: Vec<u64>,
+    /// The runs that other calls need in one buffer.
+    pub whole: Vec<Range<u64>>,
+}
+
+pub(crate) fn seams_in(heap: &Heap, addresses: &Range<u64>) -> Seams {
+    let state = heap.lock();
+    let Some(range) = state.ranges.around(addresses.start) else { return Seams::default() };
+    let whole =
+        Vec::from_iter(range.needed_whole.overlapping(addresses).map(|(run, _)| run.clone()));
+    let runs = range.segments.overlapping(addresses).map(|(run, _)| run).chain(&whole);
+    let ends =
+        runs.flat_map(|run| [run.start, run.end]).filter(|end| addresses.contains(end)).collect();
+    Seams { ends, whole: whole.iter().map(|run| overlap(run, addresses)).collect() }
+}

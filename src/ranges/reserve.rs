@@ -130,7 +130,9 @@ pub(crate) fn declare_region(
 pub(crate) fn segments_near(heap: &Heap, addr: u64) -> Vec<u64> {
     let ranges = &heap.lock().ranges;
     let region = ranges.around(addr).and_then(|range| {
-        if range.is_allocation && range.mapping.len_bytes <= heap.limits.budget_bytes {
+        if range.mapping.origin == Origin::BY_PARTS
+            && range.mapping.len_bytes <= heap.limits.budget_bytes
+        {
             Some(range.extent())
         } else {
             range.regions.get_key_value(&addr).map(|(addresses, _)| addresses.clone())

@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::heap::{Heap, PageTraits, SegmentId, State, len_of, overlaps};
 use crate::pool::SMALL_BYTES;
 use crate::schedule::Session;
-use crate::space::{BufferId, Mapping};
+use crate::space::{BufferId, Mapping, Origin};
 
 /// A segment is cut for a call that uses at most this part of it.
 const COLD_PART: u64 = 4;
@@ -29,6 +29,8 @@ pub(crate) struct Window {
     pub is_source: bool,
     /// Whether it is one part of a call, which has secured its storage and gives that back itself after a failure.
     pub is_part: bool,
+    /// Whether it belongs to a piece of a launch, and so could as well end elsewhere.
+    pub is_piece: bool,
 
     // `locate` fills in the rest.
     pub addresses: Range<u64>,
@@ -62,6 +64,7 @@ impl Window {
             extent_bytes,
             is_source: false,
             is_part: false,
+            is_piece: false,
             addresses: 0..0,
             run: 0..0,
             storage: None,
@@ -163,8 +166,7 @@ impl State {
     fn is_whole_allocation(&self, window: &Window) -> bool {
         let is_whole =
             |it: Mapping| it.len_bytes == window.range.len_bytes && it.buffer != BufferId::SPILLED;
-        window.storage.is_some_and(is_whole)
-            && self.ranges.get(&window.range).is_some_and(|it| it.is_allocation)
+        window.storage.is_some_and(is_whole) && window.range.origin == Origin::BY_PARTS
     }
 
     /// Whether the rest of a window's segment should be free to stay on the host, or to go there.

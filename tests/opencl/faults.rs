@@ -282,3 +282,38 @@ fn a_time_of_zero_is_an_error() {
         assert_refused(end.elapsed_since(&start), ErrorKind::Driver, "gave 0 as the time");
     });
 }
+
+#[test]
+fn a_launch_in_pieces_is_refused_whole_or_reports_its_failure() {
+    behind_shim(false, |shim| {
+        const LEN: usize = 64 << 10;
+        let device = open("budget=128KiB,spill=on");
+        let add = device
+            .compile("kernel void k(global int *p) { p[get_global_id(0)] += 1; }", "", "k")
+            .unwrap();
+        let (mut refused, mut broken_off) = (0, 0);
+        for skipped in (0..).map(|it| it * it) {
+            let stream = device.stream().unwrap();
+            let flat = stream.upload(&vec![1; LEN]).unwrap();
+            shim.fail_call(skipped);
+            // SAFETY: there is an element for each work-item.
+            let launched =
+                unsafe { stream.launch(&add, vaddr::Grid::new(LEN).with_local(64), (&flat,)) };
+            let has_passed = shim.cancel_failure();
+            let synced = stream.sync();
+            // Another stream must learn of the failure too, or else see all of the launch or none.
+            match device.stream().unwrap().read_vec(&flat, LEN) {
+                Ok(values) => {
+                    assert!(values == vec![1 + i32::from(launched.is_ok()); LEN], "{skipped}")
+                }
+                Err(_) => assert!(launched.is_ok() && synced.is_err(), "{skipped}"),
+            }
+            refused += usize::from(launched.is_err());
+            broken_off += usize::from(synced.is_err());
+            if has_passed {
+                break;
+            }
+        }
+        assert!(refused > 0 && broken_off > 0, "{refused} and {broken_off}");
+    });
+}

@@ -12,6 +12,10 @@ use super::context::Context;
 use super::raw::{ClEvent, ClMem, DriverResult, driver_error};
 use crate::backend::{Buffer, HostMemory, RawHandle};
 use crate::error::{Error, ErrorKind, Result};
+use crate::pages;
+
+/// A smaller buffer may not hold a single aligned huge page.
+const HUGE_PAGES_FROM_BYTES: usize = 4 << 20;
 
 impl Context {
     pub fn create_buffer(&self, flags: cl_mem_flags, len_bytes: usize) -> Result<ClMem> {
@@ -24,7 +28,15 @@ impl Context {
     /// call. So a CPU device is asked for host memory, and any other is made to use the buffer.
     pub fn create_committed_buffer(&self, len_bytes: usize) -> Result<ClMem> {
         if self.facts.properties.is_cpu {
-            return self.create_buffer(CL_MEM_READ_WRITE | CL_MEM_ALLOC_HOST_PTR, len_bytes);
+            let buffer =
+                self.create_buffer(CL_MEM_READ_WRITE | CL_MEM_ALLOC_HOST_PTR, len_bytes)?;
+            if len_bytes >= HUGE_PAGES_FROM_BYTES {
+                // Paging fills new buffers all the time, and a fault for each small page takes longer than the copy.
+                let start = self.map(&buffer, len_bytes)?;
+                pages::prefer_huge(start.as_ptr().cast(), len_bytes);
+                self.unmap(&buffer, start)?.complete("clEnqueueUnmapMemObject")?;
+            }
+            return Ok(buffer);
         }
         let buffer = self.create_buffer(CL_MEM_READ_WRITE, len_bytes)?;
         let zero = ptr::from_ref(&0u8).cast();
@@ -35,6 +47,30 @@ impl Context {
         let queued = first_use.map(ClEvent).called("clEnqueueFillBuffer");
         queued.and_then(|fill| fill.complete("clEnqueueFillBuffer")).map_err(as_shortage)?;
         Ok(buffer)
+    }
+
+    /// Maps all of a buffer that has `len_bytes`, and waits for that.
+    fn map(&self, buffer: &ClMem, len_bytes: usize) -> Result<RawHandle> {
+        let (access, mut mapping) = (CL_MAP_READ | CL_MAP_WRITE, ptr::null_mut());
+        // SAFETY: the range is the whole buffer, and the pointer is not used before the wait.
+        let start = unsafe {
+            enqueue_map_buffer(self.service.lock().0, buffer.0, access, len_bytes, &mut mapping)
+        };
+        let start = RawHandle::from_ptr(start.called("clEnqueueMapBuffer").map_err(as_shortage)?);
+        let mapped = ClEvent(mapping).complete("clEnqueueMapBuffer").map_err(as_shortage);
+        mapped.map(|()| start).inspect_err(|_| drop(self.unmap(buffer, start)))
+    }
+
+    /// Ends a mapping from [`Self::map`], which nothing uses any more.
+    fn unmap(&self, buffer: &ClMem, start: RawHandle) -> Result<ClEvent> {
+        let service = self.service.lock();
+        // SAFETY: this is the pointer that the map returned.
+        let unmapped = unsafe {
+            enqueue_unmap_mem_object(service.0, buffer.0, start.as_ptr(), 0, ptr::null())
+        };
+        // A wait for the event, or the buffer's release, flushes too.
+        let _ = flush(service.0);
+        unmapped.map(ClEvent).called("clEnqueueUnmapMemObject")
     }
 }
 
@@ -93,15 +129,7 @@ pub(super) struct Mapped {
 impl Mapped {
     pub fn new(context: Arc<Context>, len_bytes: usize) -> Result<Self> {
         let buffer = context.create_buffer(CL_MEM_READ_WRITE | CL_MEM_ALLOC_HOST_PTR, len_bytes)?;
-        let (access, mut mapping) = (CL_MAP_READ | CL_MAP_WRITE, ptr::null_mut());
-        // SAFETY: the range is the whole buffer, and the pointer is not used before the wait.
-        let start = unsafe {
-            enqueue_map_buffer(context.service.lock().0, buffer.0, access, len_bytes, &mut mapping)
-        };
-        let start = start.called("clEnqueueMapBuffer").map_err(as_shortage)?;
-        let mapping = ClEvent(mapping);
-        let mapped = Self { start: RawHandle::from_ptr(start), buffer, context };
-        mapping.complete("clEnqueueMapBuffer").map_err(as_shortage).map(|()| mapped)
+        Ok(Self { start: context.map(&buffer, len_bytes)?, buffer, context })
     }
 }
 
@@ -113,14 +141,7 @@ impl HostMemory for Mapped {
 
 impl Drop for Mapped {
     fn drop(&mut self) {
-        let service = self.context.service.lock();
-        let queue = service.0;
-        // SAFETY: this is the pointer that the map returned, and nothing uses it any more.
-        let unmapped = unsafe {
-            enqueue_unmap_mem_object(queue, self.buffer.0, self.start.as_ptr(), 0, ptr::null())
-        };
-        // The buffer is released next, whether or not these succeed.
-        let _ = flush(queue);
-        drop(unmapped.map(ClEvent));
+        // The buffer is released next, whether or not this succeeds.
+        drop(self.context.unmap(&self.buffer, self.start));
     }
 }

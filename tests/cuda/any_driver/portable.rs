@@ -423,3 +423,19 @@ fn what_is_outside_the_subset_is_refused_with_its_line() {
         );
     });
 }
+
+#[test]
+fn a_launch_on_a_range_commits_only_its_footprint_and_checks_its_casts() {
+    let source = "kernel void k(global const int *p, int at) { *(global long *)(p + at) = (7L << 32) + at; }";
+    on_both(|stream| {
+        let device = stream.device();
+        let (kernel, flat) =
+            (device.compile(source, "", "k").unwrap(), device.reserve::<i32>(1 << 28).unwrap());
+        // SAFETY: both elements lie in the range.
+        let launch = |start: usize| unsafe { stream.launch(&kernel, 1, (&flat + start, 1 << 27)) };
+        assert_refused(launch(1), ErrorKind::Misaligned, "aligned to 8 bytes");
+        launch(2).unwrap();
+        assert_eq!(stream.read_vec(&flat + (1 << 27) + 1, 3).unwrap(), [0, 1 << 27, 7]);
+        assert!(device.stats().live_bytes <= 2 << 20);
+    });
+}

@@ -227,6 +227,24 @@ fn pieces_give_the_results_of_the_whole_launch() {
 }
 
 #[test]
+fn pieces_and_other_launches_stop_merging_each_others_windows() {
+    let device = open(TIGHT);
+    let add =
+        kernel(&device, "global int *p", "p += get_global_id(0) * 64; p[0] += 1; p[63] += 1;");
+    let stream = device.stream().unwrap();
+    let (flat, tensor) = (counting(&stream, 15 * EIGHTH), 3 * EIGHTH / 4);
+    let [.., warm, last] = [(); 5].map(|()| {
+        for (start, len) in (0..20).map(|it| (it * tensor, tensor)).chain([(0, flat.len())]) {
+            // SAFETY: there is a work-item for each 64 elements.
+            unsafe { stream.launch(&add, groups(len / 64), (&flat + start,)) }.unwrap();
+        }
+        device.report().allocations[0].segments.iter().map(|it| it.base).collect::<Vec<_>>()
+    });
+    assert_eq!((warm.len(), &warm), (20, &last));
+    assert_eq!(stream.read_vec(&flat + 63, 3).unwrap(), [73, 74, 65]);
+}
+
+#[test]
 fn a_launch_that_cannot_be_divided_changes_nothing_and_says_why() {
     let device = open(TIGHT);
     let stream = device.stream().unwrap();
