@@ -8,7 +8,10 @@ use crate::table::{Peer, Table, Target, timed};
 const LAUNCHES: usize = 1000;
 const LEN: usize = 64;
 
-/// Typical kernels `(out, in, n, unused)`. Each touches at most `n` elements of both pointers.
+const EMPTY: &str =
+    "kernel void k(global float *out, global const float *in, int n, int unused) {}";
+
+/// Typical bodies for it. Each touches at most `n` elements of both pointers.
 const BODIES: [(&str, &str); 5] = [
     ("element-wise", "int i = get_global_id(0); if (i < n) out[i] += in[i];"),
     ("grid-stride", "for (int i = get_global_id(0); i < n; i += get_global_size(0)) out[i] = in[n - 1 - i];"),
@@ -34,12 +37,8 @@ pub fn run(table: &mut Table) {
     let device = open("opencl");
     let (stream, flat) = (device.stream().unwrap(), device.reserve::<f32>(1 << 20).unwrap());
     let (out, input) = (&flat + 1000, &flat + 5000);
-    let compile = |body| {
-        let source = format!(
-            "kernel void k(global float *out, global const float *in, int n, int unused) {{ {body} }}"
-        );
-        device.compile(&source, "", "k").unwrap()
-    };
+    let compile =
+        |body| device.compile(&EMPTY.replace("{}", &format!("{{ {body} }}")), "", "k").unwrap();
     let launches = |kernel, pointers: [Arg<'_>; 2], unused: &mut dyn FnMut() -> i32| {
         timed(|| {
             for _ in 0..LAUNCHES {

@@ -35,6 +35,15 @@ pub(crate) enum MentionKind {
 /// pseudo-function includes all code inside classes, and counts as called by every function.
 const IMPLICIT: &str = "";
 
+/// A declaration or a function at the top level.
+#[derive(Debug)]
+pub(crate) struct Item {
+    words: Range<usize>,
+    /// The position of the name of the function that it defines.
+    pub function: Option<usize>,
+    is_prototype: bool,
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct Outline {
     mentions: HashMap<String, Vec<Mention>>,

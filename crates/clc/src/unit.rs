@@ -5,11 +5,10 @@ use std::ops::Range;
 use std::sync::OnceLock;
 
 use crate::expand::Expansion;
-use crate::footprint::Item;
 use crate::lex::{self, Line, Role};
 use crate::macros::Obstacle;
 use crate::options::Options;
-use crate::outline::{Mention, MentionKind, Outline};
+use crate::outline::{Item, Mention, MentionKind, Outline};
 use crate::probe::BRANCH_PROBE;
 
 /// A source after conditionals and macros, with its functions found.

@@ -31,4 +31,3 @@ pub use cause::{Cause, Reason};
 pub use ir::Dialect;
 pub use pieces::WholeGrid;
 pub use report::{Argument, Follow, Footprint, Grid, Misfit, Report};
-pub(crate) use syntax::Item;

@@ -13,7 +13,7 @@ use super::types::Type;
 use crate::declarations::is_record_keyword;
 use crate::expand::Ambiguity;
 use crate::lex::is_name;
-use crate::outline::is_attribute;
+use crate::outline::{Item, is_attribute};
 use crate::unit::Unit;
 
 /// The parser recurses, and copies each bracket's contents once for each bracket around it.
@@ -89,15 +89,6 @@ impl Text {
         self.text.push_str(word);
         self.text.push(' ');
     }
-}
-
-/// A declaration or a function at the top level.
-#[derive(Debug)]
-pub(crate) struct Item {
-    words: Range<usize>,
-    /// The position of the name of the function that it defines.
-    pub function: Option<usize>,
-    is_prototype: bool,
 }
 
 impl Unit {
