@@ -5,6 +5,7 @@ mod arguments;
 mod footprints;
 mod forms;
 mod generated;
+mod random;
 mod stored;
 
 use vaddr::Access;
