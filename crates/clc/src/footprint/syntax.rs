@@ -26,7 +26,7 @@ const MOST_ROUNDS: usize = 8;
 const MOST_LEVELS: usize = 2048;
 
 /// The attributes that change neither a layout nor which function is called.
-const HINTS: [&str; 17] = [
+const HINTS: [&str; 19] = [
     "always_inline",
     "amdgpu_flat_work_group_size",
     "const",
@@ -40,6 +40,8 @@ const HINTS: [&str; 17] = [
     "nosvm",
     "opencl_unroll_hint",
     "pure",
+    "qcom_reqd_sub_group_size",
+    "qcom_wave_pair_mode",
     "reqd_work_group_size",
     "unused",
     "vec_type_hint",

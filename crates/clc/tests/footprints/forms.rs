@@ -55,6 +55,9 @@ fn indices_are_bounded_to_the_byte() {
             0..102_400,
         ),
         ("\n#define p(at) p[at]\np(i) = *p;", 0, 0..256),
+        ("p[mul_hi((uint)i, 0x40000000u)] = 0;", 0, 0..64),
+        ("p[mul_hi(i, n)] = 0;", -0x4000_0000, -64..1),
+        ("p[get_sub_group_local_id()] = p[get_num_sub_groups()];", 0, 0..65),
         ("vstore4(vload4(i, p), i, p + 1);", 0, 0..1025),
         ("atomic_add((global int *)p + i / 2, 1);", 0, 0..128),
     ] {

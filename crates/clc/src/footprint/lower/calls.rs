@@ -82,6 +82,20 @@ impl<'a> Builder<'a> {
         })
     }
 
+    /// Any `uint` below the number of work-items in a group, since the driver divides a group into sub-groups as it likes.
+    fn below_group_size(&self, at: At) -> Typed {
+        let uint = IntType::unsigned(32);
+        let size = (0..3).fold(Typed::int(1, self.size_type()), |product, dimension| {
+            let size = self.query(Query::EnqueuedLocalSize, Expr::Int(dimension, uint), at);
+            self.binary(Operator::Multiply, product, size, at)
+        });
+        self.converted(
+            Typed { expr: Expr::Below(Box::new(size.expr)), ty: size.ty },
+            &uint.into(),
+            at,
+        )
+    }
+
     fn integer_function(
         &mut self,
         name: &str,
@@ -102,6 +116,18 @@ impl<'a> Builder<'a> {
         Ok(match name {
             "get_global_linear_id" => self.linear_id(true, at),
             "get_local_linear_id" => self.linear_id(false, at),
+            "get_sub_group_id" | "get_sub_group_local_id" => self.below_group_size(at),
+            "get_sub_group_size" | "get_num_sub_groups" => {
+                self.binary(Add, self.below_group_size(at), Typed::int(1, IntType::INT), at)
+            }
+            "mul_hi" if has_one_type && args.iter().all(|it| self.len_bytes(&it.ty) == Some(4)) => {
+                let [a, b] = exactly(args, at)?;
+                let (ty, is_signed) = (a.ty.clone(), a.ty.int() == Some(IntType::INT));
+                let a = self.converted(a, &IntType { bits: 64, is_signed }.into(), at);
+                let product = self.binary(Operator::Multiply, a, b, at);
+                let count = Typed::int(32, IntType::INT);
+                self.converted(self.binary(Operator::ShiftRight, product, count, at), &ty, at)
+            }
             "min" if has_one_type => pair(Min, args)?,
             "max" if has_one_type => pair(Max, args)?,
             "mul24" if has_one_type && is_wide => pair(Multiply24, args)?,
