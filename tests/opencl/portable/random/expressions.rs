@@ -184,10 +184,12 @@ impl Expressions<'_> {
     }
 
     fn leaf(&mut self) -> Expr {
-        match self.rng.u32(..10) {
+        match self.rng.u32(..12) {
             0..=4 if !self.variables.is_empty() => self.variable(),
             5 | 6 if self.is_in_kernel => self.argument(),
             7 => self.constant(),
+            // Values on both sides of zero show how an operation rounds and wraps.
+            8 | 9 => self.query().cast(INT).binary("-", &Expr::int(self.rng.i32(3..12))),
             _ => self.query(),
         }
     }
@@ -202,7 +204,7 @@ impl Expressions<'_> {
             return self.leaf();
         }
         let (x, y) = (self.value(depth - 1), self.operand(depth - 1));
-        match self.rng.u32(..24) {
+        match self.rng.u32(..26) {
             0..=6 => x.binary(self.pick(&["+", "-"]), &y),
             7 | 8 => x.binary("*", &y),
             9..=11 => {
@@ -212,11 +214,11 @@ impl Expressions<'_> {
             12 | 13 => x.binary(self.pick(&["&", "|", "^"]), &y),
             14 => x.binary("&", &Expr::int(self.pick(&[1, 3, 15, 255, -2, -4, -16]))),
             15 | 16 => self.shift(&x, y),
-            17 => x.cast(self.any_type()),
-            18 if self.rng.bool() => Expr::new(x.ty.promoted(), format!("(~{x})")),
-            18 => Expr::new(x.ty.promoted(), format!("(-{})", x.within(-1 << 30, 1 << 30))),
-            19 => Expr::new(x.ty.common(y.ty), format!("({} ? {x} : {y})", self.truth(depth - 1))),
-            20 => self.truth(depth - 1),
+            17..=19 => x.cast(self.any_type()),
+            20 if self.rng.bool() => Expr::new(x.ty.promoted(), format!("(~{x})")),
+            20 => Expr::new(x.ty.promoted(), format!("(-{})", x.within(-1 << 30, 1 << 30))),
+            21 => Expr::new(x.ty.common(y.ty), format!("({} ? {x} : {y})", self.truth(depth - 1))),
+            22 => self.truth(depth - 1),
             _ => self.built_in(&x, &y),
         }
     }

@@ -7,13 +7,16 @@ use fastrand::Rng;
 
 use super::expressions::{BOOL, Expr, Expressions, INT, LONG, SHORT, UCHAR, UINT};
 
+/// The number of last accesses in a case, from which the argument `probe` chooses.
+pub const PROBES: usize = 8;
+
 const TYPES: &str = "
 typedef struct { uchar tag; short sizes[3]; int len; } Shape;
 typedef struct { short low; uint high; } Pair;
 ";
 
 const HEAD: &str = "
-kernel void k(POINTERS, int which, int stride, int n, uint m, char c, ulong w, Shape shape) {
+kernel void k(POINTERS, int which, int probe, int stride, int n, uint m, char c, ulong w, Shape shape) {
 #define ITEM(d) (get_global_id(d) - get_global_offset(d))
 int item = (ITEM(2) * get_global_size(1) + ITEM(1)) * get_global_size(0) + ITEM(0), base = item * stride;
 uint sum = item;
@@ -85,8 +88,12 @@ impl Writer<'_> {
         for _ in 0..self.of.rng.u32(1..4) {
             body += &self.statement(2);
         }
-        // One access alone, so that no other hides a fault at its ends.
-        body += &format!("ADD((b + base), {}, sum | 1);\n", self.index());
+        // A launch makes one of these accesses, so that the others cannot hide a fault at its ends.
+        body += "switch (probe) {\n";
+        for probe in 0..PROBES {
+            body += &format!("case {probe}: ADD((b + base), {}, sum | 1); break;\n", self.index());
+        }
+        body += "}\n";
         Case { helpers: self.helpers, body }
     }
 

@@ -53,6 +53,7 @@ pub fn grid(rng: &mut Rng, dimensions: usize) -> Grid {
 #[derive(Debug)]
 pub struct Scalars {
     pub which: i32,
+    pub probe: i32,
     pub stride: i32,
     pub n: i32,
     pub m: u32,
@@ -63,17 +64,22 @@ pub struct Scalars {
 }
 
 impl Scalars {
-    pub fn new(rng: &mut Rng, which: usize, stride: i32) -> Self {
+    pub fn new(rng: &mut Rng, which: usize, probe: usize, stride: i32) -> Self {
         let mut shape = vec![rng.u8(..12); 2];
         shape.extend((0..3).flat_map(|_| rng.i16(-4..14).to_ne_bytes()));
         shape.extend(rng.i32(1..30).to_ne_bytes());
-        let (n, m, c, w) = (rng.i32(-5..20), rng.u32(..36), rng.i8(-12..12), rng.u64(..10));
-        Self { which: which as i32, stride, n, m, c, w, shape: shape.try_into().unwrap() }
+        // Some values lie at the end of their type, so that a small sum wraps.
+        let [m, w] =
+            [36, 10].map(|end| if rng.u32(..8) == 0 { !rng.u64(..8) } else { rng.u64(..end) });
+        let (n, m, c) = (rng.i32(-5..20), m as u32, rng.i8(-12..12));
+        let (which, probe) = (which as i32, probe as i32);
+        Self { which, probe, stride, n, m, c, w, shape: shape.try_into().unwrap() }
     }
 
     pub fn analyse(&self, analysis: &Analysis, grid: &Grid) -> Report {
-        let values: [&[u8]; 7] = [
+        let values: [&[u8]; 8] = [
             &self.which.to_ne_bytes(),
+            &self.probe.to_ne_bytes(),
             &self.stride.to_ne_bytes(),
             &self.n.to_ne_bytes(),
             &self.m.to_ne_bytes(),

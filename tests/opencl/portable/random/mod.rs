@@ -17,13 +17,12 @@ use proptest::test_runner::RngSeed;
 use vaddr::{Allocation, Arg, ErrorKind, Grid, Kernel, Stream};
 use vaddr_clc::{Analysis, Dialect, Report, Unit};
 
-use self::generator::Program;
+use self::generator::{PROBES, Program};
 use self::launch::{BLANK, IN, OUT, POINTERS, Precision, Record, Scalars, input_at, span};
 use crate::common::seeded;
 use crate::open;
 
 const CASES_IN_A_KERNEL: usize = 12;
-const LAUNCHES_OF_A_CASE: usize = 6;
 const PARTS_OF_A_LAUNCH: usize = 8;
 
 const BUDGET_BYTES: i64 = 64 << 10;
@@ -37,12 +36,12 @@ const CANARY: i32 = 0x5a5a_5a5a;
 type Contents = [Vec<i32>; 4];
 
 fn args<'a>(pointers: impl IntoIterator<Item = Arg<'a>>, scalars: &'a Scalars) -> Vec<Arg<'a>> {
-    let Scalars { which, stride, n, m, c, w, ref shape } = *scalars;
-    let numbers = [which.into(), stride.into(), n.into(), m.into(), c.into(), w.into()];
+    let Scalars { which, probe, stride, n, m, c, w, ref shape } = *scalars;
+    let numbers =
+        [which.into(), probe.into(), stride.into(), n.into(), m.into(), c.into(), w.into()];
     pointers.into_iter().chain(numbers).chain([Arg::value(shape)]).collect()
 }
 
-/// The same grid as the analysis gets.
 fn grid_for_launch(grid: &vaddr_clc::Grid) -> Grid {
     let sizes =
         |all: [u64; 3]| Vec::from_iter(all[..grid.dimensions].iter().map(|it| *it as usize));
@@ -76,8 +75,8 @@ impl Bench {
         Self { memory: POINTERS.map(|_| stream.device().reserve(LEN).unwrap()), stream }
     }
 
-    fn compile(&self, source: &str) -> Kernel {
-        let compiled = self.stream.device().compile(source, "-w", "k");
+    fn compile(&self, source: &str, options: &str) -> Kernel {
+        let compiled = self.stream.device().compile(source, options, "k");
         compiled.unwrap_or_else(|error| panic!("{error}\n{source}"))
     }
 
@@ -160,10 +159,10 @@ impl Subject<'_> {
         let items = self.grid.global.iter().product::<u64>() as i64;
         let mut has_run = false;
         tally.cases += 1;
-        for _ in 0..LAUNCHES_OF_A_CASE {
+        for probe in 0..PROBES {
             // A wide stride would leave only the first and the last work-item at the ends of a footprint.
             let stride = if has_run { rng.i32(-1..2) } else { (SPREAD / items) as i32 };
-            let scalars = Scalars::new(rng, which, stride);
+            let scalars = Scalars::new(rng, which, probe, stride);
             let records = self.ordinary.trace(&self.twin, &self.twin_grid, &scalars);
             if records.iter().any(launch::is_undefined) {
                 continue;
@@ -235,9 +234,10 @@ fn footprints_cover_the_accesses_and_pieces_change_no_result() {
             tight,
             before: &before,
             analysis: analysis.unwrap_or_else(|obstacle| panic!("{obstacle}\n{source}")),
-            twin: ordinary.compile(&program.twin()),
-            whole: ordinary.compile(&source),
-            divided: tight.compile(&source),
+            // Optimizing the twin would take longer than running it.
+            twin: ordinary.compile(&program.twin(), "-cl-opt-disable"),
+            whole: ordinary.compile(&source, ""),
+            divided: tight.compile(&source, ""),
             grid: vaddr_clc::Grid { local, ..twin_grid.clone() },
             twin_grid,
         };
@@ -251,5 +251,5 @@ fn footprints_cover_the_accesses_and_pieces_change_no_result() {
     println!("{tally:?}");
     let Tally { cases, whole, in_pieces, footprints: Precision { used, bounded, exact } } = tally;
     assert!(2 * whole > cases && 3 * in_pieces > cases, "too few launches ran: {tally:?}");
-    assert!(3 * bounded > 2 * used && 3 * exact > used, "too few footprints are tight: {tally:?}");
+    assert!(4 * bounded > 3 * used && 2 * exact > used, "too few footprints are tight: {tally:?}");
 }

@@ -1,5 +1,5 @@
-// The macros of a generated kernel's twin, which records its accesses instead of making them. It also notices each
-// operation that would be undefined, and avoids it. The ranges of WITHIN have 0 or 1 in them.
+// The macros of a generated kernel's twin, which records its accesses instead of making them. The twin also notes
+// each operation that would be undefined, and goes on with an operand of 1.
 
 // The `Record` of launch.rs.
 typedef struct { long is_undefined, turns, spans[4][2]; } Record;
@@ -13,7 +13,7 @@ typedef long Pointer;
     global Record *record = records + item;
 #define TRACE global Record *record,
 #define PASS record,
-#define TURN if (++record->turns > 100) { record->is_undefined = 1; return; }
+#define TURN if (++record->turns > 60) { record->is_undefined = 1; return; }
 
 // Calls keep the twin quick to compile.
 #define CALLED __attribute__((noinline))
