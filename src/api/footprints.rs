@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use vaddr_clc::{Argument, Footprint, Report};
+use vaddr_clc::{Footprint, Report};
 
 use super::bound_launch::BoundLaunch;
 use super::operand::Operand;
@@ -13,9 +13,6 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::{Access, Analysis, Arg, Given};
 use crate::schedule::Reach;
 use crate::space::Mapping;
-
-/// The parts of a grid that are analysed in search of one work-item that passes a stated extent.
-const MOST_SEARCHED: usize = 400;
 
 /// The addresses that an operand may reach at most.
 pub(super) fn reach_of(operand: &Operand, mapping: &Mapping) -> Range<u64> {
@@ -137,7 +134,6 @@ impl<'a> BoundLaunch<'a, '_> {
             .fold(error, |error, index| error.context(self.kernel.argument_name(index))))
     }
 
-    /// A footprint may be larger than the truth, so an extent is refused only for a single work-item that passes it.
     fn check_extent(
         &self,
         analysis: &Analysis,
@@ -145,37 +141,14 @@ impl<'a> BoundLaunch<'a, '_> {
         len_bytes: u64,
         whole: &Footprint,
     ) -> Result<()> {
-        let passes = |it: &Footprint| {
-            it.unknown.is_none()
-                && !it.bytes.is_empty()
-                && (it.bytes.start < 0 || it.bytes.end as u64 > len_bytes)
-        };
-        let (Ok(read), true) = (&analysis.read, passes(whole)) else { return Ok(()) };
-        let (args, mut grids): (&[Argument<'_>], _) =
-            (&self.arguments(), vec![analysis.grid_of(self.grid)]);
-        for _ in 0..MOST_SEARCHED {
-            let Some(grid) = grids.pop() else { break };
-            if !passes(&read.launch(&grid, args).footprints[index]) {
-                continue;
-            }
-            let Some(dimension) = (0..3).find(|&it| grid.part[it].end - grid.part[it].start > 1)
-            else {
-                let (Range { start, end }, item) = (&whole.bytes, grid.part.map(|it| it.start));
-                let message = format!(
-                    "its stated extent is {len_bytes} bytes, but its footprint is bytes {start} to {end}, and work-item {:?} \
-                     reaches outside the extent",
-                    &item[..grid.dimensions]
-                );
-                return Err(Error::new(ErrorKind::OutOfBounds, message));
-            };
-            let Range { start, end } = grid.part[dimension];
-            for half in [start..start.midpoint(end), start.midpoint(end)..end] {
-                let mut grid = grid.clone();
-                grid.part[dimension] = half;
-                grids.push(grid);
-            }
-        }
-        Ok(())
+        let find = || analysis.find_overrun(self.grid, &self.arguments(), index, len_bytes);
+        let Some(item) = whole.exceeds(len_bytes).then(find).flatten() else { return Ok(()) };
+        let (Range { start, end }, item) = (&whole.bytes, &item[..self.grid.global().len()]);
+        let message = format!(
+            "its stated extent is {len_bytes} bytes, but its footprint is bytes {start} to {end}, and work-item {item:?} \
+             reaches outside the extent"
+        );
+        Err(Error::new(ErrorKind::OutOfBounds, message))
     }
 
     /// Pins the memory whose pointers the kernel may store, unless an earlier launch has.

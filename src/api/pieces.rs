@@ -62,10 +62,14 @@ impl BoundLaunch<'_, '_> {
             Vec::from_iter(mappings.iter().map(|it| can_page_by_parts(heap, it.base)));
         let is_pinned = Vec::from_iter(mappings.iter().map(|it| heap.is_pinned(it)));
         let (args, pointers) = (self.arguments(), Vec::from_iter(self.pointers()));
+        let grid = analysis.grid_of(self.grid);
+        let all = grid.part.clone();
         let piece = |items: Items, report: &Report| {
             let (mut operands, mut windows) = (operands.to_vec(), Vec::new());
             for (position, operand) in operands.iter_mut().enumerate() {
+                // A stated extent is the whole launch's window, and only a piece may need less.
                 if is_divisible[position]
+                    && (operand.reach == Reach::Allocation || items != all)
                     && let Some(&index) = pointers.get(position)
                 {
                     *operand = narrowed(operand, &mappings[position], &report.footprints[index]);
@@ -78,7 +82,6 @@ impl BoundLaunch<'_, '_> {
             }
             Piece { items, operands, windows }
         };
-        let grid = analysis.grid_of(self.grid);
         if let Err(obstacle) = read.check_divisible(report) {
             let whole = piece(grid.part.clone(), report);
             let fits = room.holds(joined(&whole.windows));
@@ -210,7 +213,12 @@ impl BoundLaunch<'_, '_> {
                 (Some(Err(obstacle)), _) => Some(obstacle.clone()),
                 _ => Some("the kernel is not in OpenCL C".to_owned()),
             };
-            let operand = footprint.map_or(*operand, |it| narrowed(operand, mapping, it));
+            let operand = match footprint {
+                Some(footprint) if operand.reach == Reach::Allocation => {
+                    narrowed(operand, mapping, footprint)
+                }
+                _ => *operand,
+            };
             let (name, len_bytes) = (
                 self.kernel.argument_name(index),
                 len_of(&window_of(&operand, mapping, is_divisible)),

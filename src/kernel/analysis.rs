@@ -32,7 +32,8 @@ pub struct Analysis {
     pub(crate) required_group: Option<[usize; 3]>,
     /// Whether some launch may store one of its pointers, or follow a stored one.
     pub(crate) handles_pointers: bool,
-    launches: Mutex<FxHashMap<Box<[u64]>, Arc<Report>>>,
+    launches: Cache<Arc<Report>>,
+    overruns: Cache<Option<[u64; 3]>>,
 }
 
 /// How a kernel may use one pointer parameter in any launch.
@@ -122,8 +123,17 @@ impl Analysis {
             }
             None => uses.iter().any(|it| it.may_hold_pointers),
         };
-        let (options, launches) = (options.to_owned(), Mutex::default());
-        Self { read, uses, source, options, required_group: None, handles_pointers, launches }
+        let (options, launches, overruns) = (options.to_owned(), Cache::new(), Cache::new());
+        Self {
+            read,
+            uses,
+            source,
+            options,
+            required_group: None,
+            handles_pointers,
+            launches,
+            overruns,
+        }
     }
 
     /// A launch's grid as the analysis takes it, with all its work-items.
@@ -145,36 +155,72 @@ impl Analysis {
     }
 
     /// The effects of a whole launch. `None` if the kernel could not be read.
+    #[inline]
     pub(crate) fn report(&self, grid: &Grid, args: &[Argument<'_>]) -> Option<Arc<Report>> {
         let read = self.read.as_ref().ok()?;
-        let mut key = SmallVec::<[u64; 48]>::new();
-        for sizes in [grid.global(), grid.offset(), grid.local().unwrap_or_default()] {
-            key.push(sizes.len() as u64);
-            key.extend(sizes.iter().map(|&size| size as u64));
-        }
-        for arg in args {
-            match arg {
-                Argument::Value(bytes) => {
-                    key.push(2 + bytes.len() as u64);
-                    key.extend(
-                        bytes
-                            .chunks(8)
-                            .map(|it| it.iter().fold(0, |word, &byte| word << 8 | u64::from(byte))),
-                    );
-                }
-                other => key.push(matches!(other, Argument::Null).into()),
+        let mut key = Key::new();
+        describe(grid, args, &mut key);
+        Some(self.launches.get_or_insert(&key, || Arc::new(read.launch(&self.grid_of(grid), args))))
+    }
+
+    /// A work-item that reaches outside `len_bytes` at the pointer `param`, if one can be found.
+    pub(crate) fn find_overrun(
+        &self,
+        grid: &Grid,
+        args: &[Argument<'_>],
+        param: usize,
+        len_bytes: u64,
+    ) -> Option<[u64; 3]> {
+        let read = self.read.as_ref().ok()?;
+        let mut key = Key::from_slice(&[param as u64, len_bytes]);
+        describe(grid, args, &mut key);
+        self.overruns
+            .get_or_insert(&key, || read.find_overrun(&self.grid_of(grid), args, param, len_bytes))
+    }
+}
+
+type Key = SmallVec<[u64; 48]>;
+
+/// Adds all that the analysis of a launch depends on to `key`.
+#[inline]
+fn describe(grid: &Grid, args: &[Argument<'_>], key: &mut Key) {
+    for sizes in [grid.global(), grid.offset(), grid.local().unwrap_or_default()] {
+        key.push(sizes.len() as u64);
+        key.extend(sizes.iter().map(|&size| size as u64));
+    }
+    for arg in args {
+        match arg {
+            Argument::Value(bytes) => {
+                let word =
+                    |bytes: &[u8]| bytes.iter().fold(0, |word, &byte| word << 8 | u64::from(byte));
+                key.push(2 + bytes.len() as u64);
+                key.extend(bytes.chunks(8).map(word));
             }
+            other => key.push(matches!(other, Argument::Null).into()),
         }
-        if let Some(report) = self.launches.lock().get(&key[..]) {
-            return Some(report.clone());
+    }
+}
+
+/// Results by launch. No lock is held while one is worked out.
+struct Cache<T>(Mutex<FxHashMap<Box<[u64]>, T>>);
+
+impl<T: Clone> Cache<T> {
+    fn new() -> Self {
+        Self(Mutex::default())
+    }
+
+    #[inline]
+    fn get_or_insert(&self, key: &[u64], work_out: impl FnOnce() -> T) -> T {
+        if let Some(known) = self.0.lock().get(key) {
+            return known.clone();
         }
-        let report = Arc::new(read.launch(&self.grid_of(grid), args));
-        let mut launches = self.launches.lock();
-        if launches.len() >= CACHED_LAUNCHES {
-            launches.clear();
+        let result = work_out();
+        let mut all = self.0.lock();
+        if all.len() >= CACHED_LAUNCHES {
+            all.clear();
         }
-        launches.insert(key[..].into(), report.clone());
-        Some(report)
+        all.insert(key.into(), result.clone());
+        result
     }
 }
 

@@ -38,10 +38,10 @@ const IMPLICIT: &str = "";
 /// A declaration or a function at the top level.
 #[derive(Debug)]
 pub(crate) struct Item {
-    words: Range<usize>,
+    pub words: Range<usize>,
     /// The position of the name of the function that it defines.
     pub function: Option<usize>,
-    is_prototype: bool,
+    pub is_prototype: bool,
 }
 
 #[derive(Debug, Default)]

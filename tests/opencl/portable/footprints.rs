@@ -178,6 +178,13 @@ fn guards_report_an_extent_below_the_footprint() {
         "int i = get_global_id(0); if (i < 4) p[i * (7 - i)] = 1;",
     );
     launch(&loose, 13).unwrap();
+    let looping = kernel(
+        &device,
+        "global int *p",
+        "if (!get_global_id(0)) for (int i = 0; i < 8; i++) p[i * (7 - i)] = 1;",
+    );
+    launch(&looping, 13).unwrap();
+    assert_refused(launch(&looping, 12), ErrorKind::OutOfBounds, "work-item [0] reaches outside");
     stream.sync().unwrap();
 }
 

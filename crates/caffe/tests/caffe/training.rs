@@ -162,7 +162,7 @@ fn training_in_less_memory_gives_the_same_bits() {
 }
 
 #[test]
-fn a_net_trains_whenever_its_largest_layer_fits() {
+fn a_net_trains_in_less_memory_than_its_largest_layer() {
     let (folder, mut net) = (
         Folder::new(),
         String::from(
@@ -187,13 +187,18 @@ fn a_net_trains_whenever_its_largest_layer_fits() {
     };
     // Each layer has 4 MiB of weights, and the net 48 MiB with their gradients and momentum.
     let expected = run("opencl").unwrap();
-    for options in ["max-buffer=4100KiB", "budget=16MiB,spill=on", "budget=4200KiB,spill=on"] {
+    for options in [
+        "max-buffer=4100KiB",
+        "budget=16MiB,spill=on",
+        "budget=4200KiB,spill=on",
+        "budget=3MiB,spill=on",
+    ] {
         assert!(run(&format!("opencl,{options}")).unwrap() == expected, "{options}");
     }
     assert_refused(
-        run("opencl,budget=4000KiB,spill=on"),
+        run("opencl,budget=4000KiB,spill=on,host-budget=2MiB"),
         ErrorKind::OutOfMemory,
-        &["parameters of ip1.0", "4096000"],
+        &["gradients of ip1.0", "4096000"],
     );
 }
 

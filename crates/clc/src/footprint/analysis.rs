@@ -1,12 +1,13 @@
 //! A kernel that has been read, and can be asked about its launches.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::cause::{At, Cause};
 use super::ir::{Dialect, Program};
 use super::lower::lower;
 use super::report::{Argument, Follow, Footprint, Grid, Misfit, Report};
-use super::run::run;
+use super::run::{run, run_item};
 use crate::declarations::is_record_keyword;
 use crate::lex::{is_name, words};
 use crate::macros::Obstacle;
@@ -98,6 +99,42 @@ impl Analysis {
         });
         drop_own_pointers(&mut report, &self.filled);
         report
+    }
+
+    /// Looks for a work-item that reaches outside the first `len_bytes` of a parameter, and returns its position in the grid.
+    /// A footprint may be larger than the truth, so it is no proof of that. The search is limited, and may miss one.
+    pub fn find_overrun(
+        &self,
+        grid: &Grid,
+        args: &[Argument<'_>],
+        param: usize,
+        len_bytes: u64,
+    ) -> Option<[u64; 3]> {
+        const MOST_SEARCHED: usize = 200;
+        const MOST_TRIED: usize = 2;
+        let (mut grids, mut tried) = (vec![grid.clone()], 0);
+        for _ in 0..MOST_SEARCHED {
+            let grid = grids.pop()?;
+            if !self.launch(&grid, args).footprints[param].exceeds(len_bytes) {
+                continue;
+            }
+            if let Some(dimension) = (0..3).find(|&it| grid.part[it].end - grid.part[it].start > 1)
+            {
+                let Range { start, end } = grid.part[dimension];
+                for half in [start..start.midpoint(end), start.midpoint(end)..end] {
+                    let mut grid = grid.clone();
+                    grid.part[dimension] = half;
+                    grids.push(grid);
+                }
+            } else if run_item(&self.program, &grid, args)[param].exceeds(len_bytes) {
+                return Some(grid.part.map(|items| items.start));
+            } else if tried + 1 == MOST_TRIED {
+                break;
+            } else {
+                tried += 1;
+            }
+        }
+        None
     }
 
     /// A cause as a clause, such as "line 3 loads an index from memory".

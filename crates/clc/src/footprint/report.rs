@@ -70,6 +70,13 @@ impl Footprint {
     /// The bytes of a footprint that nothing limits.
     pub const EVERYTHING: Range<i64> = i64::MIN..i64::MAX;
 
+    /// Whether it is known, and has bytes outside the first `len_bytes` at the pointer.
+    pub fn exceeds(&self, len_bytes: u64) -> bool {
+        self.unknown.is_none()
+            && !self.bytes.is_empty()
+            && (self.bytes.start < 0 || self.bytes.end as u64 > len_bytes)
+    }
+
     /// The widest alignment that an access needs. A pointer that has it suits the kernel as a buffer's start does.
     pub fn alignment(&self) -> u64 {
         self.alignments.iter().map(|it| it.len_bytes).max().unwrap_or(1)

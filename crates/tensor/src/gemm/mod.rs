@@ -26,9 +26,10 @@ impl Context {
             if fits || !error.is_shortage() {
                 return error;
             }
-            error.context(format_args!(
+            let remedy = format!(
                 "the engine {engine:?} cannot keep its bits by tiles, which LocalTiled can"
-            ))
+            );
+            vaddr::Error::new(error.kind(), format!("{remedy}: {}", error.without_context()))
         };
         let outcome = self.0.gemm.try_library(self.stream(), &product).map_err(with_remedy)?;
         let Outcome::LeftTo(engine) = outcome else { return Ok(()) };

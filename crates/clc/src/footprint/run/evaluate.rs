@@ -27,6 +27,7 @@ impl<'a> Machine<'a> {
             program,
             grid,
             args,
+            takes_every_turn: false,
             symbols: Symbols::new(if grid.is_some() {
                 MOST_STEPS
             } else {
@@ -58,8 +59,25 @@ pub(in crate::footprint) fn run(
     grid: Option<&Grid>,
     args: &[Argument<'_>],
 ) -> Result<Report, Cause> {
+    let machine = run_kernel(Machine::new(program, grid, args, program.variables.len()));
+    let shows_grouping =
+        machine.shows_grouping.get() && grid.is_none_or(|grid| grid.local.is_none());
+    machine.failure.map_or(Ok(Report { shows_grouping, ..machine.report }), Err)
+}
+
+/// The footprints of one work-item, for as many turns of each loop as are certain and the steps allow. They are not a bound.
+pub(in crate::footprint) fn run_item(
+    program: &Program,
+    grid: &Grid,
+    args: &[Argument<'_>],
+) -> Vec<Footprint> {
+    let machine = Machine::new(program, Some(grid), args, program.variables.len());
+    run_kernel(Machine { takes_every_turn: true, ..machine }).report.footprints
+}
+
+fn run_kernel(mut machine: Machine<'_>) -> Machine<'_> {
+    let (program, grid) = (machine.program, machine.grid);
     let kernel = &program.functions[program.kernel];
-    let mut machine = Machine::new(program, grid, args, program.variables.len());
     machine.report.footprints = vec![Footprint::default(); kernel.params];
     grid.into_iter().for_each(|grid| machine.enter_grid(grid));
     let slots = (0..kernel.params).map(|param| (param, kernel.slots.start + 1 + param));
@@ -76,9 +94,7 @@ pub(in crate::footprint) fn run(
             machine.touch_anywhere(param, Reason::Indirect.at(at));
         }
     }
-    let shows_grouping =
-        machine.shows_grouping.get() && grid.is_none_or(|grid| grid.local.is_none());
-    machine.failure.map_or(Ok(Report { shows_grouping, ..machine.report }), Err)
+    machine
 }
 
 /// The value of an expression that consists of constants.

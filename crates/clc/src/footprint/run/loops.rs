@@ -61,6 +61,7 @@ impl Machine<'_> {
             exits.extend(self.jumped.remove(&it.end));
         }
         match self.settled.remove(&it.end) {
+            _ if self.takes_every_turn => self.run_certain_turns(it, &mut exits),
             Some(guesses) => exits.push(self.settle(it, guesses, None)),
             None => self.run_first_turns(it, &mut exits),
         }
@@ -95,6 +96,15 @@ impl Machine<'_> {
         self.arrive(it.end);
         self.at = it.at;
         Turn { exit: std::mem::replace(&mut self.state, next), distance }
+    }
+
+    fn run_certain_turns(&mut self, it: &Loop, exits: &mut Vec<State>) {
+        while !self.is_dead() {
+            let exit = self.run_turn(it).exit;
+            if !exit.path.is_dead {
+                return exits.push(exit);
+            }
+        }
     }
 
     fn run_first_turns(&mut self, it: &Loop, exits: &mut Vec<State>) {

@@ -44,6 +44,8 @@ pub(super) struct Machine<'a> {
     /// `None` stands for any grid.
     pub grid: Option<&'a Grid>,
     pub args: &'a [Argument<'a>],
+    /// Whether loops run turn by turn, which is exact but leaves out the turns that are not certain.
+    pub takes_every_turn: bool,
     pub symbols: Symbols,
     pub state: State,
     /// The states that have jumped to each label.

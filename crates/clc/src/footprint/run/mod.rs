@@ -10,4 +10,4 @@ mod machine;
 mod memory;
 mod variables;
 
-pub(super) use evaluate::{constant_of, run};
+pub(super) use evaluate::{constant_of, run, run_item};
