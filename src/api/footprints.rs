@@ -22,12 +22,12 @@ pub(super) fn reach_of(operand: &Operand, mapping: &Mapping) -> Range<u64> {
     }
 }
 
-/// An operand cut down to its footprint, which may stick out of it through padding.
+/// An operand cut down to the `bytes` of its footprint, which may stick out of it through padding.
 #[inline]
-pub(super) fn narrowed(operand: &Operand, mapping: &Mapping, footprint: &Footprint) -> Operand {
+pub(super) fn narrowed(operand: &Operand, mapping: &Mapping, bytes: &Range<i64>) -> Operand {
     let Range { start, end } = reach_of(operand, mapping);
     let within = |offset| operand.addr.get().saturating_add_signed(offset).clamp(start, end);
-    let (start, end) = (within(footprint.bytes.start), within(footprint.bytes.end));
+    let (start, end) = (within(bytes.start), within(bytes.end));
     let access = if operand.access.writes() { Access::ReadWrite } else { Access::Read };
     Operand {
         addr: VAddr::new(start),

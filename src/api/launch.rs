@@ -1,6 +1,7 @@
 //! Checks a launch's arguments against the kernel's signature, and chooses how it runs.
 
 use smallvec::SmallVec;
+use vaddr_clc::Footprint;
 
 use super::bound_launch::{BoundLaunch, INLINE_ARGS, Operands, is_absent};
 use super::footprints::narrowed;
@@ -250,13 +251,17 @@ impl BoundLaunch<'_, '_> {
         }
 
         let mut windows = SmallVec::<[Operand; 16]>::from_slice(operands);
+        // Where a page that was not committed keeps a stray write or faults, an unknown footprint commits only its region.
+        // SVM would take the write, and zero the page later.
+        let commits_regions =
+            limits.has_real_pointers && !self.stream.device().capabilities().whole_buffer_handles;
         for (position, index) in self.pointers().enumerate() {
-            // With real pointers an unknown footprint commits only its region, and not all that a type's width allows.
-            if let Some(footprint) = report.as_ref().map(|report| &report.footprints[index])
-                && lacks_extent((&operands[position], &mappings[position]))
-                && !(limits.has_real_pointers && footprint.unknown.is_some())
-            {
-                windows[position] = narrowed(&operands[position], &mappings[position], footprint);
+            let (operand, mapping) = (&operands[position], &mappings[position]);
+            let footprint = report.as_ref().map(|report| &report.footprints[index]);
+            let is_known = footprint.is_some_and(|it| it.unknown.is_none());
+            if lacks_extent((operand, mapping)) && (is_known || !commits_regions) {
+                let bytes = footprint.map_or(&Footprint::EVERYTHING, |it| &it.bytes);
+                windows[position] = narrowed(operand, mapping, bytes);
             }
         }
         if shortage.is_none() && fits(&Room::of(limits), &windows, &mappings) {

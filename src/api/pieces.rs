@@ -72,7 +72,8 @@ impl BoundLaunch<'_, '_> {
                     && (operand.reach == Reach::Allocation || items != all)
                     && let Some(&index) = pointers.get(position)
                 {
-                    *operand = narrowed(operand, &mappings[position], &report.footprints[index]);
+                    *operand =
+                        narrowed(operand, &mappings[position], &report.footprints[index].bytes);
                     operand.is_piece = true;
                 }
                 // The room leaves out pinned memory already.
@@ -215,7 +216,7 @@ impl BoundLaunch<'_, '_> {
             };
             let operand = match footprint {
                 Some(footprint) if operand.reach == Reach::Allocation => {
-                    narrowed(operand, mapping, footprint)
+                    narrowed(operand, mapping, &footprint.bytes)
                 }
                 _ => *operand,
             };

@@ -51,7 +51,7 @@ pub struct Properties {
     pub local_memory_bytes: Option<u64>,
     /// The alignment of buffers, and so of allocations too. A power of two, up to 64 KiB.
     pub alignment: u64,
-    /// The largest buffer, and so the largest allocation that is not [reserved](crate::Device::reserve).
+    /// The largest buffer. Only a [reserved range](crate::Device::reserve), or an allocation with `spill=on`, can be larger.
     pub max_buffer_bytes: u64,
     /// The device's memory, if known. This is the default budget.
     pub memory_bytes: Option<u64>,

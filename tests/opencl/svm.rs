@@ -58,6 +58,20 @@ fn kernels_build_and_walk_a_list_through_a_struct_of_pointers() {
 }
 
 #[test]
+fn a_write_beyond_a_region_is_kept() {
+    let source = "kernel void scatter(global int *to, global const long *at) { to[*at] = 7; }";
+    let device = open("pointers=real");
+    let (scatter, stream) =
+        (device.compile(source, "", "scatter").unwrap(), device.stream().unwrap());
+    let (range, far) = (device.reserve::<i32>(1 << 20).unwrap(), 900_000);
+    device.set_region(&range, 100, Some("head")).unwrap();
+    let at = stream.upload(&[far as i64]).unwrap();
+    // SAFETY: the index lies in the range.
+    unsafe { stream.launch(&scatter, 1, (&range, &at)) }.unwrap();
+    assert_eq!(stream.read_vec(&range + (far - 1), 3).unwrap(), [0, 7, 0]);
+}
+
+#[test]
 fn a_pin_lends_a_buffer_over_the_same_bytes() {
     let stream = open("pointers=real").stream().unwrap();
     let range = stream.device().reserve::<u32>(1 << 20).unwrap();

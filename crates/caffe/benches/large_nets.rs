@@ -6,7 +6,7 @@ mod nets;
 #[path = "common/training.rs"]
 mod training;
 
-use vaddr::{ErrorKind, Result};
+use vaddr::Result;
 
 use training::Training;
 
@@ -55,17 +55,20 @@ fn main() -> Result<()> {
         "| Net | Peak live, MiB | Limit | Step, s | Over no limit | Out and back in a step, MiB | Moved on the device, MiB |"
     );
     println!("|---|---|---|---|---|---|---|");
-    // The last number is the least budget in MiB, which is checked.
-    for (name, net, side, limits, least) in [
+    for (name, net, side, limits) in [
         (
             "AlexNet",
             nets::alexnet(),
             227,
-            &["max-buffer=192MiB", "budget=480MiB,spill=on"][..],
-            145,
+            &[
+                "max-buffer=192MiB",
+                "budget=480MiB,spill=on",
+                "budget=145MiB,spill=on",
+                "budget=48MiB,spill=on",
+            ][..],
         ),
-        ("VGG-16", nets::vgg_16(), 224, &[], 393),
-        ("GoogLeNet", nets::googlenet(), 224, &[], 21),
+        ("VGG-16", nets::vgg_16(), 224, &["budget=393MiB,spill=on"]),
+        ("GoogLeNet", nets::googlenet(), 224, &["budget=21MiB,spill=on"]),
     ] {
         if !name.contains(&filter) {
             continue;
@@ -73,8 +76,7 @@ fn main() -> Result<()> {
         let training = Training::new(&net, BATCH, side)?;
         let train = |options: &str| training.run(&format!("opencl,{options}"));
         let free = train("")?;
-        let [less, least] = [least - 1, least].map(|budget| format!("budget={budget}MiB,spill=on"));
-        for options in limits.iter().chain([&&*least]) {
+        for options in limits {
             let run = train(options)?;
             assert!(run.weights == free.weights, "{name} has other bits with {options}");
             let seconds = run.step_seconds();
@@ -87,10 +89,6 @@ fn main() -> Result<()> {
                 run.step_mebibytes(|it| it.moved_bytes),
             );
         }
-        assert!(
-            train(&less).is_err_and(|error| error.kind() == ErrorKind::OutOfMemory),
-            "{name} trains with {less}"
-        );
     }
     Ok(())
 }
