@@ -42,14 +42,16 @@ mod space;
 mod spec;
 mod stable_slab;
 mod sync;
+mod trace;
 
 pub use addr::{AsVPtr, VAddr, VPtr};
 #[cfg(any(target_os = "linux", target_os = "android"))]
 pub use api::dmabuf;
 pub use api::{
     Allocation, AllocationReport, BlockReport, Device, DeviceListing, Event, Group, HostBuffer,
-    Kernel, KindListing, LabelReport, Member, Pinned, Reduce, Reducible, RegionReport, Report,
-    Request, Resolved, Room, SegmentReport, Stats, Stream, Transfer, TransferError, devices, job,
+    Kernel, KindListing, LabelReport, LabelTraffic, Member, Pinned, Reduce, Reducible,
+    RegionReport, Report, Request, Resolved, Room, SegmentReport, Span, Stats, Stream, Transfer,
+    TransferError, devices, job,
 };
 pub use backend::cpu::CpuBackend;
 pub use backend::{Addressing, External, KernelSupport, Properties, RawHandle, Rows};
@@ -74,4 +76,5 @@ pub use spec::DeviceSpec;
 #[doc = include_str!("../docs/kernels.md")]
 #[doc = include_str!("../docs/collectives.md")]
 #[doc = include_str!("../docs/dmabuf.md")]
+#[doc = include_str!("../docs/debugging.md")]
 struct Manual;

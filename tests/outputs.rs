@@ -1,4 +1,4 @@
-//! The files of `log=` and `report=`, when processes share a path or exit with a device open. Each test starts itself
+//! The files of `log=`, `trace=` and `report=`, when processes share a path or exit with a device open. Each test starts itself
 //! again as the program.
 #![cfg(target_os = "linux")]
 
@@ -314,4 +314,32 @@ fn exit_from_a_signal_handler_under_the_heap_lock_does_not_hang() {
         String::from_utf8_lossy(&output.stderr).contains("in the middle of a call"),
         "{output:?}"
     );
+}
+
+#[test]
+fn a_trace_is_valid_however_the_process_ends() {
+    if let Some(role) = role() {
+        let stream = leak(5).stream().unwrap();
+        let x = stream.upload(&[1u8; 3]).unwrap();
+        stream.fill(&x, 2, 3).unwrap();
+        // SIGKILL.
+        _ = if role == "killed" { raise(9) } else { exit(0) };
+    }
+    for (role, path) in
+        [("killed", "run-{rank}.json"), ("exit", "run-{rank}.json"), ("exit", "/dev/stderr")]
+    {
+        let folder = TempDir::new().unwrap();
+        let piped = program(&folder, &format!("trace={path}"), role).output().unwrap().stderr;
+        let text = if path == "/dev/stderr" {
+            piped
+        } else {
+            fs::read(folder.path().join("run-0.json")).unwrap()
+        };
+        let events: Vec<serde_json::Value> = serde_json::from_slice(&text).unwrap();
+        let has = |category: &str, name: &str| {
+            events.iter().any(|it| it["cat"] == category && it["name"] == name)
+        };
+        assert!(has("transfer", "write") && has("call", "fill"), "{role}: {events:?}");
+        assert_eq!(has("device", "close"), role == "exit");
+    }
 }

@@ -4,7 +4,7 @@ use super::allocator::Allocator;
 use super::caching::Exit;
 use crate::addr::VAddr;
 use crate::error::{ErrorKind, Result};
-use crate::heap::{Grant, Holder, State};
+use crate::heap::{Change, Grant, Holder, State};
 use crate::space::{Mapping, Origin, RecordId};
 use crate::sync::MutexGuard;
 
@@ -21,7 +21,7 @@ impl Allocator {
     #[inline(never)]
     fn free_in_pool(&self, base: VAddr, record: RecordId, origin: Origin) -> Exit<'_> {
         self.lock_owned(base, record, origin).free(&self.heap.table, record, base.get());
-        self.heap.flush_log();
+        self.heap.flush_outputs();
         self.exit(origin)
     }
 
@@ -55,7 +55,7 @@ impl Allocator {
             state.free(&self.heap.table, mapping.record, mapping.base);
             adopted
         })?;
-        self.heap.flush_log();
+        self.heap.flush_outputs();
         Ok(adopted)
     }
 
@@ -82,6 +82,7 @@ impl Allocator {
             let is_counted = !record.is_adopted() && !mapping.is_reserved();
             let len_bytes = is_counted.then_some(mapping.len_bytes);
             state.observers.labels.set(mapping.record, label, len_bytes);
+            state.observers.changed(mapping.base, Change::Label(label));
             Ok(())
         })
     }

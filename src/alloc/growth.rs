@@ -7,6 +7,7 @@ use crate::headroom::Headroom;
 use crate::pool::{Arena, BlockSize, ChunkId, Limits};
 use crate::schedule::{CopyQueues, Marker};
 use crate::sync::MutexGuard;
+use crate::trace::Cause;
 
 /// The right to create and release blocks and pages. One thread has it at a time, so two never grow for one shortage,
 /// and a block on its way out is never mistaken for a shortage.
@@ -49,6 +50,13 @@ impl<'a> Growth<'a> {
     ) -> Result<Option<ChunkId>> {
         let Allocator { heap, scheduler, .. } = self.allocator;
         let Some(plan) = heap.lock().pool.plan(padded_bytes, size) else { return Ok(None) };
+        // A device that has spilled creates buffers because it has given others up.
+        let cause = if heap.trace.is_some() && heap.lock().pool.has_spilled {
+            Cause::Paging
+        } else {
+            Cause::NewBuffer
+        };
+        let _wait = heap.wait(cause);
         let created = self
             .reserve_tables()
             .and_then(|_headroom| scheduler.backend.create_buffer(plan.len_bytes));

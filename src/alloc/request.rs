@@ -1,9 +1,10 @@
 //! A request for space, and the allocation that a chunk becomes.
 
+use super::allocator::timeline_of;
 use crate::addr::VAddr;
 use crate::error::Result;
 use crate::headroom::no_memory_for_tables;
-use crate::heap::{Grant, Heap, Holder, Location, Record, State};
+use crate::heap::{Change, Grant, Heap, Holder, Location, Record, State};
 use crate::pool::{Arena, ChunkId, Limits};
 use crate::space::{Mapping, Origin};
 
@@ -96,6 +97,8 @@ impl State {
                 self.records[record].usage = forecast.add(base, len_bytes);
             }
             self.observers.allocated(record, base, len_bytes, label);
+            let stream = timeline_of(request.arena);
+            self.observers.changed(base, Change::Allocate { len_bytes, alignment, stream, label });
         }
         let is_counted = origin.cache() != 0 && !origin.is_raw();
         let is_alone = !is_counted || heap.caches.lock(origin.cache()).join();

@@ -8,6 +8,7 @@ use crate::error::{Error, Result};
 use crate::heap::{Grant, State};
 use crate::pool::{BlockSize, ChunkId, Pool, Search};
 use crate::schedule::Index;
+use crate::trace::Cause;
 
 /// How many chunks in quarantine are looked at before the pool grows.
 const QUARANTINE_POLLS: usize = 64;
@@ -101,6 +102,7 @@ impl Allocator {
                 return Ok(Grown::Short(growth.refusal));
             }
             drop(growth);
+            let _wait = self.heap.wait(Cause::Paging);
             self.waiting(|| {
                 self.await_markers(&busy).and_then(|()| self.await_retired_block(Index::MAX))
             })?;

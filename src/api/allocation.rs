@@ -127,14 +127,14 @@ impl Shared {
         if self.poison_timeline.is_none()
             && let Some(grant) = self.pager.allocator.allocate_at_once(request)
         {
-            self.heap.flush_log();
+            self.heap.flush_outputs();
             return Ok(grant);
         }
         let grant = match &self.poison_timeline {
             Some(timeline) => self.allocate_poisoned(timeline, request),
             None => self.pager.allocate(request, &State::grant),
         };
-        self.heap.flush_log();
+        self.heap.flush_outputs();
         grant
     }
 
@@ -183,7 +183,7 @@ impl Stream {
         let Ok(len) = usize::try_from(len_bytes) else { return Ok(None) };
         let request = PoolRequest::plain(len_bytes, arena_of(self.timeline().id()), &heap.limits);
         let grant = pager.allocate_without_waiting(&request);
-        heap.flush_log();
+        heap.flush_outputs();
         match grant {
             Err(error) if error.kind() == ErrorKind::OutOfMemory => Ok(None),
             grant => Ok(grant?.map(|grant| Allocation::new(self.device(), grant, len))),

@@ -1,16 +1,19 @@
 //! Queues a launch whose arguments have been checked.
 
+use std::ops::Range;
+
 use smallvec::SmallVec;
 use vaddr_clc::Argument;
 
 use super::kernel::Kernel;
-use super::operand::Operand;
+use super::operand::{Operand, narrowed, reach_of};
 use super::stream::Stream;
 use super::submit::Submission;
 use crate::addr::VAddr;
 use crate::backend::{BoundArg, Place};
 use crate::error::{Error, Result};
 use crate::kernel::{Arg, Given, Grid, Param, ParamKind, ValueClass};
+use crate::schedule::{Launch, Operation, Reach};
 
 /// A launch with more arguments than this allocates.
 pub(super) const INLINE_ARGS: usize = 64;
@@ -78,18 +81,43 @@ impl<'b> BoundLaunch<'_, 'b> {
     /// Queues the launch as one command.
     #[inline]
     pub fn queue(&mut self, operands: &[Operand]) -> Result<()> {
-        let (stream, blame) = (self.stream, |position, error| self.blame(position, error));
+        let (stream, name) = (self.stream, self.kernel.name());
+        let traced = stream.shared().heap.trace.as_ref().and_then(|_| self.footprints_of(operands));
+        let (footprints, is_divisible) =
+            traced.as_ref().map_or((&[][..], false), |it| (&it.0, it.1));
+        let (launch, blame) = (&Launch { name, footprints, is_divisible }, |position, error| {
+            self.blame(position, error)
+        });
         if stream.shared().heap.limits().guard_bytes > 0 {
-            let (lease, name) = (stream.lease_with_guards(operands, blame)?, self.kernel.name());
-            return stream.launch_guarded(lease, operands.len(), name, |it| self.enqueue(it));
+            let lease = stream.lease_with_guards(operands, blame)?;
+            return stream
+                .launch_guarded(lease, operands.len(), name, |it| self.enqueue(it, launch));
         }
         let mut submission = stream.shared().submit(stream.timeline(), operands, blame)?;
-        self.enqueue(&mut submission)
+        self.enqueue(&mut submission, launch)
+    }
+
+    /// The addresses that the kernel touches through each pointer, and whether it could run in pieces. A replay needs them,
+    /// since an allocation that is whole here may be paged by parts on a smaller device.
+    #[cold]
+    fn footprints_of(&self, operands: &[Operand]) -> Option<(Vec<Range<u64>>, bool)> {
+        let analysis = self.kernel.function.analysis()?;
+        let report = analysis.report(self.grid, &self.arguments())?;
+        let touched = |(index, operand): (usize, &Operand)| {
+            let mapping = self.stream.shared().decode(operand).ok()?;
+            let narrow = || narrowed(operand, &mapping, &report.footprints[index].bytes);
+            Some(reach_of(
+                &if operand.reach == Reach::Allocation { narrow() } else { *operand },
+                &mapping,
+            ))
+        };
+        let footprints = self.pointers().zip(operands).map(touched).collect::<Option<_>>()?;
+        Some((footprints, analysis.read.as_ref().ok()?.check_divisible(&report).is_ok()))
     }
 
     /// Completes the pointers from the submission's operands, and queues the launch.
     #[inline]
-    fn enqueue(&mut self, submission: &mut Submission<'_>) -> Result<()> {
+    fn enqueue(&mut self, submission: &mut Submission<'_>, launch: &Launch<'_>) -> Result<()> {
         let mut uses = submission.uses().iter();
         for (bound, arg) in self.bound.iter_mut().zip(self.args) {
             if let BoundArg::Pointer { place, behind_bytes, len_bytes, shift_bytes, access } = bound
@@ -102,7 +130,7 @@ impl<'b> BoundLaunch<'_, 'b> {
                 place.offset = nearest - used.addr;
             }
         }
-        submission.enqueue(|queue, places| {
+        submission.enqueue(Operation::Launch(launch), |queue, places| {
             let mut places = places.iter();
             for bound in self.bound.iter_mut() {
                 if let BoundArg::Pointer { place, .. } = bound

@@ -11,6 +11,7 @@ use crate::backend::{Place, Queue, Rows};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::Access;
 use crate::ranges::page_by_parts;
+use crate::schedule::Operation;
 
 /// The longest pattern that drivers repeat.
 const MAX_PATTERN_BYTES: usize = 128;
@@ -89,8 +90,9 @@ impl Stream {
             match self.submit(&[operand]) {
                 Ok(mut submission) => {
                     // SAFETY: the submission checked the range and its alignment for the pattern.
-                    let filled = submission
-                        .enqueue(|queue, at| unsafe { queue.fill(at[0], pattern, len_bytes) });
+                    let filled = submission.enqueue(Operation::Fill, |queue, at| unsafe {
+                        queue.fill(at[0], pattern, len_bytes)
+                    });
                     return filled;
                 }
                 // The address is aligned, but its offset in the buffer is not.
@@ -196,7 +198,8 @@ impl Stream {
         }
         let mut submission = self.shared().submit(self.timeline(), &operands, blame_side)?;
         // SAFETY: the submission checked both ranges, which overlap only where the driver allows that.
-        submission.enqueue(|queue, at| unsafe { queue.copy(at[0], at[1], len_bytes) })
+        submission
+            .enqueue(Operation::Copy, |queue, at| unsafe { queue.copy(at[0], at[1], len_bytes) })
     }
 
     #[cold]
@@ -208,7 +211,7 @@ impl Stream {
                 self.shared().submit(self.timeline(), &[dst, src, via], blame_side)?;
             // SAFETY: the submission checked all three ranges. The temporary was live before that, so it
             // overlaps neither of the others.
-            submission.enqueue(|queue, at| unsafe {
+            submission.enqueue(Operation::Copy, |queue, at| unsafe {
                 queue.copy(at[2], at[1], len_bytes)?;
                 queue.copy(at[0], at[2], len_bytes)
             })
@@ -229,7 +232,8 @@ impl Stream {
         let read = |queue: &dyn Queue, at: &[Place]| unsafe {
             queue.read(staging.as_mut_ptr(), at[0], len).map(drop)
         };
-        let receipt = lease.transfer(&[lease.uses()[1].without_data()], read)?.receipt();
+        let receipt =
+            lease.transfer(Operation::Read, &[lease.uses()[1].without_data()], read)?.receipt();
         // A driver may take a write's bytes at once, so the read must have ended first.
         shared.scheduler.drain(self.timeline())?;
         // SAFETY: the range is leased, and the staging memory is kept until the write is done (O2).
@@ -239,7 +243,7 @@ impl Stream {
         if receipt.has_failed() {
             return shared.scheduler.take_own_failure(&receipt);
         }
-        lease.transfer(lease.uses(), write)?.keep(staging);
+        lease.transfer(Operation::Copy, lease.uses(), write)?.keep(staging);
         Ok(())
     }
 }

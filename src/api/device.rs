@@ -162,7 +162,7 @@ impl Device {
         self.check_process()?;
         let synced = self.0.scheduler.sync_all();
         self.0.pager.allocator.release_spent_blocks();
-        self.0.heap.flush_log();
+        self.0.heap.flush_outputs();
         synced
     }
 

@@ -9,7 +9,9 @@ use super::stream::Stream;
 use crate::backend::{Callback, Fence};
 use crate::error::{Error, ErrorKind, Result};
 use crate::fork::ProcessBound;
+use crate::schedule::Operation;
 use crate::sync::Arc;
+use crate::trace::Cause;
 
 /// A point in a stream. Memory is ordered without events; use them to order anything else.
 #[derive(Clone)]
@@ -54,8 +56,9 @@ impl Stream {
     /// If the driver fails.
     pub fn record_timed(&self) -> Result<Event> {
         if self.device().capabilities().timed_fences {
-            let fence =
-                ProcessBound::new(self.submit(&[])?.enqueue(|queue, _| queue.mark_timed())?);
+            let fence = ProcessBound::new(
+                self.submit(&[])?.enqueue(Operation::Ordering, |queue, _| queue.mark_timed())?,
+            );
             return Ok(Event { fence, clock: Some(Clock::Fence), device: self.device().clone() });
         }
         let time = Arc::new(OnceLock::new());
@@ -88,7 +91,9 @@ impl Stream {
     pub fn call(&self, function: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
         let (callback, scheduler) = (Callback::new(function), &self.shared().scheduler);
         if scheduler.capabilities.callbacks {
-            return self.submit(&[])?.enqueue(|queue, _| queue.call(&callback));
+            return self
+                .submit(&[])?
+                .enqueue(Operation::Callback, |queue, _| queue.call(&callback));
         }
         self.device().check_process()?;
         scheduler.drain(self.timeline())?;
@@ -105,14 +110,18 @@ impl Stream {
     pub fn wait_for(&self, event: &Event) -> Result<()> {
         self.device().check_process().and(event.device.check_process())?;
         if event.device == *self.device() {
-            return self.submit(&[])?.enqueue(|queue, _| queue.wait_for(&event.fence));
+            return self
+                .submit(&[])?
+                .enqueue(Operation::Ordering, |queue, _| queue.wait_for(&event.fence));
         }
         let in_wait = |error: Error| error.while_waiting_for(&event.device);
         if !self.device().queues_calls_with(&event.device) {
             return event.wait().map_err(in_wait);
         }
         let mut submission = self.submit(&[])?;
-        submission.enqueue(|queue, _| queue.wait_for(&event.fence)).map_err(in_wait)?;
+        submission
+            .enqueue(Operation::Ordering, |queue, _| queue.wait_for(&event.fence))
+            .map_err(in_wait)?;
         submission.note_peer(&event.device.0);
         Ok(())
     }
@@ -137,6 +146,7 @@ impl Event {
     /// If the driver fails to wait.
     pub fn wait(&self) -> Result<()> {
         self.device.check_process()?;
+        let _wait = self.device.0.heap.wait(Cause::Event);
         self.fence.wait()
     }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use vaddr_clc::{Footprint, Report};
 
 use super::bound_launch::BoundLaunch;
-use super::operand::Operand;
+use super::operand::{Operand, reach_of};
 use super::submit::Resident;
 use crate::addr::VAddr;
 use crate::backend::BoundArg;
@@ -13,30 +13,6 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::{Access, Analysis, Arg, Given};
 use crate::schedule::Reach;
 use crate::space::Mapping;
-
-/// The addresses that an operand may reach at most.
-pub(super) fn reach_of(operand: &Operand, mapping: &Mapping) -> Range<u64> {
-    match operand.reach {
-        Reach::Bytes(len_bytes) => operand.addr.get()..operand.addr.get() + len_bytes,
-        _ => mapping.addresses(),
-    }
-}
-
-/// An operand cut down to the `bytes` of its footprint, which may stick out of it through padding.
-#[inline]
-pub(super) fn narrowed(operand: &Operand, mapping: &Mapping, bytes: &Range<i64>) -> Operand {
-    let Range { start, end } = reach_of(operand, mapping);
-    let within = |offset| operand.addr.get().saturating_add_signed(offset).clamp(start, end);
-    let (start, end) = (within(bytes.start), within(bytes.end));
-    let access = if operand.access.writes() { Access::ReadWrite } else { Access::Read };
-    Operand {
-        addr: VAddr::new(start),
-        reach: Reach::Bytes(end - start),
-        access,
-        alignment: 1,
-        ..*operand
-    }
-}
 
 fn stated_access(arg: &Arg<'_>) -> Option<Access> {
     if let Given::Pointer { access, .. } = arg.0 { access } else { None }

@@ -14,7 +14,7 @@ use crate::backend::{HostMemory, Place, Queue};
 use crate::error::{Error, ErrorKind, Result};
 use crate::heap::{Grant, Holder, State};
 use crate::kernel::Access;
-use crate::schedule::{Reach, Timeline, Use};
+use crate::schedule::{Operation, Reach, Timeline, Use};
 use crate::space::Mapping;
 
 /// NaN as a float, and -1 as an integer.
@@ -61,7 +61,7 @@ impl Shared {
             // The timeline is shared, so it must not be made to wait for the memory's last owner.
             self.await_conflicts(timeline, &[operand])?;
             let mut submission = self.submit(timeline, &[operand], |_, error| error)?;
-            submission.enqueue(fill)?;
+            submission.enqueue(Operation::Guard, fill)?;
             submission.complete_alone()
         };
         if len_bytes > 0 {
@@ -118,7 +118,7 @@ impl Stream {
         }
         // `host` gives the host's side of a canary, from its start in the watch's own memory.
         let transfer_canaries = |host: fn(&Watch, usize) -> Host| {
-            let submission = lease.transfer(&guards, |queue, starts| {
+            let submission = lease.transfer(Operation::Guard, &guards, |queue, starts| {
                 for (watch, &start) in watches.iter().zip(starts) {
                     let (before, after) =
                         (start.offset - guard_bytes, start.offset + watch.mapping.len_bytes);

@@ -35,6 +35,7 @@ use crate::addr::{AsVPtr, bytes_of};
 use crate::backend::RawHandle;
 use crate::error::{Error, Result};
 use crate::kernel::Access;
+use crate::schedule::Operation;
 use crate::space::BufferId;
 
 pub use crate::backend::profile::{Encoded, Entry, Location, Profile};
@@ -115,7 +116,9 @@ impl JobBuilder {
         shared.scheduler.sync(timeline)?;
         if shared.scheduler.has_damage() {
             // The pin claimed only blocks. An empty command on the ranges finds whether the job reads damage.
-            shared.submit(timeline, &self.ranges, blame_range)?.enqueue(|_, _| Ok(()))?;
+            shared
+                .submit(timeline, &self.ranges, blame_range)?
+                .enqueue(Operation::Ordering, |_, _| Ok(()))?;
             shared.scheduler.sync(timeline)?;
         }
         Ok(job)

@@ -6,7 +6,7 @@ use serde::ser::{Serialize, SerializeMap, Serializer};
 use serde_json::ser::{CharEscape, CompactFormatter, Formatter};
 
 use super::report::{
-    AllocationReport, BlockReport, LabelReport, RegionReport, Report, SegmentReport,
+    AllocationReport, BlockReport, LabelReport, LabelTraffic, RegionReport, Report, SegmentReport,
 };
 use crate::space::BufferId;
 
@@ -43,6 +43,7 @@ impl Serialize for Json<'_, Report> {
             object.serialize_entry(name, &(count != u64::MAX).then_some(count))?;
         }
         object.serialize_entry("labels", &list(&self.0.labels))?;
+        object.serialize_entry("traffic", &list(&self.0.traffic))?;
         object.serialize_entry("leaks", &list(&self.0.leaks))?;
         object.serialize_entry("blocks", &list(&self.0.blocks))?;
         object.serialize_entry("allocations", &list(&self.0.allocations))?;
@@ -58,6 +59,16 @@ impl Serialize for Json<'_, LabelReport> {
         object.serialize_entry("live_bytes", &self.0.live_bytes)?;
         object.serialize_entry("absent_bytes", &self.0.absent_bytes)?;
         object.serialize_entry("largest_bytes", &self.0.largest_bytes)?;
+        object.end()
+    }
+}
+
+impl Serialize for Json<'_, LabelTraffic> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut object = serializer.serialize_map(None)?;
+        object.serialize_entry("label", &self.0.label)?;
+        object.serialize_entry("spilled_bytes", &self.0.spilled_bytes)?;
+        object.serialize_entry("restored_bytes", &self.0.restored_bytes)?;
         object.end()
     }
 }
@@ -224,10 +235,14 @@ mod tests {
   "demand_misses": 0,
   "prefetch_hits": 0,
   "wait_nanos": 0,
+  "idle_nanos": 0,
   "largest_gap_bytes": 7,
   "labels": [
     {"label": "\u0000\u0008\u0009\u000a\u000c\u000d\u001f \"\\/é", "allocations": 1, "live_bytes": 2, "absent_bytes": 3, "largest_bytes": 4},
     {"label": null, "allocations": 0, "live_bytes": 0, "absent_bytes": 0, "largest_bytes": 0}
+  ],
+  "traffic": [
+    {"label": "a", "spilled_bytes": 8, "restored_bytes": 9}
   ],
   "leaks": [],
   "blocks": [
@@ -275,6 +290,11 @@ mod tests {
             stats,
             largest_gap_bytes: 7,
             labels: vec![escaped, LabelReport::default()],
+            traffic: vec![LabelTraffic {
+                label: Some("a".into()),
+                spilled_bytes: 8,
+                restored_bytes: 9,
+            }],
             blocks: vec![BlockReport { buffer, len_bytes: 4096, reserved_bytes: 1024 }],
             allocations: vec![
                 AllocationReport { label: Some("a".into()), is_pinned: true, ..plain.clone() },

@@ -11,6 +11,7 @@ use crate::error::{Error, Result};
 use crate::fork::ProcessBound;
 use crate::kernel::{HostFunction, HostKernel, Param, ParamKind};
 use crate::sync::Arc;
+use crate::trace::Cause;
 
 /// Beyond this many programs the cache starts afresh, so that generated source cannot fill memory. A program with
 /// variables stays, since a new build would have its own.
@@ -120,6 +121,7 @@ impl Device {
                 if let Some(outdated) = outdated {
                     programs.remove_if(&key, |_, compiled| Arc::ptr_eq(compiled, &outdated));
                 }
+                let _wait = self.0.heap.wait(Cause::Compiling);
                 let program = self.0.backend.compile(source, options)?;
                 if source.len() + options.len() > CACHED_SOURCE_BYTES && !program.has_variables() {
                     return program.function(name).map(Arc::from);

@@ -4,9 +4,8 @@ use smallvec::SmallVec;
 use vaddr_clc::Footprint;
 
 use super::bound_launch::{BoundLaunch, INLINE_ARGS, Operands, is_absent};
-use super::footprints::narrowed;
 use super::kernel::Kernel;
-use super::operand::Operand;
+use super::operand::{Operand, narrowed};
 use super::piece_plan::joined;
 use super::pieces::window_of;
 use super::room::Room;

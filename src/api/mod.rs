@@ -30,6 +30,7 @@ mod report;
 mod reserve;
 mod room;
 mod shared;
+mod span;
 mod staging;
 mod stats;
 mod stream;
@@ -45,8 +46,11 @@ pub use host_buffer::HostBuffer;
 pub use kernel::Kernel;
 pub use open::{DeviceListing, KindListing, devices};
 pub use pin::Pinned;
-pub use report::{AllocationReport, BlockReport, LabelReport, RegionReport, Report, SegmentReport};
+pub use report::{
+    AllocationReport, BlockReport, LabelReport, LabelTraffic, RegionReport, Report, SegmentReport,
+};
 pub use room::Room;
+pub use span::Span;
 pub use stats::Stats;
 pub use stream::Stream;
 pub use transfer::{Transfer, TransferError};

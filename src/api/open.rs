@@ -17,6 +17,7 @@ use crate::schedule::{Scheduler, TimelineKind};
 use crate::space::MAX_LEN_BYTES;
 use crate::spec::{DeviceSpec, Options, Output};
 use crate::sync::{Arc, LockRank, Mutex};
+use crate::trace::{Quoted, Trace};
 
 /// The least size of each canary with `guard=on`.
 const GUARD_BYTES: u64 = 1024;
@@ -130,6 +131,7 @@ impl Device {
     /// | `host-budget=SIZE` | the most that spilling keeps on the host | no limit |
     /// | `guard=on` | poisons new memory, and finds kernels that write just out of bounds | `off` |
     /// | `log=FILE` | records allocations and frees in RMM's format | |
+    /// | `trace=FILE` | writes a timeline of kernels, moves and waits, which Perfetto opens | |
     /// | `report=FILE` | writes a [`Report`](crate::Report) with the leaks at close or exit, as JSON | |
     /// | `pointers=real` | on OpenCL, real addresses in shared virtual memory, which kernels can store and follow | `pseudo` |
     /// | `cache=FOLDER`, `cache=off` | where compiled kernels are kept | `vaddr` in the user's cache folder |
@@ -220,12 +222,21 @@ impl Device {
         let create = |path| Output::create(path, name.id());
         let log = options.log.map(create).transpose()?.map(|output| Arc::new(Log::new(output)));
         let report = options.report.map(create).transpose()?;
-        let heap = Heap::open(name, limits, residency, log.clone())?;
+        let trace = options.trace.map(|path| {
+            let (model, Limits { budget_bytes, spills, .. }) = (Quoted(&*properties.name), limits);
+            Trace::open(
+                path,
+                &name,
+                format_args!(r#""name":{model},"budget_bytes":{budget_bytes},"spill":{spills}"#),
+            )
+        });
+        let heap =
+            Heap::open(name, limits, residency, log.clone(), trace.transpose()?.map(Arc::new))?;
         let backend = Arc::<dyn Backend>::from(backend);
         let scheduler = Arc::new(Scheduler::new(heap.clone(), backend.clone(), options.spill));
         let poison_timeline = options
             .guard
-            .then(|| scheduler.open(TimelineKind::Internal, || backend.create_queue()));
+            .then(|| scheduler.open(TimelineKind::Internal, || scheduler.create_queue()));
         let staging = StagingCount::default();
         Ok(Self(Arc::new(ProcessBound::new(Shared {
             pager: Pager::new(heap.clone(), scheduler.clone()),

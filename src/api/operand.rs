@@ -1,5 +1,7 @@
 //! The operands of a call, and their checks.
 
+use std::ops::Range;
+
 use super::shared::Shared;
 use crate::addr::VAddr;
 use crate::error::{Error, ErrorKind, Result};
@@ -74,6 +76,30 @@ impl Operand {
     #[inline]
     pub fn is_aligned_in(&self, mapping: &Mapping) -> bool {
         self.position_in(mapping) & (self.alignment - 1) == 0
+    }
+}
+
+/// The addresses that an operand may reach at most.
+pub(super) fn reach_of(operand: &Operand, mapping: &Mapping) -> Range<u64> {
+    match operand.reach {
+        Reach::Bytes(len_bytes) => operand.addr.get()..operand.addr.get() + len_bytes,
+        _ => mapping.addresses(),
+    }
+}
+
+/// An operand cut down to the `bytes` of its footprint, which may stick out of it through padding.
+#[inline]
+pub(super) fn narrowed(operand: &Operand, mapping: &Mapping, bytes: &Range<i64>) -> Operand {
+    let Range { start, end } = reach_of(operand, mapping);
+    let within = |offset| operand.addr.get().saturating_add_signed(offset).clamp(start, end);
+    let (start, end) = (within(bytes.start), within(bytes.end));
+    let access = if operand.access.writes() { Access::ReadWrite } else { Access::Read };
+    Operand {
+        addr: VAddr::new(start),
+        reach: Reach::Bytes(end - start),
+        access,
+        alignment: 1,
+        ..*operand
     }
 }
 

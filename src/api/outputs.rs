@@ -1,4 +1,4 @@
-//! Finishes the files of `log=` and `report=`: as their device closes, or else as the process exits.
+//! Finishes the files of `log=`, `trace=` and `report=`: as their device closes, or else as the process exits.
 
 use std::io::{self, Write};
 use std::sync::mpsc;
@@ -32,7 +32,7 @@ impl Outputs {
         log: Option<Arc<Log>>,
         report: Option<Output>,
     ) -> Arc<Self> {
-        let has_files = log.is_some() || report.is_some();
+        let has_files = log.is_some() || heap.trace.is_some() || report.is_some();
         let outputs = Arc::new(Self { heap, staging, log, report: report.into() });
         if has_files {
             watch_exit();
@@ -51,7 +51,7 @@ impl Outputs {
     /// Only the first call writes.
     pub fn write_report(&self) {
         let mut report = self.report.lock();
-        if let Some(Output { path, mut file }) = report.take()
+        if let Some(Output { path, mut file, .. }) = report.take()
             && let Err(error) = file.write_all(self.last_report().to_json().as_bytes())
         {
             // No call is left to return this from.
@@ -61,7 +61,10 @@ impl Outputs {
 
     fn finish_at_exit(self: Arc<Self>) {
         if let Some(log) = &self.log {
-            log.flush_at_exit(MAX_WAIT);
+            log.spool.flush_at_exit(MAX_WAIT, "");
+        }
+        if let Some(trace) = &self.heap.trace {
+            trace.close_at_exit(MAX_WAIT);
         }
         // Another thread takes the heap's locks, so that this one can give up if it holds one of them itself.
         let (device, (sender, has_locked)) = (self.heap.device().clone(), mpsc::channel());

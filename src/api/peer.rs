@@ -9,6 +9,7 @@ use super::transfer::Host;
 use crate::addr::{AsVPtr, VAddr, bytes_of};
 use crate::backend::Rows;
 use crate::error::{Error, Result};
+use crate::schedule::Operation;
 
 /// A copy between two devices whose ranges have been checked, and are not empty.
 struct Crossing<'a> {
@@ -170,13 +171,13 @@ impl Crossing<'_> {
     fn directly(&self) -> Result<()> {
         let (dst, src) = self.leases()?;
         let mut reading = src.submit(src.uses());
-        let from = reading.enqueue(|_, at| Ok(at[0]))?;
+        let from = reading.enqueue(Operation::Copy, |_, at| Ok(at[0]))?;
         let (ready, receipt) = (reading.fence()?, reading.receipt());
         let source = self.from.device().backend();
         drop(reading);
 
         let mut writing = dst.submit(dst.uses());
-        writing.enqueue(|queue, at| {
+        writing.enqueue(Operation::Copy, |queue, at| {
             queue.wait_for(&ready).map_err(|error| waiting_for(self.from, error))?;
             // SAFETY: both ranges are leased, and this queue now waits for all that conflicts with either.
             unsafe { queue.copy_from_peer(at[0], source, from, self.len_bytes) }
@@ -188,7 +189,7 @@ impl Crossing<'_> {
 
         let wait = |copied| {
             let mut waiting = src.submit(&[src.uses()[0].without_data()]);
-            waiting.enqueue(|queue, _| queue.wait_for(&copied))?;
+            waiting.enqueue(Operation::Ordering, |queue, _| queue.wait_for(&copied))?;
             waiting.note_peer(self.to.shared());
             Ok(())
         };
@@ -253,7 +254,7 @@ impl Chunk<'_> {
             earlier => earlier.clone(),
         };
         let part = lease.uses()[0].part(self.start, self.len_bytes);
-        let mut submission = lease.transfer(&[part], |queue, at| {
+        let mut submission = lease.transfer(self.host.operation(), &[part], |queue, at| {
             earlier.iter().try_for_each(|fence| queue.wait_for_foreign(fence)).map_err(in_wait)?;
             // SAFETY: the device's range is leased. The slot holds the chunk, its last use ends before this
             // command runs, and the submission keeps it (O2).

@@ -11,9 +11,8 @@ use rangemap::RangeSet;
 use vaddr_clc::{Obstacle, Report, WholeGrid};
 
 use super::bound_launch::BoundLaunch;
-use super::footprints::{narrowed, reach_of};
 use super::kernel::Kernel;
-use super::operand::Operand;
+use super::operand::{Operand, narrowed, reach_of};
 use super::piece_plan::{Piece, joined, plan};
 use super::room::Room;
 use super::windows::WINDOWS_NAMED;

@@ -13,7 +13,7 @@ use crate::backend::{Rows, Side};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::Access;
 use crate::ranges::{gaps_in, pieces_of, range_at};
-use crate::schedule::Stride;
+use crate::schedule::{Operation, Stride};
 
 impl Stream {
     /// Queues a copy of some rows within the device. The bytes between the rows stay as they are.
@@ -51,7 +51,7 @@ impl Stream {
             let submission = self.shared().submit(self.timeline(), &[dst, src], blame_side);
             let copied = submission.and_then(|mut it| {
                 // SAFETY: the submission checked both extents, which do not overlap.
-                it.enqueue(|queue, at| unsafe {
+                it.enqueue(Operation::Copy, |queue, at| unsafe {
                     queue.copy_2d(Side::Device(at[0]), Side::Device(at[1]), &rows)
                 })?;
                 it.limit_to_rows(&Stride::of(&rows));

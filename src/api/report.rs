@@ -18,6 +18,8 @@ pub struct Report {
     pub largest_gap_bytes: u64,
     /// The allocations by label, largest first. Adopted memory is left out.
     pub labels: Vec<LabelReport>,
+    /// The labels whose memory has been paged, those with the most bytes first. The memory may have been freed since.
+    pub traffic: Vec<LabelTraffic>,
     /// The pool's driver buffers.
     pub blocks: Vec<BlockReport>,
     /// Every live allocation, by buffer and offset.
@@ -40,6 +42,18 @@ pub struct LabelReport {
     pub absent_bytes: u64,
     /// The size of the largest.
     pub largest_bytes: u64,
+}
+
+/// The bytes that paging has moved for one label, or for memory that has none.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LabelTraffic {
+    /// The label of the allocations or the regions.
+    pub label: Option<String>,
+    /// The label's part of [`Stats::spilled_bytes`].
+    pub spilled_bytes: u64,
+    /// The label's part of [`Stats::restored_bytes`].
+    pub restored_bytes: u64,
 }
 
 /// A driver buffer of the pool.
@@ -144,6 +158,14 @@ impl Report {
             absent_bytes: total.absent_bytes,
             largest_bytes: total.largest_bytes,
         });
+        let mut traffic = Vec::from_iter(inventory.paged_by_label.into_iter().map(
+            |(label, [spilled_bytes, restored_bytes])| LabelTraffic {
+                label: label.as_deref().map(str::to_owned),
+                spilled_bytes,
+                restored_bytes,
+            },
+        ));
+        traffic.sort_by_key(|it| std::cmp::Reverse(it.spilled_bytes + it.restored_bytes));
         let block =
             |(buffer, len_bytes, reserved_bytes)| BlockReport { buffer, len_bytes, reserved_bytes };
         Self {
@@ -151,6 +173,7 @@ impl Report {
             stats: Stats::of(&inventory.counts, staging_bytes),
             largest_gap_bytes: inventory.largest_gap_bytes,
             labels: labels.collect(),
+            traffic,
             blocks: inventory.blocks.into_iter().map(block).collect(),
             allocations,
             leaks: Vec::new(),

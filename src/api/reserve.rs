@@ -8,6 +8,7 @@ use super::stream::Stream;
 use crate::addr::{AsVPtr, VAddr, bytes_of};
 use crate::error::{Error, ErrorKind, Result};
 use crate::heap::{Grant, Holder};
+use crate::kernel::Access;
 use crate::ranges::{declare_region, decode_reserved, discard_storage, reserve_range};
 use crate::space::MAX_LEN_BYTES;
 
@@ -88,7 +89,10 @@ impl Stream {
         let (shared, addresses) = (self.shared(), addr.get()..addr.get().wrapping_add(len_bytes));
         let range = decode_reserved(&shared.heap, addr, len_bytes, "`discard`")?;
         let discarded = discard_storage(&shared.pager, self.timeline(), &range, &addresses);
-        shared.heap.flush_log();
+        if let (Some(trace), Ok(())) = (&shared.heap.trace, &discarded) {
+            trace.call(("call", "discard"), self.timeline().id(), [(addresses, Access::Write)], "");
+        }
+        shared.heap.flush_outputs();
         discarded
     }
 }

@@ -63,7 +63,10 @@ stats! {
     demand_misses = counts.traffic.demand_misses,
     /// How often a call has used memory that was brought back in advance.
     prefetch_hits = counts.prefetch_hits,
-    /// How long calls have been blocked while room was made or memory moved, in nanoseconds. A kernel's wait on the
-    /// device is not in it.
+    /// How long calls have been blocked while room was made or memory moved, in nanoseconds. This includes the kernels that a
+    /// move had to wait for, so it is not the time that paging costs.
     wait_nanos = counts.traffic.wait_nanos,
+    /// How long streams have stood idle, waiting for memory, in nanoseconds. It is measured only with `trace=`, and counts
+    /// work that a sync or a read has seen end.
+    idle_nanos = counts.traffic.idle_nanos,
 }

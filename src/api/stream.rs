@@ -11,6 +11,7 @@ use crate::addr::{AsVPtr, VAddr};
 use crate::backend::{Queue, RawHandle};
 use crate::error::{Error, Result};
 use crate::fork::ProcessBound;
+use crate::kernel::Access;
 use crate::ranges::segments_near;
 use crate::schedule::{Timeline, TimelineKind};
 use crate::sync::{Arc, LockRank, Mutex};
@@ -49,7 +50,7 @@ impl Device {
     ///
     /// If the driver cannot create a queue, and `OutOfMemory` if the host has no room for one.
     pub fn stream(&self) -> Result<Stream> {
-        self.stream_on(TimelineKind::Stream, || self.0.backend.create_queue())
+        self.stream_on(TimelineKind::Stream, || self.0.scheduler.create_queue())
     }
 
     /// Wraps the caller's `cl_command_queue` or `CUstream` as a stream. The caller may go on using
@@ -113,6 +114,14 @@ impl Stream {
         self.device().check_process()?;
         let (Shared { heap, pager, .. }, addr) = (self.shared(), ptr.as_vptr().addr());
         let mapping = heap.decode(addr, 0)?;
+        if let Some(trace) = &heap.trace {
+            trace.call(
+                ("call", "prefetch"),
+                self.timeline().id(),
+                [(addr.get()..addr.get(), Access::Read)],
+                "",
+            );
+        }
         let bases = if mapping.is_reserved() {
             segments_near(heap, addr.get())
         } else {
@@ -132,7 +141,7 @@ impl Stream {
         let synced = self.shared().scheduler.sync(self.timeline());
         self.shared().pager.finish_prefetches(self.timeline().id());
         self.shared().pager.allocator.release_spent_blocks();
-        self.shared().heap.flush_log();
+        self.shared().heap.flush_outputs();
         synced
     }
 

@@ -16,7 +16,7 @@ use crate::heap::Pins;
 use crate::kernel::Access;
 use crate::paging::{HostAccess, OperandUse};
 use crate::ranges::{Manner, Window, access_in_place, places_of, session_with_windows};
-use crate::schedule::{Hold, Receipt, Session, Stride, Timeline, TimelineKind, Use};
+use crate::schedule::{Hold, Operation, Receipt, Session, Stride, Timeline, TimelineKind, Use};
 use crate::space::{BufferId, Mapping, Origin};
 use crate::sync::Arc;
 
@@ -247,7 +247,7 @@ impl Shared {
         if windows.is_empty() {
             return self.session_for(timeline, operands, manner);
         }
-        self.heap.flush_log();
+        self.heap.flush_outputs();
         let uses = || uses_of(operands, manner.overwrites);
         session_with_windows(&self.pager, timeline, manner, uses, windows, blame)
     }
@@ -289,7 +289,10 @@ impl Shared {
                     .iter()
                     .map(|it| (it.addr.get()..it.addr.get() + it.reach.stated_bytes(), it.access));
                 let is_admitted =
-                    session.is_admitted(false) && !session.meets_address_lease(reaches);
+                    session.is_admitted(false) && !session.meets_address_lease(reaches.clone());
+                if is_admitted && let Some(trace) = &self.heap.trace {
+                    trace.call(("call", "job"), timeline.id(), reaches, "");
+                }
                 is_admitted.then(|| session.hold(timeline, false)).transpose()
             });
             if let Ok(Some(hold)) = held {
@@ -315,10 +318,11 @@ impl Shared {
     ) -> Result<Option<Submission<'a>>> {
         let (run, access) = (addr.get()..addr.get() + bytes.len_bytes(), bytes.access());
         let allocation = self.heap.decode(addr, bytes.len_bytes())?;
+        let operation = if access.writes() { Operation::Write } else { Operation::Read };
         let Some(mut session) = access_in_place(&self.pager, &allocation, run.start, bytes)? else {
             return Ok(None);
         };
-        session.submit_over(timeline, &allocation, (&[run], access), |_, _| Ok(()))?;
+        session.submit_over((timeline, operation), &allocation, (&[run], access), |_, _| Ok(()))?;
         Ok(Some(Submission { shared: self, timeline, session, overwrites: false }))
     }
 
@@ -356,9 +360,10 @@ impl Submission<'_> {
     #[inline]
     pub fn enqueue<R>(
         &mut self,
+        operation: Operation<'_>,
         enqueue: impl FnOnce(&dyn Queue, &[Place]) -> Result<R>,
     ) -> Result<R> {
-        let result = self.session.submit(self.timeline, enqueue)?;
+        let result = self.session.submit(self.timeline, operation, enqueue)?;
         if self.overwrites
             && (self.session.checks_residency() || self.uses()[0].mapping.origin == Origin::SEGMENT)
         {
@@ -411,15 +416,23 @@ impl Submission<'_> {
         {
             self.session.add_written(block, bytes);
         }
-        let _ =
-            self.session
-                .submit_over(self.timeline, allocation, (rest, Access::Write), |_, _| Ok(()));
+        let _ = self.session.submit_over(
+            (self.timeline, Operation::Ordering),
+            allocation,
+            (rest, Access::Write),
+            |_, _| Ok(()),
+        );
         self.session.break_off(self.timeline, call, cause);
     }
 
     /// Queues nothing, and counts as reading some `runs` of an allocation. So it fails if they are damaged.
     pub fn read_over(&mut self, allocation: &Mapping, runs: &[Range<u64>]) -> Result<()> {
-        self.session.submit_over(self.timeline, allocation, (runs, Access::Read), |_, _| Ok(()))
+        self.session.submit_over(
+            (self.timeline, Operation::Ordering),
+            allocation,
+            (runs, Access::Read),
+            |_, _| Ok(()),
+        )
     }
 
     /// Waits for the queued commands, and reports only their own failure.
@@ -468,22 +481,25 @@ impl<'a> Lease<'a> {
     /// submission. Where the driver may wait in those calls and allows it, they run outside the lock.
     pub fn transfer(
         &self,
+        operation: Operation<'_>,
         uses: &[Use],
         transfer: impl FnOnce(&dyn Queue, &[Place]) -> Result<()>,
     ) -> Result<Submission<'a>> {
         let mut submission = self.submit(uses);
         if !self.shared.transfers_outside_lock() {
-            return submission.enqueue(transfer).map(|()| submission);
+            return submission.enqueue(operation, transfer).map(|()| submission);
         }
         let place = |used: &Use| Place {
             buffer: submission.buffer(used.mapping.buffer),
             offset: used.offset(),
         };
         let places: SmallVec<[Place; 2]> = uses.iter().map(place).collect();
+        let timed = submission.session.start_timing(self.timeline, operation);
         drop(submission);
         let queued = transfer(self.timeline.queue(), &places);
         let mut submission = self.submit(uses);
-        match submission.enqueue(|_, _| queued) {
+        submission.session.resume_timing(timed);
+        match submission.enqueue(operation, |_, _| queued) {
             Ok(()) => Ok(submission),
             Err(error) => {
                 // The transfer may be under way, and the caller is about to let go of its host memory.

@@ -16,7 +16,7 @@ use crate::backend::host_block::no_host_memory;
 use crate::backend::{Fence, Place, Queue, Rows};
 use crate::error::{Error, Result};
 use crate::fork::ProcessBound;
-use crate::schedule::{Receipt, Stride};
+use crate::schedule::{Operation, Receipt, Stride};
 use crate::sync::Arc;
 
 /// How many parts of a blocking transfer may be queued at once, since each takes some host memory.
@@ -35,6 +35,13 @@ impl Host {
         match self {
             Self::Source(_) => Operand::destination(addr, len_bytes as u64),
             Self::Destination(_) => Operand::source(addr, len_bytes as u64),
+        }
+    }
+
+    pub fn operation(self) -> Operation<'static> {
+        match self {
+            Self::Source(_) => Operation::Write,
+            Self::Destination(_) => Operation::Read,
         }
     }
 
@@ -345,7 +352,7 @@ impl Stream {
                 // Every part ran in place, so an empty submission stands for them.
                 None => {
                     let mut submission = self.submit(&[])?;
-                    submission.enqueue(|_, _| Ok(()))?;
+                    submission.enqueue(Operation::Ordering, |_, _| Ok(()))?;
                     Queued::of(submission)
                 }
             },
@@ -366,6 +373,7 @@ impl Stream {
         stride: Option<Stride>,
         enqueue: impl FnOnce(&dyn Queue, Place) -> Result<Arc<dyn Fence>>,
     ) -> Result<Queued> {
+        let operation = if operand.access.writes() { Operation::Write } else { Operation::Read };
         let mut own_fence = None;
         let transfer = |queue: &dyn Queue, at: &[Place]| {
             own_fence = Some(enqueue(queue, at[0])?);
@@ -373,7 +381,7 @@ impl Stream {
         };
         let (fence, receipt) = if self.shared().transfers_outside_lock() {
             let lease = self.shared().lease(self.timeline(), &[operand], |_, error| error)?;
-            let mut submission = lease.transfer(lease.uses(), transfer)?;
+            let mut submission = lease.transfer(operation, lease.uses(), transfer)?;
             submission.limit_to_rows(stride.as_slice());
             // Other threads may have queued commands since the transfer, and the receipt comes after those.
             let (fence, receipt) = (submission.fence(), submission.receipt());
@@ -381,7 +389,7 @@ impl Stream {
             (fence.inspect_err(|_| _ = own_fence.map(|fence| fence.wait()))?, receipt)
         } else {
             let mut submission = self.submit(&[operand])?;
-            submission.enqueue(transfer)?;
+            submission.enqueue(operation, transfer)?;
             submission.limit_to_rows(stride.as_slice());
             (own_fence.expect("the transfer was queued"), submission.receipt())
         };

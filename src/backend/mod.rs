@@ -141,6 +141,11 @@ pub unsafe trait Backend: Any + Send + Sync {
     /// Creates an in-order queue.
     fn create_queue(&self) -> Result<Box<dyn Queue>>;
 
+    /// Like [`Backend::create_queue`], for a queue that will be asked to [time its commands](Queue::time_submission).
+    fn create_timed_queue(&self) -> Result<Box<dyn Queue>> {
+        self.create_queue()
+    }
+
     /// Creates page-locked host memory of at least one byte, or returns `None` if there is no
     /// such thing on this device.
     fn create_host_memory(&self, len_bytes: usize) -> Result<Option<Box<dyn HostMemory>>> {
@@ -356,6 +361,18 @@ pub trait Queue: Any + Send + Sync {
         let _ = number;
     }
 
+    /// Asks for the times of the commands that follow in this [submission](Queue::begin_submission), waits apart. If the queue
+    /// answers no, the library puts [timed fences](Queue::mark_timed) around them, or else reads the host's clock.
+    fn time_submission(&self) -> bool {
+        false
+    }
+
+    /// Reports the submission, start and end of each timed command that [`Queue::take_failures`] has seen end, and forgets
+    /// them. The times are in nanoseconds, on any clock that the backend's queues share.
+    fn take_times(&self, report: &mut dyn FnMut(u64, Range<u64>)) {
+        let _ = report;
+    }
+
     /// The earliest fence that the queue has after a submission, and after all foreign work before it, or `None` to
     /// have a marker made. The fence must complete without any further call.
     fn fence_after(&self, number: u64) -> Result<Option<Arc<dyn Fence>>> {
@@ -370,8 +387,8 @@ pub trait Queue: Any + Send + Sync {
     /// Blocks until all that has been queued has ended.
     fn finish(&self) -> Result<()>;
 
-    /// Says that the queue's stream has been dropped. Only marks, waits of the host, [`Queue::fence_after`] and
-    /// [`Queue::take_failures`] follow.
+    /// Says that the queue's stream has been dropped. Only marks, waits of the host, [`Queue::fence_after`],
+    /// [`Queue::take_failures`] and [`Queue::take_times`] follow.
     fn close(&self) {}
 
     /// Whether the caller is the thread that runs this queue, and so must not wait for it.

@@ -2,6 +2,7 @@
 
 use super::host_bytes::HostBytes;
 use super::location::Location;
+use super::observers::Change;
 use super::range_map::{Reserved, Segment, SegmentId};
 use super::record::{Holder, Record};
 use super::state::{Heap, State};
@@ -142,6 +143,9 @@ impl State {
         let record = &self.records[id];
         if record.is_labelled {
             self.observers.labels.note_freed(id, base);
+        }
+        if !record.is_adopted() {
+            self.observers.changed(base, Change::Free);
         }
         match record.location {
             Location::Adopted { chunk } => {

@@ -19,12 +19,14 @@ mod residency;
 mod settling;
 mod state;
 mod statistics;
+mod traffic;
 
 pub(crate) use cache::{Cache, Caches, Miss, Phase, Roster};
 pub(crate) use directory::name_device;
 pub(crate) use host_bytes::HostBytes;
 pub(crate) use location::{HostCopy, Location};
 pub(crate) use log::Log;
+pub(crate) use observers::Change;
 pub(crate) use placement::{Direction, Transfer};
 pub(crate) use range_map::{
     PageTraits, Region, Reserved, Segment, SegmentId, len_of, overlap, overlaps,

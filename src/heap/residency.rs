@@ -1,6 +1,6 @@
 //! A device's totals of spilled memory, and the host copies that they count.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use super::host_bytes::HostBytes;
 use crate::error::Result;
@@ -18,7 +18,11 @@ pub(crate) struct Traffic {
     pub restored_bytes: u64,
     pub demand_misses: u64,
     pub wait_nanos: u64,
+    pub idle_nanos: u64,
 }
+
+/// The bytes that have been spilled and restored, for each label.
+pub(crate) type PagedByLabel = BTreeMap<Option<Arc<str>>, [u64; 2]>;
 
 #[derive(Default)]
 pub(crate) struct Residency {
@@ -38,6 +42,7 @@ pub(crate) struct Residency {
     /// The free space that dedicated requests could not use, when one last found none.
     pub gap_bytes: u64,
     pub traffic: Traffic,
+    pub paged_by_label: PagedByLabel,
     /// The memory of each record whose location [has a copy](Location::has_copy).
     pub(super) copies: HashMap<RecordId, Arc<HostBytes>>,
 }

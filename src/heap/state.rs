@@ -16,6 +16,7 @@ use crate::pool::{Limits, Pool};
 use crate::space::{Space, Table};
 use crate::stable_slab::StableSlab;
 use crate::sync::{Arc, CachePadded, LockRank, Mutex, MutexGuard};
+use crate::trace::{Cause, Trace, Wait};
 
 pub(crate) struct Heap {
     pub device: DeviceName,
@@ -25,6 +26,7 @@ pub(crate) struct Heap {
     pub caches: Caches,
     state: CachePadded<Mutex<State>>,
     log: Option<Arc<Log>>,
+    pub trace: Option<Arc<Trace>>,
     /// Relaxed: whoever has a range's address has seen this set. For anyone else it is a hint, so it is not loom's.
     has_had_ranges: AtomicBool,
     /// Last, so that the zone is known as closed before the device stops being listed.
@@ -60,6 +62,7 @@ impl Heap {
         limits: Limits,
         residency: Residency,
         log: Option<Arc<Log>>,
+        trace: Option<Arc<Trace>>,
     ) -> Result<Arc<Self>> {
         let space = if limits.has_real_pointers {
             Space::real(limits.alignment)
@@ -67,7 +70,8 @@ impl Heap {
             Space::pseudo(device.clone())?
         };
         let zone = space.zone();
-        let caches = Caches::new(&limits, log.is_some() || limits.spills || limits.guard_bytes > 0);
+        let is_observed = log.is_some() || trace.is_some();
+        let caches = Caches::new(&limits, is_observed || limits.spills || limits.guard_bytes > 0);
         let state = State {
             space,
             pool: Pool::new(limits),
@@ -83,7 +87,7 @@ impl Heap {
             pinned_bytes: 0,
             ranges: Ranges::default(),
             residency,
-            observers: Observers::new(log.clone()),
+            observers: Observers::new(log.clone(), trace.clone()),
         };
         Ok(Arc::new_cyclic(|heap: &std::sync::Weak<Self>| Self {
             _listing: Listing::new(&device, zone, heap.clone()),
@@ -93,6 +97,7 @@ impl Heap {
             table: Table::new(zone),
             caches,
             log,
+            trace,
             has_had_ranges: AtomicBool::new(false),
             state: CachePadded(Mutex::new(LockRank::Heap, state)),
         }))
@@ -118,12 +123,36 @@ impl Heap {
         self.has_had_ranges.store(true, Ordering::Relaxed);
     }
 
-    /// Writes the pending rows of the log. Call it after allocating or freeing, once no lock is held.
+    /// Writes the pending text of the log and the trace. Call it after allocating or freeing, once no lock is held.
     #[inline]
-    pub fn flush_log(&self) {
+    pub fn flush_outputs(&self) {
         if let Some(log) = &self.log {
-            log.flush();
+            log.spool.flush();
         }
+        if let Some(trace) = &self.trace {
+            self.flush_trace(trace);
+        }
+    }
+
+    #[cold]
+    fn flush_trace(&self, trace: &Trace) {
+        let state = self.lock();
+        let resident_bytes = state.resident_bytes();
+        let spilled_bytes = state.residency.absent_bytes + state.unstored_bytes;
+        trace.count([
+            resident_bytes + spilled_bytes,
+            resident_bytes,
+            spilled_bytes,
+            state.pool.reserved_bytes,
+        ]);
+        drop(state);
+        trace.flush();
+    }
+
+    /// Has the trace show that this thread waits, for as long as the result lives.
+    #[inline]
+    pub fn wait(&self, cause: Cause) -> Option<Wait<'_>> {
+        self.trace.as_deref().map(|trace| Wait::new(trace, cause))
     }
 
     /// Refuses a call from a forked child.
@@ -164,6 +193,6 @@ impl State {
 impl Drop for Heap {
     fn drop(&mut self) {
         self.lock_settled().space.close(&self.table);
-        self.flush_log();
+        self.flush_outputs();
     }
 }

@@ -7,7 +7,7 @@ use super::labels::Share;
 use super::location::Location;
 use super::range_map::{Reserved, overlap};
 use super::record::Record;
-use super::residency::Traffic;
+use super::residency::{PagedByLabel, Traffic};
 use super::state::{Heap, State};
 use crate::addr::VAddr;
 use crate::space::{BufferId, Mapping, Origin, Table};
@@ -74,6 +74,7 @@ pub(crate) struct Inventory {
     pub counts: Counts,
     pub largest_gap_bytes: u64,
     pub labels: Vec<LabelTotal>,
+    pub paged_by_label: PagedByLabel,
     /// Each with its size, and its part of the budget.
     pub blocks: Vec<(BufferId, u64, u64)>,
     pub allocations: Vec<LiveAllocation>,
@@ -253,6 +254,7 @@ impl Heap {
             counts: state.counts(),
             largest_gap_bytes: state.pool.largest_fit(),
             labels: state.label_totals(&self.table),
+            paged_by_label: state.residency.paged_by_label.clone(),
             blocks: state
                 .pool
                 .blocks()

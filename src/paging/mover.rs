@@ -14,6 +14,7 @@ use crate::alloc::{Allocator, Growth, out_of_memory};
 use crate::error::{Error, ErrorKind, Result};
 use crate::heap::{Heap, State};
 use crate::schedule::{Completion, Marker, Scheduler, Session, Timeline, TimelineKind, Use};
+use crate::trace::Cause;
 
 /// After this many new starts a mover keeps its locks while it waits. Otherwise busy streams could hold it off for ever.
 const MOST_YIELDS: usize = 32;
@@ -89,6 +90,7 @@ impl Pager {
         mut moves: impl FnMut(&mut Mover<'_>) -> Step<R>,
     ) -> Result<(R, Session<'_>)> {
         let Self { heap, allocator, .. } = self;
+        let _wait = heap.wait(Cause::Paging);
         let (mut yields, mut spilled) = (0, Vec::new());
         loop {
             let growth =
@@ -222,6 +224,6 @@ impl<'a> Mover<'a> {
     }
 
     pub(super) fn open_copy_queue(scheduler: &Scheduler) -> Result<Timeline> {
-        scheduler.open(TimelineKind::Internal, || scheduler.backend.create_queue())
+        scheduler.open(TimelineKind::Internal, || scheduler.create_queue())
     }
 }

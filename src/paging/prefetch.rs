@@ -11,6 +11,7 @@ use crate::addr::VAddr;
 use crate::forecast::{Arrival, Forecast, MoveSchedule, Stage};
 use crate::heap::{Record, Residency, State};
 use crate::schedule::TimelineId;
+use crate::trace::Cause;
 
 impl Pager {
     /// Starts to bring an allocation back. Any step that would mean waiting is left to later calls.
@@ -54,6 +55,7 @@ impl Pager {
         if due.arrivals.is_empty() && due.departing_bytes == 0 {
             return;
         }
+        let _wait = self.heap.wait(Cause::PagingAhead);
         let mut mover = Mover::new(growth, WaitPolicy::GiveUp);
         let mut is_futile = true;
         if due.departing_bytes > 0 {

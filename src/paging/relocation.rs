@@ -7,10 +7,10 @@ use super::holding::Held;
 use super::mover::{Mover, Step, WaitPolicy, cannot_move};
 use super::operands::Operands;
 use super::victims::Wanted;
-use crate::heap::{HostBytes, HostCopy, Location, State, len_of};
+use crate::heap::{Direction, HostBytes, HostCopy, Location, State, len_of};
 use crate::kernel::Access;
 use crate::pool::ChunkId;
-use crate::schedule::Use;
+use crate::schedule::{Operation, Use};
 use crate::space::Mapping;
 use crate::sync::Arc;
 
@@ -102,9 +102,11 @@ impl<'a> Mover<'a> {
             let len_bytes = command.uses()[0].reach.stated_bytes();
             let mut session = scheduler.session();
             command.uses().iter().for_each(|&used| session.add_use(used));
+            let is_restored = purpose == Purpose::Paging && matches!(command, Command::Write(..));
+            let operation = if is_restored { Operation::Recover } else { Operation::Relocate };
             // SAFETY: the sources are held and the targets are taken, so both stay (M2), and they are apart. A host copy is
             // complete, and its relocation keeps it until after the wait below.
-            session.submit(timeline, |queue, at| unsafe {
+            session.submit(timeline, operation, |queue, at| unsafe {
                 match *command {
                     Command::Copy(_) => queue.copy(at[0], at[1], len_bytes),
                     Command::Write(_, bytes, start) => queue
@@ -116,12 +118,12 @@ impl<'a> Mover<'a> {
         });
         let finished = allocator.waiting(|| scheduler.sync(timeline));
         finished.and(queued).map_err(|error| cannot_move(self.heap, error))?;
-        let traffic = &mut self.heap.lock().residency.traffic;
+        let mut state = self.heap.lock();
         for Source { addresses, on_host, .. } in relocations.iter().flat_map(|it| &it.sources) {
             if on_host.is_some() && purpose == Purpose::Paging {
-                traffic.restored_bytes += len_of(addresses);
+                state.note_paged(&self.heap.table, Direction::ToDevice, addresses);
             } else {
-                traffic.moved_bytes += len_of(addresses);
+                state.residency.traffic.moved_bytes += len_of(addresses);
             }
         }
         Ok(())

@@ -9,7 +9,7 @@ use crate::error::{Error, ErrorKind};
 use crate::heap::{Direction, HostBytes, HostCopy, Location, Transfer};
 use crate::kernel::Access;
 use crate::pool::ChunkId;
-use crate::schedule::{Session, Use};
+use crate::schedule::{Operation, Session, Use};
 use crate::space::Mapping;
 
 fn use_of(transfer: &Transfer) -> Use {
@@ -22,7 +22,7 @@ impl<'a> Mover<'a> {
     /// Returns the session, in which the caller records that. `None` if `is_needed` no longer holds.
     fn queue(
         &mut self,
-        transfer: Transfer,
+        (transfer, operation): (Transfer, Operation<'_>),
         is_needed: impl FnOnce() -> bool,
     ) -> Step<Option<Session<'a>>> {
         let (heap, scheduler) = (self.heap, self.scheduler);
@@ -40,7 +40,7 @@ impl<'a> Mover<'a> {
         session.add_use(use_of(&transfer));
         // SAFETY: the place lies in a live block, and the host copy is as long. The scheduler keeps the copy until the
         // transfer has completed, and meanwhile nothing else reads a copy that is being filled, or writes any.
-        let fence = session.submit(&copy_queue.timeline, |queue, at| unsafe {
+        let fence = session.submit(&copy_queue.timeline, operation, |queue, at| unsafe {
             match transfer.direction {
                 Direction::ToHost => queue.read(host, at[0], len_bytes as usize),
                 Direction::ToDevice => queue.write(at[0], host, len_bytes as usize),
@@ -55,19 +55,23 @@ impl<'a> Mover<'a> {
     pub(super) fn write_out(&mut self, leaving: &[Held<'_>], purpose: Purpose) -> Step<()> {
         let heap = self.heap;
         self.make_host_room(leaving, self.exchanged_bytes)?;
+        let operation =
+            if purpose == Purpose::Paging { Operation::Spill } else { Operation::Stage };
         for held in leaving.iter().filter(|held| held.lacks_copy(&heap.lock())) {
             let mapping @ Mapping { record, len_bytes, .. } = held.mapping;
             let memory = HostBytes::new(len_bytes)?;
             let transfer =
                 Transfer { direction: Direction::ToHost, mapping, memory: memory.clone() };
             // If the allocation's own arrival fails meanwhile, it has a copy again, and no longer this place.
-            if let Some(_session) = self.queue(transfer, || held.lacks_copy(&heap.lock()))? {
+            if let Some(_session) =
+                self.queue((transfer, operation), || held.lacks_copy(&heap.lock()))?
+            {
                 let mut state = heap.lock();
                 let location = state.records[record].location().with_copy(HostCopy::InTransfer);
                 state.set_location(record, location, Some(memory));
                 state.begin_transfer(len_bytes);
                 if purpose == Purpose::Paging {
-                    state.residency.traffic.spilled_bytes += len_bytes;
+                    state.note_paged(&heap.table, Direction::ToHost, &mapping.addresses());
                 }
             }
         }
@@ -101,8 +105,10 @@ impl<'a> Mover<'a> {
             });
             return Ok(());
         };
-        let queued =
-            self.queue(Transfer { direction: Direction::ToDevice, mapping, memory }, || true);
+        let queued = self.queue(
+            (Transfer { direction: Direction::ToDevice, mapping, memory }, Operation::Restore),
+            || true,
+        );
         if let Some(session) = queued.inspect_err(|_| heap.lock().pool.release(chunk))? {
             let mut state = heap.lock();
             held.place(&session, &mut state, chunk, |_| Location::Device {
@@ -111,7 +117,7 @@ impl<'a> Mover<'a> {
                 chunk,
             });
             state.begin_transfer(mapping.len_bytes);
-            state.residency.traffic.restored_bytes += mapping.len_bytes;
+            state.note_paged(&heap.table, Direction::ToDevice, &mapping.addresses());
         }
         Ok(())
     }

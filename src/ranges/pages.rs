@@ -47,7 +47,7 @@ pub(super) fn commit_pages(
         allocator.waiting(|| allocator.trim())?;
         committed = try_to_commit(&allocator.growth(), range, runs);
     }
-    allocator.heap.flush_log();
+    allocator.heap.flush_outputs();
     committed
 }
 

@@ -7,7 +7,9 @@ use crate::alloc::Which;
 use crate::backend::Sparse;
 use crate::error::{AllocationName, Error, Result};
 use crate::headroom::no_memory_for_tables;
-use crate::heap::{Grant, Heap, Holder, Location, PageTraits, Record, Region, Reserved, len_of};
+use crate::heap::{
+    Change, Grant, Heap, Holder, Location, PageTraits, Record, Region, Reserved, len_of,
+};
 use crate::paging::Pager;
 use crate::space::{BufferId, Mapping, Origin};
 use crate::sync::Arc;
@@ -71,6 +73,12 @@ pub(super) fn add_range(
     state.note_stored(base, len_bytes, 0);
     state.note_peak_live();
     state.live_allocations += 1;
+    let change = if origin == Origin::RESERVED {
+        Change::Reserve { len_bytes }
+    } else {
+        Change::Allocate { len_bytes, alignment: 1, stream: None, label: None }
+    };
+    state.observers.changed(base, change);
     Ok(Grant { base: VAddr::new(base), record, origin: Origin::HEAP, is_alone: true })
 }
 
@@ -115,6 +123,7 @@ pub(crate) fn declare_region(
         return Err(Error::invalid(format!("the region at {addr} cannot be empty")));
     }
     let (range, start) = (state.ranges.around_mut(range.base), addr.get());
+    let change = Change::Region { len_bytes, label };
     let (addresses, label) = (start..start + len_bytes, label.map(Arc::from));
     let earlier = range.regions.overlapping(&addresses).next();
     if let Some(earlier) = earlier.and_then(|(earlier, _)| range.region_at(earlier.start)) {
@@ -122,6 +131,7 @@ pub(crate) fn declare_region(
         return Err(Error::invalid(format!("{new} overlaps {}", earlier.as_region())));
     }
     range.regions.insert(addresses, Region { start, label });
+    state.observers.changed(start, change);
     Ok(())
 }
 

@@ -188,7 +188,7 @@ pub(super) fn commit_segment(
         }
         Some(())
     });
-    heap.flush_log();
+    heap.flush_outputs();
     granted.map_err(|error| error.context(describe_bytes(heap, range, addresses)))
 }
 
@@ -209,5 +209,5 @@ pub(crate) fn release_unwritten(Pager { heap, scheduler, .. }: &Pager, runs: &[R
         }
     }
     drop(session);
-    heap.flush_log();
+    heap.flush_outputs();
 }

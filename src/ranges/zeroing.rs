@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::heap::State;
 use crate::kernel::Access;
 use crate::paging::Pager;
-use crate::schedule::{Rest, Session, Timeline, Use, run_in_turn};
+use crate::schedule::{Operation, Rest, Session, Timeline, Use, run_in_turn};
 use crate::space::Mapping;
 
 /// Queues zeros for the new bytes of located windows, except those that the call `overwrites`. Returns false if a lease is
@@ -67,15 +67,16 @@ pub(super) fn zero_uses(
 ) -> Result<()> {
     let lens = Vec::from_iter(session.uses().iter().map(|used| used.reach.stated_bytes()));
     let written = (std::slice::from_ref(addresses), Access::Write);
-    let broken = session.submit_over(timeline, range, written, |queue, places| {
-        // SAFETY: each use is a resident part of a range that is not empty.
-        let zero = |&(&at, len_bytes): &_| unsafe { queue.fill(at, &[0], len_bytes) };
-        match run_in_turn(places.iter().zip(lens), zero) {
-            None => Ok(None),
-            Some(Rest { error, has_begun: true, .. }) => Ok(Some(error)),
-            Some(Rest { error, .. }) => Err(error),
-        }
-    })?;
+    let broken =
+        session.submit_over((timeline, Operation::Zero), range, written, |queue, places| {
+            // SAFETY: each use is a resident part of a range that is not empty.
+            let zero = |&(&at, len_bytes): &_| unsafe { queue.fill(at, &[0], len_bytes) };
+            match run_in_turn(places.iter().zip(lens), zero) {
+                None => Ok(None),
+                Some(Rest { error, has_begun: true, .. }) => Ok(Some(error)),
+                Some(Rest { error, .. }) => Err(error),
+            }
+        })?;
     if let Some(error) = broken {
         session.break_off(timeline, "a discard", &error);
     }

@@ -17,14 +17,17 @@
 //! | `copy_queues.rs`, `transfers.rs` | the queues of moves; following a transfer until its outcome is known |
 //! | `in_turn.rs` | runs the commands of a call that takes several |
 //! | `quarantine.rs` | keeps freed space that is still busy from other streams |
+//! | `operation.rs`, `tracing.rs`, `timing.rs`, `clocks.rs` | describe a submission, time it, trace it once it has ended, and read the device's clock |
 //! | `scheduler.rs`, `session.rs` | the waits outside the lock; the calls under it |
 
 mod address_leases;
 mod blocks;
+mod clocks;
 mod copy_queues;
 mod damage;
 mod hazards;
 mod in_turn;
+mod operation;
 mod order;
 mod progress;
 mod quarantine;
@@ -32,6 +35,8 @@ mod scheduler;
 mod session;
 mod settle;
 mod state;
+mod timing;
+mod tracing;
 mod track;
 mod transfers;
 mod uses;
@@ -39,6 +44,7 @@ mod uses;
 pub(crate) use copy_queues::CopyQueues;
 pub(crate) use damage::Stride;
 pub(crate) use in_turn::{Rest, broke_off, run_in_turn};
+pub(crate) use operation::{Launch, Operation};
 pub(crate) use scheduler::{Scheduler, Timeline};
 pub(crate) use session::{Hold, Session};
 pub(crate) use track::{Completion, Marker, Receipt, TimelineKind};

@@ -140,8 +140,10 @@ impl State {
             return Ok(());
         }
         let (index, fence) = self.tracks[earlier.timeline].fence_after(earlier.index)?;
+        let is_move = self.copy_queues.contains(&earlier.timeline);
         let track = &mut self.tracks[waiter.timeline];
         track.queue.wait_for(&fence)?;
+        track.timing.waits_for_move |= is_move;
         track.awaited.insert(earlier.timeline, index);
         track.waits.push_back((waiter.index, Stamp { index, ..earlier }));
         Ok(())

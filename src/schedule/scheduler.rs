@@ -12,6 +12,7 @@ use crate::error::{Error, Result};
 use crate::headroom::Headroom;
 use crate::heap::Heap;
 use crate::sync::{Arc, Condvar, LockRank, Mutex, MutexGuard, assert_may_wait};
+use crate::trace::Cause;
 
 /// A queue that the scheduler orders.
 pub(crate) struct Timeline {
@@ -68,6 +69,18 @@ impl Scheduler {
     pub fn has_independent_streams(&self) -> bool {
         self.open_streams.load(Ordering::Relaxed) > 1
             && self.capabilities.sharing != Sharing::WholeBuffers
+    }
+
+    pub fn create_queue(&self) -> Result<Box<dyn Queue>> {
+        if self.heap.trace.is_some() {
+            self.backend.create_timed_queue()
+        } else {
+            self.backend.create_queue()
+        }
+    }
+
+    pub(super) fn for_timing(&self) -> (&Heap, bool) {
+        (&self.heap, self.capabilities.timed_fences)
     }
 
     pub fn open(
@@ -139,18 +152,26 @@ impl Scheduler {
 
     pub fn await_marker(&self, marker: &Marker) -> Result<()> {
         assert_may_wait();
+        let wait = self.heap.wait(Cause::EarlierWork);
         marker.fence.wait()?;
+        drop(wait);
         self.state.lock().note_done(marker.stamp);
         Ok(())
     }
 
     /// Waits for all that the timeline has now, and reports its first failure.
     pub fn sync(&self, timeline: &Timeline) -> Result<()> {
-        self.finish(timeline, |state| state.report(timeline.id))
+        let cause = if timeline.kind == TimelineKind::Internal {
+            Cause::Transfer
+        } else {
+            Cause::Sync(Some(timeline.id))
+        };
+        self.finish(timeline, cause, |state| state.report(timeline.id))
     }
 
     /// Waits for all that any timeline has now, and reports the failure of one stream. The others keep theirs.
     pub fn sync_all(&self) -> Result<()> {
+        let _wait = self.heap.wait(Cause::Sync(None));
         let mut state = self.state.lock();
         let mut markers = Vec::new();
         for timeline in Vec::from_iter(state.tracks.iter().map(|(timeline, _)| timeline)) {
@@ -177,23 +198,25 @@ impl Scheduler {
 
     /// Waits for all that the timeline has now, and leaves its failures for later.
     pub fn drain(&self, timeline: &Timeline) -> Result<()> {
-        self.finish(timeline, |_| Ok(()))
+        self.finish(timeline, Cause::EarlierWork, |_| Ok(()))
     }
 
     fn finish(
         &self,
         timeline: &Timeline,
+        cause: Cause,
         then: impl FnOnce(&mut State) -> Result<()>,
     ) -> Result<()> {
         // A submission of its own covers foreign work too, and has the queue asked for failures.
         let stamp = self.state.lock().advance(timeline.id);
-        self.wait(stamp, || timeline.queue.finish(), then)
+        self.wait(stamp, cause, || timeline.queue.finish(), then)
     }
 
     /// Waits for a submission through its `fence`, and reports its failure or the timeline's first.
     pub fn complete(&self, receipt: &Receipt, fence: &dyn Fence) -> Result<()> {
         self.wait(
             receipt.stamp,
+            Cause::Transfer,
             || fence.wait(),
             |state| state.report(receipt.stamp.timeline).and(own(receipt, state)),
         )
@@ -201,7 +224,7 @@ impl Scheduler {
 
     /// Waits for a submission through its `fence`, and reports only its own failure.
     pub fn complete_alone(&self, receipt: &Receipt, fence: &dyn Fence) -> Result<()> {
-        self.wait(receipt.stamp, || fence.wait(), |state| own(receipt, state))
+        self.wait(receipt.stamp, Cause::Transfer, || fence.wait(), |state| own(receipt, state))
     }
 
     /// The failure of a submission that has been waited for.
@@ -213,17 +236,23 @@ impl Scheduler {
     fn wait(
         &self,
         stamp: Stamp,
+        cause: Cause,
         wait: impl FnOnce() -> Result<()>,
         then: impl FnOnce(&mut State) -> Result<()>,
     ) -> Result<()> {
         assert_may_wait();
+        let traced = self.heap.wait(cause);
         let waited = wait();
+        let is_traced = traced.map(drop).is_some();
         let mut state = self.state.lock();
         state.note_done(stamp);
         state.poll(FEW);
         let (mut state, settled) = self.settle(state, Index::MAX);
         let reported = settled.and_then(|()| then(&mut state));
         drop_garbage(state);
+        if is_traced {
+            self.heap.flush_outputs();
+        }
         reported.and(waited)
     }
 
@@ -278,6 +307,9 @@ impl Scheduler {
         }
         if chores.settle {
             self.tidy(self.state.lock(), 0);
+        }
+        if chores.flush {
+            self.heap.flush_outputs();
         }
     }
 

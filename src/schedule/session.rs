@@ -7,9 +7,11 @@ use smallvec::SmallVec;
 use super::blocks::HeldClaim;
 use super::damage::{Entry, Failure, Stride};
 use super::in_turn::broke_off;
+use super::operation::Operation;
 use super::progress::FEW;
 use super::scheduler::{Scheduler, Timeline};
 use super::state::{State, is_done};
+use super::timing::{Step, Timed};
 use super::track::{Completion, Deferred, Issuer, Marker, Receipt};
 use super::uses::{Claim, Index, Stamp, TimelineId, Use, is_any_leased, is_taken};
 use crate::backend::{Adopted, Buffer, Fence, Place, Queue, RawHandle, Sharing};
@@ -20,6 +22,7 @@ use crate::kernel::Access;
 use crate::pool::Taken;
 use crate::space::{BufferId, Mapping};
 use crate::sync::{Arc, MutexGuard, Weak};
+use crate::trace::Cause;
 
 /// The schedule lock, held. No allocation changes its place meanwhile, and no other thread queues anything.
 pub(crate) struct Session<'a> {
@@ -30,7 +33,11 @@ pub(crate) struct Session<'a> {
 
 /// Claims that last until [`Session::release`]: those of a pin, or of a lease.
 #[derive(Default)]
-pub(crate) struct Hold(SmallVec<[HeldClaim; 2]>);
+pub(crate) struct Hold {
+    claims: SmallVec<[HeldClaim; 2]>,
+    /// With a trace, the timing of a pin's foreign work, and the pinned addresses.
+    traced: Option<(Box<Timed>, Vec<Range<u64>>)>,
+}
 
 impl Scheduler {
     #[inline]
@@ -112,6 +119,7 @@ impl<'a> Session<'a> {
     pub fn submit<R>(
         &mut self,
         timeline: &Timeline,
+        operation: Operation<'_>,
         enqueue: impl FnOnce(&dyn Queue, &[Place]) -> Result<R>,
     ) -> Result<R> {
         let (scheduler, State { blocks, draft, .. }) = (self.scheduler, self.state_mut());
@@ -125,7 +133,7 @@ impl<'a> Session<'a> {
                 _ => Place { buffer: block.handle, offset: used.offset() },
             });
         }
-        let result = self.order(timeline, |places| enqueue(timeline.queue(), places));
+        let result = self.order(timeline, operation, |places| enqueue(timeline.queue(), places));
         if !scheduler.capabilities.numbered_submissions && !self.uses().is_empty() {
             self.mark_for_other_streams(timeline);
         }
@@ -135,13 +143,13 @@ impl<'a> Session<'a> {
     /// Like [`Self::submit`], for an `access` to some `runs` of an allocation's addresses, which need have no storage.
     pub fn submit_over<R>(
         &mut self,
-        timeline: &Timeline,
+        (timeline, operation): (&Timeline, Operation<'_>),
         allocation: &Mapping,
         (runs, access): (&[Range<u64>], Access),
         enqueue: impl FnOnce(&dyn Queue, &[Place]) -> Result<R>,
     ) -> Result<R> {
         self.state_mut().draft.unbacked = runs.to_vec();
-        let result = self.submit(timeline, enqueue);
+        let result = self.submit(timeline, operation, enqueue);
         let (stamp, state) = (self.latest(timeline), self.state_mut());
         let runs = std::mem::take(&mut state.draft.unbacked);
         let result = result?;
@@ -176,7 +184,9 @@ impl<'a> Session<'a> {
     pub fn zero_new_storage(&mut self, timeline: &Timeline) -> Result<()> {
         let len_bytes = self.uses()[0].reach.stated_bytes();
         // SAFETY: the use is resident, and is not empty.
-        self.submit(timeline, |queue, at| unsafe { queue.fill(at[0], &[0], len_bytes) })?;
+        self.submit(timeline, Operation::Zero, |queue, at| unsafe {
+            queue.fill(at[0], &[0], len_bytes)
+        })?;
         let journal = &mut self.state_mut().tracks[timeline.id()].journal;
         journal.back_mut().into_iter().for_each(|entry| entry.is_zeroing = true);
         self.clear();
@@ -187,12 +197,21 @@ impl<'a> Session<'a> {
     fn order<R>(
         &mut self,
         timeline: &Timeline,
+        operation: Operation<'_>,
         enqueue: impl FnOnce(&[Place]) -> Result<R>,
     ) -> Result<R> {
-        let state = self.state_mut();
+        let (scheduler, state) = (self.scheduler, self.state_mut());
         let claims = std::mem::take(&mut state.draft.claims);
         let result = state.begin(timeline.id(), &claims).and_then(|stamp| {
+            let is_traced = scheduler.heap.trace.is_some();
+            if is_traced && state.draft.timed.is_none() {
+                state.draft.timed =
+                    state.start_timing(scheduler.for_timing(), stamp.timeline, operation);
+            }
             let result = enqueue(&state.draft.places);
+            if is_traced {
+                state.trace_submission(&scheduler.heap, stamp.timeline, operation, result.is_ok());
+            }
             // The claims count even on failure, since a call of several commands may have queued its first.
             state.end(stamp, &claims);
             let journal = &mut state.tracks[stamp.timeline].journal;
@@ -206,6 +225,9 @@ impl<'a> Session<'a> {
             }
             result
         });
+        if result.is_err() {
+            state.draft.timed = None;
+        }
         state.draft.claims = claims;
         state.poll_if_due(timeline.id());
         result
@@ -222,6 +244,28 @@ impl<'a> Session<'a> {
 
     fn latest(&self, timeline: &Timeline) -> Stamp {
         Stamp { timeline: timeline.id(), index: self.state().tracks[timeline.id()].submitted }
+    }
+
+    /// Starts to time commands that will be queued outside the lock, for [`Self::resume_timing`].
+    pub fn start_timing(
+        &mut self,
+        timeline: &Timeline,
+        operation: Operation<'_>,
+    ) -> Option<Box<Timed>> {
+        let for_timing = self.scheduler.for_timing();
+        self.heap().trace.as_ref()?;
+        self.state_mut().start_timing(for_timing, timeline.id(), operation)
+    }
+
+    /// Makes the next submission stand for those commands.
+    pub fn resume_timing(&mut self, timed: Option<Box<Timed>>) {
+        self.state_mut().draft.timed = timed;
+    }
+
+    /// Begins a user's span after the timeline's work so far, or with a `name` ends it.
+    pub fn mark_span(&mut self, timeline: &Timeline, id: u64, name: Option<Box<str>>) {
+        let step = name.map_or(Step::Begin(id), |name| Step::End(id, name));
+        self.state_mut().add_step(timeline.id(), step);
     }
 
     /// A fence that ends with the timeline's latest submission.
@@ -286,24 +330,29 @@ impl<'a> Session<'a> {
     /// the timeline at any moment. Under a lease, no other call that conflicts is admitted.
     pub fn hold(&mut self, timeline: &Timeline, is_lease: bool) -> Result<Hold> {
         self.state_mut().draft.uses.iter_mut().for_each(|used| used.is_data &= !is_lease);
-        self.order(timeline, |_| Ok(()))?;
+        self.order(timeline, if is_lease { Operation::Ordering } else { Operation::Pin }, |_| {
+            Ok(())
+        })?;
         let State { draft, blocks, leases, .. } = self.state_mut();
         let held = draft.claims.iter().map(|claim| HeldClaim {
             timeline: timeline.id(),
             claim: claim.clone(),
             is_lease,
         });
-        let hold = Hold(held.collect());
-        hold.0
+        let claims = held.collect();
+        let traced =
+            draft.timed.take().map(|it| (it, draft.uses.iter().map(Use::addresses).collect()));
+        let hold = Hold { claims, traced };
+        hold.claims
             .iter()
             .for_each(|held| blocks[held.claim.block.0 as usize].holders.push(held.clone()));
-        *leases += if is_lease { hold.0.len() } else { 0 };
+        *leases += if is_lease { hold.claims.len() } else { 0 };
         Ok(hold)
     }
 
     pub fn release(&mut self, timeline: &Timeline, hold: &Hold) {
         let (scheduler, state) = (self.scheduler, self.state_mut());
-        for held in &hold.0 {
+        for held in &hold.claims {
             let holders = &mut state.block(held.claim.block).holders;
             holders.swap_remove(holders.iter().position(|it| it == held).expect("it is held"));
             if held.is_lease {
@@ -313,7 +362,16 @@ impl<'a> Session<'a> {
                 state.note_foreign_work(held);
             }
         }
-        if hold.0.iter().any(|held| !held.is_lease) {
+        if let (Some((timed, pinned)), Some(trace)) = (&hold.traced, &scheduler.heap.trace) {
+            trace.call(
+                ("call", "unpin"),
+                timeline.id(),
+                pinned.iter().map(|it| (it.clone(), Access::Read)),
+                "",
+            );
+            state.stop_timing(timeline.id(), Timed::clone(timed));
+        }
+        if hold.claims.iter().any(|held| !held.is_lease) {
             self.mark_for_other_streams(timeline);
         }
     }
@@ -354,6 +412,7 @@ impl<'a> Session<'a> {
 
     /// Releases the lock until a lease or a move has ended. The caller must then start again.
     pub fn await_admission(mut self) {
+        let _wait = self.heap().wait(Cause::OtherCall);
         drop(self.scheduler.admitted.wait(self.state.take().expect("the lock is held")));
     }
 
@@ -515,7 +574,7 @@ impl Drop for Session<'_> {
     #[inline]
     fn drop(&mut self) {
         if let Some(mut state) = self.state.take()
-            && (state.chores.settle || state.chores.finish.is_some())
+            && (state.chores.settle || state.chores.flush || state.chores.finish.is_some())
         {
             let chores = std::mem::take(&mut state.chores);
             drop(state);

@@ -21,6 +21,15 @@ impl State {
         for &timeline in &self.unsettled {
             let track = &mut self.tracks[timeline];
             track.collect_failures()?;
+            if let Some(trace) = &heap.trace {
+                let idle_nanos = track.timing.finish(
+                    (timeline, &*track.queue),
+                    track.done,
+                    &mut self.clocks,
+                    trace,
+                );
+                heap.lock().residency.traffic.idle_nanos += idle_nanos;
+            }
             if let Some((index, import)) = track.take_imports().filter(|(index, _)| *index <= limit)
             {
                 (limit, missing) = (index - 1, Some(import));

@@ -7,8 +7,10 @@ use rangemap::RangeMap;
 use slab::Slab;
 
 use super::blocks::{Block, Extent};
+use super::clocks::Clocks;
 use super::damage::{Damage, Lost};
 use super::quarantine::Quarantine;
+use super::timing::Timed;
 use super::track::{TimelineKind, Track};
 use super::uses::LeasedAddresses;
 use super::uses::{Claim, Index, Stamp, TimelineId, Use};
@@ -61,6 +63,7 @@ pub(super) struct State {
     /// The amount of damage at which freed allocations are next removed from it.
     pub damage_limit: usize,
 
+    pub clocks: Clocks,
     pub draft: Draft,
     pub chores: Chores,
 }
@@ -74,12 +77,16 @@ pub(super) struct Draft {
     pub unbacked: Vec<Range<u64>>,
     pub places: Vec<Place>,
     pub conflicts: Vec<Stamp>,
+    /// The timing of commands that were queued outside the lock.
+    pub timed: Option<Box<Timed>>,
 }
 
 /// Work that must be done as soon as the lock has been released.
 #[derive(Default)]
 pub(super) struct Chores {
     pub settle: bool,
+    /// Whether the trace has new events.
+    pub flush: bool,
     pub finish: Option<Arc<dyn Queue>>,
 }
 

@@ -7,6 +7,7 @@ use std::sync::OnceLock;
 use rangemap::RangeMap;
 
 use super::damage::{Entry, Failure, Serial};
+use super::timing::Timing;
 use super::uses::{Index, Stamp, TimelineId};
 use crate::backend::{Fence, Queue};
 use crate::error::{DeviceName, Error, Result};
@@ -119,6 +120,7 @@ pub(super) struct Track {
     pub failed: RangeMap<Index, Failure>,
     pub unreported: Vec<Failure>,
     pub is_unsettled: bool,
+    pub timing: Timing,
 }
 
 impl Track {
@@ -145,6 +147,7 @@ impl Track {
             failed: RangeMap::new(),
             unreported: Vec::new(),
             is_unsettled: false,
+            timing: Timing::default(),
         }
     }
 

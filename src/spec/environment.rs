@@ -30,7 +30,7 @@ impl DeviceSpec {
     /// The variable holds groups separated by `;`. A group may start with a kind or a device, and is then
     /// only for that: `guard=on;opencl,spill=on,budget=1GiB`. A later group wins over an earlier one.
     ///
-    /// Also replaces `{pid}` and `{rank}` in the paths of `log` and `report`.
+    /// Also replaces `{pid}` and `{rank}` in the paths of `log`, `trace` and `report`.
     ///
     /// # Errors
     ///
@@ -44,7 +44,7 @@ impl DeviceSpec {
 
     fn with_placeholders_replaced(mut self) -> Self {
         for (name, path) in &mut self.options {
-            if name == "log" || name == "report" {
+            if ["log", "trace", "report"].contains(&name.as_str()) {
                 *path = path
                     .replace("{pid}", &std::process::id().to_string())
                     .replace("{rank}", &rank().to_string());

@@ -15,6 +15,7 @@ pub(crate) struct Options {
     pub spill: bool,
     pub guard: bool,
     pub log: Option<PathBuf>,
+    pub trace: Option<PathBuf>,
     pub report: Option<PathBuf>,
     pub real_pointers: Option<bool>,
     pub cache: CacheFolder,
@@ -51,6 +52,7 @@ impl Options {
                 "spill" => parse_switch(value).map(|on| options.spill = on),
                 "guard" => parse_switch(value).map(|on| options.guard = on),
                 "log" => file().map(|path| options.log = path),
+                "trace" => file().map(|path| options.trace = path),
                 "report" => file().map(|path| options.report = path),
                 "pointers" => match &*value.to_ascii_lowercase() {
                     "real" => Ok(true),
@@ -68,8 +70,8 @@ impl Options {
                 .map(|folder| options.cache = folder),
                 "cache-size" => parse_size(value).map(|size| options.cache_bytes = Some(size)),
                 _ => Err(Error::invalid(
-                    "unknown option; there are budget, max-buffer, pool, spill, host-budget, guard, log, report, pointers, \
-                     cache and cache-size",
+                    "unknown option; there are budget, max-buffer, pool, spill, host-budget, guard, log, trace, report, \
+                     pointers, cache and cache-size",
                 )),
             };
             applied.map_err(|error| error.context(format_args!("`{name}={value}` in `{spec}`")))?;

@@ -1,4 +1,4 @@
-//! The files of `log=` and `report=`. Many processes may inherit one path, and none loses its output to another.
+//! The files of `log=`, `trace=` and `report=`. Many processes may inherit one path, and none loses its output to another.
 //!
 //! A writer holds its file's lock, so a process that runs beside it takes another name. One that starts later cannot be
 //! told from a rerun, whose user expects the name that was given. So it takes that name, and keeps the old contents.
@@ -20,6 +20,8 @@ static TAKEN: Mutex<BTreeSet<(u32, PathBuf)>> = Mutex::new(BTreeSet::new());
 pub(crate) struct Output {
     pub path: PathBuf,
     pub file: File,
+    /// Whether other writers may have it too, as they may a pipe. It can then only be appended to.
+    pub is_shared: bool,
 }
 
 impl Output {
@@ -32,7 +34,7 @@ impl Output {
         if is_stream(&path) {
             let file =
                 File::options().append(true).open(&path).map_err(|error| failure(error, &path))?;
-            return Ok(Self { path, file });
+            return Ok(Self { path, file, is_shared: true });
         }
         let (mut taken, process) = (TAKEN.lock(), std::process::id());
         loop {
@@ -41,7 +43,7 @@ impl Output {
                 path = tagged(&path, &format!("dev{}", device.0));
             } else if let Some(file) = claim(&path).map_err(|error| failure(error, &path))? {
                 taken.extend(key());
-                return Ok(Self { path, file });
+                return Ok(Self { path, file, is_shared: false });
             } else {
                 path = tagged(&path, &format!("pid{process}"));
             }

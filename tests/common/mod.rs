@@ -4,6 +4,7 @@ pub mod faults;
 pub mod groups;
 pub mod model;
 pub mod stress;
+pub mod traces;
 pub mod windows;
 
 use proptest::test_runner::{Config, RngSeed};

@@ -24,6 +24,7 @@ mod pool;
 mod queued_transfers;
 mod range_faults;
 mod ranges;
+mod traces;
 mod watching;
 
 use common::{add_kernel, assert_conforms, merged, model, seeded, stress};

@@ -236,3 +236,8 @@ fn every_reduction_runs_beside_the_cpu_and_real_pointers() {
     let devices = [open(""), Device::open("cpu").unwrap(), open("pointers=real")];
     crate::common::groups::assert_every_reduction(&devices.map(|device| device.stream().unwrap()));
 }
+
+#[test]
+fn a_trace_has_the_moves() {
+    crate::common::traces::assert_traces_paging(crate::try_open);
+}

@@ -200,6 +200,9 @@ typedef struct vaddr_kernel vaddr_kernel;
 // Keeps a range in place, and orders the foreign work on it.
 typedef struct vaddr_pin vaddr_pin;
 
+// A named part of a stream's work, such as a step or a layer.
+typedef struct vaddr_span vaddr_span;
+
 // An in-order queue of work on one device.
 typedef struct vaddr_stream vaddr_stream;
 
@@ -252,9 +255,11 @@ typedef struct vaddr_stats {
   // How often a call has used spilled memory that was not yet on its way back, and memory that was.
   uint64_t demand_misses;
   uint64_t prefetch_hits;
-  // How long calls have been blocked while room was made or memory moved.
+  // How long calls have been blocked while room was made or memory moved, with the kernels that the moves waited for.
   uint64_t wait_nanos;
-  uint64_t reserved[7];
+  // How long streams have stood idle, waiting for memory. It is measured only with the option `trace`.
+  uint64_t idle_nanos;
+  uint64_t reserved[6];
 } vaddr_stats;
 
 // Returns NULL, or a failure's message for the stream's next sync. The function must not throw, or use or wait for
@@ -890,6 +895,15 @@ int vaddr_read_2d(struct vaddr_stream *stream,
                   uint64_t src_pitch,
                   uint64_t width,
                   uint64_t height);
+
+// Begins a span, which the device's trace shows around the calls on this thread and around their work on the stream. Spans
+// should nest. Without the option `trace` a span does nothing, but must still be ended.
+int vaddr_span_begin(struct vaddr_stream *stream,
+                     const char *name,
+                     struct vaddr_span **out);
+
+// Ends the span and releases it.
+int vaddr_span_end(struct vaddr_span *span);
 
 // The version of the library that is loaded, such as "0.1.0".
 const char *vaddr_version(void);

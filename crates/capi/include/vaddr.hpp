@@ -35,6 +35,12 @@ class event : public detail::shared_handle<vaddr_event, vaddr_event_destroy> {
   }
 };
 
+// A named part of a stream's work in a trace. It ends with its last copy.
+class trace_span : public detail::shared_handle<vaddr_span, vaddr_span_end> {
+ public:
+  using shared_handle::shared_handle;
+};
+
 // The devices of all kinds that could be opened.
 inline std::vector<vaddr_device_info> devices() {
   std::vector<vaddr_device_info> all(detail::output<std::uint32_t>(vaddr_device_count));
@@ -226,6 +232,9 @@ class stream : public detail::shared_handle<vaddr_stream, vaddr_stream_destroy>,
   void sync() const { check(vaddr_stream_sync(raw())); }
   event record() const { return event(detail::output<vaddr_event*>(vaddr_event_record, raw())); }
   event record_timed() const { return event(detail::output<vaddr_event*>(vaddr_event_record_timed, raw())); }
+  [[nodiscard]] trace_span span(const std::string& name) const {
+    return trace_span(detail::output<vaddr_span*>(vaddr_span_begin, raw(), name.c_str()));
+  }
   void wait_for(const event& point) const { check(vaddr_stream_wait_for(raw(), point.raw())); }
   // `function` takes nothing. An exception that it throws is reported by the next sync.
   template <class Function>

@@ -107,9 +107,11 @@ pub struct vaddr_stats {
     /// How often a call has used spilled memory that was not yet on its way back, and memory that was.
     pub demand_misses: u64,
     pub prefetch_hits: u64,
-    /// How long calls have been blocked while room was made or memory moved.
+    /// How long calls have been blocked while room was made or memory moved, with the kernels that the moves waited for.
     pub wait_nanos: u64,
-    pub reserved: [u64; 7],
+    /// How long streams have stood idle, waiting for memory. It is measured only with the option `trace`.
+    pub idle_nanos: u64,
+    pub reserved: [u64; 6],
 }
 
 fn handle(spec: &str, device: Device) -> Box<vaddr_device> {
@@ -209,7 +211,8 @@ pub extern "C" fn vaddr_device_stats(
             demand_misses: stats.demand_misses,
             prefetch_hits: stats.prefetch_hits,
             wait_nanos: stats.wait_nanos,
-            reserved: [0; 7],
+            idle_nanos: stats.idle_nanos,
+            reserved: [0; 6],
         })
     })
 }

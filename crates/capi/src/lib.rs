@@ -19,6 +19,7 @@ mod kernel;
 mod memory;
 mod pin;
 mod pitched;
+mod span;
 mod status;
 mod stream;
 mod transfer;

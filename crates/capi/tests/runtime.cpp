@@ -1,8 +1,11 @@
 // The calls that a ported runtime needs beside memory and BLAS, through the C++ layer. The argument is a device spec.
+#include <unistd.h>
 #include <vaddr.hpp>
 
 #include <atomic>
 #include <cstring>
+#include <filesystem>
+#include <fstream>
 #include <numeric>
 #include <thread>
 
@@ -86,6 +89,25 @@ void times_and_calls(const vaddr::stream& stream) {
   stream.sync();
 }
 
+void marks_spans(const std::string& spec) {
+  const auto path = std::filesystem::temp_directory_path() / ("vaddr-spans-" + std::to_string(getpid()) + ".json");
+  {
+    const auto stream = vaddr::device(spec + ",trace=" + path.string()).create_stream();
+    const auto x = stream.allocate<int>(4);
+    const auto step = stream.span("the step");
+    vaddr_span* layer = nullptr;
+    REFUSED(vaddr_span_begin(stream.raw(), nullptr, &layer), INVALID_INPUT, "name");
+    vaddr::check(vaddr_span_begin(stream.raw(), "a layer", &layer));
+    stream.fill(x.ptr(), 1, 4);
+    vaddr::check(vaddr_span_end(layer));
+  }
+  std::string text;
+  std::getline(std::ifstream(path), text, '\0');
+  std::filesystem::remove(path);
+  EXPECT(text.find(R"("cat":"span","name":"a layer")") < text.find(R"("cat":"span","name":"the step")"));
+  EXPECT(text.find(R"("cat":"span","name":"the step")") != std::string::npos);
+}
+
 void launches_at_an_offset(const vaddr::stream& stream) {
   const auto on_host = [](const vaddr::grid& shape, int* out) {
     std::iota(out + *shape.offset(), out + *shape.offset() + shape.items(), *shape.offset());
@@ -154,6 +176,7 @@ int main(int, char** argv) {
   copies_rows(stream);
   transfers_parts_at_once(stream);
   times_and_calls(stream);
+  marks_spans(argv[1]);
   launches_at_an_offset(stream);
   follows_stored_pointers(stream);
   reduces_with_other_devices(stream, argv[1]);

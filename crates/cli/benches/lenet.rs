@@ -144,6 +144,45 @@ fn spilling(folder: &Path) {
     );
 }
 
+/// The cost of a trace, and how closely its replay repeats the run's traffic.
+fn tracing(folder: &Path) {
+    let solver = solver(folder, &[("max_iter: 2000", "max_iter: 201"), ("test_iter: 100", "")]);
+    let [trace, report] =
+        ["trace.json", "report.json"].map(|name| folder.join(name).display().to_string());
+    let train = |device: &str| {
+        // Otherwise each run would copy the last one's trace aside.
+        let _ = std::fs::remove_file(&trace);
+        let device = format!("{device},report={report}");
+        let log = run(&[&[VADDR, "train", "-solver", &solver, "--device", &device]]);
+        (1e3 / number(&log, "Iteration 200 ("), std::fs::read_to_string(&report).unwrap())
+    };
+    println!();
+    for device in ["opencl", "cpu"] {
+        let round = |_| train(&format!("{device},trace={trace}")).0 / train(device).0;
+        let [low, ratio, high] = spread((0..3 * ROUNDS).map(round));
+        let verdict = if ratio <= 1.05 { "met" } else { "MISSED" };
+        println!(
+            "A step on {device} with a trace, over none: {ratio:.3}× ({low:.2} to {high:.2}). At most 1.05: {verdict}"
+        );
+    }
+    let peak = number(&train("opencl").1, "\"peak_live_bytes\": ");
+    let restored =
+        |json: &str| number(json.split_once("\"demand_misses").unwrap().0, "\"restored_bytes\": ");
+    for share in [0.8, 0.6, 0.4] {
+        let device = format!("opencl,spill=on,budget={}", (share * peak) as u64);
+        let replay =
+            || restored(&run(&[&[VADDR, "replay", &trace, "--json", "--device", &device]]));
+        let own = restored(&train(&format!("{device},trace={trace}")).1);
+        let ratio = replay() / own;
+        train(&format!("opencl,trace={trace}"));
+        let verdict = if (0.9..=1.1).contains(&ratio) { "met" } else { "MISSED" };
+        println!(
+            "In {share} of its memory, a replay brings back {ratio:.2}× the run's bytes. 0.9 to 1.1: {verdict}. From a trace with no budget: {:.2}×",
+            replay() / own
+        );
+    }
+}
+
 fn main() {
     let filter = std::env::args().skip(1).find(|arg| !arg.starts_with('-')).unwrap_or_default();
     for (name, measure) in [
@@ -151,6 +190,7 @@ fn main() {
         ("memory", memory),
         ("accuracy", accuracy),
         ("spilling", spilling),
+        ("tracing", tracing),
     ] {
         if format!("lenet {name}").contains(&filter) {
             run(&[&["scripts/fashion-mnist"]]);

@@ -4,11 +4,14 @@
 mod caffe;
 mod check;
 mod devices;
+mod input;
 mod interrupt;
 mod logging;
 mod opening;
+mod profile;
 mod replay;
 mod serve;
+mod trace;
 mod units;
 mod usage;
 
@@ -33,7 +36,7 @@ const SPEC_HELP: &str = "\
 A device SPEC is KIND[:INDEX][,option=value]..., such as cpu, cuda:1, opencl:0.1, dmabuf,
 opencl:0,budget=2GiB or tvm,host=H,port=P.
 Options: budget=SIZE, max-buffer=SIZE, pool=on|off, spill=on|off, host-budget=SIZE, guard=on|off,
-log=FILE, report=FILE, pointers=pseudo|real, cache=FOLDER|off, cache-size=SIZE.
+log=FILE, trace=FILE, report=FILE, pointers=pseudo|real, cache=FOLDER|off, cache-size=SIZE.
 The variable VADDR_OPTIONS sets options for every device.";
 
 #[derive(Subcommand)]
@@ -51,9 +54,11 @@ enum Command {
         #[arg(long, value_name = "SPEC")]
         device: Vec<DeviceSpec>,
     },
-    /// Replay an allocation log in RMM's format, plain or gzipped
+    /// Replay a trace, or an allocation log in RMM's format, on any device and budget
     #[command(after_help = SPEC_HELP)]
     Replay(replay::ReplayArgs),
+    /// Print where the time went in a trace
+    Profile(profile::ProfileArgs),
     /// Serve devices over TVM's RPC protocol
     #[command(after_help = SPEC_HELP)]
     Serve(serve::ServeArgs),
@@ -82,6 +87,7 @@ fn main() -> ExitCode {
         Command::Check { device } => check::run(out, device),
         Command::Serve(args) => serve::run(out, args),
         Command::Replay(args) => replay::run(out, args),
+        Command::Profile(args) => profile::run(out, args),
     };
     logging::repeat_doubts();
     let Err(error) = outcome else {

@@ -17,7 +17,7 @@ pub fn open(spec: &DeviceSpec) -> anyhow::Result<Device> {
 pub fn claim_files(specs: &[DeviceSpec], uses: &mut FileUses<'_>) -> anyhow::Result<()> {
     let specs = specs.iter().map(|spec| spec.clone().with_environment().map_err(usage_or_failure));
     let mut specs = specs.collect::<anyhow::Result<Vec<_>>>()?;
-    for option in ["log", "report"] {
+    for option in ["log", "trace", "report"] {
         // Devices may share a path.
         for path in BTreeSet::from_iter(specs.iter_mut().filter_map(|it| it.take_option(option))) {
             uses.claim(Path::new(&path))

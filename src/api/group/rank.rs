@@ -32,7 +32,7 @@ impl Rank {
     pub fn new(stream: &Stream) -> Result<Self> {
         let device = stream.device();
         let open =
-            || device.stream_on(TimelineKind::Collective, || device.backend().create_queue());
+            || device.stream_on(TimelineKind::Collective, || device.0.scheduler.create_queue());
         let (sending, receiving) = (open()?, open()?);
         // A CPU does its own copying, and a chunk that it has just copied is still in its cache.
         let adding = if device.properties().is_cpu { receiving.clone() } else { open()? };

@@ -60,7 +60,8 @@ unsafe impl bytemuck::Pod for Cell {}
 
 #[derive(Default)]
 pub(super) struct Batch {
-    pub commands: Vec<Command>,
+    /// Each with whether it is timed.
+    pub commands: Vec<(Command, bool)>,
     pub values: Values,
 }
 

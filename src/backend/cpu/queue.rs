@@ -6,6 +6,7 @@
 use std::any::Any;
 use std::cell::Cell;
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
@@ -15,6 +16,7 @@ use crate::backend::{Backend, BoundArg, Callback, Fence, Function, Place, Queue,
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::{Grid, HostFunction, Param};
 use crate::sync::assert_may_wait;
+use crate::trace::now;
 
 /// Up to here, the caller does an idle queue's copy or fill sooner than the thread could wake.
 const DIRECT_BYTES: usize = 64 << 10;
@@ -31,6 +33,8 @@ pub(crate) struct CpuQueue {
     shared: Arc<Shared>,
     /// The current submission. Relaxed: one thread at a time submits.
     submission: AtomicU64,
+    /// The latest submission that is to be timed. Relaxed, for the same reason.
+    timed: AtomicU64,
     _workers: Arc<Workers>,
 }
 
@@ -64,6 +68,8 @@ struct State {
     /// The submission of each command that has not completed.
     unfinished: VecDeque<u64>,
     failures: Vec<(u64, Error)>,
+    /// The times of the timed commands that have ended.
+    times: Vec<(u64, Range<u64>)>,
     closed: bool,
     /// Whether the thread sleeps, and the fewest commands that a waiter waits for. Waking costs a system call.
     is_idle: bool,
@@ -103,24 +109,41 @@ impl CpuQueue {
             running.reserve(still_running);
         }
         running.push((shared.clone(), worker));
-        Ok(Self { shared, submission: AtomicU64::new(0), _workers: workers.clone() })
+        Ok(Self {
+            shared,
+            submission: AtomicU64::new(0),
+            timed: u64::MAX.into(),
+            _workers: workers.clone(),
+        })
     }
 
     /// Queues `work` on `len_bytes` of memory. `work` must not panic.
     pub fn run(&self, len_bytes: usize, work: impl FnOnce() -> Result<()> + Send + 'static) {
-        if !self.can_run_directly(len_bytes) {
+        if self.can_run_directly(len_bytes) {
+            self.run_directly(work);
+        } else {
             self.push(|_| Command::Run(Box::new(work)));
-        } else if let Err(error) = work() {
-            self.shared.lock().failures.push((self.submission.load(Relaxed), error));
+        }
+    }
+
+    fn run_directly(&self, work: impl FnOnce() -> Result<()>) {
+        let submission = self.submission.load(Relaxed);
+        let start = (self.timed.load(Relaxed) == submission).then(now);
+        let outcome = work();
+        if start.is_some() || outcome.is_err() {
+            self.shared.lock().note_end(submission, start, outcome);
         }
     }
 
     fn push(&self, command: impl FnOnce(&mut Values) -> Command) {
         let mut state = self.shared.lock();
         let command = command(&mut state.pending.values);
-        state.pending.commands.push(command);
+        let submission = self.submission.load(Relaxed);
+        let is_timed =
+            self.timed.load(Relaxed) == submission && !matches!(command, Command::Wait(_));
+        state.pending.commands.push((command, is_timed));
         state.submitted += 1;
-        state.unfinished.push_back(self.submission.load(Relaxed));
+        state.unfinished.push_back(submission);
         let is_idle = std::mem::take(&mut state.is_idle);
         drop(state);
         if is_idle {
@@ -139,8 +162,11 @@ impl CpuQueue {
     /// Both ranges are as [`Pointer`] describes.
     unsafe fn copy_bytes(&self, dst: Pointer, src: Pointer, len_bytes: usize) {
         if self.can_run_directly(len_bytes) {
-            // SAFETY: the caller vouches for the ranges, and all earlier work has ended.
-            unsafe { dst.0.copy_from(src.0, len_bytes) };
+            self.run_directly(|| {
+                // SAFETY: the caller vouches for the ranges, and all earlier work has ended.
+                unsafe { dst.0.copy_from(src.0, len_bytes) };
+                Ok(())
+            });
         } else {
             self.push(|_| Command::Copy { dst, src, len_bytes });
         }
@@ -150,6 +176,15 @@ impl CpuQueue {
 /// Kernels run with no lock held, so only a fault of our own could poison one.
 fn unpoisoned<T>(locked: Result<T, PoisonError<T>>) -> T {
     locked.unwrap_or_else(PoisonError::into_inner)
+}
+
+impl State {
+    /// `start` is given for a timed command.
+    #[inline]
+    fn note_end(&mut self, submission: u64, start: Option<u64>, outcome: Result<()>) {
+        self.times.extend(start.map(|start| (submission, start..now())));
+        self.failures.extend(outcome.err().map(|error| (submission, error)));
+    }
 }
 
 impl Shared {
@@ -176,13 +211,14 @@ impl Shared {
             }
             std::mem::swap(&mut state.pending, &mut batch);
             drop(state);
-            for command in batch.commands.drain(..) {
+            for (command, is_timed) in batch.commands.drain(..) {
+                let start = is_timed.then(now);
                 // SAFETY: every command came through an unsafe method of `Queue`.
                 let outcome = unsafe { command.run(&batch.values, &mut pointers) };
                 let mut state = self.lock();
                 state.completed += 1;
                 let submission = state.unfinished.pop_front().expect("each command has one");
-                state.failures.extend(outcome.err().map(|error| (submission, error)));
+                state.note_end(submission, start, outcome);
                 let completed = state.completed;
                 let is_awaited = state.awaited.take_if(|awaited| *awaited <= completed).is_some();
                 drop(state);
@@ -220,8 +256,11 @@ impl Queue for CpuQueue {
     unsafe fn fill(&self, dst: Place, pattern: &[u8], len_bytes: u64) -> Result<()> {
         let (dst, len_bytes) = (Pointer::from(dst), len_bytes as usize);
         if self.can_run_directly(len_bytes) {
-            // SAFETY: the caller vouches for the range, and all earlier work has ended.
-            unsafe { fill(dst.get(), len_bytes, pattern) };
+            self.run_directly(|| {
+                // SAFETY: the caller vouches for the range, and all earlier work has ended.
+                unsafe { fill(dst.get(), len_bytes, pattern) };
+                Ok(())
+            });
         } else {
             self.push(|values| {
                 let pattern_cell = values.store(pattern);
@@ -310,6 +349,19 @@ impl Queue for CpuQueue {
     #[inline]
     fn begin_submission(&self, number: u64) {
         self.submission.store(number, Relaxed);
+    }
+
+    fn time_submission(&self) -> bool {
+        self.timed.store(self.submission.load(Relaxed), Relaxed);
+        true
+    }
+
+    fn take_times(&self, report: &mut dyn FnMut(u64, Range<u64>)) {
+        self.shared
+            .lock()
+            .times
+            .drain(..)
+            .for_each(|(submission, times)| report(submission, times));
     }
 
     fn fence_after(&self, number: u64) -> Result<Option<Arc<dyn Fence>>> {

@@ -120,6 +120,14 @@ impl Queue for DmabufQueue {
         self.cpu.begin_submission(number);
     }
 
+    fn time_submission(&self) -> bool {
+        self.cpu.time_submission()
+    }
+
+    fn take_times(&self, report: &mut dyn FnMut(u64, std::ops::Range<u64>)) {
+        self.cpu.take_times(report);
+    }
+
     fn fence_after(&self, number: u64) -> Result<Option<Arc<dyn Fence>>> {
         self.cpu.fence_after(number)
     }

@@ -4,6 +4,7 @@ use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::cl::CL_QUEUE_PROFILING_ENABLE;
 use super::commands::OpenClQueue;
 use super::context::{Context, create_queue};
 use super::svm::PAGE_BYTES;
@@ -105,6 +106,13 @@ unsafe impl Backend for OpenClBackend {
     fn create_queue(&self) -> Result<Box<dyn Queue>> {
         let handle = create_queue(&self.0.handle, &self.0.facts, 0)?;
         Ok(Box::new(OpenClQueue::new(self.0.clone(), handle, false)))
+    }
+
+    fn create_timed_queue(&self) -> Result<Box<dyn Queue>> {
+        let handle = create_queue(&self.0.handle, &self.0.facts, CL_QUEUE_PROFILING_ENABLE)?;
+        let mut queue = OpenClQueue::new(self.0.clone(), handle, false);
+        queue.has_profiling = true;
+        Ok(Box::new(queue))
     }
 
     fn create_host_memory(&self, len_bytes: usize) -> Result<Option<Box<dyn HostMemory>>> {

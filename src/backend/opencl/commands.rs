@@ -29,6 +29,7 @@ pub(super) struct OpenClQueue {
     /// Whether foreign code has the queue's handle. Relaxed: its work is ordered with ours only through the user's own
     /// synchronisation, which then orders this too.
     pub is_lent: AtomicBool,
+    pub has_profiling: bool,
     /// A queue with profiling, for timed events alone. The first such event creates it.
     pub clock: Mutex<Option<ClQueue>>,
     pub constants: Mutex<ConstantCopies>,
@@ -65,6 +66,7 @@ impl OpenClQueue {
             relay: Mutex::default(),
             barrier: Mutex::default(),
             is_lent: is_lent.into(),
+            has_profiling: false,
             clock: Mutex::default(),
             constants: Mutex::default(),
             _watch,

@@ -1,13 +1,15 @@
 //! Events, which are OpenCL's fences.
 
 use std::any::Any;
+use std::ops::Range;
 use std::ptr;
 use std::time::Duration;
 
 use super::cl::{
     self, CL_COMPLETE, CL_EVENT_COMMAND_EXECUTION_STATUS,
-    CL_EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST, CL_PROFILING_COMMAND_END, cl_command_queue,
-    get_event_info, get_event_profiling_info, wait_for_events,
+    CL_EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST, CL_PROFILING_COMMAND_END,
+    CL_PROFILING_COMMAND_START, cl_command_queue, get_event_info, get_event_profiling_info,
+    wait_for_events,
 };
 use super::raw::{ClEvent, DriverResult, driver_error};
 use crate::backend::Fence;
@@ -43,6 +45,19 @@ impl ClEvent {
         get_event_info(self.0, CL_EVENT_COMMAND_EXECUTION_STATUS).called("clGetEventInfo")
     }
 
+    fn time(&self, moment: u32) -> Result<u64> {
+        match get_event_profiling_info::<u64>(self.0, moment).called("clGetEventProfilingInfo")? {
+            // NVIDIA's driver has given this for commands that it does not time.
+            0 => Err(Error::new(ErrorKind::Driver, "the driver gave 0 as the time of an event")),
+            nanos => Ok(nanos),
+        }
+    }
+
+    /// The start and the end of a command that has completed on a queue with profiling.
+    pub fn times(&self) -> Result<Range<u64>> {
+        Ok(self.time(CL_PROFILING_COMMAND_START)?..self.time(CL_PROFILING_COMMAND_END)?)
+    }
+
     /// Waits for the command that `call` queued, and reports its failure.
     pub fn complete(&self, call: &'static str) -> Result<()> {
         self.wait()?;
@@ -72,16 +87,7 @@ impl Fence for ClEvent {
 
     fn elapsed_since(&self, earlier: &dyn Fence) -> Result<Duration> {
         let earlier: &Self = (earlier as &dyn Any).downcast_ref().expect("a fence of this backend");
-        let nanos = |event: &Self| {
-            let end = get_event_profiling_info::<u64>(event.0, CL_PROFILING_COMMAND_END);
-            match end.called("clGetEventProfilingInfo")? {
-                // NVIDIA's driver has given this for commands that it does not time.
-                0 => {
-                    Err(Error::new(ErrorKind::Driver, "the driver gave 0 as the time of an event"))
-                }
-                nanos => Ok(nanos),
-            }
-        };
+        let nanos = |event: &Self| event.time(CL_PROFILING_COMMAND_END);
         Ok(Duration::from_nanos(nanos(self)?.saturating_sub(nanos(earlier)?)))
     }
 }

@@ -2,6 +2,7 @@
 //! until it has ended. The same events let another queue wait for exactly one command.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::cl::CL_COMPLETE;
@@ -12,6 +13,8 @@ use crate::error::{Error, Result};
 /// The events of ended commands are released after this many new ones. Intel's driver launches a fifth faster
 /// when it can reuse their memory while that is still in the cache.
 const RELEASE_EVERY: usize = 32;
+
+pub(super) const BARRIER: &str = "clEnqueueBarrierWithWaitList";
 
 /// Most events are never shared, and so need no allocation.
 enum Event {
@@ -24,13 +27,14 @@ struct Command {
     event: Option<Event>,
     call: &'static str,
     submission: u64,
+    is_timed: bool,
 }
 
 impl Command {
-    fn status(&self) -> Result<i32> {
+    fn event(&self) -> &ClEvent {
         match self.event.as_ref().expect("it has its event") {
-            Event::Own(event) => event.status(),
-            Event::Shared(event) => event.status(),
+            Event::Own(event) => event,
+            Event::Shared(event) => event,
         }
     }
 
@@ -52,6 +56,9 @@ pub(super) struct History {
     /// The submission of the last command that has been seen to end.
     ended: u64,
     pub failures: Vec<(u64, Error)>,
+    /// The latest submission that is to be timed, and the times of the commands that have ended.
+    pub timed: u64,
+    pub times: Vec<(u64, Range<u64>)>,
 }
 
 /// The end of a submission, as far as it is known.
@@ -70,7 +77,13 @@ impl History {
             // If the driver fails to answer, the list grows and the next sync asks again.
             let _ = self.forget_ended();
         }
-        self.unfinished.push_back(Command { event: Some(Event::Own(event)), call, submission });
+        let is_timed = submission == self.timed && call != BARRIER;
+        self.unfinished.push_back(Command {
+            event: Some(Event::Own(event)),
+            call,
+            submission,
+            is_timed,
+        });
     }
 
     pub fn share_newest(&mut self) -> Arc<ClEvent> {
@@ -90,12 +103,18 @@ impl History {
 
     pub fn forget_ended(&mut self) -> Result<()> {
         while let Some(command) = self.unfinished.front() {
-            let status = command.status()?;
+            let status = command.event().status()?;
             if status > CL_COMPLETE {
                 break;
             }
             self.failures
                 .extend(failure_of(command.call, status).map(|error| (command.submission, error)));
+            // A command that failed has no times.
+            if command.is_timed
+                && let Ok(times) = command.event().times()
+            {
+                self.times.push((command.submission, times));
+            }
             self.ended = command.submission;
             self.unfinished.pop_front();
         }

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::ffi::c_void;
+use std::ops::Range;
 use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,7 +11,7 @@ use super::cl::{self, CL_FALSE, cl_event, create_user_event};
 use super::commands::{OpenClQueue, WaitList};
 use super::context::create_queue;
 use super::event::{Passed, mark};
-use super::history::End;
+use super::history::{BARRIER, End};
 use super::launch::OpenClFunction;
 use super::raw::{ClEvent, DriverResult};
 use super::rectangle;
@@ -202,6 +203,21 @@ impl Queue for OpenClQueue {
         self.submission.store(number, Relaxed);
     }
 
+    fn time_submission(&self) -> bool {
+        if self.has_profiling {
+            self.history.lock().timed = self.submission.load(Relaxed);
+        }
+        self.has_profiling
+    }
+
+    fn take_times(&self, report: &mut dyn FnMut(u64, Range<u64>)) {
+        self.history
+            .lock()
+            .times
+            .drain(..)
+            .for_each(|(submission, times)| report(submission, times));
+    }
+
     fn fence_after(&self, number: u64) -> Result<Option<Arc<dyn Fence>>> {
         let end = self.history.lock().end_of(number);
         Ok(match end {
@@ -281,7 +297,7 @@ impl OpenClQueue {
     /// Makes later commands wait for an event of this context.
     fn barrier(&self, event: &ClEvent) -> Result<()> {
         // SAFETY: the list is one live event.
-        self.track("clEnqueueBarrierWithWaitList", unsafe {
+        self.track(BARRIER, unsafe {
             cl::enqueue_barrier_with_wait_list(self.handle.0, 1, &event.0)
         })?;
         let barrier = self.history.lock().share_newest();

@@ -20,6 +20,11 @@ fn conforms() {
 }
 
 #[test]
+fn a_trace_has_the_times_of_commands() {
+    with_driver(|| crate::common::traces::assert_traces_commands(try_open));
+}
+
+#[test]
 fn follows_the_model() {
     with_driver(|| {
         for options in ["", "pool=off", "budget=200KiB,max-buffer=100000"] {

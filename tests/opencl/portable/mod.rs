@@ -37,3 +37,8 @@ fn a_job_lists_the_buffers_that_pins_lend() {
     let found = (job.table().len(), job.table()[0].buffer, job.locations()[1].offset);
     assert_eq!(found, (1, pin.buffer(), pin.offset()));
 }
+
+#[test]
+fn a_trace_has_the_times_of_commands() {
+    crate::common::traces::assert_traces_commands(try_open);
+}

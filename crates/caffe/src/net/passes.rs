@@ -101,6 +101,7 @@ impl Net {
 
     pub(super) fn forward_through(&mut self, node: usize) -> Result<()> {
         let (io, node) = (&self.memory.steps[node].io, &mut self.plan.nodes[node]);
+        let _span = self.on.stream().span(node.def.name());
         node.layer
             .forward(&self.on, io, self.pass)
             .map_err(|error| error.context(describe(&node.def)))
@@ -125,6 +126,7 @@ impl Net {
     pub(crate) fn backward_through(&self, nodes: Range<usize>) -> Result<()> {
         let steps = self.memory.steps[nodes.clone()].iter().zip(&self.plan.nodes[nodes]);
         steps.rev().filter(|(_, node)| node.runs_backward).try_for_each(|(step, node)| {
+            let _span = self.on.stream().span(node.def.name());
             node.layer
                 .backward(&self.on, &step.io)
                 .map_err(|error| error.context(describe(&node.def)))?;

@@ -116,6 +116,7 @@ impl<'a> Trainer<'a> {
     /// Waits only for the forward pass, so the next step is queued while the devices finish this one.
     pub fn step(&mut self) -> Result<Found> {
         let (given, mut found) = (&self.settings.given, Found { loss: 0.0, outputs: Vec::new() });
+        let _spans = Vec::from_iter(self.team.nets.iter().map(|net| net.on.stream().span("step")));
         let earlier_losses = self.team.queue_passes(given.iter_size() as u32, true)?;
         if let Some(gradients) = self.team.gradients() {
             self.descend(&gradients)?;

@@ -1,7 +1,7 @@
 //! A kernel that has been read, and can be asked about its launches.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::cause::{At, Cause};
 use super::ir::{Dialect, Program};
@@ -42,6 +42,9 @@ pub struct Analysis {
     /// The members of structs to which some kernel of the source assigns one of its own pointers. They are looked for only
     /// if this kernel follows a member.
     filled: Vec<String>,
+    /// Each takes a pass over the source, and launches ask for them.
+    sees_whole_grid: OnceLock<bool>,
+    variables: OnceLock<Variables>,
 }
 
 fn read(unit: &Unit, name: &str, dialect: Dialect) -> Result<(Program, Report), Cause> {
@@ -80,7 +83,15 @@ impl Analysis {
         });
         let (program, mut any_launch, filled) = analysed?;
         drop_own_pointers(&mut any_launch, &filled);
-        Ok(Self { unit, name: name.to_owned(), program, any_launch, filled })
+        Ok(Self {
+            unit,
+            name: name.to_owned(),
+            program,
+            any_launch,
+            filled,
+            sees_whole_grid: OnceLock::new(),
+            variables: OnceLock::new(),
+        })
     }
 
     /// The effects that some launch may have. Its intervals hold for any grid, and so say little.
@@ -180,7 +191,9 @@ impl Analysis {
         } else if report.shows_grouping {
             Err("its result may depend on the local size, which the launch leaves to the driver"
                 .into())
-        } else if self.sees_whole_grid() && self.unit.variables() == Variables::Mutable {
+        } else if self.sees_whole_grid()
+            && *self.variables.get_or_init(|| self.unit.variables()) == Variables::Mutable
+        {
             Err("its pieces would need a build of their own, with other program-scope variables"
                 .into())
         } else {
@@ -190,7 +203,7 @@ impl Analysis {
 
     /// Whether a piece needs [`Self::source_for_pieces`]. If not, a global offset is enough.
     pub fn sees_whole_grid(&self) -> bool {
-        self.unit.sees_whole_grid(&self.name)
+        *self.sees_whole_grid.get_or_init(|| self.unit.sees_whole_grid(&self.name))
     }
 
     /// Gives each kernel a [`WholeGrid`](super::WholeGrid) as its last parameter, which the work-item functions answer from.

@@ -146,7 +146,7 @@ impl Log {
             }
         }
         Err(broken.or(self.warning().map(Error::msg)).unwrap_or_else(|| {
-            anyhow!("its first {MAX_TITLE_LINES} lines have no header or row of an RMM log (Thread,Time,Action,Pointer,Size,Stream)")
+            anyhow!("it is not a trace, and its first {MAX_TITLE_LINES} lines have no header or row of an RMM log (Thread,Time,Action,Pointer,Size,Stream)")
         }))
     }
 

@@ -1,35 +1,45 @@
-//! `vaddr replay`: makes a log's allocations and frees on a device, and reports their cost.
+//! `vaddr replay`: repeats a trace or a log on a device, and reports the cost.
 
 mod log;
+mod log_player;
 mod page;
 mod size;
 mod text;
+mod totals;
+mod toucher;
+mod trace_player;
 mod verify;
 
-use std::collections::HashMap;
-use std::io::Write;
+use std::io::{BufRead, Write};
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
-use serde_json::json;
-use vaddr::{Allocation, Device, DeviceSpec, Request};
+use vaddr::{Device, DeviceSpec, Report};
 use vaddr_caffe::{FileUses, Outputs};
 
-use crate::units::size;
-use log::{Action, Event, Log};
-use page::Page;
-use verify::Verifier;
+use crate::input::Input;
+use crate::trace;
+use crate::usage::WrongUsage;
+use log::Log;
+use log_player::LogPlayer;
+use page::Drawing;
+use text::Lines;
+use totals::Totals;
+use trace_player::{Selection, TracePlayer};
 
 #[derive(Args)]
 pub struct ReplayArgs {
-    /// The log, or - for standard input
+    /// The trace or the log, plain or gzipped, or - for standard input
     file: PathBuf,
     /// The device to allocate on
     #[arg(long, value_name = "SPEC")]
     device: DeviceSpec,
-    /// Write a pattern into each allocation with a kernel, and check it before the free
+    /// Which of a trace's devices to replay, by its number there [default: the first that allocates]
+    #[arg(long, value_name = "NUMBER")]
+    traced_device: Option<u64>,
+    /// Write a pattern into each allocation of a log with a kernel, and check it before the free
     #[arg(long)]
     verify: bool,
     /// Print JSON
@@ -38,23 +48,6 @@ pub struct ReplayArgs {
     /// Draw resident, spilled and reserved bytes over time, and the blocks at the peak, in one self-contained page
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
-}
-
-/// An allocation of the log, and the line that made it.
-struct Live {
-    memory: Allocation<u8>,
-    line: u64,
-}
-
-struct Replay<'a> {
-    device: &'a Device,
-    verifier: Option<Verifier>,
-    live: HashMap<u64, Live>,
-    allocations: u64,
-    allocated_bytes: u64,
-    frees: u64,
-    unmatched_frees: u64,
-    skipped_failures: u64,
 }
 
 fn check_outputs(args: &ReplayArgs) -> Result<()> {
@@ -68,204 +61,108 @@ fn check_outputs(args: &ReplayArgs) -> Result<()> {
 pub fn run(out: &mut impl Write, args: ReplayArgs) -> Result<()> {
     crate::interrupt::clean_up_on_signals()?;
     check_outputs(&args)?;
-    let in_file = || args.file.display().to_string();
-    let mut log = Log::new(text::open(&args.file).with_context(in_file)?);
-    let (device, verify, as_json) = (&crate::opening::open(&args.device)?, args.verify, args.json);
-    let verifier = verify.then(|| Verifier::new(device)).transpose()?;
-    let (allocations, frees, unmatched_frees, skipped_failures) = (0, 0, 0, 0);
-    let mut replay = Replay {
-        device,
-        verifier,
-        live: HashMap::new(),
-        allocations,
-        allocated_bytes: 0,
-        frees,
-        unmatched_frees,
-        skipped_failures,
-    };
-    let start = Instant::now();
-    match &args.html {
-        None => replay.play(&mut log, |_| {}).with_context(in_file)?,
-        Some(path) => {
-            let events = log.by_ref().collect::<Result<_>>().with_context(in_file)?;
-            let title = args.file.file_name().unwrap_or_default().to_string_lossy();
-            replay.play_and_draw(events, &title, path)?.with_context(in_file)?;
-        }
-    }
-    if let Some(warning) = log.warning() {
-        eprintln!("vaddr: warning: {}: {warning}", in_file());
-    }
-    if as_json {
-        replay.print_json(out)
+    let Input { text, is_trace } = Input::open(&args.file).with_context(|| args.file_name())?;
+    ensure!(
+        !(is_trace && args.verify),
+        WrongUsage("--verify takes a log: its patterns would add to a trace's traffic".into())
+    );
+    ensure!(
+        is_trace || args.traced_device.is_none(),
+        WrongUsage("--traced-device takes a trace: a log has one device".into())
+    );
+    let (device, start) = (crate::opening::open(&args.device)?, Instant::now());
+    let (totals, report) = if is_trace {
+        replay_trace(&args, &device, text)
+    } else {
+        replay_log(&args, &device, text)
+    }?;
+    if args.json {
+        totals.print_json(out, &report)
     } else {
         eprintln!("replayed in {:.2} s", start.elapsed().as_secs_f64());
-        replay.print_text(out)
+        totals.print_text(out, &report)
     }
 }
 
-/// How many events lead up to the first peak of live bytes.
-fn events_to_peak(events: &[Event]) -> usize {
-    let (mut sizes, mut live_bytes, mut peak) = (HashMap::new(), 0u128, (0, 0));
-    for (index, event) in events.iter().enumerate() {
-        match event.action {
-            Action::Allocate { pointer, len_bytes, .. } => {
-                sizes.insert(pointer, len_bytes);
-                live_bytes += u128::from(len_bytes);
-            }
-            Action::Free { pointer } => {
-                live_bytes -= u128::from(sizes.remove(&pointer).unwrap_or(0))
-            }
-            Action::Failure => {}
-        }
-        if live_bytes > peak.0 {
-            peak = (live_bytes, index + 1);
-        }
-    }
-    peak.1
+fn replay_log(
+    args: &ReplayArgs,
+    device: &Device,
+    text: Box<dyn BufRead>,
+) -> Result<(Totals, Report)> {
+    let (mut log, mut player) = (Log::new(Lines::new(text)), LogPlayer::new(device, args.verify)?);
+    let mut drawing = None;
+    let played = if args.html.is_some() {
+        let events = log.by_ref().collect::<Result<Vec<_>>>().with_context(|| args.file_name())?;
+        let drawing =
+            drawing.insert(Drawing::new(device, log_player::events_to_peak(&events), false));
+        events.iter().try_for_each(|event| player.play(event).map(|()| drawing.sample()))
+    } else {
+        log.by_ref().try_for_each(|event| player.play(&event?))
+    };
+    let totals = args.conclude(played.and_then(|()| player.finish()), drawing)?;
+    log.warning().into_iter().for_each(|warning| args.warn(&warning));
+    Ok((totals, device.report()))
 }
 
-impl Replay<'_> {
-    /// A replay that fails gets its page too. The inner result is the replay's.
-    fn play_and_draw(
-        &mut self,
-        events: Vec<Event>,
-        title: &str,
-        path: &Path,
-    ) -> Result<Result<()>> {
-        let (peak, mut samples, mut at_peak) = (events_to_peak(&events), Vec::new(), None);
-        let played = self.play(events.into_iter().map(Ok), |device| {
-            samples.push(page::sample(&device.stats()));
-            if samples.len() == peak {
-                at_peak = Some((device.report(), peak));
-            }
-        });
-        let failure = played.as_ref().err().map(|error| format!("{error:#}"));
-        let (report, event) = if failure.is_none()
-            && let Some(at_peak) = at_peak
-        {
-            at_peak
+fn replay_trace(
+    args: &ReplayArgs,
+    device: &Device,
+    text: Box<dyn BufRead>,
+) -> Result<(Totals, Report)> {
+    let mut selection = Selection { device: args.traced_device, devices: Default::default() };
+    let (mut player, mut events, mut drawing) = (TracePlayer::new(device), Vec::new(), None);
+    let read = trace::read(text, |event| {
+        if !selection.admits(&event) {
+            Ok(())
+        } else if args.html.is_some() {
+            events.push(event);
+            Ok(())
         } else {
-            (self.device.report(), samples.len())
-        };
-        let page = Page {
-            title,
-            samples: &samples,
-            totals: self.device.stats(),
-            moment: (&report, event),
-            failure,
-        };
-        let mut outputs = Outputs::default();
-        outputs.write(path, page.to_string().as_bytes())?;
-        outputs.commit()?;
-        Ok(played)
+            player.play(&event)
+        }
+    });
+    read.with_context(|| args.file_name())?.into_iter().for_each(|warning| args.warn(&warning));
+    let Selection { device: chosen, devices } = selection;
+    if let Some(chosen) = chosen {
+        ensure!(
+            devices.contains(&chosen),
+            WrongUsage(format!(
+                "the trace has memory on the devices {devices:?}, and not on {chosen}"
+            ))
+        );
+        if devices.len() > 1 && args.traced_device.is_none() {
+            args.warn(&format!(
+                "device {chosen} of {devices:?} is replayed; --traced-device chooses another"
+            ));
+        }
+    }
+    let mut played = Ok(());
+    if args.html.is_some() {
+        let drawing =
+            drawing.insert(Drawing::new(device, trace_player::events_to_peak(&events), true));
+        played = events.iter().try_for_each(|event| player.play(event).map(|()| drawing.sample()));
+    }
+    Ok((args.conclude(played.and_then(|()| player.finish()), drawing)?, device.report()))
+}
+
+impl ReplayArgs {
+    fn file_name(&self) -> String {
+        self.file.display().to_string()
     }
 
-    fn play(
-        &mut self,
-        log: impl Iterator<Item = Result<Event>>,
-        mut after_each: impl FnMut(&Device),
-    ) -> Result<()> {
-        for event in log {
-            let event = event?;
-            self.apply(&event).with_context(|| format!("line {}", event.line))?;
-            after_each(self.device);
-        }
-        let mut left: Vec<&Live> = self.live.values().collect();
-        left.sort_by_key(|live| live.line);
-        left.into_iter().try_for_each(|live| self.verify(live)).context("at the end of the log")
+    fn warn(&self, warning: &str) {
+        eprintln!("vaddr: warning: {}: {warning}", self.file_name());
     }
 
-    fn apply(&mut self, &Event { line, ref action }: &Event) -> Result<()> {
-        match *action {
-            // RMM logs a null pointer for each empty allocation, so those cannot be paired.
-            Action::Allocate { pointer: 0, len_bytes: 0, .. } => self.allocations += 1,
-            Action::Free { pointer: 0 } if !self.live.contains_key(&0) => self.frees += 1,
-            Action::Allocate { pointer, len_bytes, ref label } => {
-                if let Some(earlier) = self.live.get(&pointer) {
-                    bail!(
-                        "{pointer:#x} is allocated again, but line {} allocated it and nothing freed it",
-                        earlier.line
-                    );
-                }
-                let label = label.clone().unwrap_or_else(|| format!("line {line}"));
-                let addr = self.device.allocate_raw(Request::bytes(len_bytes).labelled(&label))?;
-                let memory = Allocation::from_raw(self.device, addr.cast())?;
-                if let Some(verifier) = &self.verifier {
-                    verifier.write(&memory, line)?;
-                }
-                self.live.insert(pointer, Live { memory, line });
-                self.allocations += 1;
-                self.allocated_bytes = self.allocated_bytes.saturating_add(len_bytes);
-            }
-            Action::Free { pointer } => match self.live.remove(&pointer) {
-                Some(live) => {
-                    self.verify(&live)?;
-                    self.frees += 1;
-                }
-                // The memory was allocated before logging began.
-                None => self.unmatched_frees += 1,
-            },
-            Action::Failure => self.skipped_failures += 1,
+    /// Writes the page, which a replay that has failed gets too.
+    fn conclude(&self, played: Result<Totals>, drawing: Option<Drawing<'_>>) -> Result<Totals> {
+        if let Some((path, drawing)) = self.html.as_ref().zip(drawing) {
+            let title = self.file.file_name().unwrap_or_default().to_string_lossy();
+            let failure = played.as_ref().err().map(|error| format!("{error:#}"));
+            let mut outputs = Outputs::default();
+            outputs.write(path, drawing.finish(&title, failure).as_bytes())?;
+            outputs.commit()?;
         }
-        Ok(())
-    }
-
-    fn verify(&self, Live { memory, line }: &Live) -> Result<()> {
-        let checked =
-            self.verifier.as_ref().map_or(Ok(()), |verifier| verifier.check(memory, *line));
-        checked.with_context(|| format!("the allocation of line {line}"))
-    }
-
-    fn print_json(&self, out: &mut impl Write) -> Result<()> {
-        let stats = self.device.stats();
-        let report = json!({
-            "events": self.allocations + self.frees,
-            "allocations": self.allocations,
-            "allocated_bytes": self.allocated_bytes,
-            "peak_live_bytes": stats.peak_live_bytes,
-            "peak_reserved_bytes": stats.peak_reserved_bytes,
-            "driver_allocations": stats.driver_allocations,
-            "moved_bytes": stats.moved_bytes, "spilled_bytes": stats.spilled_bytes,
-            "restored_bytes": stats.restored_bytes,
-            "demand_misses": stats.demand_misses, "prefetch_hits": stats.prefetch_hits,
-            "live_at_end": self.live.len(),
-            "unmatched_frees": self.unmatched_frees,
-            "skipped_failures": self.skipped_failures,
-            "verified": self.verifier.is_some(),
-        });
-        Ok(writeln!(out, "{report:#}")?)
-    }
-
-    fn print_text(&self, out: &mut impl Write) -> Result<()> {
-        let Self { allocations, frees, .. } = self;
-        let stats = self.device.stats();
-        let (live, reserved) = (stats.peak_live_bytes, stats.peak_reserved_bytes);
-        writeln!(
-            out,
-            "events              {} ({allocations} allocations, {frees} frees)",
-            allocations + frees
-        )?;
-        writeln!(out, "peak live           {}", size(live))?;
-        let ratio =
-            (live > 0).then(|| format!(" ({:.3} of peak live)", reserved as f64 / live as f64));
-        writeln!(out, "peak reserved       {}{}", size(reserved), ratio.unwrap_or_default())?;
-        writeln!(out, "driver allocations  {}", stats.driver_allocations)?;
-        for (name, bytes) in [("moved", stats.moved_bytes), ("spilled", stats.spilled_bytes)] {
-            if bytes > 0 {
-                writeln!(out, "{name:<19} {}", size(bytes))?;
-            }
-        }
-        let remarks = [
-            ("live at the end", self.live.len() as u64, ""),
-            ("unmatched frees", self.unmatched_frees, " (skipped)"),
-            ("failures in the log", self.skipped_failures, " (skipped)"),
-        ];
-        for (name, count, note) in remarks.into_iter().filter(|remark| remark.1 > 0) {
-            writeln!(out, "{name:<19} {count}{note}")?;
-        }
-        if self.verifier.is_some() {
-            writeln!(out, "verified            every byte of every allocation")?;
-        }
-        Ok(())
+        played.with_context(|| self.file_name())
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fmt::{self, Display, Write};
 
-use vaddr::{AllocationReport, BlockReport, BufferId, Report, Stats};
+use vaddr::{AllocationReport, BlockReport, BufferId, Device, Report, SegmentReport, Stats};
 
 use crate::units::size;
 
@@ -26,29 +26,82 @@ td, th { padding: .15em 1.5em .15em 0; text-align: left; overflow-wrap: anywhere
 .failure { color: #a01818; overflow-wrap: anywhere }";
 
 /// Reserved, on the device, and live in all.
-pub type Sample = [u64; 3];
+type Sample = [u64; 3];
 
-pub fn sample(stats: &Stats) -> Sample {
-    [stats.reserved_bytes, stats.live_bytes - stats.absent_bytes, stats.live_bytes]
+/// Collects a page's contents while the replay runs.
+pub struct Drawing<'a> {
+    device: &'a Device,
+    samples: Vec<Sample>,
+    events_to_peak: usize,
+    at_peak: Option<Report>,
+    has_uses: bool,
 }
 
-/// The cost of restoring spilled memory, if any was restored.
-fn paging(stats: &Stats) -> Option<String> {
-    let Stats { restored_bytes, demand_misses, prefetch_hits, wait_nanos, .. } = *stats;
-    (restored_bytes > 0).then(|| {
-        let (restored, seconds) = (size(restored_bytes), wait_nanos as f64 / 1e9);
-        format!("{restored} brought back, {demand_misses} demand misses, {prefetch_hits} prefetch hits, {seconds:.2} s of waiting")
-    })
+impl<'a> Drawing<'a> {
+    pub fn new(device: &'a Device, events_to_peak: usize, has_uses: bool) -> Self {
+        Self { device, samples: Vec::new(), events_to_peak, at_peak: None, has_uses }
+    }
+
+    /// Call it after each event.
+    pub fn sample(&mut self) {
+        let stats = self.device.stats();
+        self.samples.push([
+            stats.reserved_bytes,
+            stats.live_bytes - stats.absent_bytes,
+            stats.live_bytes,
+        ]);
+        if self.samples.len() == self.events_to_peak {
+            self.at_peak = Some(self.device.report());
+        }
+    }
+
+    pub fn finish(self, title: &str, failure: Option<String>) -> String {
+        let (last, samples) = (&self.device.report(), &self.samples);
+        let moment = match &self.at_peak {
+            Some(report) if failure.is_none() => (report, self.events_to_peak),
+            _ => (last, samples.len()),
+        };
+        Page { title, samples, last, moment, failure, has_uses: self.has_uses }.to_string()
+    }
 }
 
-pub struct Page<'a> {
-    pub title: &'a str,
+struct Page<'a> {
+    title: &'a str,
     /// One for each event.
-    pub samples: &'a [Sample],
-    pub totals: Stats,
+    samples: &'a [Sample],
+    last: &'a Report,
     /// The report, and the number of events before it.
-    pub moment: (&'a Report, usize),
-    pub failure: Option<String>,
+    moment: (&'a Report, usize),
+    failure: Option<String>,
+    has_uses: bool,
+}
+
+/// An allocation or a segment in a block.
+struct Tenant<'a> {
+    offset: u64,
+    len_bytes: u64,
+    label: Option<&'a str>,
+}
+
+/// The tenants of each block, in order.
+fn tenants_of(report: &Report) -> HashMap<BufferId, Vec<Tenant<'_>>> {
+    let mut tenants = HashMap::<_, Vec<_>>::new();
+    for allocation @ &AllocationReport { buffer, offset, len_bytes, .. } in &report.allocations {
+        let label = allocation.label.as_deref();
+        if !allocation.is_reserved {
+            tenants.entry(buffer).or_default().push(Tenant { offset, len_bytes, label });
+        }
+        for &SegmentReport { base, buffer, offset, len_bytes, .. } in &allocation.segments {
+            let region = allocation
+                .regions
+                .iter()
+                .find(|it| (it.base..it.base + it.len_bytes).contains(&base));
+            let label = region.and_then(|it| it.label.as_deref()).or(label);
+            tenants.entry(buffer).or_default().push(Tenant { offset, len_bytes, label });
+        }
+    }
+    tenants.values_mut().for_each(|all| all.sort_by_key(|it| it.offset));
+    tenants
 }
 
 /// Displays text with HTML's special characters escaped.
@@ -74,7 +127,7 @@ fn key(class: &str, meaning: &str) -> String {
 
 impl Display for Page<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (Self { totals, .. }, title, report) = (self, Escaped(self.title), self.moment.0);
+        let (totals, title, report) = (self.last.stats, Escaped(self.title), self.moment.0);
         writeln!(
             f,
             "<!doctype html><html lang=en><meta charset=utf-8><meta name=viewport content='width=device-width'>"
@@ -87,13 +140,8 @@ impl Display for Page<'_> {
         if let Some(failure) = &self.failure {
             writeln!(f, "<p class=failure>The replay failed: {}", Escaped(failure))?;
         }
-        let [live, reserved, moved, spilled] = [
-            totals.peak_live_bytes,
-            totals.peak_reserved_bytes,
-            totals.moved_bytes,
-            totals.spilled_bytes,
-        ]
-        .map(size);
+        let [live, reserved, moved] =
+            [totals.peak_live_bytes, totals.peak_reserved_bytes, totals.moved_bytes].map(size);
         let budget = if totals.budget_bytes == u64::MAX {
             "no budget".into()
         } else {
@@ -101,11 +149,9 @@ impl Display for Page<'_> {
         };
         writeln!(
             f,
-            "<p>Peak live {live}, peak reserved {reserved}, with {budget}. Moved {moved}, spilled {spilled}."
+            "<p>Peak live {live}, peak reserved {reserved}, with {budget}. Compaction and merges moved {moved}."
         )?;
-        if let Some(paging) = paging(totals) {
-            writeln!(f, "<p>Paging: {paging}.")?;
-        }
+        self.paging(f)?;
         self.timeline(f)?;
         self.blocks(f)?;
         writeln!(
@@ -122,6 +168,42 @@ impl Display for Page<'_> {
 }
 
 impl Page<'_> {
+    fn paging(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Stats { spilled_bytes, restored_bytes, demand_misses, prefetch_hits, .. } =
+            self.last.stats;
+        if !self.has_uses {
+            writeln!(
+                f,
+                "<p>A log has no uses, so it cannot show what the program would spill. For that, record it with <code>trace=FILE</code>."
+            )?;
+            if spilled_bytes == 0 {
+                return Ok(());
+            }
+        }
+        let [spilled, restored] = [spilled_bytes, restored_bytes].map(size);
+        writeln!(
+            f,
+            "<p>The replay spilled {spilled} and brought back {restored}, with {demand_misses} demand misses and {prefetch_hits} prefetch hits."
+        )?;
+        if self.last.traffic.is_empty() {
+            return Ok(());
+        }
+        writeln!(
+            f,
+            "<h2>The labels that moved the most</h2><table><tr><th>Label<th>Spilled<th>Brought back"
+        )?;
+        for it in self.last.traffic.iter().take(MAX_LABELS) {
+            writeln!(
+                f,
+                "<tr><td>{}<td>{}<td>{}",
+                name(it.label.as_deref()),
+                size(it.spilled_bytes),
+                size(it.restored_bytes)
+            )?;
+        }
+        writeln!(f, "</table>")
+    }
+
     fn timeline(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let events = self.samples.len().max(1);
         let (step, top) = (
@@ -185,11 +267,7 @@ impl Page<'_> {
     fn blocks(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let ((report, event), moment) =
             (self.moment, if self.failure.is_some() { "failure" } else { "peak" });
-        let mut tenants: HashMap<BufferId, Vec<&AllocationReport>> = HashMap::new();
-        report
-            .allocations
-            .iter()
-            .for_each(|allocation| tenants.entry(allocation.buffer).or_default().push(allocation));
+        let tenants = tenants_of(report);
         // On the CPU a block can be mostly addresses with no memory, and those after its last allocation are left out.
         let drawn_bytes = |block: &BlockReport| {
             let ends =
@@ -233,15 +311,15 @@ impl Page<'_> {
             }
             rectangle("reserved", left, width, &title)?;
             // Those narrower than a pixel are drawn together.
-            let place = |allocation: &AllocationReport| (allocation.offset as f64 * scale) as u64;
+            let place = |allocation: &Tenant<'_>| (allocation.offset as f64 * scale) as u64;
             let all = tenants.get(&block.buffer).map_or(&[][..], Vec::as_slice);
-            let is_thin = |allocation: &AllocationReport| allocation.len_bytes as f64 * scale < 1.0;
+            let is_thin = |allocation: &Tenant<'_>| allocation.len_bytes as f64 * scale < 1.0;
             for (index, run) in all.chunk_by(|a, b| place(a) == place(b) && is_thin(b)).enumerate()
             {
                 let (bytes, class) =
                     (run.iter().map(|it| it.len_bytes).sum(), ["live", "other"][index % 2]);
                 let what = match run {
-                    [one] => name(one.label.as_deref()).to_string(),
+                    [one] => name(one.label).to_string(),
                     _ => format!("{} small allocations", run.len()),
                 };
                 rectangle(

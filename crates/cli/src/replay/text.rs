@@ -1,13 +1,8 @@
-//! Reads a file as lines of text, whether it is gzipped, UTF-16, or has any kind of line ending.
+//! Splits text into lines, with any kind of line ending.
 
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
-use std::path::Path;
+use std::io::{self, BufRead};
 
 use anyhow::{Context, Result, ensure};
-use encoding_rs_io::DecodeReaderBytesBuilder;
-use flate2::read::MultiGzDecoder;
-use niffler::Format;
 
 /// A row is about 60 bytes. The limit makes a file that is no log fail at once.
 const MAX_LINE_BYTES: usize = 64 << 10;
@@ -27,27 +22,9 @@ pub struct Lines {
     truncated_at: Option<u64>,
 }
 
-/// `-` is standard input.
-pub fn open(path: &Path) -> Result<Lines> {
-    if path == Path::new("-") { Lines::new(io::stdin()) } else { Lines::new(File::open(path)?) }
-}
-
 impl Lines {
-    pub fn new(raw: impl Read + 'static) -> Result<Self> {
-        let mut raw = BufReader::new(raw);
-        // niffler would report a failed read, as of a folder, as a short file.
-        raw.fill_buf()?;
-        let plain = match niffler::sniff(Box::new(raw)).context("it has no header or row")? {
-            (packed, Format::Gzip) => Box::new(MultiGzDecoder::new(packed)),
-            (plain, _) => plain,
-        };
-        let utf8 = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(plain);
-        Ok(Self {
-            reader: Box::new(BufReader::new(utf8)),
-            number: 0,
-            after_carriage_return: false,
-            truncated_at: None,
-        })
+    pub fn new(reader: Box<dyn BufRead>) -> Self {
+        Self { reader, number: 0, after_carriage_return: false, truncated_at: None }
     }
 
     /// The line in which compressed data ended too early. `next_line` stops before that line.

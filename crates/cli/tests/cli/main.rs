@@ -5,6 +5,7 @@ mod gpu_check;
 mod logs;
 mod outputs;
 mod serve;
+mod traces;
 
 use std::io::Write;
 use std::process::{Command, Output};

@@ -225,6 +225,14 @@ impl Queue for SimQueue {
         self.inner.begin_submission(number);
     }
 
+    fn time_submission(&self) -> bool {
+        self.inner.time_submission()
+    }
+
+    fn take_times(&self, report: &mut dyn FnMut(u64, std::ops::Range<u64>)) {
+        self.inner.take_times(report);
+    }
+
     fn fence_after(&self, number: u64) -> Result<Option<Arc<dyn Fence>>> {
         let starts = self.starts.lock();
         let next = starts.get(starts.partition_point(|start| start.0 <= number));
