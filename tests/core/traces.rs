@@ -34,7 +34,13 @@ fn a_traced_device_conforms_and_threads_share_it() {
     let (folder, sim) = (tempfile::tempdir().unwrap(), Sim::new());
     let (path, option) = path_in(&folder);
     assert_conforms(&|options| Device::open(&format!("cpu,{}", merged(&option, options))), 2);
-    stress::run(&sim.open(&format!("budget=12KiB,spill=on,{option}")).unwrap(), crate::rounds(100));
+    let device = sim.open(&format!("budget=12KiB,spill=on,{option}")).unwrap();
+    stress::run(&device, crate::rounds(100));
+    // Whether the threads spill depends on their timing, and these two cannot both be resident.
+    let stream = device.stream().unwrap();
+    let pair = [(); 2].map(|()| stream.upload(&[1u8; 8192]).unwrap());
+    drop(stream.pin(pair[0].addr(), 8192, vaddr::Access::Read).unwrap());
+    drop((pair, stream, device));
     assert_clean(&sim);
     let events = Events::read(&path);
     assert_eq!(events.all("device", "open").len(), events.all("device", "close").len());
