@@ -28,9 +28,9 @@ fn source(operands: usize) -> String {
         let _ =
             write!(reads, " + p{it}[i * n{it} / groups] + p{it}[((i + 1) * n{it} - 1) / groups]");
     }
-    format!(
-        "kernel void touch(float never, ulong groups{params}) {{ ulong i = get_global_id(0); if (never > 0) never = 0{reads}; }}"
-    )
+    "kernel void touch(float never, ulong groups /* params */) { ulong i = get_global_id(0); if (never > 0) never = 0 /* reads */; }"
+        .replace("/* params */", &params)
+        .replace("/* reads */", &reads)
 }
 
 impl Toucher {
