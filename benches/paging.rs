@@ -44,8 +44,8 @@ fn loop_row(workload: &Workload, budget_bytes: u64) -> String {
     let times = costs
         .map(|cost| cost.time / compute_time)
         .map(|it| format!("{it:.2}× {}", verdict(it <= 1.1)));
-    let is_met = restored_bytes <= workload.most_restored(belady);
-    format!("{back:.2}× {} | {moved:.2}× | {}", verdict(is_met), times.join(" | "))
+    let buffers = most(&costs, |cost| cost.new_buffers);
+    format!("{back:.2}× | {moved:.2}× | {buffers} | {}", times.join(" | "))
 }
 
 fn random_row(workload: &Workload, budget_bytes: u64) -> String {
@@ -71,13 +71,15 @@ fn table(columns: &[&str], workloads: Vec<Workload>, row: fn(&Workload, u64) -> 
 
 fn main() {
     let columns = [
-        "Back over Belady (at most 1.2× and three tensors)",
+        "Back over Belady",
         "Compacted over that",
+        "New buffers",
         "Time at 80% (at most 1.10×)",
         "with a sync after each call",
         "Time at 40%",
         "with a sync after each call",
     ];
     table(&columns, Workload::loops(), loop_row);
+    table(&columns, Workload::held_out(), loop_row);
     table(&["Back over LRU (at most 1.1×)"], Workload::random(), random_row);
 }

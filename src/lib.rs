@@ -35,6 +35,7 @@ mod heap;
 mod kernel;
 mod pages;
 mod paging;
+mod plan;
 mod pool;
 mod ranges;
 mod schedule;

@@ -166,3 +166,15 @@ impl<T> DerefMut for Zeroed<T> {
         unsafe { self.items.as_mut() }
     }
 }
+
+/// The machine's memory, if the system tells.
+pub(crate) fn host_memory_bytes() -> Option<u64> {
+    #[cfg(any(target_os = "linux", target_os = "android"))]
+    {
+        let machine = rustix::system::sysinfo();
+        #[allow(clippy::useless_conversion, reason = "the type differs between targets")]
+        u64::from(machine.totalram).checked_mul(machine.mem_unit.into())
+    }
+    #[cfg(not(any(target_os = "linux", target_os = "android")))]
+    None
+}

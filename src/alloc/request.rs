@@ -5,6 +5,7 @@ use crate::addr::VAddr;
 use crate::error::Result;
 use crate::headroom::no_memory_for_tables;
 use crate::heap::{Change, Grant, Heap, Holder, Location, Record, State};
+use crate::plan::Effect;
 use crate::pool::{Arena, ChunkId, Limits};
 use crate::space::{Mapping, Origin};
 
@@ -95,6 +96,7 @@ impl State {
             self.note_peak_live();
             if let Some(forecast) = &mut self.residency.forecast {
                 self.records[record].usage = forecast.add(base, len_bytes);
+                self.note_lifetime(record, base, Effect::Allocate);
             }
             self.observers.allocated(record, base, len_bytes, label);
             let stream = timeline_of(request.arena);

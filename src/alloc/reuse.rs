@@ -15,7 +15,7 @@ const BORROWS_TRIED: usize = 16;
 
 impl Allocator {
     pub(super) fn quarantine_limit(&self) -> u64 {
-        let limit_bytes = QUARANTINE_BYTES.min(self.heap.limits.budget_bytes / 8);
+        let limit_bytes = QUARANTINE_BYTES.min(self.heap.limits.budget_bytes() / 8);
         limit_bytes.saturating_sub(self.heap.lock().pool.retired_bytes)
     }
 

@@ -38,6 +38,7 @@ impl Allocator {
             return None;
         }
         let mut state = self.heap.lock();
+        state.residency.planner.is_none().then_some(())?;
         state.reserve_record(&self.heap.table)?;
         let chunk = state.pool.take_good_fit(request.arena, request.padded_bytes)?;
         state.grant(&self.heap, chunk, request)
@@ -139,7 +140,7 @@ impl Growth<'_> {
                 let unused_bytes =
                     counts.pool.reserved_bytes.saturating_sub(counts.resident_bytes());
                 drop(counts);
-                if unused_bytes > heap.limits.budget_bytes / 4 {
+                if unused_bytes > heap.limits.budget_bytes() / 4 {
                     search(request, Search::Everywhere)
                 } else {
                     None
@@ -172,7 +173,7 @@ impl Growth<'_> {
         let mut state = heap.lock_settled();
         let State { live_bytes, peak_live_bytes, .. } = *state;
         let size = state.pool.block_size(request.padded_bytes, peak_live_bytes);
-        let plan = heap.limits.plan(request.padded_bytes, size, heap.limits.budget_bytes);
+        let plan = heap.limits.plan(request.padded_bytes, size, heap.limits.budget_bytes());
         let excess_bytes =
             state.excess(live_bytes + request.padded_bytes, plan.map_or(0, |it| it.counted_bytes));
         drop(state);

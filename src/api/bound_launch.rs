@@ -85,16 +85,20 @@ impl<'b> BoundLaunch<'_, 'b> {
         let traced = stream.shared().heap.trace.as_ref().and_then(|_| self.footprints_of(operands));
         let (footprints, is_divisible) =
             traced.as_ref().map_or((&[][..], false), |it| (&it.0, it.1));
-        let (launch, blame) = (&Launch { name, footprints, is_divisible }, |position, error| {
-            self.blame(position, error)
-        });
+        let launch = &Launch { name, footprints, is_divisible };
         if stream.shared().heap.limits().guard_bytes > 0 {
-            let lease = stream.lease_with_guards(operands, blame)?;
+            let lease = stream
+                .lease_with_guards(operands, |position, error| self.blame(position, error))?;
             return stream
                 .launch_guarded(lease, operands.len(), name, |it| self.enqueue(it, launch));
         }
-        let mut submission = stream.shared().submit(stream.timeline(), operands, blame)?;
-        self.enqueue(&mut submission, launch)
+        loop {
+            let blame = |position, error| self.blame(position, error);
+            let mut submission = stream.shared().submit(stream.timeline(), operands, blame)?;
+            let Err(error) = self.enqueue(&mut submission, launch) else { return Ok(()) };
+            drop(submission);
+            stream.shared().yield_to_driver(error, operands)?;
+        }
     }
 
     /// The addresses that the kernel touches through each pointer, and whether it could run in pieces. A replay needs them,

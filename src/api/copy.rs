@@ -87,17 +87,18 @@ impl Stream {
         {
             let operand =
                 Operand { alignment: period as u64, ..Operand::destination(dst, len_bytes) };
-            match self.submit(&[operand]) {
-                Ok(mut submission) => {
-                    // SAFETY: the submission checked the range and its alignment for the pattern.
-                    let filled = submission.enqueue(Operation::Fill, |queue, at| unsafe {
-                        queue.fill(at[0], pattern, len_bytes)
-                    });
-                    return filled;
-                }
+            if self.fill_on_host(dst, pattern, len_bytes)? {
+                return Ok(());
+            }
+            // SAFETY: the submission checked the range and its alignment for the pattern.
+            let fill =
+                |queue: &dyn Queue, at: &[Place]| unsafe { queue.fill(at[0], pattern, len_bytes) };
+            let call = (self.timeline(), &[operand][..]);
+            match self.shared().run(call, |_, error| error, |it| it.enqueue(Operation::Fill, fill))
+            {
                 // The address is aligned, but its offset in the buffer is not.
                 Err(error) if error.kind() == ErrorKind::Misaligned => {}
-                Err(error) => return Err(error),
+                filled => return filled,
             }
         }
         self.check(dst, len_bytes)?;
@@ -196,10 +197,10 @@ impl Stream {
                 Ok(())
             };
         }
-        let mut submission = self.shared().submit(self.timeline(), &operands, blame_side)?;
         // SAFETY: the submission checked both ranges, which overlap only where the driver allows that.
-        submission
-            .enqueue(Operation::Copy, |queue, at| unsafe { queue.copy(at[0], at[1], len_bytes) })
+        let copy = |queue: &dyn Queue, at: &[Place]| unsafe { queue.copy(at[0], at[1], len_bytes) };
+        self.shared()
+            .run((self.timeline(), &operands), blame_side, |it| it.enqueue(Operation::Copy, copy))
     }
 
     #[cold]

@@ -160,6 +160,7 @@ impl Device {
     /// failures for the next call.
     pub fn sync(&self) -> Result<()> {
         self.check_process()?;
+        self.0.pager.follow_plan();
         let synced = self.0.scheduler.sync_all();
         self.0.pager.allocator.release_spent_blocks();
         self.0.heap.flush_outputs();
@@ -183,13 +184,13 @@ impl Device {
     /// If the driver fails to wait. The blocks are then released later.
     pub fn trim(&self) -> Result<()> {
         self.check_process()?;
-        self.0.pager.allocator.trim()
+        self.0.pager.trim()
     }
 
     /// Like [`Device::trim`], without waiting for queued work. A block that has some is released by a later sync.
     pub fn trim_idle(&self) {
         if self.check_process().is_ok() {
-            self.0.pager.allocator.trim_idle();
+            self.0.pager.trim_idle();
         }
     }
 
@@ -233,6 +234,29 @@ impl Device {
     pub fn compact(&self, most_bytes: u64) -> Result<u64> {
         self.check_process()?;
         self.0.pager.compact(most_bytes)
+    }
+
+    /// Changes the most that the device holds from the driver, so that a program can give memory back while it runs, and take it
+    /// again later. For a lower budget the call releases idle memory, compacts and, with `spill=on`, spills.
+    ///
+    /// ```
+    /// let device = vaddr::Device::open("opencl,budget=4MiB,spill=on")?;
+    /// let stream = device.stream()?;
+    /// let all = [1u8, 2, 3].map(|value| stream.upload(&vec![value; 1 << 20]));
+    /// device.set_budget(1 << 20)?;
+    /// assert_eq!((device.stats().reserved_bytes, device.stats().absent_bytes), (1 << 20, 2 << 20));
+    /// # Ok::<(), vaddr::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `OutOfMemory` if the memory that cannot leave does not fit, or a driver failure. The old budget then stays, and no data is
+    /// lost.
+    pub fn set_budget(&self, budget_bytes: u64) -> Result<()> {
+        self.check_process()?;
+        let set = self.0.pager.set_budget(budget_bytes);
+        self.0.heap.flush_outputs();
+        set
     }
 
     /// Lists the device's memory, in time proportional to the live allocations.

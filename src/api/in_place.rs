@@ -1,17 +1,57 @@
 //! Reads and writes bytes wherever they are now, on the device or on the host.
 //!
-//! A call that runs by parts goes on in this way once a part finds no room on the device, because pins are in the way
+//! A read or a fill of spilled memory always stays on the host. A call that runs by parts goes on in this way once a part finds no room on the device, because pins are in the way
 //! or because the host cannot take the victims. This path moves no other memory, so it cannot run short.
 
 use super::staging::Staging;
 use super::stream::Stream;
+use super::submit::Submission;
 use super::transfer::Host;
 use crate::addr::VAddr;
 use crate::error::Result;
+use crate::heap::MOST_PATTERN_BYTES;
 use crate::kernel::Access;
 use crate::paging::HostAccess;
 
 impl Stream {
+    /// Reads bytes that are spilled. `None` if they are not. A caller that `will_wait` may share `dst` with earlier transfers.
+    ///
+    /// # Safety
+    ///
+    /// `dst` has `len_bytes`, which only this call uses, or with `will_wait` also the stream's earlier work.
+    #[inline]
+    pub(super) unsafe fn read_on_host(
+        &self,
+        (dst, len_bytes): (*mut u8, usize),
+        src: VAddr,
+        will_wait: bool,
+    ) -> Result<Option<Submission<'_>>> {
+        if !self.shared().is_spilled(src) {
+            return Ok(None);
+        }
+        if will_wait {
+            self.shared().scheduler.drain(self.timeline())?;
+        }
+        // SAFETY: the caller vouches for the memory, and no work uses it now.
+        let bytes = unsafe { std::slice::from_raw_parts_mut(dst, len_bytes) };
+        self.shared().access_on_host(self.timeline(), src, HostAccess::Read(bytes))
+    }
+
+    /// Has a spilled allocation or segment remember a fill of all its bytes, and returns whether it does. `dst` is a multiple of
+    /// the pattern's length, which is a power of two.
+    #[inline]
+    pub(super) fn fill_on_host(&self, dst: VAddr, pattern: &[u8], len_bytes: u64) -> Result<bool> {
+        let shared = self.shared();
+        let most_bytes = MOST_PATTERN_BYTES.min(shared.heap.limits.alignment as usize);
+        if pattern.len() > most_bytes || !shared.is_spilled(dst) {
+            return Ok(false);
+        }
+        shared.pager.follow_plan();
+        Ok(shared
+            .access_on_host(self.timeline(), dst, HostAccess::Fill(pattern, len_bytes))?
+            .is_some())
+    }
+
     /// Carries out a checked transfer, and waits for it.
     ///
     /// # Safety

@@ -137,12 +137,17 @@ impl Stream {
                 ParamKind::Pointer { .. },
             ) => BoundArg::Null,
             (
-                &Given::Pointer { addr, extent_bytes, access, .. },
+                &Given::Pointer { addr, extent_bytes, access, is_overwritten, .. },
                 ParamKind::Pointer { alignment, access: declared },
             ) => {
                 let access: Access = access.unwrap_or(declared);
                 let reach = extent_bytes.map_or(Reach::Allocation, Reach::Bytes);
-                let operand = || Operand { reach, alignment, ..Operand::new(addr, 0, access) };
+                let operand = || Operand {
+                    reach,
+                    alignment,
+                    is_overwritten,
+                    ..Operand::new(addr, 0, access)
+                };
                 if self.device().capabilities().unknown_pointers
                     && let Err(error) = self.shared().heap.decode(addr, extent_bytes.unwrap_or(0))
                 {

@@ -99,6 +99,15 @@ const NOT_BUILT: Kind = {
     Kind { name: "", options: &[], list: absent, open: |_| absent() }
 };
 
+/// A GPU's driver and other programs take some of its memory, and a driver may hide a shortage by handing out the host's. So a
+/// device that spills does not wait to be refused.
+fn default_budget(properties: &Properties, spills: bool) -> Option<u64> {
+    if !spills || properties.is_cpu {
+        return properties.memory_bytes;
+    }
+    properties.free_memory_bytes.or(properties.memory_bytes.map(|len_bytes| len_bytes / 20 * 17))
+}
+
 /// Every kind of device, with its devices or the reason for their absence.
 ///
 /// ```
@@ -124,7 +133,7 @@ impl Device {
     ///
     /// | Option | Meaning | Default |
     /// |---|---|---|
-    /// | `budget=SIZE` | the most to hold from the driver | the device's memory |
+    /// | `budget=SIZE` | the most to hold from the driver | the device's memory; on a GPU with `spill=on`, its free memory or 85% |
     /// | `max-buffer=SIZE` | lowers the largest driver buffer | the driver's limit |
     /// | `pool=off` | one driver buffer for each allocation | `on` |
     /// | `spill=on` | the memory that is needed last goes to the host when room runs out | `off` |
@@ -202,28 +211,32 @@ impl Device {
                 spec.target()
             )));
         }
+        let budget_bytes =
+            options.budget_bytes.or(default_budget(&properties, options.spill)).unwrap_or(u64::MAX);
         let limits = Limits {
             alignment,
             has_real_pointers: real_pointers,
             block_bytes: properties.block_bytes,
             power_of_two_blocks: properties.power_of_two_buffers,
             max_buffer_bytes,
-            budget_bytes: options.budget_bytes.or(properties.memory_bytes).unwrap_or(u64::MAX),
+            budget: Arc::new(budget_bytes.into()),
             share_blocks: options.pool,
             page_bytes: if real_pointers { page_bytes } else { None },
             spills: options.spill,
             guard_bytes: if options.guard { GUARD_BYTES.max(alignment) } else { 0 },
         };
-        // A single core does its own copying.
-        let moves_overlap = !(properties.is_cpu && properties.compute_units == Some(1));
-        let residency =
-            Residency::new(&limits, options.host_budget_bytes.unwrap_or(u64::MAX), moves_overlap);
+        let residency = Residency::new(
+            &limits,
+            options.host_budget_bytes,
+            &properties,
+            backend.capabilities().sharing,
+        );
         let name = name_device(spec.target());
         let create = |path| Output::create(path, name.id());
         let log = options.log.map(create).transpose()?.map(|output| Arc::new(Log::new(output)));
         let report = options.report.map(create).transpose()?;
         let trace = options.trace.map(|path| {
-            let (model, Limits { budget_bytes, spills, .. }) = (Quoted(&*properties.name), limits);
+            let (model, spills) = (Quoted(&*properties.name), options.spill);
             Trace::open(
                 path,
                 &name,

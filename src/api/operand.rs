@@ -19,11 +19,12 @@ pub(super) struct Operand {
     pub alignment: u64,
     /// Whether foreign code reaches it through its block's own buffer.
     pub claims_block: bool,
-    /// Whether the call replaces all the bytes that it states, which a kernel does not promise. The flag counts only
-    /// for the first operand.
+    /// Whether the call replaces all the bytes that it states.
     pub is_overwritten: bool,
     /// Whether the operand is a side of a transfer, a fill or a copy.
     pub is_copied: bool,
+    /// Whether the host reads it.
+    pub is_download: bool,
     /// Whether it belongs to a piece of a launch, whose ends the library has chosen.
     pub is_piece: bool,
 }
@@ -39,6 +40,7 @@ impl Operand {
             claims_block: false,
             is_overwritten: false,
             is_copied: false,
+            is_download: false,
             is_piece: false,
         }
     }
@@ -99,6 +101,7 @@ pub(super) fn narrowed(operand: &Operand, mapping: &Mapping, bytes: &Range<i64>)
         reach: Reach::Bytes(end - start),
         access,
         alignment: 1,
+        is_overwritten: false,
         ..*operand
     }
 }

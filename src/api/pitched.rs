@@ -105,7 +105,11 @@ impl Stream {
             Host::Source(_) => (0, Access::ReadWrite),
             Host::Destination(_) => (1, Access::Read),
         };
-        if let Some(operand) = self.in_one_buffer(addr, rows.extents()[side], access) {
+        let is_download = access == Access::Read;
+        if !(is_download && self.shared().is_spilled(addr))
+            && let Some(operand) = self.in_one_buffer(addr, rows.extents()[side], access)
+        {
+            let operand = Operand { is_download, ..operand };
             let whole = self.await_turn_of(operand).and_then(|()| {
                 // SAFETY: the submission checks the device's extent, and the caller vouches for the host's.
                 self.start_command(operand, Some(Stride::of(rows)[side]), |queue, at| unsafe {

@@ -32,8 +32,8 @@ impl Room {
         }
         if limits.spills {
             let padding_bytes = PADDED_WINDOWS * limits.padded(2 * limits.alignment, 1);
-            room.total_bytes = limits.budget_bytes;
-            room.take(padding_bytes.min(limits.budget_bytes / 8));
+            room.total_bytes = limits.budget_bytes();
+            room.take(padding_bytes.min(limits.budget_bytes() / 8));
         }
         room
     }

@@ -50,12 +50,12 @@ stats! {
     moved_bytes = counts.traffic.moved_bytes,
     /// Bytes that spilling has copied to the host so far, or has queued for that.
     spilled_bytes = counts.traffic.spilled_bytes,
-    /// Bytes that have been made resident again so far.
+    /// Bytes that have been copied back from the host so far.
     restored_bytes = counts.traffic.restored_bytes,
     /// The part of `live_bytes` that is spilled now, and so only on the host.
     absent_bytes = counts.absent_bytes + counts.unstored_bytes,
-    /// The host memory in use: the copies of memory that is spilled, resident and unchanged, or being transferred, plus
-    /// `staging_bytes`.
+    /// The host memory that the device holds: the copies of memory that is spilled, resident and unchanged, or being transferred,
+    /// the memory that is kept for later copies until a trim, and `staging_bytes`.
     host_bytes = counts.host_bytes + staging_bytes,
     /// The host memory through which queued copies and fills reach this device.
     staging_bytes = staging_bytes,

@@ -138,6 +138,7 @@ impl Stream {
     /// The first failure of queued work since the last sync or read. The stream stays usable.
     pub fn sync(&self) -> Result<()> {
         self.device().check_process()?;
+        self.shared().pager.follow_plan();
         let synced = self.shared().scheduler.sync(self.timeline());
         self.shared().pager.finish_prefetches(self.timeline().id());
         self.shared().pager.allocator.release_spent_blocks();

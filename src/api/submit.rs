@@ -15,7 +15,9 @@ use crate::error::{Error, Result};
 use crate::heap::Pins;
 use crate::kernel::Access;
 use crate::paging::{HostAccess, OperandUse};
-use crate::ranges::{Manner, Window, access_in_place, places_of, session_with_windows};
+use crate::ranges::{
+    Manner, Overwritten, Window, access_in_place, places_of, session_with_windows,
+};
 use crate::schedule::{Hold, Operation, Receipt, Session, Stride, Timeline, TimelineKind, Use};
 use crate::space::{BufferId, Mapping, Origin};
 use crate::sync::Arc;
@@ -33,8 +35,7 @@ pub(super) struct Submission<'a> {
     shared: &'a Shared,
     timeline: &'a Timeline,
     session: Session<'a>,
-    /// Whether the first operand [is overwritten](Operand::is_overwritten).
-    overwrites: bool,
+    overwritten: Overwritten,
 }
 
 /// Operands that stay in place beyond their submission, until [`Shared::unpin`].
@@ -66,10 +67,11 @@ pub(super) struct Lease<'a> {
 }
 
 #[inline]
-fn uses_of(operands: &[Operand], overwrites: bool) -> impl Iterator<Item = OperandUse> {
-    operands.iter().enumerate().map(move |(position, &Operand { addr, access, reach, .. })| {
-        let overwritten_bytes = if overwrites && position == 0 { reach.stated_bytes() } else { 0 };
-        OperandUse { addr, access, overwritten_bytes }
+fn uses_of(operands: &[Operand], overwritten: Overwritten) -> impl Iterator<Item = OperandUse> {
+    operands.iter().enumerate().map(move |(position, operand)| {
+        let Operand { addr, access, reach, is_download, .. } = *operand;
+        let overwritten_bytes = if overwritten.has(position) { reach.stated_bytes() } else { 0 };
+        OperandUse { addr, access, overwritten_bytes, is_download }
     })
 }
 
@@ -83,6 +85,30 @@ impl Shared {
         blame: impl Fn(usize, Error) -> Error,
     ) -> Result<Submission<'a>> {
         self.admit(timeline, operands, Purpose::Command, blame)
+    }
+
+    /// Runs `enqueue` on a new submission. If the driver has no memory for the command, this makes room and starts again.
+    #[inline]
+    pub(super) fn run<R>(
+        &self,
+        (timeline, operands): (&Timeline, &[Operand]),
+        blame: impl Fn(usize, Error) -> Error,
+        mut enqueue: impl FnMut(&mut Submission<'_>) -> Result<R>,
+    ) -> Result<R> {
+        loop {
+            let queued = enqueue(&mut self.submit(timeline, operands, &blame)?);
+            match queued {
+                Err(error) => self.yield_to_driver(error, operands)?,
+                queued => return queued,
+            }
+        }
+    }
+
+    /// Returns the error of a command, unless it is a shortage that memory has now been given back for.
+    #[cold]
+    pub(super) fn yield_to_driver(&self, error: Error, operands: &[Operand]) -> Result<()> {
+        let uses = Vec::from_iter(uses_of(operands, Overwritten::NONE));
+        if self.pager.yield_to_driver(&error, &uses) { Ok(()) } else { Err(error) }
     }
 
     /// Like [`Self::submit`], and orders the timeline after the work that conflicts with the operands. A thread
@@ -135,8 +161,8 @@ impl Shared {
         blame: impl Fn(usize, Error) -> Error,
     ) -> Result<Submission<'a>> {
         let (pins, as_lease) = (purpose != Purpose::Command, purpose == Purpose::Lease);
-        let overwrites = !pins && operands.first().is_some_and(|it| it.is_overwritten);
-        let manner = Manner { overwrites, pins };
+        let overwritten = Overwritten::of(operands.iter().map(|it| it.is_overwritten && !pins));
+        let manner = Manner { overwritten, pins };
         loop {
             let mut window_count = 0;
             let decoded = if self.heap.may_have_ranges() {
@@ -155,7 +181,7 @@ impl Shared {
                 }
             };
             if session.is_admitted(as_lease) {
-                return Ok(Submission { shared: self, timeline, session, overwrites });
+                return Ok(Submission { shared: self, timeline, session, overwritten });
             }
             session.await_admission();
         }
@@ -227,7 +253,8 @@ impl Shared {
         manner: Manner,
     ) -> Result<Session<'_>> {
         self.heap.check_process()?;
-        self.pager.session_with(timeline.id(), manner.pins, || uses_of(operands, manner.overwrites))
+        self.pager
+            .session_with(timeline.id(), manner.pins, || uses_of(operands, manner.overwritten))
     }
 
     /// The same, and operands in reserved ranges are located in `windows`.
@@ -248,7 +275,7 @@ impl Shared {
             return self.session_for(timeline, operands, manner);
         }
         self.heap.flush_outputs();
-        let uses = || uses_of(operands, manner.overwrites);
+        let uses = || uses_of(operands, manner.overwritten);
         session_with_windows(&self.pager, timeline, manner, uses, windows, blame)
     }
 
@@ -263,7 +290,8 @@ impl Shared {
         mut merge: impl FnMut(&[(BufferId, u64)], &dyn Fn(BufferId) -> RawHandle) -> Result<B>,
     ) -> Result<Pin> {
         loop {
-            let (manner, mut windows) = (Manner { overwrites: false, pins: true }, Windows::new());
+            let (manner, mut windows) =
+                (Manner { overwritten: Overwritten::NONE, pins: true }, Windows::new());
             let mut session =
                 match self.session_locating(timeline, operands, manner, &mut windows, &blame) {
                     Ok(session) => session,
@@ -308,7 +336,17 @@ impl Shared {
         }
     }
 
-    /// Reads or writes some checked bytes that are not on the device, and returns the submission that stands for that.
+    /// Whether the bytes at `addr` are spilled now.
+    #[inline]
+    pub(super) fn is_spilled(&self, addr: VAddr) -> bool {
+        let heap = &*self.heap;
+        let storage = || heap.lock().ranges.storage_at(&heap.table, addr.get());
+        heap.limits.spills
+            && !heap.is_inherited()
+            && storage().is_some_and(|it| it.buffer == BufferId::SPILLED)
+    }
+
+    /// Reads, writes or fills some bytes that are not on the device, and returns the submission that stands for that.
     /// `None` if they are on the device.
     pub(super) fn access_on_host<'a>(
         &'a self,
@@ -316,14 +354,25 @@ impl Shared {
         addr: VAddr,
         bytes: HostAccess<'_>,
     ) -> Result<Option<Submission<'a>>> {
-        let (run, access) = (addr.get()..addr.get() + bytes.len_bytes(), bytes.access());
-        let allocation = self.heap.decode(addr, bytes.len_bytes())?;
-        let operation = if access.writes() { Operation::Write } else { Operation::Read };
+        let (len_bytes, access) = (bytes.len_bytes(), bytes.access());
+        let allocation = self.heap.decode(addr, len_bytes)?;
+        let run = addr.get()..addr.get() + len_bytes;
+        let operation = match bytes {
+            HostAccess::Read(_) => Operation::Read,
+            HostAccess::Write(_) => Operation::Write,
+            HostAccess::Fill(..) => Operation::Fill,
+        };
         let Some(mut session) = access_in_place(&self.pager, &allocation, run.start, bytes)? else {
             return Ok(None);
         };
+        if let Operation::Fill = operation {
+            // A loop must look the same whether the memory was spilled or not.
+            let used =
+                OperandUse { addr, access, overwritten_bytes: len_bytes, is_download: false };
+            self.heap.lock().look_at(&self.heap.table, &[used], Some(timeline.id()));
+        }
         session.submit_over((timeline, operation), &allocation, (&[run], access), |_, _| Ok(()))?;
-        Ok(Some(Submission { shared: self, timeline, session, overwrites: false }))
+        Ok(Some(Submission { shared: self, timeline, session, overwritten: Overwritten::NONE }))
     }
 
     /// Waits, with no lock held, for the work that an operand conflicts with now.
@@ -338,6 +387,11 @@ impl Shared {
             // for a lease finds the storage free to move.
             let mut session = self.scheduler.session();
             session.release(timeline, &pin.hold);
+            if session.checks_residency()
+                && let Some(writes) = pin.hold.foreign_writes()
+            {
+                self.heap.lock().note_unpinned(&pin.pins, writes);
+            }
             self.heap.unpin_each(&pin.pins);
         }
     }
@@ -364,11 +418,13 @@ impl Submission<'_> {
         enqueue: impl FnOnce(&dyn Queue, &[Place]) -> Result<R>,
     ) -> Result<R> {
         let result = self.session.submit(self.timeline, operation, enqueue)?;
-        if self.overwrites
-            && (self.session.checks_residency() || self.uses()[0].mapping.origin == Origin::SEGMENT)
-        {
-            let heap = &self.shared.heap;
-            heap.lock().note_overwritten(&heap.table, self.uses()[0].addresses());
+        for (position, used) in self.uses().iter().enumerate().take(self.overwritten.end()) {
+            if self.overwritten.has(position)
+                && (self.session.checks_residency() || used.mapping.origin == Origin::SEGMENT)
+            {
+                let heap = &self.shared.heap;
+                heap.lock().note_overwritten(&heap.table, used.addresses());
+            }
         }
         Ok(result)
     }
@@ -474,7 +530,12 @@ impl<'a> Lease<'a> {
     pub fn submit(&self, uses: &[Use]) -> Submission<'a> {
         let mut session = self.shared.scheduler.session();
         uses.iter().for_each(|&used| session.add_use(used));
-        Submission { shared: self.shared, timeline: self.timeline, session, overwrites: false }
+        Submission {
+            shared: self.shared,
+            timeline: self.timeline,
+            session,
+            overwritten: Overwritten::NONE,
+        }
     }
 
     /// Runs `transfer`, which queues reads and writes of some of the leased memory, and returns their

@@ -34,7 +34,9 @@ impl Host {
     pub fn operand(self, addr: VAddr, len_bytes: usize) -> Operand {
         match self {
             Self::Source(_) => Operand::destination(addr, len_bytes as u64),
-            Self::Destination(_) => Operand::source(addr, len_bytes as u64),
+            Self::Destination(_) => {
+                Operand { is_download: true, ..Operand::source(addr, len_bytes as u64) }
+            }
         }
     }
 
@@ -289,6 +291,12 @@ impl Stream {
         len_bytes: usize,
         will_wait: bool,
     ) -> Result<Queued> {
+        if let Host::Destination(dst) = host
+            // SAFETY: only `read_async` does not wait, and it owns its buffer.
+            && let Some(submission) = unsafe { self.read_on_host((dst, len_bytes), addr, will_wait) }?
+        {
+            return Queued::of(submission);
+        }
         let operand = host.operand(addr, len_bytes);
         if will_wait {
             self.await_turn_of(operand)?;
@@ -371,15 +379,15 @@ impl Stream {
         &self,
         operand: Operand,
         stride: Option<Stride>,
-        enqueue: impl FnOnce(&dyn Queue, Place) -> Result<Arc<dyn Fence>>,
+        enqueue: impl Fn(&dyn Queue, Place) -> Result<Arc<dyn Fence>>,
     ) -> Result<Queued> {
         let operation = if operand.access.writes() { Operation::Write } else { Operation::Read };
-        let mut own_fence = None;
-        let transfer = |queue: &dyn Queue, at: &[Place]| {
-            own_fence = Some(enqueue(queue, at[0])?);
-            Ok(())
-        };
         let (fence, receipt) = if self.shared().transfers_outside_lock() {
+            let mut own_fence = None;
+            let transfer = |queue: &dyn Queue, at: &[Place]| {
+                own_fence = Some(enqueue(queue, at[0])?);
+                Ok(())
+            };
             let lease = self.shared().lease(self.timeline(), &[operand], |_, error| error)?;
             let mut submission = lease.transfer(operation, lease.uses(), transfer)?;
             submission.limit_to_rows(stride.as_slice());
@@ -388,10 +396,15 @@ impl Stream {
             drop(submission);
             (fence.inspect_err(|_| _ = own_fence.map(|fence| fence.wait()))?, receipt)
         } else {
-            let mut submission = self.submit(&[operand])?;
-            submission.enqueue(operation, transfer)?;
-            submission.limit_to_rows(stride.as_slice());
-            (own_fence.expect("the transfer was queued"), submission.receipt())
+            self.shared().run(
+                (self.timeline(), &[operand]),
+                |_, error| error,
+                |submission| {
+                    let fence = submission.enqueue(operation, |queue, at| enqueue(queue, at[0]))?;
+                    submission.limit_to_rows(stride.as_slice());
+                    Ok((fence, submission.receipt()))
+                },
+            )?
         };
         Ok(Queued::new(fence, receipt))
     }

@@ -134,4 +134,9 @@ impl std::fmt::Debug for Sparse {
 pub trait HostMemory: Send + Sync {
     /// The memory's first byte.
     fn as_mut_ptr(&self) -> *mut u8;
+
+    /// Whether its bytes can be read before they have been written. If not, the library clears them first.
+    fn is_initialised(&self) -> bool {
+        false
+    }
 }

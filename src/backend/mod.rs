@@ -94,7 +94,7 @@ pub enum BoundArg<'a> {
 /// - The claims of [`Backend::capabilities`] are true, and a fence of [`Queue::fence_after`] ends no earlier than it
 ///   says.
 /// - A [`Sparse`] buffer is as its fields and methods say, and keeps its addresses until it is dropped, even after the backend is.
-/// - [`HostMemory`] is valid and stays in place until it is dropped, even after the backend is.
+/// - [`HostMemory`] is valid and stays in place until it is dropped, even after the backend is. It is initialised if it says so.
 pub unsafe trait Backend: Any + Send + Sync {
     /// The device's facts. Read once, when it opens.
     fn properties(&self) -> Properties;

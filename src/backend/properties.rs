@@ -55,6 +55,9 @@ pub struct Properties {
     pub max_buffer_bytes: u64,
     /// The device's memory, if known. This is the default budget.
     pub memory_bytes: Option<u64>,
+    /// The memory that was free when the device was opened, if the driver tells. With `spill=on` a GPU's default budget is this, or
+    /// else 85% of its memory.
+    pub free_memory_bytes: Option<u64>,
     /// The size of the buffers that small allocations share, unless the budget is small.
     pub block_bytes: u64,
     /// Whether the size of every buffer must be a power of two.
@@ -83,6 +86,7 @@ impl Properties {
             alignment: 64,
             max_buffer_bytes: u64::MAX,
             memory_bytes: None,
+            free_memory_bytes: None,
             // Smaller blocks mean more driver calls; larger ones strand more behind small survivors.
             block_bytes: 2 << 20,
             power_of_two_buffers: false,

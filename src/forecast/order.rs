@@ -68,6 +68,8 @@ pub(crate) struct Idle {
     pub base: u64,
     /// The bytes of other allocations that were spilled instead of this one since its last use.
     pub spared_bytes: u64,
+    /// The time until its next use, if that is predicted.
+    pub wait: Option<u64>,
 }
 
 #[derive(Default)]
@@ -86,8 +88,6 @@ pub(crate) struct Forecast {
     /// The usages whose time has changed. The lists are sorted only when memory is to move, which keeps a use cheap.
     changed: Vec<UsageId>,
     pub(super) live_bytes: u64,
-    /// No history is kept while the live bytes stay below this, which makes a use cheaper. 0 once they have reached it.
-    ample_bytes: u64,
     pub leaving_bytes: u64,
     pub(super) prefetched_bytes: u64,
     /// How far off recent victims' next uses were, on average. 0 until one was predicted.
@@ -106,7 +106,6 @@ pub(crate) struct Forecast {
 impl Forecast {
     pub fn new(budget_bytes: u64, moves_overlap: bool) -> Self {
         Self {
-            ample_bytes: budget_bytes / 2,
             tick_bytes: budget_bytes.div_ceil(TICKS_PER_BUDGET),
             ticks_per_use: 1.0,
             moves_overlap,
@@ -129,9 +128,6 @@ impl Forecast {
     /// Adds a resident allocation.
     pub fn add(&mut self, base: u64, len_bytes: u64) -> UsageId {
         (self.now, self.live_bytes) = (self.now + 1, self.live_bytes + len_bytes);
-        if self.live_bytes >= self.ample_bytes {
-            self.ample_bytes = 0;
-        }
         let (time, used_at) = (self.now, self.now);
         let id = self.usages.insert(Usage { base, len_bytes, time, used_at, ..Usage::default() });
         self.set_stage(id, Stage::Resident);
@@ -196,8 +192,7 @@ impl Forecast {
         }
         if stage != Stage::Resident {
             self.set_prefetched(id, false);
-            // The driver may have less than the budget.
-            (self.next_look, self.ample_bytes) = (Some(self.now), 0);
+            self.next_look = Some(self.now);
         }
     }
 
@@ -219,12 +214,21 @@ impl Forecast {
         wanted.filter(move |usage| usage.wanted_by == stream).map(|usage| usage.base)
     }
 
+    pub fn base_of(&self, id: UsageId) -> u64 {
+        self.usages[id].base
+    }
+
+    /// Counts a call on an allocation that has come back ahead of need.
     #[inline]
-    pub fn note_use(&mut self, id: UsageId, stream: usize, overwrites: bool) {
+    pub fn note_hit(&mut self, id: UsageId) {
         if self.usages[id].is_prefetched {
             self.prefetch_hits += 1;
             self.set_prefetched(id, false);
         }
+    }
+
+    #[inline]
+    pub fn note_use(&mut self, id: UsageId, stream: usize, overwrites: bool) {
         self.now += 1;
         let (usage, now) = (&mut self.usages[id], self.now);
         if usage.position == 0 {
@@ -232,7 +236,8 @@ impl Forecast {
         }
         self.current = usage.history;
         let history = &mut self.histories[usize::from(usage.history)];
-        if history.is_none() && self.ample_bytes == 0 {
+        // Until memory has been short no history is kept, which makes a use cheaper.
+        if history.is_none() && self.next_look.is_some() {
             *history = History::new();
         }
         let (position, next) = history
@@ -245,9 +250,21 @@ impl Forecast {
         let extra_ticks = ticks.min(MOST_EXTRA_TICKS);
         self.now += extra_ticks;
         self.ticks_per_use += ((1 + extra_ticks) as f64 - self.ticks_per_use) / 64.0;
-        if usage.changed == 0 {
+        self.note_changed(id);
+    }
+
+    /// Notes a use that is no part of any loop.
+    pub fn note_recent(&mut self, id: UsageId) {
+        self.now += 1;
+        self.usages[id].time = self.usages[id].time.max(self.now);
+        self.note_changed(id);
+    }
+
+    #[inline]
+    fn note_changed(&mut self, id: UsageId) {
+        if self.usages[id].changed == 0 {
             self.changed.push(id);
-            usage.changed = self.changed.len() as u32;
+            self.usages[id].changed = self.changed.len() as u32;
         }
     }
 
@@ -271,7 +288,9 @@ impl Forecast {
     /// The victims that have been chosen, in their order. Those that are needed within `wait` are left out.
     pub fn leaving(&self, wait: u64) -> impl Iterator<Item = Idle> {
         let leaving = self.list(Stage::Leaving).iter().map(|&(_, id)| &self.usages[id]);
-        leaving.filter(move |usage| usage.time.abs_diff(self.now) >= wait).map(Usage::idle)
+        leaving
+            .filter(move |usage| usage.time.abs_diff(self.now) >= wait)
+            .map(|usage| usage.idle(self.now))
     }
 
     /// The other resident allocations that will stay unused for `wait`, starting with the best one to spill.
@@ -287,13 +306,14 @@ impl Forecast {
         // An allocation that has had its last use is likely to be freed before as much time has passed again.
         by_distance
             .filter(move |it| it.time != u64::MAX || now - it.used_at >= wait)
-            .map(Usage::idle)
+            .map(|usage| usage.idle(self.now))
     }
 }
 
 impl Usage {
-    fn idle(&self) -> Idle {
-        Idle { base: self.base, spared_bytes: self.spared_bytes }
+    fn idle(&self, now: u64) -> Idle {
+        let wait = self.time.checked_sub(now).filter(|&wait| wait > 0 && self.time != u64::MAX);
+        Idle { base: self.base, spared_bytes: self.spared_bytes, wait }
     }
 }
 
@@ -303,7 +323,7 @@ mod tests {
 
     /// The order of spilling after `uses` of allocations that are named by letters.
     fn order_after(uses: &str) -> String {
-        let mut forecast = Forecast::default();
+        let mut forecast = Forecast { next_look: Some(0), ..Forecast::default() };
         forecast.reserve(4).unwrap();
         let ids = [b'a', b'b', b'c', b'd'].map(|name| forecast.add(name.into(), 1));
         uses.bytes().for_each(|name| forecast.note_use(ids[usize::from(name - b'a')], 0, false));

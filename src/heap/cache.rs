@@ -128,7 +128,7 @@ pub(crate) enum Miss {
 impl Caches {
     /// With `is_watched` the heap must see every allocation, so there are none.
     pub fn new(limits: &Limits, is_watched: bool) -> Self {
-        let most_spare_bytes = MOST_SPARE_BYTES.min(limits.budget_bytes / 16);
+        let most_spare_bytes = MOST_SPARE_BYTES.min(limits.budget_bytes() / 16);
         let most_bytes = SMALL_BYTES.min(most_spare_bytes).min(limits.max_buffer_bytes);
         let most_units = (most_bytes / limits.alignment).min(MOST_UNITS.into());
         let are_on = most_units > 0 && limits.share_blocks && !is_watched;

@@ -1,53 +1,139 @@
-//! Spilled bytes on the host. They can be divided without a copy, and each part gives its memory back by itself.
+//! The host's copy of an allocation or a segment: a run of the host pool, or a pattern that stands for all its bytes. Either can
+//! be divided without copying.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::backend::HostMemory;
-use crate::backend::host_block::HostBlock;
+use smallvec::SmallVec;
+
+use super::host_pool::{HostPool, Run, Slab, SlabId};
+use crate::backend::{Fence, Place, Queue};
 use crate::error::Result;
-use crate::pages;
 use crate::sync::Arc;
 
-pub(crate) struct HostBytes {
-    block: Arc<HostBlock>,
-    bytes: Range<usize>,
+/// The longest pattern that is remembered. A part that starts or ends within a pattern takes a command for each such byte.
+pub(crate) const MOST_PATTERN_BYTES: usize = 16;
+
+pub(crate) enum HostBytes {
+    Stored(Stored),
+    /// Its length is a power of two, and each repeat starts at an address that is a multiple of that.
+    Repeated(SmallVec<[u8; MOST_PATTERN_BYTES]>),
+}
+
+/// Initialised bytes that go back to their pool when this is dropped.
+pub(crate) struct Stored {
+    pool: Arc<HostPool>,
+    run: Run,
     /// Whether its parts now own these bytes. Relaxed: only `drop` reads it, which the last reference orders.
     is_divided: AtomicBool,
 }
 
-impl HostBytes {
-    pub fn new(len_bytes: u64) -> Result<Arc<Self>> {
-        let block = Arc::new(HostBlock::new(len_bytes, 1)?);
-        pages::prefer_huge(block.as_mut_ptr(), len_bytes as usize);
-        Ok(Arc::new(Self { block, bytes: 0..len_bytes as usize, is_divided: false.into() }))
+impl Stored {
+    fn new(pool: &Arc<HostPool>, run: Run) -> Self {
+        Self { pool: pool.clone(), run, is_divided: false.into() }
+    }
+
+    /// `None` if the pool has no such gap.
+    pub fn in_gap(pool: &Arc<HostPool>, len_bytes: u64) -> Option<Self> {
+        pool.take(len_bytes).map(|run| Self::new(pool, run))
+    }
+
+    pub fn in_new_slab(pool: &Arc<HostPool>, slab: Slab, len_bytes: u64) -> Self {
+        Self::new(pool, pool.add(slab, len_bytes))
     }
 
     pub fn as_mut_ptr(&self) -> *mut u8 {
-        self.block.as_mut_ptr().wrapping_add(self.bytes.start)
+        self.run.origin.as_ptr().cast::<u8>().wrapping_add(self.run.bytes.start as usize)
     }
 
-    /// The bytes before `at`, and the rest. No move may use the whole from here on.
-    pub fn divide(&self, at: u64) -> [Arc<Self>; 2] {
-        self.is_divided.store(true, Ordering::Relaxed);
-        let middle = self.bytes.start + at as usize;
-        [self.bytes.start..middle, middle..self.bytes.end].map(|bytes| {
-            Arc::new(Self { block: self.block.clone(), bytes, is_divided: false.into() })
-        })
+    pub fn slab(&self) -> SlabId {
+        self.run.slab
+    }
+
+    pub fn is_locked(&self) -> bool {
+        self.run.is_locked
     }
 }
 
-impl Drop for HostBytes {
+impl Drop for Stored {
     fn drop(&mut self) {
-        let is_part = !*self.is_divided.get_mut() && Arc::strong_count(&self.block) > 1;
-        let (true, Some(page_bytes)) = (is_part, pages::page_bytes()) else { return };
-        let (first, page_bytes) = (self.as_mut_ptr(), page_bytes as usize);
-        let padding = first.align_offset(page_bytes);
-        let len_bytes = self.bytes.len().saturating_sub(padding) / page_bytes * page_bytes;
-        let start = first.wrapping_add(padding);
-        if len_bytes > 0 {
-            // SAFETY: the pages lie within this part, which nothing reads any more. If they stay, they go with the block.
-            let _ = unsafe { pages::release(start..start.wrapping_add(len_bytes)) };
+        if !*self.is_divided.get_mut() {
+            self.pool.give_back(&self.run);
         }
+    }
+}
+
+impl HostBytes {
+    pub fn stored(&self) -> Option<&Stored> {
+        if let Self::Stored(stored) = self { Some(stored) } else { None }
+    }
+
+    /// The bytes before `at`, and the rest. No move may use the whole from here on.
+    pub fn divide(self: &Arc<Self>, at: u64) -> [Arc<Self>; 2] {
+        let Self::Stored(Stored { pool, run, is_divided }) = &**self else {
+            return [self.clone(), self.clone()];
+        };
+        is_divided.store(true, Ordering::Relaxed);
+        let middle = run.bytes.start + at;
+        [run.bytes.start..middle, middle..run.bytes.end]
+            .map(|bytes| Arc::new(Self::Stored(Stored::new(pool, Run { bytes, ..run.clone() }))))
+    }
+
+    /// Copies out the bytes from `addr` on. The copy starts at the address `base`.
+    ///
+    /// # Safety
+    ///
+    /// The bytes lie in the copy, and nothing writes them meanwhile.
+    pub unsafe fn read(&self, base: u64, addr: u64, bytes: &mut [u8]) {
+        match self {
+            // SAFETY: the caller vouches for the range, and stored bytes are initialised.
+            Self::Stored(stored) => unsafe {
+                let first = stored.as_mut_ptr().add((addr - base) as usize);
+                bytes.as_mut_ptr().copy_from_nonoverlapping(first, bytes.len());
+            },
+            Self::Repeated(pattern) => {
+                let repeated = pattern.iter().cycle().skip(addr as usize % pattern.len());
+                let tile = Vec::from_iter(repeated.take(bytes.len().min(4096)).copied());
+                for part in bytes.chunks_mut(4096) {
+                    part.copy_from_slice(&tile[..part.len()]);
+                }
+            }
+        }
+    }
+
+    /// Queues a write of some `addresses`, which are not empty, to the device. The copy starts at the address `base`.
+    ///
+    /// # Safety
+    ///
+    /// As [`Queue::write`]. The addresses lie in the copy. For a pattern, `dst` is as far past a multiple of its length as they are.
+    pub unsafe fn write_to(
+        &self,
+        (queue, dst): (&dyn Queue, Place),
+        base: u64,
+        Range { start, end }: Range<u64>,
+    ) -> Result<Arc<dyn Fence>> {
+        let pattern = match self {
+            Self::Stored(stored) => {
+                let first = stored.as_mut_ptr().wrapping_add((start - base) as usize);
+                // SAFETY: the caller's promises are passed on.
+                return unsafe { queue.write(dst, first, (end - start) as usize) };
+            }
+            Self::Repeated(pattern) => pattern,
+        };
+        let (period, mut at) = (pattern.len() as u64, start);
+        while at < end {
+            let (phase, whole_bytes) = ((at % period) as usize, (end - at) / period * period);
+            let (part, len_bytes) = if phase == 0 && whole_bytes > 0 {
+                (&pattern[..], whole_bytes)
+            } else {
+                (&pattern[phase..=phase], 1)
+            };
+            // SAFETY: the bytes lie in the caller's range, and whole patterns start at a multiple of their length.
+            unsafe {
+                queue.fill(Place { offset: dst.offset + at - start, ..dst }, part, len_bytes)
+            }?;
+            at += len_bytes;
+        }
+        queue.mark()
     }
 }

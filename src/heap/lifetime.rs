@@ -9,6 +9,8 @@ use super::state::{Heap, State};
 use crate::error::Result;
 use crate::forecast::Stage;
 use crate::headroom::{ENTRIES_PER_CHECK, Headroom, no_memory_for_tables};
+use crate::plan::Effect;
+use crate::pool::SMALL_BYTES;
 use crate::space::{BufferId, Mapping, Origin, RecordId, Table};
 use crate::sync::Arc;
 
@@ -67,6 +69,19 @@ impl State {
         let id = self.ranges.segments.insert(segment);
         self.ranges.around_mut(base).segments.insert(base..base + len_bytes, id);
         id
+    }
+
+    /// Whether an ordinary allocation may become a range. A pin refers to its record, and a segment keeps no alignment
+    /// above the device's.
+    pub fn may_become_range(&self, mapping: &Mapping) -> bool {
+        let (record, limits) = (&self.records[mapping.record], &self.pool.limits);
+        limits.spills
+            && !mapping.is_reserved()
+            && mapping.origin.cache() == 0
+            && mapping.len_bytes > SMALL_BYTES
+            && record.pins == 0
+            && !record.is_adopted()
+            && 1 << record.alignment_bits <= limits.alignment
     }
 
     /// Makes an ordinary allocation a range with one segment, which has its bytes wherever they are. The allocation must be
@@ -189,6 +204,7 @@ impl State {
     #[inline]
     fn uncount(&mut self, id: RecordId, base: u64) {
         let Record { len_bytes, usage, .. } = self.records[id];
+        self.note_lifetime(id, base, Effect::Free);
         self.live_bytes -= len_bytes;
         if let Some(forecast) = &mut self.residency.forecast {
             forecast.remove(usage);

@@ -112,6 +112,7 @@ impl State {
             self.mapping_in(mapping, chunk)
         } else {
             self.pool.has_spilled = true;
+            self.note_shortage();
             Mapping { buffer: BufferId::SPILLED, offset: 0, ..*mapping }
         };
         self.set_location(mapping.record, new, copy);

@@ -3,9 +3,12 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::host_bytes::HostBytes;
+use crate::backend::{Properties, Sharing};
 use crate::error::Result;
 use crate::forecast::Forecast;
 use crate::headroom::{ENTRIES_PER_CHECK, Headroom, no_memory_for_tables};
+use crate::pages;
+use crate::plan::{Activity, Planner};
 use crate::pool::Limits;
 use crate::space::RecordId;
 use crate::sync::Arc;
@@ -28,10 +31,23 @@ pub(crate) type PagedByLabel = BTreeMap<Option<Arc<str>>, [u64; 2]>;
 pub(crate) struct Residency {
     /// `None` without `spill=on`. Then only compaction and merges use the host.
     pub forecast: Option<Box<Forecast>>,
+    /// The planner once memory has been short, and until then.
+    pub planner: Option<Box<Planner>>,
+    pub idle_planner: Option<Box<Planner>>,
+    pub planning: Activity,
+    /// Whether the planner will want commands timed.
+    pub is_timed: bool,
+    /// The most that a plan may take, once the driver or pinned blocks have shown that to be less than the budget.
+    pub most_planned_bytes: u64,
+    /// The least that has been pinned at a call since the last plan was made. Such pins are no part of the loop.
+    pub least_pinned_bytes: u64,
     /// Whether a failed move has left allocations on the host of a device that does not spill. The pool then stays
     /// closed, so that new allocations cannot take their space.
     pub has_left_on_host: bool,
     pub host_budget_bytes: u64,
+    /// The most host memory to lock, and whether some has had to do without.
+    pub most_locked_bytes: u64,
+    pub lacks_locked_memory: bool,
     /// The size of all host copies, also those of resident allocations, and those that only a transfer still uses.
     pub host_bytes: u64,
     /// The part of `host_bytes` that cannot be dropped.
@@ -48,9 +64,40 @@ pub(crate) struct Residency {
 }
 
 impl Residency {
-    pub fn new(limits: &Limits, host_budget_bytes: u64, moves_overlap: bool) -> Self {
-        let forecast = || Box::new(Forecast::new(limits.budget_bytes, moves_overlap));
-        Self { forecast: limits.spills.then(forecast), host_budget_bytes, ..Self::default() }
+    pub fn new(
+        limits: &Limits,
+        host_budget_bytes: Option<u64>,
+        device: &Properties,
+        sharing: Sharing,
+    ) -> Self {
+        // A single core does its own copying, and any CPU copies with cores that kernels could have used.
+        let has_helper = !(device.is_cpu && device.compute_units == Some(1));
+        let forecast = || Box::new(Forecast::new(limits.budget_bytes(), has_helper));
+        let planning = Activity::default();
+        let planner = || Box::new(Planner::new(!device.is_cpu, planning.clone()));
+        // A plan packs tensors into a few large blocks, which moves and kernels must be able to use at once.
+        let can_plan = limits.spills
+            && limits.share_blocks
+            && !limits.power_of_two_blocks
+            && limits.guard_bytes == 0
+            && sharing != Sharing::WholeBuffers;
+        let most_locked_bytes = match host_budget_bytes {
+            // A CPU copies as fast from ordinary memory.
+            _ if device.is_cpu || !limits.spills => 0,
+            Some(_) => u64::MAX,
+            None => pages::host_memory_bytes().map_or(u64::MAX, |len_bytes| len_bytes / 2),
+        };
+        Self {
+            forecast: limits.spills.then(forecast),
+            host_budget_bytes: host_budget_bytes.unwrap_or(u64::MAX),
+            most_locked_bytes,
+            idle_planner: can_plan.then(planner),
+            is_timed: can_plan && !device.is_cpu,
+            planning,
+            most_planned_bytes: u64::MAX,
+            least_pinned_bytes: u64::MAX,
+            ..Self::default()
+        }
     }
 
     pub fn copy_of(&self, record: RecordId) -> Option<Arc<HostBytes>> {

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::cache::{Caches, Roster};
 use super::directory::Listing;
+use super::host_pool::HostPool;
 use super::log::Log;
 use super::observers::Observers;
 use super::range_map::{Ranges, SegmentId};
@@ -12,6 +13,7 @@ use super::record::{Pins, Record};
 use super::residency::Residency;
 use crate::error::{DeviceName, Result};
 use crate::fork::Process;
+use crate::plan::Activity;
 use crate::pool::{Limits, Pool};
 use crate::space::{Space, Table};
 use crate::stable_slab::StableSlab;
@@ -24,6 +26,8 @@ pub(crate) struct Heap {
     pub limits: Limits,
     pub table: Table,
     pub caches: Caches,
+    pub host_pool: Arc<HostPool>,
+    pub planning: Activity,
     state: CachePadded<Mutex<State>>,
     log: Option<Arc<Log>>,
     pub trace: Option<Arc<Trace>>,
@@ -72,9 +76,10 @@ impl Heap {
         let zone = space.zone();
         let is_observed = log.is_some() || trace.is_some();
         let caches = Caches::new(&limits, is_observed || limits.spills || limits.guard_bytes > 0);
+        let planning = residency.planning.clone();
         let state = State {
             space,
-            pool: Pool::new(limits),
+            pool: Pool::new(limits.clone()),
             records: StableSlab::default(),
             checked_records: 0,
             roster: Roster::new(),
@@ -96,6 +101,8 @@ impl Heap {
             limits,
             table: Table::new(zone),
             caches,
+            host_pool: Arc::default(),
+            planning,
             log,
             trace,
             has_had_ranges: AtomicBool::new(false),

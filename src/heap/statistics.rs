@@ -81,7 +81,7 @@ pub(crate) struct Inventory {
 }
 
 impl State {
-    fn counts(&mut self) -> Counts {
+    fn counts(&mut self, heap: &Heap) -> Counts {
         let peak_reserved_bytes = self.pool.note_peak();
         let Self { pool, residency, .. } = self;
         Counts {
@@ -91,7 +91,7 @@ impl State {
             unstored_bytes: self.unstored_bytes,
             reserved_bytes: pool.reserved_bytes,
             peak_reserved_bytes,
-            budget_bytes: pool.limits.budget_bytes,
+            budget_bytes: pool.limits.budget_bytes(),
             adopted_bytes: self.adopted_bytes,
             pinned_bytes: self.pinned_bytes,
             blocks_added: pool.blocks_added,
@@ -99,7 +99,7 @@ impl State {
             traffic: residency.traffic,
             prefetch_hits: residency.forecast.as_ref().map_or(0, |it| it.prefetch_hits),
             absent_bytes: residency.absent_bytes,
-            host_bytes: residency.host_bytes,
+            host_bytes: heap.host_pool.usage().held_bytes,
             host_budget_bytes: residency.host_budget_bytes,
         }
     }
@@ -185,7 +185,7 @@ impl State {
 
 impl Heap {
     pub fn counts(&self) -> Counts {
-        self.lock_settled().counts()
+        self.lock_settled().counts(self)
     }
 
     /// Whether guard bytes lie around the allocation. Adopted memory and sparse buffers have none.
@@ -200,7 +200,7 @@ impl Heap {
     /// The counts, and the `most` labels with the most bytes. Unlabelled memory counts as one.
     pub fn usage(&self, most: usize) -> (Counts, Vec<LabelShare>) {
         let mut state = self.lock_settled();
-        let (counts, labels) = (state.counts(), &state.observers.labels);
+        let (counts, labels) = (state.counts(self), &state.observers.labels);
         let mut unlabelled = Share {
             allocations: counts.live_allocations
                 - labels.total.allocations
@@ -251,7 +251,7 @@ impl Heap {
         let allocations =
             state.space.mappings(&self.table, &state.records).map(allocation).collect();
         Inventory {
-            counts: state.counts(),
+            counts: state.counts(self),
             largest_gap_bytes: state.pool.largest_fit(),
             labels: state.label_totals(&self.table),
             paged_by_label: state.residency.paged_by_label.clone(),

@@ -26,6 +26,7 @@ pub(crate) enum Given<'a> {
         extent_bytes: Option<u64>,
         access: Option<Access>,
         element: Element,
+        is_overwritten: bool,
     },
     /// Memory that is ordered like an argument's, and is not passed.
     Indirect {
@@ -71,7 +72,7 @@ impl<'a> Arg<'a> {
     #[inline]
     fn typed<P: AsVPtr>(ptr: P, extent_bytes: Option<u64>, access: Option<Access>) -> Self {
         let (addr, element) = (ptr.as_vptr().addr(), Element::of::<P::Element>());
-        Self(Given::Pointer { addr, extent_bytes, access, element })
+        Self(Given::Pointer { addr, extent_bytes, access, element, is_overwritten: false })
     }
 
     /// A pointer through which the kernel only reads, and at most `len` elements.
@@ -84,6 +85,17 @@ impl<'a> Arg<'a> {
     #[inline]
     pub fn writes(ptr: impl AsVPtr, len: usize) -> Self {
         Self::range(ptr, len, Access::ReadWrite)
+    }
+
+    /// A pointer through which the kernel writes all of `len` elements, and reads none that it has not written. If they are all of
+    /// an allocation that is spilled, its old contents need not come back. A byte that the kernel leaves out is then unspecified.
+    #[inline]
+    pub fn overwrites(ptr: impl AsVPtr, len: usize) -> Self {
+        let mut arg = Self::range(ptr, len, Access::Write);
+        if let Given::Pointer { is_overwritten, .. } = &mut arg.0 {
+            *is_overwritten = true;
+        }
+        arg
     }
 
     #[inline]

@@ -11,7 +11,10 @@ use crate::heap::{Grant, State};
 impl Pager {
     #[inline(never)]
     pub fn allocate<T>(&self, request: &PoolRequest<'_>, grant: Granter<'_, T>) -> Result<T> {
-        self.allocator.allocate_in_free_space(request, grant).unwrap_or_else(|| {
+        let planned = self.heap.limits.spills.then(|| self.allocate_as_planned(request, grant));
+        let at_hand =
+            planned.flatten().or_else(|| self.allocator.allocate_in_free_space(request, grant));
+        at_hand.unwrap_or_else(|| {
             let granted = self.allocate_in_new_space(request, grant);
             granted.inspect_err(|_| self.heap.lock().observers.refused(request.len_bytes))
         })
@@ -20,7 +23,7 @@ impl Pager {
     /// Like [`Self::allocate`]. `None` if there is no space without waiting for work or moving memory.
     pub fn allocate_without_waiting(&self, request: &PoolRequest<'_>) -> Result<Option<Grant>> {
         if request.padded_bytes
-            > self.heap.limits.max_buffer_bytes.min(self.heap.limits.budget_bytes)
+            > self.heap.limits.max_buffer_bytes.min(self.heap.limits.budget_bytes())
         {
             return Ok(None);
         }
@@ -41,7 +44,7 @@ impl Pager {
     ) -> Result<T> {
         let heap = &*self.heap;
         let describe = || format!("{} bytes requested", request.len_bytes);
-        let beyond_bytes = request.padded_bytes.saturating_sub(heap.limits.budget_bytes);
+        let beyond_bytes = request.padded_bytes.saturating_sub(heap.limits.budget_bytes());
         if beyond_bytes > 0 {
             return Err(out_of_memory(
                 heap,

@@ -10,21 +10,13 @@ use super::pager::Pager;
 use super::relocation::Purpose;
 use crate::error::{Error, ErrorKind, Result};
 use crate::headroom::check_room;
-use crate::heap::{Direction, State, overlaps};
+use crate::heap::{Direction, overlaps};
+use crate::plan::Planner;
 use crate::pool::{Arena, BlockSize, ChunkId, ChunkInfo, Search};
-use crate::space::{BufferId, Mapping, Origin, Table};
+use crate::space::{BufferId, Origin};
 
 /// An allocation, and the chunk that has been taken for it.
 type Move<'a> = (Held<'a>, ChunkId);
-
-impl State {
-    /// The allocation in a chunk, unless the chunk is free or must stay where it is.
-    fn movable(&self, table: &Table, info: &ChunkInfo) -> Option<Mapping> {
-        let mapping = self.ranges.storage_at(table, info.owner?)?;
-        let record = &self.records[mapping.record];
-        (record.location().chunk() == Some(info.chunk) && !record.is_fixed()).then_some(mapping)
-    }
-}
 
 impl Pager {
     /// Empties sparse blocks and releases them, with all empty ones. Returns the bytes moved, which are at
@@ -38,6 +30,7 @@ impl Pager {
             |run: &Run| limits.block_for(run.used_bytes) + run.bytes.end / 16 <= run.bytes.end;
         let mut moved_bytes = 0;
         self.with_mover(|mover| {
+            mover.ask_planner(Planner::give_up);
             self.heap.lock().release_slack();
             mover.release_empty_blocks()?;
             let whole = |block| Run::whole_block(block, &mover.extents(block));

@@ -1,10 +1,12 @@
 //! The allocations that a mover holds (M2). Holding one and changing its place take a session (M1).
 
+use std::ops::Range;
+
 use super::mover::Mover;
 use crate::heap::{Heap, Location, Record, State};
-use crate::pool::ChunkId;
+use crate::pool::{ChunkId, ChunkInfo};
 use crate::schedule::Session;
-use crate::space::{Mapping, Origin};
+use crate::space::{BufferId, Mapping, Origin, Table};
 
 /// An allocation or a segment that is being moved.
 pub(crate) struct Held<'a> {
@@ -77,6 +79,28 @@ impl Drop for Held<'_> {
         let mut state = self.heap.lock();
         state.records[self.mapping.record].is_held = false;
         state.remove_if_unused(self.mapping.record);
+    }
+}
+
+impl State {
+    /// The allocation in a chunk, unless the chunk is free or must stay where it is.
+    pub(super) fn movable(&self, table: &Table, info: &ChunkInfo) -> Option<Mapping> {
+        let mapping = self.ranges.storage_at(table, info.owner?)?;
+        let record = &self.records[mapping.record];
+        (record.location().chunk() == Some(info.chunk) && !record.is_fixed()).then_some(mapping)
+    }
+
+    /// Holds the allocations that have some `bytes` of a block, or none if one of them cannot move.
+    pub(super) fn hold_all_in<'a>(
+        &mut self,
+        heap: &'a Heap,
+        block: BufferId,
+        bytes: &Range<u64>,
+    ) -> Option<Vec<Held<'a>>> {
+        let used = self.pool.chunks_in(block, bytes).filter(|it| it.owner.is_some());
+        let mappings: Vec<_> =
+            used.map(|it| self.movable(&heap.table, &it)).collect::<Option<_>>()?;
+        Some(mappings.into_iter().map(|it| Held::new(heap, self, it)).collect())
     }
 }
 

@@ -41,6 +41,15 @@ impl State {
     pub fn drop_copies_for(&mut self, leaving: &[Held<'_>], extra_bytes: u64) -> u64 {
         let lacking = leaving.iter().filter(|held| held.lacks_copy(self));
         let new_bytes: u64 = lacking.map(|held| held.mapping.len_bytes).sum();
+        self.drop_copies_beside(leaving, new_bytes, extra_bytes)
+    }
+
+    fn drop_copies_beside(
+        &mut self,
+        leaving: &[Held<'_>],
+        new_bytes: u64,
+        extra_bytes: u64,
+    ) -> u64 {
         let most_bytes = self.residency.host_budget_bytes.saturating_add(extra_bytes);
         if self.residency.host_bytes + new_bytes > most_bytes {
             let kept: HashSet<_> = leaving.iter().map(|held| held.mapping.record).collect();
@@ -80,6 +89,16 @@ impl Mover<'_> {
                 None => return Err(self.no_room("a move needs room on the host", excess_bytes)),
             }
         }
+    }
+
+    /// The same for a new copy that is to have `len_bytes`, and that the host has room for once the transfers have completed.
+    pub fn make_host_room_for(&mut self, len_bytes: u64) -> Step<()> {
+        while self.heap.lock().drop_copies_beside(&[], len_bytes, 0) > 0 {
+            let completion = self.scheduler.session().transfers().next().map(|it| it.1.clone());
+            let Some(completion) = completion else { break };
+            self.wait_for([Obstacle::AnyOutcome(completion)])?;
+        }
+        Ok(())
     }
 
     /// Brings back victims while the host is over its budget, as it is if the memory that they made way for has not come.

@@ -5,29 +5,37 @@
 //! |---|---|
 //! | `allocation.rs` | allocates, and moves memory if nothing else makes space |
 //! | `operands.rs`, `residence.rs` | find which operands of a call are absent, and bring them back |
-//! | `prefetch.rs` | starts moves ahead of need |
+//! | `planned.rs` | carries out the plan of a loop that repeats exactly |
+//! | `prefetch.rs` | starts moves ahead of need where there is no plan |
 //! | `mover.rs`, `holding.rs` | the right to move memory, and the allocations that are being moved |
 //! | `pressure.rs` | decides between compacting and spilling |
 //! | `victims.rs`, `quota.rs` | choose the allocations to spill |
+//! | `tails.rs` | spills only the end of a large victim |
 //! | `compaction.rs`, `evacuation.rs` | choose the blocks to empty, and empty them |
 //! | `relocation.rs` | copies bytes to new places and waits, for compaction, merging and recovery |
 //! | `transfers.rs`, `host_room.rs` | queue copies to and from the host, within its budget |
-//! | `on_host.rs` | reads and writes spilled bytes where they are |
+//! | `host_memory.rs` | gets and releases the host's memory |
+//! | `budget.rs` | gives memory back to the driver on demand |
+//! | `on_host.rs` | reads, writes and fills spilled bytes where they are |
 
 mod allocation;
+mod budget;
 mod compaction;
 mod evacuation;
 mod holding;
+mod host_memory;
 mod host_room;
 mod mover;
 mod on_host;
 mod operands;
 mod pager;
+mod planned;
 mod prefetch;
 mod pressure;
 mod quota;
 mod relocation;
 mod residence;
+mod tails;
 mod transfers;
 mod victims;
 

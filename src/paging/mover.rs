@@ -78,6 +78,8 @@ pub(crate) struct Mover<'a> {
     pub exchanged_bytes: u64,
     /// Whether the budget may be passed in that way. If the operands then fail to come, the host may stay over it.
     pub may_exchange: bool,
+    /// Whether its transfers are the plan's, which must take the link in the order in which they are queued.
+    pub keeps_order: bool,
     /// The addresses that this mover has spilled, also before it started again.
     pub(super) spilled: Vec<Range<u64>>,
 }
@@ -150,6 +152,7 @@ impl<'a> Mover<'a> {
             policy,
             exchanged_bytes: 0,
             may_exchange: true,
+            keeps_order: false,
             spilled: Vec::new(),
         }
     }
@@ -167,11 +170,12 @@ impl<'a> Mover<'a> {
 
     /// Opens the pool again, and tells calls whether to check from now on that their operands are resident.
     fn end(&self) -> Session<'a> {
+        self.heap.lock().drop_copies_beyond_budget();
+        self.fit_host_pool();
         let mut session = self.scheduler.session();
         let mut state = self.heap.lock();
         state.pool.is_closed = false;
         state.note_left_on_host();
-        state.drop_copies_beyond_budget();
         let checks_residency = self.heap.limits.spills
             || state.residency.host_bytes > 0
             || state.residency.has_left_on_host;

@@ -1,17 +1,19 @@
-//! Reads and writes spilled bytes on the host, without bringing them back.
-
-use std::ops::Range;
+//! Reads, writes and fills spilled bytes on the host, without bringing them back.
 
 use super::holding::Held;
 use super::mover::{Mover, Step};
+use crate::error::Result;
 use crate::heap::{HostBytes, Location};
 use crate::kernel::Access;
-use crate::space::Mapping;
+use crate::space::{BufferId, Mapping};
+use crate::sync::Arc;
 
-/// The caller's side of a transfer that the host carries out itself.
+/// The caller's side of a command that the host carries out itself.
 pub(crate) enum HostAccess<'a> {
     Read(&'a mut [u8]),
     Write(&'a [u8]),
+    /// A pattern for [`HostBytes::Repeated`], and the bytes that it is to cover.
+    Fill(&'a [u8], u64),
 }
 
 impl HostAccess<'_> {
@@ -19,14 +21,12 @@ impl HostAccess<'_> {
         match self {
             Self::Read(bytes) => bytes.len() as u64,
             Self::Write(bytes) => bytes.len() as u64,
+            Self::Fill(_, len_bytes) => *len_bytes,
         }
     }
 
     pub fn access(&self) -> Access {
-        match self {
-            Self::Read(_) => Access::Read,
-            Self::Write(_) => Access::Write,
-        }
+        if let Self::Read(_) = self { Access::Read } else { Access::Write }
     }
 }
 
@@ -36,54 +36,89 @@ impl Mover<'_> {
         self.heap.limits.spills && len_bytes <= self.heap.lock().residency.host_room()
     }
 
-    /// Reads or writes the bytes at `addr`. Returns false if they are on the device or in several places, or if the host
-    /// has no room for them.
+    /// Carries out an access to the bytes at `addr`. Returns false if they are on the device or in several places, if the host
+    /// has no room for them, or if a fill covers only a part of their storage.
     pub fn access_on_host(&mut self, addr: u64, access: &mut HostAccess<'_>) -> Step<bool> {
         let storage = self.heap.lock().ranges.storage_at(&self.heap.table, addr);
         let storage = storage.filter(|it| it.covers(addr, access.len_bytes()));
         let Some(held) = storage.and_then(|it| self.hold_absent(it.base)) else { return Ok(false) };
+        let Mapping { base, len_bytes, record, buffer, .. } = held.mapping;
+        let end = addr + access.len_bytes();
         // The segment may have lost some of the bytes before it was held.
-        if !held.mapping.covers(addr, access.len_bytes()) {
+        if !held.mapping.covers(addr, access.len_bytes())
+            || access.access().writes() && !held.is_written && !self.has_host_room(len_bytes)
+        {
             return Ok(false);
         }
-        if !held.is_written && access.access() == Access::Write {
-            if !self.has_host_room(held.mapping.len_bytes) {
-                return Ok(false);
-            }
-            let copy = HostBytes::new(held.mapping.len_bytes)?;
-            self.heap.lock().set_location(held.mapping.record, Location::Host, Some(copy));
+        if access.access().writes() {
+            // A mover may start again after it has waited, so the bytes change only after that.
+            self.make_host_room_for(if held.is_written { 0 } else { len_bytes })?;
         }
-        // A mover may start again after it has waited, so the bytes change only after that.
-        self.make_host_room(&[], 0)?;
-        self.access_copy(&held, addr, access);
+        let zero_from = self.zero_from(base);
+        match access {
+            HostAccess::Read(bytes) => {
+                let stored_len = (zero_from.clamp(addr, end) - addr) as usize;
+                let (stored, zeros) = bytes.split_at_mut(stored_len);
+                zeros.fill(0);
+                let copy = self.heap.lock().residency.copy_of(record);
+                match copy {
+                    // SAFETY: the copy has these bytes, and nothing else writes them while the allocation is held (M2).
+                    Some(copy) => unsafe { copy.read(base, addr, stored) },
+                    None => stored.fill(0),
+                }
+                return Ok(true);
+            }
+            HostAccess::Write(bytes) => {
+                let copy = self.stored_copy(&held)?;
+                let first = copy.stored().expect("it was made so").as_mut_ptr();
+                // SAFETY: the copy is this long and initialised. No transfer uses it, since the allocation is absent, and
+                // nothing else can while it is held (M2).
+                let copy = unsafe { std::slice::from_raw_parts_mut(first, len_bytes as usize) };
+                let [zeros, start, end] =
+                    [zero_from.min(addr), addr, end].map(|it| (it - base) as usize);
+                copy[zeros..start].fill(0);
+                copy[start..end].copy_from_slice(bytes);
+            }
+            HostAccess::Fill(pattern, _) => {
+                if (addr, end) != (base, base + len_bytes) || buffer != BufferId::SPILLED {
+                    return Ok(false);
+                }
+                let copy = Arc::new(HostBytes::Repeated((*pattern).into()));
+                self.heap.lock().set_location(record, Location::Host, Some(copy));
+            }
+        }
+        let ranges = &mut self.heap.lock().ranges;
+        if let Some(id) = ranges.segment_at(base) {
+            ranges.segments[id].zero_from = zero_from.max(end);
+        }
         Ok(true)
     }
 
-    fn access_copy(&self, held: &Held<'_>, addr: u64, access: &mut HostAccess<'_>) {
+    /// The address from which the storage at `base` reads as zero, whatever its copy holds.
+    fn zero_from(&self, base: u64) -> u64 {
+        let ranges = &self.heap.lock().ranges;
+        ranges.segment_at(base).map_or(u64::MAX, |id| ranges.segments[id].zero_from)
+    }
+
+    /// The copy of an absent allocation, as bytes that can be written.
+    fn stored_copy(&self, held: &Held<'_>) -> Result<Arc<HostBytes>> {
         let Mapping { base, len_bytes, record, .. } = held.mapping;
-        let end = addr + access.len_bytes();
-        let mut state = self.heap.lock();
-        let Some(memory) = state.residency.copy_of(record) else {
-            let HostAccess::Read(bytes) = access else { unreachable!("a write adds a copy first") };
-            drop(state);
-            return bytes.fill(0);
-        };
-        let mut zeros = end..end;
-        if let Some(id) = state.ranges.segment_at(base) {
-            let zero_from = &mut state.ranges.segments[id].zero_from;
-            zeros.start = end.min(*zero_from);
-            *zero_from = end.max(*zero_from);
+        let old = self.heap.lock().residency.copy_of(record);
+        if let Some(old) = old.as_ref().filter(|it| it.stored().is_some()) {
+            return Ok(old.clone());
         }
-        drop(state);
-        // SAFETY: the copy is this long and initialised. No transfer uses it, since the allocation is absent, and nothing
-        // else can while it is held (M2).
-        let copy =
-            unsafe { std::slice::from_raw_parts_mut(memory.as_mut_ptr(), len_bytes as usize) };
-        let within = |run: Range<u64>| (run.start - base) as usize..(run.end - base) as usize;
-        copy[within(zeros)].fill(0);
-        match access {
-            HostAccess::Read(bytes) => bytes.copy_from_slice(&copy[within(addr..end)]),
-            HostAccess::Write(bytes) => copy[within(addr..end)].copy_from_slice(bytes),
+        let stored = self.take_host_bytes(len_bytes)?;
+        if let Some(pattern) = old {
+            // SAFETY: the new memory is this long and initialised, and nothing else knows it. A pattern has any bytes.
+            unsafe {
+                let bytes = std::slice::from_raw_parts_mut(stored.as_mut_ptr(), len_bytes as usize);
+                pattern.read(base, base, bytes);
+            }
         }
+        let (copy, mut state) = (Arc::new(HostBytes::Stored(stored)), self.heap.lock());
+        let location = state.records[record].location();
+        let location = if location.has_copy() { location } else { Location::Host };
+        state.set_location(record, location, Some(copy.clone()));
+        Ok(copy)
     }
 }

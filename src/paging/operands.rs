@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 use crate::addr::VAddr;
 use crate::heap::{Location, State};
 use crate::kernel::Access;
+use crate::plan::{Effect, Sample, Touch};
 use crate::space::{Mapping, Table};
 
 /// Memory that a call uses.
@@ -16,6 +17,8 @@ pub(crate) struct OperandUse {
     pub access: Access,
     /// How many bytes from there on it is sure to write.
     pub overwritten_bytes: u64,
+    /// Whether the host reads it. That needs no residence, and so says nothing of what to keep.
+    pub is_download: bool,
 }
 
 /// An operand whose bytes are only on the host.
@@ -38,6 +41,7 @@ pub(crate) struct Operands {
     pub is_any_arriving: bool,
     /// Whether the forecast may have moves to start.
     pub is_look_due: bool,
+    pub(super) sample: Option<Sample>,
 }
 
 impl Operands {
@@ -49,7 +53,12 @@ impl Operands {
 
 /// The use of an allocation by a move that no call asked for.
 pub(super) fn only_read(addr: u64) -> [OperandUse; 1] {
-    [OperandUse { addr: VAddr::new(addr), access: Access::Read, overwritten_bytes: 0 }]
+    [OperandUse {
+        addr: VAddr::new(addr),
+        access: Access::Read,
+        overwritten_bytes: 0,
+        is_download: false,
+    }]
 }
 
 impl State {
@@ -63,7 +72,7 @@ impl State {
         stream: Option<usize>,
     ) -> Operands {
         let mut operands = Operands::default();
-        let mut written = SmallVec::<[_; 8]>::new();
+        let (mut written, mut touches) = (SmallVec::<[_; 8]>::new(), SmallVec::<[Touch; 8]>::new());
         for used in uses {
             let Some(mapping) = self.ranges.storage_at(table, used.addr.get()) else { continue };
             let Mapping { base, len_bytes, .. } = mapping;
@@ -75,6 +84,8 @@ impl State {
                 written.push(mapping.record);
             }
             if operands.bases.contains(&base) {
+                let touch = touches.iter_mut().find(|it| it.base == base && used.access.writes());
+                touch.into_iter().for_each(|touch| touch.effect = Effect::Write);
                 continue;
             }
             operands.bases.push(base);
@@ -84,8 +95,21 @@ impl State {
                 && used.addr.get() == base
                 && uses.iter().filter(|it| mapping.covers(it.addr.get(), 0)).count() == 1;
             if let Some((forecast, stream)) = self.residency.forecast.as_mut().zip(stream) {
-                forecast.note_use(record.usage, stream, is_overwritten);
-                operands.is_look_due = forecast.is_look_due();
+                forecast.note_hit(record.usage);
+                if used.is_download {
+                    forecast.note_recent(record.usage);
+                } else {
+                    forecast.note_use(record.usage, stream, is_overwritten);
+                    operands.is_look_due = forecast.is_look_due();
+                }
+            }
+            if self.residency.planner.is_some() && stream.is_some() && !used.is_download {
+                let effect = match used.access.writes() {
+                    _ if is_overwritten => Effect::Overwrite,
+                    true => Effect::Write,
+                    false => Effect::Read,
+                };
+                touches.push(self.touch(mapping.record, base, effect));
             }
             operands.host_bytes += record.needed_host_bytes();
             if record.location().is_spilled() {
@@ -94,6 +118,10 @@ impl State {
             } else if record.location().is_absent() && !is_overwritten {
                 operands.absent.push(Absent { base, is_overwritten: false });
             }
+        }
+        if !touches.is_empty() {
+            operands.sample = self.note_call(&touches);
+            operands.is_look_due &= !self.has_plan();
         }
         if operands.are_in_place() {
             written.into_iter().for_each(|id| self.mark_written(id));

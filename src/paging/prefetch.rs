@@ -11,6 +11,7 @@ use crate::addr::VAddr;
 use crate::forecast::{Arrival, Forecast, MoveSchedule, Stage};
 use crate::heap::{Record, Residency, State};
 use crate::schedule::TimelineId;
+use crate::space::Table;
 use crate::trace::Cause;
 
 impl Pager {
@@ -19,6 +20,7 @@ impl Pager {
         if !self.heap.limits.spills {
             return;
         }
+        self.follow_plan();
         let operands =
             self.heap.lock().look_at(&self.heap.table, &only_read(addr.get()), Some(stream));
         if let [absent] = operands.absent[..] {
@@ -103,9 +105,7 @@ impl Pager {
     }
 
     fn note_prefetched(&self, base: u64) {
-        self.with_usage(base, |forecast, record| {
-            forecast.set_prefetched(record.usage, !record.location().is_spilled())
-        });
+        self.heap.lock().note_prefetched(&self.heap.table, base);
     }
 
     /// Runs `change` if the allocation at `base` is still live.
@@ -120,8 +120,16 @@ impl Pager {
 }
 
 impl State {
+    pub(super) fn note_prefetched(&mut self, table: &Table, base: u64) {
+        let found = self.residency.forecast.as_mut().zip(self.ranges.storage_of(table, base));
+        if let Some((forecast, mapping)) = found {
+            let record = &self.records[mapping.record];
+            forecast.set_prefetched(record.usage, !record.location().is_spilled());
+        }
+    }
+
     fn moves_due(&mut self) -> MoveSchedule {
-        let room_bytes = self.pool.limits.budget_bytes - self.resident_bytes();
+        let room_bytes = self.pool.limits.budget_bytes() - self.resident_bytes();
         let Residency { forecast, gap_bytes, absent_bytes, .. } = &mut self.residency;
         let room_bytes = room_bytes.saturating_sub(*gap_bytes);
         forecast.as_mut().map(|it| it.move_schedule(room_bytes, *absent_bytes)).unwrap_or_default()

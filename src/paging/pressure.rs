@@ -8,6 +8,7 @@ use super::victims::Wanted;
 use crate::alloc::Which;
 use crate::error::Result;
 use crate::heap::Counts;
+use crate::plan::Planner;
 use crate::pool::{Arena, BlockSize, ChunkId, Search};
 use crate::schedule::Index;
 
@@ -81,6 +82,10 @@ impl Mover<'_> {
                 // A free on another thread can make the attempt give up too soon.
                 Err(interrupt)
                     if interrupt.is_out_of_memory() && live(self.heap.counts()) < live_before => {}
+                // The plan keeps its blocks, and pins may have divided them all.
+                Err(interrupt) if interrupt.is_out_of_memory() && self.heap.lock().has_plan() => {
+                    self.ask_planner(Planner::give_up);
+                }
                 outcome => return outcome,
             }
         }
@@ -97,6 +102,9 @@ impl Mover<'_> {
             let counts = heap.counts();
             let short_bytes = counts.shortage(padded_bytes.max(need.victims.operands.absent_bytes));
             let is_estimate = self.growth.refusal.is_some();
+            if is_estimate {
+                heap.lock().residency.most_planned_bytes = counts.peak_reserved_bytes;
+            }
             let limit_bytes = if is_estimate { counts.reserved_bytes } else { counts.budget_bytes };
             let target_bytes = limit_bytes.saturating_sub(block_bytes);
             let excess_bytes = counts.reserved_bytes.saturating_sub(target_bytes);
@@ -189,11 +197,16 @@ impl Mover<'_> {
 
     /// Returns whether anything was spilled.
     fn spill_victims(&mut self, need: &Need<'_>, quota: Quota) -> Step<bool> {
-        let victims = self.hold_victims(need.victims, quota);
+        let mut victims = self.hold_victims(need.victims, quota);
         let found_bytes: u64 = victims.iter().map(|held| held.mapping.len_bytes).sum();
         if found_bytes < quota.needed_bytes {
             return Err(self.no_room(need.description, quota.needed_bytes - found_bytes));
         }
-        self.move_to_host(&victims, Purpose::Paging).map(|()| !victims.is_empty())
+        let is_any = !victims.is_empty();
+        if victims.len() == 1 {
+            let padded_bytes = need.padded_bytes.max(need.victims.operands.absent_bytes);
+            victims = Vec::from_iter(self.only_tail(victims.remove(0), padded_bytes));
+        }
+        self.move_to_host(&victims, Purpose::Paging).map(|()| is_any)
     }
 }

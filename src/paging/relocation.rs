@@ -40,7 +40,7 @@ pub(crate) struct Relocation {
 /// A command within the device. It writes its first use, which is not empty.
 enum Command<'a> {
     Copy([Use; 2]),
-    /// From this far into a host copy.
+    /// From a host copy that starts at this address.
     Write(Use, &'a HostBytes, u64),
     Zero(Use),
 }
@@ -64,7 +64,7 @@ impl Relocation {
             let to = Use::of_written_part(self.target, addresses);
             let start = addresses.start - storage.base;
             commands.push(match on_host {
-                Some(bytes) => Command::Write(to, bytes, start),
+                Some(bytes) => Command::Write(to, bytes, storage.base),
                 None => Command::Copy([
                     to,
                     Use::of_move(*storage, Access::Read).part(start, len_of(addresses)),
@@ -102,16 +102,19 @@ impl<'a> Mover<'a> {
             let len_bytes = command.uses()[0].reach.stated_bytes();
             let mut session = scheduler.session();
             command.uses().iter().for_each(|&used| session.add_use(used));
-            let is_restored = purpose == Purpose::Paging && matches!(command, Command::Write(..));
-            let operation = if is_restored { Operation::Recover } else { Operation::Relocate };
+            let operation = match command {
+                Command::Write(_, HostBytes::Repeated(_), _) => Operation::Refill,
+                Command::Write(..) if purpose == Purpose::Paging => Operation::Recover,
+                _ => Operation::Relocate,
+            };
             // SAFETY: the sources are held and the targets are taken, so both stay (M2), and they are apart. A host copy is
             // complete, and its relocation keeps it until after the wait below.
             session.submit(timeline, operation, |queue, at| unsafe {
                 match *command {
                     Command::Copy(_) => queue.copy(at[0], at[1], len_bytes),
-                    Command::Write(_, bytes, start) => queue
-                        .write(at[0], bytes.as_mut_ptr().add(start as usize), len_bytes as usize)
-                        .map(drop),
+                    Command::Write(to, bytes, base) => {
+                        bytes.write_to((queue, at[0]), base, to.addresses()).map(drop)
+                    }
                     Command::Zero(_) => queue.fill(at[0], &[0], len_bytes),
                 }
             })
@@ -120,10 +123,12 @@ impl<'a> Mover<'a> {
         finished.and(queued).map_err(|error| cannot_move(self.heap, error))?;
         let mut state = self.heap.lock();
         for Source { addresses, on_host, .. } in relocations.iter().flat_map(|it| &it.sources) {
-            if on_host.is_some() && purpose == Purpose::Paging {
-                state.note_paged(&self.heap.table, Direction::ToDevice, addresses);
-            } else {
-                state.residency.traffic.moved_bytes += len_of(addresses);
+            match on_host.as_deref() {
+                Some(HostBytes::Repeated(_)) => {}
+                Some(_) if purpose == Purpose::Paging => {
+                    state.note_paged(&self.heap.table, Direction::ToDevice, addresses)
+                }
+                _ => state.residency.traffic.moved_bytes += len_of(addresses),
             }
         }
         Ok(())

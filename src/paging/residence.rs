@@ -12,6 +12,7 @@ use super::victims::Wanted;
 use crate::alloc::DEVICE_ARENA;
 use crate::error::Result;
 use crate::heap::Direction;
+use crate::plan::Sample;
 use crate::pool::ChunkId;
 use crate::schedule::{Session, TimelineId};
 use crate::space::BufferId;
@@ -23,11 +24,20 @@ pub(crate) struct Call<'a> {
     unrecorded: Option<TimelineId>,
     /// Whether the forecast may have moves to start, once the operands are in place.
     is_look_due: bool,
+    /// Whether the plan's moves have had their turn, and how the planner knows the call if it wants its time.
+    has_followed: bool,
+    sample: Option<Sample>,
 }
 
 impl<'a> Call<'a> {
     pub fn new(stream: Option<TimelineId>, uses: &'a [OperandUse]) -> Self {
-        Self { uses, unrecorded: stream, is_look_due: false }
+        Self {
+            uses,
+            unrecorded: stream,
+            is_look_due: false,
+            has_followed: stream.is_none(),
+            sample: None,
+        }
     }
 }
 
@@ -76,7 +86,7 @@ impl Pager {
     /// Looks at a call's operands. If some are absent, or are arriving and `must_complete`, this runs `restore`.
     pub fn prepare<'a>(
         &'a self,
-        session: Session<'a>,
+        mut session: Session<'a>,
         call: &mut Call<'_>,
         must_complete: bool,
         restore: impl FnMut(&mut Mover<'_>) -> Step<()>,
@@ -85,8 +95,14 @@ impl Pager {
             return Ok(Readiness::Ready(session));
         }
         let mut state = self.heap.lock();
+        if !std::mem::replace(&mut call.has_followed, true) && state.poll_planner() {
+            drop((state, session));
+            self.do_chores();
+            return Ok(Readiness::Again(self.scheduler.session()));
+        }
         let mut operands = state.look_at(&self.heap.table, call.uses, call.unrecorded);
         if call.unrecorded.take().is_some() {
+            call.sample = operands.sample;
             state.residency.traffic.demand_misses += operands.absent.len() as u64;
         }
         drop(state);
@@ -100,6 +116,7 @@ impl Pager {
             self.look_ahead(&operands);
             Ok(Readiness::Again(self.scheduler.session()))
         } else {
+            session.take_sample(call.sample);
             Ok(Readiness::Ready(session))
         }
     }
@@ -130,7 +147,10 @@ impl Mover<'_> {
             // The call that it got its chunk for has not overwritten it after all.
             return self.move_to_host(&[held], Purpose::Staging);
         }
-        let chunk = self.make_space_to_restore(&held, victims)?;
+        let chunk = match self.take_planned(&held)? {
+            Some(chunk) => chunk,
+            None => self.make_space_to_restore(&held, victims)?,
+        };
         if absent.is_overwritten && self.heap.lock().residency.is_within_host_budget() {
             held.place(&self.scheduler.session(), &mut self.heap.lock(), chunk, |location| {
                 location.in_chunk(chunk)

@@ -8,9 +8,15 @@ use super::relocation::Purpose;
 use crate::error::{Error, ErrorKind};
 use crate::heap::{Direction, HostBytes, HostCopy, Location, Transfer};
 use crate::kernel::Access;
+use crate::plan::Sample;
 use crate::pool::ChunkId;
 use crate::schedule::{Operation, Session, Use};
 use crate::space::Mapping;
+use crate::sync::Arc;
+
+/// A driver may copy ordinary memory within the call, under the schedule lock. So such a transfer goes in slices of this size, and
+/// other threads get the lock between them.
+const SLICE_BYTES: u64 = if cfg!(loom) { 4 } else { 4 << 20 };
 
 fn use_of(transfer: &Transfer) -> Use {
     let is_written = transfer.direction == Direction::ToDevice;
@@ -23,32 +29,58 @@ impl<'a> Mover<'a> {
     fn queue(
         &mut self,
         (transfer, operation): (Transfer, Operation<'_>),
-        is_needed: impl FnOnce() -> bool,
+        is_needed: impl Fn() -> bool,
     ) -> Step<Option<Session<'a>>> {
         let (heap, scheduler) = (self.heap, self.scheduler);
-        if scheduler.capabilities.blocking_transfers {
+        let is_ordinary = transfer.memory.stored().is_some_and(|it| !it.is_locked());
+        let may_block = is_ordinary
+            && (scheduler.capabilities.blocking_transfers
+                || heap.lock().residency.lacks_locked_memory);
+        if may_block {
             self.wait_until_idle([use_of(&transfer)])?;
         }
-        let obstacles = self.conflicts_of([use_of(&transfer)])?;
+        let obstacles =
+            if self.keeps_order { None } else { Some(self.conflicts_of([use_of(&transfer)])?) };
+        let wants_times = self.ask_planner(|planner| planner.wants_times()) == Some(true);
         let open = || Self::open_copy_queue(scheduler);
-        let copy_queue = self.growth.copy_queues.choose(transfer.direction, &obstacles, open)?;
-        let mut session = scheduler.session();
-        if !is_needed() {
-            return Ok(None);
-        }
-        let (host, len_bytes) = (transfer.memory.as_mut_ptr(), transfer.mapping.len_bytes);
-        session.add_use(use_of(&transfer));
-        // SAFETY: the place lies in a live block, and the host copy is as long. The scheduler keeps the copy until the
-        // transfer has completed, and meanwhile nothing else reads a copy that is being filled, or writes any.
-        let fence = session.submit(&copy_queue.timeline, operation, |queue, at| unsafe {
-            match transfer.direction {
-                Direction::ToHost => queue.read(host, at[0], len_bytes as usize),
-                Direction::ToDevice => queue.write(at[0], host, len_bytes as usize),
+        let copy_queue =
+            self.growth.copy_queues.choose(transfer.direction, obstacles.as_deref(), open)?;
+        let Mapping { base, len_bytes, .. } = transfer.mapping;
+        let (is_timed, mut start) = (wants_times && transfer.memory.stored().is_some(), 0);
+        loop {
+            let end = if may_block { len_bytes.min(start + SLICE_BYTES) } else { len_bytes };
+            let mut session = scheduler.session();
+            if !is_needed() {
+                return Ok(None);
             }
-        });
-        let fence = fence.map_err(|error| cannot_move(heap, error))?;
-        copy_queue.latest = Some(session.add_transfer(&copy_queue.timeline, transfer, fence));
-        Ok(Some(session))
+            session.add_use(use_of(&transfer).part(start, end - start));
+            let sample = Sample::Move(end - start, transfer.direction == Direction::ToDevice);
+            session.take_sample(is_timed.then_some(sample));
+            // SAFETY: the place lies in a live block, and the host copy is as long. The scheduler keeps the copy until the
+            // transfer has completed, and meanwhile nothing else reads a copy that is being filled, or writes any. A place is as
+            // far past the alignment as its address, and no pattern is longer than that.
+            let fence = session.submit(&copy_queue.timeline, operation, |queue, at| unsafe {
+                match (transfer.direction, transfer.memory.stored()) {
+                    (Direction::ToHost, Some(stored)) => {
+                        let first = stored.as_mut_ptr().add(start as usize);
+                        queue.read(first, at[0], (end - start) as usize)
+                    }
+                    _ => transfer.memory.write_to((queue, at[0]), base, base + start..base + end),
+                }
+            });
+            let fence = fence.map_err(|error| cannot_move(heap, error))?;
+            if end == len_bytes {
+                copy_queue.latest =
+                    Some(session.add_transfer(&copy_queue.timeline, transfer, fence));
+                return Ok(Some(session));
+            }
+            let receipt = session.receipt(&copy_queue.timeline);
+            drop(session);
+            scheduler
+                .complete_alone(&receipt, &*fence)
+                .map_err(|error| cannot_move(heap, error))?;
+            start = end;
+        }
     }
 
     /// Queues a copy to the host of each allocation that has none there. They stay resident, and a write voids the copy.
@@ -59,7 +91,7 @@ impl<'a> Mover<'a> {
             if purpose == Purpose::Paging { Operation::Spill } else { Operation::Stage };
         for held in leaving.iter().filter(|held| held.lacks_copy(&heap.lock())) {
             let mapping @ Mapping { record, len_bytes, .. } = held.mapping;
-            let memory = HostBytes::new(len_bytes)?;
+            let memory = Arc::new(HostBytes::Stored(self.take_host_bytes(len_bytes)?));
             let transfer =
                 Transfer { direction: Direction::ToHost, mapping, memory: memory.clone() };
             // If the allocation's own arrival fails meanwhile, it has a copy again, and no longer this place.
@@ -105,10 +137,10 @@ impl<'a> Mover<'a> {
             });
             return Ok(());
         };
-        let queued = self.queue(
-            (Transfer { direction: Direction::ToDevice, mapping, memory }, Operation::Restore),
-            || true,
-        );
+        let is_stored = memory.stored().is_some();
+        let operation = if is_stored { Operation::Restore } else { Operation::Refill };
+        let transfer = Transfer { direction: Direction::ToDevice, mapping, memory };
+        let queued = self.queue((transfer, operation), || true);
         if let Some(session) = queued.inspect_err(|_| heap.lock().pool.release(chunk))? {
             let mut state = heap.lock();
             held.place(&session, &mut state, chunk, |_| Location::Device {
@@ -117,7 +149,9 @@ impl<'a> Mover<'a> {
                 chunk,
             });
             state.begin_transfer(mapping.len_bytes);
-            state.note_paged(&heap.table, Direction::ToDevice, &mapping.addresses());
+            if is_stored {
+                state.note_paged(&heap.table, Direction::ToDevice, &mapping.addresses());
+            }
         }
         Ok(())
     }

@@ -67,11 +67,13 @@ pub(crate) struct Pool {
     pub(super) blocks: Vec<Block>,
     pub(super) holes: Holes,
     pub(super) idle: Idle,
+    pub(super) layout: Vec<BufferId>,
 }
 
 impl Pool {
     pub fn new(limits: Limits) -> Self {
         Self {
+            holes: Holes::new(limits.page_bytes.unwrap_or(1)),
             limits,
             reserved_bytes: 0,
             retired_bytes: 0,
@@ -83,8 +85,8 @@ impl Pool {
             has_spilled: false,
             chunks: Chunks::default(),
             blocks: Vec::new(),
-            holes: Holes::new(limits.page_bytes.unwrap_or(1)),
             idle: Idle::default(),
+            layout: Vec::new(),
         }
     }
 
@@ -152,8 +154,11 @@ impl Pool {
 
     /// The block to create for `padded_bytes`, if the budget allows one.
     pub fn plan(&mut self, padded_bytes: u64, size: BlockSize) -> Option<Plan> {
-        let plan =
-            self.limits.plan(padded_bytes, size, self.limits.budget_bytes - self.reserved_bytes)?;
+        let plan = self.limits.plan(
+            padded_bytes,
+            size,
+            self.limits.budget_bytes() - self.reserved_bytes,
+        )?;
         self.planned_bytes = plan.counted_bytes;
         Some(plan)
     }
@@ -187,7 +192,7 @@ impl Pool {
             Block { kind, start, len_bytes, counted_bytes, first_chunk, ..Block::default() },
         );
         (self.reserved_bytes, self.planned_bytes) = (self.reserved_bytes + counted_bytes, 0);
-        debug_assert!(self.reserved_bytes <= self.limits.budget_bytes, "the budget was passed");
+        debug_assert!(self.reserved_bytes <= self.limits.budget_bytes(), "the budget was passed");
         self.blocks_added += 1;
         self.idle.note_taken(padded_bytes);
         first_chunk

@@ -52,7 +52,7 @@ impl Pool {
                 [own].into_iter().chain(others).find_map(|tier| {
                     self.chunks.arenas().find_map(|arena| {
                         let id = self.chunks.best_fit(arena, tier, units, usize::MAX)?;
-                        self.take(id, padded_bytes, units, self.limits.budget_bytes)
+                        self.take(id, padded_bytes, units, self.limits.budget_bytes())
                     })
                 })
             }
@@ -89,7 +89,7 @@ impl Pool {
                 Tier::Empty => self.may_split(id, padded_bytes),
                 _ => !self.needs_own_block(padded_bytes),
             })?;
-            self.take(id, padded_bytes, units, self.limits.budget_bytes)
+            self.take(id, padded_bytes, units, self.limits.budget_bytes())
         })
     }
 

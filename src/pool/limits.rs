@@ -1,4 +1,7 @@
-//! The fixed facts of a pool, and the sizes of chunks and blocks that follow from them.
+//! The facts of a pool, and the sizes of chunks and blocks that follow from them.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::chunks::Tier;
 
@@ -13,7 +16,7 @@ const SEGMENTS_IN_BUDGET: u64 = 8;
 /// The addresses that a large block reserves where pages can be released. A 32-bit host has too few for that.
 const RESERVATION_BYTES: u64 = if usize::BITS < 64 { 0 } else { 256 << 20 };
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(crate) struct Limits {
     /// A power of two; chunks are multiples of it.
     pub alignment: u64,
@@ -22,7 +25,9 @@ pub(crate) struct Limits {
     pub block_bytes: u64,
     pub power_of_two_blocks: bool,
     pub max_buffer_bytes: u64,
-    pub budget_bytes: u64,
+    /// It changes only under the heap's lock, and is shared by all copies. Relaxed: without that lock it only guides sizes
+    /// and refusals, so it is not loom's.
+    pub budget: Arc<AtomicU64>,
     pub share_blocks: bool,
     /// Whether allocations are spilled.
     pub spills: bool,
@@ -87,6 +92,21 @@ impl Tier {
 }
 
 impl Limits {
+    #[inline]
+    pub fn budget_bytes(&self) -> u64 {
+        self.budget.load(Ordering::Relaxed)
+    }
+
+    /// The bytes that `padded_bytes` take of a shared block of pseudo-pointers.
+    pub fn chunk_bytes(&self, padded_bytes: u64) -> u64 {
+        padded_bytes.max(1).next_multiple_of(self.alignment)
+    }
+
+    /// The largest block that can be shared.
+    pub fn largest_shared_bytes(&self) -> u64 {
+        self.max_buffer_bytes.min(u64::from(u32::MAX) * self.alignment)
+    }
+
     /// The smallest block that holds `padded_bytes`, which is within the largest buffer.
     pub fn block_for(&self, padded_bytes: u64) -> u64 {
         if self.power_of_two_blocks {
@@ -111,13 +131,13 @@ impl Limits {
 
     /// The most that an aligned segment can hold.
     pub fn largest_bytes(&self) -> u64 {
-        self.max_buffer_bytes.min(self.budget_bytes).saturating_sub(2 * self.guard_bytes)
+        self.max_buffer_bytes.min(self.budget_bytes()).saturating_sub(2 * self.guard_bytes)
     }
 
     /// The size of the segments that a long transfer makes. Where memory is spilled, several must fit at once.
     pub fn segment_bytes(&self) -> u64 {
         let part_bytes =
-            if self.spills { self.budget_bytes / SEGMENTS_IN_BUDGET } else { u64::MAX };
+            if self.spills { self.budget_bytes() / SEGMENTS_IN_BUDGET } else { u64::MAX };
         let len_bytes = self.largest_bytes().min(part_bytes).max(self.alignment);
         // Windows are mostly powers of two, and then none lies across two segments.
         1 << len_bytes.ilog2()
@@ -128,7 +148,7 @@ impl Limits {
     pub fn is_paged_by_parts(&self, len_bytes: u64) -> bool {
         const LEAST_BYTES: u64 = 1 << 20;
         self.spills
-            && len_bytes > (self.budget_bytes / 4).max(LEAST_BYTES).min(self.largest_bytes())
+            && len_bytes > (self.budget_bytes() / 4).max(LEAST_BYTES).min(self.largest_bytes())
     }
 
     /// Whether an allocation should have a block to itself. Spilling it then makes room for a request of any size,
@@ -171,7 +191,7 @@ impl Limits {
     /// One small survivor keeps a whole block, so a small budget gets small blocks.
     #[inline]
     pub(super) fn usual_block_bytes(&self) -> u64 {
-        self.block_bytes.min(self.budget_bytes / 16)
+        self.block_bytes.min(self.budget_bytes() / 16)
     }
 
     /// The block to create for `padded_bytes`, if it may take no more than `room_bytes` of the budget.
@@ -192,7 +212,7 @@ impl Limits {
             _ if self.is_dedicated(padded_bytes) => 0,
             BlockSize::Usual => self.usual_block_bytes(),
             BlockSize::Several(len_bytes) => {
-                len_bytes.min(self.budget_bytes / 16).max(self.usual_block_bytes())
+                len_bytes.min(self.budget_bytes() / 16).max(self.usual_block_bytes())
             }
             BlockSize::Exact => 0,
         };
@@ -220,7 +240,7 @@ impl Limits {
         }
         let page_bytes = self.page_bytes?;
         let unit = page_bytes.max(self.alignment);
-        let wanted = RESERVATION_BYTES.min(self.budget_bytes.saturating_mul(2));
+        let wanted = RESERVATION_BYTES.min(self.budget_bytes().saturating_mul(2));
         let len_bytes = wanted
             .max(padded_bytes)
             .next_multiple_of(unit)

@@ -7,6 +7,7 @@ mod chunks;
 mod fit;
 mod holes;
 mod idle;
+mod layout;
 mod limits;
 mod pages;
 mod release;

@@ -21,7 +21,7 @@ impl Pool {
 
     /// Keeps budget for the pages that the driver is about to commit, as [`Self::plan`] does for a block.
     pub fn plan_pages(&mut self, len_bytes: u64) -> bool {
-        let fits = len_bytes <= self.limits.budget_bytes - self.reserved_bytes;
+        let fits = len_bytes <= self.limits.budget_bytes() - self.reserved_bytes;
         self.planned_bytes = if fits { len_bytes } else { 0 };
         fits
     }

@@ -51,7 +51,7 @@ impl Pool {
             .allowance(peak_bytes, wanted_bytes, self.limits.usual_block_bytes())
             .max(self.peak_reserved_bytes);
         (self.reserved_bytes + incoming_bytes)
-            .saturating_sub(allowance.min(self.limits.budget_bytes))
+            .saturating_sub(allowance.min(self.limits.budget_bytes()))
     }
 
     /// Notes that memory has been released for an [excess](Self::excess).
@@ -78,9 +78,12 @@ impl Pool {
         taken
     }
 
-    fn is_empty(&self, id: BufferId) -> bool {
+    /// A block of the layout never counts as empty.
+    pub(super) fn is_empty(&self, id: BufferId) -> bool {
         let block = &self.blocks[id.0 as usize];
-        block.kind.is_shared() && self.chunks.is_empty_block(block.first_chunk)
+        block.kind.is_shared()
+            && self.chunks.is_empty_block(block.first_chunk)
+            && !self.layout.contains(&id)
     }
 
     /// The most steps that it takes to see every empty block, and every dirty one.

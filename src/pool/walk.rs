@@ -51,7 +51,7 @@ impl Pool {
 
     /// The largest allocation that a free chunk holds, with pages that the budget allows.
     pub fn largest_fit(&self) -> u64 {
-        let room_bytes = self.limits.budget_bytes - self.reserved_bytes;
+        let room_bytes = self.limits.budget_bytes() - self.reserved_bytes;
         let usable_bytes = |info: ChunkInfo| {
             let Range { start, end } = self.addresses_of(info.chunk);
             self.holes.reach(start..end - self.limits.gap_bytes(), room_bytes) - start

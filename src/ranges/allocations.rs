@@ -8,23 +8,7 @@ use super::supply::check_budgets;
 use crate::error::Result;
 use crate::heap::{Direction, Grant, Heap, Holder, State};
 use crate::paging::Pager;
-use crate::pool::SMALL_BYTES;
 use crate::space::{BufferId, Mapping, Origin};
-
-impl State {
-    /// Whether an ordinary allocation may become a range. A pin refers to its record, and a segment keeps no alignment
-    /// above the device's.
-    fn may_become_range(&self, mapping: &Mapping) -> bool {
-        let (record, limits) = (&self.records[mapping.record], &self.pool.limits);
-        limits.spills
-            && !mapping.is_reserved()
-            && mapping.origin.cache() == 0
-            && mapping.len_bytes > SMALL_BYTES
-            && record.pins == 0
-            && !record.is_adopted()
-            && 1 << record.alignment_bits <= limits.alignment
-    }
-}
 
 /// Whether the allocation at `addr` is a range, or [can become one](page_by_parts).
 pub(crate) fn can_page_by_parts(heap: &Heap, addr: u64) -> bool {

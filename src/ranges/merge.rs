@@ -84,6 +84,7 @@ impl<'a> Mover<'a> {
     fn merge(&mut self, range: &Mapping, run: &Range<u64>) -> Step<()> {
         let bases = self.heap.lock().ranges.bases_in(run);
         self.await_transfers(bases, Direction::ToDevice)?;
+        self.clear_behind(run)?;
         let Some(mut merge) = Merge::begin(&self.scheduler.session(), range, run)? else {
             return Ok(());
         };

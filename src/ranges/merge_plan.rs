@@ -35,7 +35,13 @@ impl State {
             (&self.pool.limits, range.merged.overlapping(run).fold(run.clone(), join));
         let ends = [merged.start, merged.end - 1].map(|addr| range.segments.get_key_value(&addr));
         let all = ends.into_iter().flatten().map(|(segment, _)| segment).fold(merged, join);
-        let room_bytes = if limits.spills { limits.segment_bytes() } else { self.room_bytes() };
+        let unpinned_bytes = limits.budget_bytes().saturating_sub(self.pinned_bytes);
+        // The call's other windows must fit beside it.
+        let room_bytes = if limits.spills {
+            limits.segment_bytes().min(unpinned_bytes / 8)
+        } else {
+            self.room_bytes()
+        };
         let fits =
             len_of(&all) + limits.padding(all.start) <= room_bytes.min(limits.largest_bytes());
         let is_free = || {
@@ -48,7 +54,7 @@ impl State {
     }
 
     fn room_bytes(&self) -> u64 {
-        self.pool.limits.budget_bytes.saturating_sub(self.resident_bytes())
+        self.pool.limits.budget_bytes().saturating_sub(self.resident_bytes())
     }
 
     /// A segment that is extended again and again gets slack: as much as it has, or its share of the free

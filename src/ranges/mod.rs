@@ -8,7 +8,6 @@
 //! | `windows.rs`, `supply.rs` | find the storage of a call's operands, and supply any that is missing |
 //! | `zeroing.rs` | zeroes new storage before a command sees it |
 //! | `claims.rs` | lets streams work on one segment at once |
-//! | `segments.rs` | resizes and cuts segments |
 //! | `merge_plan.rs`, `merge.rs` | join the segments that one operand needs in one buffer |
 //! | `pages.rs` | commits and releases the pages of real pointers |
 //! | `pieces.rs`, `secure.rs` | divide a long transfer, and secure its storage first |
@@ -23,7 +22,6 @@ mod pages;
 mod pieces;
 mod reserve;
 mod secure;
-mod segments;
 mod supply;
 mod windows;
 mod zeroing;
@@ -38,3 +36,4 @@ pub(crate) use reserve::{declare_region, decode_reserved, range_at, reserve_rang
 pub(crate) use secure::{access_in_place, secure_storage, secure_windows};
 pub(crate) use supply::{Manner, release_unwritten, session_with_windows};
 pub(crate) use windows::Window;
+pub(crate) use zeroing::Overwritten;

@@ -68,7 +68,7 @@ fn new_segment_end(range: &Reserved, gap: Range<u64>, limits: &Limits) -> u64 {
     let whole_bytes = if !limits.spills {
         u64::MAX
     } else if range.regions.contains_key(&gap.start) {
-        limits.budget_bytes / 2
+        limits.budget_bytes() / 2
     } else {
         limits.segment_bytes()
     };

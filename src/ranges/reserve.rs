@@ -141,7 +141,7 @@ pub(crate) fn segments_near(heap: &Heap, addr: u64) -> Vec<u64> {
     let ranges = &heap.lock().ranges;
     let region = ranges.around(addr).and_then(|range| {
         if range.mapping.origin == Origin::BY_PARTS
-            && range.mapping.len_bytes <= heap.limits.budget_bytes
+            && range.mapping.len_bytes <= heap.limits.budget_bytes()
         {
             Some(range.extent())
         } else {

@@ -15,6 +15,7 @@ use crate::paging::{HostAccess, Mover, Pager};
 use crate::pool::Arena;
 use crate::schedule::Session;
 use crate::space::{BufferId, Mapping, Origin};
+use crate::sync::Arc;
 
 /// About the size of a segment's entries in the library's tables.
 const TABLE_BYTES_PER_SEGMENT: usize = 512;
@@ -130,7 +131,7 @@ fn new_segments(heap: &Heap, range: &Mapping, runs: &[Range<u64>]) -> Vec<Range<
 }
 
 /// Reads or writes bytes of an allocation that are not on the device, and starts a session before any other call can use
-/// them. `None` if they are on the device, or in several places.
+/// them. `None` if they are on the device, in several places, or leased.
 pub(crate) fn access_in_place<'a>(
     pager: &'a Pager,
     allocation: &Mapping,
@@ -139,16 +140,18 @@ pub(crate) fn access_in_place<'a>(
 ) -> Result<Option<Session<'a>>> {
     let run = addr..addr + access.len_bytes();
     let (is_done, session) = pager.with_mover(|mover| {
+        let reach = [(run.clone(), access.access())].into_iter();
+        if pager.scheduler.session().meets_address_lease(reach) {
+            return Ok(false);
+        }
         if gaps_in(mover.heap, allocation, &run).first() == Some(&run) {
             match &mut access {
                 HostAccess::Read(bytes) => {
                     bytes.fill(0);
                     return Ok(true);
                 }
-                HostAccess::Write(_) if mover.has_host_room(len_of(&run)) => {
-                    mover.commit_on_host(allocation, &run)?
-                }
-                HostAccess::Write(_) => return Ok(false),
+                _ if mover.has_host_room(len_of(&run)) => mover.commit_on_host(allocation, &run)?,
+                _ => return Ok(false),
             }
         }
         mover.access_on_host(addr, &mut access)
@@ -159,7 +162,7 @@ pub(crate) fn access_in_place<'a>(
 impl Mover<'_> {
     /// Makes a segment on the host, unless some of `addresses` have got storage meanwhile or have been freed.
     fn commit_on_host(&self, range: &Mapping, addresses: &Range<u64>) -> Result<()> {
-        let copy = HostBytes::new(len_of(addresses))?;
+        let copy = Arc::new(HostBytes::Repeated([0][..].into()));
         let mut state = self.heap.lock();
         if state.ranges.get(range).is_none_or(|range| range.segments.overlaps(addresses)) {
             return Ok(());

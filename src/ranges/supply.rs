@@ -10,11 +10,12 @@ use super::pages::commit_pages;
 use super::pieces::gaps_in;
 use super::reserve::describe_bytes;
 use super::windows::{Lack, Window, locate};
-use super::zeroing::zero_new_bytes;
+use super::zeroing::{Overwritten, zero_new_bytes};
 use crate::alloc::{PoolRequest, arena_of, out_of_memory};
 use crate::error::{Error, ErrorKind, Result};
 use crate::heap::{Heap, Location, Segment, len_of};
 use crate::paging::{Call, Mover, OperandUse, Pager, Readiness};
+use crate::plan::Effect;
 use crate::pool::Arena;
 use crate::schedule::{Session, Timeline, TimelineId};
 use crate::space::Mapping;
@@ -25,8 +26,7 @@ pub(crate) type Blame<'a> = &'a dyn Fn(usize, Error) -> Error;
 /// How a call uses its operands.
 #[derive(Clone, Copy)]
 pub(crate) struct Manner {
-    /// Whether it writes every byte of the first.
-    pub overwrites: bool,
+    pub overwritten: Overwritten,
     pub pins: bool,
 }
 
@@ -35,7 +35,7 @@ pub(crate) struct Manner {
 pub(crate) fn session_with_windows<'a, I: IntoIterator<Item = OperandUse>>(
     pager: &'a Pager,
     timeline: &Timeline,
-    Manner { overwrites, pins }: Manner,
+    Manner { overwritten, pins }: Manner,
     uses: impl Fn() -> I,
     windows: &mut [Window],
     blame: Blame<'_>,
@@ -50,7 +50,7 @@ pub(crate) fn session_with_windows<'a, I: IntoIterator<Item = OperandUse>>(
                     release_unwritten(pager, &Vec::from_iter(own.map(|window| window.run.clone())));
                 })?;
         }
-        if zero_new_bytes(pager, &mut session, timeline, windows, overwrites)? {
+        if zero_new_bytes(pager, &mut session, timeline, windows, overwritten)? {
             narrow_claims(pager, windows);
             return Ok(session);
         }
@@ -156,8 +156,8 @@ fn check_window(heap: &Heap, window: &Window, new_bytes: u64) -> Result<()> {
             format!("{}{padding}, and the largest buffer of {device} is {limit} bytes", need());
         return Err(Error::new(ErrorKind::TooLarge, message));
     }
-    if len_of(run) > limits.budget_bytes {
-        return Err(out_of_memory(heap, &need(), len_of(run) - limits.budget_bytes, None));
+    if len_of(run) > limits.budget_bytes() {
+        return Err(out_of_memory(heap, &need(), len_of(run) - limits.budget_bytes(), None));
     }
     check_budgets(heap, new_bytes, need)
 }
@@ -182,7 +182,9 @@ pub(super) fn commit_segment(
         // No merge is under way, since a mover closes the pool.
         if state.ranges.get(range).is_some_and(|range| !range.segments.overlaps(addresses)) {
             let segment = Segment::zeroed(state.segment_in(chunk, addresses));
-            state.add_segment(heap, segment, Location::new(chunk, &heap.limits), None);
+            let id = state.add_segment(heap, segment, Location::new(chunk, &heap.limits), None);
+            let record = state.ranges.segments[id].mapping.record;
+            state.note_lifetime(record, addresses.start, Effect::Allocate);
         } else {
             state.pool.release(chunk);
         }

@@ -11,7 +11,35 @@ use crate::paging::Pager;
 use crate::schedule::{Operation, Rest, Session, Timeline, Use, run_in_turn};
 use crate::space::Mapping;
 
-/// Queues zeros for the new bytes of located windows, except those that the call `overwrites`. Returns false if a lease is
+/// The positions of the operands whose stated bytes a call replaces. Only the first 64 can be among them.
+#[derive(Clone, Copy)]
+pub(crate) struct Overwritten(u64);
+
+impl Overwritten {
+    pub const NONE: Self = Self(0);
+
+    #[inline]
+    pub fn of(flags: impl Iterator<Item = bool>) -> Self {
+        Self(
+            flags
+                .zip(0..u64::BITS)
+                .fold(0, |bits, (flag, position)| bits | u64::from(flag) << position),
+        )
+    }
+
+    /// One more than the last position.
+    #[inline]
+    pub fn end(self) -> usize {
+        (u64::BITS - self.0.leading_zeros()) as usize
+    }
+
+    #[inline]
+    pub fn has(self, position: usize) -> bool {
+        position < self.end() && self.0 >> position & 1 == 1
+    }
+}
+
+/// Queues zeros for the new bytes of located windows, except those that are `overwritten`. Returns false if a lease is
 /// in the way.
 #[inline]
 pub(super) fn zero_new_bytes(
@@ -19,11 +47,11 @@ pub(super) fn zero_new_bytes(
     session: &mut Session<'_>,
     timeline: &Timeline,
     windows: &mut [Window],
-    overwrites: bool,
+    overwritten: Overwritten,
 ) -> Result<bool> {
     for index in 0..windows.len() {
         let Window { position, storage, zero_from, ref run, ref addresses, .. } = windows[index];
-        let end = if overwrites && position == 0 {
+        let end = if overwritten.has(position) {
             addresses.start
         } else {
             addresses.end.max(run.start + 1)

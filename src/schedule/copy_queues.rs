@@ -22,6 +22,8 @@ pub(crate) struct CopyQueue {
 pub(crate) struct CopyQueues {
     /// By direction.
     to_and_from_host: [Vec<CopyQueue>; 2],
+    /// Those of the plan, whose moves must keep their order.
+    in_order: [Option<CopyQueue>; 2],
     pub within_device: Option<Timeline>,
 }
 
@@ -32,13 +34,21 @@ impl CopyQueues {
         queues.any(|queue| queue.timeline.id() == timeline && queue.awaited.is_empty())
     }
 
-    /// The copy queue for a move that will wait for `obstacles`.
+    /// The copy queue for a move that will wait for `obstacles`, or with `None` for a move of the plan.
     pub fn choose(
         &mut self,
         direction: Direction,
-        obstacles: &[Marker],
+        obstacles: Option<&[Marker]>,
         open: impl FnOnce() -> Result<Timeline>,
     ) -> Result<&mut CopyQueue> {
+        let Some(obstacles) = obstacles else {
+            return Ok(match &mut self.in_order[direction as usize] {
+                Some(queue) => queue,
+                none => {
+                    none.insert(CopyQueue { timeline: open()?, latest: None, awaited: Vec::new() })
+                }
+            });
+        };
         let queues = &mut self.to_and_from_host[direction as usize];
         let awaited = Vec::from_iter(obstacles.iter().map(Marker::timeline));
         let is_idle = |queue: &CopyQueue| queue.latest.as_ref().is_none_or(Receipt::is_settled);

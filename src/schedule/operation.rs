@@ -34,6 +34,8 @@ pub(crate) enum Operation<'a> {
     Guard,
     Spill,
     Restore,
+    /// A fill of spilled memory that was put off until now.
+    Refill,
     /// A copy to the host that waits there for a new place.
     Stage,
     /// A copy to a new place.
@@ -61,7 +63,7 @@ impl Operation<'_> {
             Self::Pin => ("kernel", "foreign work"),
             Self::Write => ("transfer", "write"),
             Self::Read => ("transfer", "read"),
-            Self::Fill => ("transfer", "fill"),
+            Self::Fill | Self::Refill => ("transfer", "fill"),
             Self::Copy => ("transfer", "copy"),
             Self::Zero => ("transfer", "zero"),
             Self::Guard => ("transfer", "guard"),
@@ -122,7 +124,7 @@ impl Operation<'_> {
         let track = match self {
             _ if is_stream => Track::Stream(timeline),
             Self::Spill | Self::Stage => Track::Queue(timeline, "moves to the host"),
-            Self::Restore => Track::Queue(timeline, "moves to the device"),
+            Self::Restore | Self::Refill => Track::Queue(timeline, "moves to the device"),
             Self::Relocate | Self::Recover => Track::Queue(timeline, "moves within the device"),
             _ => Track::Queue(timeline, "guards"),
         };

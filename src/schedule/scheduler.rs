@@ -72,7 +72,7 @@ impl Scheduler {
     }
 
     pub fn create_queue(&self) -> Result<Box<dyn Queue>> {
-        if self.heap.trace.is_some() {
+        if self.heap.trace.is_some() || self.heap.lock().residency.is_timed {
             self.backend.create_timed_queue()
         } else {
             self.backend.create_queue()
@@ -150,10 +150,21 @@ impl Scheduler {
         track.fail(0..0, Failure::new(error, track.serial));
     }
 
+    /// Gives a search for a plan the time until `fence` ends.
+    #[inline]
+    fn await_planner(&self, fence: &dyn Fence) {
+        self.heap.planning.wait_unless(|| fence.is_done().unwrap_or(true));
+    }
+
+    fn wait_for(&self, fence: &dyn Fence) -> Result<()> {
+        self.await_planner(fence);
+        fence.wait()
+    }
+
     pub fn await_marker(&self, marker: &Marker) -> Result<()> {
         assert_may_wait();
         let wait = self.heap.wait(Cause::EarlierWork);
-        marker.fence.wait()?;
+        self.wait_for(&*marker.fence)?;
         drop(wait);
         self.state.lock().note_done(marker.stamp);
         Ok(())
@@ -209,7 +220,12 @@ impl Scheduler {
     ) -> Result<()> {
         // A submission of its own covers foreign work too, and has the queue asked for failures.
         let stamp = self.state.lock().advance(timeline.id);
-        self.wait(stamp, cause, || timeline.queue.finish(), then)
+        let wait = || {
+            let marker = self.heap.planning.is_running().then(|| self.state.lock().marker(stamp));
+            marker.iter().flatten().for_each(|marker| self.await_planner(&*marker.fence));
+            timeline.queue.finish()
+        };
+        self.wait(stamp, cause, wait, then)
     }
 
     /// Waits for a submission through its `fence`, and reports its failure or the timeline's first.
@@ -217,14 +233,19 @@ impl Scheduler {
         self.wait(
             receipt.stamp,
             Cause::Transfer,
-            || fence.wait(),
+            || self.wait_for(fence),
             |state| state.report(receipt.stamp.timeline).and(own(receipt, state)),
         )
     }
 
     /// Waits for a submission through its `fence`, and reports only its own failure.
     pub fn complete_alone(&self, receipt: &Receipt, fence: &dyn Fence) -> Result<()> {
-        self.wait(receipt.stamp, Cause::Transfer, || fence.wait(), |state| own(receipt, state))
+        self.wait(
+            receipt.stamp,
+            Cause::Transfer,
+            || self.wait_for(fence),
+            |state| own(receipt, state),
+        )
     }
 
     /// The failure of a submission that has been waited for.

@@ -19,6 +19,7 @@ use crate::error::{DeviceName, Error, Result};
 use crate::headroom::Headroom;
 use crate::heap::{Heap, Transfer, len_of};
 use crate::kernel::Access;
+use crate::plan::Sample;
 use crate::pool::Taken;
 use crate::space::{BufferId, Mapping};
 use crate::sync::{Arc, MutexGuard, Weak};
@@ -35,8 +36,15 @@ pub(crate) struct Session<'a> {
 #[derive(Default)]
 pub(crate) struct Hold {
     claims: SmallVec<[HeldClaim; 2]>,
-    /// With a trace, the timing of a pin's foreign work, and the pinned addresses.
+    /// The timing of a pin's foreign work, and the pinned addresses.
     traced: Option<(Box<Timed>, Vec<Range<u64>>)>,
+}
+
+impl Hold {
+    /// Whether foreign work may write, or `None` for a lease.
+    pub fn foreign_writes(&self) -> Option<bool> {
+        self.claims.iter().filter(|it| !it.is_lease).map(|it| it.claim.writes).max()
+    }
 }
 
 impl Scheduler {
@@ -55,6 +63,7 @@ impl<'a> Session<'a> {
     fn new(scheduler: &'a Scheduler, mut state: MutexGuard<'a, State>) -> Self {
         state.draft.uses.clear();
         state.draft.claims.clear();
+        state.draft.sample = None;
         Self { state: Some(state), scheduler }
     }
 
@@ -203,13 +212,13 @@ impl<'a> Session<'a> {
         let (scheduler, state) = (self.scheduler, self.state_mut());
         let claims = std::mem::take(&mut state.draft.claims);
         let result = state.begin(timeline.id(), &claims).and_then(|stamp| {
-            let is_traced = scheduler.heap.trace.is_some();
-            if is_traced && state.draft.timed.is_none() {
+            let is_timed = scheduler.heap.trace.is_some() || state.draft.sample.is_some();
+            if is_timed && state.draft.timed.is_none() {
                 state.draft.timed =
                     state.start_timing(scheduler.for_timing(), stamp.timeline, operation);
             }
             let result = enqueue(&state.draft.places);
-            if is_traced {
+            if is_timed {
                 state.trace_submission(&scheduler.heap, stamp.timeline, operation, result.is_ok());
             }
             // The claims count even on failure, since a call of several commands may have queued its first.
@@ -244,6 +253,12 @@ impl<'a> Session<'a> {
 
     fn latest(&self, timeline: &Timeline) -> Stamp {
         Stamp { timeline: timeline.id(), index: self.state().tracks[timeline.id()].submitted }
+    }
+
+    /// Has the session's command timed for the planner.
+    #[inline]
+    pub fn take_sample(&mut self, sample: Option<Sample>) {
+        self.state_mut().draft.sample = sample;
     }
 
     /// Starts to time commands that will be queued outside the lock, for [`Self::resume_timing`].
@@ -362,13 +377,11 @@ impl<'a> Session<'a> {
                 state.note_foreign_work(held);
             }
         }
-        if let (Some((timed, pinned)), Some(trace)) = (&hold.traced, &scheduler.heap.trace) {
-            trace.call(
-                ("call", "unpin"),
-                timeline.id(),
-                pinned.iter().map(|it| (it.clone(), Access::Read)),
-                "",
-            );
+        if let Some((timed, pinned)) = &hold.traced {
+            if let Some(trace) = &scheduler.heap.trace {
+                let pinned = pinned.iter().map(|it| (it.clone(), Access::Read));
+                trace.call(("call", "unpin"), timeline.id(), pinned, "");
+            }
             state.stop_timing(timeline.id(), Timed::clone(timed));
         }
         if hold.claims.iter().any(|held| !held.is_lease) {
@@ -533,6 +546,15 @@ impl<'a> Session<'a> {
         user: Option<TimelineId>,
     ) -> bool {
         self.work_on(block, bytes, user).is_some()
+    }
+
+    /// Whether a stream still works on some of `bytes`. A move does not count.
+    pub fn is_in_use(&mut self, block: BufferId, bytes: &Range<u64>) -> bool {
+        let (state, mut users) = (self.state_mut(), SmallVec::<[Stamp; 4]>::new());
+        state.blocks[block.0 as usize].hazards.conflicts(bytes, true, |stamp, _| {
+            users.extend((!state.copy_queues.contains(&stamp.timeline)).then_some(stamp));
+        });
+        users.into_iter().any(|stamp| !state.has_ended(stamp))
     }
 
     /// Puts a chunk in quarantine if it [is busy](Self::is_busy), with the free space after it that the same work uses.

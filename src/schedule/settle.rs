@@ -21,14 +21,8 @@ impl State {
         for &timeline in &self.unsettled {
             let track = &mut self.tracks[timeline];
             track.collect_failures()?;
-            if let Some(trace) = &heap.trace {
-                let idle_nanos = track.timing.finish(
-                    (timeline, &*track.queue),
-                    track.done,
-                    &mut self.clocks,
-                    trace,
-                );
-                heap.lock().residency.traffic.idle_nanos += idle_nanos;
+            if !track.timing.steps.is_empty() {
+                track.timing.finish((timeline, &*track.queue), track.done, &mut self.clocks, heap);
             }
             if let Some((index, import)) = track.take_imports().filter(|(index, _)| *index <= limit)
             {

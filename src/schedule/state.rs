@@ -15,6 +15,7 @@ use super::track::{TimelineKind, Track};
 use super::uses::LeasedAddresses;
 use super::uses::{Claim, Index, Stamp, TimelineId, Use};
 use crate::backend::{Adopted, Buffer, Place, Queue};
+use crate::plan::Sample;
 use crate::space::BufferId;
 use crate::sync::Arc;
 
@@ -79,6 +80,8 @@ pub(super) struct Draft {
     pub conflicts: Vec<Stamp>,
     /// The timing of commands that were queued outside the lock.
     pub timed: Option<Box<Timed>>,
+    /// How the planner knows the submission, if it wants its time.
+    pub sample: Option<Sample>,
 }
 
 /// Work that must be done as soon as the lock has been released.

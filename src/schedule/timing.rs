@@ -1,5 +1,5 @@
-//! Follows a timeline's timed commands until they have ended, and then gives the trace their spans, the user's spans around
-//! them, and the time that the stream stood idle for memory.
+//! Follows a timeline's timed commands until they have ended, and then gives the planner their times, and the trace their
+//! spans, the user's spans around them, and the time that the stream stood idle for memory.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -8,13 +8,17 @@ use super::clocks::{Clocks, Stopwatch};
 use super::operation::Description;
 use super::uses::{Index, TimelineId};
 use crate::backend::Queue;
+use crate::heap::Heap;
+use crate::plan::Sample;
 use crate::trace::{Trace, Track, now};
 
 /// A command that is being queued, or has been.
 #[derive(Clone)]
 pub(crate) struct Timed {
     pub(super) stopwatch: Stopwatch,
-    pub(super) description: Description,
+    /// For the trace, and for the planner.
+    pub(super) description: Option<Description>,
+    pub(super) sample: Option<Sample>,
     /// The host's times of the call.
     pub(super) queued: Range<u64>,
     /// How long paging kept the host from making the call, and whether the command waits for a move.
@@ -37,6 +41,8 @@ pub(super) struct Timing {
     pub waits_for_move: bool,
     /// The end of the last command, on the host's clock.
     last_end: u64,
+    /// The same for samples, on each of the device's clocks.
+    sampled_until: [i64; 2],
     /// The user's spans that have begun, each with the start of its first command.
     open: Vec<(u64, Option<u64>)>,
 }
@@ -51,15 +57,15 @@ impl Timed {
 }
 
 impl Timing {
-    /// Traces the steps up to the submission `done`. Returns the idle time among them.
+    /// Reports the steps up to the submission `done`.
     #[cold]
     pub fn finish(
         &mut self,
         (timeline, queue): (TimelineId, &dyn Queue),
         done: Index,
         clocks: &mut Clocks,
-        trace: &Trace,
-    ) -> u64 {
+        heap: &Heap,
+    ) {
         queue.take_times(&mut |index, times| self.note_times(index, times));
         let (count, seen) = (self.steps.partition_point(|step| step.0 <= done), now());
         let ended = Vec::from_iter(self.steps.drain(..count).map(|(_, step)| {
@@ -70,34 +76,67 @@ impl Timing {
             }
             (step, reading)
         }));
+        let mut state = heap.lock();
+        for (step, reading) in &ended {
+            if let Step::Command(Timed { sample: Some(sample), .. }) = *step {
+                // Pins overlap, and their time must count once.
+                let nanos = reading.as_ref().map(|(clock, times)| {
+                    let until = &mut self.sampled_until[*clock];
+                    let start = times.start.max(std::mem::replace(until, times.end.max(*until)));
+                    (times.end - start).max(0) as u64
+                });
+                state.with_planner(|planner| planner.note_time(sample, nanos));
+            }
+        }
+        drop(state);
+        if let Some(trace) = &heap.trace {
+            let idle_nanos = self.trace_steps(trace, timeline, clocks, ended);
+            heap.lock().residency.traffic.idle_nanos += idle_nanos;
+        }
+    }
+
+    /// Returns the idle time among them.
+    fn trace_steps(
+        &mut self,
+        trace: &Trace,
+        timeline: TimelineId,
+        clocks: &Clocks,
+        ended: Vec<(Step, Option<(usize, Range<i64>)>)>,
+    ) -> u64 {
         let mut idle_nanos = 0;
         for (step, reading) in ended {
             match (step, reading) {
-                (Step::Command(timed), Some((clock, times))) => {
+                (
+                    Step::Command(ref timed @ Timed { description: Some(ref description), .. }),
+                    Some((clock, times)),
+                ) => {
                     let times = clocks.offsets[clock].apply(&times);
                     let stall = timed.stall(self.last_end, times.start);
                     if !stall.is_empty() {
                         idle_nanos += stall.end - stall.start;
                         self.note_start(stall.start);
                         trace.span(
-                            timed.description.track,
+                            description.track,
                             "idle",
                             "waiting for memory",
                             stall,
                             format_args!(""),
                         );
                     }
-                    self.trace_command(trace, &timed.description, times, "");
+                    self.trace_command(trace, description, times, "");
                 }
                 (
                     Step::Command(Timed {
-                        stopwatch: Stopwatch::Host, description, queued, ..
+                        stopwatch: Stopwatch::Host,
+                        description: Some(description),
+                        queued,
+                        ..
                     }),
                     _,
                 ) => {
                     self.trace_command(trace, &description, queued, r#","clock":"host""#);
                 }
-                (Step::Command(_), None) => {}
+                (Step::Command(_), _) => {}
                 (Step::Begin(id), _) => self.open.push((id, None)),
                 (Step::End(id, name), _) => {
                     let position = self.open.iter().rposition(|span| span.0 == id);

@@ -1,4 +1,4 @@
-//! Starts and stops the timing of submissions, on a device that has a trace.
+//! Starts and stops the timing of submissions, for the trace or the planner.
 
 use super::clocks::Stopwatch;
 use super::operation::Operation;
@@ -18,12 +18,15 @@ impl State {
         timeline: TimelineId,
         operation: Operation<'_>,
     ) -> Option<Box<Timed>> {
-        if matches!(operation, Operation::Ordering) {
+        // Zeros for new storage come before the call that is to be sampled.
+        let sample = self.draft.sample.take_if(|_| !matches!(operation, Operation::Zero));
+        if matches!(operation, Operation::Ordering) || sample.is_none() && heap.trace.is_none() {
             return None;
         }
         let track = &mut self.tracks[timeline];
         let is_stream = track.kind != Some(TimelineKind::Internal);
-        let description = operation.describe(heap, (timeline, is_stream), &self.draft.uses);
+        let describe = |_| operation.describe(heap, (timeline, is_stream), &self.draft.uses);
+        let description = heap.trace.as_ref().map(describe);
         let start = now();
         let stopwatch = match operation {
             Operation::Pin => Stopwatch::with_fences(&*track.queue, has_timed_fences),
@@ -32,6 +35,7 @@ impl State {
         Some(Box::new(Timed {
             stopwatch,
             description,
+            sample,
             queued: start..start,
             paging_nanos: if is_stream { take_paging_nanos() } else { 0 },
             waits_for_move: is_stream && std::mem::take(&mut track.timing.waits_for_move),
@@ -47,11 +51,10 @@ impl State {
         operation: Operation<'_>,
         is_queued: bool,
     ) {
-        let (Some(timed), Some(trace), true) = (self.draft.timed.take(), &heap.trace, is_queued)
-        else {
-            return;
-        };
-        operation.record(trace, timeline, &self.draft.uses, &self.draft.unbacked);
+        let (Some(timed), true) = (self.draft.timed.take(), is_queued) else { return };
+        if let Some(trace) = &heap.trace {
+            operation.record(trace, timeline, &self.draft.uses, &self.draft.unbacked);
+        }
         if matches!(operation, Operation::Pin) {
             (self.draft.timed, self.chores.flush) = (Some(timed), true);
         } else {

@@ -18,6 +18,9 @@ const VERSION: u32 = 1;
 
 const TAIL: &str = "\n]\n";
 
+/// How many of the latest files stay open after their last device has closed.
+const FILES_KEPT: usize = 8;
+
 /// The files in use, and those that a device which opens next may continue.
 static FILES: Mutex<Vec<Arc<TraceFile>>> = Mutex::new(Vec::new());
 
@@ -41,7 +44,12 @@ impl TraceFile {
         let key = resolve();
         let is_named =
             |file: &TraceFile| file.process == process && key.is_some() && file.key == key;
-        files.retain(|file| file.devices.load(Relaxed) > 0 || is_named(file) && !file.is_shared);
+        let mut older = files.len().saturating_sub(FILES_KEPT);
+        files.retain(|file| {
+            let is_recent = older == 0;
+            older = older.saturating_sub(1);
+            file.devices.load(Relaxed) > 0 || (is_recent || is_named(file)) && !file.is_shared
+        });
         if let Some(file) = files.iter().rfind(|file| is_named(file)) {
             file.devices.fetch_add(1, Relaxed);
             return Ok(file.clone());

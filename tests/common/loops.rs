@@ -162,7 +162,76 @@ impl Workload {
         ]
     }
 
-    /// Those that do not. In the last two, low numbers are used far more.
+    /// A net whose layers each add an earlier activation to their input, at most `reach` layers back. With `kept` above 1, only each
+    /// such activation lasts until the backward pass, which computes the others again. `scale` gives each pass's share of a batch.
+    fn residual(
+        name: &'static str,
+        (reach, kept): (usize, usize),
+        mut scale: impl FnMut() -> f64,
+    ) -> Self {
+        const LAYERS: usize = 48;
+        let mut random = fastrand::Rng::with_seed(name.len() as u64);
+        let (lasting, new) = (sizes(LAYERS, true).repeat(2), sizes(LAYERS + 2, true));
+        let skips = Vec::from_iter((0..LAYERS).map(|layer| {
+            layer - random.usize(..=reach.min(if kept > 1 { layer % kept } else { layer }))
+        }));
+        let mut next_id = lasting.len();
+        Self::new(name, &lasting, |events| {
+            let scale = scale();
+            let mut allocate = |events: &mut Vec<Event>, layer: usize| {
+                events.push(Event::Allocate(next_id, (2.0 * scale * new[layer] as f64) as u64));
+                next_id += 1;
+                next_id - 1
+            };
+            let inputs = |data: &[usize], layer: usize| {
+                Vec::from_iter(
+                    [layer, data[layer]]
+                        .into_iter()
+                        .chain((skips[layer] < layer).then(|| data[skips[layer]])),
+                )
+            };
+            let mut data = vec![allocate(events, 0)];
+            events.push(call(0, &data));
+            for layer in 0..LAYERS {
+                data.push(allocate(events, layer + 1));
+                events.push(call(0, &[inputs(&data, layer), vec![data[layer + 1]]].concat()));
+                if (layer + 1) % kept == 0 {
+                    events.extend(data[layer + 2 - kept..=layer].iter().map(|&id| Event::Free(id)));
+                }
+            }
+            let mut diff = data[LAYERS];
+            for layer in (0..LAYERS).rev() {
+                for again in
+                    (layer + 1 - kept.min(layer + 1)..layer).filter(|_| (layer + 1) % kept == 0)
+                {
+                    data[again + 1] = allocate(events, again + 1);
+                    events.push(call(0, &[inputs(&data, again), vec![data[again + 1]]].concat()));
+                }
+                let below = allocate(events, layer);
+                events.extend([
+                    call(0, &[diff, data[layer], LAYERS + layer]),
+                    call(0, &[diff, layer, below]),
+                ]);
+                events.extend([std::mem::replace(&mut diff, below), data[layer]].map(Event::Free));
+            }
+            events.push(Event::Free(diff));
+            events.extend((0..LAYERS).map(|at| call(0, &[LAYERS + at, at])));
+        })
+    }
+
+    /// Loops on which no constant was chosen. The last does not repeat exactly, so it gets no plan.
+    pub fn held_out() -> Vec<Self> {
+        let mut random = fastrand::Rng::with_seed(4);
+        let sweeps = Vec::from_iter((0..150).chain((0..150).rev()).chain((0..150).step_by(3)));
+        vec![
+            Self::residual("long skip connections", (24, 1), || 1.0),
+            Self::residual("recomputed activations", (3, 6), || 1.0),
+            Self::in_order("sweeps of a solver", &sizes(150, true), &sweeps),
+            Self::residual("batches of any length", (2, 1), || 0.7 + 0.3 * random.f64()),
+        ]
+    }
+
+    /// Those that do not repeat. In the last two, low numbers are used far more.
     pub fn random() -> Vec<Self> {
         let mut random = fastrand::Rng::with_seed(3);
         let kinds = [("uniform", 1, false), ("skewed", 4, false), ("skewed, mixed sizes", 4, true)];
@@ -184,10 +253,9 @@ impl Workload {
         self.passes.iter().flatten().filter_map(allocated).collect()
     }
 
-    /// The target: 1.2 times the bytes that Belady restores, and three tensors in each pass.
-    pub fn most_restored(&self, belady: Traffic) -> u64 {
-        let largest_bytes = self.sizes().into_values().max().unwrap();
-        belady.restored_bytes * 6 / 5 + 3 * largest_bytes * MEASURED as u64
+    #[allow(dead_code, reason = "the benchmark makes no allowance")]
+    pub fn largest_bytes(&self) -> u64 {
+        self.sizes().into_values().max().unwrap()
     }
 
     /// `share` of the most that is live at once, or else the bytes that the largest call needs.

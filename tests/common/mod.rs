@@ -8,7 +8,7 @@ pub mod traces;
 pub mod windows;
 
 use proptest::test_runner::{Config, RngSeed};
-use vaddr::{Device, ErrorKind, Grid, Kernel, KernelSupport, Result};
+use vaddr::{Access, Allocation, Device, ErrorKind, Grid, Kernel, KernelSupport, Result, Stream};
 use vaddr_testkit::conformance::{self, Open, Outcome};
 
 /// `PROPTEST_RNG_SEED` and `PROPTEST_CASES` override these for a longer search.
@@ -59,6 +59,13 @@ pub fn add_kernel(device: &Device) -> Result<Kernel> {
         let bytes = unsafe { std::slice::from_raw_parts_mut(bytes, grid.items()) };
         bytes.iter_mut().for_each(|byte| *byte = byte.wrapping_add(amount));
     })
+}
+
+/// Uses all of an allocation on the device, and changes nothing. A read would leave spilled memory on the host.
+#[allow(dead_code, reason = "not every test program pages")]
+#[track_caller]
+pub fn bring_back<T: bytemuck::Pod>(stream: &Stream, memory: &Allocation<T>) {
+    drop(stream.pin(memory, memory.len(), Access::Read).unwrap());
 }
 
 /// One work-item a group, since PoCL compiles again for each new group size.

@@ -15,10 +15,12 @@ pub enum Syncs {
 }
 
 /// Of the measured passes.
+#[derive(Clone, Copy)]
 pub struct Cost {
     pub time: f64,
     pub restored_bytes: u64,
     pub moved_bytes: u64,
+    pub new_buffers: u64,
 }
 
 impl Workload {
@@ -70,6 +72,7 @@ impl Workload {
             time: end - start,
             restored_bytes: after.restored_bytes - before.restored_bytes,
             moved_bytes: after.moved_bytes - before.moved_bytes,
+            new_buffers: after.driver_allocations - before.driver_allocations,
         }
     }
 

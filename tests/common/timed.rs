@@ -1,7 +1,7 @@
 //! A device in virtual time. It holds no bytes, and only works out when each command would end.
 //!
-//! The device has one engine for kernels and a link in each direction, and each does one command at a time. The host takes no
-//! time except to wait. Creating a buffer takes none either. Several devices can share one clock.
+//! The device has one engine for kernels and a link in each direction, and each does one command at a time. The host takes
+//! time to wait, to create and release buffers, to lock pages, and to transfer ordinary memory. Several devices can share one clock.
 
 use std::any::Any;
 use std::collections::VecDeque;
@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use vaddr::backend::{
-    Backend, BoundArg, Buffer, Capabilities, Fence, Function, Place, Queue, Sharing,
+    Backend, BoundArg, Buffer, Capabilities, Fence, Function, HostMemory, Place, Queue, Sharing,
 };
 use vaddr::{
     Addressing, Device, Error, Grid, HostFunction, KernelSupport, Param, Properties, RawHandle,
@@ -18,6 +18,13 @@ use vaddr::{
 
 /// How many times as fast as its link the device copies. It does so on the engine for kernels.
 const COPY_SPEED: f64 = 16.0;
+
+/// How many times as long as its transfer it takes to lock memory, and to transfer it if it is not locked. The caller waits for both.
+const LOCKING_COST: f64 = 4.0;
+const ORDINARY_COST: f64 = 2.2;
+
+/// Creating or releasing a buffer takes as long as a transfer of this many bytes. The tensors here are small, and so is this.
+const BUFFER_BYTES: f64 = 32_768.0;
 
 /// A kernel or a fill takes one unit of time for each byte that it names.
 #[derive(Clone)]
@@ -51,6 +58,7 @@ struct State {
     /// The commands that each engine has been given.
     engine_bytes: Vec<u64>,
     handles: u64,
+    locked: rangemap::RangeSet<usize>,
 }
 
 impl State {
@@ -108,14 +116,24 @@ impl Timed {
         self.0.lock().unwrap()
     }
 
-    fn handle(&self) -> Result<Box<dyn Buffer>> {
+    /// Has the host spend as long as the link would on `len_bytes`.
+    fn spend(&self, len_bytes: f64) {
+        let mut state = self.lock();
+        state.host_time += len_bytes * state.link_time_per_byte;
+    }
+
+    /// A buffer that costs as much as `cost_bytes` to create, and again to release.
+    fn handle(&self, cost_bytes: f64) -> Result<Box<dyn Buffer>> {
+        self.spend(cost_bytes);
         let mut state = self.lock();
         state.handles += 1;
-        Ok(Box::new(Handle(state.handles)))
+        Ok(Box::new(Handle(state.handles, self.clone(), cost_bytes)))
     }
 }
 
-struct Handle(u64);
+struct Handle(u64, Timed, f64);
+
+struct Locked(Timed, memmap2::MmapRaw);
 
 struct Signature(Vec<Param>);
 
@@ -127,6 +145,8 @@ struct TimedQueue {
     submission: Mutex<u64>,
     /// Each command's submission and id.
     queued: Mutex<Vec<(u64, usize)>>,
+    /// The submission that is being timed, and those commands whose times have not been taken.
+    timed: Mutex<(u64, VecDeque<(u64, usize)>)>,
 }
 
 // SAFETY: no command touches memory.
@@ -145,22 +165,30 @@ unsafe impl Backend for Timed {
     }
 
     fn create_buffer(&self, _: u64) -> Result<Box<dyn Buffer>> {
-        self.handle()
+        self.handle(BUFFER_BYTES)
+    }
+
+    fn create_host_memory(&self, len_bytes: usize) -> Result<Option<Box<dyn HostMemory>>> {
+        self.spend(BUFFER_BYTES + len_bytes as f64 * LOCKING_COST);
+        let locked = Locked(self.clone(), memmap2::MmapMut::map_anon(len_bytes).unwrap().into());
+        self.lock().locked.insert(locked.addresses());
+        Ok(Some(Box::new(locked)))
     }
 
     unsafe fn create_sub_buffer(&self, _: RawHandle, _: Range<u64>) -> Result<Box<dyn Buffer>> {
-        self.handle()
+        self.handle(0.0)
     }
 
     fn create_queue(&self) -> Result<Box<dyn Queue>> {
         let waiting = &mut self.lock().waiting;
         waiting.push(VecDeque::new());
-        let (submission, queued) = Default::default();
+        let (submission, queued, timed) = Default::default();
         Ok(Box::new(TimedQueue {
             device: self.clone(),
             number: waiting.len() - 1,
             submission,
             queued,
+            timed,
         }))
     }
 
@@ -172,6 +200,35 @@ unsafe impl Backend for Timed {
 impl Buffer for Handle {
     fn handle(&self) -> RawHandle {
         RawHandle(self.0)
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.1.spend(self.2);
+    }
+}
+
+impl Locked {
+    fn addresses(&self) -> Range<usize> {
+        self.1.as_ptr().addr()..self.1.as_ptr().addr() + self.1.len()
+    }
+}
+
+impl HostMemory for Locked {
+    fn as_mut_ptr(&self) -> *mut u8 {
+        self.1.as_mut_ptr()
+    }
+
+    fn is_initialised(&self) -> bool {
+        true
+    }
+}
+
+impl Drop for Locked {
+    fn drop(&mut self) {
+        self.0.spend(BUFFER_BYTES);
+        self.0.lock().locked.remove(self.addresses());
     }
 }
 
@@ -205,35 +262,54 @@ impl TimedQueue {
     fn push(
         &self,
         engine: Option<Engine>,
-        len_bytes: u64,
+        (len_bytes, cost): (u64, f64),
         awaited: Option<usize>,
     ) -> Arc<dyn Fence> {
         let (mut state, mut queued) = (self.device.lock(), self.queued.lock().unwrap());
         let is_link = matches!(engine, Some(Engine::ToDevice | Engine::ToHost));
-        let duration = len_bytes as f64 * if is_link { state.link_time_per_byte } else { 1.0 };
+        let duration =
+            cost * len_bytes as f64 * if is_link { state.link_time_per_byte } else { 1.0 };
         let (id, queued_at) = (state.commands.len(), state.host_time);
         let after = [queued.last().map(|last| last.1), awaited];
         let engine = engine.map(|engine| self.device.1 + engine as usize);
         engine.iter().for_each(|&engine| state.engine_bytes[engine] += len_bytes);
         state.commands.push(Command { engine, duration, queued_at, after, end: None });
         state.waiting[self.number].push_back(id);
-        queued.push((*self.submission.lock().unwrap(), id));
+        let (submission, mut timed) =
+            (*self.submission.lock().unwrap(), self.timed.lock().unwrap());
+        queued.push((submission, id));
+        if timed.0 == submission && engine.is_some() {
+            timed.1.push_back((submission, id));
+        }
         Arc::new(End(self.device.clone(), id))
     }
 
     fn run(&self, len_bytes: u64) -> Result<()> {
-        self.push(Some(Engine::Kernels), len_bytes, None);
+        self.push(Some(Engine::Kernels), (len_bytes, 1.0), None);
         Ok(())
+    }
+
+    fn transfer(
+        &self,
+        engine: Engine,
+        host: *const u8,
+        len_bytes: usize,
+    ) -> Result<Arc<dyn Fence>> {
+        if self.device.lock().locked.contains(&host.addr()) {
+            return Ok(self.push(Some(engine), (len_bytes as u64, 1.0), None));
+        }
+        let fence = self.push(Some(engine), (len_bytes as u64, ORDINARY_COST), None);
+        fence.wait().map(|()| fence)
     }
 }
 
 impl Queue for TimedQueue {
-    unsafe fn write(&self, _: Place, _: *const u8, len_bytes: usize) -> Result<Arc<dyn Fence>> {
-        Ok(self.push(Some(Engine::ToDevice), len_bytes as u64, None))
+    unsafe fn write(&self, _: Place, src: *const u8, len_bytes: usize) -> Result<Arc<dyn Fence>> {
+        self.transfer(Engine::ToDevice, src, len_bytes)
     }
 
-    unsafe fn read(&self, _: *mut u8, _: Place, len_bytes: usize) -> Result<Arc<dyn Fence>> {
-        Ok(self.push(Some(Engine::ToHost), len_bytes as u64, None))
+    unsafe fn read(&self, dst: *mut u8, _: Place, len_bytes: usize) -> Result<Arc<dyn Fence>> {
+        self.transfer(Engine::ToHost, dst, len_bytes)
     }
 
     unsafe fn fill(&self, _: Place, _: &[u8], len_bytes: u64) -> Result<()> {
@@ -254,12 +330,12 @@ impl Queue for TimedQueue {
     }
 
     fn mark(&self) -> Result<Arc<dyn Fence>> {
-        Ok(self.push(None, 0, None))
+        Ok(self.push(None, (0, 1.0), None))
     }
 
     fn wait_for(&self, fence: &Arc<dyn Fence>) -> Result<()> {
         let End(_, id) = (&**fence as &dyn Any).downcast_ref().unwrap();
-        self.push(None, 0, Some(*id));
+        self.push(None, (0, 1.0), Some(*id));
         Ok(())
     }
 
@@ -269,6 +345,22 @@ impl Queue for TimedQueue {
 
     fn begin_submission(&self, number: u64) {
         *self.submission.lock().unwrap() = number;
+    }
+
+    fn time_submission(&self) -> bool {
+        self.timed.lock().unwrap().0 = *self.submission.lock().unwrap();
+        true
+    }
+
+    fn take_times(&self, report: &mut dyn FnMut(u64, Range<u64>)) {
+        let (state, mut timed) = (self.device.lock(), self.timed.lock().unwrap());
+        while let Some(&(submission, id)) = timed.1.front()
+            && let Command { duration, end: Some(end), .. } = state.commands[id]
+            && end <= state.host_time
+        {
+            report(submission, (end - duration) as u64..end as u64);
+            timed.1.pop_front();
+        }
     }
 
     fn fence_after(&self, number: u64) -> Result<Option<Arc<dyn Fence>>> {

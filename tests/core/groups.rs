@@ -343,11 +343,16 @@ fn each_member_sends_the_least_possible_and_keeps_its_link_busy() {
         let streams =
             Vec::from_iter(devices.iter().map(|device| device.open("").stream().unwrap()));
         let all = Vec::from_iter(streams.iter().map(|stream| stream.allocate::<f32>(len).unwrap()));
-        Group::new(&streams).unwrap().all_reduce(&ptrs(&all), len, Reduce::Sum).unwrap();
-        streams.iter().for_each(|stream| stream.sync().unwrap());
+        let group = Group::new(&streams).unwrap();
+        // The first call also locks its staging memory.
+        let [start, end] = [(); 2].map(|()| {
+            group.all_reduce(&ptrs(&all), len, Reduce::Sum).unwrap();
+            streams.iter().for_each(|stream| stream.sync().unwrap());
+            first.now()
+        });
         let least_bytes = (2 * (size - 1) * 4 * len) as f64 / size as f64;
-        assert!(devices.iter().all(|device| device.sent_bytes() as f64 <= 1.001 * least_bytes));
-        let busy = first.now() / (4.0 * least_bytes);
+        assert!(devices.iter().all(|device| device.sent_bytes() as f64 <= 2.002 * least_bytes));
+        let busy = (end - start) / (4.0 * least_bytes);
         assert!(busy < 1.3, "{size} devices take {busy} times their links' time");
     }
 }

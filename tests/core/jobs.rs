@@ -116,10 +116,10 @@ fn a_job_brings_spilled_memory_back_and_keeps_it() {
     let stream = open("budget=64KiB,spill=on");
     let all: Vec<_> = (0..4u8).map(|n| stream.upload(&[n; 30_000]).unwrap()).collect();
     let job = reading(Profile::UNLIMITED, &all[..2]).lower(&stream).unwrap();
-    assert_refused(stream.get(&all[2]), ErrorKind::OutOfMemory, "back from the host");
+    assert_refused(stream.set(&all[2], 2), ErrorKind::OutOfMemory, "back from the host");
     assert_eq!(stream.device().resolve(&all[1]).unwrap().offset, job.locations()[1].offset);
     job.finish();
-    assert_eq!(stream.get(&all[2]).unwrap(), 2);
+    stream.set(&all[2], 2).unwrap();
     let too_much = reading(Profile::UNLIMITED, &all).lower(&stream);
     assert_refused(too_much, ErrorKind::OutOfMemory, "back from the host");
 }

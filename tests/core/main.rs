@@ -20,11 +20,13 @@ mod paging;
 mod parts;
 mod peers;
 mod plain_backend;
+mod plans;
 mod pool;
 mod queued_transfers;
 mod range_faults;
 mod ranges;
 mod traces;
+mod traffic;
 mod watching;
 
 use common::{add_kernel, assert_conforms, merged, model, seeded, stress};

@@ -4,7 +4,7 @@ use vaddr::{Access, Allocation, BufferId, Device, ErrorKind, Grid, Request, Stre
 use vaddr_testkit::{Sim, Stall};
 
 use crate::assert_clean;
-use crate::common::assert_refused;
+use crate::common::{assert_refused, bring_back};
 
 const KIB: usize = 1 << 10;
 
@@ -138,15 +138,17 @@ fn the_least_recently_used_is_spilled_and_only_changes_are_copied_again() {
             stream.prefetch(&all[1].0 + 9).and_then(|()| stream.sync()).unwrap();
             assert_eq!(spilled(device, &all), [2, 3]);
 
-            assert_intact(stream, &all);
-            assert_intact(stream, &all);
+            let use_all = |all: &[Tagged]| all.iter().for_each(|it| bring_back(stream, &it.0));
+            use_all(&all);
+            use_all(&all);
             assert_eq!(device.stats().spilled_bytes, 6 * (256 << 10));
             all[0].1 = 77;
-            stream.fill(&all[0].0, 77, 256 * KIB).unwrap();
-            all.rotate_left(1);
+            stream.write(&all[0].0, &[77; 256 * KIB]).unwrap();
+            drop(stream.allocate::<u8>(1 << 20).unwrap());
             assert_intact(stream, &all);
             assert_eq!(device.stats().spilled_bytes, 7 * (256 << 10));
             drop(all);
+            device.trim().unwrap();
             assert_eq!((device.stats().host_bytes, device.stats().absent_bytes), (0, 0));
         });
     }

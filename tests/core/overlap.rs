@@ -9,7 +9,7 @@ use vaddr::{Access, Allocation, Arg, Device, Request, Stream};
 use vaddr_testkit::{Sim, Stall};
 
 use crate::assert_clean;
-use crate::common::{add_kernel, items};
+use crate::common::{add_kernel, bring_back, items};
 use crate::ordering::{is_blocked, on_both};
 
 const MIB: usize = 1 << 20;
@@ -152,7 +152,10 @@ fn a_move_waits_only_for_the_work_on_what_moves() {
     let [old, older] = [1u8, 2].map(|value| second.upload(&vec![value; 10 * MIB]).unwrap());
     let (busy, stall) = (first.allocate::<u8>(256).unwrap(), Stall::new(&first).unwrap());
     first.fill(&busy, 3, 256).unwrap();
-    let last = |all: &Allocation<u8>| second.read_vec(all, all.len()).unwrap().pop();
+    let last = |all: &Allocation<u8>| {
+        bring_back(&second, all);
+        second.read_vec(all, all.len()).unwrap().pop()
+    };
     beside(stall, || assert_eq!(last(&old), Some(1)));
 
     // Now the victim is busy, and only the thread that needs its space waits.

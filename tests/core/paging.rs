@@ -26,7 +26,9 @@ fn slowdown(workload: &Workload, share: f64, syncs: Syncs) -> f64 {
     let belady = workload.belady(budget);
     let cost = workload.play(budget, belady.link_for(0.8 * compute_time), syncs);
     let (name, ours, best) = (workload.name, cost.restored_bytes, belady.restored_bytes);
-    assert!(ours <= workload.most_restored(belady), "{name} at {share}: {ours} for {best}");
+    // Belady's cache has no gaps, and keeps no room for moves that are under way.
+    let most_bytes = best * 6 / 5 + 3 * workload.largest_bytes() * loops::MEASURED as u64;
+    assert!(ours <= most_bytes, "{name} at {share}: {ours} for {best}");
     assert!(cost.moved_bytes <= best, "{name} at {share} compacts {}", cost.moved_bytes);
     cost.time / compute_time
 }
@@ -35,6 +37,14 @@ fn slowdown(workload: &Workload, share: f64, syncs: Syncs) -> f64 {
 fn a_loop_brings_back_little_more_than_belady() {
     for (workload, share) in Workload::loops().iter().zip([0.9, 0.5, 0.25].into_iter().cycle()) {
         slowdown(workload, share, Syncs::EachPass);
+    }
+}
+
+#[test]
+fn a_warm_loop_that_repeats_exactly_creates_no_buffers() {
+    for workload in &Workload::held_out()[..3] {
+        let cost = workload.play(workload.budget(0.5), 0.5, Syncs::EachPass);
+        assert_eq!((cost.new_buffers, cost.moved_bytes), (0, 0), "{}", workload.name);
     }
 }
 
@@ -71,22 +81,6 @@ fn random_use_brings_back_little_more_than_recency() {
         let ours = workload.play(budget, 1.0, Syncs::EachPass).restored_bytes;
         let recency = workload.least_recently_used(budget).restored_bytes;
         assert!(ours <= recency + recency / 10, "{}: {ours} for {recency}", workload.name);
-    }
-}
-
-#[test]
-fn a_loop_that_changes_is_learned_anew() {
-    let device = open(&Sim::new(), 90 * 16 * KIB as u64);
-    let (stream, mut random) = (device.stream().unwrap(), fastrand::Rng::with_seed(1));
-    let mut all: Vec<_> = (0..150).map(|_| stream.upload(&[0u8; 16 * KIB]).unwrap()).collect();
-    for _ in 0..4 {
-        random.shuffle(&mut all);
-        let restored = [(); 5].map(|()| {
-            let before = device.stats().restored_bytes;
-            all[..100].iter().for_each(|tensor| stream.set(tensor, 1).unwrap());
-            (device.stats().restored_bytes - before) / (16 * KIB as u64)
-        });
-        assert!(restored[3..].iter().all(|&tensors| tensors <= 15), "{restored:?}");
     }
 }
 

@@ -33,7 +33,13 @@ fn is_spilled(tensor: &Allocation<u8>) -> bool {
 
 /// Brings `tensor` back, which leaves it with a copy on the host.
 fn settle_on(stream: &Stream, tensor: &Allocation<u8>) {
-    stream.get(tensor).and_then(|_| stream.sync()).unwrap();
+    read_on_device(stream, tensor).and_then(|()| stream.sync()).unwrap();
+}
+
+fn read_on_device(stream: &Stream, tensor: &Allocation<u8>) -> vaddr::Result<()> {
+    let kernel = stream.device().host_kernel("read", |_: &vaddr::Grid, _: *const u8| {})?;
+    // SAFETY: the kernel touches nothing.
+    unsafe { stream.launch(&kernel, 1, (tensor,)) }
 }
 
 fn add_one(stream: &Stream, tensor: &Allocation<u8>) -> vaddr::Result<()> {
@@ -65,9 +71,11 @@ fn a_prefetch_does_not_wait_for_its_victim_and_a_sync_finishes_it() {
         drop(stall);
         stream.sync().unwrap();
         assert!(!is_spilled(&all[0]));
+        settle_on(stream, &all[0]);
         assert_holds(stream, &all[0], 0);
         let stats = stream.device().stats();
         assert_eq!((stats.prefetch_hits, stats.demand_misses), (1, 0));
+        settle_on(stream, &all[1]);
         assert_holds(stream, &all[1], 2);
         assert_eq!(stream.device().stats().demand_misses, 1);
     });
@@ -98,6 +106,7 @@ fn a_move_that_waits_for_one_stream_is_not_in_the_way_of_another() {
         // The stalled tensor is on its way out. Using it again makes the other one the victim.
         drop(all.remove(0));
         add_one(stream, &all[1]).unwrap();
+        settle_on(&other, &all[0]);
         assert_holds(&other, &all[0], 1);
         drop(stall);
         assert_holds(stream, &all[1], 4);
@@ -110,10 +119,15 @@ fn a_loop_is_fetched_ahead_and_the_time_spent_waiting_is_counted() {
     with_tensors(30, 40, |sim, stream, all| {
         let pass = || {
             let before = stream.device().stats();
-            all.iter().zip(0..).for_each(|(tensor, number)| assert_holds(stream, tensor, number));
+            all.iter().for_each(|tensor| settle_on(stream, tensor));
             (before, stream.device().stats())
         };
-        let (before, after) = [(); 6].map(|()| pass())[5];
+        // The pass in which the loop gets its plan fetches everything.
+        while stream.device().report().blocks.len() > 1 {
+            pass();
+        }
+        let (before, after) = [(); 3].map(|()| pass())[2];
+        all.iter().zip(0..).for_each(|(tensor, number)| assert_holds(stream, tensor, number));
         assert!(after.prefetch_hits - before.prefetch_hits >= 9, "{before:?} {after:?}");
         assert!(after.demand_misses - before.demand_misses <= 1, "{before:?} {after:?}");
 
@@ -131,7 +145,7 @@ fn a_failed_arrival_fails_the_work_behind_it_and_loses_nothing() {
     let calls: [Call; 4] = [
         |stream, tensor| add_one(stream, tensor).and_then(|()| stream.sync()),
         |stream, tensor| stream.write(tensor + 1, &[9]),
-        |stream, tensor| stream.get(tensor).map(drop),
+        |stream, tensor| read_on_device(stream, tensor).and_then(|()| stream.get(tensor)).map(drop),
         |stream, tensor| stream.pin(tensor, 1, Access::Write).map(drop),
     ];
     for call in calls {
@@ -177,7 +191,7 @@ fn a_failed_prefetch_is_no_error() {
 fn a_failed_departure_leaves_its_victim_resident() {
     with_tensors(1, 2, |sim, stream, all| {
         sim.fail_next_command_later();
-        assert_refused(stream.get(&all[0]), ErrorKind::Execution, "cannot move memory");
+        assert_refused(read_on_device(stream, &all[0]), ErrorKind::Execution, "cannot move memory");
         assert!(!is_spilled(&all[1]));
         assert_holds(stream, &all[0], 0);
         assert_holds(stream, &all[1], 1);
@@ -192,7 +206,11 @@ fn memory_can_be_freed_and_its_device_closed_while_it_moves() {
             sim.limit_link(20 * LEN as u64);
             stream.prefetch(&all[1]).unwrap();
             drop(all);
-            assert_eq!(stream.device().stats().host_bytes, LEN as u64);
+            assert_eq!(
+                stream.device().stats().host_bytes,
+                2 * LEN as u64,
+                "it is kept until a trim"
+            );
             let next = stream.allocate::<u8>(LEN).unwrap();
             stream.fill(&next, 5, LEN).unwrap();
             if trims {
@@ -275,7 +293,13 @@ fn a_move_behind_a_pin_holds_up_neither_a_prefetch_nor_another_move() {
     device.trim().unwrap();
     let neighbour = device.allocate::<u8>(8 << 10).unwrap();
     let _pinned = stream.pin(&neighbour, 1, Access::Read).unwrap();
-    let calls = || stream.prefetch(&small).and_then(|()| other.get(&large)).unwrap();
+    let calls = || {
+        stream
+            .prefetch(&small)
+            .and_then(|()| read_on_device(&other, &large))
+            .and_then(|()| other.get(&large))
+            .unwrap()
+    };
     assert_eq!(
         ends_during(Stall::new(&stream).unwrap(), Duration::from_secs(20), calls),
         (true, 3)

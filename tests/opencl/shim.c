@@ -154,6 +154,7 @@ static int32_t mark(word a1, word a4) {
 #define TRANSFER(name, n, waits)                                                                          \
     int32_t name(LIST##n(word)) {                                                                         \
         if (fails()) return (int32_t)shim_failure_code;                                                   \
+        if (shim_memory_bytes && buffer_bytes > shim_memory_bytes) return -5;                             \
         int32_t status = is_staged_too_soon(a1, waits) ? mark(a1, a##n) : FORWARD(int32_t, name, n);      \
         if (status == 0) note_event(a##n);                                                                \
         return status;                                                                                    \

@@ -100,6 +100,10 @@
 // A float or a double, which is refused for an integer parameter.
 #define VADDR_ARG_FLOAT 9
 
+// A pointer through which the kernel writes all of `extent`, which must be stated, and reads nothing that it has not
+// written. If that is all of a spilled allocation, its old contents need not come back.
+#define VADDR_ARG_OVERWRITE 10
+
 // A pointer to 16-bit integers. Add one VADDR_POINTEE_* to a pointer's kind with `|`, and a launch
 // refuses the pointer if the kernel declares one to numbers of another size or class. Signedness
 // does not count, and pointers to bytes, vectors and structs fit all.
@@ -601,6 +605,11 @@ int vaddr_device_trim(struct vaddr_device *device);
 int vaddr_device_compact(struct vaddr_device *device,
                          uint64_t most_bytes,
                          uint64_t *out);
+
+// Changes the most that the device holds from the driver. For a lower budget the call releases idle memory, compacts
+// and, with spill=on, spills. If what cannot leave does not fit, it fails and the old budget stays.
+int vaddr_device_set_budget(struct vaddr_device *device,
+                            uint64_t budget_bytes);
 
 // Where the device's memory is, as JSON. Release it with vaddr_string_destroy.
 int vaddr_device_report(struct vaddr_device *device, char **out);

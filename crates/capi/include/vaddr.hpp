@@ -117,6 +117,7 @@ class device : public detail::shared_handle<vaddr_device, vaddr_device_close> {
   std::uint64_t compact(std::uint64_t most_bytes = UINT64_MAX) const {
     return detail::output<std::uint64_t>(vaddr_device_compact, raw(), most_bytes);
   }
+  void set_budget(std::uint64_t budget_bytes) const { check(vaddr_device_set_budget(raw(), budget_bytes)); }
   std::string report() const {
     return std::unique_ptr<char, int (*)(char*)>(detail::output<char*>(vaddr_device_report, raw()), vaddr_string_destroy).get();
   }
@@ -347,7 +348,7 @@ class stream : public detail::shared_handle<vaddr_stream, vaddr_stream_destroy>,
     return pinned<detail::element<P>>(detail::output<vaddr_pin*>(vaddr_pin_create, raw(), detail::source(pointer), bytes<P>(count), kind));
   }
 
-  // Takes numbers and structs of the kernel's exact types, pointers, nullptr, reads(), writes(),
+  // Takes numbers and structs of the kernel's exact types, pointers, nullptr, reads(), writes(), overwrites(),
   // local<T>() and handle{}, and after those indirect().
   template <class... Args>
   void launch(const kernel& function, const grid& shape, const Args&... args) const {

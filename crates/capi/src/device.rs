@@ -240,6 +240,16 @@ pub extern "C" fn vaddr_device_compact(
     produce(out, || device_of(device)?.compact(most_bytes))
 }
 
+/// Changes the most that the device holds from the driver. For a lower budget the call releases idle memory, compacts
+/// and, with spill=on, spills. If what cannot leave does not fit, it fails and the old budget stays.
+#[unsafe(no_mangle)]
+pub extern "C" fn vaddr_device_set_budget(
+    device: Option<&vaddr_device>,
+    budget_bytes: u64,
+) -> c_int {
+    guard(|| device_of(device)?.set_budget(budget_bytes))
+}
+
 /// Where the device's memory is, as JSON. Release it with vaddr_string_destroy.
 #[unsafe(no_mangle)]
 pub extern "C" fn vaddr_device_report(

@@ -35,6 +35,9 @@ pub const VADDR_ARG_HANDLE: u32 = 7;
 pub const VADDR_ARG_INTEGER: u32 = 8;
 /// A float or a double, which is refused for an integer parameter.
 pub const VADDR_ARG_FLOAT: u32 = 9;
+/// A pointer through which the kernel writes all of `extent`, which must be stated, and reads nothing that it has not
+/// written. If that is all of a spilled allocation, its old contents need not come back.
+pub const VADDR_ARG_OVERWRITE: u32 = 10;
 
 /// A pointer to 16-bit integers. Add one VADDR_POINTEE_* to a pointer's kind with `|`, and a launch
 /// refuses the pointer if the kernel declares one to numbers of another size or class. Signedness
@@ -82,7 +85,9 @@ pub(crate) fn access_mode(kind: u32) -> Result<Access> {
 /// Splits a `kind` field into its VADDR_ARG_* and the number that its VADDR_POINTEE_* names.
 /// Any other value comes back whole, for the caller to refuse.
 pub(crate) fn split_kind(kind: u32) -> (u32, Option<ParamKind>) {
-    let base @ VADDR_ARG_READ..=VADDR_ARG_POINTER = kind & 0xff else { return (kind, None) };
+    let base @ (VADDR_ARG_READ..=VADDR_ARG_POINTER | VADDR_ARG_OVERWRITE) = kind & 0xff else {
+        return (kind, None);
+    };
     let (class, len_bytes) = match kind - base {
         VADDR_POINTEE_I16 => (ValueClass::Integer, 2),
         VADDR_POINTEE_I32 => (ValueClass::Integer, 4),
@@ -159,6 +164,13 @@ impl vaddr_arg {
             (VADDR_ARG_READ..=VADDR_ARG_POINTER, _) => {
                 let addr = VAddr::new(u64::from_ne_bytes(exactly(bytes, "a vaddr_t")?));
                 Arg::pointer(addr, (self.extent > 0).then_some(self.extent), access_of(kind))
+            }
+            (VADDR_ARG_OVERWRITE, _) => {
+                let addr = VAddr::new(u64::from_ne_bytes(exactly(bytes, "a vaddr_t")?));
+                if self.extent == 0 && !addr.is_null() {
+                    return Err(Error::invalid("a pointer that is overwritten needs an extent"));
+                }
+                Arg::overwrites(addr, usize::try_from(self.extent).unwrap_or(usize::MAX))
             }
             (VADDR_ARG_HANDLE, _) => {
                 Arg::handle(RawHandle(usize::from_ne_bytes(exactly(bytes, "a handle")?) as u64))

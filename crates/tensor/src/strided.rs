@@ -58,6 +58,17 @@ impl<T: Element> Strided<T> {
         Arg::writes(lowest, len)
     }
 
+    /// Whether its elements fill their extent. None may repeat.
+    pub fn has_no_gaps(&self) -> bool {
+        self.layout.len() == self.extent().1
+    }
+
+    /// For a kernel that writes every element, and reads none first.
+    pub fn overwrites(&self) -> Arg<'static> {
+        let (lowest, len) = self.extent();
+        if self.has_no_gaps() { Arg::overwrites(lowest, len) } else { self.writes() }
+    }
+
     /// With its offset counted from the start of its extent.
     pub fn relative(&self) -> Layout {
         let mut layout = self.layout;

@@ -11,6 +11,7 @@ mod groups;
 #[path = "../../../crates/testkit/src/sim/hazards.rs"]
 mod hazards;
 mod moves;
+mod paging;
 mod pieces;
 mod ranges;
 mod spilled;

@@ -185,7 +185,8 @@ fn convert(rig: &Rig, [large, other]: [VAddr; 2]) -> Result<()> {
 
 /// Checks that a range has been made, and that its bytes are counted until it is freed.
 fn free_both(rig: &Rig, both: [VAddr; 2]) {
-    assert_eq!(rig.device.resolve(both[0]).unwrap().buffer, BufferId::RESERVED);
+    let allocations = rig.device.report().allocations;
+    assert!(allocations.iter().any(|it| it.base == both[0] && !it.segments.is_empty()));
     assert_eq!(rig.device.stats().live_bytes, (LARGE + OTHER) as u64);
     both.into_iter().for_each(|addr| rig.device.free(addr).unwrap());
     assert_nothing_is_left(rig);

@@ -151,7 +151,7 @@ impl Ring {
 
         let limits = self.0.iter().map(|member| member.stream.shared().heap.limits());
         let most_bytes = limits
-            .map(|it| it.max_buffer_bytes.min(it.budget_bytes / WAVE) / 4)
+            .map(|it| it.max_buffer_bytes.min(it.budget_bytes() / WAVE) / 4)
             .fold(SLOT_BYTES, u64::min);
         let mut chunk_bytes = plan.longest_share().div_ceil(WAVE).max(SMALL_BYTES).min(most_bytes);
         loop {

@@ -63,6 +63,11 @@ impl HostMemory for PageLocked {
     fn as_mut_ptr(&self) -> *mut u8 {
         self.start.as_ptr().cast()
     }
+
+    /// It is the driver's memory, which Rust cannot see as undefined.
+    fn is_initialised(&self) -> bool {
+        true
+    }
 }
 
 impl Drop for PageLocked {

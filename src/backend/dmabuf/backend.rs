@@ -110,9 +110,7 @@ impl DmabufBackend {
 // and touch only their ranges.
 unsafe impl Backend for DmabufBackend {
     fn properties(&self) -> Properties {
-        let machine = rustix::system::sysinfo();
-        #[allow(clippy::useless_conversion, reason = "the type differs between targets")]
-        let machine_bytes = u64::from(machine.totalram) * u64::from(machine.mem_unit);
+        let machine_bytes = crate::pages::host_memory_bytes().unwrap_or(u64::MAX);
         // Pages are committed at once, and Linux would kill a process sooner than refuse it the rest.
         let memory_bytes = machine_bytes / 2;
         let reach_bytes = self.profile.map_or(u64::MAX, |profile| profile.max_offset + 1);

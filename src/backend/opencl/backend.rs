@@ -56,7 +56,8 @@ pub(crate) unsafe fn adopt(
 unsafe impl Backend for OpenClBackend {
     fn properties(&self) -> Properties {
         let raw_context = RawHandle::from_ptr(self.0.handle.0);
-        Properties { raw_context, ..self.0.facts.properties.clone() }
+        let free_memory_bytes = self.0.facts.free_memory_bytes();
+        Properties { raw_context, free_memory_bytes, ..self.0.facts.properties.clone() }
     }
 
     fn capabilities(&self) -> Capabilities {

@@ -125,6 +125,13 @@ impl Facts {
             .ok()
     }
 
+    /// Only AMD's drivers tell. The first figure is the total, in KiB.
+    pub fn free_memory_bytes(&self) -> Option<u64> {
+        self.likely_macros.contains("cl_amd_device_attribute_query").then_some(())?;
+        let free = info::<Vec<usize>>(self.device.0, cl::CL_DEVICE_GLOBAL_FREE_MEMORY_AMD).ok()?;
+        free.first().map(|&kibibytes| (kibibytes as u64) << 10).filter(|&len_bytes| len_bytes > 0)
+    }
+
     fn check_version(&self) -> Result<()> {
         if is_too_old(&self.version) {
             return Err(Error::unsupported(format!(

@@ -5,8 +5,9 @@ use std::ptr;
 use std::sync::Arc;
 
 use super::cl::{
-    self, CL_MAP_READ, CL_MAP_WRITE, CL_MEM_ALLOC_HOST_PTR, CL_MEM_READ_WRITE, CL_OUT_OF_RESOURCES,
-    cl_mem_flags, enqueue_fill_buffer, enqueue_map_buffer, enqueue_unmap_mem_object, flush,
+    self, CL_FALSE, CL_MAP_READ, CL_MAP_WRITE, CL_MEM_ALLOC_HOST_PTR, CL_MEM_READ_WRITE,
+    CL_OUT_OF_RESOURCES, cl_mem_flags, enqueue_map_buffer, enqueue_unmap_mem_object,
+    enqueue_write_buffer, flush,
 };
 use super::context::Context;
 use super::raw::{ClEvent, ClMem, DriverResult, driver_error};
@@ -39,13 +40,24 @@ impl Context {
             return Ok(buffer);
         }
         let buffer = self.create_buffer(CL_MEM_READ_WRITE, len_bytes)?;
-        let zero = ptr::from_ref(&0u8).cast();
-        // SAFETY: the buffer has at least one byte, and the driver copies the pattern at once.
+        // A fill is a kernel on some GPUs, and would wait for those of every queue.
+        static ZERO: u8 = 0;
+        let zero = ptr::from_ref(&ZERO).cast();
+        // SAFETY: the buffer has at least one byte, and the source lasts for ever.
         let first_use = unsafe {
-            enqueue_fill_buffer(self.service.lock().0, buffer.0, zero, 1, 0, 1, 0, ptr::null())
+            enqueue_write_buffer(
+                self.service.lock().0,
+                buffer.0,
+                CL_FALSE,
+                0,
+                1,
+                zero,
+                0,
+                ptr::null(),
+            )
         };
-        let queued = first_use.map(ClEvent).called("clEnqueueFillBuffer");
-        queued.and_then(|fill| fill.complete("clEnqueueFillBuffer")).map_err(as_shortage)?;
+        let queued = first_use.map(ClEvent).called("clEnqueueWriteBuffer");
+        queued.and_then(|write| write.complete("clEnqueueWriteBuffer")).map_err(as_shortage)?;
         Ok(buffer)
     }
 
@@ -136,6 +148,11 @@ impl Mapped {
 impl HostMemory for Mapped {
     fn as_mut_ptr(&self) -> *mut u8 {
         self.start.as_ptr().cast()
+    }
+
+    /// It is the driver's memory, which Rust cannot see as undefined.
+    fn is_initialised(&self) -> bool {
+        true
     }
 }
 

@@ -119,6 +119,14 @@ extent writes(P pointer, std::uint64_t count) noexcept {
   return {detail::destination(pointer), detail::bytes_of<T>(count), VADDR_ARG_READ_WRITE, detail::pointee_kind<T>()};
 }
 
+// The kernel writes all of these elements, and reads none that it has not written. See VADDR_ARG_OVERWRITE.
+template <class P>
+extent overwrites(P pointer, std::uint64_t count) noexcept {
+  extent marked = writes(pointer, count);
+  if (count > 0) marked.access = VADDR_ARG_OVERWRITE;
+  return marked;
+}
+
 namespace detail {
 
 template <class T>

@@ -96,7 +96,7 @@ impl Gemm {
             _ => {}
         }
         match (self, product.pin(stream)?) {
-            (Self::ClBlast(library), Some(pins)) => library.multiply(product, &pins)?,
+            (Self::ClBlast(library), Some(pins)) => library.multiply(stream, product, &pins)?,
             #[cfg(feature = "cuda")]
             (Self::CuBlas(library), Some(pins)) => library.multiply(product, &pins)?,
             _ => return Ok(portable),

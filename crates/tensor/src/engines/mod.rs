@@ -5,6 +5,7 @@ mod clblast;
 #[cfg(feature = "cuda")]
 mod cublas;
 mod product;
+mod temporary;
 
 pub use choice::GemmEngine;
 pub(crate) use choice::{Gemm, Outcome};

@@ -4,7 +4,7 @@ use std::any::TypeId;
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
-use vaddr::{Access, Error, Pinned, Result, Stream};
+use vaddr::{Access, BufferId, Error, Pinned, Result, Stream};
 
 use crate::element::Real;
 use crate::matrix::Matrix;
@@ -96,14 +96,25 @@ impl<T: Real> Product<T> {
             let (start, end) = (a.min(b).addr(), (a + a_len).max(b + b_len).addr());
             drop(stream.pin(start, (end.get() - start.get()) as usize, Access::Read)?);
         }
-        let pins = (
-            pin(self.a, Access::Read)?,
-            pin(self.b, Access::Read)?,
-            pin(self.c, Access::ReadWrite)?,
-        );
-        Ok(match pins {
-            (Some(a), Some(b), Some(c)) => Some([a, b, c]),
-            _ => None,
-        })
+        let inputs = (pin(self.a, Access::Read)?, pin(self.b, Access::Read)?);
+        let (Some(a), Some(b)) = inputs else { return Ok(None) };
+        self.forget_old_result(stream)?;
+        Ok(pin(self.c, Access::ReadWrite)?.map(|c| [a, b, c]))
+    }
+
+    /// A pin brings spilled memory back, and a fill of it costs no transfer. The fill is made only where the pin is sure of room.
+    fn forget_old_result(&self, stream: &Stream) -> Result<()> {
+        let (device, operands) = (stream.device(), self.operands()?);
+        let (start, len) = operands[2].extent();
+        if self.beta == T::ZERO
+            && operands[2].has_no_gaps()
+            && device.resolve(start)?.buffer == BufferId::SPILLED
+            && let room = device.room()
+            && room.is_assured
+            && room.holds(operands.map(|it| (it.extent().1 * size_of::<T>()) as u64))
+        {
+            stream.fill(start, T::ZERO, len)?;
+        }
+        Ok(())
     }
 }

@@ -144,7 +144,7 @@ impl Method {
             a.reads(),
             b.reads(),
             beta.into_arg(),
-            c.writes(),
+            if beta == T::ZERO && carry.paused.is_none() { c.overwrites() } else { c.writes() },
             carry.resumed.map_or(VPtr::<T>::NULL.into(), |start| Arg::reads(start, sums)),
             carry.paused.map_or(VPtr::<T>::NULL.into(), |start| Arg::writes(start, sums)),
         ];

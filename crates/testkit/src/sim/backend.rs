@@ -102,6 +102,19 @@ unsafe impl Backend for SimBackend {
 
     fn create_host_memory(&self, len_bytes: usize) -> Result<Option<Box<dyn HostMemory>>> {
         self.0.call("create_host_memory")?;
+        let mut state = self.0.0.lock();
+        let left_bytes = state.lockable_bytes.map(|it| it.checked_sub(len_bytes as u64));
+        if left_bytes == Some(None) {
+            state.refused_locks += 1;
+            return Err(Error::driver(
+                ErrorKind::OutOfMemory,
+                "create_host_memory",
+                -6,
+                "no memory",
+            ));
+        }
+        state.lockable_bytes = left_bytes.flatten();
+        drop(state);
         Ok(Some(Box::new(SimHostMemory {
             memory: map(len_bytes as u64)?,
             _counted: self.0.new_object(),

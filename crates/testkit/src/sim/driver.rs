@@ -43,6 +43,9 @@ pub(super) struct State {
     /// Held for the length of an upload, and of a download.
     pub link: Arc<[Mutex<()>; 2]>,
     pub buffer_bytes: u64,
+    pub lockable_bytes: Option<u64>,
+    pub refused_locks: u64,
+    most_bytes_for_commands: Option<u64>,
     pub hazards: Hazards,
 }
 
@@ -71,6 +74,22 @@ impl Sim {
     /// Makes the driver refuse buffers beyond this total, without telling the device's budget.
     pub fn limit_memory(&self, memory_bytes: u64) {
         self.0.lock().memory_bytes = Some(memory_bytes);
+    }
+
+    /// Makes the driver refuse to lock host memory beyond this total, whether or not it has been released since.
+    pub fn limit_locked_memory(&self, len_bytes: u64) {
+        self.0.lock().lockable_bytes = Some(len_bytes);
+    }
+
+    /// How often it has done so.
+    pub fn refused_locks(&self) -> u64 {
+        self.0.lock().refused_locks
+    }
+
+    /// Makes the driver refuse writes, fills, copies and launches while its buffers exceed this total, as one does that needs memory
+    /// for commands.
+    pub fn limit_commands_to(&self, buffer_bytes: u64) {
+        self.0.lock().most_bytes_for_commands = Some(buffer_bytes);
     }
 
     /// Makes transfers to and from the host take time. Each direction carries one at a time.
@@ -104,6 +123,11 @@ impl Sim {
         state.calls += 1;
         match state.failing_call.take_if(|(failing, _)| *failing == number) {
             Some((_, kind)) => Err(Error::driver(kind, name, -1, "an injected failure")),
+            None if ["write", "fill", "copy", "launch"].contains(&name)
+                && state.most_bytes_for_commands.is_some_and(|most| state.buffer_bytes > most) =>
+            {
+                Err(Error::driver(ErrorKind::OutOfMemory, name, -4, "no memory for the command"))
+            }
             None => Ok(()),
         }
     }

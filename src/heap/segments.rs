@@ -7,7 +7,10 @@
 
 use std::ops::Range;
 
-use crate::heap::{Heap, HostBytes, Location, Segment, SegmentId, State, len_of, overlaps};
+use super::host_bytes::HostBytes;
+use super::location::Location;
+use super::range_map::{Segment, SegmentId, len_of, overlaps};
+use super::state::{Heap, State};
 use crate::pool::ChunkId;
 use crate::space::{Mapping, Origin};
 use crate::sync::Arc;
@@ -53,6 +56,7 @@ impl State {
         if let Some(chunk) = record.location().chunk() {
             self.pool.set_owner(chunk, new.start);
         }
+        self.with_planner(|planner| planner.note_reshaped(old.base));
         self.observers.resized(Some((old.base, old.len_bytes)), Some((new.start, len_bytes)));
     }
 
