@@ -92,12 +92,13 @@ impl<'b> BoundLaunch<'_, 'b> {
             return stream
                 .launch_guarded(lease, operands.len(), name, |it| self.enqueue(it, launch));
         }
+        let mut most_bytes = u64::MAX;
         loop {
             let blame = |position, error| self.blame(position, error);
             let mut submission = stream.shared().submit(stream.timeline(), operands, blame)?;
             let Err(error) = self.enqueue(&mut submission, launch) else { return Ok(()) };
             drop(submission);
-            stream.shared().yield_to_driver(error, operands)?;
+            stream.shared().yield_to_driver(error, operands, &mut most_bytes)?;
         }
     }
 

@@ -10,7 +10,7 @@ use crate::backend::{Backend, Capabilities, Properties};
 use crate::error::{DeviceId, Error, ErrorKind, Result};
 use crate::fork::ProcessBound;
 use crate::heap::Heap;
-use crate::ranges::place_in;
+use crate::ranges::{page_large_by_parts, place_in};
 use crate::space::{BufferId, Mapping, Origin};
 use crate::sync::Arc;
 
@@ -250,11 +250,12 @@ impl Device {
     ///
     /// # Errors
     ///
-    /// `OutOfMemory` if the memory that cannot leave does not fit, or a driver failure. The old budget then stays, and no data is
-    /// lost.
+    /// `OutOfMemory` if the memory that cannot leave does not fit, or a driver failure. No data is lost, and after `OutOfMemory` the old
+    /// budget stays.
     pub fn set_budget(&self, budget_bytes: u64) -> Result<()> {
         self.check_process()?;
-        let set = self.0.pager.set_budget(budget_bytes);
+        let pager = &self.0.pager;
+        let set = pager.set_budget(budget_bytes).and_then(|()| page_large_by_parts(pager));
         self.0.heap.flush_outputs();
         set
     }

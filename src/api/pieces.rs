@@ -66,6 +66,7 @@ impl BoundLaunch<'_, '_> {
         let piece = |items: Items, report: &Report| {
             let (mut operands, mut windows) = (operands.to_vec(), Vec::new());
             for (position, operand) in operands.iter_mut().enumerate() {
+                operand.is_overwritten &= items == all;
                 // A stated extent is the whole launch's window, and only a piece may need less.
                 if is_divisible[position]
                     && (operand.reach == Reach::Allocation || items != all)

@@ -95,10 +95,11 @@ impl Shared {
         blame: impl Fn(usize, Error) -> Error,
         mut enqueue: impl FnMut(&mut Submission<'_>) -> Result<R>,
     ) -> Result<R> {
+        let mut most_bytes = u64::MAX;
         loop {
             let queued = enqueue(&mut self.submit(timeline, operands, &blame)?);
             match queued {
-                Err(error) => self.yield_to_driver(error, operands)?,
+                Err(error) => self.yield_to_driver(error, operands, &mut most_bytes)?,
                 queued => return queued,
             }
         }
@@ -106,9 +107,14 @@ impl Shared {
 
     /// Returns the error of a command, unless it is a shortage that memory has now been given back for.
     #[cold]
-    pub(super) fn yield_to_driver(&self, error: Error, operands: &[Operand]) -> Result<()> {
+    pub(super) fn yield_to_driver(
+        &self,
+        error: Error,
+        operands: &[Operand],
+        most_bytes: &mut u64,
+    ) -> Result<()> {
         let uses = Vec::from_iter(uses_of(operands, Overwritten::NONE));
-        if self.pager.yield_to_driver(&error, &uses) { Ok(()) } else { Err(error) }
+        if self.pager.yield_to_driver(&error, &uses, most_bytes) { Ok(()) } else { Err(error) }
     }
 
     /// Like [`Self::submit`], and orders the timeline after the work that conflicts with the operands. A thread

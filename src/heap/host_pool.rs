@@ -4,8 +4,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
+use parking_lot::Mutex;
+
 use crate::backend::{HostMemory, RawHandle};
-use crate::sync::{LockRank, Mutex};
 
 /// A run starts at a multiple of this, which copy engines and `memcpy` are fastest with.
 const ALIGNMENT: u64 = if cfg!(loom) { 1 } else { 64 };
@@ -37,6 +38,8 @@ pub(crate) struct HostUsage {
     pub peak_used_bytes: u64,
 }
 
+/// Nothing is locked or called under its lock, so each method is one step, and loom need not see it.
+#[derive(Default)]
 pub(crate) struct HostPool(Mutex<Slabs>);
 
 #[derive(Default)]
@@ -79,12 +82,6 @@ impl Slabs {
         *used_bytes += len_bytes;
         let origin = RawHandle::from_ptr(memory.as_mut_ptr());
         Run { slab, bytes: start..start + len_bytes, origin, is_locked: *is_locked }
-    }
-}
-
-impl Default for HostPool {
-    fn default() -> Self {
-        Self(Mutex::new(LockRank::Leaf, Slabs::default()))
     }
 }
 

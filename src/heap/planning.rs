@@ -71,7 +71,7 @@ impl State {
     pub fn with_planner<R>(&mut self, change: impl FnOnce(&mut Planner) -> R) -> Option<R> {
         let planner = self.residency.planner.as_mut()?;
         let (had_plan, result) = (planner.has_plan(), change(planner));
-        if had_plan && !planner.has_plan() {
+        if had_plan && !planner.has_plan() || !planner.has_loop() {
             self.pool.end_layout();
         }
         Some(result)

@@ -64,25 +64,31 @@ impl Pager {
     }
 
     /// Gives the driver some memory back if `error` is its refusal of a command on `uses`, and returns whether to try again. A driver
-    /// may commit buffers only when they are used, and needs memory of its own for commands.
-    pub fn yield_to_driver(&self, error: &Error, uses: &[OperandUse]) -> bool {
+    /// may commit buffers only when they are used, and needs memory of its own for commands. `most_bytes` falls with each try.
+    pub fn yield_to_driver(
+        &self,
+        error: &Error,
+        uses: &[OperandUse],
+        most_bytes: &mut u64,
+    ) -> bool {
         let is_refusal = error.kind() == ErrorKind::OutOfMemory && error.driver_call().is_some();
         if !(self.heap.limits.spills && is_refusal) {
             return false;
         }
-        let reserved_bytes = self.heap.counts().reserved_bytes;
-        let most_bytes = reserved_bytes - reserved_bytes.div_ceil(YIELDED_PART);
+        let reserved_bytes = self.heap.counts().reserved_bytes.min(*most_bytes);
+        *most_bytes = reserved_bytes - reserved_bytes.div_ceil(YIELDED_PART);
         let _ = self.with_mover(|mover| {
-            mover.ask_planner(Planner::give_up);
-            let mut kept = Operands::default();
-            let mut state = self.heap.lock();
-            state.residency.most_planned_bytes = most_bytes;
+            let (mut kept, mut state) = (Operands::default(), self.heap.lock());
+            if state.has_plan() {
+                state.residency.most_planned_bytes = *most_bytes;
+            }
+            state.with_planner(Planner::give_up);
             let storage = uses
                 .iter()
                 .filter_map(|it| state.ranges.storage_at(&self.heap.table, it.addr.get()));
             kept.bases.extend(storage.map(|mapping| mapping.base));
             drop(state);
-            mover.shrink_to(most_bytes, &kept, "the driver needs memory")
+            mover.shrink_to(*most_bytes, &kept, "the driver needs memory")
         });
         self.heap.counts().reserved_bytes < reserved_bytes
     }

@@ -30,6 +30,9 @@ impl Mover<'_> {
         let HostUsage { peak_used_bytes, .. } = pool.usage();
         drop(pool.shed(peak_used_bytes + peak_used_bytes / SPARE_PART));
         self.shrink_host_pool(most_bytes.saturating_sub(len_bytes), u64::MAX);
+        if let Some(stored) = Stored::in_gap(pool, len_bytes) {
+            return Ok(stored);
+        }
         let held_bytes = pool.usage().held_bytes;
         let room_bytes = self.most_host_bytes().saturating_sub(held_bytes);
         let roomy =
@@ -80,7 +83,10 @@ impl Mover<'_> {
 
     /// Keeps the pool within the host's budget.
     pub(super) fn fit_host_pool(&self) {
-        self.shrink_host_pool(self.most_host_bytes(), u64::MAX);
+        if self.heap.host_pool.usage().held_bytes > 0 {
+            self.heap.lock().drop_copies_beyond_budget();
+            self.shrink_host_pool(self.most_host_bytes(), u64::MAX);
+        }
     }
 
     /// Releases the slabs that are unused, or largely so.
@@ -97,14 +103,15 @@ impl Mover<'_> {
         for (slab, len_bytes, unused_bytes) in sparse {
             if is_over() && unused_bytes >= len_bytes / unused_part {
                 // If there is no memory to do it in, the slab stays as it is.
-                let _ = self.empty_slab(slab);
+                let _ = self.empty_slab(slab, len_bytes - unused_bytes);
                 drop(pool.shed(most_bytes));
             }
         }
     }
 
-    /// Moves a slab's complete copies to a new one that has just their size. Only movers write to a copy.
-    fn empty_slab(&self, slab: SlabId) -> Result<()> {
+    /// Moves a slab's copies to a new one that has just their size, unless a transfer has some of its `used_bytes`. Only movers write to
+    /// a copy.
+    fn empty_slab(&self, slab: SlabId, used_bytes: u64) -> Result<()> {
         let state = self.heap.lock();
         let copies =
             state.residency.records_with_copies().filter_map(|id| {
@@ -115,7 +122,7 @@ impl Mover<'_> {
         let copies = Vec::from_iter(copies);
         drop(state);
         let total_bytes = copies.iter().map(|it| it.2).sum();
-        if total_bytes == 0 {
+        if total_bytes < used_bytes {
             return Ok(());
         }
         let whole =

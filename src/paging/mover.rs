@@ -170,12 +170,12 @@ impl<'a> Mover<'a> {
 
     /// Opens the pool again, and tells calls whether to check from now on that their operands are resident.
     fn end(&self) -> Session<'a> {
-        self.heap.lock().drop_copies_beyond_budget();
         self.fit_host_pool();
         let mut session = self.scheduler.session();
         let mut state = self.heap.lock();
         state.pool.is_closed = false;
         state.note_left_on_host();
+        state.drop_copies_beyond_budget();
         let checks_residency = self.heap.limits.spills
             || state.residency.host_bytes > 0
             || state.residency.has_left_on_host;

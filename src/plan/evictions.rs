@@ -142,6 +142,7 @@ impl Chooser<'_> {
         let mut queue: BinaryHeap<_> = gaps.map(|gap| (self.worth(gap).to_bits(), gap)).collect();
         let mut taken = Vec::new();
         while self.peak_bytes > 0
+            && (self.chains.is_wanted)()
             && let Some((earlier_worth, gap)) = queue.pop()
         {
             let worth = self.worth(gap);

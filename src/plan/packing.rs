@@ -49,6 +49,7 @@ pub(super) fn pack(
     let (placed, permanent, obstacles) = Default::default();
     let mut packer = Packer { context, evicted, placed, permanent, blocks, obstacles };
     while let Some((turn, Reverse(index))) = queue.pop() {
+        (chains.is_wanted)().then_some(())?;
         let stay = &stays[index];
         if stay.is_permanent && packer.place_for_good(stay) {
             continue;

@@ -57,6 +57,8 @@ pub(super) struct Chains<'a> {
     pub round: &'a Round,
     pub next: Vec<usize>,
     pub previous: Vec<usize>,
+    /// Whether anyone still wants the plan. A long round's trial takes seconds, so it is cut short if not.
+    pub is_wanted: &'a dyn Fn() -> bool,
 }
 
 /// When each call runs. Calls are counted on through later rounds.
@@ -93,7 +95,7 @@ impl<'a> Chains<'a> {
             next[earlier] = index;
             previous.push(earlier);
         }
-        Self { round, next, previous }
+        Self { round, next, previous, is_wanted: &|| true }
     }
 
     pub fn calls(&self) -> usize {

@@ -72,7 +72,7 @@ fn cost_of(outcome: &Outcome, round: &Round, machine: &Machine) -> f64 {
 
 /// The best plan that was found. `None` if the round fits as it is, or if some call found no places for its operands.
 pub(crate) fn plan(round: &Round, machine: &Machine, is_wanted: impl Fn() -> bool) -> Option<Plan> {
-    let chains = &Chains::new(round);
+    let chains = &Chains { is_wanted: &is_wanted, ..Chains::new(round) };
     let peak_bytes = resident_bytes(chains, &vec![false; round.uses.len()]).into_iter().max()?;
     if peak_bytes <= machine.capacity_bytes {
         return None;

@@ -44,6 +44,17 @@ pub(crate) fn page_by_parts(pager: &Pager, addrs: &[u64]) -> Result<()> {
     Ok(())
 }
 
+/// Makes ranges of the allocations that would be ranges if they were new, as they may after the budget has changed.
+pub(crate) fn page_large_by_parts(pager: &Pager) -> Result<()> {
+    let (heap, mut bases) = (&*pager.heap, Vec::new());
+    if heap.limits.spills {
+        heap.lock().for_each_mapping(&heap.table, |mapping, _| {
+            bases.extend(heap.limits.is_paged_by_parts(mapping.len_bytes).then_some(mapping.base));
+        });
+    }
+    page_by_parts(pager, &bases)
+}
+
 /// Like [`page_by_parts`], for a new allocation that nobody else knows yet.
 pub(crate) fn page_new_by_parts(Pager { heap, scheduler, .. }: &Pager, base: u64) {
     heap.note_ranges();

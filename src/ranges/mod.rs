@@ -27,7 +27,8 @@ mod windows;
 mod zeroing;
 
 pub(crate) use allocations::{
-    allocate_range, can_page_by_parts, page_by_parts, page_new_by_parts, place_in,
+    allocate_range, can_page_by_parts, page_by_parts, page_large_by_parts, page_new_by_parts,
+    place_in,
 };
 pub(crate) use claims::narrows_claims;
 pub(crate) use discard::discard_storage;

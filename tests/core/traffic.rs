@@ -226,6 +226,16 @@ fn a_shortage_at_any_enqueue_gives_memory_back_and_tries_again() {
 }
 
 #[test]
+fn an_allocation_that_a_lower_budget_cannot_hold_is_paged_by_parts() {
+    with_stream("budget=16MiB", |_, stream| {
+        let (x, values) = (stream.allocate::<u8>(2 * MIB).unwrap(), ramp(2 * MIB));
+        stream.device().set_budget(1 << 20).unwrap();
+        stream.write(&x, &values).and_then(|()| stream.fill(&x, 7, 2 * MIB - 9)).unwrap();
+        assert_eq!(stream.read_vec(&x + (2 * MIB - 10), 2).unwrap(), [7, values[2 * MIB - 9]]);
+    });
+}
+
+#[test]
 fn a_lower_budget_compacts_and_spills_or_else_changes_nothing() {
     let sim = Sim::new();
     let open = |spec: &str| {

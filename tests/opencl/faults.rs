@@ -115,6 +115,14 @@ fn a_32_bit_device_conforms() {
 }
 
 #[test]
+fn a_gpu_that_spills_leaves_some_of_its_memory_to_others() {
+    behind_shim(true, |_| {
+        let [all, safe] = ["", "spill=on"].map(|options| open(options).stats().budget_bytes);
+        assert_eq!(safe, all / 20 * 17);
+    });
+}
+
+#[test]
 fn a_buffer_that_fails_at_first_use_is_out_of_memory() {
     behind_shim(true, |shim| {
         let stream = open("").stream().unwrap();

@@ -4,7 +4,7 @@ use std::sync::Barrier;
 use std::thread;
 
 use vaddr::job::{JobBuilder, Profile};
-use vaddr::{Access, Allocation, Device, Grid, Kernel, Stream};
+use vaddr::{Access, Allocation, Arg, Device, Grid, Kernel, Stream};
 
 use crate::open;
 
@@ -128,4 +128,28 @@ fn pieces_need_no_more_room_for_an_operand_that_is_pinned() {
     let _pinned = stream.pin(&src, LARGE, Access::Read).unwrap();
     add(&stream, &kernel, &dst, &src);
     assert!(stream.read_vec(&dst, LARGE).unwrap().iter().step_by(STRIDE).all(|it| *it == 2));
+}
+
+#[test]
+fn a_piece_does_not_claim_to_overwrite_all_of_a_small_output() {
+    let device = open(TIGHT);
+    let source = "kernel void pick(global uint *dst, global const uint *src) {
+        dst[get_global_id(0)] = src[get_global_id(0) * 512] + 1;
+    }";
+    let (kernel, stream) = (device.compile(source, "", "pick").unwrap(), device.stream().unwrap());
+    let src = device.reserve::<u32>(1 << 20).unwrap();
+    let dst = stream.upload(&[0u32; (1 << 20) / STRIDE]).unwrap();
+    race(&device, 2, |number, stream| {
+        for round in 0..if number == 0 { 8 } else { 400 } {
+            if number == 1 {
+                drop(device.allocate::<u8>(256 << 10));
+                continue;
+            }
+            stream.fill(&src, round, src.len()).unwrap();
+            // SAFETY: there is a work-item for each element of `dst`, and for every 512th of `src`.
+            unsafe { stream.launch(&kernel, dst.len(), (Arg::overwrites(&dst, dst.len()), &src)) }
+                .unwrap();
+            assert!(stream.read_vec(&dst, dst.len()).unwrap().iter().all(|it| *it == round + 1));
+        }
+    });
 }

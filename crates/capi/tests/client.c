@@ -120,6 +120,7 @@ static void test_moves_and_reports(void) {
   OK(vaddr_prefetch(stream, addr + 4));
   EXPECT(moved == (properties.addressing == VADDR_ADDRESSING_PSEUDO ? 32 : 0) && get(addr + 28) == 7);
   REFUSED(vaddr_malloc(device, 64 << 20, &large), OUT_OF_MEMORY, "\"kept\" (32 bytes)");
+  REFUSED(vaddr_device_set_budget(device, 1), OUT_OF_MEMORY, "a budget of 1 bytes");
   OK(vaddr_device_report(device, &json));
   EXPECT(strstr(json, "\"label\": \"kept\"") != NULL);
   OK(vaddr_string_destroy(json));
@@ -151,6 +152,8 @@ static void test_launches(void) {
       {1, VADDR_ERROR_INVALID_INPUT, {&inner, 8, VADDR_ARG_POINTER | VADDR_POINTEE_F32, 0}},
       {1, VADDR_ERROR_INVALID_INPUT, {&inner, 8, VADDR_ARG_POINTER | 0x7700, 0}},
       {1, VADDR_ERROR_OUT_OF_BOUNDS, {&inner, 8, VADDR_ARG_WRITE | VADDR_POINTEE_I32, 21}},
+      {1, VADDR_ERROR_INVALID_INPUT, {&inner, 8, VADDR_ARG_OVERWRITE, 0}},
+      {1, VADDR_ERROR_OUT_OF_BOUNDS, {&inner, 8, VADDR_ARG_OVERWRITE | VADDR_POINTEE_I32, 21}},
       {2, VADDR_ERROR_INVALID_INPUT, {&ten, 64, 0, 0}},
   };
   for (size_t i = 0; i < sizeof bad / sizeof *bad; i++) {

@@ -76,6 +76,7 @@ static void expect_pointee(const vaddr::stream& stream, const std::string& type,
   launch(vaddr::ptr<Given>());
   launch(vaddr::reads(data.ptr(), 0));
   launch(vaddr::writes(data.get(), 8));
+  launch(vaddr::overwrites(data.get(), 8));
   stream.launch(kernel, 0, data.ptr().template cast<Declared>());
   stream.launch(kernel, 0, static_cast<void*>(data.get()));
 }
@@ -136,6 +137,10 @@ static void test_memory(const vaddr::stream& stream) {
   EXPECT(first.size() == 0 && device.stats().live_bytes == 4);
   device.free(second.release());
   EXPECT(device.stats().live_allocations == 0 && device.compact() == 0);
+  const auto budget_bytes = device.stats().budget_bytes;
+  device.set_budget(1 << 20);
+  EXPECT(device.stats().budget_bytes == 1 << 20);
+  device.set_budget(budget_bytes);
   EXPECT(device.report().find("\"live_bytes\": 0") != std::string::npos);
 }
 

@@ -54,7 +54,7 @@ fn bounded_model(options: &'static str, preemptions: Option<usize>, body: fn(&Ar
 
 fn model_of(kind: Kind, options: &'static str, preemptions: Option<usize>, body: fn(&Arc<Rig>)) {
     let mut builder = loom::model::Builder::new();
-    (builder.preemption_bound, builder.max_branches) = (preemptions, 10_000);
+    (builder.preemption_bound, builder.max_branches) = (preemptions, 30_000);
     for swapped in [false, true] {
         let run = move || {
             let driver = Driver::new(kind);

@@ -304,6 +304,39 @@ pub fn check_clblast_tuned_for_a_gpu() {
     for shape in [[64, 64, 64], [80, 48, 96], [67, 65, 69]] {
         (0..8).for_each(|form| check_dense_batch::<f32>(&context, shape, form));
     }
+    // The temporary lies in one block with the operands, before some and after others.
+    let (device, len) = (stream.device(), 67 * 67);
+    device.trim().unwrap();
+    let a = stream.upload(&vec![2.0f32; len]).unwrap();
+    let gap = stream.allocate::<u8>(64 << 10).unwrap();
+    let [b, c] = [3.0f32, 0.0].map(|value| stream.upload(&vec![value; len]).unwrap());
+    drop(gap);
+    let [a_67, b_67, c_67] = [&a, &b, &c].map(|it| Matrix::new(it.ptr(), 67, 67));
+    context.gemm(1.0, a_67, b_67, 0.0, c_67).unwrap();
+    assert_eq!(stream.read_vec(&c, len).unwrap(), vec![6.0 * 67.0; len]);
+}
+
+#[test]
+fn a_result_with_a_beta_of_zero_does_not_come_back() {
+    for engine in [GemmEngine::RegisterTiled, GemmEngine::LocalTiled, GemmEngine::ClBlast] {
+        let stream = vaddr::Device::open("opencl,budget=1MiB,spill=on").unwrap().stream().unwrap();
+        let (context, device) = (Context::with_engine(&stream, engine).unwrap(), stream.device());
+        // With a pitch of 41, the elements between the rows must stay.
+        for (beta, leading, returns) in [(0.0, 40, false), (1.0, 40, true), (0.0, 41, true)] {
+            let c = stream.upload(&vec![5.0f32; 39 * leading + 40]).unwrap();
+            drop(device.allocate::<u8>(1 << 20).unwrap());
+            let ones = stream.upload(&[1.0f32; 80]).unwrap();
+            let (a, before) = (Matrix::new(ones.ptr(), 40, 2), device.stats().restored_bytes);
+            let result = Matrix::new(c.ptr(), 40, 40).with_leading_dimension(leading);
+            context.gemm(1.0, a, a.transposed(), beta, result).unwrap();
+            assert_eq!(device.stats().restored_bytes > before, returns, "{engine:?}");
+            let expected = |at: usize| if at % leading < 40 { 2.0 + 5.0 * beta } else { 5.0 };
+            assert_eq!(
+                stream.read_vec(&c, c.len()).unwrap(),
+                Vec::from_iter((0..c.len()).map(expected))
+            );
+        }
+    }
 }
 
 /// Few enough for Oclgrind, with each operand an allocation's whole.
