@@ -58,6 +58,7 @@ struct State {
     fails_next_write: bool,
     fails_next_read: bool,
     completes: bool,
+    spills: bool,
     waits: usize,
     next_analysis: Option<&'static Analysis>,
 }
@@ -76,6 +77,7 @@ impl Driver {
     }
 
     pub fn open(&self, options: &str) -> Device {
+        self.with(|state| state.spills |= options.contains("spill=on"));
         Device::with_backend(&format!("model,{options}").parse().unwrap(), Box::new(self.clone()))
             .unwrap()
     }
@@ -369,8 +371,12 @@ impl Queue for ModelQueue {
     }
 
     unsafe fn read(&self, dst: *mut u8, src: Place, len_bytes: usize) -> Result<Arc<dyn Fence>> {
+        // A spill counts as a read where a failure is due, although it writes page-locked memory.
+        let is_plain =
+            self.driver.with(|it| it.spills && (it.fails_next_read || it.fails_next_write));
+        let staging = self.staging(dst).filter(|_| !is_plain);
         // SAFETY: no range is empty.
-        unsafe { *dst = self.run(Some(src), self.staging(dst), len_bytes as u64, None) };
+        unsafe { *dst = self.run(Some(src), staging, len_bytes as u64, None) };
         self.mark()
     }
 

@@ -102,6 +102,12 @@ impl Rig {
         self.allocate(len_bytes)
     }
 
+    /// A read alone would leave spilled memory on the host.
+    fn get_on_device(&self, stream: usize, addr: VAddr) -> u8 {
+        drop(self.streams[stream].pin(addr, 1, Access::Read).unwrap());
+        self.streams[stream].get(addr).unwrap()
+    }
+
     fn launch(&self, addr: VAddr) -> Result<()> {
         // SAFETY: the kernel never runs.
         unsafe { self.streams[0].launch(&self.kernel, 1, (addr,)) }

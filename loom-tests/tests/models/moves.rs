@@ -105,20 +105,19 @@ fn a_read_racing_an_overwrite_never_spills_what_is_then_pinned() {
         displace(rig);
         // The bad source leaves it with a chunk, and with its bytes still on the host.
         assert!(rig.streams[0].copy(addr, addr + 4096, 64).is_err());
-        // Spilling starts with a copy to the host, which the pin's holder would then outdate.
-        let traffic =
-            |rig: &Rig| (rig.device.stats().restored_bytes, rig.device.stats().host_bytes);
         let overwrite_and_pin = move |rig: &Rig| {
             rig.streams[1].fill(addr, 9, 64).unwrap();
             let pinned = rig.streams[1].pin(addr, 64, Access::Write).unwrap();
             // A mover that met unfinished work would start again.
             rig.streams[1].sync().unwrap();
-            (pinned, traffic(rig))
+            pinned
         };
-        let (read, (_pinned, before)) =
-            rig.race(move |rig| rig.streams[0].get(addr).unwrap(), overwrite_and_pin);
+        let read = move |rig: &Rig| rig.get_on_device(0, addr);
+        let (read, _pinned) = rig.race(read, overwrite_and_pin);
         assert!([OLD, 9].contains(&read));
-        assert_eq!(traffic(rig), before);
+        // Spilling starts with a copy to the host, which the pin's holder would then outdate.
+        rig.device.trim().unwrap();
+        assert_eq!(rig.device.stats().host_bytes, 0);
         assert_eq!(rig.streams[0].get(addr).unwrap(), 9);
     });
 }

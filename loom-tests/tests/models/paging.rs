@@ -82,6 +82,10 @@ fn a_planned_move_racing_a_pin_keeps_what_foreign_code_wrote() {
             rig.streams[0].sync().unwrap();
         }
         pass(rig);
+        // The plan keeps one of the three for good, and the other two take turns in one place.
+        let is_spilled = |addr| rig.device.resolve(addr).unwrap().buffer == BufferId::SPILLED;
+        let mut all = all;
+        all.sort_by_key(|&addr| is_spilled(addr));
         let pin = move |rig: &Rig| {
             let pinned = rig.streams[1].pin(all[2], 1024, Access::Write).unwrap();
             let place = Place { buffer: pinned.buffer(), offset: pinned.offset() };

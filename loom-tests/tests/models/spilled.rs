@@ -44,8 +44,8 @@ fn a_cut_of_a_spilled_segment_racing_a_launch_keeps_what_the_kernel_wrote() {
             // SAFETY: the kernel never runs.
             unsafe { rig.streams[0].launch(&rig.kernel, 1, (Arg::writes(base, PART as usize),)) }
         };
-        // Reading one byte cuts it out of the segment, so that the rest can stay on the host.
-        let (launched, read) = rig.race(launch, move |rig| rig.streams[1].get(base).unwrap());
+        // Using one byte cuts it out of the segment, so that the rest can stay on the host.
+        let (launched, read) = rig.race(launch, move |rig| rig.get_on_device(1, base));
         launched.unwrap();
         assert!([OLD, KERNEL].contains(&read));
         assert_eq!(rig.streams[0].get(base).unwrap(), KERNEL);
