@@ -178,3 +178,14 @@ pub(crate) fn host_memory_bytes() -> Option<u64> {
     #[cfg(not(any(target_os = "linux", target_os = "android")))]
     None
 }
+
+/// Has the C library give back the free pages of its heap. A driver for a CPU takes its buffers from there, and glibc keeps them.
+pub(crate) fn trim_heap() {
+    #[cfg(all(target_os = "linux", target_env = "gnu", not(loom), not(miri)))]
+    {
+        unsafe extern "C" {
+            safe fn malloc_trim(pad: usize) -> std::ffi::c_int;
+        }
+        malloc_trim(0);
+    }
+}

@@ -132,7 +132,7 @@ fn raw_launch(queue: Handle, kernel: Handle) {
     assert_eq!(queued, Some(0));
 }
 
-/// The same launch with `spill=on` and enough room. Once half of the budget has been live, every use is recorded.
+/// The same launch with `spill=on` and enough room, before and after over half of the budget has been live.
 pub fn with_spill(table: &mut Table) {
     for (name, ballast_bytes) in
         [("launch with `spill=on`", 0), ("launch with `spill=on`, half full", 40 << 20)]

@@ -229,6 +229,10 @@ impl Forecast {
 
     #[inline]
     pub fn note_use(&mut self, id: UsageId, stream: usize, overwrites: bool) {
+        // Until memory has been short no history is kept, which makes a use cheaper.
+        if self.next_look.is_none() {
+            return self.note_recent(id);
+        }
         self.now += 1;
         let (usage, now) = (&mut self.usages[id], self.now);
         if usage.position == 0 {
@@ -236,8 +240,7 @@ impl Forecast {
         }
         self.current = usage.history;
         let history = &mut self.histories[usize::from(usage.history)];
-        // Until memory has been short no history is kept, which makes a use cheaper.
-        if history.is_none() && self.next_look.is_some() {
+        if history.is_none() {
             *history = History::new();
         }
         let (position, next) = history
@@ -254,6 +257,7 @@ impl Forecast {
     }
 
     /// Notes a use that is no part of any loop.
+    #[inline]
     pub fn note_recent(&mut self, id: UsageId) {
         self.now += 1;
         self.usages[id].time = self.usages[id].time.max(self.now);

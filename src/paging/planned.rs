@@ -10,6 +10,7 @@ use super::relocation::Purpose;
 use crate::alloc::{DEVICE_ARENA, Granter, PoolRequest};
 use crate::error::Result;
 use crate::heap::State;
+use crate::pages;
 use crate::plan::{Action, Chore, Planner, Spot};
 use crate::pool::{BlockSize, ChunkId};
 use crate::space::{BufferId, Mapping};
@@ -105,6 +106,7 @@ impl<'a> Mover<'a> {
         drop(residents);
         heap.lock().keep_blocks_of(sizes);
         self.release_empty_blocks()?;
+        pages::trim_heap();
         let mut spare = heap.lock().pool.end_layout();
         for &len_bytes in sizes {
             let block = heap.lock().take_block_of(&mut spare, len_bytes);

@@ -16,7 +16,7 @@ const LINK_SPEEDS: [f64; 4] = [1.0, 0.8, 1.0, 1.2];
 const LIFETIME_WEIGHTS: [f64; 7] = [1.0, 0.3, 0.0, 1.0, 0.3, 1.0, 0.0];
 
 /// A trial's cost grows with the round's uses, so a long round gets fewer.
-const USES_TRIED: usize = 200_000;
+const USES_TRIED: usize = 400_000;
 const LEAST_TRIALS: usize = 3;
 const MOST_TRIALS: usize = 120;
 

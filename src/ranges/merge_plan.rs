@@ -36,9 +36,9 @@ impl State {
         let ends = [merged.start, merged.end - 1].map(|addr| range.segments.get_key_value(&addr));
         let all = ends.into_iter().flatten().map(|(segment, _)| segment).fold(merged, join);
         let unpinned_bytes = limits.budget_bytes().saturating_sub(self.pinned_bytes);
-        // The call's other windows must fit beside it.
+        // A loop whose windows never settle gets no plan. The call's other windows must fit beside the segment.
         let room_bytes = if limits.spills {
-            limits.segment_bytes().min(unpinned_bytes / 8)
+            limits.segment_bytes().max(3 * len_of(run)).min(unpinned_bytes / 3)
         } else {
             self.room_bytes()
         };
@@ -182,7 +182,9 @@ impl<'a> Merge<'a> {
             return if has_record { Ok(()) } else { Err(no_memory_for_tables()) };
         }
         let parts = state.ranges.segments_in(addresses);
-        let undoes_cut = parts.iter().map(|&id| &state.ranges.segments[id]).any(|it| it.is_cut);
+        let now = state.residency.traffic.restored_bytes;
+        let mut segments = parts.iter().map(|&id| &state.ranges.segments[id]);
+        let undoes_cut = segments.any(|it| it.is_cut || now < it.whole_until);
         let first_moved = self.head().map_or(addresses.start, |head| head.addresses().end);
         let range = state.ranges.around_mut(addresses.start);
         if len_of(addresses) > self.used_bytes {
@@ -211,7 +213,7 @@ impl<'a> Merge<'a> {
         let segment = &mut state.ranges.segments[id];
         debug_assert!(segment.mapping.buffer != BufferId::SPILLED, "it has a chunk");
         if undoes_cut {
-            segment.whole_until = state.residency.traffic.restored_bytes + 2 * state.live_bytes;
+            segment.whole_until = now + 2 * state.live_bytes;
         }
         if let Some(filled) = filled {
             segment.zero_from = filled;

@@ -1,4 +1,4 @@
-//! AlexNet, VGG-16 and GoogLeNet on the first OpenCL device, with no limit and in little memory. Each trains on random
+//! AlexNet, VGG-16, GoogLeNet and ResNet-50 on the first OpenCL device, with no limit and in little memory. Each trains on random
 //! images, and must end with the same bits. With the argument `sweep`, it prints the points for `scripts/plot-budget`.
 
 #[path = "common/nets.rs"]
@@ -69,6 +69,7 @@ fn main() -> Result<()> {
         ),
         ("VGG-16", nets::vgg_16(), 224, &["budget=393MiB,spill=on"]),
         ("GoogLeNet", nets::googlenet(), 224, &["budget=21MiB,spill=on"]),
+        ("ResNet-50", nets::resnet_50(), 224, &["budget=189MiB,spill=on"]),
     ] {
         if !name.contains(&filter) {
             continue;
