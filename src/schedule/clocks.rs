@@ -9,6 +9,9 @@ use crate::sync::Arc;
 /// A driver may give the time between two fences in single precision, so the origin moves up once it is this old.
 const ORIGIN_NANOS: i64 = 1_000_000_000;
 
+/// Which of the device's clocks has a command's times, and those times.
+pub(super) type Reading = (usize, Range<i64>);
+
 /// Where a command's times come from.
 #[derive(Clone)]
 pub(super) enum Stopwatch {
@@ -72,7 +75,7 @@ pub(super) struct Clocks {
 
 impl Clocks {
     /// The clock and the times of a command that has ended. `None` if it has none, as when it failed.
-    pub fn read(&mut self, stopwatch: &Stopwatch) -> Option<(usize, Range<i64>)> {
+    pub fn read(&mut self, stopwatch: &Stopwatch) -> Option<Reading> {
         match stopwatch {
             // Only differences matter, and without the top bits they cannot overflow.
             Stopwatch::Queue(Some(times)) => {

@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::clocks::{Clocks, Stopwatch};
+use super::clocks::{Clocks, Reading, Stopwatch};
 use super::operation::Description;
 use super::uses::{Index, TimelineId};
 use crate::backend::Queue;
@@ -101,7 +101,7 @@ impl Timing {
         trace: &Trace,
         timeline: TimelineId,
         clocks: &Clocks,
-        ended: Vec<(Step, Option<(usize, Range<i64>)>)>,
+        ended: Vec<(Step, Option<Reading>)>,
     ) -> u64 {
         let mut idle_nanos = 0;
         for (step, reading) in ended {

@@ -21,9 +21,10 @@ pub unsafe extern "C" fn vaddr_span_begin(
     name: *const c_char,
     out: Option<&mut MaybeUninit<Box<vaddr_span>>>,
 ) -> c_int {
-    // SAFETY: the caller gives a string or null.
     produce(out, || {
-        Ok(Box::new(vaddr_span { _span: stream_of(stream)?.span(&unsafe { text(name, "name") }?) }))
+        // SAFETY: the caller gives a string or null.
+        let name = unsafe { text(name, "name") }?;
+        Ok(Box::new(vaddr_span { _span: stream_of(stream)?.span(&name) }))
     })
 }
 
