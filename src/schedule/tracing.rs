@@ -7,7 +7,7 @@ use super::timing::{Step, Timed};
 use super::track::TimelineKind;
 use super::uses::TimelineId;
 use crate::heap::Heap;
-use crate::trace::{now, take_paging_nanos};
+use crate::trace::now;
 
 impl State {
     /// Starts to time the draft's commands. The timeline's waits for other work have been queued.
@@ -37,7 +37,11 @@ impl State {
             description,
             sample,
             queued: start..start,
-            paging_nanos: if is_stream { take_paging_nanos() } else { 0 },
+            paging_nanos: heap
+                .trace
+                .as_ref()
+                .filter(|_| is_stream)
+                .map_or(0, |it| it.take_paging_nanos()),
             waits_for_move: is_stream && std::mem::take(&mut track.timing.waits_for_move),
         }))
     }

@@ -68,6 +68,10 @@ impl Trace {
         Ok(trace)
     }
 
+    pub(super) fn device_number(&self) -> u64 {
+        self.pid
+    }
+
     fn text_of(&self, members: Arguments<'_>, args: Arguments<'_>) -> String {
         let mut text = String::with_capacity(512);
         let _ = write!(text, ",\n{{{members},\"pid\":{},\"args\":{{{args}}}}}", self.pid);

@@ -8,4 +8,4 @@ mod wait;
 
 pub(crate) use clock::now;
 pub(crate) use events::{Quoted, Trace, Track};
-pub(crate) use wait::{Cause, Wait, take_paging_nanos};
+pub(crate) use wait::{Cause, Wait};

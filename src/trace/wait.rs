@@ -6,12 +6,21 @@ use super::clock::now;
 use super::events::{Trace, Track};
 
 thread_local! {
-    /// How long paging has held this thread up since it last queued work on a stream.
-    static PAGING_NANOS: Cell<u64> = const { Cell::new(0) };
+    /// How long paging has held this thread up since it last queued work on a stream, and on which device.
+    static PAGING_NANOS: Cell<(u64, u64)> = const { Cell::new((0, 0)) };
 }
 
-pub(crate) fn take_paging_nanos() -> u64 {
-    PAGING_NANOS.take()
+impl Trace {
+    fn paging_nanos(&self) -> u64 {
+        let (nanos, device) = PAGING_NANOS.get();
+        if device == self.device_number() { nanos } else { 0 }
+    }
+
+    pub fn take_paging_nanos(&self) -> u64 {
+        let nanos = self.paging_nanos();
+        PAGING_NANOS.take();
+        nanos
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,7 +53,7 @@ pub(crate) struct Wait<'a> {
 impl<'a> Wait<'a> {
     #[cold]
     pub fn new(trace: &'a Trace, cause: Cause) -> Self {
-        Self { trace, cause, start: now(), paging_nanos: PAGING_NANOS.get() }
+        Self { trace, cause, start: now(), paging_nanos: trace.paging_nanos() }
     }
 }
 
@@ -52,7 +61,8 @@ impl Drop for Wait<'_> {
     fn drop(&mut self) {
         let times = self.start..now();
         if matches!(self.cause, Cause::Paging | Cause::PagingAhead) {
-            PAGING_NANOS.set(self.paging_nanos + (times.end - times.start));
+            PAGING_NANOS
+                .set((self.paging_nanos + (times.end - times.start), self.trace.device_number()));
         }
         let (name, stream) = match self.cause {
             Cause::Sync(stream) => ("sync", stream),

@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use anyhow::{Result, bail};
-use vaddr::{Allocation, Arg, Device, Grid, Kernel, KernelSupport, Stream};
+use vaddr::{Access, Allocation, Arg, BufferId, Device, Grid, Kernel, KernelSupport, Stream};
 
 const SOURCE: &str = "
 kernel void pattern(global uint *words, uint count, uint first) {
@@ -84,7 +84,15 @@ impl Verifier {
         let mut buffer = vec![0u32; CHUNK_WORDS.min(words)];
         for first in (0..words).step_by(CHUNK_WORDS) {
             let found = &mut buffer[..CHUNK_WORDS.min(words - first)];
-            self.stream.read(found, memory.ptr().cast::<u32>() + first)?;
+            let start = memory.ptr().cast::<u32>() + first;
+            // A read would take spilled memory from the host, and leave its way back unchecked.
+            if self.stream.device().resolve(start)?.buffer == BufferId::SPILLED {
+                match self.stream.pin(start, found.len(), Access::Read) {
+                    Err(error) if !error.is_shortage() => return Err(error.into()),
+                    pinned => drop(pinned),
+                }
+            }
+            self.stream.read(found, start)?;
             let difference = |(i, found): (usize, &u32)| found ^ word(seed, first + i);
             // The fold has no early exit, so it is vectorised.
             if found.iter().enumerate().fold(0, |any, pair| any | difference(pair)) != 0 {
