@@ -26,6 +26,9 @@ const GOOD_ENOUGH: f64 = 1.006;
 /// The cost of a move that hides behind kernels, as a part of its time. It keeps a plan from moving much to gain little.
 const HIDDEN_MOVE_COST: f64 = 0.05;
 
+/// A new layout must save its own cost within this many rounds.
+const PAYBACK_ROUNDS: f64 = 32.0;
+
 /// Where a tensor lies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Spot {
@@ -152,12 +155,16 @@ impl Plan {
     }
 
     /// The same evictions and places, with the moves queued for other times. A new layout would move every tensor once more, so
-    /// `other` is taken instead only if it is clearly better.
+    /// `other` is taken instead only if it soon makes up for that.
     pub fn retimed_or(self, other: Option<Self>, round: &Round, machine: &Machine) -> Self {
         let chains = &Chains::new(round);
         let outcome = simulate(chains, machine, &self.stays);
         let retimed = Self::new(chains, machine, self.stays, &outcome);
-        other.filter(|other| other.cost < 0.97 * retimed.cost).unwrap_or(retimed)
+        let layout_nanos = machine.to_host.nanos(machine.capacity_bytes)
+            + machine.to_device.nanos(machine.capacity_bytes);
+        other
+            .filter(|other| (retimed.cost - other.cost) * PAYBACK_ROUNDS > layout_nanos)
+            .unwrap_or(retimed)
     }
 }
 

@@ -169,7 +169,8 @@ fn a_small_request_spares_a_large_allocation_but_not_for_ever() {
     let (large, mut small) = (upload(40), Vec::from_iter((0..13).map(|_| upload(2))));
     assert_eq!(stream.device().stats().spilled_bytes, 2 << 20);
     small.extend((0..12).map(|_| upload(2)));
-    assert!(is_spilled(&large));
+    let last = stream.device().resolve(&large + (large.len() - 1)).unwrap();
+    assert!(last.buffer == BufferId::SPILLED && !is_spilled(&large), "its tail alone has left");
 }
 
 #[test]

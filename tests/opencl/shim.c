@@ -27,6 +27,7 @@ int64_t shim_has_no_clock;
 /* The transfers that Intel's driver would have got wrong. */
 int64_t shim_staged_too_soon;
 
+enum { ALLOC_HOST_PTR = 1 << 4 };
 static int64_t buffer_bytes;
 static word doomed_event;
 static int32_t doomed_status;
@@ -52,15 +53,16 @@ static void note_length(word bytes) {
     if ((int64_t)bytes > shim_longest_command) shim_longest_command = (int64_t)bytes;
 }
 
-/* The bytes that go when this reference does. Sub-buffers have none of their own. */
+/* The bytes that go when this reference does. Sub-buffers have none of their own, and page-locked memory is the host's. */
 static int64_t own_bytes(word buffer) {
-    enum { MEM_SIZE = 0x1102, MEM_PARENT = 0x1107 };
+    enum { MEM_FLAGS = 0x1101, MEM_SIZE = 0x1102, MEM_PARENT = 0x1107 };
     int32_t (*info)(word, word, word, word *, word) =
         __extension__(int32_t(*)(word, word, word, word *, word)) real("clGetMemObjectInfo");
-    word size = 0, parent = 0;
+    word flags = 0, size = 0, parent = 0;
+    info(buffer, MEM_FLAGS, sizeof flags, &flags, 0);
     info(buffer, MEM_SIZE, sizeof size, &size, 0);
     info(buffer, MEM_PARENT, sizeof parent, &parent, 0);
-    return parent ? 0 : (int64_t)size;
+    return parent || flags & ALLOC_HOST_PTR ? 0 : (int64_t)size;
 }
 
 #define LIST1(T) T a1
@@ -178,7 +180,7 @@ STATUS(clFinish, 1, )
 STATUS(clWaitForEvents, 2, )
 CREATE(clCreateContext, 6)
 CREATE(clCreateCommandQueue, 4)
-OBJECT(clCreateBuffer, 5, shim_live_objects++; buffer_bytes += (int64_t)a3)
+OBJECT(clCreateBuffer, 5, shim_live_objects++; buffer_bytes += a2 & ALLOC_HOST_PTR ? 0 : (int64_t)a3)
 CREATE(clCreateSubBuffer, 5)
 OBJECT(clCreateProgramWithSource, 5, shim_live_objects++; shim_source_builds++)
 CREATE(clCreateProgramWithBinary, 7)
