@@ -81,18 +81,22 @@ fn inside<T>(context: CUcontext, work: impl FnOnce() -> T) -> T {
 }
 
 /// An empty kernel with three offset pointers, 1,000 launches to one wait, on one stream.
-fn launch(table: &mut Table, stream: &Stream, context: CUcontext) {
+fn launches(stream: &Stream) -> impl Fn() {
     let empty = stream.device().compile(SOURCE, "", "empty").unwrap();
     let [a, b, c] = [(); 3].map(|()| stream.allocate::<f32>(2000).unwrap());
-    let ours = || {
+    move || {
         for i in 0..BATCH {
             let args = (&a + i, &b + (i + 3), &c + (i + 7));
             // SAFETY: the kernel touches no memory.
             unsafe { stream.launch(&empty, Grid::new([1]).with_local([1]), args) }.unwrap();
         }
         stream.sync().unwrap();
-    };
+    }
+}
 
+fn launch(table: &mut Table, stream: &Stream, context: CUcontext) {
+    let ours = &launches(stream);
+    let [a, b, c] = [(); 3].map(|()| stream.allocate::<f32>(2000).unwrap());
     let (mut module, mut function, ptx) =
         (ptr::null_mut(), ptr::null_mut(), CString::new(PTX).unwrap());
     let (none, queue) = (ptr::null_mut(), stream.raw_queue().as_ptr().cast());
@@ -122,6 +126,11 @@ fn launch(table: &mut Table, stream: &Stream, context: CUcontext) {
     let peers = &mut [Peer("raw `cuLaunchKernel`", Target::TimeAtMost(1.1), &mut raw)];
     table.compare("launch on CUDA", BATCH, &mut || inside(context, || timed(ours)), peers);
     table.compare("launch on CUDA with no current context", BATCH, &mut || timed(ours), peers);
+
+    let stream = Device::open("cuda,pointers=pseudo").unwrap().stream().unwrap();
+    let pseudo = launches(&stream);
+    let peers = &mut [Peer("real pointers", Target::TimeAtMost(1.05), &mut || timed(ours))];
+    table.compare("launch on CUDA with `pointers=pseudo`", BATCH, &mut || timed(&pseudo), peers);
 }
 
 fn main() {

@@ -28,6 +28,7 @@ mod addr;
 mod alloc;
 mod api;
 mod error;
+mod files;
 mod forecast;
 mod fork;
 mod headroom;

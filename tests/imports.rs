@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::{fs, path::Path};
 
 /// The top-level modules of `src/`. Each may import only from those before it.
-const LAYERS: &str = "addr sync error fork pages stable_slab headroom spec kernel trace backend space pool plan forecast heap schedule alloc paging ranges api";
+const LAYERS: &str = "addr sync error fork files pages stable_slab headroom spec kernel trace backend space pool plan forecast heap schedule alloc paging ranges api";
 
 /// The segments of a path. The crate's root is empty.
 type Name = Vec<String>;

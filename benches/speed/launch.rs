@@ -24,7 +24,9 @@ type Handle = *mut c_void;
 
 fn launches(stream: Stream) -> impl Fn() {
     let device = stream.device();
-    let empty = device.compile(SOURCE, "", "empty").unwrap();
+    let on_host =
+        |_| device.host_kernel("empty", |_: &Grid, _: *mut f32, _: *mut f32, _: *mut f32| {});
+    let empty = device.compile(SOURCE, "", "empty").or_else(on_host).unwrap();
     let [a, b, c] = [(); 3].map(|()| device.allocate::<f32>(2000).unwrap());
     move || {
         for i in 0..LAUNCHES {
@@ -146,4 +148,14 @@ pub fn with_spill(table: &mut Table) {
         let peers = &mut [Peer("`spill=off`", Target::TimeAtMost(1.05), &mut off)];
         table.compare(name, LAUNCHES, &mut on, peers);
     }
+}
+
+/// The same launch on the CPU, with pseudo-pointers and with real ones.
+pub fn with_pseudo_pointers(table: &mut Table) {
+    let [mut pseudo, mut real] = ["pseudo", "real"].map(|kind| {
+        let launches = launches(open(&format!("cpu,pointers={kind}")).stream().unwrap());
+        move || timed(&launches)
+    });
+    let peers = &mut [Peer("real pointers", Target::TimeAtMost(1.05), &mut real)];
+    table.compare("launch on the CPU with `pointers=pseudo`", LAUNCHES, &mut pseudo, peers);
 }

@@ -7,6 +7,7 @@ mod allocate;
 mod collectives;
 mod compile;
 mod decode;
+mod files;
 mod footprints;
 mod launch;
 mod lower;
@@ -43,8 +44,10 @@ fn main() {
     launch::run(&mut table);
     launch::with_spill(&mut table);
     launch::with_real_pointers(&mut table);
+    launch::with_pseudo_pointers(&mut table);
     compile::run(&mut table);
     ranges::run(&mut table);
+    files::run(&mut table);
     footprints::run(&mut table);
     lower::run(&mut table);
     overlap::run(&mut table);

@@ -61,7 +61,7 @@ def decode(config: dict[str, int], w: dict[str, Array], prompt: list[int], count
 def run(program: str, checkpoint: str | Path, device: str, prompt: list[int], count: int) -> tuple[list[int], float, list[float]]:
     """Returns the tokens, the rate and the memory counts."""
     printed = subprocess.check_output([program, checkpoint, device, str(count), *map(str, prompt)]).decode(errors="replace")
-    tokens, _, rate, memory = (line.split(": ", 1)[1] for line in printed.splitlines()[-4:])
+    tokens, _, rate, _, memory = (line.split(": ", 1)[1] for line in printed.splitlines()[-5:])
     return list(map(int, tokens.split())), float(rate), list(map(float, re.findall(r"[0-9.]+", memory)))
 
 
@@ -90,7 +90,8 @@ def test(program: str, *devices: str) -> None:
         for device in devices:
             tokens, _, memory = run(program, path, device, prompt, count)
             assert tokens == expected, (device, tokens, expected)
-            assert (memory[-1] > 0) == ("spill=on" in device), (device, memory)
+            # Weights come from their file once, unless they have had to make way.
+            assert (memory[-1] > 2 * memory[0]) == ("spill=on" in device), (device, memory)
             print(f"gpt2 on {device}: {count} tokens as in NumPy")
         path.with_suffix(".cut").write_bytes(path.read_bytes()[:-1])
         for checkpoint, rest, cause in [

@@ -1,6 +1,8 @@
 // Reads and writes the file that export.py makes: a header, the text of each token, and then all parameters.
 #pragma once
 
+#include <vaddr.hpp>
+
 #include <cstdint>
 #include <fstream>
 #include <stdexcept>
@@ -40,6 +42,14 @@ class Checkpoint {
     std::vector<T> values(count);
     if (!file_.read(reinterpret_cast<char*>(values.data()), count * sizeof(T))) throw std::runtime_error(path_ + " ends too early");
     return values;
+  }
+
+  // Gives the next `count` values a range on the device, which reads them when it needs them.
+  template <class T>
+  vaddr::allocation<T> map(const vaddr::device& device, std::size_t count) {
+    const std::uint64_t offset = file_.tellg();
+    if (std::uint64_t(file_.seekg(0, std::ios::end).tellg()) < offset + count * sizeof(T)) throw std::runtime_error(path_ + " ends too early");
+    return device.map_file<T>(path_, offset, count);
   }
 
   Config config;

@@ -1,6 +1,7 @@
 // The parts that decoding and training share: the order of the parameters, compiling, and the command line.
 #pragma once
 
+#include <sys/resource.h>
 #include <vaddr.hpp>
 
 #include <cstdio>
@@ -79,6 +80,10 @@ inline int number(const std::string& text, const std::string& what, long least, 
 inline double mib(std::uint64_t bytes) { return bytes / 1048576.0; }
 
 inline void print_memory(const vaddr_stats& stats) {
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  std::printf("host, MiB: %.1f resident at most; %.1f written to files, %.1f read\n", usage.ru_maxrss / 1024.0,
+              mib(stats.file_written_bytes), mib(stats.file_read_bytes));
   std::printf("memory, MiB: %.1f live and %.1f on the device at most; %.1f moved, %.1f spilled, %.1f brought back\n",
               mib(stats.peak_live_bytes), mib(stats.peak_reserved_bytes), mib(stats.moved_bytes), mib(stats.spilled_bytes),
               mib(stats.restored_bytes));

@@ -11,12 +11,11 @@ class Model {
     const auto& device = stream.device();
     const std::size_t c = config_.channels, layers = config_.layers, positions = config_.positions;
 
-    // A reserved range has addresses and no storage, so it may be larger than a driver's buffer or the whole device. Each
+    // A mapped file is read as its parts are used, so it may be larger than a driver's buffer, the device or the host. Each
     // tensor is a region, so that errors and reports use its name.
-    parameters_ = device.reserve<float>(Weights::count(config_));
+    parameters_ = checkpoint.map<float>(device, Weights::count(config_));
     weights_ = Weights(config_, parameters_.get(), [&](const std::string& name, float* start, std::size_t count) {
       device.set_region(start, count, name);
-      stream.write(start, checkpoint.read<float>(count).data(), count);
     });
 
     // The cache has addresses for the longest text, and gets storage row by row. A row is a key and a value.

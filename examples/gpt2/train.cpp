@@ -159,7 +159,6 @@ std::vector<float> random_tensor(std::mt19937_64& random, const std::string& nam
 // Reads a flat buffer in parts, so that the host needs no second copy of it.
 template <class Use>
 void read_parts(const vaddr::stream& stream, const float* flat, std::size_t count, Use use) {
-  constexpr std::size_t kPart = 1 << 22;
   for (std::size_t start = 0; start < count; start += kPart) use(stream.read_vector(flat + start, std::min(kPart, count - start)));
 }
 

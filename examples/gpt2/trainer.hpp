@@ -14,6 +14,9 @@ struct Recipe {
   float learning_rate = 1e-4f, weight_decay = 0.01f;
 };
 
+// The most floats that pass between the host and the device at once.
+constexpr std::size_t kPart = 1 << 22;
+
 class Trainer {
  public:
   // The tokens of a step. It throws if a tensor would be too large for the kernels, which index with an int.
@@ -26,7 +29,7 @@ class Trainer {
     return rows;
   }
 
-  // initial(name, count) returns the values of each tensor in turn.
+  // initial(name, count) returns the next values of each tensor in turn. They come in parts, so that the host holds few.
   template <class Initial>
   Trainer(const vaddr::stream& stream, const Config& config, const Recipe& recipe, Initial initial)
       : stream_(stream), config_(config), recipe_(recipe), rows_(checked_rows(config, recipe)), count_(Weights::count(config)) {
@@ -35,7 +38,10 @@ class Trainer {
     means_ = allocate("first moments", count_);
     squares_ = allocate("second moments", count_);
     weights_ = Weights(config, parameters_.get(), [&](const std::string& name, float* start, std::size_t count) {
-      stream.write(start, initial(name, count).data(), count);
+      for (std::size_t done = 0; done < count; done += kPart) {
+        const auto values = initial(name, std::min(kPart, count - done));
+        stream.write(start + done, values.data(), values.size());
+      }
     });
     d_weights_ = Weights(config, gradients_.get());
     stream.fill(means_.get(), 0, count_);

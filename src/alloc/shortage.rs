@@ -21,6 +21,7 @@ pub(crate) fn out_of_memory(
     let (counts, holders) = heap.usage(HOLDERS_NAMED);
     let pinned_bytes = counts.pinned_bytes;
     let has_host_budget = counts.host_budget_bytes != u64::MAX;
+    let host_bytes = counts.absent_bytes - counts.folder_bytes - counts.mapped_bytes;
     let clause = |applies: bool, text: String| if applies { text } else { String::new() };
     let mut message = [
         format!("out of memory on {}: {need}", heap.device()),
@@ -29,11 +30,14 @@ pub(crate) fn out_of_memory(
         clause(pinned_bytes > 0, format!(", {pinned_bytes} of them pinned,")),
         format!(" and {} reserved", counts.reserved_bytes),
         clause(counts.budget_bytes != u64::MAX, format!(" of a budget of {}", counts.budget_bytes)),
-        clause(
-            counts.absent_bytes > 0 || has_host_budget,
-            format!("; {} are on the host", counts.absent_bytes),
-        ),
+        clause(host_bytes > 0 || has_host_budget, format!("; {host_bytes} are on the host")),
         clause(has_host_budget, format!(", whose host-budget is {}", counts.host_budget_bytes)),
+        clause(counts.folder_bytes > 0, format!("; {} are in spill-dir", counts.folder_bytes)),
+        clause(counts.mapped_bytes > 0, format!("; {} are in mapped files", counts.mapped_bytes)),
+        clause(
+            counts.mapped_bytes > 0 && !heap.limits.spills,
+            ", whose parts leave the device again only with spill=on".to_owned(),
+        ),
     ]
     .concat();
     for (rank, (label, holder)) in holders.iter().enumerate() {

@@ -90,7 +90,7 @@ impl Device {
         // Only an adopted buffer has a reference to drop, and releasing CUDA memory would wait.
         if !addr.is_null()
             && self.0.pager.allocator.free_raw(addr)?
-            && !self.0.heap.limits.has_real_pointers
+            && !(self.0.heap.limits.has_real_pointers || self.0.hides_real_pointers)
         {
             self.0.pager.allocator.release_spent_blocks();
         }

@@ -1,5 +1,7 @@
 //! Lists and opens devices. This is the one place in the core that names the built-in backends.
 
+use std::io::{self, Write};
+use std::path::Path;
 use std::sync::OnceLock;
 
 use super::device::Device;
@@ -9,6 +11,7 @@ use super::staging::StagingCount;
 use crate::backend::opencl;
 use crate::backend::{Addressing, Backend, Properties, cpu};
 use crate::error::{Error, Result};
+use crate::files::Folder;
 use crate::fork::{Process, ProcessBound};
 use crate::heap::{Heap, Log, Residency, name_device};
 use crate::paging::Pager;
@@ -108,6 +111,20 @@ fn default_budget(properties: &Properties, spills: bool) -> Option<u64> {
     properties.free_memory_bytes.or(properties.memory_bytes.map(|len_bytes| len_bytes / 20 * 17))
 }
 
+fn open_folder(path: &Path, spills: bool) -> Result<Arc<Folder>> {
+    let (folder, name) = (Folder::open(path)?, path.display());
+    if !spills {
+        return Err(Error::invalid(format!("spill-dir={name} needs spill=on")));
+    }
+    if folder.is_in_memory() {
+        let _ = writeln!(
+            io::stderr(),
+            "vaddr: spill-dir {name} lies in memory (tmpfs or ramfs), so spilling there frees none without swap"
+        );
+    }
+    Ok(Arc::new(folder))
+}
+
 /// Every kind of device, with its devices or the reason for their absence.
 ///
 /// ```
@@ -137,12 +154,14 @@ impl Device {
     /// | `max-buffer=SIZE` | lowers the largest driver buffer | the driver's limit |
     /// | `pool=off` | one driver buffer for each allocation | `on` |
     /// | `spill=on` | the memory that is needed last goes to the host when room runs out | `off` |
-    /// | `host-budget=SIZE` | the most that spilling keeps on the host | no limit |
+    /// | `host-budget=SIZE` | the most that spilling keeps in the host's memory | no limit; with `spill-dir`, half of the host's memory |
+    /// | `spill-dir=FOLDER` | where spilled bytes go that pass `host-budget` | |
     /// | `guard=on` | poisons new memory, and finds kernels that write just out of bounds | `off` |
     /// | `log=FILE` | records allocations and frees in RMM's format | |
     /// | `trace=FILE` | writes a timeline of kernels, moves and waits, which Perfetto opens | |
     /// | `report=FILE` | writes a [`Report`](crate::Report) with the leaks at close or exit, as JSON | |
-    /// | `pointers=real` | on OpenCL, real addresses in shared virtual memory, which kernels can store and follow | `pseudo` |
+    /// | `pointers=real` | on OpenCL, real addresses in shared virtual memory, which kernels can store and follow | |
+    /// | `pointers=pseudo` | on CUDA and the CPU, checked addresses whose memory can move, as `spill=on` needs | |
     /// | `cache=FOLDER`, `cache=off` | where compiled kernels are kept | `vaddr` in the user's cache folder |
     /// | `cache-size=SIZE` | the most that is kept there | 256 MiB |
     ///
@@ -152,7 +171,8 @@ impl Device {
     /// # Errors
     ///
     /// `InvalidInput` for a malformed spec, `Unsupported` for `spill=on` with real pointers or for `pointers=real`
-    /// without SVM, `NoDevice` if the driver or the device is missing, `Io` if an option's file cannot be created.
+    /// without SVM, `NoDevice` if the driver or the device is missing, `Io` if an option's file cannot be created
+    /// or its folder cannot be written.
     pub fn open(spec: &str) -> Result<Self> {
         let spec: DeviceSpec = spec.parse()?;
         let Some(kind) = KINDS.iter().find(|kind| kind.name == spec.kind()) else {
@@ -200,17 +220,23 @@ impl Device {
             max_buffer_bytes = 1 << max_buffer_bytes.max(1).ilog2();
         }
         properties.max_buffer_bytes = max_buffer_bytes;
-        let real_pointers = properties.addressing == Addressing::Real;
-        if options.real_pointers.is_some_and(|wanted| wanted != real_pointers) {
-            let has = if real_pointers { "real pointers" } else { "pseudo-pointers" };
-            return Err(Error::unsupported(format!("{} has only {has}", spec.target())));
+        let has_real_buffers = properties.addressing == Addressing::Real;
+        let real_pointers = options.real_pointers.unwrap_or(has_real_buffers);
+        if real_pointers && !has_real_buffers {
+            return Err(Error::unsupported(format!("{} has only pseudo-pointers", spec.target())));
         }
         if real_pointers && options.spill {
             return Err(Error::unsupported(format!(
-                "{} cannot have spill=on: its addresses are real pointers, so their memory cannot move",
+                "{} cannot have spill=on: its addresses are real pointers, so their memory cannot move; \
+                 add pointers=pseudo if the program never dereferences them",
                 spec.target()
             )));
         }
+        if !real_pointers {
+            properties.addressing = Addressing::Pseudo;
+        }
+        let folder = options.spill_dir.as_deref().map(|path| open_folder(path, options.spill));
+        let folder = folder.transpose()?;
         let budget_bytes =
             options.budget_bytes.or(default_budget(&properties, options.spill)).unwrap_or(u64::MAX);
         let limits = Limits {
@@ -227,7 +253,7 @@ impl Device {
         };
         let residency = Residency::new(
             &limits,
-            options.host_budget_bytes,
+            (options.host_budget_bytes, folder),
             &properties,
             backend.capabilities().sharing,
         );
@@ -258,6 +284,7 @@ impl Device {
             heap,
             scheduler,
             properties,
+            hides_real_pointers: has_real_buffers && !real_pointers,
             backend,
             staging,
             programs: Default::default(),

@@ -6,8 +6,8 @@ use super::shared::Shared;
 use crate::addr::VAddr;
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::Access;
-use crate::schedule::{Reach, Use};
-use crate::space::Mapping;
+use crate::schedule::{Reach, Session, Use};
+use crate::space::{Mapping, Origin};
 
 /// Memory that a call uses.
 #[derive(Clone, Copy, Debug)]
@@ -125,6 +125,23 @@ impl Shared {
         } else {
             Err(self.misaligned(operand, &mapping))
         }
+    }
+
+    /// An aligned offset is not enough in adopted memory, or for a type that needs more than a buffer's alignment.
+    #[inline]
+    pub(super) fn check_real_alignment(
+        &self,
+        session: &Session<'_>,
+        &Operand { addr, alignment, .. }: &Operand,
+        used: &Use,
+    ) -> Result<()> {
+        let is_sure =
+            alignment <= self.heap.limits.alignment && used.mapping.origin != Origin::ADOPTED;
+        if is_sure || session.buffer(used.mapping.buffer).0.is_multiple_of(alignment) {
+            return Ok(());
+        }
+        let message = format!("the buffer behind {addr} is not aligned to {alignment} bytes");
+        Err(Error::new(ErrorKind::Misaligned, message))
     }
 
     #[cold]

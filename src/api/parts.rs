@@ -81,9 +81,15 @@ pub(super) struct Route {
 impl Route {
     /// A call between ordinary allocations needs the same room for each part, so its first part decides.
     pub fn new<const N: usize>(sides: [(&Stream, VAddr); N]) -> Self {
-        let spills = sides.iter().any(|(stream, _)| stream.shared().heap.limits().spills);
+        let uses_host = |(stream, _): &(&Stream, VAddr)| {
+            let heap = &stream.shared().heap;
+            heap.limits().spills || heap.lock().residency.mapped_bytes > 0
+        };
         let has_range = sides.iter().any(|(stream, addr)| stream.is_reserved(*addr));
-        Self { can_fall_back: spills && has_range, has_fallen_back: Cell::new(false) }
+        Self {
+            can_fall_back: has_range && sides.iter().any(uses_host),
+            has_fallen_back: Cell::new(false),
+        }
     }
 
     /// Runs one part as a command, or else in place; see `in_place.rs`.

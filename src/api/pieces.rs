@@ -132,7 +132,7 @@ impl BoundLaunch<'_, '_> {
         let _lease = shared
             .scheduler
             .lease_addresses(&[claims(&all, false), claims(&written, true)].concat());
-        secure_windows(&shared.pager, &all, arena_of(stream.timeline().id()))?;
+        secure_windows(&shared.pager, [&all, &written], arena_of(stream.timeline().id()))?;
 
         let queue = |piece: &Piece| self.queue_piece(variant.as_ref(), &grid, piece);
         let Some(Rest { error, parts, has_begun }) = run_in_turn(pieces.into_iter(), queue) else {

@@ -1,4 +1,6 @@
-//! Reserved ranges, their regions, and giving their storage back.
+//! Reserved ranges and mapped files, their regions, and giving their storage back.
+
+use std::path::Path;
 
 use bytemuck::Pod;
 
@@ -7,9 +9,10 @@ use super::device::Device;
 use super::stream::Stream;
 use crate::addr::{AsVPtr, VAddr, bytes_of};
 use crate::error::{Error, ErrorKind, Result};
+use crate::files::MappedFile;
 use crate::heap::{Grant, Holder};
 use crate::kernel::Access;
-use crate::ranges::{declare_region, decode_reserved, discard_storage, reserve_range};
+use crate::ranges::{declare_region, decode_reserved, discard_storage, map_file, reserve_range};
 use crate::space::MAX_LEN_BYTES;
 
 impl Device {
@@ -43,6 +46,79 @@ impl Device {
     /// As [`Device::reserve`].
     pub fn reserve_raw(&self, len_bytes: u64) -> Result<VAddr> {
         Ok(self.reserve_for(Holder::Raw, len_bytes)?.base)
+    }
+
+    /// Like [`Device::reserve`], for a range that starts with `len` elements of a file, from any offset in bytes on. Writes
+    /// never reach the file.
+    ///
+    /// A part is read when a call first uses it. With `spill=on`, a part that has not been written is dropped when room runs
+    /// out, and is read again later, so the file may be larger than the host's memory. With real pointers, which a program can
+    /// dereference with no call, all of it is read at once.
+    ///
+    /// The file may be renamed or deleted meanwhile. If it is shortened or changed, each call that has to read it fails with `Io`.
+    ///
+    /// ```
+    /// # let file = tempfile::NamedTempFile::new().unwrap();
+    /// # let path = file.path();
+    /// std::fs::write(path, b"header:abcd").unwrap();
+    /// let stream = vaddr::Device::open("cpu,pointers=pseudo")?.stream()?;
+    /// let text = stream.device().map_file::<u8>(path, 7, 4)?;
+    /// stream.set(&text + 1, b'B')?;
+    /// assert_eq!(stream.read_vec(&text, 4)?, b"aBcd");
+    /// # Ok::<(), vaddr::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `Io` if the file cannot be opened, `InvalidInput` if it is too short or is no regular file, and those of [`Device::reserve`].
+    pub fn map_file<T: Pod>(
+        &self,
+        path: impl AsRef<Path>,
+        offset_bytes: u64,
+        len: usize,
+    ) -> Result<Allocation<T>> {
+        self.with_file(path.as_ref(), offset_bytes, bytes_of::<T>(len), |file| {
+            let range = self.reserve::<T>(len)?;
+            self.fill_with(range.addr(), file).map(|()| range)
+        })
+    }
+
+    /// Like [`Device::map_file`], for a range that stays until [`Device::free`], or until the device closes.
+    ///
+    /// # Errors
+    ///
+    /// As [`Device::map_file`].
+    pub fn map_file_raw(
+        &self,
+        path: impl AsRef<Path>,
+        offset_bytes: u64,
+        len_bytes: u64,
+    ) -> Result<VAddr> {
+        self.with_file(path.as_ref(), offset_bytes, len_bytes, |file| {
+            let base = self.reserve_raw(len_bytes)?;
+            self.fill_with(base, file).map(|()| base).inspect_err(|_| _ = self.free(base))
+        })
+    }
+
+    fn with_file<R>(
+        &self,
+        path: &Path,
+        offset_bytes: u64,
+        len_bytes: u64,
+        map: impl FnOnce(MappedFile) -> Result<R>,
+    ) -> Result<R> {
+        self.check_process()?;
+        self.0.heap.open_files.open(path, offset_bytes, len_bytes).and_then(map).map_err(|error| {
+            let path = path.display();
+            error.context(format_args!(
+                "cannot map {len_bytes} bytes at offset {offset_bytes} of {path}"
+            ))
+        })
+    }
+
+    fn fill_with(&self, base: VAddr, file: MappedFile) -> Result<()> {
+        let range = decode_reserved(&self.0.heap, base, 0, "`map_file`")?;
+        if range.len_bytes == 0 { Ok(()) } else { map_file(&self.0.pager, &range, file) }
     }
 
     fn reserve_for(&self, holder: Holder, len_bytes: u64) -> Result<Grant> {

@@ -67,6 +67,7 @@ impl Device {
         if heap.limits().spills {
             let state = heap.lock();
             room.is_assured = state.residency.host_budget_bytes == u64::MAX
+                && state.residency.folder.is_none()
                 && state.pinned_bytes <= room.part_bytes / 4;
         }
         room

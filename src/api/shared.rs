@@ -19,6 +19,8 @@ pub(super) struct Shared {
     pub scheduler: Arc<Scheduler>,
     /// With `max_buffer_bytes` lowered to the limit of the options and of the space.
     pub properties: Properties,
+    /// Whether pseudo-pointers stand in for a backend's real ones.
+    pub hides_real_pointers: bool,
     /// With `guard=on`, the timeline that poisons new memory.
     pub poison_timeline: Option<Timeline>,
     /// By source and options.

@@ -48,12 +48,22 @@ stats! {
     driver_frees = counts.blocks_released,
     /// Bytes that compaction and merges have moved so far. A move through the host counts once.
     moved_bytes = counts.traffic.moved_bytes,
-    /// Bytes that spilling has copied to the host so far, or has queued for that.
+    /// Bytes that spilling has copied to the host or its folder so far, or has queued for that.
     spilled_bytes = counts.traffic.spilled_bytes,
-    /// Bytes that have been copied back from the host so far.
+    /// Bytes that have been copied back from the host or from files so far.
     restored_bytes = counts.traffic.restored_bytes,
-    /// The part of `live_bytes` that is spilled now, and so only on the host.
+    /// The part of `live_bytes` that is not on the device now, but in the host's memory or in a file.
     absent_bytes = counts.absent_bytes + counts.unstored_bytes,
+    /// The part of `absent_bytes` that lies in `spill-dir`.
+    folder_bytes = counts.folder_bytes,
+    /// The part of `absent_bytes` that lies in mapped files.
+    mapped_bytes = counts.mapped_bytes,
+    /// The space that the device holds in `spill-dir`, used or not. A trim gives back the unused part.
+    disk_bytes = counts.disk_bytes,
+    /// Bytes that have been written to `spill-dir` so far.
+    file_written_bytes = counts.traffic.file_written_bytes,
+    /// Bytes that have been read from `spill-dir` and from mapped files so far.
+    file_read_bytes = counts.traffic.file_read_bytes,
     /// The host memory that the device holds: the copies of memory that is spilled, resident and unchanged, or being transferred,
     /// the memory that is kept for later copies until a trim, and `staging_bytes`.
     host_bytes = counts.host_bytes + staging_bytes,

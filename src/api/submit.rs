@@ -239,6 +239,10 @@ impl Shared {
                 }
                 operand.use_in(mapping)
             };
+            if self.hides_real_pointers {
+                self.check_real_alignment(&session, operand, &used)
+                    .map_err(|error| blame(position, error))?;
+            }
             if self.scheduler.has_independent_streams() {
                 self.pager.allocator.note_user(&used.mapping, arena_of(timeline.id()));
             }
@@ -346,10 +350,14 @@ impl Shared {
     #[inline]
     pub(super) fn is_spilled(&self, addr: VAddr) -> bool {
         let heap = &*self.heap;
-        let storage = || heap.lock().ranges.storage_at(&heap.table, addr.get());
-        heap.limits.spills
-            && !heap.is_inherited()
-            && storage().is_some_and(|it| it.buffer == BufferId::SPILLED)
+        let is_spilled = || {
+            let state = heap.lock();
+            state.ranges.storage_at(&heap.table, addr.get()).is_some_and(|it| {
+                it.buffer == BufferId::SPILLED
+                    && (heap.limits.spills || state.is_only_mapped(it.record))
+            })
+        };
+        (heap.limits.spills || heap.may_have_ranges()) && !heap.is_inherited() && is_spilled()
     }
 
     /// Reads, writes or fills some bytes that are not on the device, and returns the submission that stands for that.

@@ -196,6 +196,12 @@ impl Forecast {
         })
     }
 
+    /// The bases of the spilled allocations whose bytes will be needed next, the nearest first.
+    pub fn next_fetched(&mut self) -> Vec<u64> {
+        self.sort();
+        self.returns().filter_map(|need| need.fetched).collect()
+    }
+
     fn backlog(&self, needs: &[Need], room_bytes: u64, deficit_bytes: u64) -> Backlog {
         // Each byte that does not fit goes out and comes back once in a victim's time away.
         let rate = LINK_SURPLUS * deficit_bytes as f64 / self.reach as f64;

@@ -214,6 +214,11 @@ impl Forecast {
         wanted.filter(move |usage| usage.wanted_by == stream).map(|usage| usage.base)
     }
 
+    /// How long an allocation is expected to stay unused.
+    pub fn wait_of(&self, id: UsageId) -> u64 {
+        self.usages[id].time.abs_diff(self.now)
+    }
+
     pub fn base_of(&self, id: UsageId) -> u64 {
         self.usages[id].base
     }

@@ -1,7 +1,8 @@
-//! The host's copy of an allocation or a segment: a run of the host pool, or a pattern that stands for all its bytes. Either can
-//! be divided without copying.
+//! The host's copy of an allocation or a segment: a run of the host pool, a pattern that stands for all its bytes, or a part of
+//! a file. Each can be divided without copying.
 
 use std::ops::Range;
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use smallvec::SmallVec;
@@ -9,6 +10,7 @@ use smallvec::SmallVec;
 use super::host_pool::{HostPool, Run, Slab, SlabId};
 use crate::backend::{Fence, Place, Queue};
 use crate::error::Result;
+use crate::files::{Extent, MappedFile};
 use crate::sync::Arc;
 
 /// The longest pattern that is remembered. A part that starts or ends within a pattern takes a command for each such byte.
@@ -18,6 +20,16 @@ pub(crate) enum HostBytes {
     Stored(Stored),
     /// Its length is a power of two, and each repeat starts at an address that is a multiple of that.
     Repeated(SmallVec<[u8; MOST_PATTERN_BYTES]>),
+    InFolder(Extent),
+    Mapped(MappedFile),
+}
+
+/// Where a host copy lies.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Medium {
+    Memory,
+    Folder,
+    MappedFile,
 }
 
 /// Initialised bytes that go back to their pool when this is dropped.
@@ -68,15 +80,35 @@ impl HostBytes {
         if let Self::Stored(stored) = self { Some(stored) } else { None }
     }
 
+    pub fn medium(&self) -> Medium {
+        match self {
+            Self::Stored(_) | Self::Repeated(_) => Medium::Memory,
+            Self::InFolder(_) => Medium::Folder,
+            Self::Mapped(_) => Medium::MappedFile,
+        }
+    }
+
+    /// The folder or the file that the copy lies in.
+    pub fn path(&self) -> Option<&Path> {
+        match self {
+            Self::Stored(_) | Self::Repeated(_) => None,
+            Self::InFolder(extent) => Some(extent.path()),
+            Self::Mapped(file) => Some(file.path()),
+        }
+    }
+
     /// The bytes before `at`, and the rest. No move may use the whole from here on.
     pub fn divide(self: &Arc<Self>, at: u64) -> [Arc<Self>; 2] {
-        let Self::Stored(Stored { pool, run, is_divided }) = &**self else {
-            return [self.clone(), self.clone()];
-        };
-        is_divided.store(true, Ordering::Relaxed);
-        let middle = run.bytes.start + at;
-        [run.bytes.start..middle, middle..run.bytes.end]
-            .map(|bytes| Arc::new(Self::Stored(Stored::new(pool, Run { bytes, ..run.clone() }))))
+        match &**self {
+            Self::Repeated(_) | Self::Mapped(_) => [self.clone(), self.clone()],
+            Self::InFolder(extent) => extent.divide(at).map(|it| Arc::new(Self::InFolder(it))),
+            Self::Stored(Stored { pool, run, is_divided }) => {
+                is_divided.store(true, Ordering::Relaxed);
+                let middle = run.bytes.start + at;
+                let part = |bytes| Self::Stored(Stored::new(pool, Run { bytes, ..run.clone() }));
+                [run.bytes.start..middle, middle..run.bytes.end].map(|it| Arc::new(part(it)))
+            }
+        }
     }
 
     /// Copies out the bytes from `addr` on. The copy starts at the address `base`.
@@ -84,7 +116,7 @@ impl HostBytes {
     /// # Safety
     ///
     /// The bytes lie in the copy, and nothing writes them meanwhile.
-    pub unsafe fn read(&self, base: u64, addr: u64, bytes: &mut [u8]) {
+    pub unsafe fn read(&self, base: u64, addr: u64, bytes: &mut [u8]) -> Result<()> {
         match self {
             // SAFETY: the caller vouches for the range, and stored bytes are initialised.
             Self::Stored(stored) => unsafe {
@@ -98,10 +130,45 @@ impl HostBytes {
                     part.copy_from_slice(&tile[..part.len()]);
                 }
             }
+            Self::InFolder(extent) => extent.read(addr - base, bytes)?,
+            Self::Mapped(file) => file.read(addr, bytes)?,
+        }
+        Ok(())
+    }
+
+    pub fn is_writable(&self) -> bool {
+        matches!(self, Self::Stored(_) | Self::InFolder(_))
+    }
+
+    /// Replaces the bytes from `start` on, in a copy that [is writable](Self::is_writable).
+    ///
+    /// # Safety
+    ///
+    /// The bytes lie in the copy, and nothing else uses them meanwhile.
+    pub unsafe fn write(&self, start: u64, bytes: &[u8]) -> Result<()> {
+        match self {
+            // SAFETY: the caller vouches for the range.
+            Self::Stored(stored) => unsafe {
+                let first = stored.as_mut_ptr().add(start as usize);
+                first.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+            },
+            Self::InFolder(extent) => extent.write(start, bytes)?,
+            Self::Repeated(_) | Self::Mapped(_) => unreachable!("the caller made it writable"),
+        }
+        Ok(())
+    }
+
+    /// Has the system start to read the first bytes of a copy that lies in a file, and starts at the address `base`.
+    pub fn read_ahead(&self, base: u64, len_bytes: u64) {
+        match self {
+            Self::Stored(_) | Self::Repeated(_) => {}
+            Self::InFolder(extent) => extent.read_ahead(len_bytes),
+            Self::Mapped(file) => file.read_ahead(base..base + len_bytes),
         }
     }
 
-    /// Queues a write of some `addresses`, which are not empty, to the device. The copy starts at the address `base`.
+    /// Queues a write of some `addresses`, which are not empty, to the device. The copy is in memory, and starts at the address
+    /// `base`.
     ///
     /// # Safety
     ///
@@ -119,6 +186,7 @@ impl HostBytes {
                 return unsafe { queue.write(dst, first, (end - start) as usize) };
             }
             Self::Repeated(pattern) => pattern,
+            Self::InFolder(_) | Self::Mapped(_) => unreachable!("files pass through memory"),
         };
         let (period, mut at) = (pattern.len() as u64, start);
         while at < end {

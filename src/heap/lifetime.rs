@@ -51,8 +51,8 @@ impl State {
     ) -> SegmentId {
         let Mapping { base, len_bytes, .. } = segment.mapping;
         let record = self.records.insert(Record { location, ..Record::default() });
-        self.count(record, u64::wrapping_add);
         self.residency.copies.extend(copy.map(|copy| (record, copy)));
+        self.count(record, u64::wrapping_add);
         if let Some(forecast) = &mut self.residency.forecast {
             self.records[record].usage = forecast.add(base, len_bytes);
             if location.is_spilled() {

@@ -8,7 +8,7 @@ pub(crate) enum Location {
     /// Spilled, with no bytes worth keeping.
     #[default]
     Nowhere,
-    /// Spilled to a copy on the host.
+    /// Spilled to a copy on the host: in its memory, in the folder or in a mapped file, as the copy's `Medium` says.
     Host,
     /// In a chunk that no call has written. Only a device with `spill=on` can tell.
     Unwritten { chunk: ChunkId },

@@ -26,7 +26,7 @@ mod traffic;
 
 pub(crate) use cache::{Cache, Caches, Miss, Phase, Roster};
 pub(crate) use directory::name_device;
-pub(crate) use host_bytes::{HostBytes, MOST_PATTERN_BYTES, Stored};
+pub(crate) use host_bytes::{HostBytes, MOST_PATTERN_BYTES, Medium, Stored};
 pub(crate) use host_pool::{HostUsage, Slab, SlabId};
 pub(crate) use location::{HostCopy, Location};
 pub(crate) use log::Log;

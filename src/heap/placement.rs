@@ -7,10 +7,9 @@
 //! - M4: an allocation that comes back from the host has its place at once, and commands are ordered behind its
 //!   arrival. Until that transfer completes the allocation is not pinned or moved, so that a failure can send it back.
 
-use super::host_bytes::HostBytes;
+use super::host_bytes::{HostBytes, Medium};
 use super::location::{HostCopy, Location};
 use super::record::Record;
-use super::residency::Residency;
 use super::state::State;
 use crate::forecast::Stage;
 use crate::pool::ChunkId;
@@ -38,15 +37,17 @@ impl State {
         if old == new && copy.is_none() {
             return;
         }
-        self.recount(id, |record| record.location = new);
-        let Residency { copies, forecast, .. } = &mut self.residency;
+        self.count(id, u64::wrapping_sub);
+        self.records[id].location = new;
+        let copies = &mut self.residency.copies;
         if let Some(copy) = copy {
             copies.insert(id, copy);
         } else if old.has_copy() && !new.has_copy() {
             copies.remove(&id);
         }
         debug_assert_eq!(new.has_copy(), copies.contains_key(&id), "{old:?} became {new:?}");
-        if let Some(forecast) = forecast
+        self.count(id, u64::wrapping_add);
+        if let Some(forecast) = &mut self.residency.forecast
             && old.is_spilled() != new.is_spilled()
         {
             let stage = if new.is_spilled() { Stage::Spilled } else { Stage::Resident };
@@ -62,6 +63,16 @@ impl State {
     /// Drops the host copy of a record, unless that has its only valid bytes.
     pub fn drop_copy(&mut self, id: RecordId) {
         self.set_location(id, self.records[id].location.with_copy(HostCopy::None), None);
+    }
+
+    /// Gives a record a `new` copy with the bytes of `old`, unless a write, a cut or a free has outdated that.
+    pub fn replace_copy(&mut self, id: RecordId, old: &Arc<HostBytes>, new: Arc<HostBytes>) {
+        if self.residency.copies.get(&id).is_some_and(|it| Arc::ptr_eq(it, old))
+            && let location = self.records[id].location
+            && location.has_complete_copy()
+        {
+            self.set_location(id, location, Some(new));
+        }
     }
 
     /// Changes a record, and every count that depends on it but `live_bytes`.
@@ -84,10 +95,26 @@ impl State {
             residency.absent_bytes = apply(residency.absent_bytes, record.live_bytes());
         }
         if record.location.has_complete_copy() {
-            residency.host_bytes = apply(residency.host_bytes, record.len_bytes);
-            residency.needed_host_bytes =
-                apply(residency.needed_host_bytes, record.needed_host_bytes());
+            residency.count_copy(id, record, apply);
         }
+    }
+
+    /// Where a record's complete host copy lies, if it has one.
+    pub fn medium_of(&self, id: RecordId) -> Option<Medium> {
+        self.records[id].location.has_complete_copy().then(|| self.residency.copies[&id].medium())
+    }
+
+    /// The host memory of a record's copy, if that cannot be dropped.
+    #[inline]
+    pub fn needed_host_bytes(&self, id: RecordId) -> u64 {
+        let record = &self.records[id];
+        let is_needed = record.location.needs_copy() && self.medium_of(id) == Some(Medium::Memory);
+        if is_needed { record.live_bytes() } else { 0 }
+    }
+
+    /// Whether a record's bytes are only in a mapped file.
+    pub fn is_only_mapped(&self, id: RecordId) -> bool {
+        self.records[id].location.is_spilled() && self.medium_of(id) == Some(Medium::MappedFile)
     }
 
     /// The mapping that an allocation or a segment would have in `chunk`.
@@ -138,8 +165,8 @@ impl State {
 
     /// Closes the pool for as long as a device that does not spill has allocations on the host.
     pub fn note_left_on_host(&mut self) {
-        self.residency.has_left_on_host =
-            !self.pool.limits.spills && self.residency.spilled_records > 0;
+        self.residency.has_left_on_host = !self.pool.limits.spills
+            && self.residency.spilled_records > self.residency.mapped_records;
         self.pool.is_closed |= self.residency.has_left_on_host;
     }
 
@@ -168,7 +195,8 @@ impl State {
             && let Location::Device { copy, chunk, .. } = self.records[id].location
         {
             if has_failed {
-                self.move_to(table, &mapping, Location::Host, Some(memory.clone()));
+                let copy = (copy != HostCopy::Complete).then(|| memory.clone());
+                self.move_to(table, &mapping, Location::Host, copy);
                 self.note_left_on_host();
             } else {
                 self.set_location(id, Location::Device { copy, is_arriving: false, chunk }, None);

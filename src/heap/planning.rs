@@ -94,7 +94,8 @@ impl State {
                 aligned(most_bytes.saturating_sub(pinned_bytes.min(self.pinned_bytes)));
             let block_bytes = aligned(limits.largest_shared_bytes()).min(capacity_bytes);
             // A plan counts on room on the host for whatever it evicts.
-            (block_bytes > 0 && self.peak_live_bytes <= residency.host_budget_bytes)
+            let evicted_bytes = self.peak_live_bytes.saturating_sub(residency.clean_bytes);
+            (block_bytes > 0 && evicted_bytes <= residency.host_budget_bytes)
                 .then_some(Space { capacity_bytes, block_bytes })
         })
     }

@@ -87,12 +87,6 @@ impl Record {
         !self.is_held && !self.location.is_arriving()
     }
 
-    /// The size of its host copy, if that cannot be dropped.
-    #[inline]
-    pub fn needed_host_bytes(&self) -> u64 {
-        if self.location.needs_copy() { self.live_bytes() } else { 0 }
-    }
-
     /// Its part of the device's live bytes.
     #[inline]
     pub fn live_bytes(&self) -> u64 {

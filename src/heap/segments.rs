@@ -140,6 +140,17 @@ impl State {
         Some(ids)
     }
 
+    /// Makes `addresses` a segment of their own, if they lie in one that is only in a mapped file.
+    pub fn cut_out_mapped(&mut self, heap: &Heap, addresses: &Range<u64>) {
+        for at in [addresses.start, addresses.end] {
+            if let Some(id) = self.ranges.segment_at(addresses.start)
+                && self.is_only_mapped(self.ranges.segments[id].mapping.record)
+            {
+                self.cut_segment(heap, id, at);
+            }
+        }
+    }
+
     /// Makes a resident segment's chunk large enough for it to end at `end`, if that moves nothing.
     pub fn make_capacity(&mut self, id: SegmentId, end: u64, takes_free_space: bool) -> bool {
         let needed = self.ranges.segments[id].mapping.offset_of(end) + self.pool.limits.guard_bytes;

@@ -12,6 +12,7 @@ use super::range_map::{Ranges, SegmentId};
 use super::record::{Pins, Record};
 use super::residency::Residency;
 use crate::error::{DeviceName, Result};
+use crate::files::OpenFiles;
 use crate::fork::Process;
 use crate::plan::Activity;
 use crate::pool::{Limits, Pool};
@@ -27,6 +28,7 @@ pub(crate) struct Heap {
     pub table: Table,
     pub caches: Caches,
     pub host_pool: Arc<HostPool>,
+    pub open_files: OpenFiles,
     pub planning: Activity,
     state: CachePadded<Mutex<State>>,
     log: Option<Arc<Log>>,
@@ -102,6 +104,7 @@ impl Heap {
             table: Table::new(zone),
             caches,
             host_pool: Arc::default(),
+            open_files: OpenFiles::default(),
             planning,
             log,
             trace,
@@ -151,6 +154,8 @@ impl Heap {
             resident_bytes,
             spilled_bytes,
             state.pool.reserved_bytes,
+            state.residency.folder_bytes,
+            state.residency.mapped_bytes,
         ]);
         drop(state);
         trace.flush();

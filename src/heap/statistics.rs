@@ -32,6 +32,11 @@ pub(crate) struct Counts {
     pub absent_bytes: u64,
     pub host_bytes: u64,
     pub host_budget_bytes: u64,
+    pub folder_bytes: u64,
+    pub mapped_bytes: u64,
+    pub disk_bytes: u64,
+    /// The live bytes that need room on the device or the host. The rest can be read from mapped files.
+    pub owned_bytes: u64,
 }
 
 impl Counts {
@@ -99,8 +104,14 @@ impl State {
             traffic: residency.traffic,
             prefetch_hits: residency.forecast.as_ref().map_or(0, |it| it.prefetch_hits),
             absent_bytes: residency.absent_bytes,
-            host_bytes: heap.host_pool.usage().held_bytes,
+            host_bytes: heap.host_pool.usage().held_bytes
+                + residency.ring.as_ref().map_or(0, |it| it.len_bytes),
             host_budget_bytes: residency.host_budget_bytes,
+            folder_bytes: residency.folder_bytes,
+            mapped_bytes: residency.mapped_bytes,
+            disk_bytes: residency.folder.as_ref().map_or(0, |it| it.disk_bytes()),
+            owned_bytes: self.live_bytes
+                - if pool.limits.spills { residency.clean_bytes } else { residency.mapped_bytes },
         }
     }
 

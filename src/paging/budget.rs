@@ -19,14 +19,14 @@ impl Pager {
     pub fn trim(&self) -> Result<()> {
         self.end_idle_plan();
         self.allocator.trim()?;
-        self.trim_host_pool();
+        self.trim_host();
         Ok(())
     }
 
     pub fn trim_idle(&self) {
         self.end_idle_plan();
         self.allocator.trim_idle();
-        self.trim_host_pool();
+        self.trim_host();
     }
 
     /// A plan keeps its blocks even while they are empty.
@@ -37,9 +37,10 @@ impl Pager {
         }
     }
 
-    fn trim_host_pool(&self) {
-        if self.heap.host_pool.usage().held_bytes > 0 {
-            Mover::new(self.allocator.growth(), WaitPolicy::GiveUp).trim_host_pool();
+    fn trim_host(&self) {
+        let counts = self.heap.counts();
+        if counts.host_bytes + counts.disk_bytes > 0 {
+            Mover::new(self.allocator.growth(), WaitPolicy::GiveUp).trim_host();
         }
     }
 

@@ -47,12 +47,32 @@ impl Mover<'_> {
         Ok(Stored::in_new_slab(pool, slab, len_bytes))
     }
 
-    /// A device that does not spill keeps no host memory between moves.
-    fn most_host_bytes(&self) -> u64 {
-        if self.heap.limits.spills { self.heap.lock().residency.host_budget_bytes } else { 0 }
+    /// The same if the pool has a gap, or may grow and can. A pool that is to be full doubles, so that its slabs suit any size.
+    pub(super) fn take_within_budget(&self, len_bytes: u64) -> Result<Option<Stored>> {
+        let (pool, most_bytes) = (&self.heap.host_pool, self.most_host_bytes());
+        if let Some(stored) = Stored::in_gap(pool, len_bytes) {
+            return Ok(Some(stored));
+        }
+        let HostUsage { peak_used_bytes, .. } = pool.usage();
+        drop(pool.shed(most_bytes.saturating_sub(len_bytes).min(2 * peak_used_bytes)));
+        let held_bytes = pool.usage().held_bytes;
+        let room_bytes = most_bytes.saturating_sub(held_bytes);
+        if room_bytes < len_bytes {
+            return Ok(None);
+        }
+        let roomy = held_bytes.min(room_bytes).min(self.heap.limits.max_buffer_bytes);
+        match self.create_slab(roomy.max(len_bytes)) {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => Ok(None),
+            slab => Ok(Some(Stored::in_new_slab(pool, slab?, len_bytes))),
+        }
     }
 
-    fn create_slab(&self, len_bytes: u64) -> Result<Slab> {
+    /// A device that does not spill keeps no host memory between moves.
+    pub(super) fn most_host_bytes(&self) -> u64 {
+        if self.heap.limits.spills { self.heap.lock().residency.host_pool_bytes } else { 0 }
+    }
+
+    pub(super) fn create_slab(&self, len_bytes: u64) -> Result<Slab> {
         if let Some(memory) = self.lock_pages(len_bytes)? {
             if !memory.is_initialised() {
                 // SAFETY: the backend vouches for this many bytes, which nothing else uses yet.
@@ -89,8 +109,11 @@ impl Mover<'_> {
         }
     }
 
-    /// Releases the slabs that are unused, or largely so.
-    pub(super) fn trim_host_pool(&self) {
+    /// Releases the slabs that are unused, or largely so, the ring, and the folder's unused space.
+    pub(super) fn trim_host(&self) {
+        let ring = self.heap.lock().residency.ring.take();
+        drop(ring);
+        self.folder().inspect(|folder| folder.trim());
         self.shrink_host_pool(0, TRIMMED_PART);
     }
 
@@ -135,20 +158,14 @@ impl Mover<'_> {
             // it loses meanwhile are written again only by a mover.
             unsafe {
                 old.read(0, 0, std::slice::from_raw_parts_mut(first.add(done.start), done.len()))
-            };
+            }?;
             let new;
             [new, rest] = if done.end as u64 == total_bytes {
                 [rest.clone(), rest]
             } else {
                 rest.divide(len_bytes)
             };
-            let mut state = self.heap.lock();
-            if state.residency.copy_of(id).is_some_and(|it| Arc::ptr_eq(&it, &old))
-                && let location = state.records[id].location()
-                && location.has_complete_copy()
-            {
-                state.set_location(id, location, Some(new));
-            }
+            self.heap.lock().replace_copy(id, &old, new);
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use super::holding::Held;
 use super::mover::{Mover, Obstacle, Step, WaitPolicy};
 use super::operands::only_read;
-use crate::heap::{HostCopy, Location, State};
+use crate::heap::{Medium, State};
 use crate::space::RecordId;
 
 impl State {
@@ -15,10 +15,9 @@ impl State {
         if self.residency.host_bytes <= most_bytes {
             return;
         }
-        let Self { records, residency, .. } = self;
-        let is_unneeded = |id| {
-            matches!(records[id].location(), Location::Device { copy: HostCopy::Complete, .. })
-        };
+        let Self { records, residency, .. } = &*self;
+        let is_unneeded =
+            |id| self.medium_of(id) == Some(Medium::Memory) && !records[id].location().needs_copy();
         let is_leaving =
             |id| residency.forecast.as_ref().is_some_and(|it| it.is_leaving(records[id].usage));
         let unneeded = residency.records_with_copies().filter(|&id| is_unneeded(id) && !kept(id));

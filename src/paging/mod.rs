@@ -15,13 +15,17 @@
 //! | `relocation.rs` | copies bytes to new places and waits, for compaction, merging and recovery |
 //! | `transfers.rs`, `host_room.rs` | queue copies to and from the host, within its budget |
 //! | `host_memory.rs` | gets and releases the host's memory |
+//! | `demotion.rs` | chooses between the host's memory and the folder |
+//! | `file_transfers.rs` | reads and writes files, and carries bytes between them and the device |
 //! | `budget.rs` | gives memory back to the driver on demand |
 //! | `on_host.rs` | reads, writes and fills spilled bytes where they are |
 
 mod allocation;
 mod budget;
 mod compaction;
+mod demotion;
 mod evacuation;
+mod file_transfers;
 mod holding;
 mod host_memory;
 mod host_room;

@@ -177,7 +177,7 @@ impl<'a> Mover<'a> {
         state.note_left_on_host();
         state.drop_copies_beyond_budget();
         let checks_residency = self.heap.limits.spills
-            || state.residency.host_bytes > 0
+            || state.residency.host_bytes + state.residency.clean_bytes > 0
             || state.residency.has_left_on_host;
         drop(state);
         session.end_moves(checks_residency);

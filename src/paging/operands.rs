@@ -111,7 +111,7 @@ impl State {
                 };
                 touches.push(self.touch(mapping.record, base, effect));
             }
-            operands.host_bytes += record.needed_host_bytes();
+            operands.host_bytes += self.needed_host_bytes(mapping.record);
             if record.location().is_spilled() {
                 operands.absent.push(Absent { base, is_overwritten });
                 operands.absent_bytes += len_bytes;

@@ -1,13 +1,15 @@
 //! Copies held bytes to new places on the device, for compaction, merging and recovery. Each needs the old places next,
 //! or must know that the bytes have arrived, and so waits for the copies (M3).
 
+use std::borrow::Borrow;
 use std::ops::Range;
 
 use super::holding::Held;
 use super::mover::{Mover, Step, WaitPolicy, cannot_move};
 use super::operands::Operands;
 use super::victims::Wanted;
-use crate::heap::{Direction, HostBytes, HostCopy, Location, State, len_of};
+use crate::error::Result;
+use crate::heap::{Direction, HostBytes, HostCopy, Location, Medium, State, len_of};
 use crate::kernel::Access;
 use crate::pool::ChunkId;
 use crate::schedule::{Operation, Use};
@@ -54,6 +56,7 @@ impl Source {
 }
 
 impl Relocation {
+    /// The commands for all but the sources that lie in files.
     fn commands(&self) -> Vec<Command<'_>> {
         let (mut commands, mut at) = (Vec::new(), self.target.base);
         for Source { addresses, storage, on_host } in &self.sources {
@@ -63,12 +66,13 @@ impl Relocation {
             }
             let to = Use::of_written_part(self.target, addresses);
             let start = addresses.start - storage.base;
-            commands.push(match on_host {
-                Some(bytes) => Command::Write(to, bytes, storage.base),
-                None => Command::Copy([
+            commands.extend(match on_host {
+                Some(bytes) if bytes.medium() != Medium::Memory => None,
+                Some(bytes) => Some(Command::Write(to, bytes, storage.base)),
+                None => Some(Command::Copy([
                     to,
                     Use::of_move(*storage, Access::Read).part(start, len_of(addresses)),
-                ]),
+                ])),
             });
             at = addresses.end;
         }
@@ -89,10 +93,37 @@ impl<'a> Mover<'a> {
     /// Copies from held memory into taken chunks. When this returns, the copies have all ended.
     pub fn relocate(&mut self, relocations: &[Relocation], purpose: Purpose) -> Step<()> {
         let commands = Vec::from_iter(relocations.iter().flat_map(Relocation::commands));
-        if commands.is_empty() {
-            return Ok(());
+        let from_files =
+            Vec::from_iter(relocations.iter().flat_map(|Relocation { target, sources }| {
+                sources.iter().filter_map(|source| {
+                    let copy =
+                        source.on_host.as_deref().filter(|it| it.medium() != Medium::Memory)?;
+                    Some((*target, source, copy))
+                })
+            }));
+        // Waiting for all at once keeps a new start from reading a file twice.
+        let filled = from_files.iter().map(|it| Use::of_written_part(it.0, &it.1.addresses));
+        self.wait_until_idle(commands.iter().flat_map(Command::uses).copied().chain(filled))?;
+        for (target, Source { storage, addresses, .. }, copy) in from_files {
+            self.copy_from_file((copy, storage.base), target, addresses)?;
         }
-        self.wait_until_idle(commands.iter().flat_map(Command::uses).copied())?;
+        if !commands.is_empty() {
+            self.run_commands(&commands, purpose)?;
+        }
+        let mut state = self.heap.lock();
+        for Source { addresses, on_host, .. } in relocations.iter().flat_map(|it| &it.sources) {
+            match on_host.as_deref() {
+                Some(HostBytes::Repeated(_)) => {}
+                Some(copy) if purpose == Purpose::Paging || copy.medium() == Medium::MappedFile => {
+                    state.note_paged(&self.heap.table, Direction::ToDevice, addresses)
+                }
+                _ => state.residency.traffic.moved_bytes += len_of(addresses),
+            }
+        }
+        Ok(())
+    }
+
+    fn run_commands(&mut self, commands: &[Command<'_>], purpose: Purpose) -> Result<()> {
         let (allocator, scheduler) = (self.growth.allocator, self.scheduler);
         let timeline = match &mut self.growth.copy_queues.within_device {
             Some(timeline) => timeline,
@@ -120,27 +151,17 @@ impl<'a> Mover<'a> {
             })
         });
         let finished = allocator.waiting(|| scheduler.sync(timeline));
-        finished.and(queued).map_err(|error| cannot_move(self.heap, error))?;
-        let mut state = self.heap.lock();
-        for Source { addresses, on_host, .. } in relocations.iter().flat_map(|it| &it.sources) {
-            match on_host.as_deref() {
-                Some(HostBytes::Repeated(_)) => {}
-                Some(_) if purpose == Purpose::Paging => {
-                    state.note_paged(&self.heap.table, Direction::ToDevice, addresses)
-                }
-                _ => state.residency.traffic.moved_bytes += len_of(addresses),
-            }
-        }
-        Ok(())
+        finished.and(queued).map_err(|error| cannot_move(self.heap, error))
     }
 
     /// Moves each allocation into the chunk that has been taken for it. After a failure all are where they were, and the
     /// chunks are free.
-    pub(super) fn relocate_whole(
+    pub(super) fn relocate_whole<'h>(
         &mut self,
-        moves: &[(Held<'_>, ChunkId)],
+        moves: &[(impl Borrow<Held<'h>>, ChunkId)],
         purpose: Purpose,
     ) -> Step<()> {
+        let moves = Vec::from_iter(moves.iter().map(|(held, chunk)| (held.borrow(), *chunk)));
         let state = self.heap.lock();
         let relocations = Vec::from_iter(moves.iter().filter(|(held, _)| held.is_written).map(
             |(held, chunk)| Relocation {
@@ -151,7 +172,7 @@ impl<'a> Mover<'a> {
         drop(state);
         let relocated = self.relocate(&relocations, purpose);
         let session = self.scheduler.session();
-        for &(ref held, chunk) in moves {
+        for (held, chunk) in moves {
             if relocated.is_err() {
                 self.heap.lock().pool.release(chunk);
                 continue;
@@ -184,10 +205,13 @@ impl<'a> Mover<'a> {
         Ok(())
     }
 
+    /// The bases of the spilled allocations, but for those of mapped files.
     pub(super) fn spilled_bases(&self) -> Vec<u64> {
         let mut bases = Vec::new();
-        self.heap.lock().for_each_mapping(&self.heap.table, |mapping, record| {
-            bases.extend(record.location().is_spilled().then_some(mapping.base));
+        let state = self.heap.lock();
+        state.for_each_mapping(&self.heap.table, |mapping, record| {
+            let is_left = record.location().is_spilled() && !state.is_only_mapped(mapping.record);
+            bases.extend(is_left.then_some(mapping.base));
         });
         bases
     }

@@ -10,7 +10,7 @@ use super::pressure::Need;
 use super::relocation::Purpose;
 use super::victims::Wanted;
 use crate::alloc::DEVICE_ARENA;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::heap::Direction;
 use crate::plan::Sample;
 use crate::pool::ChunkId;
@@ -165,6 +165,15 @@ impl Mover<'_> {
         held: &Held<'_>,
         victims: Wanted<'_>,
     ) -> Step<ChunkId> {
+        let (len_bytes, most_bytes) = (held.mapping.len_bytes, self.heap.limits.max_buffer_bytes);
+        // Only a part of a mapped file has never been in a buffer.
+        if held.padded_bytes > most_bytes {
+            let message = format!(
+                "{len_bytes} bytes of a mapped file are needed at once, and the largest buffer of {} is {most_bytes} bytes",
+                self.heap.device
+            );
+            return Err(Error::new(ErrorKind::TooLarge, message).into());
+        }
         let needed_bytes = victims.operands.absent_bytes.max(held.mapping.len_bytes);
         let description = &format!("an operation needs {needed_bytes} bytes back from the host");
         self.make_space(&Need {

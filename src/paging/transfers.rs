@@ -6,7 +6,7 @@ use super::holding::Held;
 use super::mover::{Mover, Obstacle, Step, cannot_move};
 use super::relocation::Purpose;
 use crate::error::{Error, ErrorKind};
-use crate::heap::{Direction, HostBytes, HostCopy, Location, Transfer};
+use crate::heap::{Direction, HostBytes, HostCopy, Location, Medium, Stored, Transfer};
 use crate::kernel::Access;
 use crate::plan::Sample;
 use crate::pool::ChunkId;
@@ -89,25 +89,46 @@ impl<'a> Mover<'a> {
         self.make_host_room(leaving, self.exchanged_bytes)?;
         let operation =
             if purpose == Purpose::Paging { Operation::Spill } else { Operation::Stage };
+        let (has_folder, mut occupants) = (self.folder().is_some(), None);
         for held in leaving.iter().filter(|held| held.lacks_copy(&heap.lock())) {
-            let mapping @ Mapping { record, len_bytes, .. } = held.mapping;
-            let memory = Arc::new(HostBytes::Stored(self.take_host_bytes(len_bytes)?));
-            let transfer =
-                Transfer { direction: Direction::ToHost, mapping, memory: memory.clone() };
-            // If the allocation's own arrival fails meanwhile, it has a copy again, and no longer this place.
-            if let Some(_session) =
-                self.queue((transfer, operation), || held.lacks_copy(&heap.lock()))?
-            {
-                let mut state = heap.lock();
-                let location = state.records[record].location().with_copy(HostCopy::InTransfer);
-                state.set_location(record, location, Some(memory));
-                state.begin_transfer(len_bytes);
-                if purpose == Purpose::Paging {
-                    state.note_paged(&heap.table, Direction::ToHost, &mapping.addresses());
-                }
+            let Mapping { record, len_bytes, .. } = held.mapping;
+            let stored = if has_folder {
+                let wait = heap.lock().note_leaving(record);
+                self.find_host_memory((len_bytes, wait), &mut occupants)?
+            } else {
+                Some(self.take_host_bytes(len_bytes)?)
+            };
+            let is_copied = match stored {
+                Some(stored) => self.copy_to_memory(held, stored, operation)?,
+                None => self.copy_to_folder(held, operation)?,
+            };
+            if is_copied && purpose == Purpose::Paging {
+                heap.lock().note_paged(&heap.table, Direction::ToHost, &held.mapping.addresses());
             }
         }
         Ok(())
+    }
+
+    /// Queues a copy of a held allocation, and returns whether it lacked one.
+    fn copy_to_memory(
+        &mut self,
+        held: &Held<'_>,
+        stored: Stored,
+        operation: Operation<'_>,
+    ) -> Step<bool> {
+        let (heap, mapping, memory) =
+            (self.heap, held.mapping, Arc::new(HostBytes::Stored(stored)));
+        let transfer = Transfer { direction: Direction::ToHost, mapping, memory: memory.clone() };
+        // If the allocation's own arrival fails meanwhile, it has a copy again, and no longer this place.
+        let Some(_session) = self.queue((transfer, operation), || held.lacks_copy(&heap.lock()))?
+        else {
+            return Ok(false);
+        };
+        let mut state = heap.lock();
+        let location = state.records[mapping.record].location().with_copy(HostCopy::InTransfer);
+        state.set_location(mapping.record, location, Some(memory));
+        state.begin_transfer(mapping.len_bytes);
+        Ok(true)
     }
 
     /// Frees the chunks of all, once their bytes are on the host. A failure loses nothing.
@@ -131,11 +152,20 @@ impl<'a> Mover<'a> {
         let mapping = state.mapping_in(&held.mapping, chunk);
         let copy = state.residency.copy_of(mapping.record);
         drop(state);
-        let Some(memory) = copy else {
+        let Some(copy) = copy else {
             held.place(&self.scheduler.session(), &mut heap.lock(), chunk, |location| {
                 location.in_chunk(chunk)
             });
             return Ok(());
+        };
+        let (memory, copy) = if copy.medium() == Medium::Memory {
+            (copy, HostCopy::InTransfer)
+        } else {
+            let staged = self.stage_from_file(held, &copy);
+            match staged.inspect_err(|_| heap.lock().pool.release(chunk))? {
+                Some(stored) => (Arc::new(HostBytes::Stored(stored)), HostCopy::Complete),
+                None => return self.relocate_whole(&[(held, chunk)], Purpose::Paging),
+            }
         };
         let is_stored = memory.stored().is_some();
         let operation = if is_stored { Operation::Restore } else { Operation::Refill };
@@ -144,7 +174,7 @@ impl<'a> Mover<'a> {
         if let Some(session) = queued.inspect_err(|_| heap.lock().pool.release(chunk))? {
             let mut state = heap.lock();
             held.place(&session, &mut state, chunk, |_| Location::Device {
-                copy: HostCopy::InTransfer,
+                copy,
                 is_arriving: true,
                 chunk,
             });

@@ -97,11 +97,13 @@ impl State {
         let Wanted { operands, wait, are_further } = wanted;
         let Self { residency, records, ranges, pool, .. } = self;
         let Some(forecast) = &mut residency.forecast else { return Vec::new() };
+        let is_in_file = |id| residency.copies.get(&id).is_some_and(|it| it.path().is_some());
         let candidate = |Idle { base, spared_bytes, .. }| {
             let mapping = ranges.storage_of(table, base)?;
             let record = &records[mapping.record];
-            let is_only_on_device =
-                record.location().is_written() && !record.location().needs_copy();
+            let is_only_on_device = record.location().is_written()
+                && !record.location().needs_copy()
+                && !is_in_file(mapping.record);
             (!record.is_fixed() && !operands.bases.contains(&base) && !avoided.contains(&base))
                 .then_some(Candidate {
                     mapping,

@@ -6,7 +6,7 @@ use super::merge_plan::Merge;
 use super::reserve::describe_bytes;
 use super::windows::{Window, cut_to_windows, locate};
 use crate::alloc::DEVICE_ARENA;
-use crate::heap::{Direction, len_of, overlap};
+use crate::heap::Direction;
 use crate::kernel::Access;
 use crate::paging::{Held, Mover, Need, OperandUse, Operands, Purpose, Relocation, Step, Wanted};
 use crate::pool::ChunkId;
@@ -152,7 +152,8 @@ impl<'a> Mover<'a> {
             &(describe_bytes(heap, range, &(start..end)) + ", must lie in one buffer");
         // Bringing the spilled parts back frees their host copies, which makes room for those of victims.
         let mut operands = Operands::default();
-        operands.host_bytes = self.exchange(merge.absent_bytes());
+        let spilled = merge.parts.iter().filter(|held| held.mapping.buffer == BufferId::SPILLED);
+        operands.host_bytes = self.exchange(merge.host_bytes_of(spilled));
         let need = |Range { start, end }| Need {
             padded_bytes: limits.padded(end - start + limits.padding(start), 1),
             arena: DEVICE_ARENA,
@@ -174,9 +175,7 @@ impl<'a> Mover<'a> {
         *staged = merge.take_movable();
         if limits.spills {
             // The bytes that the new segment takes leave the host again.
-            let within =
-                |held: &Held<'_>| len_of(&overlap(&held.mapping.addresses(), &(start..end)));
-            self.exchange(operands.host_bytes + staged.iter().map(within).sum::<u64>());
+            self.exchange(operands.host_bytes + merge.host_bytes_of(staged.iter()));
         }
         let is_staged = unless_short(self.stage(staged, self.merge_purpose()))?.is_some();
 

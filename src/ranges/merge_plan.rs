@@ -6,11 +6,15 @@ use super::reserve::describe_bytes;
 use crate::addr::VAddr;
 use crate::error::{Error, ErrorKind, Result};
 use crate::headroom::no_memory_for_tables;
-use crate::heap::{Heap, Location, Reserved, Segment, SegmentId, State, len_of, overlap};
+use crate::heap::{
+    Heap, HostBytes, HostCopy, Location, Medium, Reserved, Segment, SegmentId, State, len_of,
+    overlap,
+};
 use crate::paging::{Held, Source};
 use crate::pool::ChunkId;
 use crate::schedule::Session;
 use crate::space::{BufferId, Mapping};
+use crate::sync::Arc;
 
 /// Addresses that are becoming one segment. Until this is dropped nothing else changes their storage.
 pub(super) struct Merge<'a> {
@@ -51,6 +55,19 @@ impl State {
                 .all(|&id| self.record_of(id).is_at_rest() && self.record_of(id).pins == 0)
         };
         if fits && len_of(&all) <= range.remerged_bytes && is_free() { all } else { run.clone() }
+    }
+
+    /// The mapped file, if `parts` cover all of `addresses` and still have its bytes. A range has only one.
+    fn mapped_file_of(
+        &self,
+        parts: &[SegmentId],
+        addresses: &Range<u64>,
+    ) -> Option<Arc<HostBytes>> {
+        let mut parts = parts.iter().map(|&id| self.ranges.segments[id].mapping);
+        let first = parts.clone().next()?;
+        let is_clean = parts.all(|it| self.medium_of(it.record) == Some(Medium::MappedFile))
+            && self.ranges.around(addresses.start)?.segments.gaps(addresses).next().is_none();
+        if is_clean { self.residency.copy_of(first.record) } else { None }
     }
 
     fn room_bytes(&self) -> u64 {
@@ -140,10 +157,14 @@ impl<'a> Merge<'a> {
         self.heap.lock().segment_in(chunk, &self.addresses)
     }
 
-    /// The bytes that the merge will bring back from the host.
-    pub fn absent_bytes(&self) -> u64 {
-        let spilled = self.parts.iter().filter(|held| held.mapping.buffer == BufferId::SPILLED);
-        spilled.map(|held| len_of(&overlap(&held.mapping.addresses(), &self.addresses))).sum()
+    /// The bytes of `parts` that the merge takes in, but for those in files, which leave no room on the host when they come.
+    pub fn host_bytes_of<'p>(&self, parts: impl Iterator<Item = &'p Held<'p>>) -> u64 {
+        let state = self.heap.lock();
+        let is_in_file = |held: &Held<'_>| {
+            state.medium_of(held.mapping.record).is_some_and(|it| it != Medium::Memory)
+        };
+        let in_memory = parts.filter(|held| !is_in_file(held));
+        in_memory.map(|held| len_of(&overlap(&held.mapping.addresses(), &self.addresses))).sum()
     }
 
     /// Takes out the parts that could wait on the host.
@@ -182,6 +203,7 @@ impl<'a> Merge<'a> {
             return if has_record { Ok(()) } else { Err(no_memory_for_tables()) };
         }
         let parts = state.ranges.segments_in(addresses);
+        let file = state.mapped_file_of(&parts, addresses);
         let now = state.residency.traffic.restored_bytes;
         let mut segments = parts.iter().map(|&id| &state.ranges.segments[id]);
         let undoes_cut = segments.any(|it| it.is_cut || now < it.whole_until);
@@ -219,6 +241,10 @@ impl<'a> Merge<'a> {
             segment.zero_from = filled;
             let record = segment.mapping.record;
             state.mark_written(record);
+            if file.is_some() {
+                let location = state.records[record].location().with_copy(HostCopy::Complete);
+                state.set_location(record, location, file);
+            }
         }
         Ok(())
     }

@@ -4,6 +4,7 @@
 //! | File | Job |
 //! |---|---|
 //! | `reserve.rs` | reserves a range, and declares its regions |
+//! | `mapping.rs` | starts a range with the bytes of a file |
 //! | `allocations.rs` | makes ranges of large ordinary allocations |
 //! | `windows.rs`, `supply.rs` | find the storage of a call's operands, and supply any that is missing |
 //! | `zeroing.rs` | zeroes new storage before a command sees it |
@@ -16,6 +17,7 @@
 mod allocations;
 mod claims;
 mod discard;
+mod mapping;
 mod merge;
 mod merge_plan;
 mod pages;
@@ -32,6 +34,7 @@ pub(crate) use allocations::{
 };
 pub(crate) use claims::narrows_claims;
 pub(crate) use discard::discard_storage;
+pub(crate) use mapping::map_file;
 pub(crate) use pieces::{Piece, Seams, gaps_in, pieces_of, places_of, seams_in};
 pub(crate) use reserve::{declare_region, decode_reserved, range_at, reserve_range, segments_near};
 pub(crate) use secure::{access_in_place, secure_storage, secure_windows};

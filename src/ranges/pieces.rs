@@ -51,7 +51,15 @@ pub(crate) fn pieces_of(
         let stored =
             range.map_or(Some(rest.clone()), |range| range.first_storage(&state.pool, &rest));
         let stored = stored.unwrap_or(rest.end..rest.end);
+        let is_mapped = || {
+            let id = state.ranges.segment_at(at).filter(|_| state.residency.mapped_bytes > 0);
+            id.is_some_and(|id| state.is_only_mapped(state.ranges.segments[id].mapping.record))
+        };
         let end = match range {
+            // A mapped file starts as one segment, which no buffer need hold.
+            Some(range) if stored.start == at && is_mapped() => {
+                new_segment_end(range, stored.clone(), &heap.limits)
+            }
             _ if stored.start == at => stored.end,
             Some(range) if is_written => new_segment_end(range, at..stored.start, &heap.limits),
             _ => stored.start,

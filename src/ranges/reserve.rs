@@ -148,7 +148,10 @@ pub(crate) fn segments_near(heap: &Heap, addr: u64) -> Vec<u64> {
             range.regions.get_key_value(&addr).map(|(addresses, _)| addresses.clone())
         }
     });
-    ranges.bases_in(&region.unwrap_or(addr..addr + 1))
+    let segments = ranges.segments_in(&region.unwrap_or(addr..addr + 1)).into_iter();
+    // The unused part of a mapped file can have any size.
+    let fits = |it: &Mapping| it.len_bytes <= heap.limits.largest_bytes();
+    segments.map(|id| ranges.segments[id].mapping).filter(fits).map(|it| it.base).collect()
 }
 
 /// Some bytes of a range, as errors name them.

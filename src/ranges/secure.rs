@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use super::mapping::{clean_bytes_in, own_mapped_bytes};
 use super::pages::commit_pages;
 use super::pieces::{gaps_in, pieces_of};
 use super::reserve::{describe_bytes, range_at};
@@ -32,16 +33,24 @@ pub(crate) fn secure_storage(
     let (heap, limits) = (&*pager.heap, &pager.heap.limits);
     let gaps = Vec::from_iter(runs.iter().flat_map(|run| gaps_in(heap, range, run)));
     let new_bytes: u64 = gaps.iter().map(len_of).sum();
-    if new_bytes == 0 {
+    let gained_bytes = new_bytes + clean_bytes_in(heap, runs);
+    if gained_bytes == 0 {
         return Ok(());
     }
     if limits.has_real_pointers {
         return commit_pages(&pager.allocator, range, runs);
     }
     let extent = runs[0].start..runs[runs.len() - 1].end;
-    check_budgets(heap, new_bytes, || {
-        format!("{}, need {new_bytes} bytes of storage", describe_bytes(heap, range, &extent))
+    check_budgets(heap, gained_bytes, || {
+        format!("{}, need {gained_bytes} bytes of storage", describe_bytes(heap, range, &extent))
     })?;
+    if is_divided {
+        reserve_folder(heap, gained_bytes, 0)?;
+        own_mapped_bytes(pager, range, runs, gained_bytes)?;
+    }
+    if new_bytes == 0 {
+        return Ok(());
+    }
     let segments = usize::try_from(new_bytes / limits.segment_bytes()).unwrap_or(usize::MAX);
     check_room(segments.saturating_add(gaps.len()).saturating_mul(TABLE_BYTES_PER_SEGMENT))?;
     // Storage that is committed by its own command can extend a segment, and does not take the host's memory yet.
@@ -49,7 +58,7 @@ pub(crate) fn secure_storage(
         !is_divided
     } else if is_divided {
         let counts = heap.counts();
-        counts.live_bytes + new_bytes <= counts.host_budget_bytes
+        counts.owned_bytes + new_bytes <= counts.host_budget_bytes
     } else {
         new_bytes <= heap.lock().residency.host_room()
     };
@@ -59,10 +68,24 @@ pub(crate) fn secure_storage(
     commit_all(pager, range, runs, arena).inspect_err(|_| release_unwritten(pager, runs))
 }
 
-/// Like [`secure_storage`], for a launch in pieces. `runs` are keyed by the base of their allocation.
+/// Has the disk promise the space that a call may need: for `gained_bytes` more, and for victims that leave before the call's
+/// `fetched_bytes` have come.
+fn reserve_folder(heap: &Heap, gained_bytes: u64, fetched_bytes: u64) -> Result<()> {
+    let state = heap.lock();
+    let Some(folder) = state.residency.folder.clone() else { return Ok(()) };
+    let (host_bytes, budget_bytes) = (state.residency.host_pool_bytes, heap.limits.budget_bytes());
+    let owned_bytes = state.live_bytes - state.residency.clean_bytes + gained_bytes;
+    drop(state);
+    if owned_bytes <= host_bytes.max(budget_bytes / 2) {
+        return Ok(());
+    }
+    folder.reserve(gained_bytes + fetched_bytes.min(budget_bytes))
+}
+
+/// Like [`secure_storage`], for a launch in pieces. `runs` and the `written` ones among them are keyed by the base of their allocation.
 pub(crate) fn secure_windows(
     pager: &Pager,
-    runs: &BTreeMap<u64, Vec<Range<u64>>>,
+    [runs, written]: [&BTreeMap<u64, Vec<Range<u64>>>; 2],
     arena: Arena,
 ) -> Result<()> {
     let heap = &*pager.heap;
@@ -73,9 +96,19 @@ pub(crate) fn secure_windows(
         .iter()
         .flat_map(|(range, runs)| runs.iter().flat_map(|run| gaps_in(heap, range, run)));
     let (new_bytes, counts): (u64, _) = (gaps.map(|gap| len_of(&gap)).sum(), heap.counts());
-    check_budgets(heap, new_bytes, || format!("its windows need {new_bytes} bytes of storage"))?;
+    // Without spilling, the bytes of a mapped file that are only read keep their room too.
+    let written = if heap.limits.spills { written } else { runs };
+    let gained_bytes = new_bytes + written.values().map(|it| clean_bytes_in(heap, it)).sum::<u64>();
+    check_budgets(heap, gained_bytes, || {
+        format!("its windows need {gained_bytes} bytes of storage")
+    })?;
+    reserve_folder(heap, gained_bytes, runs.values().flatten().map(len_of).sum())?;
+    for (&base, runs) in written {
+        let range = range_at(heap, VAddr::new(base));
+        range.into_iter().try_for_each(|it| own_mapped_bytes(pager, &it, runs, gained_bytes))?;
+    }
     if new_bytes == 0
-        || heap.limits.spills && counts.live_bytes + new_bytes <= counts.host_budget_bytes
+        || heap.limits.spills && counts.owned_bytes + new_bytes <= counts.host_budget_bytes
     {
         return Ok(());
     }

@@ -120,7 +120,7 @@ pub(super) fn check_budgets(
 ) -> Result<()> {
     let counts = heap.counts();
     let host_bytes = if heap.limits.spills { counts.host_budget_bytes } else { 0 };
-    match (counts.live_bytes + new_bytes)
+    match (counts.owned_bytes + new_bytes)
         .saturating_sub(counts.budget_bytes.saturating_add(host_bytes))
     {
         0 => Ok(()),

@@ -5,7 +5,7 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use crate::error::Result;
-use crate::heap::{Heap, PageTraits, SegmentId, State, len_of, overlaps};
+use crate::heap::{Heap, PageTraits, Segment, SegmentId, State, len_of, overlaps};
 use crate::pool::SMALL_BYTES;
 use crate::schedule::Session;
 use crate::space::{BufferId, Mapping, Origin};
@@ -15,6 +15,10 @@ const COLD_PART: u64 = 4;
 
 /// The smallest part to cut out of a segment. Without a minimum, reading single elements would leave a segment for each.
 const LEAST_CUT_BYTES: u64 = if cfg!(loom) { 1 } else { 4 << 10 };
+
+/// The smallest window that is cut out of a mapped file exactly. A wider cut would take bytes of the next tensor, which a merge must
+/// then take back.
+const LEAST_MAPPED_BYTES: u64 = if cfg!(loom) { 1 } else { 64 };
 
 /// The bytes of a reserved range that one operand uses.
 #[derive(Clone)]
@@ -174,6 +178,15 @@ impl State {
         let Some(id) = window.storage.and_then(|it| self.ranges.segment_at(it.base)) else {
             return false;
         };
+        let Segment { mapping, whole_until, .. } = self.ranges.segments[id];
+        if self.is_only_mapped(mapping.record)
+            && self.residency.traffic.restored_bytes >= whole_until
+        {
+            return len_of(&window.run) < mapping.len_bytes;
+        }
+        if !heap.limits.spills {
+            return false;
+        }
         let (segment, now) = (&mut self.ranges.segments[id], self.residency.traffic.restored_bytes);
         let Mapping { len_bytes, buffer, .. } = segment.mapping;
         if len_of(&window.run).max(LEAST_CUT_BYTES) > len_bytes / COLD_PART {
@@ -213,7 +226,8 @@ pub(super) fn locate(session: &Session<'_>, windows: &mut [Window], pins: bool) 
     if !heap.limits.has_real_pointers {
         Window::join_runs(windows);
     }
-    let mut may_cut = heap.limits.spills && (pins || state.residency.absent_bytes > 0);
+    let mut may_cut = heap.limits.spills && (pins || state.residency.absent_bytes > 0)
+        || state.residency.mapped_bytes > 0;
     loop {
         let live_bytes = state.live_bytes;
         for window in windows.iter_mut() {
@@ -226,7 +240,10 @@ pub(super) fn locate(session: &Session<'_>, windows: &mut [Window], pins: bool) 
         let mut has_changed = state.live_bytes != live_bytes;
         if std::mem::take(&mut may_cut) {
             for window in &*windows {
-                let unit = if len_of(&window.run) < LEAST_CUT_BYTES { LEAST_CUT_BYTES } else { 1 };
+                let storage = state.ranges.storage_at(&heap.table, window.run.start);
+                let is_mapped = storage.is_some_and(|it| state.is_only_mapped(it.record));
+                let least_bytes = if is_mapped { LEAST_MAPPED_BYTES } else { LEAST_CUT_BYTES };
+                let unit = if len_of(&window.run) < least_bytes { LEAST_CUT_BYTES } else { 1 };
                 // A cut would keep later calls from using an allocation whole for as long as the pin lasts.
                 let stays_whole = pins && state.is_whole_allocation(window);
                 has_changed |= !stays_whole

@@ -25,6 +25,7 @@ pub(crate) struct CopyQueues {
     /// Those of the plan, whose moves must keep their order.
     in_order: [Option<CopyQueue>; 2],
     pub within_device: Option<Timeline>,
+    pub for_files: Option<Timeline>,
 }
 
 impl CopyQueues {

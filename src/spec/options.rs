@@ -11,6 +11,7 @@ pub(crate) struct Options {
     pub budget_bytes: Option<u64>,
     pub max_buffer_bytes: Option<u64>,
     pub host_budget_bytes: Option<u64>,
+    pub spill_dir: Option<PathBuf>,
     pub pool: bool,
     pub spill: bool,
     pub guard: bool,
@@ -50,6 +51,10 @@ impl Options {
                 }
                 "pool" => parse_switch(value).map(|on| options.pool = on),
                 "spill" => parse_switch(value).map(|on| options.spill = on),
+                "spill-dir" if value.is_empty() => {
+                    Err(Error::invalid("expected the path of a folder"))
+                }
+                "spill-dir" => file().map(|path| options.spill_dir = path),
                 "guard" => parse_switch(value).map(|on| options.guard = on),
                 "log" => file().map(|path| options.log = path),
                 "trace" => file().map(|path| options.trace = path),
@@ -70,8 +75,8 @@ impl Options {
                 .map(|folder| options.cache = folder),
                 "cache-size" => parse_size(value).map(|size| options.cache_bytes = Some(size)),
                 _ => Err(Error::invalid(
-                    "unknown option; there are budget, max-buffer, pool, spill, host-budget, guard, log, trace, report, \
-                     pointers, cache and cache-size",
+                    "unknown option; there are budget, max-buffer, pool, spill, host-budget, spill-dir, guard, log, trace, \
+                     report, pointers, cache and cache-size",
                 )),
             };
             applied.map_err(|error| error.context(format_args!("`{name}={value}` in `{spec}`")))?;
@@ -122,6 +127,7 @@ mod tests {
             ("cpu,pool=maybe", "on or off"),
             ("cpu,pointers=svm", "pseudo or real"),
             ("cpu,cache=", "path of a folder"),
+            ("cpu,spill-dir=", "path of a folder"),
             ("cpu,log=", "path of a file"),
             ("cpu,bugdet=1", "`bugdet=1` in `cpu:0,bugdet=1`: unknown option"),
         ] {

@@ -52,7 +52,7 @@ pub(crate) struct Trace {
     file: Arc<TraceFile>,
     pid: u64,
     named_tracks: Mutex<BTreeSet<u64>>,
-    counters: Mutex<[u64; 4]>,
+    counters: Mutex<[u64; 6]>,
     /// Relaxed: it only picks one of two threads.
     is_closed: AtomicBool,
 }
@@ -162,13 +162,13 @@ impl Trace {
         self.instant(category, name, format_args!(r#""stream":{stream},"uses":[{list}]{more}"#));
     }
 
-    /// Records the live, resident, spilled and reserved bytes, if they have changed.
-    pub fn count(&self, counters: [u64; 4]) {
+    /// Records the live, resident, spilled and reserved bytes, and the spilled ones that lie in files, if they have changed.
+    pub fn count(&self, counters: [u64; 6]) {
         if std::mem::replace(&mut *self.counters.lock(), counters) != counters {
-            let [live, resident, spilled, reserved] = counters;
+            let [live, resident, spilled, reserved, in_folder, mapped] = counters;
             self.add(
                 format_args!(r#""ph":"C","name":"bytes","ts":{}"#, Micros(now())),
-                format_args!(r#""live":{live},"resident":{resident},"spilled":{spilled},"reserved":{reserved}"#),
+                format_args!(r#""live":{live},"resident":{resident},"spilled":{spilled},"reserved":{reserved},"in_folder":{in_folder},"mapped":{mapped}"#),
             );
         }
     }

@@ -1,6 +1,8 @@
 //! Helpers that the test programs share.
 
 pub mod faults;
+#[allow(dead_code, reason = "not every test program has files")]
+pub mod files;
 pub mod groups;
 pub mod model;
 pub mod stress;

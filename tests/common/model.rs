@@ -134,7 +134,10 @@ pub fn run_with_failures(
     }
     device.trim().unwrap();
     let stats = device.stats();
-    assert_eq!((stats.live_bytes, stats.reserved_bytes, stats.host_bytes), (0, 0, 0));
+    assert_eq!(
+        [stats.live_bytes, stats.reserved_bytes, stats.host_bytes, stats.disk_bytes],
+        [0; 4]
+    );
     assert_eq!(stats.driver_allocations, stats.driver_frees);
 }
 
@@ -154,10 +157,12 @@ impl Machine<'_> {
                     );
                 }
                 Err(error) => {
-                    assert!(
-                        self.driver.is_some() && error.kind() == ErrorKind::Driver && !has_failed,
-                        "{error}"
-                    );
+                    // A file goes on failing until it is told to stop.
+                    let is_injected = self.driver.is_some_and(|driver| {
+                        error.kind() == ErrorKind::Driver
+                            || error.kind() == ErrorKind::Io && driver.cancel_failure()
+                    });
+                    assert!(is_injected && !has_failed, "{error}");
                     has_failed = true;
                 }
             }
@@ -372,7 +377,7 @@ impl Machine<'_> {
                             "{error}"
                         );
                     }
-                    ErrorKind::Driver if self.driver.is_some() => {}
+                    ErrorKind::Driver | ErrorKind::Io if self.driver.is_some() => {}
                     _ => panic!("{error}"),
                 }
                 return assert_eq!(stats.live_bytes, before.live_bytes);

@@ -1,6 +1,7 @@
 //! A state machine that runs random calls on windows of reserved ranges, and on plain byte arrays.
 
 use std::ops::Range;
+use std::path::Path;
 
 use proptest::prelude::*;
 use proptest::sample::Index;
@@ -13,7 +14,7 @@ use super::faults::Faulty;
 use super::items;
 
 /// The size of a range, and the most that a launch or a pin uses. Both are multiplied by a run's scale.
-const RANGE_BYTES: usize = 600_000;
+pub const RANGE_BYTES: usize = 600_000;
 const WINDOW_BYTES: usize = 90_000;
 
 /// Some bytes of one of the two ranges.
@@ -146,8 +147,18 @@ pub struct Setup<'a> {
     pub driver: Option<&'a dyn Faulty>,
 }
 
+/// The files of a run.
+#[derive(Clone, Copy, Default)]
+pub struct Tiers<'a> {
+    /// The file whose last bytes the first range starts with.
+    pub mapped: Option<&'a Path>,
+    /// The host's budget, if a folder takes all that passes it.
+    pub most_host_bytes: Option<u64>,
+}
+
 struct Machine<'a> {
     setup: Setup<'a>,
+    tiers: Tiers<'a>,
     flats: [Flat; 2],
     others: Vec<Allocation<u8>>,
     pins: Vec<(Pinned, VAddr, usize)>,
@@ -155,10 +166,16 @@ struct Machine<'a> {
 
 /// Runs the steps, and leaves the device with nothing allocated or reserved.
 pub fn run(setup: Setup<'_>, steps: Vec<(usize, Step)>) {
+    run_in_tiers(setup, Tiers::default(), steps);
+}
+
+pub fn run_in_tiers(setup: Setup<'_>, tiers: Tiers<'_>, steps: Vec<(usize, Step)>) {
     let Setup { device, driver, .. } = setup;
     let streams = Vec::from_iter((0..setup.streams).map(|_| device.stream().unwrap()));
-    let flats = [(); 2].map(|()| Flat::new(setup));
-    let mut machine = Machine { setup, flats, others: Vec::new(), pins: Vec::new() };
+    let flats = [tiers.mapped, None].map(|file| Flat::new(setup, file));
+    // The file must stay open while its reads are made to fail, also if the steps overwrite all of the range.
+    let keeps_file = tiers.mapped.map(|path| device.map_file::<u8>(path, 0, 1).unwrap());
+    let mut machine = Machine { setup, tiers, flats, others: Vec::new(), pins: Vec::new() };
     for (stream, step) in steps {
         let spilled_bytes = || {
             let stats = device.stats();
@@ -172,10 +189,16 @@ pub fn run(setup: Setup<'_>, steps: Vec<(usize, Step)>) {
         {
             assert!(spilled_bytes() <= host_budget.max(before), "{:?}", device.stats());
         }
+        assert!(
+            spilled_bytes() <= tiers.most_host_bytes.unwrap_or(u64::MAX),
+            "{:?}",
+            device.stats()
+        );
         machine.check_layout();
     }
     driver.map(Faulty::cancel_failure);
     (machine.pins, machine.others) = Default::default();
+    drop(keeps_file);
     for Flat { base, bytes, .. } in &machine.flats {
         assert!(streams[0].read_vec(*base, bytes.len()).unwrap() == *bytes, "contents were lost");
         device.free(*base).unwrap();
@@ -186,6 +209,7 @@ pub fn run(setup: Setup<'_>, steps: Vec<(usize, Step)>) {
         (stats.live_allocations, stats.live_bytes, stats.reserved_bytes, stats.host_bytes),
         (0, 0, 0, 0)
     );
+    assert_eq!([stats.folder_bytes, stats.mapped_bytes, stats.disk_bytes], [0; 3]);
 }
 
 fn copy_rows(dst: &mut [u8], src: &[u8], rows: Rows) {
@@ -197,9 +221,17 @@ fn copy_rows(dst: &mut [u8], src: &[u8], rows: Rows) {
 }
 
 impl Flat {
-    fn new(Setup { device, scale, .. }: Setup<'_>) -> Self {
-        let bytes = vec![0; RANGE_BYTES * scale];
-        Self { base: device.reserve_raw(bytes.len() as u64).unwrap(), bytes, regions: Vec::new() }
+    fn new(Setup { device, scale, .. }: Setup<'_>, file: Option<&Path>) -> Self {
+        let len = RANGE_BYTES * scale;
+        let (base, bytes) = match file {
+            None => (device.reserve_raw(len as u64), vec![0; len]),
+            Some(path) => {
+                let mut all = std::fs::read(path).unwrap();
+                let bytes = all.split_off(all.len() - len);
+                (device.map_file_raw(path, all.len() as u64, len as u64), bytes)
+            }
+        };
+        Self { base: base.unwrap(), bytes, regions: Vec::new() }
     }
 }
 
@@ -220,6 +252,7 @@ impl Machine<'_> {
         mut call: impl FnMut() -> Result<T>,
         failed: impl Fn(&mut Self, ErrorKind),
     ) -> Option<T> {
+        let mut errors = Vec::new();
         for _ in 0..3 {
             let live_bytes = self.setup.device.stats().live_bytes;
             let error = match call() {
@@ -246,12 +279,17 @@ impl Machine<'_> {
                     failed(self, error.kind());
                     return None;
                 }
+                // A file goes on failing until it is told to stop.
+                ErrorKind::Io | ErrorKind::Execution
+                    if error.to_string().contains("Bad file descriptor")
+                        && self.setup.driver.is_some_and(Faulty::cancel_failure) => {}
                 ErrorKind::Driver | ErrorKind::Execution if self.setup.driver.is_some() => {}
                 _ => panic!("{error}"),
             }
             failed(self, error.kind());
+            errors.push(error.to_string());
         }
-        panic!("a call went on failing");
+        panic!("a call went on failing: {errors:#?}");
     }
 
     #[track_caller]
@@ -463,7 +501,7 @@ impl Machine<'_> {
             Step::Renew(range) => {
                 driver.map(Faulty::cancel_failure);
                 device.free(self.flats[range].base).unwrap();
-                self.flats[range] = Flat::new(self.setup);
+                self.flats[range] = Flat::new(self.setup, self.tiers.mapped.filter(|_| range == 0));
             }
             Step::Allocate(len) => {
                 let other = self.insist(len, || stream.upload(&vec![0xee; len]), |_, _| {});
@@ -563,6 +601,8 @@ impl Machine<'_> {
             );
         }
         assert_eq!(stats.live_bytes, live_bytes);
+        assert!(stats.folder_bytes + stats.mapped_bytes <= stats.absent_bytes);
+        assert!(stats.folder_bytes <= stats.disk_bytes);
         assert_eq!(stats.live_bytes, report.labels.iter().map(|it| it.live_bytes).sum::<u64>());
         assert!(
             stats.live_bytes - stats.absent_bytes <= stats.reserved_bytes

@@ -142,8 +142,8 @@ fn what_it_cannot_do_is_named() {
         "pointers=real",
     );
     assert_refused(
-        vaddr::Device::open("cpu,pointers=pseudo"),
+        vaddr::Device::open("dmabuf,pointers=real"),
         ErrorKind::Unsupported,
-        "only real pointers",
+        "only pseudo-pointers",
     );
 }

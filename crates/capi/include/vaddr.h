@@ -251,9 +251,9 @@ typedef struct vaddr_stats {
   uint64_t moved_bytes;
   uint64_t spilled_bytes;
   uint64_t restored_bytes;
-  // The part of live_bytes that is only on the host now.
+  // The part of live_bytes that is not on the device now, but in the host's memory or in a file.
   uint64_t absent_bytes;
-  // The sum of absent_bytes, the host's copies of unchanged restored memory, and the host memory through which
+  // The host's memory for spilled bytes and for copies of unchanged restored memory, and the host memory through which
   // queued copies and fills reach the device.
   uint64_t host_bytes;
   // How often a call has used spilled memory that was not yet on its way back, and memory that was.
@@ -263,7 +263,15 @@ typedef struct vaddr_stats {
   uint64_t wait_nanos;
   // How long streams have stood idle, waiting for memory. It is measured only with the option `trace`.
   uint64_t idle_nanos;
-  uint64_t reserved[6];
+  // The parts of absent_bytes that lie in the folder of the option `spill-dir`, and in mapped files.
+  uint64_t folder_bytes;
+  uint64_t mapped_bytes;
+  // The space that the device holds in that folder, used or not.
+  uint64_t disk_bytes;
+  // The bytes so far that were written to that folder, and that were read from it and from mapped files.
+  uint64_t file_written_bytes;
+  uint64_t file_read_bytes;
+  uint64_t reserved[1];
 } vaddr_stats;
 
 // Returns NULL, or a failure's message for the stream's next sync. The function must not throw, or use or wait for
@@ -805,6 +813,15 @@ int vaddr_stream_malloc(struct vaddr_stream *stream,
 int vaddr_reserve(struct vaddr_device *device,
                   uint64_t bytes,
                   vaddr_t *out);
+
+// Like vaddr_reserve, for a range that starts with these bytes of a file, at any offset. Writes never reach the file. A part
+// is read when a call first uses it, and with `spill=on` an unwritten part is dropped and read again. With real pointers all
+// of it is read at once. If the file is shortened or changed, each call that has to read it gives VADDR_ERROR_IO.
+int vaddr_map_file(struct vaddr_device *device,
+                   const char *path,
+                   uint64_t offset,
+                   uint64_t bytes,
+                   vaddr_t *out);
 
 // Declares a part of a reserved range to be one region, which must overlap no other. A region does not limit what a
 // kernel can reach, except that on CUDA a pointer with no extent and an unknown footprint commits only its region's

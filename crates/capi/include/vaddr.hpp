@@ -133,6 +133,10 @@ class device : public detail::shared_handle<vaddr_device, vaddr_device_close> {
   allocation<T> reserve(std::uint64_t count) const {
     return {*this, detail::output<vaddr_t>(vaddr_reserve, raw(), detail::bytes_of<T>(count))};
   }
+  template <class T>
+  allocation<T> map_file(const std::string& path, std::uint64_t offset_bytes, std::uint64_t count) const {
+    return {*this, detail::output<vaddr_t>(vaddr_map_file, raw(), path.c_str(), offset_bytes, detail::bytes_of<T>(count))};
+  }
   // An empty label is none.
   template <class P>
   void set_region(P start, std::uint64_t count, const std::string& label = "") const {

@@ -99,9 +99,9 @@ pub struct vaddr_stats {
     pub moved_bytes: u64,
     pub spilled_bytes: u64,
     pub restored_bytes: u64,
-    /// The part of live_bytes that is only on the host now.
+    /// The part of live_bytes that is not on the device now, but in the host's memory or in a file.
     pub absent_bytes: u64,
-    /// The sum of absent_bytes, the host's copies of unchanged restored memory, and the host memory through which
+    /// The host's memory for spilled bytes and for copies of unchanged restored memory, and the host memory through which
     /// queued copies and fills reach the device.
     pub host_bytes: u64,
     /// How often a call has used spilled memory that was not yet on its way back, and memory that was.
@@ -111,7 +111,15 @@ pub struct vaddr_stats {
     pub wait_nanos: u64,
     /// How long streams have stood idle, waiting for memory. It is measured only with the option `trace`.
     pub idle_nanos: u64,
-    pub reserved: [u64; 6],
+    /// The parts of absent_bytes that lie in the folder of the option `spill-dir`, and in mapped files.
+    pub folder_bytes: u64,
+    pub mapped_bytes: u64,
+    /// The space that the device holds in that folder, used or not.
+    pub disk_bytes: u64,
+    /// The bytes so far that were written to that folder, and that were read from it and from mapped files.
+    pub file_written_bytes: u64,
+    pub file_read_bytes: u64,
+    pub reserved: [u64; 1],
 }
 
 fn handle(spec: &str, device: Device) -> Box<vaddr_device> {
@@ -212,7 +220,12 @@ pub extern "C" fn vaddr_device_stats(
             prefetch_hits: stats.prefetch_hits,
             wait_nanos: stats.wait_nanos,
             idle_nanos: stats.idle_nanos,
-            reserved: [0; 6],
+            folder_bytes: stats.folder_bytes,
+            mapped_bytes: stats.mapped_bytes,
+            disk_bytes: stats.disk_bytes,
+            file_written_bytes: stats.file_written_bytes,
+            file_read_bytes: stats.file_read_bytes,
+            reserved: [0; 1],
         })
     })
 }

@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use vaddr::{External, RawHandle, Request, VAddr};
 
 use crate::device::{device_of, vaddr_device};
-use crate::status::{array, guard, optional_text, produce, text};
+use crate::status::{array, file_path, guard, optional_text, produce, text};
 use crate::stream::{count, stream_of, vaddr_stream};
 use crate::vaddr_t;
 
@@ -65,6 +65,24 @@ pub extern "C" fn vaddr_reserve(
     out: Option<&mut MaybeUninit<vaddr_t>>,
 ) -> c_int {
     produce(out, || Ok(device_of(device)?.reserve_raw(bytes)?.get()))
+}
+
+/// Like vaddr_reserve, for a range that starts with these bytes of a file, at any offset. Writes never reach the file. A part
+/// is read when a call first uses it, and with `spill=on` an unwritten part is dropped and read again. With real pointers all
+/// of it is read at once. If the file is shortened or changed, each call that has to read it gives VADDR_ERROR_IO.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vaddr_map_file(
+    device: Option<&vaddr_device>,
+    path: *const c_char,
+    offset: u64,
+    bytes: u64,
+    out: Option<&mut MaybeUninit<vaddr_t>>,
+) -> c_int {
+    produce(out, || {
+        // SAFETY: the header's rules for strings apply.
+        let path = unsafe { file_path(path) }?;
+        Ok(device_of(device)?.map_file_raw(path, offset, bytes)?.get())
+    })
 }
 
 /// Declares a part of a reserved range to be one region, which must overlap no other. A region does not limit what a

@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
 
 use vaddr::{Error, ErrorKind, Result, VAddr};
 
@@ -146,6 +147,20 @@ pub(crate) unsafe fn text<'a>(
 ) -> Result<std::borrow::Cow<'a, str>> {
     // SAFETY: the caller's promise is passed on.
     required(unsafe { optional_text(text) }, name)
+}
+
+/// # Safety
+///
+/// As [`optional_text`].
+pub(crate) unsafe fn file_path(path: *const c_char) -> Result<PathBuf> {
+    // SAFETY: the caller's promise is passed on.
+    let path = required((!path.is_null()).then(|| unsafe { CStr::from_ptr(path) }), "path")?;
+    #[cfg(unix)]
+    return Ok(
+        <std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(path.to_bytes()).into()
+    );
+    #[cfg(not(unix))]
+    Ok(path.to_string_lossy().into_owned().into())
 }
 
 /// Validates a C array as far as possible. An empty one may be null.

@@ -35,8 +35,9 @@ struct Cli {
 const SPEC_HELP: &str = "\
 A device SPEC is KIND[:INDEX][,option=value]..., such as cpu, cuda:1, opencl:0.1, dmabuf,
 opencl:0,budget=2GiB or tvm,host=H,port=P.
-Options: budget=SIZE, max-buffer=SIZE, pool=on|off, spill=on|off, host-budget=SIZE, guard=on|off,
-log=FILE, trace=FILE, report=FILE, pointers=pseudo|real, cache=FOLDER|off, cache-size=SIZE.
+Options: budget=SIZE, max-buffer=SIZE, pool=on|off, spill=on|off, host-budget=SIZE,
+spill-dir=FOLDER, guard=on|off, log=FILE, trace=FILE, report=FILE, pointers=pseudo|real,
+cache=FOLDER|off, cache-size=SIZE.
 The variable VADDR_OPTIONS sets options for every device.";
 
 #[derive(Subcommand)]

@@ -7,6 +7,7 @@ extern crate loom_tests as vaddr;
 
 mod caches;
 mod driver;
+mod files;
 mod groups;
 #[path = "../../../crates/testkit/src/sim/hazards.rs"]
 mod hazards;

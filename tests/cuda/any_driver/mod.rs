@@ -7,13 +7,14 @@ mod portable;
 
 use proptest::test_runner::TestRunner;
 
+use crate::common::files::Files;
 use crate::common::{add_kernel, assert_conforms, model, seeded, stress, windows};
 use crate::{try_open, with_driver};
 
 #[test]
 fn conforms() {
     with_driver(|| {
-        ["", "pool=off"].into_iter().for_each(|base| {
+        ["", "pool=off", "pointers=pseudo,spill=on"].into_iter().for_each(|base| {
             assert_conforms(&|options| try_open(&crate::common::merged(base, options)), 1);
         })
     });
@@ -27,8 +28,15 @@ fn a_trace_has_the_times_of_commands() {
 #[test]
 fn follows_the_model() {
     with_driver(|| {
-        for options in ["", "pool=off", "budget=200KiB,max-buffer=100000"] {
-            let device = try_open(options).unwrap();
+        let files = Files::new();
+        for options in [
+            "",
+            "pool=off",
+            "budget=200KiB,max-buffer=100000",
+            "pointers=pseudo,budget=200KiB",
+            "pointers=pseudo,budget=280KiB,spill=on,host-budget=100KiB,spill-dir=FOLDER",
+        ] {
+            let device = try_open(&files.options(options)).unwrap();
             let add = add_kernel(&device).unwrap();
             let run = |steps| {
                 model::run(&device, &add, steps);

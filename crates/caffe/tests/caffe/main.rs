@@ -91,7 +91,7 @@ fn case(name: &str) -> PathBuf {
 
 #[test]
 fn the_stand_in_cuda_driver_passes_too() {
-    devices::run_on_stand_in_cuda(&["reference::", "training::a_resumed", "data::dropout"]);
+    devices::run_on_stand_in_cuda("cuda", &["reference::", "training::a_resumed", "data::dropout"]);
 }
 
 #[test]

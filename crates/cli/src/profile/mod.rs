@@ -82,6 +82,7 @@ fn print(out: &mut impl Write, summary: &Summary, top: usize) -> io::Result<()> 
         ("slowest kernels", &summary.kernels),
         ("transfers", &summary.transfers),
         ("moves", &summary.moves),
+        ("reads and writes of files", &summary.files),
         ("the host's waits", &summary.waits),
     ];
     for (title, totals) in tables.into_iter().filter(|table| !table.1.is_empty()) {

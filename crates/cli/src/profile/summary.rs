@@ -39,6 +39,7 @@ pub struct Summary {
     pub kernels: Vec<Total>,
     pub transfers: Vec<Total>,
     pub moves: Vec<Total>,
+    pub files: Vec<Total>,
     pub spans: Vec<Total>,
     pub waits: Vec<Total>,
     pub labels: Vec<Traffic>,
@@ -58,6 +59,7 @@ pub struct Tally {
     kernels: Totals,
     transfers: Totals,
     moves: Totals,
+    files: Totals,
     spans: Totals,
     /// The outermost waits of each thread, in order.
     waits: BTreeMap<u64, Vec<(Range<f64>, String)>>,
@@ -108,6 +110,7 @@ impl Tally {
                     .add(name, dur);
             }
             ("idle", _) => self.stalls.push(times),
+            ("file", _) => self.files.add(name, dur),
             ("span", _) => self.spans.add(name, dur),
             ("move", _) => {
                 for operand in
@@ -157,6 +160,7 @@ impl Tally {
             kernels: self.kernels.sorted(),
             transfers: self.transfers.sorted(),
             moves: self.moves.sorted(),
+            files: self.files.sorted(),
             spans: self.spans.sorted(),
             waits: waits.sorted(),
             labels,

@@ -126,7 +126,7 @@ impl CuBlas {
     }
 
     /// cuBLAS is column-major, so it is asked for the transposed product: b first.
-    pub fn multiply<T: Real>(&self, product: &Product<T>, _pins: &[Pinned; 3]) -> Result<()> {
+    pub fn multiply<T: Real>(&self, product: &Product<T>, pins: &[Pinned; 3]) -> Result<()> {
         let (Product { count, alpha, a, b, beta, c }, [m, n, k]) =
             (*product, product.sizes().map(|size| size as i32));
         let [a_form, b_form] = [a, b].map(|matrix| {
@@ -137,8 +137,9 @@ impl CuBlas {
             }
         });
         let [(a, a_leading, a_stride), (b, b_leading, b_stride), (c, c_leading, c_stride)] =
-            [a, b, c].map(|of| {
-                (RawHandle(of.ptr.addr().get()).as_ptr(), of.leading as i32, of.batch_stride as i64)
+            [(a, &pins[0]), (b, &pins[1]), (c, &pins[2])].map(|(of, pin)| {
+                let start = RawHandle(pin.buffer().0 + pin.offset());
+                (start.as_ptr(), of.leading as i32, of.batch_stride as i64)
             });
         let handle = self.handle.lock();
         macro_rules! multiply {

@@ -40,9 +40,9 @@ fn run_again(prefix: &[&str], spec: &str, filters: &[&str]) -> String {
     stderr
 }
 
-pub fn run_on_stand_in_cuda(filters: &[&str]) {
+pub fn run_on_stand_in_cuda(spec: &str, filters: &[&str]) {
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/cuda-stand-in");
-    run_again(&[script], "cuda", filters);
+    run_again(&[script], spec, filters);
 }
 
 /// Fails if Oclgrind reports anything.

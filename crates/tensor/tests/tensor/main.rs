@@ -12,7 +12,11 @@ use devices::{assert_refused, contexts};
 
 #[test]
 fn the_stand_in_cuda_driver_passes_too() {
-    devices::run_on_stand_in_cuda(&["blas::", "model::", "operations::"]);
+    devices::run_on_stand_in_cuda("cuda", &["blas::", "model::", "operations::"]);
+    devices::run_on_stand_in_cuda(
+        "cuda,pointers=pseudo,spill=on",
+        &["blas::the_vendor_library_starts"],
+    );
 }
 
 #[test]

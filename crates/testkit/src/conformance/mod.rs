@@ -17,6 +17,7 @@ mod kernels;
 mod launches;
 mod ordering;
 mod overlap;
+mod paging;
 mod ranges;
 mod rig;
 mod rows;
@@ -46,6 +47,7 @@ pub fn run(open: Open<'_>) -> Result<impl Iterator<Item = (&'static str, Outcome
         ordering::CHECKS,
         overlap::CHECKS,
         ranges::CHECKS,
+        paging::CHECKS,
         groups::CHECKS,
     ]
     .concat();
