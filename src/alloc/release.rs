@@ -7,6 +7,7 @@ use super::growth::Growth;
 use crate::error::Result;
 use crate::headroom::ENTRIES_PER_CHECK;
 use crate::heap::{State, len_of};
+use crate::pages;
 use crate::pool::{Arena, IdlePages, Taken};
 use crate::schedule::{Index, Marker, Session};
 use crate::space::BufferId;
@@ -54,9 +55,17 @@ impl Growth<'_> {
     fn retire(&self, mut session: Session<'_>, blocks: Vec<BufferId>, thorough: bool) {
         let idle = session.retire(blocks, thorough);
         drop(session);
+        let mut is_trim_due = false;
         for (block, buffer) in idle {
             drop(buffer);
-            self.allocator.heap.lock().pool.note_released(block);
+            let mut state = self.allocator.heap.lock();
+            let reserved_bytes = state.pool.reserved_bytes;
+            state.pool.note_released(block);
+            let released_bytes = reserved_bytes - state.pool.reserved_bytes;
+            is_trim_due |= state.residency.note_released(released_bytes);
+        }
+        if is_trim_due {
+            pages::trim_heap();
         }
     }
 

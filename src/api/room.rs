@@ -13,7 +13,8 @@ pub struct Room {
     pub window_bytes: u64,
     /// A good total for each part of a divided call, which leaves room to move the next part meanwhile.
     pub part_bytes: u64,
-    /// Whether parts of that size are sure to find room: memory is spilled with no limit, and little is pinned.
+    /// Whether parts of that size are sure to find room: memory is spilled with no limit or to a disk with ample space, and little
+    /// is pinned.
     pub is_assured: bool,
 }
 
@@ -66,9 +67,11 @@ impl Device {
         let mut room = Room::of(heap.limits());
         if heap.limits().spills {
             let state = heap.lock();
-            room.is_assured = state.residency.host_budget_bytes == u64::MAX
-                && state.residency.folder.is_none()
+            let (folder, live_bytes) = (state.residency.folder.clone(), state.live_bytes + state.unstored_bytes);
+            let is_unlimited = state.residency.host_budget_bytes == u64::MAX
                 && state.pinned_bytes <= room.part_bytes / 4;
+            drop(state);
+            room.is_assured = is_unlimited && folder.is_none_or(|it| it.room_bytes() / 2 >= live_bytes);
         }
         room
     }

@@ -83,6 +83,12 @@ impl Folder {
         self.disk_bytes.load(Relaxed)
     }
 
+    /// How many bytes could be taken now.
+    pub fn room_bytes(&self) -> u64 {
+        let gap_bytes = self.gaps.lock().1;
+        system::available_bytes(&self.file, self.disk_bytes()).saturating_add(gap_bytes)
+    }
+
     /// Takes at least one byte, with any contents.
     pub fn take(self: &Arc<Self>, len_bytes: u64) -> Result<Extent> {
         loop {

@@ -12,14 +12,24 @@ mod linux {
     use std::num::NonZero;
     use std::ops::Range;
 
-    use rustix::fs::{Advice, FallocateFlags, fadvise, fallocate, fstatfs};
+    use rustix::fs::{Advice, FallocateFlags, fadvise, fallocate, fstatfs, fstatvfs};
     use rustix::io::{Errno, retry_on_intr};
     use rustix::process::{Resource, getrlimit};
 
+    /// Passing this limit would raise SIGXFSZ.
+    fn most_file_bytes() -> u64 {
+        getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX)
+    }
+
+    /// By how much a file of `len_bytes` could grow now.
+    pub fn available_bytes(file: &File, len_bytes: u64) -> u64 {
+        let free_bytes = fstatvfs(file).map_or(0, |it| it.f_bavail.saturating_mul(it.f_frsize));
+        free_bytes.min(most_file_bytes().saturating_sub(len_bytes))
+    }
+
     /// Has the disk promise space for some bytes, where its file system can.
     pub fn allocate(file: &File, &Range { start, end }: &Range<u64>) -> io::Result<()> {
-        // Passing this limit would raise SIGXFSZ.
-        if getrlimit(Resource::Fsize).current.is_some_and(|most_bytes| end > most_bytes) {
+        if end > most_file_bytes() {
             return Err(Errno::FBIG.into());
         }
         match retry_on_intr(|| fallocate(file, FallocateFlags::empty(), start, end - start)) {
@@ -59,6 +69,10 @@ mod other {
 
     pub fn allocate(file: &File, bytes: &Range<u64>) -> io::Result<()> {
         file.set_len(bytes.end.max(file.metadata()?.len()))
+    }
+
+    pub fn available_bytes(_: &File, _: u64) -> u64 {
+        0
     }
 
     pub fn deallocate(_: &File, _: &Range<u64>) {}

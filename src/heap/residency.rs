@@ -17,12 +17,16 @@ use crate::space::RecordId;
 use crate::sync::Arc;
 
 /// The largest ring between a device and its files. On a CPU it fits the cache, and a GPU's copies are long enough to fill its link.
-const CPU_RING_BYTES: u64 = 2 << 20;
+const CPU_RING_BYTES: u64 = 4 << 20;
 const GPU_RING_BYTES: u64 = 8 << 20;
 
 /// A ring that is kept takes at most this part of `host-budget`, and has at least so many bytes.
 const RING_PART: u64 = 4;
 const LEAST_RING_BYTES: u64 = 128 << 10;
+
+/// See [`Residency::note_released`]. A trim costs page faults later, so it is rarer where nothing shows that the host is short.
+const TIGHT_UNTRIMMED_BYTES: u64 = 32 << 20;
+const UNTRIMMED_BYTES: u64 = 256 << 20;
 
 /// The cost of moving memory so far. `Stats` explains each count.
 #[derive(Clone, Copy, Default)]
@@ -67,6 +71,8 @@ pub(crate) struct Residency {
     pub ring_bytes: u64,
     /// Whether the device computes while the host waits for a file.
     pub is_discrete: bool,
+    /// The blocks' bytes that have been released since the C library's heap was last trimmed.
+    pub(super) untrimmed_bytes: u64,
     /// The bases of the spilled memory that the system was last asked to read ahead.
     pub read_ahead: Vec<u64>,
     /// The most host memory to lock, and whether some has had to do without.
@@ -169,6 +175,21 @@ impl Residency {
                 count(&mut self.mapped_records, u64::from(is_spilled && record.is_live()));
             }
         }
+    }
+
+    /// Counts a released block, and returns whether to trim the C library's heap. A CPU driver takes its buffers from there, and
+    /// paging replaces them so often that the heap's gaps would outgrow the budget.
+    pub fn note_released(&mut self, len_bytes: u64) -> bool {
+        if self.is_discrete || self.forecast.is_none() {
+            return false;
+        }
+        let is_tight = self.host_pool_bytes != u64::MAX || self.clean_bytes > 0;
+        self.untrimmed_bytes += len_bytes;
+        let is_due = self.untrimmed_bytes >= if is_tight { TIGHT_UNTRIMMED_BYTES } else { UNTRIMMED_BYTES };
+        if is_due {
+            self.untrimmed_bytes = 0;
+        }
+        is_due
     }
 
     pub fn copy_of(&self, record: RecordId) -> Option<Arc<HostBytes>> {

@@ -1,7 +1,7 @@
 //! Reads and writes the copies that lie in files, and carries their bytes to and from the device.
 //!
-//! Such a move passes through a ring of two slices, so it needs no more memory however long it is. The mover waits for it, and
-//! meanwhile works on one slice while the device copies the other.
+//! Such a move passes through a ring of a few slices, so it needs no more memory however long it is. The mover waits for it, and
+//! meanwhile works on one slice while the device copies others.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -16,6 +16,9 @@ use crate::schedule::{Completion, Operation, Use};
 use crate::space::Mapping;
 use crate::sync::Arc;
 use crate::trace::{Quoted, Track, now};
+
+/// Waking a driver's thread takes as long as copying a slice, so two would leave both sides waiting.
+const SLICES: u64 = if cfg!(loom) { 2 } else { 4 };
 
 /// The size of a ring that lasts for one move, where the host's budget has no room to keep one.
 const BRIEF_RING_BYTES: u64 = if cfg!(loom) { 8 } else { 512 << 10 };
@@ -140,7 +143,7 @@ impl Mover<'_> {
             None => Self::open_copy_queue(scheduler)?,
         };
         let moved = self.with_ring(len_of(&addresses), |ring| {
-            let slice_bytes = ring.len_bytes / 2;
+            let slice_bytes = ring.len_bytes / SLICES;
             let slice = |addr: u64| {
                 let first = (addr - addresses.start) % ring.len_bytes;
                 let len_bytes = slice_bytes.min(addresses.end - addr);
@@ -153,7 +156,7 @@ impl Mover<'_> {
                 scheduler.complete_alone(receipt, &**fence).map_err(|it| cannot_move(self.heap, it))
             };
             let mut run = || loop {
-                if queued.len() < 2
+                if queued.len() < SLICES as usize
                     && let Some(addr) = starts.next()
                 {
                     let bytes = slice(addr);
@@ -193,13 +196,13 @@ impl Mover<'_> {
         moved
     }
 
-    /// Lends `run` a ring for a move of `len_bytes`. The ring's size is even.
+    /// Lends `run` a ring for a move of `len_bytes`. Its size is a multiple of [`SLICES`].
     fn with_ring(&self, len_bytes: u64, run: impl FnOnce(&Slab) -> Result<()>) -> Result<()> {
         let mut state = self.heap.lock();
         let (kept, ring_bytes) = (state.residency.ring.take(), state.residency.ring_bytes);
         drop(state);
         if ring_bytes == 0 {
-            let len_bytes = BRIEF_RING_BYTES.min(2 * len_bytes);
+            let len_bytes = BRIEF_RING_BYTES.min(SLICES * len_bytes);
             let memory = Box::new(HostBlock::new(len_bytes, 1)?);
             return run(&Slab { memory, len_bytes, is_locked: false });
         }
