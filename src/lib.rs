@@ -74,6 +74,7 @@ pub use spec::DeviceSpec;
 #[doc = include_str!("../docs/memory.md")]
 #[doc = include_str!("../docs/moving.md")]
 #[doc = include_str!("../docs/ranges.md")]
+#[doc = include_str!("../docs/files.md")]
 #[doc = include_str!("../docs/streams.md")]
 #[doc = include_str!("../docs/kernels.md")]
 #[doc = include_str!("../docs/collectives.md")]

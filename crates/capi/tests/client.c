@@ -3,6 +3,7 @@
 #include <CL/cl.h>
 #include <pthread.h>
 #include <stddef.h>
+#include <unistd.h>
 
 #include "expect.h"
 
@@ -25,6 +26,7 @@ const char *vaddr_last_error(void);
 int vaddr_reserve(vaddr_device *, uint64_t, vaddr_t *);
 int vaddr_set_region(vaddr_device *, vaddr_t, uint64_t, const char *);
 int vaddr_discard(vaddr_stream *, vaddr_t, uint64_t);
+int vaddr_map_file(vaddr_device *, const char *, uint64_t, uint64_t, vaddr_t *);
 _Static_assert(sizeof(vaddr_range) == 16 && offsetof(vaddr_range, size) == 8, "vaddr_range");
 _Static_assert(sizeof(vaddr_arg) == 32 && offsetof(vaddr_arg, size) == 8 && offsetof(vaddr_arg, kind) == 16, "vaddr_arg");
 _Static_assert(sizeof(vaddr_stats) == 192 && sizeof(vaddr_properties) == 112, "structs grow into their reserve");
@@ -343,6 +345,23 @@ static void test_ranges(void) {
   OK(vaddr_free(device, flat));
 }
 
+static void test_mapped_file(void) {
+  // The name is in Latin-1.
+  char path[] = "/tmp/vaddr-\xe9-XXXXXX", text[5] = "";
+  const int file = mkstemp(path);
+  vaddr_t addr;
+  EXPECT(write(file, "..abcd", 6) == 6);
+  REFUSED(vaddr_map_file(device, NULL, 0, 1, &addr), INVALID_INPUT, "`path` is null");
+  REFUSED(vaddr_map_file(device, path, 2, 5, &addr), INVALID_INPUT, "only 6 bytes");
+  OK(vaddr_map_file(device, path, 2, 4, &addr));
+  EXPECT(close(file) == 0 && unlink(path) == 0);
+  OK(vaddr_write(stream, addr + 1, "B", 1));
+  OK(vaddr_read(stream, text, addr, 4));
+  EXPECT(strcmp(text, "aBcd") == 0);
+  OK(vaddr_free(device, addr));
+  REFUSED(vaddr_map_file(device, path, 0, 1, &addr), IO, "No such file");
+}
+
 static void *fail_on_this_thread(void *unused) {
   EXPECT(vaddr_last_error()[0] == 0);
   REFUSED(vaddr_device_open("cpu:7", &device), NO_DEVICE, "cpu:0");
@@ -361,6 +380,7 @@ int main(int argc, char **argv) {
   test_moves_and_reports();
   test_launches();
   test_ranges();
+  test_mapped_file();
   test_transfers_and_events();
   if (properties.addressing == VADDR_ADDRESSING_PSEUDO) test_opencl_adoption();
   test_null_arguments();
