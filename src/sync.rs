@@ -174,7 +174,7 @@ impl Condvar {
 #[repr(align(128))]
 pub(crate) struct CachePadded<T>(pub T);
 
-pub(crate) use held::assert_may_wait;
+pub(crate) use held::{assert_may_wait, without_waiting};
 
 /// Tracks the locks of each thread in debug builds. Loom's threads share their thread-local values.
 mod held {
@@ -198,6 +198,18 @@ mod held {
             !IS_CHECKED || RANKS.get() < 1 << LockRank::Schedule as u8,
             "a wait under a device-wide lock"
         );
+    }
+
+    /// Runs a transfer that a driver cannot tell from one that waits. The caller knows that it does not, since its host memory is
+    /// page-locked or its bytes are idle.
+    #[inline]
+    pub fn without_waiting<R>(transfer: impl FnOnce() -> R) -> R {
+        if !IS_CHECKED {
+            return transfer();
+        }
+        let (held, result) = (RANKS.replace(0), transfer());
+        RANKS.set(held);
+        result
     }
 
     /// The bit that this guard set.

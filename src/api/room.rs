@@ -55,6 +55,11 @@ impl Room {
 }
 
 impl Device {
+    /// Whether the device has `spill=on`.
+    pub fn spills(&self) -> bool {
+        self.0.heap.limits.spills
+    }
+
     /// The limits on the memory that one call uses at once. They allow for the alignment of each window.
     ///
     /// ```
@@ -67,11 +72,13 @@ impl Device {
         let mut room = Room::of(heap.limits());
         if heap.limits().spills {
             let state = heap.lock();
-            let (folder, live_bytes) = (state.residency.folder.clone(), state.live_bytes + state.unstored_bytes);
+            let (folder, live_bytes) =
+                (state.residency.folder.clone(), state.live_bytes + state.unstored_bytes);
             let is_unlimited = state.residency.host_budget_bytes == u64::MAX
                 && state.pinned_bytes <= room.part_bytes / 4;
             drop(state);
-            room.is_assured = is_unlimited && folder.is_none_or(|it| it.room_bytes() / 2 >= live_bytes);
+            room.is_assured =
+                is_unlimited && folder.is_none_or(|it| it.room_bytes() / 2 >= live_bytes);
         }
         room
     }

@@ -123,7 +123,7 @@ impl Stream {
             );
         }
         let bases = if mapping.is_reserved() {
-            segments_near(heap, addr.get())
+            segments_near(pager, addr.get())
         } else {
             vec![mapping.base]
         };

@@ -36,7 +36,7 @@ pub(crate) use range_map::{
     PageTraits, Region, Reserved, Segment, SegmentId, len_of, overlap, overlaps,
 };
 pub(crate) use record::{Grant, Holder, Pins, Record};
-pub(crate) use residency::Residency;
+pub(crate) use residency::{Occupant, Residency};
 pub(crate) use settling::cache_ids;
 pub(crate) use state::{Heap, State};
 pub(crate) use statistics::{Counts, Inventory, LiveAllocation};

@@ -41,6 +41,15 @@ pub(crate) struct Traffic {
     pub idle_nanos: u64,
 }
 
+/// A copy in the host pool of a device with a folder. The greatest is the first to make way.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Occupant {
+    pub is_unneeded: bool,
+    pub wait: u64,
+    pub len_bytes: u64,
+    pub record: RecordId,
+}
+
 /// The bytes that have been spilled and restored, for each label.
 pub(crate) type PagedByLabel = BTreeMap<Option<Arc<str>>, [u64; 2]>;
 
@@ -66,6 +75,9 @@ pub(crate) struct Residency {
     /// The most that the host pool may hold. It is less than `host_budget_bytes` only with a folder.
     pub host_pool_bytes: u64,
     pub folder: Option<Arc<Folder>>,
+    /// The occupants in their order when they were last listed, and how often the list has been used since.
+    pub occupants: Vec<Occupant>,
+    pub occupants_age: usize,
     /// The memory through which bytes pass between the device and a file, and its size. With a size of 0 none is kept between moves.
     pub ring: Option<Slab>,
     pub ring_bytes: u64,
@@ -185,7 +197,8 @@ impl Residency {
         }
         let is_tight = self.host_pool_bytes != u64::MAX || self.clean_bytes > 0;
         self.untrimmed_bytes += len_bytes;
-        let is_due = self.untrimmed_bytes >= if is_tight { TIGHT_UNTRIMMED_BYTES } else { UNTRIMMED_BYTES };
+        let is_due =
+            self.untrimmed_bytes >= if is_tight { TIGHT_UNTRIMMED_BYTES } else { UNTRIMMED_BYTES };
         if is_due {
             self.untrimmed_bytes = 0;
         }

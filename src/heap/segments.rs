@@ -140,10 +140,10 @@ impl State {
         Some(ids)
     }
 
-    /// Makes `addresses` a segment of their own, if they lie in one that is only in a mapped file.
+    /// Cuts at both ends of `addresses`, where those lie in segments that are only in a mapped file.
     pub fn cut_out_mapped(&mut self, heap: &Heap, addresses: &Range<u64>) {
         for at in [addresses.start, addresses.end] {
-            if let Some(id) = self.ranges.segment_at(addresses.start)
+            if let Some(id) = self.ranges.segment_at(at)
                 && self.is_only_mapped(self.ranges.segments[id].mapping.record)
             {
                 self.cut_segment(heap, id, at);

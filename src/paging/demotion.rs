@@ -4,7 +4,7 @@ use super::mover::{Mover, Obstacle, Step};
 use crate::error::{ErrorKind, Result};
 use crate::files::Folder;
 use crate::forecast::Stage;
-use crate::heap::{HostBytes, Medium, State, Stored};
+use crate::heap::{Heap, HostBytes, Medium, Occupant, State, Stored};
 use crate::space::RecordId;
 use crate::sync::Arc;
 
@@ -12,17 +12,8 @@ use crate::sync::Arc;
 /// this part of the host pool.
 const PASSING_PART: u64 = 8;
 
-/// A copy in the host pool. The greatest is the first to make way.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Occupant {
-    is_unneeded: bool,
-    wait: u64,
-    len_bytes: u64,
-    record: RecordId,
-}
-
-/// The occupants in their order. They are listed when first needed, and then serve a whole batch of victims.
-pub(super) type Occupants = Option<Vec<Occupant>>;
+/// Listing the occupants visits every copy, so a list serves one move for each such number of copies.
+const COPIES_PER_MOVE: usize = 256;
 
 impl State {
     /// Lists a held record as leaving, so that its new copy is not taken for an unneeded one. Returns its wait.
@@ -59,17 +50,35 @@ impl State {
         (record.is_live() && record.location().has_complete_copy()).then_some(copy)
     }
 
-    fn occupants(&self) -> Vec<Occupant> {
-        let stored =
-            self.residency.records_with_copies().filter(|&id| self.stored_copy(id).is_some());
-        let mut occupants = Vec::from_iter(stored.map(|record| Occupant {
-            is_unneeded: self.has_unneeded_copy(record),
-            wait: self.wait_of(record),
-            len_bytes: self.records[record].len_bytes,
-            record,
-        }));
-        occupants.sort_unstable();
-        occupants
+    /// Takes out the next occupants that `make_way`, if they have `len_bytes` between them.
+    fn take_occupants(
+        &mut self,
+        len_bytes: u64,
+        make_way: impl Fn(&Occupant) -> bool,
+    ) -> Vec<Occupant> {
+        let count = |occupants: &[Occupant]| {
+            let mut found_bytes = 0;
+            occupants.iter().rev().take_while(|it| make_way(it)).position(|it| {
+                found_bytes += it.len_bytes;
+                found_bytes >= len_bytes
+            })
+        };
+        self.residency.occupants_age += 1;
+        let is_old = self.residency.occupants_age > self.residency.copies.len() / COPIES_PER_MOVE;
+        if is_old {
+            let stored =
+                self.residency.records_with_copies().filter(|&id| self.stored_copy(id).is_some());
+            let mut occupants = Vec::from_iter(stored.map(|record| Occupant {
+                is_unneeded: self.has_unneeded_copy(record),
+                wait: self.wait_of(record),
+                len_bytes: self.records[record].len_bytes,
+                record,
+            }));
+            occupants.sort_unstable();
+            (self.residency.occupants, self.residency.occupants_age) = (occupants, 0);
+        }
+        let occupants = &mut self.residency.occupants;
+        occupants.split_off(occupants.len() - count(occupants).map_or(0, |last| last + 1))
     }
 }
 
@@ -81,11 +90,7 @@ impl Mover<'_> {
     /// Host memory for bytes that are needed again after `wait`. `None` if they should rather go to the folder.
     ///
     /// A discrete device's bytes pass through the host pool even then, since only such a transfer can be queued behind a kernel.
-    pub(super) fn find_host_memory(
-        &self,
-        (len_bytes, wait): (u64, u64),
-        occupants: &mut Occupants,
-    ) -> Step<Option<Stored>> {
+    pub(super) fn find_host_memory(&self, len_bytes: u64, wait: u64) -> Step<Option<Stored>> {
         let (most_bytes, is_discrete) =
             (self.most_host_bytes(), self.heap.lock().residency.is_discrete);
         let may_pass = is_discrete && len_bytes <= most_bytes / PASSING_PART;
@@ -94,20 +99,21 @@ impl Mover<'_> {
             if let Some(stored) = self.take_within_budget(len_bytes)? {
                 return Ok(Some(stored));
             }
-            let listed = occupants.get_or_insert_with(|| self.heap.lock().occupants());
-            let mut found_bytes = most_bytes.saturating_sub(self.heap.host_pool.usage().used_bytes);
-            let is_enough = listed.iter().rev().take_while(|it| makes_way(it)).any(|it| {
-                found_bytes += it.len_bytes;
-                found_bytes >= len_bytes
-            });
-            if let Some(occupant) = listed.pop_if(|_| is_enough) {
-                self.demote(occupant.record)?;
+            // If the unused bytes would do, they lie in several gaps.
+            let unused_bytes = most_bytes.saturating_sub(self.heap.host_pool.usage().used_bytes);
+            let lacking_bytes = len_bytes.saturating_sub(unused_bytes);
+            let leaving = self.heap.lock().take_occupants(lacking_bytes, makes_way);
+            if !leaving.is_empty() {
+                match leaving.iter().rev().try_for_each(|it| self.demote(it.record)) {
+                    // These bytes may need less of a full disk, or none.
+                    Err(error) if error.kind() == ErrorKind::OutOfMemory => break,
+                    demoted => demoted?,
+                }
                 continue;
             }
             let completion = self.scheduler.session().transfers().next().map(|it| it.1.clone());
             let Some(completion) = completion.filter(|_| is_discrete) else { break };
             self.wait_for([Obstacle::AnyOutcome(completion)])?;
-            *occupants = None;
         }
         Ok(None)
     }
@@ -134,28 +140,27 @@ impl Mover<'_> {
         Ok(())
     }
 
-    /// Space in the folder. If the disk is full, the copies of resident memory make way.
     pub(super) fn take_extent(&self, len_bytes: u64) -> Result<HostBytes> {
         let folder = self.folder().expect("the caller checked");
-        let extent = folder.take(len_bytes).or_else(|error| {
-            if error.kind() != ErrorKind::OutOfMemory {
-                return Err(error);
-            }
-            self.heap.lock().drop_copies_in_folder();
-            folder.take(len_bytes)
-        });
-        extent.map(HostBytes::InFolder)
+        self.heap.with_folder_space(|| folder.take(len_bytes)).map(HostBytes::InFolder)
     }
 }
 
-impl State {
-    /// Drops the folder's copies of resident memory that no mover holds.
-    pub(super) fn drop_copies_in_folder(&mut self) {
-        let is_unneeded =
-            |id| self.medium_of(id) == Some(Medium::Folder) && !self.records[id].is_held;
-        for id in Vec::from_iter(self.residency.records_with_copies().filter(|&id| is_unneeded(id)))
-        {
-            self.drop_copy(id);
-        }
+impl Heap {
+    /// Runs a call that needs space in the folder. If the disk is full, the copies of resident memory make way.
+    pub fn with_folder_space<T>(&self, call: impl Fn() -> Result<T>) -> Result<T> {
+        call().or_else(|error| {
+            if error.kind() != ErrorKind::OutOfMemory {
+                return Err(error);
+            }
+            let mut state = self.lock();
+            let is_unneeded =
+                |&id: &_| state.medium_of(id) == Some(Medium::Folder) && !state.records[id].is_held;
+            for id in Vec::from_iter(state.residency.records_with_copies().filter(is_unneeded)) {
+                state.drop_copy(id);
+            }
+            drop(state);
+            call()
+        })
     }
 }

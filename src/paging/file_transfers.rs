@@ -14,7 +14,7 @@ use crate::heap::{Direction, HostBytes, HostCopy, Medium, Slab, Stored, len_of};
 use crate::kernel::Access;
 use crate::schedule::{Completion, Operation, Use};
 use crate::space::Mapping;
-use crate::sync::Arc;
+use crate::sync::{Arc, without_waiting};
 use crate::trace::{Quoted, Track, now};
 
 /// Waking a driver's thread takes as long as copying a slice, so two would leave both sides waiting.
@@ -167,12 +167,14 @@ impl Mover<'_> {
                     let mut session = scheduler.session();
                     session.add_use(used.part(addr - addresses.start, bytes.len() as u64));
                     // SAFETY: the place stays (M2), and nothing touches the slice until this transfer has ended.
-                    let fence = session.submit(&timeline, operation, |queue, at| unsafe {
-                        if is_inbound {
-                            queue.write(at[0], bytes.cast(), bytes.len())
-                        } else {
-                            queue.read(bytes.cast(), at[0], bytes.len())
-                        }
+                    let fence = session.submit(&timeline, operation, |queue, at| {
+                        without_waiting(|| unsafe {
+                            if is_inbound {
+                                queue.write(at[0], bytes.cast(), bytes.len())
+                            } else {
+                                queue.read(bytes.cast(), at[0], bytes.len())
+                            }
+                        })
                     });
                     let fence = fence.map_err(|error| cannot_move(self.heap, error))?;
                     queued.push_back((
@@ -229,7 +231,7 @@ impl Mover<'_> {
             return Ok(None);
         }
         let stored = match self.folder() {
-            Some(_) => self.find_host_memory((len_bytes, u64::MAX), &mut None)?,
+            Some(_) => self.find_host_memory(len_bytes, u64::MAX)?,
             None if self.has_spare_host_room(len_bytes) => self.take_within_budget(len_bytes)?,
             None => None,
         };

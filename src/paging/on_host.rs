@@ -77,7 +77,8 @@ impl Mover<'_> {
                 return Ok(true);
             }
             HostAccess::Write(bytes) => {
-                let copy = self.writable_copy(&held, zero_from)?;
+                let is_whole = (addr, end) == (base, base + len_bytes);
+                let copy = self.writable_copy(&held, if is_whole { base } else { zero_from })?;
                 let zeros = HostBytes::Repeated([0][..].into());
                 // SAFETY: the copy has these bytes. No transfer uses it, since the allocation is absent, and nothing else can
                 // while it is held (M2).
@@ -85,6 +86,7 @@ impl Mover<'_> {
                     self.copy_on_host((&zeros, &copy), base, zero_from.min(addr)..addr)?;
                     self.write_copy(&copy, addr - base, bytes)?;
                 }
+                self.set_copy(&held, copy);
             }
             HostAccess::Fill(pattern, _) => {
                 if (addr, end) != (base, base + len_bytes) || buffer != BufferId::SPILLED {
@@ -115,7 +117,8 @@ impl Mover<'_> {
             && let Some(held) = self.hold_absent(base)
         {
             self.make_host_room_for(len_bytes)?;
-            return Ok(self.writable_copy(&held, u64::MAX).map(drop)?);
+            self.set_copy(&held, self.writable_copy(&held, u64::MAX)?);
+            return Ok(());
         }
         self.restore_all(&only_read(base), true)?;
         let mut state = heap.lock();
@@ -130,7 +133,7 @@ impl Mover<'_> {
         ranges.segment_at(base).map_or(u64::MAX, |id| ranges.segments[id].zero_from)
     }
 
-    /// The copy of an absent allocation, as bytes that can be written.
+    /// The copy of an absent allocation if that can be written, or else a new one with its bytes before `zero_from`.
     fn writable_copy(&self, held: &Held<'_>, zero_from: u64) -> Result<Arc<HostBytes>> {
         let Mapping { base, len_bytes, record, .. } = held.mapping;
         let old = self.heap.lock().residency.copy_of(record);
@@ -150,11 +153,14 @@ impl Mover<'_> {
                 self.copy_on_host((&old, &copy), base, base..zero_from.min(base + len_bytes))
             }?;
         }
-        let (copy, mut state) = (Arc::new(copy), self.heap.lock());
+        Ok(Arc::new(copy))
+    }
+
+    fn set_copy(&self, held: &Held<'_>, copy: Arc<HostBytes>) {
+        let (record, mut state) = (held.mapping.record, self.heap.lock());
         let location = state.records[record].location();
         let location = if location.has_copy() { location } else { Location::Host };
-        state.set_location(record, location, Some(copy.clone()));
-        Ok(copy)
+        state.set_location(record, location, Some(copy));
     }
 
     /// Copies some `addresses` between two copies that start at `base`.

@@ -14,7 +14,7 @@ use crate::kernel::Access;
 use crate::pool::ChunkId;
 use crate::schedule::{Operation, Use};
 use crate::space::Mapping;
-use crate::sync::Arc;
+use crate::sync::{Arc, without_waiting};
 
 /// Why bytes cross the link to the host, which decides how `Stats` counts them.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -144,7 +144,8 @@ impl<'a> Mover<'a> {
                 match *command {
                     Command::Copy(_) => queue.copy(at[0], at[1], len_bytes),
                     Command::Write(to, bytes, base) => {
-                        bytes.write_to((queue, at[0]), base, to.addresses()).map(drop)
+                        without_waiting(|| bytes.write_to((queue, at[0]), base, to.addresses()))
+                            .map(drop)
                     }
                     Command::Zero(_) => queue.fill(at[0], &[0], len_bytes),
                 }
@@ -190,6 +191,15 @@ impl<'a> Mover<'a> {
     pub fn stage(&mut self, staged: &[Held<'_>], purpose: Purpose) -> Step<()> {
         self.wait_until_idle(staged.iter().map(|held| Use::of_move(held.mapping, Access::Write)))?;
         self.policy = WaitPolicy::Block;
+        if !self.heap.limits.spills {
+            // Such a device reads a mapped file's bytes only once, so that they outlast a change of the file.
+            let mut state = self.heap.lock();
+            for id in staged.iter().map(|held| held.mapping.record) {
+                if state.medium_of(id) == Some(Medium::MappedFile) {
+                    state.drop_copy(id);
+                }
+            }
+        }
         self.move_to_host(staged, purpose)
     }
 

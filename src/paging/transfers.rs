@@ -12,7 +12,7 @@ use crate::plan::Sample;
 use crate::pool::ChunkId;
 use crate::schedule::{Operation, Session, Use};
 use crate::space::Mapping;
-use crate::sync::Arc;
+use crate::sync::{Arc, without_waiting};
 
 /// A driver may copy ordinary memory within the call, under the schedule lock. So such a transfer goes in slices of this size, and
 /// other threads get the lock between them.
@@ -59,14 +59,18 @@ impl<'a> Mover<'a> {
             // SAFETY: the place lies in a live block, and the host copy is as long. The scheduler keeps the copy until the
             // transfer has completed, and meanwhile nothing else reads a copy that is being filled, or writes any. A place is as
             // far past the alignment as its address, and no pattern is longer than that.
-            let fence = session.submit(&copy_queue.timeline, operation, |queue, at| unsafe {
-                match (transfer.direction, transfer.memory.stored()) {
-                    (Direction::ToHost, Some(stored)) => {
-                        let first = stored.as_mut_ptr().add(start as usize);
-                        queue.read(first, at[0], (end - start) as usize)
+            let fence = session.submit(&copy_queue.timeline, operation, |queue, at| {
+                without_waiting(|| unsafe {
+                    match (transfer.direction, transfer.memory.stored()) {
+                        (Direction::ToHost, Some(stored)) => {
+                            let first = stored.as_mut_ptr().add(start as usize);
+                            queue.read(first, at[0], (end - start) as usize)
+                        }
+                        _ => {
+                            transfer.memory.write_to((queue, at[0]), base, base + start..base + end)
+                        }
                     }
-                    _ => transfer.memory.write_to((queue, at[0]), base, base + start..base + end),
-                }
+                })
             });
             let fence = fence.map_err(|error| cannot_move(heap, error))?;
             if end == len_bytes {
@@ -89,12 +93,12 @@ impl<'a> Mover<'a> {
         self.make_host_room(leaving, self.exchanged_bytes)?;
         let operation =
             if purpose == Purpose::Paging { Operation::Spill } else { Operation::Stage };
-        let (has_folder, mut occupants) = (self.folder().is_some(), None);
+        let has_folder = self.folder().is_some();
         for held in leaving.iter().filter(|held| held.lacks_copy(&heap.lock())) {
             let Mapping { record, len_bytes, .. } = held.mapping;
             let stored = if has_folder {
                 let wait = heap.lock().note_leaving(record);
-                self.find_host_memory((len_bytes, wait), &mut occupants)?
+                self.find_host_memory(len_bytes, wait)?
             } else {
                 Some(self.take_host_bytes(len_bytes)?)
             };

@@ -63,7 +63,15 @@ impl<'a> Mover<'a> {
 
     /// Cuts from the segments of a call's windows all the bytes that it does not use. Returns whether there were any.
     fn cut_to_size(&mut self, windows: &mut [Window]) -> Step<bool> {
+        let extents = |windows: &[Window]| {
+            Vec::from_iter(windows.iter().map(|it| it.storage.map(|it| it.addresses())))
+        };
+        let before = extents(windows);
         self.merge_all(windows)?;
+        // Finding the windows again may have cut them out.
+        if extents(windows) != before {
+            return Ok(true);
+        }
         let oversized = windows
             .iter()
             .filter_map(|it| it.storage.filter(|storage| storage.addresses() != it.run));

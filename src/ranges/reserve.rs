@@ -137,9 +137,9 @@ pub(crate) fn declare_region(
 
 /// The bases of the segments in the region at `addr`, or without a region of the segment there. An allocation that fits the
 /// device counts as a region.
-pub(crate) fn segments_near(heap: &Heap, addr: u64) -> Vec<u64> {
-    let ranges = &heap.lock().ranges;
-    let region = ranges.around(addr).and_then(|range| {
+pub(crate) fn segments_near(Pager { heap, scheduler, .. }: &Pager, addr: u64) -> Vec<u64> {
+    let (_session, mut state) = (scheduler.session(), heap.lock());
+    let region = state.ranges.around(addr).and_then(|range| {
         if range.mapping.origin == Origin::BY_PARTS
             && range.mapping.len_bytes <= heap.limits.budget_bytes()
         {
@@ -148,10 +148,13 @@ pub(crate) fn segments_near(heap: &Heap, addr: u64) -> Vec<u64> {
             range.regions.get_key_value(&addr).map(|(addresses, _)| addresses.clone())
         }
     });
-    let segments = ranges.segments_in(&region.unwrap_or(addr..addr + 1)).into_iter();
+    region.iter().for_each(|region| state.cut_out_mapped(heap, region));
     // The unused part of a mapped file can have any size.
-    let fits = |it: &Mapping| it.len_bytes <= heap.limits.largest_bytes();
-    segments.map(|id| ranges.segments[id].mapping).filter(fits).map(|it| it.base).collect()
+    let most_bytes =
+        if region.is_some() { heap.limits.largest_bytes() } else { heap.limits.segment_bytes() };
+    let segments = state.ranges.segments_in(&region.unwrap_or(addr..addr + 1)).into_iter();
+    let fits = |it: &Mapping| it.len_bytes <= most_bytes || !state.is_only_mapped(it.record);
+    segments.map(|id| state.ranges.segments[id].mapping).filter(fits).map(|it| it.base).collect()
 }
 
 /// Some bytes of a range, as errors name them.

@@ -1,6 +1,6 @@
 //! Secures the storage of a write that takes several commands, and reaches a range's bytes on the host.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use super::mapping::{clean_bytes_in, own_mapped_bytes};
@@ -34,6 +34,9 @@ pub(crate) fn secure_storage(
     let gaps = Vec::from_iter(runs.iter().flat_map(|run| gaps_in(heap, range, run)));
     let new_bytes: u64 = gaps.iter().map(len_of).sum();
     let gained_bytes = new_bytes + clean_bytes_in(heap, runs);
+    if is_divided {
+        reserve_folder(heap, gained_bytes, runs.iter(), 0)?;
+    }
     if gained_bytes == 0 {
         return Ok(());
     }
@@ -45,7 +48,6 @@ pub(crate) fn secure_storage(
         format!("{}, need {gained_bytes} bytes of storage", describe_bytes(heap, range, &extent))
     })?;
     if is_divided {
-        reserve_folder(heap, gained_bytes, 0)?;
         own_mapped_bytes(pager, range, runs, gained_bytes)?;
     }
     if new_bytes == 0 {
@@ -68,18 +70,32 @@ pub(crate) fn secure_storage(
     commit_all(pager, range, runs, arena).inspect_err(|_| release_unwritten(pager, runs))
 }
 
-/// Has the disk promise the space that a call may need: for `gained_bytes` more, and for victims that leave before the call's
-/// `fetched_bytes` have come.
-fn reserve_folder(heap: &Heap, gained_bytes: u64, fetched_bytes: u64) -> Result<()> {
+/// Has the disk promise the space that a call may need: for `gained_bytes` more, for the `written` bytes that are spilled and
+/// have no space yet, and for victims that leave before the call's `fetched_bytes` have come.
+fn reserve_folder<'a>(
+    heap: &Heap,
+    gained_bytes: u64,
+    written: impl Iterator<Item = &'a Range<u64>>,
+    fetched_bytes: u64,
+) -> Result<()> {
     let state = heap.lock();
-    let Some(folder) = state.residency.folder.clone() else { return Ok(()) };
-    let (host_bytes, budget_bytes) = (state.residency.host_pool_bytes, heap.limits.budget_bytes());
-    let owned_bytes = state.live_bytes - state.residency.clean_bytes + gained_bytes;
+    let residency = &state.residency;
+    let Some(folder) = residency.folder.clone() else { return Ok(()) };
+    let segments = BTreeSet::from_iter(written.flat_map(|run| state.ranges.segments_in(run)));
+    let unbacked = segments.into_iter().map(|id| state.ranges.segments[id].mapping).filter(|it| {
+        it.buffer == BufferId::SPILLED
+            && residency.copy_of(it.record).is_none_or(|it| matches!(*it, HostBytes::Repeated(_)))
+    });
+    let (unbacked_bytes, budget_bytes): (u64, _) =
+        (unbacked.map(|it| it.len_bytes).sum(), heap.limits.budget_bytes());
+    // Gaps and exchanges leave the device and the host short of their budgets.
+    let kept_bytes = budget_bytes / 2 + residency.host_pool_bytes / 2 + residency.folder_bytes;
+    let beyond_bytes =
+        (state.live_bytes - residency.clean_bytes + gained_bytes).saturating_sub(kept_bytes);
     drop(state);
-    if owned_bytes <= host_bytes.max(budget_bytes / 2) {
-        return Ok(());
-    }
-    folder.reserve(gained_bytes + fetched_bytes.min(budget_bytes))
+    let len_bytes =
+        beyond_bytes.min(gained_bytes + unbacked_bytes + fetched_bytes.min(budget_bytes));
+    heap.with_folder_space(|| folder.reserve(len_bytes))
 }
 
 /// Like [`secure_storage`], for a launch in pieces. `runs` and the `written` ones among them are keyed by the base of their allocation.
@@ -102,7 +118,8 @@ pub(crate) fn secure_windows(
     check_budgets(heap, gained_bytes, || {
         format!("its windows need {gained_bytes} bytes of storage")
     })?;
-    reserve_folder(heap, gained_bytes, runs.values().flatten().map(len_of).sum())?;
+    let fetched_bytes = runs.values().flatten().map(len_of).sum();
+    reserve_folder(heap, gained_bytes, written.values().flatten(), fetched_bytes)?;
     for (&base, runs) in written {
         let range = range_at(heap, VAddr::new(base));
         range.into_iter().try_for_each(|it| own_mapped_bytes(pager, &it, runs, gained_bytes))?;

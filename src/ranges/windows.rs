@@ -175,7 +175,7 @@ impl State {
 
     /// Whether the rest of a window's segment should be free to stay on the host, or to go there.
     fn has_cold_parts(&mut self, heap: &Heap, window: &Window) -> bool {
-        let Some(id) = window.storage.and_then(|it| self.ranges.segment_at(it.base)) else {
+        let Some(id) = window.storage.and_then(|_| self.ranges.segment_at(window.run.start)) else {
             return false;
         };
         let Segment { mapping, whole_until, .. } = self.ranges.segments[id];

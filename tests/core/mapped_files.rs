@@ -195,3 +195,54 @@ fn the_ranges_of_one_file_share_a_descriptor() {
     assert_eq!(Vec::from_iter(ranges.iter().map(|x| stream.get(x).unwrap())), bytes);
     assert_eq!(files.open_files().len(), 1);
 }
+
+#[test]
+fn each_window_of_a_call_is_cut_out() {
+    let files = Files::new();
+    let path = files.create("weights", &contents(8 * LEN));
+    for stream in ["", "budget=2MiB,spill=on,max-buffer=1MiB"].into_iter().flat_map(streams) {
+        let x = stream.device().map_file::<u8>(&path, 0, 8 * LEN).unwrap();
+        let run = |_: &vaddr::Grid, _: *const u8, _: *const u8, _: *const u8, _: *const u8| {};
+        let kernel = stream.device().host_kernel("four", run).unwrap();
+        // SAFETY: the kernel touches nothing.
+        unsafe {
+            stream.launch(&kernel, 1, [0, 1, 2, 3].map(|it| Arg::reads(&x + it * 9000, 9000)))
+        }
+        .unwrap();
+        assert_eq!(stream.device().stats().file_read_bytes, 4 * 9000);
+    }
+}
+
+#[test]
+fn a_prefetch_reads_only_its_region() {
+    let files = Files::new();
+    let path = files.create("weights", &contents(LEN));
+    for stream in streams("budget=2MiB,spill=on") {
+        let x = stream.device().map_file::<u8>(&path, 0, LEN).unwrap();
+        stream.device().set_region(&x + 1000, 5000, None).unwrap();
+        [500_000, 2000].into_iter().for_each(|at| stream.prefetch(&x + at).unwrap());
+        stream.sync().unwrap();
+        assert_eq!(stream.device().stats().file_read_bytes, 5000);
+    }
+}
+
+#[test]
+fn without_spilling_resident_parts_outlast_a_change_and_a_compaction() {
+    let (files, bytes, part) = (Files::new(), contents(LEN), 20_000);
+    for stream in streams("budget=2MiB") {
+        let (device, path) = (stream.device(), files.create("weights", &bytes));
+        let x = device.map_file::<u8>(&path, 0, LEN).unwrap();
+        let starts = (0..40).map(|number| number * (part + 1000));
+        let between = Vec::from_iter(starts.clone().map(|start| {
+            through_device(&stream, &x + start, part).unwrap();
+            device.allocate::<u8>(part).unwrap()
+        }));
+        drop(between);
+        fs::write(&path, b"").unwrap();
+        device.set_budget(device.stats().reserved_bytes).unwrap();
+        assert!(device.compact(u64::MAX).unwrap() > 0);
+        for start in starts {
+            assert!(stream.read_vec(&x + start, part).unwrap() == bytes[start..][..part]);
+        }
+    }
+}

@@ -189,6 +189,29 @@ fn a_full_disk_is_a_shortage_that_names_the_folder_and_loses_nothing() {
 }
 
 #[test]
+fn a_long_write_asks_the_disk_for_just_the_space_that_it_lacks() {
+    if in_own_process().is_some() {
+        return;
+    }
+    let limit = |current| setrlimit(Resource::Fsize, Rlimit { current, maximum: None }).unwrap();
+    let files = Files::new();
+    for stream in streams_with(&files, "0") {
+        limit(Some(18 * LEN as u64));
+        // A fill of spilled memory is only remembered, so its space in the folder goes to the next allocation.
+        let x = stream.device().reserve::<u8>(16 * LEN).unwrap();
+        stream.write(&x, &vec![1; 16 * LEN]).and_then(|()| stream.fill(&x, 2, 16 * LEN)).unwrap();
+        let _others = Vec::from_iter((0..12).map(|value| tensor(&stream, value).unwrap()));
+        assert_refused(stream.write(&x, &vec![3; 16 * LEN]), ErrorKind::OutOfMemory, "spill-dir");
+        assert!(stream.read_vec(&x, 16 * LEN).unwrap() == vec![2; 16 * LEN]);
+    }
+    limit(Some(0));
+    for stream in streams_with(&files, "512KiB") {
+        stream.write(&stream.device().reserve::<u8>(3 * LEN).unwrap(), &vec![1; 3 * LEN]).unwrap();
+    }
+    limit(None);
+}
+
+#[test]
 fn a_trace_shows_the_files() {
     let files = Files::new();
     let options = "cpu,pointers=pseudo,budget=512KiB,spill=on,host-budget=0,spill-dir=FOLDER,trace=FOLDER/trace";

@@ -97,6 +97,11 @@ static void test_pointees(const vaddr::stream& stream) {
 
 static void test_memory(const vaddr::stream& stream) {
   const auto& device = stream.device();
+  const auto budget_bytes = device.stats().budget_bytes;
+  device.set_budget(1 << 20);
+  EXPECT(device.stats().budget_bytes == 1 << 20);
+  device.set_budget(budget_bytes);
+
   auto first = device.allocate<float>(6, 256);
   device.set_label(first + 1, "first");
   stream.fill(first.get(), 1, 6);
@@ -137,10 +142,6 @@ static void test_memory(const vaddr::stream& stream) {
   EXPECT(first.size() == 0 && device.stats().live_bytes == 4);
   device.free(second.release());
   EXPECT(device.stats().live_allocations == 0 && device.compact() == 0);
-  const auto budget_bytes = device.stats().budget_bytes;
-  device.set_budget(1 << 20);
-  EXPECT(device.stats().budget_bytes == 1 << 20);
-  device.set_budget(budget_bytes);
   EXPECT(device.report().find("\"live_bytes\": 0") != std::string::npos);
 }
 

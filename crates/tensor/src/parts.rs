@@ -55,10 +55,9 @@ impl Context {
         if !fits {
             return by_parts();
         }
-        // Parts need less memory than the whole only on a device that spills, and only there is the room finite.
+        // Parts need less memory than the whole only on a device that spills.
         whole().or_else(|error| {
-            let spills = self.device().room().total_bytes < u64::MAX;
-            if spills && error.is_shortage() { by_parts() } else { Err(error) }
+            if self.device().spills() && error.is_shortage() { by_parts() } else { Err(error) }
         })
     }
 

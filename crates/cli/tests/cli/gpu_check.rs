@@ -115,11 +115,12 @@ fn a_working_driver_passes_and_the_absent_kinds_are_listed() {
         ("device   opencl:0", "Portable Computing Language"),
         ("passed   CLBlast on opencl:0", ""),
         ("passed", "replay resnet18-train.csv.gz --device opencl:0,spill=on"),
+        ("passed", "spill-dir="),
         ("passed   SVM on opencl:0", ""),
         ("passed", "link-bench opencl:0"),
         ("passed", "net-bench opencl:0"),
         ("NOT RUN  anything on cuda", "libcuda.so.1"),
-        ("14 passed, 0 failed", "not run"),
+        ("15 passed, 0 failed", "not run"),
     ];
     let summary = Bundle::with_pocl().assert_summary("env", 0, &lines);
     assert!(!summary.contains("NOT RUN  anything on opencl") && !summary.contains("NVIDIA"));

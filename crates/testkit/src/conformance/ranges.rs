@@ -113,7 +113,7 @@ fn growth(rig: &Rig<'_>) -> Verdict {
 }
 
 fn refusal(rig: &Rig<'_>) -> Verdict {
-    let device = (rig.open)("budget=16MiB,max-buffer=32MiB")?;
+    let device = (rig.open)("budget=16MiB,max-buffer=32MiB,spill=off")?;
     let (stream, p) = (device.stream()?, reserve(&device, 5 * FAR)?.labelled("flat"));
     stream.set(&p + 1, 7.0)?;
     let live_bytes = device.stats().live_bytes;
