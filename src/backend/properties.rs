@@ -35,6 +35,8 @@ pub struct Properties {
     pub name: String,
     /// The driver or platform, with its version.
     pub driver: String,
+    /// The driver's extensions, such as `cl_khr_fp64`. Only OpenCL has any.
+    pub extensions: Vec<String>,
     /// Real pointers or pseudo-pointers.
     pub addressing: Addressing,
     /// The kind of code that kernels are made from.
@@ -76,6 +78,7 @@ impl Properties {
         Self {
             name: name.into(),
             driver: String::new(),
+            extensions: Vec::new(),
             addressing,
             kernels: KernelSupport::None,
             is_cpu: false,

@@ -75,6 +75,12 @@ impl<'a> Arg<'a> {
         Self(Given::Pointer { addr, extent_bytes, access, element, is_overwritten: false })
     }
 
+    /// A pointer through which the kernel uses at most `len` elements, in the way that its source or its signature shows.
+    #[inline]
+    pub fn within<P: AsVPtr>(ptr: P, len: usize) -> Self {
+        Self::typed(ptr, Some(bytes_of::<P::Element>(len)), None)
+    }
+
     /// A pointer through which the kernel only reads, and at most `len` elements.
     #[inline]
     pub fn reads(ptr: impl AsVPtr, len: usize) -> Self {

@@ -152,7 +152,9 @@ impl Facts {
         let has_32_bit_addresses = address_bits <= 32;
         let addressable = if has_32_bit_addresses { u32::MAX.into() } else { usize::MAX as u64 };
         let local_memory_bytes = ulong(cl::CL_DEVICE_LOCAL_MEM_SIZE)?;
+        let extensions = text(cl::CL_DEVICE_EXTENSIONS)?;
         let properties = Properties {
+            extensions: extensions.split_whitespace().map(str::to_owned).collect(),
             driver: format!("{driver} {}", text(cl::CL_DRIVER_VERSION)?),
             kernels: KernelSupport::OpenClC,
             is_cpu: ulong(cl::CL_DEVICE_TYPE)? & !cl::CL_DEVICE_TYPE_DEFAULT
@@ -190,7 +192,7 @@ impl Facts {
             // A 32-bit device could not hold the host's pointers.
             has_svm: svm & cl::CL_DEVICE_SVM_COARSE_GRAIN_BUFFER != 0
                 && address_bits == usize::BITS,
-            likely_macros: likely_macros(&text(cl::CL_DEVICE_EXTENSIONS)?, &version),
+            likely_macros: likely_macros(&extensions, &version),
             has_32_bit_addresses,
             max_constant_bytes: ulong(cl::CL_DEVICE_MAX_CONSTANT_BUFFER_SIZE)?,
             local_memory_bytes,

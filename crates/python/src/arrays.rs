@@ -1,0 +1,100 @@
+//! Element types, and NumPy arrays as bytes. `python/vaddr/_arrays.py` converts whatever is not yet the right array.
+
+use numpy::npyffi::NPY_ARRAY_WRITEABLE;
+use numpy::prelude::*;
+use numpy::{PyArrayDescr, PyUntypedArray};
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::prelude::*;
+
+pub type Array<'py> = Bound<'py, PyUntypedArray>;
+
+/// An element type that is plain bytes in the host's order.
+pub struct Dtype {
+    descr: Py<PyArrayDescr>,
+    pub kind: u8,
+    pub len_bytes: usize,
+}
+
+fn helpers(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
+    py.import("vaddr._arrays")
+}
+
+impl Dtype {
+    pub fn new(dtype: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let descr = PyArrayDescr::new(dtype.py(), dtype)?;
+        let (kind, len_bytes) = (descr.kind(), descr.itemsize());
+        let is_plain = b"biufcV".contains(&kind) && !descr.has_object() && !descr.has_subarray();
+        if !is_plain || len_bytes == 0 || !descr.getattr("isnative")?.is_truthy()? {
+            return Err(PyTypeError::new_err(format!(
+                "a device holds numbers and structs of them, in the host's byte order, and not {descr}"
+            )));
+        }
+        Ok(Self { descr: descr.unbind(), kind, len_bytes })
+    }
+
+    pub fn bind<'py>(&self, py: Python<'py>) -> Bound<'py, PyArrayDescr> {
+        self.descr.bind(py).clone()
+    }
+
+    /// The product saturates, and the library then refuses it.
+    pub fn bytes_of(&self, count: usize) -> usize {
+        count.saturating_mul(self.len_bytes)
+    }
+
+    pub fn check_same(&self, py: Python<'_>, other: &Self) -> PyResult<()> {
+        let (own, other) = (self.bind(py), other.bind(py));
+        if own.is_equiv_to(&other) {
+            return Ok(());
+        }
+        Err(PyTypeError::new_err(format!(
+            "expected {own}, found {other}; `cast` a pointer if that is meant"
+        )))
+    }
+
+    /// A new array of zeros.
+    pub fn zeros<'py>(&self, py: Python<'py>, count: usize) -> PyResult<Array<'py>> {
+        Ok(py.import("numpy")?.call_method1("zeros", (count, self.bind(py)))?.cast_into()?)
+    }
+}
+
+/// `values` as a contiguous array, of `dtype` if that is given.
+pub fn array_of<'py>(values: &Bound<'py, PyAny>, dtype: Option<&Dtype>) -> PyResult<Array<'py>> {
+    let (py, descr) = (values.py(), dtype.map(|it| it.bind(values.py())));
+    if let Ok(array) = values.cast_exact::<PyUntypedArray>()
+        && array.is_c_contiguous()
+        && descr.as_ref().is_some_and(|descr| array.dtype().is_equiv_to(descr))
+    {
+        return Ok(array.clone());
+    }
+    let array: Array<'_> = helpers(py)?.call_method1("contiguous", (values, descr))?.cast_into()?;
+    Dtype::new(array.dtype().as_any())?;
+    assert!(array.is_c_contiguous());
+    Ok(array)
+}
+
+fn span_of(array: &Array<'_>) -> *mut [u8] {
+    // SAFETY: the object is a live array.
+    let data = unsafe { (*array.as_array_ptr()).fields.data };
+    let len_bytes = array.len() * array.dtype().itemsize();
+    let start = if len_bytes == 0 { std::ptr::dangling_mut() } else { data.cast() };
+    std::ptr::slice_from_raw_parts_mut(start, len_bytes)
+}
+
+/// The bytes of an array from [`array_of`].
+pub fn bytes_in<'a>(array: &'a Array<'_>) -> &'a [u8] {
+    // SAFETY: the array is contiguous, and our reference keeps NumPy from resizing it. A thread that writes it meanwhile races
+    // as it would with NumPy's own calls.
+    unsafe { &*span_of(array) }
+}
+
+/// The bytes of an array that is to get elements of `dtype`.
+pub fn bytes_to_fill<'a>(array: &'a mut Array<'_>, dtype: &Dtype) -> PyResult<&'a mut [u8]> {
+    dtype.check_same(array.py(), &Dtype::new(array.dtype().as_any())?)?;
+    // SAFETY: the object is a live array.
+    let is_writable = unsafe { (*array.as_array_ptr()).fields.flags } & NPY_ARRAY_WRITEABLE != 0;
+    if !is_writable || !array.is_c_contiguous() {
+        return Err(PyValueError::new_err("`out` must be writable and C-contiguous"));
+    }
+    // SAFETY: as in `bytes_in`, and any bytes are valid elements.
+    Ok(unsafe { &mut *span_of(array) })
+}

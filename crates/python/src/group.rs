@@ -1,0 +1,165 @@
+//! Collectives.
+
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use vaddr::{Reduce, Reducible, VAddr, VPtr};
+
+use crate::errors::{invalid, released};
+use crate::pointer::Pointer;
+use crate::stream::Stream;
+
+/// Streams on any mix of devices, which combine and spread buffers together. A member's rank is its place in `streams`.
+///
+/// A collective works in place on `count` elements, with one pointer for each member, and every member gets the same bits.
+#[pyclass(module = "vaddr", frozen)]
+pub struct Group(vaddr::Group);
+
+type Pointers<'py> = Vec<Bound<'py, Pointer>>;
+
+/// The operands of a collective.
+struct Call<'a> {
+    first: &'a Pointer,
+    addrs: Vec<VAddr>,
+    count: usize,
+}
+
+impl<'a> Call<'a> {
+    fn new(py: Python<'_>, pointers: &'a Pointers<'_>, count: Option<usize>) -> PyResult<Self> {
+        let first = pointers.first().ok_or_else(|| invalid("a collective needs pointers"))?.get();
+        pointers.iter().try_for_each(|it| first.dtype.check_same(py, &it.get().dtype))?;
+        let addrs = pointers.iter().map(|it| it.get().addr()).collect::<PyResult<_>>()?;
+        Ok(Self { first, addrs, count: count.unwrap_or(first.__len__()) })
+    }
+
+    fn typed<T>(&self) -> Vec<VPtr<T>> {
+        self.addrs.iter().map(|addr| addr.cast()).collect()
+    }
+
+    fn refusal(&self, py: Python<'_>) -> PyErr {
+        PyTypeError::new_err(format!("this collective does not take {}", self.first.dtype.bind(py)))
+    }
+}
+
+impl Group {
+    fn combine(&self, py: Python<'_>, call: &Call<'_>, op: &str, gathers: bool) -> PyResult<()> {
+        fn run<T: Reducible>(
+            group: &vaddr::Group,
+            call: &Call<'_>,
+            op: Reduce,
+            gathers: bool,
+        ) -> vaddr::Result<()> {
+            let (ptrs, count) = (&call.typed::<T>(), call.count);
+            if gathers {
+                group.all_reduce(ptrs, count, op)
+            } else {
+                group.reduce_scatter(ptrs, count, op)
+            }
+        }
+        let op = match op {
+            "sum" => Reduce::Sum,
+            "max" => Reduce::Max,
+            "min" => Reduce::Min,
+            _ => return Err(invalid(format!("`op` is sum, max or min, and not {op:?}"))),
+        };
+        let run = match (call.first.dtype.kind, call.first.dtype.len_bytes) {
+            (b'f', 4) => run::<f32>,
+            (b'f', 8) => run::<f64>,
+            (b'i', 4) => run::<i32>,
+            (b'i', 8) => run::<i64>,
+            (b'u', 4) => run::<u32>,
+            (b'u', 8) => run::<u64>,
+            _ => return Err(call.refusal(py)),
+        };
+        released(py, || run(&self.0, call, op, gathers))
+    }
+}
+
+#[pymethods]
+impl Group {
+    #[new]
+    fn new(py: Python<'_>, streams: Vec<Bound<'_, Stream>>) -> PyResult<Self> {
+        let streams = Vec::from_iter(streams.iter().map(|it| it.get().stream.clone()));
+        released(py, || vaddr::Group::new(&streams)).map(Self)
+    }
+
+    fn __len__(&self) -> usize {
+        self.0.size()
+    }
+
+    /// The slice of `count` elements that is a member's share.
+    fn share<'py>(
+        &self,
+        py: Python<'py>,
+        rank: usize,
+        count: usize,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        if rank >= self.0.size() {
+            return Err(invalid(format!("a group of {} has no rank {rank}", self.0.size())));
+        }
+        let share = self.0.share(rank, count);
+        py.get_type::<pyo3::types::PySlice>().call1((share.start, share.end))
+    }
+
+    /// Leaves every buffer with the combination of all.
+    #[pyo3(signature = (pointers, count = None, *, op = "sum"))]
+    fn all_reduce(
+        &self,
+        py: Python<'_>,
+        pointers: Pointers<'_>,
+        count: Option<usize>,
+        op: &str,
+    ) -> PyResult<()> {
+        self.combine(py, &Call::new(py, &pointers, count)?, op, true)
+    }
+
+    /// Leaves each member's share with the combination of all, and partial results in the rest.
+    #[pyo3(signature = (pointers, count = None, *, op = "sum"))]
+    fn reduce_scatter(
+        &self,
+        py: Python<'_>,
+        pointers: Pointers<'_>,
+        count: Option<usize>,
+        op: &str,
+    ) -> PyResult<()> {
+        self.combine(py, &Call::new(py, &pointers, count)?, op, false)
+    }
+
+    /// Copies each member's share to the same place in all other buffers.
+    #[pyo3(signature = (pointers, count = None))]
+    fn all_gather(
+        &self,
+        py: Python<'_>,
+        pointers: Pointers<'_>,
+        count: Option<usize>,
+    ) -> PyResult<()> {
+        fn run<T: vaddr::bytemuck::Pod>(
+            group: &vaddr::Group,
+            call: &Call<'_>,
+        ) -> vaddr::Result<()> {
+            group.all_gather(&call.typed::<T>(), call.count)
+        }
+        let call = Call::new(py, &pointers, count)?;
+        let run = match call.first.dtype.len_bytes {
+            1 => run::<u8>,
+            2 => run::<u16>,
+            4 => run::<u32>,
+            8 => run::<u64>,
+            16 => run::<u128>,
+            _ => return Err(call.refusal(py)),
+        };
+        released(py, || run(&self.0, &call))
+    }
+
+    /// Copies the buffer of the member `root` to all others.
+    #[pyo3(signature = (pointers, count = None, *, root = 0))]
+    fn broadcast(
+        &self,
+        py: Python<'_>,
+        pointers: Pointers<'_>,
+        count: Option<usize>,
+        root: usize,
+    ) -> PyResult<()> {
+        let call = Call::new(py, &pointers, count)?;
+        released(py, || self.0.broadcast(&call.addrs, call.first.dtype.bytes_of(call.count), root))
+    }
+}
