@@ -146,6 +146,21 @@ impl Stream {
         synced
     }
 
+    /// Whether some of the stream's work is not known to have ended. It asks no driver, so it is always true on an adopted queue.
+    ///
+    /// ```
+    /// let stream = vaddr::Device::open("opencl")?.stream()?;
+    /// let a = stream.device().allocate::<f32>(4)?;
+    /// stream.fill(&a, 1.0, 4)?;
+    /// assert!(stream.may_be_busy());
+    /// stream.sync()?;
+    /// assert!(!stream.may_be_busy());
+    /// # Ok::<(), vaddr::Error>(())
+    /// ```
+    pub fn may_be_busy(&self) -> bool {
+        self.device().check_process().is_err() || self.shared().scheduler.may_be_busy(self.timeline())
+    }
+
     #[inline]
     pub(super) fn shared(&self) -> &Shared {
         &self.0.device.0

@@ -137,6 +137,12 @@ impl Scheduler {
         fence
     }
 
+    /// Whether the timeline may have work that has not ended.
+    pub fn may_be_busy(&self, timeline: &Timeline) -> bool {
+        let track = &self.state.lock().tracks[timeline.id];
+        timeline.kind == TimelineKind::AdoptedStream || track.done < track.submitted
+    }
+
     /// Keeps `value` until the receipt's submission has ended.
     pub fn keep(&self, receipt: &Receipt, value: Box<dyn Send>) {
         let mut state = self.state.lock();

@@ -49,6 +49,8 @@ pub fn after_earlier_work<T: Send>(
     stream: &vaddr::Stream,
     call: impl FnOnce() -> vaddr::Result<T> + Send,
 ) -> PyResult<T> {
-    await_event(py, &released(py, || stream.record())?)?;
+    if let Some(end) = released(py, || stream.may_be_busy().then(|| stream.record()).transpose())? {
+        await_event(py, &end)?;
+    }
     released(py, call)
 }
