@@ -55,10 +55,19 @@ def test_a_wrong_argument_is_named(device, stream, index, wrong, kind):
         stream.launch(device.compile(SCALARS, "scalars"), 1, *args)
 
 
-@pytest.mark.parametrize("dtype", [np.float64, np.int32, np.float16])
+@pytest.mark.parametrize("dtype", [np.float64, np.int32, np.float16, np.complex128])
 def test_a_pointer_of_another_type_is_refused(device, stream, add, dtype):
     with pytest.raises(vaddr.InvalidInputError, match="argument 0"):
         stream.launch(add, 1, device.allocate(8, dtype), 1.0)
+
+
+def test_halves_are_told_from_floats(device, stream):
+    kernel = device.compile("kernel void first(global const half *in, global float *out) { *out = vload_half(0, in); }", "first")
+    out = device.allocate(1, np.float32)
+    stream.launch(kernel, 1, stream.upload([1.5], np.float16), out)
+    assert stream.read(out)[0] == 1.5
+    with pytest.raises(vaddr.InvalidInputError, match="a float of 2 bytes"):
+        stream.launch(kernel, 1, out, out)
 
 
 def test_a_wrong_count_or_grid_is_refused(stream, add):

@@ -78,6 +78,15 @@ def test_a_write_converts_but_loses_no_fraction_and_wraps_nothing(stream):
     assert_array_equal(stream.read(small), [255, 3])
 
 
+def test_bytes_are_taken_as_they_are_and_structs_are_not_guessed(stream):
+    assert_array_equal(stream.read(stream.upload(GRID.tobytes(), np.float32)), GRID.ravel())
+    with pytest.raises(ValueError):
+        stream.upload(b"abc", np.float32)
+    for wrong in ([(1.0, 2.7)], np.zeros(1, [("x", np.float32), ("id", np.int64)])):
+        with pytest.raises(TypeError):
+            stream.upload(wrong, POINT)
+
+
 def test_a_read_fills_only_an_array_that_fits(stream):
     pointer, out = stream.upload(GRID), np.zeros((2, 2), np.float32)
     assert stream.read(pointer + 1, out=out) is out

@@ -3,6 +3,7 @@ import gc
 import numpy as np
 import pyopencl as cl
 import pyopencl.array
+import pyopencl.tools
 import pytest
 from conftest import ADD
 from numpy.testing import assert_array_equal
@@ -46,9 +47,21 @@ def test_an_adopted_buffer_outlives_pyopencls_object(queue, device, stream):
     assert device.stats().adopted_bytes == 0
 
 
+def test_an_adopted_slice_ends_where_the_slice_does(queue, device, stream):
+    a = cl.array.zeros(queue, 5, np.float32)
+    stream.fill(device.adopt(a[1:3]), 9)
+    assert_array_equal(a.get(), [0, 9, 9, 0, 0])
+
+
+def test_a_pool_does_not_reuse_adopted_memory(queue, device, stream):
+    pool = cl.tools.MemoryPool(cl.tools.ImmediateAllocator(queue))
+    adopted = device.adopt(cl.array.to_device(queue, np.int32([1, 2]), allocator=pool))
+    other = cl.array.to_device(queue, np.int32([7, 7]), allocator=pool)
+    assert (list(stream.read(adopted)), list(other.get())) == ([1, 2], [7, 7])
+
+
 def test_wrong_objects_are_refused(queue, device, stream, add):
-    a, released = cl.array.zeros(queue, 6, np.float32), cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, 4)
-    released.release()
+    a = cl.array.zeros(queue, 6, np.float32)
     foreign = cl.Buffer(cl.Context(cl.get_platforms()[0].get_devices()[1:]), cl.mem_flags.READ_WRITE, 4)
     for kind, wrong in (
         (TypeError, lambda: vaddr.Device.adopt_opencl(queue)),
@@ -61,7 +74,6 @@ def test_wrong_objects_are_refused(queue, device, stream, add):
         (vaddr.Error, lambda: vaddr.Device("cpu").adopt(a)),
         (vaddr.Error, lambda: vaddr.Device("opencl").adopt_stream(queue)),
         (vaddr.Error, lambda: device.adopt(foreign)),
-        ((cl.Error, vaddr.Error), lambda: device.adopt(released)),
     ):
         with pytest.raises(kind):
             wrong()

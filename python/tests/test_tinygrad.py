@@ -60,6 +60,39 @@ def test_a_jit_is_one_graph_that_takes_new_inputs_and_sizes():
     assert GlobalCounters.kernel_count - before == 2, "the upload, and one graph"
 
 
+def late_view(x):
+    rows = (x + 1).realize()[2:4].contiguous().realize()
+    return rows + ((x * 2).realize() + 3).realize()[2:4]
+
+
+def whole(values):
+    return Tensor(values).realize()
+
+
+def sharded(values):
+    return Tensor(values).shard((ROOMY, TIGHT), 0).realize()
+
+
+JITS_ON_VIEWS = {
+    "a copy of a slice": (whole, lambda x: x[2:4].to(TIGHT) + 1, lambda x: x[2:4] + 1),
+    "a slice of the input": (whole, lambda x: (x[2:4].contiguous() + 1).contiguous() * 2, lambda x: 2 * x[2:4] + 2),
+    "a cast of the input": (whole, lambda x: (x.bitcast("int32").contiguous() + 0).contiguous().bitcast("float32") + 1, lambda x: x + 1),
+    "a gathered input": (sharded, lambda x: x.to(ROOMY) + 1, lambda x: x + 1),
+    "a sliced batch": (lambda values: whole(values)[2:4].contiguous(), lambda x: (x + 1).contiguous() * 2, lambda x: 2 * x[2:4] + 2),
+    "a slice as the output": (whole, lambda x: ((x + 1).realize(), x[2:4].contiguous())[1], lambda x: x[2:4]),
+    "a view of a temporary": (whole, late_view, lambda x: 3 * x[2:4] + 4),
+}
+
+
+@pytest.mark.parametrize("prune", [False, True])
+@pytest.mark.parametrize(("prepare", "function", "expected"), JITS_ON_VIEWS.values(), ids=JITS_ON_VIEWS)
+def test_a_jit_follows_its_inputs_through_views(prepare, function, expected, prune):
+    run, inputs = TinyJit(function, prune=prune), []
+    for values in np.arange(5 * 64, dtype=np.float32).reshape(5, 8, 8):
+        inputs.append(prepare(values))
+        assert_array_equal(run(inputs[-1]).numpy(), expected(values))
+
+
 def chain(devices):
     """Its temporaries of 512 KiB are each needed twice, as those of a net are."""
 
@@ -134,7 +167,7 @@ def test_an_unmodified_script_gets_the_device_its_arguments_and_the_search(tmp_p
     trace, cache = tmp_path / "trace.json", tmp_path / "cache.db"
     run = python("-m", "vaddr.tinygrad", script, "-m", VADDR_OPTIONS=f"trace={trace}", BEAM="1", PARALLEL="0", CACHEDB=str(cache))
     assert run.stdout == "[2, 2] VADDR ['-m']\n", run.stderr
-    assert trace.read_text().count('"name":"E_') > 3, "the search times several kernels"
+    assert trace.read_text().count('"name":"test"') > 3, "the search times several kernels"
     assert "no script" in python("-m", "vaddr.tinygrad", tmp_path / "missing.py").stderr
 
 

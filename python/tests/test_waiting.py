@@ -53,6 +53,19 @@ def test_ctrl_c_ends_a_wait_and_the_stream_goes_on(held, wait):
     assert stream.read(a)[0] == 1
 
 
+def test_another_thread_runs_while_a_device_closes():
+    context = cl.Context(cl.get_platforms()[0].get_devices()[:1])
+    queue, gate = cl.CommandQueue(context), cl.UserEvent(context)
+    stream = vaddr.Device.adopt_opencl(context).adopt_stream(queue)
+    a = stream.upload([0])
+    cl.enqueue_barrier(queue, [gate])
+    stream.fill(a, 1)
+    released = threading.Event()
+    threading.Timer(0.05, lambda: (released.set(), gate.set_status(cl.command_execution_status.COMPLETE))).start()
+    del stream, a
+    assert released.is_set()
+
+
 def test_threads_share_a_device(device, add):
     total = device.stream().upload([0], np.float32)
 

@@ -29,7 +29,7 @@ __all__ = [
 __version__: str
 
 _Sizes: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
-_Reduce: TypeAlias = Literal["sum", "max", "min"]
+_Reduce: TypeAlias = Literal["sum", "avg", "max", "min"]
 
 def devices() -> dict[str, Properties]: ...
 def within(pointer: Pointer, count: int | None = None) -> Argument: ...

@@ -7,6 +7,7 @@ use pyo3::types::{IntoPyDict, PyDict};
 use vaddr::{Addressing, Properties};
 
 use crate::arrays::Dtype;
+use crate::detached::Detached;
 use crate::errors::{exception, invalid, released};
 use crate::kernel::Kernel;
 use crate::pointer::Pointer;
@@ -20,7 +21,7 @@ use crate::waiting::interruptible;
 /// The device closes once it and all its streams, kernels and pointers are gone.
 #[pyclass(module = "vaddr", frozen)]
 pub struct Device {
-    pub device: vaddr::Device,
+    pub device: Detached<vaddr::Device>,
     pub adoptions: Adoptions,
 }
 
@@ -51,7 +52,7 @@ pub fn devices(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
 
 impl From<vaddr::Device> for Device {
     fn from(device: vaddr::Device) -> Self {
-        Self { device, adoptions: Adoptions::default() }
+        Self { device: device.into(), adoptions: Adoptions::default() }
     }
 }
 
@@ -104,7 +105,7 @@ impl Device {
 
     /// A stream on an in-order `pyopencl.CommandQueue`, whose own work stays in order with the stream's.
     fn adopt_stream(this: Bound<'_, Self>, queue: &Bound<'_, PyAny>) -> PyResult<Stream> {
-        let (device, queue) = (&this.get().device, handle_of(queue, "CommandQueue")?);
+        let (device, queue) = (&*this.get().device, handle_of(queue, "CommandQueue")?);
         if device.properties().kernels != vaddr::KernelSupport::OpenClC {
             return Err(invalid(format!("{device} is no OpenCL device")));
         }
@@ -129,7 +130,7 @@ impl Device {
     /// Compiles source text, or takes it from the cache, and returns the kernel of this name.
     #[pyo3(signature = (source, name, options = ""))]
     fn compile(&self, py: Python<'_>, source: &str, name: &str, options: &str) -> PyResult<Kernel> {
-        released(py, || self.device.compile(source, options, name)).map(Kernel)
+        released(py, || self.device.compile(source, options, name)).map(|it| Kernel(it.into()))
     }
 
     /// Allocates `count` elements with any contents. Errors, reports and traces use the label.
@@ -183,13 +184,13 @@ impl Device {
 
     /// Waits for the work of all streams, and raises the first failure.
     fn sync(&self, py: Python<'_>) -> PyResult<()> {
-        let device = self.device.clone();
+        let device = vaddr::Device::clone(&self.device);
         interruptible(py, move || device.sync())
     }
 
     /// Gives unused memory back to the driver and the system.
     fn trim(&self, py: Python<'_>) -> PyResult<()> {
-        let device = self.device.clone();
+        let device = vaddr::Device::clone(&self.device);
         interruptible(py, move || device.trim())
     }
 
@@ -212,6 +213,6 @@ impl Device {
     }
 
     fn __repr__(&self) -> String {
-        format!("<vaddr.Device: {}>", self.device)
+        format!("<vaddr.Device: {}>", *self.device)
     }
 }

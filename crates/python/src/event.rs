@@ -4,12 +4,13 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
+use crate::detached::Detached;
 use crate::errors::{exception, released};
 use crate::waiting::await_event;
 
 /// A point in a stream, from `Stream.record`. Memory is ordered without events.
 #[pyclass(module = "vaddr", frozen)]
-pub struct Event(pub vaddr::Event);
+pub struct Event(pub Detached<vaddr::Event>);
 
 #[pymethods]
 impl Event {
@@ -34,7 +35,7 @@ impl Event {
 /// A named part of a stream's work, which a `with` statement shows in the device's trace.
 #[pyclass(module = "vaddr", frozen)]
 pub struct Span {
-    pub stream: vaddr::Stream,
+    pub stream: Detached<vaddr::Stream>,
     pub name: String,
     pub open: Mutex<Vec<vaddr::Span>>,
 }

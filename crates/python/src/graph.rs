@@ -8,6 +8,7 @@ use pyo3::types::PyTuple;
 use vaddr::{Grid, VAddr};
 
 use crate::arguments::{Value, Values, grid_of, launch};
+use crate::detached::Detached;
 use crate::errors::{invalid, released};
 use crate::kernel::Kernel;
 use crate::pointer::Pointer;
@@ -28,14 +29,14 @@ impl Operand {
 #[allow(clippy::large_enum_variant, reason = "most calls are launches")]
 enum Call {
     Launch {
-        kernel: vaddr::Kernel,
+        kernel: Detached<vaddr::Kernel>,
         grid: Grid,
         values: Values,
     },
     /// The destination, and the source.
     Copy {
         sides: [Operand; 2],
-        source: vaddr::Stream,
+        source: Detached<vaddr::Stream>,
         len_bytes: usize,
     },
     Discard {
@@ -45,7 +46,7 @@ enum Call {
 }
 
 /// A list of calls that `run` queues again and again, with no Python in between. Each method that adds a call is like that of
-/// `Stream`, and returns the call's number. The graph keeps the memory of its calls alive.
+/// `Stream`, and returns the call's number. The graph keeps the memory of its calls alive. Threads may run it together, but none may change it meanwhile.
 #[pyclass(module = "vaddr")]
 #[derive(Default)]
 pub struct Graph(Vec<(Py<Stream>, Call)>);

@@ -2,9 +2,11 @@
 
 use pyo3::prelude::*;
 
+use crate::detached::Detached;
+
 /// A kernel from `Device.compile`, for `Stream.launch`.
 #[pyclass(module = "vaddr", frozen)]
-pub struct Kernel(pub vaddr::Kernel);
+pub struct Kernel(pub Detached<vaddr::Kernel>);
 
 #[pymethods]
 impl Kernel {

@@ -6,6 +6,7 @@
 mod arguments;
 mod arrays;
 mod blas;
+mod detached;
 mod device;
 mod errors;
 mod event;

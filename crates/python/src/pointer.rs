@@ -1,5 +1,6 @@
 //! Typed pointers, which keep their allocation alive.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use numpy::PyArrayDescr;
@@ -9,12 +10,19 @@ use pyo3::pyclass::CompareOp;
 use vaddr::{Allocation, Error, ErrorKind, VAddr};
 
 use crate::arrays::Dtype;
+use crate::detached::Detached;
 use crate::errors::{exception, invalid};
 
 /// An allocation, a range or an adopted buffer, which is freed when this is dropped.
 pub enum Memory {
     Owned(Allocation<u8>),
-    Adopted { device: vaddr::Device, base: VAddr, len_bytes: usize },
+    /// A pool of PyOpenCL's would hand the buffer out again if its owner were gone.
+    Adopted {
+        device: vaddr::Device,
+        base: VAddr,
+        len_bytes: usize,
+        _owner: Py<PyAny>,
+    },
 }
 
 impl Memory {
@@ -48,20 +56,28 @@ impl Drop for Memory {
 #[pyclass(module = "vaddr", frozen)]
 #[derive(Clone)]
 pub struct Pointer {
-    memory: Arc<Memory>,
+    memory: Arc<Detached<Memory>>,
     /// It may lie outside the allocation, until the pointer is used.
     offset_bytes: i128,
+    /// Where `len` ends: at the allocation's end, or at that of an adopted slice.
+    end_bytes: usize,
     pub dtype: Arc<Dtype>,
 }
 
 impl Pointer {
-    pub fn new(memory: Arc<Memory>, offset_bytes: usize, dtype: Dtype) -> Self {
-        Self { memory, offset_bytes: offset_bytes as i128, dtype: Arc::new(dtype) }
+    pub fn new(memory: Arc<Detached<Memory>>, bytes: Range<usize>, dtype: Dtype) -> Self {
+        Self {
+            memory,
+            offset_bytes: bytes.start as i128,
+            end_bytes: bytes.end,
+            dtype: Arc::new(dtype),
+        }
     }
 
     pub fn owning(allocation: Allocation<u8>, label: Option<&str>, dtype: Dtype) -> Self {
+        let len_bytes = allocation.len();
         let allocation = label.into_iter().fold(allocation, Allocation::labelled);
-        Self::new(Arc::new(Memory::Owned(allocation)), 0, dtype)
+        Self::new(Arc::new(Memory::Owned(allocation).into()), 0..len_bytes, dtype)
     }
 
     /// The address. A long step could reach another allocation, where the library would accept it, so this refuses that.
@@ -136,7 +152,7 @@ impl Pointer {
     }
 
     pub fn __len__(&self) -> usize {
-        let rest_bytes = (self.memory.extent().1 as i128).saturating_sub(self.offset_bytes);
+        let rest_bytes = (self.end_bytes as i128).saturating_sub(self.offset_bytes);
         if self.offset_bytes < 0 { 0 } else { rest_bytes.max(0) as usize / self.dtype.len_bytes }
     }
 

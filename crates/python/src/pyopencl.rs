@@ -9,6 +9,7 @@ use pyo3::prelude::*;
 use vaddr::{External, RawHandle};
 
 use crate::arrays::Dtype;
+use crate::detached::Detached;
 use crate::errors::exception;
 use crate::pointer::{Memory, Pointer};
 
@@ -32,7 +33,7 @@ pub fn handle_of(object: &Bound<'_, PyAny>, class: &str) -> PyResult<RawHandle> 
 
 /// A device's adopted buffers. The slices of an array share one, and a buffer can have only one address.
 #[derive(Default)]
-pub struct Adoptions(Mutex<HashMap<u64, Weak<Memory>>>);
+pub struct Adoptions(Mutex<HashMap<u64, Weak<Detached<Memory>>>>);
 
 impl Adoptions {
     /// A pointer to a buffer, or to the first element of an array.
@@ -56,18 +57,23 @@ impl Adoptions {
         };
         let dtype = dtype.map_or_else(|| Dtype::new(&own_dtype), Ok)?;
         let handle = handle_of(&buffer, "MemoryObjectHolder")?;
-        // It fails for a buffer that has been released, whose handle is stale.
         let len_bytes = buffer.getattr("size")?.extract()?;
-        let memory = self.memory_of(device, handle, len_bytes).map_err(exception)?;
-        Ok(Pointer::new(memory, offset_bytes, dtype))
+        let memory = self.memory_of(device, &buffer, handle, len_bytes).map_err(exception)?;
+        let end_bytes = if is_array(object)? {
+            offset_bytes + object.getattr("nbytes")?.extract::<usize>()?
+        } else {
+            len_bytes
+        };
+        Ok(Pointer::new(memory, offset_bytes..end_bytes, dtype))
     }
 
     fn memory_of(
         &self,
         device: &vaddr::Device,
+        owner: &Bound<'_, PyAny>,
         handle: RawHandle,
         len_bytes: usize,
-    ) -> vaddr::Result<Arc<Memory>> {
+    ) -> vaddr::Result<Arc<Detached<Memory>>> {
         let mut all = self.0.lock();
         if let Some(memory) = all.get(&handle.0).and_then(Weak::upgrade) {
             return Ok(memory);
@@ -75,9 +81,18 @@ impl Adoptions {
         if all.len() == all.capacity() {
             all.retain(|_, it| it.strong_count() > 0);
         }
-        // SAFETY: PyOpenCL's object keeps the buffer alive during this call, and the library then has its own reference.
+        // SAFETY: PyOpenCL's object keeps the buffer alive unless the program has released it, after which PyOpenCL's own calls
+        // are undefined too. The library then has its own reference.
         let base = unsafe { device.adopt(External::ClMem(handle)) }?;
-        let memory = Arc::new(Memory::Adopted { device: device.clone(), base, len_bytes });
+        let memory = Arc::new(
+            Memory::Adopted {
+                device: device.clone(),
+                base,
+                len_bytes,
+                _owner: owner.clone().unbind(),
+            }
+            .into(),
+        );
         all.insert(handle.0, Arc::downgrade(&memory));
         Ok(memory)
     }

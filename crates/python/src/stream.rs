@@ -10,6 +10,7 @@ use vaddr_tensor::Context;
 use crate::arguments::{Value, grid_of, launch};
 use crate::arrays::{Array, Dtype, array_of, bytes_in, bytes_to_fill};
 use crate::blas::{Matrix, vector, with_real};
+use crate::detached::Detached;
 use crate::device::Device;
 use crate::errors::{exception, invalid, released};
 use crate::event::{Event, Span};
@@ -21,24 +22,25 @@ use crate::waiting::after_earlier_work;
 /// `read` raises its failure. A `count` is in elements, and by default reaches the end of the allocation.
 #[pyclass(module = "vaddr", frozen)]
 pub struct Stream {
-    pub stream: vaddr::Stream,
+    pub stream: Detached<vaddr::Stream>,
     /// The device that it runs on.
     #[pyo3(get)]
     pub device: Py<Device>,
     /// Made by the first BLAS call, since that may load a library.
-    blas: OnceLock<Context>,
+    blas: OnceLock<Detached<Context>>,
 }
 
 impl Stream {
     pub fn new(stream: vaddr::Stream, device: Py<Device>) -> Self {
-        Self { stream, device, blas: OnceLock::new() }
+        Self { stream: stream.into(), device, blas: OnceLock::new() }
     }
 
     fn blas(&self) -> vaddr::Result<&Context> {
         self.stream.device().check_process()?;
         match self.blas.get() {
             Some(context) => Ok(context),
-            None => Context::new(&self.stream).map(|context| self.blas.get_or_init(|| context)),
+            None => Context::new(&self.stream)
+                .map(|context| &**self.blas.get_or_init(|| context.into())),
         }
     }
 }
@@ -163,7 +165,7 @@ impl Stream {
     #[pyo3(signature = (*, timed = false))]
     fn record(&self, py: Python<'_>, timed: bool) -> PyResult<Event> {
         released(py, || if timed { self.stream.record_timed() } else { self.stream.record() })
-            .map(Event)
+            .map(|it| Event(it.into()))
     }
 
     /// Makes later work wait for an event.

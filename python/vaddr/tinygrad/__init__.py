@@ -10,8 +10,8 @@ from .version import check_version
 
 check_version()
 
-from . import device, lifetimes  # noqa: E402
+from . import device, views  # noqa: E402
 
 # tinygrad finds a device by importing a module of this name.
 sys.modules["tinygrad.runtime.ops_vaddr"] = device
-lifetimes.watch_planner()
+views.mend_jit()

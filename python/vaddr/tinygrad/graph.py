@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tinygrad.device import Buffer, MultiBuffer
 from tinygrad.engine.jit import MultiGraphRunner
-from tinygrad.engine.realize import resolve_params, unwrap_multi
+from tinygrad.engine.realize import get_call_arg_uops, resolve_params, unwrap_multi
 from tinygrad.uop.ops import Ops, UOp
 
 import vaddr
@@ -15,17 +15,18 @@ import vaddr
 from .lifetimes import Lifetimes, lifetimes_at
 from .memory import View
 from .program import work_items
+from .views import resolve, storage_of
 
 # Makes a call's argument of a view's pointer and size.
 Use = Callable[[vaddr.Pointer, int], object]
 
 
 class Input(NamedTuple):
-    """An argument that is one of the JIT's inputs, and so is replaced for each run."""
+    """An argument that is one of the JIT's inputs or a view of one, and so is replaced for each run."""
 
     call: int
     position: int
-    slot: int
+    arg: UOp
     lane: int
     use: Use
 
@@ -53,9 +54,10 @@ class VaddrGraph(MultiGraphRunner):
         self.streams = list({_stream(buffer): None for _, _, buffers, _ in self.calls for buffer in buffers})
         originals = [call for call in self.linear.src for _ in unwrap_multi(call, resolve_params(call, input_uops))]
         for position, call in enumerate(originals):
-            self._bind(position, lifetimes_at(call))
+            self._bind(position, call)
 
-    def _bind(self, position: int, lifetimes: Lifetimes) -> None:
+    def _bind(self, position: int, call: UOp) -> None:
+        lifetimes = lifetimes_at(call)
         lane, ast, buffers, device_vars = self.calls[position]
         views: list[View] = [buffer._buf for buffer in buffers]
         stream = _stream(buffers[0])
@@ -71,16 +73,16 @@ class VaddrGraph(MultiGraphRunner):
             values = [device_vars.get(variable.expr, 0) for variable in ast.arg.vars]
             number = self.graph.launch(stream, program.kernel, work_items(groups, local), *args, *values, local=local)
         self.numbers.append((number, len(uses)))
-        for slot, input_slot in self.uop_replace[position]:
-            if slot in uses:
-                self.inputs.append(Input(number, list(uses).index(slot), input_slot, lane, uses[slot]))
+        for slot, arg in enumerate(get_call_arg_uops(call)):
+            if slot in uses and list(storage_of(arg, Ops.PARAM)):
+                self.inputs.append(Input(number, list(uses).index(slot), arg, lane, uses[slot]))
         for slot in sorted(lifetimes.dead):
             if views[slot].is_in_arena:
                 self.graph.discard(_stream(buffers[slot]), views[slot].pointer, views[slot].size)
 
     def __call__(self, input_uops: tuple[UOp, ...], var_vals: dict[str, int], wait: bool = False) -> float | None:
-        for call, index, slot, lane, use in self.inputs:
-            buffer = input_uops[slot].buffer
+        for call, index, arg, lane, use in self.inputs:
+            buffer = resolve(arg, input_uops).buffer
             view = (buffer.bufs[lane] if isinstance(buffer, MultiBuffer) else buffer).ensure_allocated()._buf
             self.graph.set_argument(call, index, use(view.pointer, view.size))
         for position, index, value in self.updated_vars(var_vals):

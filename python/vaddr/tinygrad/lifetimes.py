@@ -1,7 +1,7 @@
 """Finds the first and the last call on each of a JIT's temporaries.
 
 tinygrad's planner knows those calls, but passes on only views into one arena. To a pager all of that would look live. So this
-watches the planner, and a graph later finds its calls by their arguments.
+compares the calls before and after it, and a graph later finds its calls by their arguments.
 """
 
 from __future__ import annotations
@@ -11,9 +11,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from tinygrad.device import Device, MultiBuffer
-from tinygrad.engine import jit
 from tinygrad.engine.realize import get_call_arg_uops
-from tinygrad.schedule.memory import memory_plan_rewrite
 from tinygrad.uop.ops import Ops, UOp
 
 from .memory import ArenaSpec
@@ -48,7 +46,8 @@ def _spills(arena: UOp) -> bool:
     return all(name.split(":")[0] == "VADDR" and Device[name].vaddr.spills for name in names)  # type: ignore[attr-defined]
 
 
-def _record(before: UOp, after: UOp) -> None:
+def record_lifetimes(before: UOp, after: UOp) -> None:
+    """Takes the calls before and after the planner."""
     uses: dict[UOp, list[int]] = {}
     for number, call in enumerate(before.src):
         for buffer in _buffers_in(call):
@@ -69,12 +68,3 @@ def _record(before: UOp, after: UOp) -> None:
         _calls[arena] = table
         for lane in arena.buffer.bufs if isinstance(arena.buffer, MultiBuffer) else [arena.buffer]:
             lane.options = ArenaSpec()
-
-
-def watch_planner() -> None:
-    def plan(linear: UOp, held_bufs: set[UOp] | None = None) -> UOp:
-        planned = memory_plan_rewrite(linear, held_bufs)
-        _record(linear, planned)
-        return planned
-
-    jit.memory_plan_rewrite = plan
