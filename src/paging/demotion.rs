@@ -95,7 +95,10 @@ impl Mover<'_> {
             (self.most_host_bytes(), self.heap.lock().residency.is_discrete);
         let may_pass = is_discrete && len_bytes <= most_bytes / PASSING_PART;
         let makes_way = |it: &Occupant| it.is_unneeded || may_pass || it.wait > wait;
-        while len_bytes <= most_bytes {
+        if len_bytes > most_bytes {
+            return Ok(None);
+        }
+        loop {
             if let Some(stored) = self.take_within_budget(len_bytes)? {
                 return Ok(Some(stored));
             }
