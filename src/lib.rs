@@ -60,6 +60,8 @@ pub use backend::{Addressing, External, KernelSupport, Properties, RawHandle, Ro
 /// Elements are its `Pod` types.
 pub use bytemuck;
 pub use error::{DeviceId, Error, ErrorKind, Result};
+/// The 16-bit floats, which a launch tells from other elements and a group can combine.
+pub use half::{bf16, f16};
 pub use kernel::{
     Access, Arg, Args, ByValue, Grid, HostFunction, HostKernel, HostParam, LocalBytes, Param,
     ParamKind, Sizes, ValueClass,

@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -48,6 +49,14 @@ def test_every_member_gets_the_reduction(streams, op, dtype):
     vaddr.Group(streams).all_reduce(pointers, op=op)
     for stream, pointer in zip(streams, pointers, strict=True):
         assert_array_equal(stream.read(pointer), getattr(values, op)(0))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_16_bit_floats_are_averaged_in_single_precision(streams, dtype):
+    values = np.random.default_rng(3).integers(40000, 65000, (3, 100)).astype(np.float32).astype(dtype)
+    pointers = [stream.upload(row) for stream, row in zip(streams, values, strict=True)]
+    vaddr.Group(streams).all_reduce(pointers, op="avg")
+    assert streams[0].read(pointers[0]).tobytes() == values.astype(np.float32).mean(0).astype(dtype).tobytes()
 
 
 def test_shares_are_reduced_gathered_and_broadcast(streams):

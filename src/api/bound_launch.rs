@@ -69,7 +69,9 @@ impl<'b> BoundLaunch<'_, 'b> {
     pub fn arguments(&self) -> SmallVec<[Argument<'b>; INLINE_ARGS]> {
         let params = self.kernel.params().unwrap_or_default();
         let argument = |(bound, param): (&BoundArg<'b>, &Param)| match (*bound, param.kind) {
-            (_, ParamKind::Value { class: ValueClass::Float, .. }) => Argument::Unknown,
+            (_, ParamKind::Value { class: ValueClass::Float | ValueClass::BFloat, .. }) => {
+                Argument::Unknown
+            }
             (BoundArg::Value(bytes), _) => Argument::Value(bytes),
             (BoundArg::Null, _) => Argument::Null,
             (BoundArg::Pointer { .. } | BoundArg::Unknown(_), _) => Argument::Pointer,

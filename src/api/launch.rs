@@ -165,14 +165,14 @@ impl Stream {
                 }
             }
             (Given::Number { bytes, len_bytes, class }, _)
-                if accepts(kind, (*len_bytes).into(), *class) =>
+                if kind.accepts((*len_bytes).into(), *class) =>
             {
                 BoundArg::Value(&bytes[..usize::from(*len_bytes)])
             }
             (Given::Size(bytes), ParamKind::Value { len_bytes, class: ValueClass::Integer }) => {
                 BoundArg::Value(shortened(bytes, len_bytes)?)
             }
-            (Given::Bytes(bytes), _) if accepts(kind, bytes.len(), ValueClass::Other) => {
+            (Given::Bytes(bytes), _) if kind.accepts(bytes.len(), ValueClass::Other) => {
                 BoundArg::Value(bytes)
             }
             (Given::Indirect { .. }, _) => {
@@ -332,7 +332,7 @@ fn bind_unknown(error: Error, operand: &Operand) -> Result<BoundArg<'static>> {
 fn check_pointee(arg: &Arg<'_>, pointee: Option<ParamKind>) -> Result<()> {
     let (Given::Pointer { element, .. }, Some(expected)) = (arg.0, pointee) else { return Ok(()) };
     let (len_bytes, class) = (element.len_bytes.into(), element.class);
-    if len_bytes <= 1 || accepts(expected, len_bytes, class) {
+    if len_bytes <= 1 || expected.accepts(len_bytes, class) {
         return Ok(());
     }
     let found = ParamKind::Value { len_bytes: Some(len_bytes), class };
@@ -355,13 +355,4 @@ fn shortened(bytes: &[u8; 8], len_bytes: Option<usize>) -> Result<&[u8]> {
             )))
         }
     }
-}
-
-#[inline]
-fn accepts(kind: ParamKind, given_bytes: usize, given: ValueClass) -> bool {
-    let ParamKind::Value { len_bytes, class } = kind else {
-        return false;
-    };
-    let unknown = class == ValueClass::Other || given == ValueClass::Other;
-    len_bytes.is_none_or(|len_bytes| len_bytes == given_bytes) && (unknown || class == given)
 }

@@ -158,7 +158,8 @@ impl Stream {
     /// # Ok::<(), vaddr::Error>(())
     /// ```
     pub fn may_be_busy(&self) -> bool {
-        self.device().check_process().is_err() || self.shared().scheduler.may_be_busy(self.timeline())
+        self.device().check_process().is_err()
+            || self.shared().scheduler.may_be_busy(self.timeline())
     }
 
     #[inline]

@@ -193,7 +193,8 @@ impl From<usize> for Arg<'_> {
 }
 
 number_args!(Integer: u8 i8 u16 i16 u32 i32 u64 i64);
-number_args!(Float: f32 f64);
+number_args!(Float: half::f16 f32 f64);
+number_args!(BFloat: half::bf16);
 
 /// All the arguments of a launch: a tuple of up to 16 things that convert to [`Arg`], or a list of those.
 pub trait Args<'a> {

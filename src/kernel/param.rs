@@ -29,6 +29,8 @@ pub enum ValueClass {
     Integer,
     /// A floating-point number.
     Float,
+    /// A bfloat16.
+    BFloat,
     /// A struct, a vector, or unknown. Only its size is checked.
     Other,
 }
@@ -40,8 +42,10 @@ impl ValueClass {
         macro_rules! is_any_of {
             ($($type:ty)*) => { $(TypeId::of::<T>() == TypeId::of::<$type>())||* };
         }
-        if is_any_of!(f32 f64) {
+        if is_any_of!(half::f16 f32 f64) {
             Self::Float
+        } else if is_any_of!(half::bf16) {
+            Self::BFloat
         } else if is_any_of!(u8 i8 u16 i16 u32 i32 u64 i64 usize isize) {
             Self::Integer
         } else {
@@ -104,6 +108,20 @@ impl Param {
     }
 }
 
+impl ParamKind {
+    /// Whether a value of this size and class passes for this kind. A 16-bit integer passes for a 16-bit float and the
+    /// reverse, since many languages and devices can hold those only as bits.
+    #[inline]
+    pub fn accepts(self, given_bytes: usize, given: ValueClass) -> bool {
+        let Self::Value { len_bytes, class } = self else { return false };
+        let is_either = |it| class == it || given == it;
+        len_bytes.is_none_or(|len_bytes| len_bytes == given_bytes)
+            && (class == given
+                || is_either(ValueClass::Other)
+                || given_bytes == 2 && is_either(ValueClass::Integer))
+    }
+}
+
 impl fmt::Display for ParamKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
@@ -114,6 +132,7 @@ impl fmt::Display for ParamKind {
                 f.write_str(match class {
                     ValueClass::Integer => "an integer",
                     ValueClass::Float => "a float",
+                    ValueClass::BFloat => "a bfloat",
                     ValueClass::Other => "a value",
                 })?;
                 len_bytes.map_or(Ok(()), |len_bytes| write!(f, " of {len_bytes} bytes"))

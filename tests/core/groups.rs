@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use vaddr::{Allocation, Device, ErrorKind, Group, Reduce, Stream};
+use vaddr::{Allocation, Device, ErrorKind, Group, Reduce, Stream, f16};
 use vaddr_testkit::{Sim, Stall};
 
 use crate::common::assert_refused;
@@ -355,4 +355,30 @@ fn each_member_sends_the_least_possible_and_keeps_its_link_busy() {
         let busy = (end - start) / (4.0 * least_bytes);
         assert!(busy < 1.3, "{size} devices take {busy} times their links' time");
     }
+}
+
+/// Each sum would be 2048 if a partial one were rounded to a half.
+#[test]
+fn halves_add_in_single_precision_on_shared_spilling_and_divided_buffers() {
+    let (sims, mut streams) = simulated(2, "budget=512KiB,spill=on");
+    let cpu = Device::open("cpu").unwrap();
+    streams.insert(0, cpu.stream().unwrap());
+    streams.extend([streams[1].device().stream().unwrap(), cpu.stream().unwrap()]);
+    let (group, len) = (Group::new(&streams).unwrap(), 400_003);
+    let upload = |(rank, stream): (usize, &Stream)| {
+        let (device, values) = (
+            stream.device(),
+            (0..len).map(|at| f16::from_f32(if at % 5 == rank { 2048.0 } else { 0.5 })),
+        );
+        let range = device.reserve(len).unwrap();
+        device.set_region(&range, 1001 + 70_000 * rank, None).unwrap();
+        stream.write(&range, &Vec::from_iter(values)).unwrap();
+        range
+    };
+    let all = Vec::from_iter(streams.iter().enumerate().map(upload));
+    group.all_reduce(&ptrs(&all), len, Reduce::Sum).unwrap();
+    for (stream, range) in streams.iter().zip(&all) {
+        assert!(stream.read_vec(range, len).unwrap() == vec![f16::from_f32(2050.0); len]);
+    }
+    assert_no_violations(&sims);
 }

@@ -4,8 +4,8 @@
 //   vaddr_last_error(). It writes its outputs only on success.
 // - A null argument is an error unless its comment allows one. Releasing null succeeds, and so does
 //   a null host pointer for 0 bytes.
-// - Any thread may use any handle, and several at once, except a vaddr_host_buffer. Release each
-//   handle once, in any order, when no other call is using it.
+// - Any thread may use any handle, and several at once, except a vaddr_host_buffer or a
+//   vaddr_member. Release each handle once, in any order, when no other call is using it.
 // - Calls that use the same memory run in the order submitted, on whatever streams.
 // - Status numbers and struct layouts never change. A struct with reserved fields grows into
 //   them, and they are 0 until then. Any other gets a successor, with functions of its own.
@@ -52,6 +52,12 @@
 // uint64_t
 #define VADDR_TYPE_U64 5
 
+// IEEE's half. It is combined in single precision and rounded once, on any device.
+#define VADDR_TYPE_F16 6
+
+// bfloat16, likewise.
+#define VADDR_TYPE_BF16 7
+
 // Integers wrap.
 #define VADDR_REDUCE_SUM 0
 
@@ -60,6 +66,9 @@
 
 // A NaN beats any number.
 #define VADDR_REDUCE_MIN 2
+
+// The sum over the number of members. For integers the sum wraps, and the quotient is rounded toward zero.
+#define VADDR_REDUCE_AVG 3
 
 // The limits are those in the struct, and there is no encoding.
 #define VADDR_PROFILE_CUSTOM 0
@@ -120,6 +129,12 @@
 
 // A pointer to doubles.
 #define VADDR_POINTEE_F64 1280
+
+// A pointer to halves. It also passes for one to 16-bit integers, and the reverse.
+#define VADDR_POINTEE_F16 1536
+
+// A pointer to bfloat16s, likewise.
+#define VADDR_POINTEE_BF16 1792
 
 // Add it with `|` to the kind of a pointer after the kernel's own arguments. That pointer is not passed: it declares
 // memory that the kernel reaches through a stored pointer, to order the launch by it. The flag needs real pointers.
@@ -200,6 +215,10 @@ typedef struct vaddr_job vaddr_job;
 
 // A kernel of one device.
 typedef struct vaddr_kernel vaddr_kernel;
+
+// One member of a group, for one thread at a time. A call returns once every member has made its own and the collective is
+// queued, and all get the same outcome. Calls that differ in kind, count, type or operation fail.
+typedef struct vaddr_member vaddr_member;
 
 // Keeps a range in place, and orders the foreign work on it.
 typedef struct vaddr_pin vaddr_pin;
@@ -787,6 +806,40 @@ int vaddr_launch_offset(struct vaddr_stream *stream,
                         const size_t *local,
                         uint32_t argc,
                         const struct vaddr_arg *args);
+
+// Fills `out` with a member for each of the group's streams, in the order of the ranks. A member works only with the
+// others from the same call.
+int vaddr_group_members(struct vaddr_group *group,
+                        struct vaddr_member **out);
+
+// The calls of the other members then fail, also those that are waiting. So a thread that gives up must destroy its member.
+int vaddr_member_destroy(struct vaddr_member *member);
+
+// As vaddr_all_reduce.
+int vaddr_member_all_reduce(struct vaddr_member *member,
+                            vaddr_t addr,
+                            uint64_t count,
+                            uint32_t type,
+                            uint32_t op);
+
+// As vaddr_reduce_scatter.
+int vaddr_member_reduce_scatter(struct vaddr_member *member,
+                                vaddr_t addr,
+                                uint64_t count,
+                                uint32_t type,
+                                uint32_t op);
+
+// As vaddr_all_gather.
+int vaddr_member_all_gather(struct vaddr_member *member,
+                            vaddr_t addr,
+                            uint64_t count,
+                            uint64_t element_bytes);
+
+// As vaddr_broadcast.
+int vaddr_member_broadcast(struct vaddr_member *member,
+                           vaddr_t addr,
+                           uint64_t bytes,
+                           uint32_t root);
 
 // Allocates memory with unspecified contents. 0 bytes get a unique address too. With spill=on a large allocation
 // is paged by parts, and so may exceed the device.

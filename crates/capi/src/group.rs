@@ -11,7 +11,7 @@ use crate::vaddr_t;
 
 /// Streams on any mix of devices, which combine and spread buffers together. A collective works in place on
 /// `count` elements, with one address for each stream, and is queued on them all. Every member gets the same bits.
-pub struct vaddr_group(Group);
+pub struct vaddr_group(pub(crate) Group);
 
 /// float
 pub const VADDR_TYPE_F32: u32 = 0;
@@ -25,6 +25,10 @@ pub const VADDR_TYPE_I64: u32 = 3;
 pub const VADDR_TYPE_U32: u32 = 4;
 /// uint64_t
 pub const VADDR_TYPE_U64: u32 = 5;
+/// IEEE's half. It is combined in single precision and rounded once, on any device.
+pub const VADDR_TYPE_F16: u32 = 6;
+/// bfloat16, likewise.
+pub const VADDR_TYPE_BF16: u32 = 7;
 
 /// Integers wrap.
 pub const VADDR_REDUCE_SUM: u32 = 0;
@@ -32,12 +36,15 @@ pub const VADDR_REDUCE_SUM: u32 = 0;
 pub const VADDR_REDUCE_MAX: u32 = 1;
 /// A NaN beats any number.
 pub const VADDR_REDUCE_MIN: u32 = 2;
+/// The sum over the number of members. For integers the sum wraps, and the quotient is rounded toward zero.
+pub const VADDR_REDUCE_AVG: u32 = 3;
 
-fn reduce_of(op: u32) -> Result<Reduce> {
+pub(crate) fn reduce_of(op: u32) -> Result<Reduce> {
     match op {
         VADDR_REDUCE_SUM => Ok(Reduce::Sum),
         VADDR_REDUCE_MAX => Ok(Reduce::Max),
         VADDR_REDUCE_MIN => Ok(Reduce::Min),
+        VADDR_REDUCE_AVG => Ok(Reduce::Avg),
         _ => Err(Error::invalid(format!("{op} is no VADDR_REDUCE_*"))),
     }
 }
@@ -58,25 +65,35 @@ unsafe fn members_of(
     Ok((group, unsafe { &*array(addrs, group.size() as u64, "addrs")? }))
 }
 
-/// Calls a method of the group that combines elements. The caller vouches for `addrs`.
-macro_rules! combine {
-    ($group:ident.$method:ident($addrs:ident, $count:ident, $op:ident) as $type:ident) => {
-        guard(|| {
-            // SAFETY: the caller vouches for an address for each stream.
-            let (group, addrs) = unsafe { members_of($group, $addrs) }?;
-            let (len, op) = (length($count)?, reduce_of($op)?);
-            match $type {
-                VADDR_TYPE_F32 => group.$method(&typed::<f32>(addrs), len, op),
-                VADDR_TYPE_F64 => group.$method(&typed::<f64>(addrs), len, op),
-                VADDR_TYPE_I32 => group.$method(&typed::<i32>(addrs), len, op),
-                VADDR_TYPE_I64 => group.$method(&typed::<i64>(addrs), len, op),
-                VADDR_TYPE_U32 => group.$method(&typed::<u32>(addrs), len, op),
-                VADDR_TYPE_U64 => group.$method(&typed::<u64>(addrs), len, op),
-                other => Err(Error::invalid(format!("{other} is no VADDR_TYPE_*"))),
-            }
-        })
+/// Evaluates `$body` with `$element` as the type that a VADDR_TYPE_* names.
+macro_rules! with_type {
+    ($code:expr, $element:ident => $body:expr) => {
+        with_type!($code, $element => $body;
+            VADDR_TYPE_F32 f32, VADDR_TYPE_F64 f64, VADDR_TYPE_I32 i32, VADDR_TYPE_I64 i64,
+            VADDR_TYPE_U32 u32, VADDR_TYPE_U64 u64, VADDR_TYPE_F16 vaddr::f16, VADDR_TYPE_BF16 vaddr::bf16)
+    };
+    ($code:expr, $element:ident => $body:expr; $($name:ident $type:ty),*) => {
+        match $code {
+            $($crate::group::$name => { type $element = $type; $body })*
+            other => Err(vaddr::Error::invalid(format!("{other} is no VADDR_TYPE_*"))),
+        }
     };
 }
+
+/// Evaluates `$body` with `$element` as a type of that size.
+macro_rules! with_size {
+    ($bytes:expr, $element:ident => $body:expr) => {
+        with_size!($bytes, $element => $body; 1 u8, 2 u16, 4 u32, 8 u64, 16 u128)
+    };
+    ($bytes:expr, $element:ident => $body:expr; $($size:literal $type:ty),*) => {
+        match $bytes {
+            $($size => { type $element = $type; $body })*
+            other => Err(vaddr::Error::invalid(format!("an element has 1, 2, 4, 8 or 16 bytes, and not {other}"))),
+        }
+    };
+}
+
+pub(crate) use {with_size, with_type};
 
 /// A member's rank is its place in `streams`. The group keeps them alive.
 #[unsafe(no_mangle)]
@@ -112,7 +129,12 @@ pub unsafe extern "C" fn vaddr_all_reduce(
     r#type: u32,
     op: u32,
 ) -> c_int {
-    combine!(group.all_reduce(addrs, count, op) as r#type)
+    guard(|| {
+        // SAFETY: the caller vouches for an address for each stream.
+        let ((group, addrs), len, op) =
+            (unsafe { members_of(group, addrs) }?, length(count)?, reduce_of(op)?);
+        with_type!(r#type, T => group.all_reduce(&typed::<T>(addrs), len, op))
+    })
 }
 
 /// Leaves each member's share with the combination of all, and partial results in the rest.
@@ -124,7 +146,12 @@ pub unsafe extern "C" fn vaddr_reduce_scatter(
     r#type: u32,
     op: u32,
 ) -> c_int {
-    combine!(group.reduce_scatter(addrs, count, op) as r#type)
+    guard(|| {
+        // SAFETY: the caller vouches for an address for each stream.
+        let ((group, addrs), len, op) =
+            (unsafe { members_of(group, addrs) }?, length(count)?, reduce_of(op)?);
+        with_type!(r#type, T => group.reduce_scatter(&typed::<T>(addrs), len, op))
+    })
 }
 
 /// The first of the `count` elements that are a member's share. A share ends where the next rank's starts, and the rank
@@ -152,16 +179,7 @@ pub unsafe extern "C" fn vaddr_all_gather(
     guard(|| {
         // SAFETY: the caller vouches for an address for each stream.
         let ((group, addrs), len) = (unsafe { members_of(group, addrs) }?, length(count)?);
-        match element_bytes {
-            1 => group.all_gather(&typed::<u8>(addrs), len),
-            2 => group.all_gather(&typed::<u16>(addrs), len),
-            4 => group.all_gather(&typed::<u32>(addrs), len),
-            8 => group.all_gather(&typed::<u64>(addrs), len),
-            16 => group.all_gather(&typed::<u128>(addrs), len),
-            other => Err(Error::invalid(format!(
-                "an element has 1, 2, 4, 8 or 16 bytes, and not {other}"
-            ))),
-        }
+        with_size!(element_bytes, T => group.all_gather(&typed::<T>(addrs), len))
     })
 }
 

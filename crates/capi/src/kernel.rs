@@ -51,6 +51,10 @@ pub const VADDR_POINTEE_I64: u32 = 0x300;
 pub const VADDR_POINTEE_F32: u32 = 0x400;
 /// A pointer to doubles.
 pub const VADDR_POINTEE_F64: u32 = 0x500;
+/// A pointer to halves. It also passes for one to 16-bit integers, and the reverse.
+pub const VADDR_POINTEE_F16: u32 = 0x600;
+/// A pointer to bfloat16s, likewise.
+pub const VADDR_POINTEE_BF16: u32 = 0x700;
 
 /// Add it with `|` to the kind of a pointer after the kernel's own arguments. That pointer is not passed: it declares
 /// memory that the kernel reaches through a stored pointer, to order the launch by it. The flag needs real pointers.
@@ -94,6 +98,8 @@ pub(crate) fn split_kind(kind: u32) -> (u32, Option<ParamKind>) {
         VADDR_POINTEE_I64 => (ValueClass::Integer, 8),
         VADDR_POINTEE_F32 => (ValueClass::Float, 4),
         VADDR_POINTEE_F64 => (ValueClass::Float, 8),
+        VADDR_POINTEE_F16 => (ValueClass::Float, 2),
+        VADDR_POINTEE_BF16 => (ValueClass::BFloat, 2),
         _ => return (kind, None),
     };
     (base, Some(ParamKind::Value { len_bytes: Some(len_bytes), class }))
@@ -123,7 +129,8 @@ impl vaddr_arg {
         let (kind, pointee) = split_kind(self.kind);
         // An `Arg` takes its pointee from a Rust type, so the launch cannot make this check for us.
         if let Some((expected, found)) = param.and_then(|param| param.pointee).zip(pointee)
-            && expected != found
+            && let ParamKind::Value { len_bytes: Some(len_bytes), class } = found
+            && !expected.accepts(len_bytes, class)
         {
             return Err(Error::invalid(format!(
                 "expected a pointer to {expected}, found one to {found}; `cast` it if that is meant"

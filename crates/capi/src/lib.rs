@@ -16,6 +16,7 @@ mod host_kernel;
 mod info;
 mod job;
 mod kernel;
+mod member;
 mod memory;
 mod pin;
 mod pitched;

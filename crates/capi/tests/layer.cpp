@@ -87,6 +87,11 @@ static void test_pointees(const vaddr::stream& stream) {
   expect_pointee<float, double>(stream, "float", "found one to a float of 8 bytes");
   expect_pointee<int, float>(stream, "int", "found one to a float of 4 bytes");
   expect_pointee<short, std::uint64_t>(stream, "short", "an integer of 2 bytes, found one to an integer of 8 bytes");
+  expect_pointee<float, vaddr::f16>(stream, "float", "found one to a float of 2 bytes");
+  expect_pointee<vaddr::f16, float>(stream, "half", "a float of 2 bytes, found one to a float of 4 bytes");
+  expect_pointee<vaddr::f16, vaddr::bf16>(stream, "half", "found one to a bfloat");
+  expect_pointee<vaddr::f16, unsigned short>(stream, "half", nullptr);
+  expect_pointee<unsigned short, vaddr::bf16>(stream, "ushort", nullptr);
   expect_pointee<int, unsigned>(stream, "int", nullptr);
   expect_pointee<std::int64_t, unsigned long long>(stream, "long", nullptr);
   expect_pointee<float, char>(stream, "float", nullptr);

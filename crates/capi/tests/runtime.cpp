@@ -162,9 +162,30 @@ void reduces_with_other_devices(const vaddr::stream& stream, const char* spec) {
   EXPECT(fails(VADDR_ERROR_OUT_OF_BOUNDS, "member 2", [&] { group.all_reduce(std::vector{all[0], all[1], all[2] + 1}, 4); }));
   const vaddr_t none[3] = {};
   REFUSED(vaddr_all_reduce(group.raw(), none, 0, 99, VADDR_REDUCE_SUM), INVALID_INPUT, "VADDR_TYPE_");
-  REFUSED(vaddr_all_reduce(group.raw(), none, 0, VADDR_TYPE_F32, 3), INVALID_INPUT, "VADDR_REDUCE_");
+  REFUSED(vaddr_all_reduce(group.raw(), none, 0, VADDR_TYPE_F32, 99), INVALID_INPUT, "VADDR_REDUCE_");
   REFUSED(vaddr_broadcast(group.raw(), nullptr, 0, 0), INVALID_INPUT, "addrs");
   EXPECT(holds(0, {9, -6, 15, 0}));
+
+  // The halves are 1, 2 and 6, whose average is 3. The last thread then gives up, which the others must learn.
+  std::vector<std::thread> threads;
+  for (auto& own : group.members()) {
+    threads.emplace_back([&, rank = threads.size(), member = std::move(own)]() mutable {
+      const std::uint16_t halves[] = {0x3c00, 0x4000, 0x4600};
+      const auto x = streams[rank].upload(std::vector(3, vaddr::f16{halves[rank]}));
+      member.reduce_scatter(x.ptr(), 3, vaddr::reduce::avg);
+      member.all_gather(x.ptr(), 3);
+      member.all_reduce(x + 1, 1, vaddr::reduce::max);
+      EXPECT(streams[rank].get(x + 1).bits == 0x4200);
+      streams[rank].set(x.ptr(), vaddr::f16{halves[rank]});
+      member.broadcast(x.ptr(), 1, 1);
+      EXPECT(streams[rank].get(x.ptr()).bits == 0x4000);
+      EXPECT(fails(VADDR_ERROR_INVALID_INPUT, "member 1", [&] { member.all_reduce(x.ptr(), rank + 1); }));
+      if (rank < 2) EXPECT(fails(VADDR_ERROR_EXECUTION, "dropped", [&] { member.all_reduce(x.ptr(), 1); }));
+    });
+  }
+  for (auto& thread : threads) thread.join();
+  REFUSED(vaddr_group_members(group.raw(), nullptr), INVALID_INPUT, "out");
+  REFUSED(vaddr_member_broadcast(nullptr, 0, 0, 0), INVALID_INPUT, "member");
 }
 
 }  // namespace

@@ -4,9 +4,9 @@ use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyInt, PyTuple};
 use smallvec::SmallVec;
-use vaddr::{Access, Arg, Grid, Param, ParamKind, VAddr, ValueClass};
+use vaddr::{Access, Arg, Grid, Param, ParamKind, VAddr, ValueClass, bf16, f16};
 
-use crate::arrays::{Dtype, array_of, bytes_in};
+use crate::arrays::{BFLOAT, Dtype, array_of, bytes_in};
 use crate::pointer::Pointer;
 use crate::pyopencl::{handle_of, is_array};
 use crate::stream::Stream;
@@ -96,20 +96,20 @@ fn typed<T: vaddr::bytemuck::Pod>(addr: VAddr, extent: Option<Extent>) -> Arg<'s
 }
 
 impl Value {
-    fn pointer(pointer: &Pointer, extent: Option<Extent>, param: Option<&Param>) -> PyResult<Self> {
+    fn pointer(pointer: &Pointer, extent: Option<Extent>) -> PyResult<Self> {
         let (addr, dtype) = (pointer.addr()?, &pointer.dtype);
-        let half = ParamKind::Value { len_bytes: Some(2), class: ValueClass::Float };
+        let times = |parts| extent.map(|(used, count)| (used, count.saturating_mul(parts)));
         let arg = match (dtype.kind, dtype.len_bytes) {
             (b'f', 4) => typed::<f32>(addr, extent),
             (b'f', 8) => typed::<f64>(addr, extent),
             (b'i' | b'u', 2) => typed::<u16>(addr, extent),
             (b'i' | b'u', 4) => typed::<u32>(addr, extent),
             (b'i' | b'u', 8) => typed::<u64>(addr, extent),
-            // Rust has no such float, so where the parameter is no `half *` this is checked as an integer.
-            (b'f', 2) if param.is_none_or(|it| it.pointee != Some(half)) => {
-                typed::<u16>(addr, extent)
-            }
-            _ => typed::<u8>(addr, extent.map(|(used, count)| (used, dtype.bytes_of(count)))),
+            (b'c', 8) => typed::<f32>(addr, times(2)),
+            (b'c', 16) => typed::<f64>(addr, times(2)),
+            (b'f', 2) => typed::<f16>(addr, extent),
+            (BFLOAT, _) => typed::<bf16>(addr, extent),
+            _ => typed::<u8>(addr, times(dtype.len_bytes)),
         };
         Ok(Self::Pointer { arg, _pointer: pointer.clone() })
     }
@@ -140,11 +140,7 @@ impl Value {
     }
 
     /// An array of PyOpenCL's is ordered only against the work on its own queue.
-    fn adopted(
-        object: &Bound<'_, PyAny>,
-        stream: &Stream,
-        param: Option<&Param>,
-    ) -> PyResult<Self> {
+    fn adopted(object: &Bound<'_, PyAny>, stream: &Stream) -> PyResult<Self> {
         let queue = object.getattr("queue")?;
         if !queue.is_none() && handle_of(&queue, "CommandQueue")? != stream.stream.raw_queue() {
             return Err(PyValueError::new_err(
@@ -152,7 +148,7 @@ impl Value {
             ));
         }
         let device = stream.device.get();
-        Self::pointer(&device.adoptions.adopt(&device.device, object, None)?, None, param)
+        Self::pointer(&device.adoptions.adopt(&device.device, object, None)?, None)
     }
 
     fn convert(
@@ -162,11 +158,11 @@ impl Value {
     ) -> PyResult<Self> {
         use ValueClass::{Float, Integer};
         if let Ok(pointer) = object.cast_exact::<Pointer>() {
-            return Self::pointer(pointer.get(), None, param);
+            return Self::pointer(pointer.get(), None);
         }
         if let Ok(argument) = object.cast_exact::<Argument>() {
             return match &argument.get().0 {
-                Stated::Pointer(pointer, extent) => Self::pointer(pointer, Some(*extent), param),
+                Stated::Pointer(pointer, extent) => Self::pointer(pointer, Some(*extent)),
                 Stated::Local(len_bytes) => Ok(Self::Plain(Arg::local::<u8>(*len_bytes))),
             };
         }
@@ -183,13 +179,10 @@ impl Value {
             Some(ParamKind::Value { len_bytes: Some(8), class: Float }) => {
                 Ok(Self::Plain(object.extract::<f64>()?.into()))
             }
-            Some(ParamKind::Value { len_bytes: Some(2), class: Float }) => Self::bytes(
-                &object
-                    .py()
-                    .import("numpy")?
-                    .call_method1("float16", (object.extract::<f64>()?,))?,
-            ),
-            _ if is_array(object)? => Self::adopted(object, stream, param),
+            Some(ParamKind::Value { len_bytes: Some(2), class: Float }) => {
+                Ok(Self::Plain(f16::from_f64(object.extract()?).into()))
+            }
+            _ if is_array(object)? => Self::adopted(object, stream),
             Some(ParamKind::Value { .. }) | None => Self::bytes(object),
             Some(kind) => {
                 let found = object.get_type().name()?;

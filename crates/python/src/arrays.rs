@@ -8,9 +8,13 @@ use pyo3::prelude::*;
 
 pub type Array<'py> = Bound<'py, PyUntypedArray>;
 
+/// Stands for the kind of `ml_dtypes.bfloat16`, which NumPy takes for plain bytes.
+pub const BFLOAT: u8 = b'E';
+
 /// An element type that is plain bytes in the host's order.
 pub struct Dtype {
     descr: Py<PyArrayDescr>,
+    /// NumPy's letter, or [`BFLOAT`].
     pub kind: u8,
     pub len_bytes: usize,
 }
@@ -29,6 +33,8 @@ impl Dtype {
                 "a device holds numbers and structs of them, in the host's byte order, and not {descr}"
             )));
         }
+        let is_bfloat = (kind, len_bytes) == (b'V', 2) && descr.getattr("name")?.eq("bfloat16")?;
+        let kind = if is_bfloat { BFLOAT } else { kind };
         Ok(Self { descr: descr.unbind(), kind, len_bytes })
     }
 

@@ -4,6 +4,8 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use vaddr::{Reduce, Reducible, VAddr, VPtr};
 
+use crate::arrays::BFLOAT;
+use crate::detached::Detached;
 use crate::errors::{invalid, released};
 use crate::pointer::Pointer;
 use crate::stream::Stream;
@@ -12,7 +14,7 @@ use crate::stream::Stream;
 ///
 /// A collective works in place on `count` elements, with one pointer for each member, and every member gets the same bits.
 #[pyclass(module = "vaddr", frozen)]
-pub struct Group(vaddr::Group);
+pub struct Group(Detached<vaddr::Group>);
 
 type Pointers<'py> = Vec<Bound<'py, Pointer>>;
 
@@ -59,9 +61,12 @@ impl Group {
             "sum" => Reduce::Sum,
             "max" => Reduce::Max,
             "min" => Reduce::Min,
-            _ => return Err(invalid(format!("`op` is sum, max or min, and not {op:?}"))),
+            "avg" => Reduce::Avg,
+            _ => return Err(invalid(format!("`op` is sum, avg, max or min, and not {op:?}"))),
         };
         let run = match (call.first.dtype.kind, call.first.dtype.len_bytes) {
+            (b'f', 2) => run::<vaddr::f16>,
+            (BFLOAT, _) => run::<vaddr::bf16>,
             (b'f', 4) => run::<f32>,
             (b'f', 8) => run::<f64>,
             (b'i', 4) => run::<i32>,
@@ -78,8 +83,9 @@ impl Group {
 impl Group {
     #[new]
     fn new(py: Python<'_>, streams: Vec<Bound<'_, Stream>>) -> PyResult<Self> {
-        let streams = Vec::from_iter(streams.iter().map(|it| it.get().stream.clone()));
-        released(py, || vaddr::Group::new(&streams)).map(Self)
+        let streams =
+            Vec::from_iter(streams.iter().map(|it| vaddr::Stream::clone(&it.get().stream)));
+        released(py, || vaddr::Group::new(&streams)).map(|it| Self(it.into()))
     }
 
     fn __len__(&self) -> usize {

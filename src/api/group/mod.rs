@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `driver.rs`, `member.rs` | the calls for the whole group, and for one member |
 //! | `rendezvous.rs` | gathers the members' calls, so that one thread can queue them all |
-//! | `call.rs`, `reduce.rs` | a call's parameters; the kernels that combine elements |
+//! | `call.rs`; `reduce.rs`, `combine.cl` | a call's parameters; the kernels that combine elements |
 //! | `ring.rs` | checks a call, and queues its chunks |
 //! | `rank.rs` | one member's streams, and its part in each step |
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use dashmap::DashMap;
 
 use super::call::Call;
-use super::reduce::{self, Reduce};
+use super::reduce::{self, Reduce, Step};
 use crate::addr::VAddr;
 use crate::api::kernel::Kernel;
 use crate::api::stream::Stream;
@@ -103,13 +103,14 @@ impl StepStreams {
 
     /// Combines `theirs`, which is a whole allocation, into `ours`. A reserved range is combined piece by piece, so
     /// that its segments need not be merged. A piece that finds no room on the device passes through `scratch`.
+    /// If there are `partial` results, they take the place of `ours` between the first step and the last.
     pub fn combine(
         &self,
-        kernel: &Kernel,
-        element_bytes: u64,
+        (kernel, element_bytes): (&Kernel, u64),
+        step: Step,
         [theirs, ours]: [VAddr; 2],
         len_bytes: u64,
-        scratch: Option<VAddr>,
+        [partial, scratch]: [Option<VAddr>; 2],
     ) -> Result<()> {
         let (mut start, mut pieces_end) = (0, 0);
         for piece in self.adding.pieces(ours, len_bytes, Access::Read) {
@@ -118,8 +119,12 @@ impl StepStreams {
             let add_to = |sum: VAddr| {
                 let len = part_bytes / element_bytes;
                 let part = |addr, access| Arg::pointer(addr, Some(part_bytes), Some(access));
-                let args =
-                    (len as u32, part(theirs + start, Access::Read), part(sum, Access::ReadWrite));
+                let partial = partial.map_or(VAddr::NULL.into(), |it| {
+                    Arg::writes(it.cast::<f32>() + (start / element_bytes) as usize, len as usize)
+                });
+                let (theirs, sum) =
+                    (part(theirs + start, Access::Read), part(sum, Access::ReadWrite));
+                let args = (len as u32, step.index, step.members, theirs, sum, partial);
                 // SAFETY: the kernel keeps to `len` elements of each extent, and they are in different allocations.
                 unsafe { self.adding.launch(kernel, reduce::grid(kernel, len as usize), args) }
             };

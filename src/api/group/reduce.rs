@@ -1,6 +1,8 @@
 //! The kernels that combine two chunks.
 
 use bytemuck::Pod;
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
 
 use crate::api::device::Device;
 use crate::api::kernel::Kernel;
@@ -8,20 +10,10 @@ use crate::backend::KernelSupport;
 use crate::error::Result;
 use crate::kernel::Grid;
 
-/// A CPU core wants one long loop, and a GPU one element for each work-item.
-const SOURCE: &str = "
-#ifdef DOUBLE
-#pragma OPENCL EXTENSION cl_khr_fp64 : enable
-#endif
-kernel void combine(uint len, global const T *restrict theirs, global T *restrict ours) {
-    size_t first = get_global_id(0) * RUN, end = first + RUN < len ? first + RUN : len;
-    for (size_t i = first; i < end; i++) {
-        T a = theirs[i], b = ours[i];
-        ours[i] = OP == 0 ? (T)((WRAPPING)a + (WRAPPING)b) : a != a || (OP == 1 ? a > b : a < b) ? a : b;
-    }
-}";
-
 const CPU_RUN: usize = 16 << 10;
+
+/// The host widens this many 16-bit floats at a time.
+const BLOCK: usize = 512;
 
 /// How a [`Group`](crate::Group) combines its members' elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -33,68 +25,136 @@ pub enum Reduce {
     Max,
     /// A NaN beats any number.
     Min,
+    /// The sum over the number of members. For integers the sum wraps, and the quotient is rounded toward zero.
+    Avg,
 }
 
 mod sealed {
-    pub trait Sealed: PartialOrd {
+    /// One of the `members - 1` steps that combine a chunk.
+    #[derive(Clone, Copy, Debug)]
+    pub struct Step {
+        pub index: u32,
+        pub members: u32,
+    }
+
+    pub trait Sealed: PartialOrd + Sized {
         const OPTIONS: &str;
 
-        fn plus(self, other: Self) -> Self;
+        /// The host's form of `combine.cl`.
+        fn combine(
+            op: super::Reduce,
+            step: Step,
+            theirs: &[Self],
+            ours: &mut [Self],
+            partial: &mut [f32],
+        );
     }
 }
 
-/// The element types that a [`Group`](crate::Group) can combine: `f32`, `f64`, and integers of 32 and 64 bits.
-pub trait Reducible: Pod + sealed::Sealed {}
+use sealed::Sealed;
+pub(super) use sealed::Step;
 
-macro_rules! reducible {
+impl Step {
+    fn is_last(self) -> bool {
+        self.index + 2 == self.members
+    }
+}
+
+/// The element types that a [`Group`](crate::Group) can combine: `f32`, `f64`, integers of 32 and 64 bits, and
+/// [`f16`](struct@f16) and [`bf16`]. The last two are combined as `f32`, and rounded once.
+pub trait Reducible: Pod + Sealed {}
+
+macro_rules! wide {
     ($($type:ty: $plus:path, $options:literal;)*) => {$(
         impl Reducible for $type {}
 
-        impl sealed::Sealed for $type {
+        impl Sealed for $type {
             const OPTIONS: &str = $options;
 
-            #[inline]
-            fn plus(self, other: Self) -> Self {
-                $plus(self, other)
+            fn combine(op: Reduce, step: Step, theirs: &[Self], ours: &mut [Self], _: &mut [f32]) {
+                let (pairs, is_nan) = (theirs.iter().zip(ours), |a: Self| a.partial_cmp(&a).is_none());
+                match op {
+                    Reduce::Avg if step.is_last() => pairs.for_each(|(&a, b)| *b = $plus(a, *b) / step.members as Self),
+                    Reduce::Sum | Reduce::Avg => pairs.for_each(|(&a, b)| *b = $plus(a, *b)),
+                    Reduce::Max => pairs.for_each(|(&a, b)| *b = if is_nan(a) || a > *b { a } else { *b }),
+                    Reduce::Min => pairs.for_each(|(&a, b)| *b = if is_nan(a) || a < *b { a } else { *b }),
+                }
             }
         }
     )*};
 }
 
-reducible! {
-    f32: std::ops::Add::add, "-DT=float -DWRAPPING=float";
-    f64: std::ops::Add::add, "-DT=double -DWRAPPING=double -DDOUBLE";
-    i32: i32::wrapping_add, "-DT=int -DWRAPPING=uint";
-    u32: u32::wrapping_add, "-DT=uint -DWRAPPING=uint";
-    i64: i64::wrapping_add, "-DT=long -DWRAPPING=ulong";
-    u64: u64::wrapping_add, "-DT=ulong -DWRAPPING=ulong";
+wide! {
+    f32: std::ops::Add::add, "-DT=float -DWIDE=float -DWRAPPING=float";
+    f64: std::ops::Add::add, "-DT=double -DWIDE=double -DWRAPPING=double -DDOUBLE";
+    i32: i32::wrapping_add, "-DT=int -DWIDE=int -DWRAPPING=uint";
+    u32: u32::wrapping_add, "-DT=uint -DWIDE=uint -DWRAPPING=uint";
+    i64: i64::wrapping_add, "-DT=long -DWIDE=long -DWRAPPING=ulong";
+    u64: u64::wrapping_add, "-DT=ulong -DWIDE=ulong -DWRAPPING=ulong";
 }
 
-/// A kernel `(len: u32, theirs, ours)`, whose two ranges must not overlap.
+macro_rules! narrow {
+    ($($type:ty: $macro:literal;)*) => {$(
+        impl Reducible for $type {}
+
+        impl Sealed for $type {
+            const OPTIONS: &str = concat!("-DT=ushort -DWIDE=float -DWRAPPING=float -D", $macro);
+
+            fn combine(op: Reduce, step: Step, theirs: &[Self], ours: &mut [Self], partial: &mut [f32]) {
+                let (mut partials, mut widened, mut own) = (partial.chunks_mut(BLOCK), [0.0; BLOCK], [0.0; BLOCK]);
+                for (theirs, ours) in theirs.chunks(BLOCK).zip(ours.chunks_mut(BLOCK)) {
+                    let (widened, result) = (&mut widened[..ours.len()], partials.next().unwrap_or(&mut own[..ours.len()]));
+                    theirs.convert_to_f32_slice(widened);
+                    if step.index == 0 {
+                        ours.convert_to_f32_slice(result);
+                    }
+                    f32::combine(op, step, widened, result, &mut []);
+                    if step.is_last() {
+                        ours.convert_from_f32_slice(result);
+                    }
+                }
+            }
+        }
+    )*};
+}
+
+narrow! {
+    f16: "HALF";
+    bf16: "BFLOAT";
+}
+
+/// A kernel `(len: u32, step: u32, members: u32, theirs, ours, partial)`, whose ranges must not overlap. `partial` has `len`
+/// floats if 16-bit elements take several steps, and else is null.
 pub(super) fn kernel<T: Reducible>(device: &Device, op: Reduce) -> Result<Kernel> {
     if device.properties().kernels != KernelSupport::Host {
         let run = if device.properties().is_cpu { CPU_RUN } else { 1 };
-        return device.compile(
-            SOURCE,
-            &format!("{} -DOP={} -DRUN={run}", T::OPTIONS, op as u8),
-            "combine",
-        );
-    }
-    device.host_kernel("combine", move |_: &Grid, len: u32, theirs: *const T, ours: *mut T| {
-        // SAFETY: only `Rank::combine` launches it, with `len` elements behind each pointer, in different allocations.
-        let (theirs, ours) = unsafe {
-            (
-                std::slice::from_raw_parts(theirs, len as usize),
-                std::slice::from_raw_parts_mut(ours, len as usize),
-            )
+        let operation = match op {
+            Reduce::Sum => "SUM",
+            Reduce::Max => "MAXIMUM",
+            Reduce::Min => "MINIMUM",
+            Reduce::Avg => "AVERAGE",
         };
-        let (pairs, is_nan) = (theirs.iter().zip(ours), |a: T| a.partial_cmp(&a).is_none());
-        match op {
-            Reduce::Sum => pairs.for_each(|(&a, b)| *b = a.plus(*b)),
-            Reduce::Max => pairs.for_each(|(&a, b)| *b = if is_nan(a) || a > *b { a } else { *b }),
-            Reduce::Min => pairs.for_each(|(&a, b)| *b = if is_nan(a) || a < *b { a } else { *b }),
-        }
-    })
+        let options = format!("{} -D{operation} -DRUN={run}", T::OPTIONS);
+        return device.compile(include_str!("combine.cl"), &options, "combine");
+    }
+    let combine = move |_: &Grid,
+                        len: u32,
+                        index: u32,
+                        members: u32,
+                        theirs: *const T,
+                        ours: *mut T,
+                        partial: *mut f32| {
+        use std::slice::{from_raw_parts, from_raw_parts_mut};
+        let len = len as usize;
+        // SAFETY: only `StepStreams::combine` launches it, with `len` elements behind each pointer that is not null, in different allocations.
+        let (theirs, ours, partial) = unsafe {
+            let partial =
+                if partial.is_null() { &mut [][..] } else { from_raw_parts_mut(partial, len) };
+            (from_raw_parts(theirs, len), from_raw_parts_mut(ours, len), partial)
+        };
+        T::combine(op, Step { index, members }, theirs, ours, partial);
+    };
+    device.host_kernel("combine", combine)
 }
 
 pub(super) fn grid(kernel: &Kernel, len: usize) -> Grid {

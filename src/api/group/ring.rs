@@ -2,6 +2,7 @@
 //!
 //! Each member's share of the buffer goes round once to be combined, and once more to be copied. So a member sends
 //! 2(n-1)/n of the buffer, and each element of the result is computed on one device, in an order that depends only on the call.
+//! Partial sums of 16-bit floats are twice as large, so there each member sends its part of a share straight to the owner.
 //! All waits point at commands that were queued earlier, so the devices cannot deadlock.
 
 use std::cell::Cell;
@@ -9,6 +10,7 @@ use std::ops::Range;
 
 use super::call::{Call, Pattern, share};
 use super::rank::{Rank, StepStreams};
+use super::reduce::Step;
 use crate::addr::VAddr;
 use crate::api::allocation::Allocation;
 use crate::api::kernel::Kernel;
@@ -36,9 +38,11 @@ struct Participant<'a> {
     kernel: Option<Kernel>,
     /// Where the chunks of a wave arrive before they are added.
     inbox: Vec<Allocation<u8>>,
+    /// For each chunk of the inbox, its results so far in single precision, if the plan is direct.
+    partials: Vec<Allocation<f32>>,
     /// Where a chunk of a reserved range is added if it cannot come to the device.
     scratch: Option<Allocation<u8>>,
-    /// On a device that spills: those two, and the buffer unless it is a range. So no step can find them out of reach.
+    /// On a device that spills: all those, and the buffer unless it is a range. So no step can find them out of reach.
     resident: Option<Resident<'a>>,
 }
 
@@ -48,6 +52,8 @@ struct Plan<'a> {
     /// Each member's, in bytes.
     shares: Vec<Range<u64>>,
     chunk_bytes: u64,
+    /// Whether the chunks that are to be combined go straight to their owner, in several steps.
+    is_direct: bool,
     /// Whether a write to any member's buffer has been queued.
     has_written: Cell<bool>,
 }
@@ -137,6 +143,7 @@ impl Ring {
             streams: member.streams(overlaps),
             kernel,
             inbox: Vec::new(),
+            partials: Vec::new(),
             scratch: None,
             resident: None,
         };
@@ -146,6 +153,7 @@ impl Ring {
             participants,
             shares: (0..size).map(share_of).collect(),
             chunk_bytes: 0,
+            is_direct: call.combiner.is_some() && unit_bytes == 2 && size > 2,
             has_written: Cell::new(false),
         };
 
@@ -182,19 +190,23 @@ impl Ring {
         let members = || self.0.iter().zip(&plan.participants).enumerate();
         // Within one device the receiver does the copying, so the sender's stream deals with the receiver's step
         // streams too.
-        let neighbour_of = |rank: usize| {
-            let streams = &plan.participants[(rank + 1) % self.size()].streams;
-            (streams.receiving.device() == self.stream(rank).device()).then_some(streams)
+        let neighbours_of = |rank: usize| {
+            let others = (1..if plan.is_direct { self.size() } else { 2 })
+                .map(move |hops| (rank + hops) % self.size());
+            let streams = others.map(|other| &plan.participants[other].streams);
+            streams.filter(move |it| it.receiving.device() == self.stream(rank).device())
         };
         for (rank, (member, participant)) in members() {
-            let mut all = neighbour_of(rank).into_iter().chain([&participant.streams]);
+            let mut all = neighbours_of(rank).chain([&participant.streams]);
             all.try_for_each(|streams| member.fork(streams))
                 .map_err(blame(rank, &member.stream))?;
         }
         let mut outcome = plan.queue_waves();
         // Every stream must wait for the queued steps, even after a failure.
         for (rank, (member, participant)) in members() {
-            let joined = neighbour_of(rank).map_or(Ok(()), |streams| member.join(streams, &(0..0)));
+            let joined = neighbours_of(rank)
+                .map(|streams| member.join(streams, &(0..0)))
+                .fold(Ok(()), Result::and);
             outcome = outcome.and(
                 joined
                     .and(member.join(&participant.streams, &plan.result_of(rank)))
@@ -217,17 +229,24 @@ impl Ring {
 
 impl Participant<'_> {
     /// Allocates an inbox of `slots` chunks, if the member adds.
-    fn prepare(&mut self, slots: u64, chunk_bytes: usize) -> Result<()> {
+    fn prepare(&mut self, slots: u64, chunk_bytes: usize, is_direct: bool) -> Result<()> {
         let (stream, allocate) = (self.stream, || self.streams.receiving.allocate(chunk_bytes));
         let (spills, is_range) =
             (stream.shared().heap.limits().spills, stream.is_reserved(self.addr));
         if self.kernel.is_some() {
             self.inbox = (0..slots).map(|_| allocate()).collect::<Result<_>>()?;
+            if is_direct {
+                self.partials = (0..slots)
+                    .map(|_| self.streams.adding.allocate(chunk_bytes / 2))
+                    .collect::<Result<_>>()?;
+            }
             self.scratch = (spills && is_range).then(allocate).transpose()?;
         }
         if spills {
             let own = self.inbox.iter().chain(&self.scratch).map(Allocation::addr);
-            let all = own.chain((!is_range).then_some(self.addr));
+            let all = own
+                .chain(self.partials.iter().map(Allocation::addr))
+                .chain((!is_range).then_some(self.addr));
             let operands = Vec::from_iter(all.map(|addr| Operand::source(addr, 0)));
             self.resident = Some(stream.shared().keep_resident(stream.timeline(), &operands)?);
         }
@@ -257,12 +276,12 @@ impl Plan<'_> {
             self.longest_share().min(self.chunk_bytes),
         );
         for participant in &mut self.participants {
-            (participant.resident, participant.inbox, participant.scratch) =
-                (None, Vec::new(), None);
+            (participant.resident, participant.scratch) = (None, None);
+            (participant.inbox, participant.partials) = (Vec::new(), Vec::new());
         }
         for (rank, participant) in self.participants.iter_mut().enumerate() {
             participant
-                .prepare(chunks.min(WAVE), len as usize)
+                .prepare(chunks.min(WAVE), len as usize, self.is_direct)
                 .map_err(blame(rank, participant.stream))?;
         }
         Ok(())
@@ -283,10 +302,19 @@ impl Plan<'_> {
                 for (owner, share) in self.shares.iter().enumerate() {
                     let start = share.start + (wave * WAVE + slot) * self.chunk_bytes;
                     // A share starts with the member after its owner, and so is complete when it reaches the owner.
-                    let (from, inbox) =
-                        ((owner + 1 + step) % size, (step < size - 1).then_some(slot as usize));
+                    let from = (owner + 1 + step) % size;
+                    let inbox = (step < size - 1).then_some((
+                        slot as usize,
+                        Step { index: step as u32, members: size as u32 },
+                    ));
+                    let to =
+                        if self.is_direct && inbox.is_some() { owner } else { (from + 1) % size };
                     if start < share.end {
-                        self.pass_on(from, start..share.end.min(start + self.chunk_bytes), inbox)?;
+                        self.pass_on(
+                            [from, to],
+                            start..share.end.min(start + self.chunk_bytes),
+                            inbox,
+                        )?;
                     }
                 }
             }
@@ -294,13 +322,17 @@ impl Plan<'_> {
         Ok(())
     }
 
-    /// Sends some bytes to the next member, which adds them if they arrive in a `slot` of its inbox.
-    fn pass_on(&self, rank: usize, bytes: Range<u64>, slot: Option<usize>) -> Result<()> {
-        let next = (rank + 1) % self.participants.len();
+    /// Sends some bytes to another member, which adds them if they arrive in a slot of its `inbox`.
+    fn pass_on(
+        &self,
+        [rank, next]: [usize; 2],
+        bytes: Range<u64>,
+        inbox: Option<(usize, Step)>,
+    ) -> Result<()> {
         let (from, to, len_bytes) =
             (&self.participants[rank], &self.participants[next], bytes.end - bytes.start);
         let ours = to.addr + bytes.start;
-        let arrival = slot.map_or(ours, |slot| to.inbox[slot].addr());
+        let arrival = inbox.map_or(ours, |(slot, _)| to.inbox[slot].addr());
         let sent = to.streams.receiving.copy_from_async(
             arrival,
             &from.streams.sending,
@@ -315,15 +347,18 @@ impl Plan<'_> {
         })?;
         self.has_written.set(true);
         if let Some(kernel) = &to.kernel
-            && slot.is_some()
+            && let Some((slot, step)) = inbox
         {
             to.streams
                 .combine(
-                    kernel,
-                    self.call.element_bytes,
+                    (kernel, self.call.element_bytes),
+                    step,
                     [arrival, ours],
                     len_bytes,
-                    to.scratch.as_ref().map(Allocation::addr),
+                    [
+                        to.partials.get(slot).map(Allocation::addr),
+                        to.scratch.as_ref().map(Allocation::addr),
+                    ],
                 )
                 .map_err(blame(next, &to.streams.adding))
         } else {

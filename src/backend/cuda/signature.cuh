@@ -15,7 +15,7 @@ template <class T> struct vaddr_class {
   enum : unsigned long long { vaddr_value = 0 };
 };
 template <class T> struct vaddr_code {
-  enum : unsigned long long { vaddr_value = sizeof(T) << 5 | vaddr_class<T>::vaddr_value };
+  enum : unsigned long long { vaddr_value = sizeof(T) << 5 | vaddr_class<T>::vaddr_value % 3 };
 };
 template <class T> struct vaddr_code<T *> {
   enum : unsigned long long { vaddr_value = vaddr_alignment<T>::vaddr_value << 5 | vaddr_class<T>::vaddr_value << 3 | 3 };
@@ -28,6 +28,10 @@ template <class T> struct vaddr_code<const T *> {
 #define VADDR_INTEGER(T) VADDR_NUMBER(signed T, 1) VADDR_NUMBER(unsigned T, 1)
 VADDR_NUMBER(bool, 1) VADDR_NUMBER(char, 1) VADDR_NUMBER(float, 2) VADDR_NUMBER(double, 2)
 VADDR_INTEGER(char) VADDR_INTEGER(short) VADDR_INTEGER(int) VADDR_INTEGER(long) VADDR_INTEGER(long long)
+// cuda_fp16.h and cuda_bf16.h define these. The kind of a bfloat16 fits only a pointee's bits.
+struct __half;
+struct __nv_bfloat16;
+VADDR_NUMBER(__half, 2) VADDR_NUMBER(__nv_bfloat16, 3)
 
 template <unsigned long long... First, class... Params>
 __device__ vaddr_numbers<First..., vaddr_code<Params>::vaddr_value...> vaddr_describe(void (*)(Params...));

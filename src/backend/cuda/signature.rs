@@ -27,6 +27,7 @@ pub(super) fn param_of(number: u64, declaration: Option<&str>) -> Param {
     let class = |bits| match bits {
         1 => ValueClass::Integer,
         2 => ValueClass::Float,
+        3 => ValueClass::BFloat,
         _ => ValueClass::Other,
     };
     let kind = match number & 7 {

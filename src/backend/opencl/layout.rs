@@ -75,8 +75,7 @@ impl Layout {
             "short" | "ushort" | "unsigned short" => (2, ValueClass::Integer),
             "int" | "uint" | "unsigned int" => (4, ValueClass::Integer),
             "long" | "ulong" | "unsigned long" => (8, ValueClass::Integer),
-            // Rust has no half type, so its bits come as an integer.
-            "half" if lanes == 1 => (2, ValueClass::Other),
+            "half" if lanes == 1 => (2, ValueClass::Float),
             "float" => (4, ValueClass::Float),
             // Where a device lacks these two types, source may give their vectors' names to others.
             "double" if lanes == 1 => (8, ValueClass::Float),
@@ -155,7 +154,7 @@ impl Layout {
         let class = match class {
             // Clang's numbers for integers, characters and enums, and for real numbers.
             1..=3 => ValueClass::Integer,
-            8 if len_bytes > 2 => ValueClass::Float,
+            8 => ValueClass::Float,
             _ => ValueClass::Other,
         };
         Ok(Some(Self { len_bytes, alignment: 1 << alignment_bits, class, is_pointer }))

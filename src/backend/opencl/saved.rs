@@ -50,7 +50,7 @@ pub(super) fn entry(context: &Context, flattened: &str, options: &str) -> Option
     let setting = format!("{variables:?} {} {}", facts.has_32_bit_addresses, context.svm.is_some());
     let (driver, device) = (&facts.properties.driver, &facts.properties.name);
     Some(cache.entry(&[
-        "OpenCL 1",
+        "OpenCL 2",
         driver,
         device,
         &facts.version,

@@ -14,9 +14,14 @@ use crate::{try_open, with_driver};
 #[test]
 fn conforms() {
     with_driver(|| {
-        ["", "pool=off", "pointers=pseudo,spill=on"].into_iter().for_each(|base| {
-            assert_conforms(&|options| try_open(&crate::common::merged(base, options)), 1);
-        })
+        [("", 1), ("pool=off", 1), ("pointers=pseudo,spill=on", 0)].into_iter().for_each(
+            |(base, left_out)| {
+                assert_conforms(
+                    &|options| try_open(&crate::common::merged(base, options)),
+                    left_out,
+                );
+            },
+        )
     });
 }
 

@@ -46,6 +46,26 @@ fn cuda_c_kernels_are_found_by_their_cpp_names() {
 }
 
 #[test]
+fn cuda_c_pointers_to_16_bit_floats_are_checked() {
+    with_driver(|| {
+        let source =
+            "struct __half { unsigned short x; }; struct __nv_bfloat16 { unsigned short x; };
+            __global__ void k(const __half *a, __nv_bfloat16 *b, __half c, __nv_bfloat16 d) {}";
+        let (device, stream) = open();
+        let (kernel, p) =
+            (device.compile(source, "", "k").unwrap(), stream.allocate::<f32>(1).unwrap());
+        let [half, bfloat] =
+            [Arg::from(p.ptr().cast::<vaddr::f16>()), p.ptr().cast::<vaddr::bf16>().into()];
+        // SAFETY: the kernel does nothing.
+        let launch =
+            |a, b| unsafe { stream.launch(&kernel, 1, (a, b, vaddr::f16::ONE, vaddr::bf16::ONE)) };
+        launch(half, bfloat).unwrap();
+        assert_refused(launch(Arg::from(&p), bfloat), ErrorKind::InvalidInput, "argument 0");
+        assert_refused(launch(half, half), ErrorKind::InvalidInput, "a bfloat");
+    });
+}
+
+#[test]
 fn cuda_c_mistakes_are_refused_by_name() {
     with_driver(|| {
         use ErrorKind::{Build, InvalidInput, Misaligned};

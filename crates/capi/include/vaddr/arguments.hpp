@@ -102,6 +102,8 @@ constexpr std::uint32_t pointee_kind() noexcept {
   }
   if (std::is_same_v<plain, float>) return VADDR_POINTEE_F32;
   if (std::is_same_v<plain, double>) return VADDR_POINTEE_F64;
+  if (is_half<plain>) return VADDR_POINTEE_F16;
+  if (std::is_same_v<plain, bf16>) return VADDR_POINTEE_BF16;
   return 0;
 }
 

@@ -3,6 +3,7 @@
 
 #include <vaddr/handle.hpp>
 
+#include <memory>
 #include <utility>
 #include <vector>
 
@@ -10,7 +11,52 @@ namespace vaddr {
 
 class stream;
 
-enum class reduce : std::uint32_t { sum = VADDR_REDUCE_SUM, max = VADDR_REDUCE_MAX, min = VADDR_REDUCE_MIN };
+enum class reduce : std::uint32_t { sum = VADDR_REDUCE_SUM, max = VADDR_REDUCE_MAX, min = VADDR_REDUCE_MIN, avg = VADDR_REDUCE_AVG };
+
+namespace detail {
+
+template <class P>
+constexpr std::uint32_t reduced_type() noexcept {
+  using T = element<P>;
+  static_assert((std::is_arithmetic_v<T> && (sizeof(T) == 4 || sizeof(T) == 8)) || is_half<T> || std::is_same_v<T, bf16>,
+                "a group combines numbers of 32 or 64 bits, vaddr::f16 and vaddr::bf16");
+  if (sizeof(T) == 2) return is_half<T> ? VADDR_TYPE_F16 : VADDR_TYPE_BF16;
+  if (std::is_floating_point_v<T>) return sizeof(T) == 4 ? VADDR_TYPE_F32 : VADDR_TYPE_F64;
+  if (std::is_signed_v<T>) return sizeof(T) == 4 ? VADDR_TYPE_I32 : VADDR_TYPE_I64;
+  return sizeof(T) == 4 ? VADDR_TYPE_U32 : VADDR_TYPE_U64;
+}
+
+}  // namespace detail
+
+// A group's calls for one thread's own buffer. Move it into that thread: once it is gone, the other members' calls fail and do
+// not wait for it.
+class member {
+ public:
+  // Takes over a handle from the C interface.
+  explicit member(vaddr_member* raw) noexcept : raw_(raw, vaddr_member_destroy) {}
+
+  vaddr_member* raw() const noexcept { return raw_.get(); }
+
+  template <class P>
+  void all_reduce(const P& pointer, std::uint64_t count, reduce op = reduce::sum) {
+    check(vaddr_member_all_reduce(raw(), detail::destination(pointer), count, detail::reduced_type<P>(), static_cast<std::uint32_t>(op)));
+  }
+  template <class P>
+  void reduce_scatter(const P& pointer, std::uint64_t count, reduce op = reduce::sum) {
+    check(vaddr_member_reduce_scatter(raw(), detail::destination(pointer), count, detail::reduced_type<P>(), static_cast<std::uint32_t>(op)));
+  }
+  template <class P>
+  void all_gather(const P& pointer, std::uint64_t count) {
+    check(vaddr_member_all_gather(raw(), detail::destination(pointer), count, sizeof(detail::element<P>)));
+  }
+  template <class P>
+  void broadcast(const P& pointer, std::uint64_t count, std::uint32_t root) {
+    check(vaddr_member_broadcast(raw(), detail::destination(pointer), detail::bytes_of<detail::element<P>>(count), root));
+  }
+
+ private:
+  std::unique_ptr<vaddr_member, int (*)(vaddr_member*)> raw_;
+};
 
 // Each call takes a vector with one pointer for each stream.
 class group : public detail::shared_handle<vaddr_group, vaddr_group_destroy> {
@@ -26,14 +72,23 @@ class group : public detail::shared_handle<vaddr_group, vaddr_group_destroy> {
     if (rank < size_) check(vaddr_group_share(raw(), rank + 1, count, &ends.second));
     return ends;
   }
+  // One for each stream, in the order of the ranks.
+  std::vector<member> members() const {
+    std::vector<vaddr_member*> handles(size_);
+    std::vector<member> all;
+    all.reserve(size_);
+    check(vaddr_group_members(raw(), handles.data()));
+    for (vaddr_member* handle : handles) all.emplace_back(handle);
+    return all;
+  }
 
   template <class P>
   void all_reduce(const std::vector<P>& pointers, std::uint64_t count, reduce op = reduce::sum) const {
-    check(vaddr_all_reduce(raw(), addresses(pointers).data(), count, type<P>(), static_cast<std::uint32_t>(op)));
+    check(vaddr_all_reduce(raw(), addresses(pointers).data(), count, detail::reduced_type<P>(), static_cast<std::uint32_t>(op)));
   }
   template <class P>
   void reduce_scatter(const std::vector<P>& pointers, std::uint64_t count, reduce op = reduce::sum) const {
-    check(vaddr_reduce_scatter(raw(), addresses(pointers).data(), count, type<P>(), static_cast<std::uint32_t>(op)));
+    check(vaddr_reduce_scatter(raw(), addresses(pointers).data(), count, detail::reduced_type<P>(), static_cast<std::uint32_t>(op)));
   }
   template <class P>
   void all_gather(const std::vector<P>& pointers, std::uint64_t count) const {
@@ -45,15 +100,6 @@ class group : public detail::shared_handle<vaddr_group, vaddr_group_destroy> {
   }
 
  private:
-  template <class P>
-  static constexpr std::uint32_t type() noexcept {
-    using T = detail::element<P>;
-    static_assert(std::is_arithmetic_v<T> && (sizeof(T) == 4 || sizeof(T) == 8), "a group combines numbers of 32 or 64 bits");
-    if (std::is_floating_point_v<T>) return sizeof(T) == 4 ? VADDR_TYPE_F32 : VADDR_TYPE_F64;
-    if (std::is_signed_v<T>) return sizeof(T) == 4 ? VADDR_TYPE_I32 : VADDR_TYPE_I64;
-    return sizeof(T) == 4 ? VADDR_TYPE_U32 : VADDR_TYPE_U64;
-  }
-
   template <class P>
   std::vector<vaddr_t> addresses(const std::vector<P>& pointers) const {
     if (pointers.size() != size_) throw error(VADDR_ERROR_INVALID_INPUT, "a collective needs one pointer for each stream");

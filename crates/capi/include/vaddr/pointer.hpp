@@ -26,6 +26,25 @@ inline void check(int status) {
   if (status != VADDR_OK) throw error(status, vaddr_last_error());
 }
 
+// The bits of a 16-bit float. A launch tells pointers to these from others, and a group combines them.
+struct f16 {
+  std::uint16_t bits;
+};
+struct bf16 {
+  std::uint16_t bits;
+};
+
+namespace detail {
+
+template <class T>
+inline constexpr bool is_half = std::is_same_v<T, f16>;
+#ifdef __FLT16_MAX__
+__extension__ template <>
+inline constexpr bool is_half<_Float16> = true;
+#endif
+
+}  // namespace detail
+
 // A device address that steps by elements, and cannot be dereferenced by mistake. On 64-bit hosts
 // get() gives the same address as a plain T*, and every call here takes either.
 template <class T>

@@ -191,6 +191,7 @@ fn number(class: ValueClass, len_bytes: usize, value: &Value) -> Option<Vec<u8>>
         integer.filter(|&number| (-1 << (bits - 1)..1 << bits).contains(&i128::from(number)))
     };
     Some(match (class, len_bytes) {
+        (ValueClass::Float, 2) => vaddr::f16::from_f64(float).to_ne_bytes().into(),
         (ValueClass::Float, 4) => (float as f32).to_ne_bytes().into(),
         (ValueClass::Float, 8) => float.to_ne_bytes().into(),
         (ValueClass::Integer, 1) => (fitting(8)? as u8).to_ne_bytes().into(),
