@@ -78,6 +78,19 @@ def transfers(stream: vaddr.Stream, queue: cl.CommandQueue, name: str, len_bytes
     own, peer = race(rounds, lambda: stream.read(stream.upload(values)), with_pyopencl)
     show(f"upload and read of {name}", own * 1e6, peer * 1e6, "us", target)
 
+    pointer, kept, out = stream.upload(values), cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, len_bytes), values.copy()
+
+    def in_place_with_vaddr() -> None:
+        stream.write(pointer, values)
+        stream.read(pointer, out=out)
+
+    def in_place_with_pyopencl() -> None:
+        cl.enqueue_copy(queue, kept, values)
+        cl.enqueue_copy(queue, out, kept)
+
+    own, peer = race(rounds, in_place_with_vaddr, in_place_with_pyopencl)
+    show("the same with memory that exists", own * 1e6, peer * 1e6, "us", target)
+
 
 def calls() -> None:
     stream, queue = vaddr.Device("opencl").stream(), cl.CommandQueue(cl.Context(cl.get_platforms()[0].get_devices()[:1]))
