@@ -166,8 +166,8 @@ impl Mover<'_> {
                     }
                     let mut session = scheduler.session();
                     session.add_use(used.part(addr - addresses.start, bytes.len() as u64));
-                    // SAFETY: the place stays (M2), and nothing touches the slice until this transfer has ended.
                     let fence = session.submit(&timeline, operation, |queue, at| {
+                        // SAFETY: the place stays (M2), and nothing touches the slice until this transfer has ended.
                         without_waiting(|| unsafe {
                             if is_inbound {
                                 queue.write(at[0], bytes.cast(), bytes.len())

@@ -56,10 +56,10 @@ impl<'a> Mover<'a> {
             session.add_use(use_of(&transfer).part(start, end - start));
             let sample = Sample::Move(end - start, transfer.direction == Direction::ToDevice);
             session.take_sample(is_timed.then_some(sample));
-            // SAFETY: the place lies in a live block, and the host copy is as long. The scheduler keeps the copy until the
-            // transfer has completed, and meanwhile nothing else reads a copy that is being filled, or writes any. A place is as
-            // far past the alignment as its address, and no pattern is longer than that.
             let fence = session.submit(&copy_queue.timeline, operation, |queue, at| {
+                // SAFETY: the place lies in a live block, and the host copy is as long. The scheduler keeps the copy until the
+                // transfer has completed, and meanwhile nothing else reads a copy that is being filled, or writes any. A place is as
+                // far past the alignment as its address, and no pattern is longer than that.
                 without_waiting(|| unsafe {
                     match (transfer.direction, transfer.memory.stored()) {
                         (Direction::ToHost, Some(stored)) => {

@@ -11,7 +11,7 @@ fn check<T: Reducible + std::fmt::Debug>(
     group: &Group,
     streams: &[Stream],
     values: &[T],
-    (plus, over): (fn(T, T) -> T, fn(T, u8) -> T),
+    (plus, over): (impl Fn(T, T) -> T, impl Fn(T, u8) -> T),
 ) {
     let len = values.len().pow(streams.len() as u32);
     let of = |rank: usize, at: usize| values[at / values.len().pow(rank as u32) % values.len()];

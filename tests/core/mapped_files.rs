@@ -54,9 +54,8 @@ fn real_pointers_get_all_bytes_at_once() {
     let x = Device::open("cpu").unwrap().map_file::<u8>(&path, 7, 5 * LEN).unwrap();
     fs::write(&path, b"").unwrap();
     // SAFETY: the range is this long, and no work is queued.
-    assert!(
-        unsafe { std::slice::from_raw_parts(x.addr().get() as *const u8, 5 * LEN) } == &bytes[7..]
-    );
+    let seen = unsafe { std::slice::from_raw_parts(x.addr().get() as *const u8, 5 * LEN) };
+    assert!(seen == &bytes[7..]);
 
     let (device, path) =
         (Device::open("cpu,budget=1MiB").unwrap(), files.create("weights", &bytes));

@@ -47,6 +47,7 @@ impl Stream {
 
 #[pymethods]
 #[allow(clippy::too_many_arguments, reason = "most are Python's keywords")]
+#[allow(clippy::useless_conversion, reason = "`with_real` repeats its body for f32 and f64")]
 impl Stream {
     /// Allocates memory for an array, a list or a buffer, writes it there in C order, and returns its pointer.
     #[pyo3(signature = (values, dtype = None, *, label = None))]
