@@ -8,8 +8,14 @@ use vaddr::{Access, Arg, Grid, Param, ParamKind, VAddr, ValueClass, bf16, f16};
 
 use crate::arrays::{BFLOAT, Dtype, array_of, bytes_in};
 use crate::pointer::Pointer;
-use crate::pyopencl::{handle_of, is_array};
-use crate::stream::Stream;
+use crate::pyopencl::{Adoptions, handle_of, is_array};
+
+/// The stream that a launch is for, with its device's adopted buffers.
+#[derive(Clone, Copy)]
+pub struct Target<'a> {
+    pub stream: &'a vaddr::Stream,
+    pub adoptions: &'a Adoptions,
+}
 
 /// How a kernel uses the elements that are stated.
 #[derive(Clone, Copy)]
@@ -140,20 +146,19 @@ impl Value {
     }
 
     /// An array of PyOpenCL's is ordered only against the work on its own queue.
-    fn adopted(object: &Bound<'_, PyAny>, stream: &Stream) -> PyResult<Self> {
+    fn adopted(object: &Bound<'_, PyAny>, target: Target<'_>) -> PyResult<Self> {
         let queue = object.getattr("queue")?;
-        if !queue.is_none() && handle_of(&queue, "CommandQueue")? != stream.stream.raw_queue() {
+        if !queue.is_none() && handle_of(&queue, "CommandQueue")? != target.stream.raw_queue() {
             return Err(PyValueError::new_err(
                 "the array has another queue than this stream; see `Device.adopt_stream`",
             ));
         }
-        let device = stream.device.get();
-        Self::pointer(&device.adoptions.adopt(&device.device, object, None)?, None)
+        Self::pointer(&target.adoptions.adopt(target.stream.device(), object, None)?, None)
     }
 
     fn convert(
         object: &Bound<'_, PyAny>,
-        stream: &Stream,
+        target: Target<'_>,
         param: Option<&Param>,
     ) -> PyResult<Self> {
         use ValueClass::{Float, Integer};
@@ -182,7 +187,7 @@ impl Value {
             Some(ParamKind::Value { len_bytes: Some(2), class: Float }) => {
                 Ok(Self::Plain(f16::from_f64(object.extract()?).into()))
             }
-            _ if is_array(object)? => Self::adopted(object, stream),
+            _ if is_array(object)? => Self::adopted(object, target),
             Some(ParamKind::Value { .. }) | None => Self::bytes(object),
             Some(kind) => {
                 let found = object.get_type().name()?;
@@ -196,11 +201,11 @@ impl Value {
     /// Converts the argument at `index`. An exception keeps its class, and names the argument.
     pub fn new(
         object: &Bound<'_, PyAny>,
-        (stream, kernel): (&Stream, &vaddr::Kernel),
+        (target, kernel): (Target<'_>, &vaddr::Kernel),
         index: usize,
     ) -> PyResult<Self> {
         let (py, param) = (object.py(), kernel.params().and_then(|params| params.get(index)));
-        Self::convert(object, stream, param).map_err(|error| {
+        Self::convert(object, target, param).map_err(|error| {
             let declaration = param.map_or(String::new(), |it| format!(" (`{}`)", it.declaration));
             let (name, cause) = (kernel.name(), error.value(py));
             let message = format!("kernel `{name}`: argument {index}{declaration}: {cause}");
@@ -210,7 +215,7 @@ impl Value {
 
     pub fn all(
         args: &Bound<'_, PyTuple>,
-        stream: &Stream,
+        target: Target<'_>,
         kernel: &vaddr::Kernel,
     ) -> PyResult<Values> {
         // The library's error for a wrong count lists the parameters, and says more than one for a wrong type would.
@@ -220,7 +225,7 @@ impl Value {
         if kernel.params().is_some_and(|params| !is_countable(params.len())) {
             return Ok(args.iter().map(|_| Self::Plain(0u8.into())).collect());
         }
-        args.iter().enumerate().map(|(index, it)| Self::new(&it, (stream, kernel), index)).collect()
+        args.iter().enumerate().map(|(index, it)| Self::new(&it, (target, kernel), index)).collect()
     }
 }
 

@@ -1,6 +1,7 @@
 //! Devices, and the memory that they hand out.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
@@ -21,8 +22,8 @@ use crate::waiting::interruptible;
 /// The device closes once it and all its streams, kernels and pointers are gone.
 #[pyclass(module = "vaddr", frozen)]
 pub struct Device {
-    pub device: Detached<vaddr::Device>,
-    pub adoptions: Adoptions,
+    device: Detached<vaddr::Device>,
+    adoptions: Arc<Adoptions>,
 }
 
 /// An object of a class in `python/vaddr/records.py`.
@@ -50,9 +51,13 @@ pub fn devices(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
     Ok(found)
 }
 
+fn stream_of(stream: vaddr::Stream, device: &Bound<'_, Device>) -> Stream {
+    Stream::new(stream, device.clone().into_any().unbind(), device.get().adoptions.clone())
+}
+
 impl From<vaddr::Device> for Device {
     fn from(device: vaddr::Device) -> Self {
-        Self { device: device.into(), adoptions: Adoptions::default() }
+        Self { device: device.into(), adoptions: Arc::default() }
     }
 }
 
@@ -100,7 +105,7 @@ impl Device {
     /// A new stream. Calls on it run in order, and calls on the same memory do so on any streams.
     fn stream(this: Bound<'_, Self>) -> PyResult<Stream> {
         let device = &this.get().device;
-        Ok(Stream::new(released(this.py(), || device.stream())?, this.unbind()))
+        Ok(stream_of(released(this.py(), || device.stream())?, &this))
     }
 
     /// A stream on an in-order `pyopencl.CommandQueue`, whose own work stays in order with the stream's.
@@ -110,10 +115,7 @@ impl Device {
             return Err(invalid(format!("{device} is no OpenCL device")));
         }
         // SAFETY: PyOpenCL's object keeps the queue alive during this call, and the device is OpenCL's.
-        Ok(Stream::new(
-            released(this.py(), || unsafe { device.adopt_stream(queue) })?,
-            this.unbind(),
-        ))
+        Ok(stream_of(released(this.py(), || unsafe { device.adopt_stream(queue) })?, &this))
     }
 
     /// A pointer to a `pyopencl.Buffer`, or to the first element of a contiguous `pyopencl.array.Array` or a slice of one.

@@ -105,7 +105,7 @@ impl Graph {
         local: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<usize> {
         let (grid, values) =
-            (grid_of(grid, [local, None])?, Value::all(args, stream.get(), &kernel.0)?);
+            (grid_of(grid, [local, None])?, Value::all(args, stream.get().target(), &kernel.0)?);
         Ok(self.add(stream, Call::Launch { kernel: kernel.0.clone(), grid, values }))
     }
 
@@ -146,7 +146,7 @@ impl Graph {
     ) -> PyResult<()> {
         match self.call(call)? {
             (stream, Call::Launch { kernel, values, .. }) if index < values.len() => {
-                values[index] = Value::new(value, (stream.get(), kernel), index)?;
+                values[index] = Value::new(value, (stream.get().target(), kernel), index)?;
             }
             (_, Call::Copy { sides, .. }) if index < sides.len() => {
                 let pointer = value.cast::<Pointer>()?.get();

@@ -1,21 +1,21 @@
 //! Streams, and the calls that they queue.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use numpy::prelude::*;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use vaddr_tensor::Context;
 
-use crate::arguments::{Value, grid_of, launch};
+use crate::arguments::{Target, Value, grid_of, launch};
 use crate::arrays::{Array, Dtype, array_of, bytes_in, bytes_to_fill};
 use crate::blas::{Matrix, vector, with_real};
 use crate::detached::Detached;
-use crate::device::Device;
 use crate::errors::{exception, invalid, released};
 use crate::event::{Event, Span};
 use crate::kernel::Kernel;
 use crate::pointer::Pointer;
+use crate::pyopencl::Adoptions;
 use crate::waiting::after_earlier_work;
 
 /// An in-order queue of a device, from `Device.stream`. A call that returns no data is only queued, and the next `sync` or
@@ -25,14 +25,19 @@ pub struct Stream {
     pub stream: Detached<vaddr::Stream>,
     /// The device that it runs on.
     #[pyo3(get)]
-    pub device: Py<Device>,
+    device: Py<PyAny>,
+    adoptions: Arc<Adoptions>,
     /// Made by the first BLAS call, since that may load a library.
     blas: OnceLock<Detached<Context>>,
 }
 
 impl Stream {
-    pub fn new(stream: vaddr::Stream, device: Py<Device>) -> Self {
-        Self { stream: stream.into(), device, blas: OnceLock::new() }
+    pub fn new(stream: vaddr::Stream, device: Py<PyAny>, adoptions: Arc<Adoptions>) -> Self {
+        Self { stream: stream.into(), device, adoptions, blas: OnceLock::new() }
+    }
+
+    pub fn target(&self) -> Target<'_> {
+        Target { stream: &self.stream, adoptions: &self.adoptions }
     }
 
     fn blas(&self) -> vaddr::Result<&Context> {
@@ -140,7 +145,8 @@ impl Stream {
         local: Option<&Bound<'_, PyAny>>,
         offset: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<()> {
-        let (grid, values) = (grid_of(grid, [local, offset])?, Value::all(args, self, &kernel.0)?);
+        let (grid, values) =
+            (grid_of(grid, [local, offset])?, Value::all(args, self.target(), &kernel.0)?);
         released(args.py(), || launch(&self.stream, &kernel.0, grid, &values))
     }
 
