@@ -1,5 +1,6 @@
 //! Real threads on one device: the counterpart of the loom models.
 
+use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::thread;
 
@@ -13,6 +14,12 @@ const COUNTER_LEN: usize = 64;
 /// Each worker checks its own memory, adds to a shared counter on its own stream, and races the
 /// others to use and free addresses that they have posted. One more thread only decodes.
 pub fn run(device: &Device, rounds: usize) {
+    run_keeping(device, rounds, 0);
+}
+
+/// Each worker also keeps the memory of its last `kept` rounds, and then checks it again. So memory is short even if the
+/// workers happen to run one after the other.
+pub fn run_keeping(device: &Device, rounds: usize, kept: usize) {
     let add = add_kernel(device).unwrap();
     let counter = device.stream().unwrap().upload(&[0u8; COUNTER_LEN]).unwrap();
     let posted: [AtomicU64; 4] = Default::default();
@@ -24,7 +31,7 @@ pub fn run(device: &Device, rounds: usize) {
     let work = |worker: usize| {
         let mut random = fastrand::Rng::with_seed(worker as u64);
         let mut stream = device.stream().unwrap();
-        let mut all_posted = Vec::new();
+        let (mut all_posted, mut earlier) = (Vec::new(), VecDeque::new());
         for round in 0..rounds {
             let (len, value) = (random.usize(1..3000), random.u8(..200));
             let own =
@@ -59,6 +66,18 @@ pub fn run(device: &Device, rounds: usize) {
                 stream.read_vec(&own, len).unwrap() == vec![value + 1; len],
                 "memory was corrupted"
             );
+            if kept > 0 {
+                earlier.push_back((own, value + 1));
+            }
+            if earlier.len() > kept {
+                let (old, value) = earlier.pop_front().unwrap();
+                // SAFETY: it has a byte for each work-item.
+                unsafe { stream.launch(&add, items(old.len()), (1u8, &old)) }.unwrap();
+                assert!(
+                    stream.read_vec(&old, old.len()).unwrap() == vec![value + 1; old.len()],
+                    "kept memory was corrupted"
+                );
+            }
             match random.u8(..40) {
                 0 => device.trim().unwrap(),
                 1 => stream = device.stream().unwrap(),

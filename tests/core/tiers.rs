@@ -82,9 +82,12 @@ fn threads_share_a_folder() {
         let (sim, files) = (Sim::new(), Files::new());
         let options = files.options("budget=12KiB,spill=on,spill-dir=FOLDER,host-budget=6KiB");
         let device = open(&sim, is_cpu, &options);
-        stress::run(&device, rounds(400));
+        stress::run_keeping(&device, rounds(400), 20);
         let stats = device.stats();
-        assert!(stats.file_read_bytes > 0 && stats.host_bytes - stats.staging_bytes <= 6 << 10);
+        assert!(
+            stats.file_read_bytes > 0 && stats.host_bytes - stats.staging_bytes <= 6 << 10,
+            "{stats:?}"
+        );
         drop(device);
         assert_clean(&sim);
     }
