@@ -402,18 +402,15 @@ impl Queue for ModelQueue {
     }
 
     unsafe fn launch(&self, _: &dyn Function, _: &Grid, args: &[BoundArg<'_>]) -> Result<()> {
-        let pointers =
-            Vec::from_iter(args.iter().filter(|arg| matches!(arg, BoundArg::Pointer { .. })));
-        let [rest @ .., BoundArg::Pointer { place, len_bytes, .. }] = &pointers[..] else {
-            unreachable!("kernels write through their last pointer")
+        // A collective's kernel starts with two more numbers, and ends with partial results that no model has.
+        let args = if args.len() == 6 { &args[2..5] } else { args };
+        let [rest @ .., BoundArg::Pointer { place, len_bytes, .. }] = args else {
+            unreachable!("kernels write through their last argument")
         };
         let read = |src| self.run(Some(src), None, *len_bytes, None);
-        const COMBINE_ARGUMENTS: usize = 6;
         let byte = match rest {
             // A collective's kernel adds.
-            [BoundArg::Pointer { place: addend, .. }] if args.len() == COMBINE_ARGUMENTS => {
-                read(*addend) + read(*place)
-            }
+            [_, BoundArg::Pointer { place: addend, .. }] => read(*addend) + read(*place),
             _ => KERNEL,
         };
         self.run(None, Some(*place), *len_bytes, Some(byte));
