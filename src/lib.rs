@@ -53,7 +53,7 @@ pub use api::{
     Allocation, AllocationReport, BlockReport, Device, DeviceListing, Event, Group, HostBuffer,
     Kernel, KindListing, LabelReport, LabelTraffic, Member, Pinned, Reduce, Reducible,
     RegionReport, Report, Request, Resolved, Room, SegmentReport, Span, Stats, Stream, Transfer,
-    TransferError, devices, job,
+    TransferError, Transport, devices, job,
 };
 pub use backend::cpu::CpuBackend;
 pub use backend::{Addressing, External, KernelSupport, Properties, RawHandle, Rows};
@@ -66,6 +66,9 @@ pub use kernel::{
     Access, Arg, Args, ByValue, Grid, HostFunction, HostKernel, HostParam, LocalBytes, Param,
     ParamKind, Sizes, ValueClass,
 };
+/// The bindings whose communicators [`Group::with_mpi`] takes.
+#[cfg(feature = "mpi")]
+pub use mpi;
 pub use space::BufferId;
 pub use spec::DeviceSpec;
 

@@ -18,3 +18,11 @@ target_link_libraries(gpt2 vaddr::vaddr)
 
 add_executable(gpt2-train train.cpp)
 target_link_libraries(gpt2-train vaddr::vaddr)
+
+# Where MPI is installed, the trainer also runs under mpirun.
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI QUIET COMPONENTS CXX)
+if(MPI_FOUND)
+  target_compile_definitions(gpt2-train PRIVATE WITH_MPI)
+  target_link_libraries(gpt2-train MPI::MPI_CXX)
+endif()

@@ -2,6 +2,7 @@
 
 check_training.py numpy PROGRAM DEVICE...       the losses, gradients and parameters, and the errors for bad input
 check_training.py budgets PROGRAM DEVICE...     the same bits in half and in a quarter of the memory
+check_training.py mpi PROGRAM LAUNCHER...       the same numbers in several processes
 """
 
 from __future__ import annotations
@@ -172,17 +173,39 @@ def hashes(printed: str) -> list[str]:
     return re.findall(r"hash of the parameters: (\w+)", printed)
 
 
-def test_numpy(folder: Path, program: str, devices: list[str]) -> None:
-    options = prepare(folder)
+def assert_trains_as_numpy(folder: Path, *commands: list[str]) -> list[str]:
+    """Each of a command's programs gets the options where it has `...`. Returns what they have printed."""
+    options = [*prepare(folder), "--save", f"{folder}/trained", "--save-gradients", f"{folder}/gradients"]
     losses, gradients, parameters, is_stable = reference()
-    for device in devices:
-        printed = run(program, device, *options, "--save", f"{folder}/trained", "--save-gradients", f"{folder}/gradients")
+    outputs = []
+    for command in commands:
+        printed = run(*(word for given in command for word in (options if given == "..." else [given])))
         np.testing.assert_allclose(list(map(float, re.findall(r"loss (\S+),", printed))), losses, rtol=1e-5)
         for name, gradient in read_saved(folder / "gradients").items():
             np.testing.assert_allclose(gradient, gradients[name], rtol=0, atol=1e-3 * abs(gradients[name]).max(), err_msg=name)
         trained = flat(read_saved(folder / "trained"))
         np.testing.assert_allclose(trained[is_stable], flat(parameters)[is_stable], rtol=0, atol=0.02 * RATE)
-        print(f"gpt2-train on {device}: {STEPS} steps as in NumPy")
+        print(f"{' '.join(Path(word).name for word in command)}: {STEPS} steps as in NumPy")
+        outputs.append(printed)
+    return outputs
+
+
+def test_mpi(folder: Path, program: str, launcher: list[str]) -> None:
+    one = ["-n", "1", program, "opencl", "..."]
+    threads, ranks, _ = assert_trains_as_numpy(
+        folder,
+        [program, "opencl", "--device", "opencl", "..."],
+        [*launcher, *one, ":", *one],
+        [*launcher, *one, ":", *one, "--device", "opencl,spill=on,budget=1MiB"],
+    )
+    assert hashes(threads) == hashes(ranks), (threads, ranks)
+
+
+def test_numpy(folder: Path, program: str, devices: list[str]) -> None:
+    options = prepare(folder)
+    # The batch of three is uneven on two devices.
+    together = [program, devices[0], "--device", devices[-1], "..."]
+    assert_trains_as_numpy(folder, *([program, device, "..."] for device in devices), together)
 
     random = [program, devices[0], "--shape", "50,8,1,2,6", "--sequence", "8", "--steps", "2", "--seed"]
     first, again, other = (hashes(run(*random, seed)) for seed in "112")
@@ -199,6 +222,7 @@ def test_numpy(folder: Path, program: str, devices: list[str]) -> None:
         ([*options, "--checkpoint", f"{folder}/cut"], "ends too early"),
         ([*options, "--tokens", f"{folder}/foreign"], "from 0 to 210, not 211"),
         ([*options, "--batch", "12"], "has 444 tokens, and a step needs 445"),
+        ([*options, "--batch", "1", "--device", devices[0]], "a sequence to each of the 2"),
         ([*options, "--sequence", "49"], "from 1 to 48"),
         ([*options, "--learning-rate", "nan"], "from 0 to 1"),
         ([*options, "--budgets", "50,"], "from 1 to 100"),
@@ -224,7 +248,7 @@ def test_budgets(folder: Path, program: str, devices: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    tests = {"numpy": test_numpy, "budgets": test_budgets}
+    tests = {"numpy": test_numpy, "budgets": test_budgets, "mpi": test_mpi}
     if len(sys.argv) < 4 or sys.argv[1] not in tests:
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as scratch:

@@ -5,16 +5,18 @@
 #include <optional>
 #include <random>
 
-#include "trainer.hpp"
+#include "job.hpp"
+#include "team.hpp"
 
 namespace {
 
 const char* const kUsage = R"(usage: gpt2-train DEVICE (--checkpoint FILE | --shape SHAPE) [OPTION VALUE]...
   --checkpoint FILE       start from a file of export.py or of --save
   --shape SHAPE           start from random weights: 124M, or VOCABULARY,POSITIONS,LAYERS,HEADS,CHANNELS
+  --device DEVICE         one more device, which shares the batch and the optimizer; so do the processes under mpirun
   --tokens FILE           the text, as token numbers with white space between them (default: random tokens)
   --seed N                for random weights and tokens (1)
-  --batch N               sequences in a step (4)
+  --batch N               sequences in a step, on all devices together (4)
   --sequence N            tokens in a sequence (64)
   --steps N               (10)
   --learning-rate X       (0.0001)
@@ -25,7 +27,8 @@ const char* const kUsage = R"(usage: gpt2-train DEVICE (--checkpoint FILE | --sh
 )";
 
 struct Options {
-  std::string device, checkpoint, tokens, save, save_gradients;
+  std::vector<std::string> devices;
+  std::string checkpoint, tokens, save, save_gradients;
   // The shape, or that of the checkpoint.
   Config config{};
   Recipe recipe;
@@ -67,9 +70,9 @@ Config parse_shape(const std::string& text) {
   return config;
 }
 
-Options parse(const std::vector<std::string>& words) {
+Options parse(const std::vector<std::string>& words, bool is_first_process) {
   Options options;
-  options.device = words[0];
+  options.devices = {words[0]};
   std::string shape;
   for (std::size_t index = 1; index < words.size(); index += 2) {
     const std::string& name = words[index];
@@ -78,6 +81,7 @@ Options parse(const std::vector<std::string>& words) {
       return words[index + 1];
     };
     if (name == "--checkpoint") options.checkpoint = value();
+    else if (name == "--device") options.devices.push_back(value());
     else if (name == "--shape") shape = value();
     else if (name == "--tokens") options.tokens = value();
     else if (name == "--seed") options.seed = number(value(), name, 0, INT32_MAX);
@@ -99,13 +103,15 @@ Options parse(const std::vector<std::string>& words) {
   if (!options.budgets.empty()) {
     if (options.steps < 2) throw std::runtime_error("--budgets needs at least 2 steps, since the first compiles the kernels");
     if (!options.save.empty() || !options.save_gradients.empty()) throw std::runtime_error("--budgets saves nothing");
-    if (options.device.find(",budget=") != std::string::npos || options.device.find(",spill=") != std::string::npos) {
-      throw std::runtime_error("--budgets sets budget and spill itself, so leave them out of " + options.device);
+    for (const std::string& device : options.devices) {
+      if (device.find(",budget=") != std::string::npos || device.find(",spill=") != std::string::npos) {
+        throw std::runtime_error("--budgets sets budget and spill itself, so leave them out of " + device);
+      }
     }
   }
   // A path that cannot be written should fail before the training.
   for (const std::string& path : {options.save, options.save_gradients}) {
-    if (!path.empty() && !std::ofstream(path, std::ios::app)) throw std::runtime_error("cannot write " + path);
+    if (is_first_process && !path.empty() && !std::ofstream(path, std::ios::app)) throw std::runtime_error("cannot write " + path);
   }
   return options;
 }
@@ -175,42 +181,46 @@ std::uint64_t hash_of(const vaddr::stream& stream, const float* flat, std::size_
   return hash;
 }
 
-Outcome train(const Options& options, const std::string& spec) {
+Outcome train(const Options& options, const std::string& limits) {
   const Config& config = options.config;
   Text text(options);
   std::optional<Checkpoint> checkpoint;
   if (!options.checkpoint.empty()) checkpoint.emplace(options.checkpoint);
   std::mt19937_64 random(options.seed);
 
-  const vaddr::device device(spec);
-  const vaddr::stream stream = device.create_stream();
-  Trainer trainer(stream, config, options.recipe, [&](const std::string& name, std::size_t count) {
+  std::vector<vaddr::stream> streams;
+  for (const std::string& spec : options.devices) {
+    streams.push_back(vaddr::device(spec + limits).create_stream());
+    std::printf("device: %s (%s)\n", (spec + limits).c_str(), streams.back().device().info().name);
+  }
+  const vaddr::stream& stream = streams[0];
+  const vaddr::group group = job::group_of(streams);
+  Team team(streams, group, config, options.recipe, [&](const std::string& name, std::size_t count) {
     return checkpoint ? checkpoint->read<float>(count) : random_tensor(random, name, count);
   });
-  stream.sync();
-  std::printf("device: %s (%s)\n", spec.c_str(), device.info().name);
 
   Outcome outcome{};
   for (int done = 0; done < options.steps; done++) {
     const int* tokens = text.next();
     const auto start = std::chrono::steady_clock::now();
-    outcome.losses.push_back(trainer.step(tokens));
+    outcome.losses.push_back(team.step(tokens));
     outcome.seconds.push_back(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
     std::printf("step %d: loss %.6f, %.1f ms\n", done + 1, outcome.losses.back(), 1000 * outcome.seconds.back());
     std::fflush(stdout);
     if (!std::isfinite(outcome.losses.back())) throw std::runtime_error("the loss is not finite");
   }
-  outcome.stats = device.stats();
-  outcome.hash = hash_of(stream, trainer.parameters(), Weights::count(config));
+  outcome.stats = stream.device().stats();
+  outcome.hash = hash_of(stream, team.parameters(), Weights::count(config));
   std::printf("hash of the parameters: %016" PRIx64 "\n", outcome.hash);
   print_memory(outcome.stats);
 
   const auto save = [&](const std::string& path, const float* flat) {
+    if (group.first_rank() > 0) return;
     CheckpointWriter file(path, config, checkpoint ? checkpoint->texts : numbered_texts(config));
     read_parts(stream, flat, Weights::count(config), [&](const std::vector<float>& values) { file.write(values); });
   };
-  if (!options.save.empty()) save(options.save, trainer.parameters());
-  if (!options.save_gradients.empty()) save(options.save_gradients, trainer.gradients());
+  if (!options.save.empty()) save(options.save, team.parameters());
+  if (!options.save_gradients.empty()) save(options.save_gradients, team.gather_gradients());
   return outcome;
 }
 
@@ -226,7 +236,7 @@ void compare_budgets(const Options& options, const Outcome& unlimited) {
   for (const int percent : options.budgets) {
     std::printf("\n");
     const std::uint64_t budget = unlimited.stats.peak_live_bytes * percent / 100;
-    outcomes.push_back(train(options, options.device + ",spill=on,budget=" + std::to_string(budget)));
+    outcomes.push_back(train(options, ",spill=on,budget=" + std::to_string(budget)));
   }
 
   bool are_all_same = true;
@@ -257,12 +267,15 @@ int main(int argc, char** argv) {
     return 2;
   }
   try {
-    const Options options = parse(words);
-    const Outcome outcome = train(options, options.device);
+    const bool is_first_process = job::start();
+    if (!is_first_process && !std::freopen("/dev/null", "w", stdout)) throw std::runtime_error("cannot open /dev/null");
+    const Options options = parse(words, is_first_process);
+    const Outcome outcome = train(options, "");
     if (!options.budgets.empty()) compare_budgets(options, outcome);
   } catch (const std::exception& failure) {
     std::fflush(stdout);
     std::fprintf(stderr, "gpt2-train: %s\n", failure.what());
-    return 1;
+    return job::end(1);
   }
+  return job::end(0);
 }

@@ -1,4 +1,4 @@
-// Trains GPT-2 with AdamW. It is written as a CUDA runtime would be: plain pointers into five flat buffers, which are ordinary
+// One device's part in training GPT-2 with AdamW. It is written as a CUDA runtime would be: plain pointers into five flat buffers, which are ordinary
 // allocations. Nothing here knows how much of them fits the device.
 #pragma once
 
@@ -12,6 +12,12 @@ struct Recipe {
   // A step learns from `batch` sequences of `sequence` tokens.
   int batch = 4, sequence = 64;
   float learning_rate = 1e-4f, weight_decay = 0.01f;
+};
+
+// The part of a step that one device takes.
+struct Shard {
+  // Its sequences of the batch, and the parameters that it updates and keeps the moments of.
+  std::size_t first_sequence, sequences, first_parameter, parameters;
 };
 
 // The most floats that pass between the host and the device at once.
@@ -29,23 +35,17 @@ class Trainer {
     return rows;
   }
 
-  // initial(name, count) returns the next values of each tensor in turn. They come in parts, so that the host holds few.
-  template <class Initial>
-  Trainer(const vaddr::stream& stream, const Config& config, const Recipe& recipe, Initial initial)
-      : stream_(stream), config_(config), recipe_(recipe), rows_(checked_rows(config, recipe)), count_(Weights::count(config)) {
+  Trainer(const vaddr::stream& stream, const Config& config, const Recipe& recipe, const Shard& shard)
+      : stream_(stream), config_(config), recipe_(recipe), shard_(shard), rows_(shard.sequences * recipe.sequence),
+        count_(Weights::count(config)) {
     parameters_ = allocate("parameters", count_);
     gradients_ = allocate("gradients", count_);
-    means_ = allocate("first moments", count_);
-    squares_ = allocate("second moments", count_);
-    weights_ = Weights(config, parameters_.get(), [&](const std::string& name, float* start, std::size_t count) {
-      for (std::size_t done = 0; done < count; done += kPart) {
-        const auto values = initial(name, std::min(kPart, count - done));
-        stream.write(start + done, values.data(), values.size());
-      }
-    });
+    means_ = allocate("first moments", shard.parameters);
+    squares_ = allocate("second moments", shard.parameters);
+    weights_ = Weights(config, parameters_.get());
     d_weights_ = Weights(config, gradients_.get());
-    stream.fill(means_.get(), 0, count_);
-    stream.fill(squares_.get(), 0, count_);
+    stream.fill(means_.get(), 0, shard.parameters);
+    stream.fill(squares_.get(), 0, shard.parameters);
 
     std::size_t total = 0;
     lay_out([&](std::size_t count) -> float* { return total += count, nullptr; });
@@ -54,21 +54,43 @@ class Trainer {
     text_ = stream.device().allocate<int>(rows_ + 1);
   }
 
-  // Learns from batch * sequence + 1 tokens, of which each is the target of the one before. Returns the mean loss before the update.
-  double step(const int* text) {
-    stream_.write(text_.get(), text, rows_ + 1);
-    forward();
-    const auto losses = stream_.read_vector(losses_, rows_);
-    stream_.fill(gradients_.get(), 0, count_);
-    backward();
-    update();
-    stream_.sync();
-    return std::accumulate(losses.begin(), losses.end(), 0.0) / rows_;
+  // initial(name, count) returns the next values of each tensor in turn. They come in parts, so that the host holds few.
+  template <class Initial>
+  void load(Initial initial) {
+    Weights(config_, parameters_.get(), [&](const std::string& name, float* start, std::size_t count) {
+      for (std::size_t done = 0; done < count; done += kPart) {
+        const auto values = initial(name, std::min(kPart, count - done));
+        stream_.write(start + done, values.data(), values.size());
+      }
+    });
   }
 
-  const float* parameters() const { return parameters_.get(); }
-  // Those of the last step.
-  const float* gradients() const { return gradients_.get(); }
+  // The whole batch has batch * sequence + 1 tokens, of which each is the target of the one before.
+  void start_step(const int* text) {
+    stream_.write(text_.get(), text + shard_.first_sequence * recipe_.sequence, rows_ + 1);
+    forward();
+  }
+
+  // These two are this shard's parts of the batch's mean loss, and of its gradients.
+  double loss() const {
+    const auto losses = stream_.read_vector(losses_, rows_);
+    return std::accumulate(losses.begin(), losses.end(), 0.0) / batch_rows();
+  }
+  void find_gradients() {
+    stream_.fill(gradients_.get(), 0, count_);
+    backward();
+  }
+
+  void update() {
+    steps_++;
+    const auto correction = [&](double beta) { return float(1 / (1 - std::pow(beta, steps_))); };
+    const auto [first, count] = std::pair(shard_.first_parameter, std::uint64_t(shard_.parameters));
+    stream_.launch(adamw_, items(count), count, parameters() + first, gradients() + first, means_.get(), squares_.get(),
+                   recipe_.learning_rate, recipe_.weight_decay, kBeta1, kBeta2, correction(kBeta1), correction(kBeta2), kEpsilon);
+  }
+
+  float* parameters() const { return parameters_.get(); }
+  float* gradients() const { return gradients_.get(); }
 
  private:
   using transpose = vaddr::transpose;
@@ -141,7 +163,7 @@ class Trainer {
     }
     normalise(weights_.last_norm, layers_.back().output, last_normed_);
     stream_.gemm(transpose::no, transpose::yes, rows_, vocabulary, c, 1, last_normed_, c, weights_.tokens, c, 0, logits_, vocabulary);
-    stream_.launch(classify_, groups(rows_), vocabulary, text_.get() + 1, logits_, losses_);
+    stream_.launch(classify_, groups(rows_), vocabulary, 1.0f / batch_rows(), text_.get() + 1, logits_, losses_);
   }
 
   // d_x_ is the gradient of the residual path, to which each branch adds. `classify` has left the logits' gradient in their place.
@@ -165,13 +187,6 @@ class Trainer {
     }
     stream_.launch(embed_backward_, items(c), c, recipe_.sequence, rows_, text_.get(), d_x_,
                    vaddr::writes(d_weights_.tokens, vocabulary * c), d_weights_.positions);
-  }
-
-  void update() {
-    steps_++;
-    const auto correction = [&](double beta) { return float(1 / (1 - std::pow(beta, steps_))); };
-    stream_.launch(adamw_, items(count_), std::uint64_t(count_), parameters_.get(), gradients_.get(), means_.get(), squares_.get(),
-                   recipe_.learning_rate, recipe_.weight_decay, kBeta1, kBeta2, correction(kBeta1), correction(kBeta2), kEpsilon);
   }
 
   void normalise(const Affine& norm, const float* in, float* out) {
@@ -201,27 +216,28 @@ class Trainer {
   }
 
   void attend(const Layer& a) {
-    for (int index = 0; index < recipe_.batch; index++) {
+    for (int index = 0; index < int(shard_.sequences); index++) {
       compare(score_scale(), queries(a.qkv, index), keys(a.qkv, index), squares(a.shares, index));
     }
     stream_.launch(causal_softmax_, groups(rows_ * config_.heads), recipe_.sequence, a.shares);
-    for (int index = 0; index < recipe_.batch; index++) {
+    for (int index = 0; index < int(shard_.sequences); index++) {
       mix(1, transpose::no, squares(a.shares, index), values(a.qkv, index), outputs(a.attended, index));
     }
   }
 
   void attend_backward(const Layer& a, float* d_attended, float* d_qkv) {
-    for (int index = 0; index < recipe_.batch; index++) {
+    for (int index = 0; index < int(shard_.sequences); index++) {
       compare(1, outputs(d_attended, index), values(a.qkv, index), squares(d_scores_, index));
       mix(1, transpose::yes, squares(a.shares, index), outputs(d_attended, index), values(d_qkv, index));
     }
     stream_.launch(softmax_backward_, groups(rows_ * config_.heads), recipe_.sequence, a.shares, d_scores_);
-    for (int index = 0; index < recipe_.batch; index++) {
+    for (int index = 0; index < int(shard_.sequences); index++) {
       mix(score_scale(), transpose::no, squares(d_scores_, index), keys(a.qkv, index), queries(d_qkv, index));
       mix(score_scale(), transpose::yes, squares(d_scores_, index), queries(a.qkv, index), keys(d_qkv, index));
     }
   }
 
+  int batch_rows() const { return recipe_.batch * recipe_.sequence; }
   int head_size() const { return config_.channels / config_.heads; }
   float score_scale() const { return 1 / std::sqrt(float(head_size())); }
 
@@ -258,6 +274,7 @@ class Trainer {
   vaddr::stream stream_;
   Config config_;
   Recipe recipe_;
+  Shard shard_;
   int rows_, steps_ = 0;
   std::size_t count_;
   vaddr::kernel embed_ = compile("embed"), embed_backward_ = compile("embed_backward"), add_bias_ = compile("add_bias"),

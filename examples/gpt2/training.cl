@@ -96,8 +96,8 @@ kernel void gelu_backward(int n, global const float *x, global float *d) {
     d[i] *= gate + v * gate * (1 - gate) * GELU_SLOPE * (1 + 3 * GELU_CUBIC * v * v);
 }
 
-// Writes each row's cross-entropy, and replaces its logits by the gradient of the mean of all rows.
-kernel void classify(int n, global const int *targets, global float *logits, global float *losses) {
+// Writes each row's cross-entropy, and replaces its logits by the gradient of the batch's mean, in which it has this share.
+kernel void classify(int n, float share, global const int *targets, global float *logits, global float *losses) {
     local float values[GROUP];
     int row = get_group_id(0), target = targets[row];
     global float *x = logits + row * n;
@@ -109,7 +109,6 @@ kernel void classify(int n, global const int *targets, global float *logits, glo
     }
     sum = reduce(values, sum, false);
     chosen = reduce(values, chosen, false);
-    float share = 1.0f / get_num_groups(0);
     for (int i = get_local_id(0); i < n; i += GROUP) x[i] = (x[i] / sum - (i == target)) * share;
     if (get_local_id(0) == 0) losses[row] = log(sum) - chosen;
 }

@@ -41,7 +41,7 @@ mod windows;
 pub use allocation::{Allocation, Request};
 pub use device::{Device, Resolved};
 pub use event::Event;
-pub use group::{Group, Member, Reduce, Reducible};
+pub use group::{Group, Member, Reduce, Reducible, Transport};
 pub use host_buffer::HostBuffer;
 pub use kernel::Kernel;
 pub use open::{DeviceListing, KindListing, devices};

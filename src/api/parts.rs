@@ -15,7 +15,7 @@ use crate::backend::Rows;
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::Access;
 use crate::ranges::{Piece, pieces_of, range_at, release_unwritten, secure_storage};
-use crate::schedule::{Rest, run_in_turn};
+use crate::schedule::{Rest, Verdict, run_in_turn};
 
 /// The bytes that one command of a call moves.
 #[derive(Clone, Copy)]
@@ -189,6 +189,13 @@ impl Stream {
         let mut submission = self.submit(&[])?;
         submission.read_over(&mapping, runs)?;
         Ok(submission)
+    }
+
+    /// Makes the stream's work so far fail if the verdict says so by the time that it ends, and damage some `runs` of one allocation.
+    pub(super) fn await_verdict(&self, runs: &[Range<u64>], verdict: &Verdict) -> Result<()> {
+        let decode = |run: &Range<u64>| self.shared().heap.decode(VAddr::new(run.start), 0);
+        let allocation = runs.first().map(decode).transpose()?;
+        self.submit(&[])?.await_verdict(allocation.as_ref(), runs, verdict)
     }
 
     /// Fails if some bytes that no command reads are damaged. The check waits only on a device that has had a failure.

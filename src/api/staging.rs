@@ -11,7 +11,7 @@ use crate::sync::Arc;
 pub(super) const SLOT_BYTES: u64 = if cfg!(loom) { 8 } else { 2 << 20 };
 
 /// One slot is filled while another is emptied, and the rest absorb the jitter of two drivers.
-const SLOTS: usize = if cfg!(loom) { 1 } else { 4 };
+pub(super) const SLOTS: usize = if cfg!(loom) { 1 } else { 4 };
 
 /// The staging memory of a device. Relaxed: it is only a statistic, so it is not loom's either.
 #[derive(Clone, Default)]
@@ -32,13 +32,13 @@ pub(super) struct Staging {
 
 impl Staging {
     pub fn new(count: &StagingCount, len_bytes: u64) -> Result<Self> {
-        Ok(Self::of(count, Box::new(HostBlock::new(len_bytes, 1)?), len_bytes))
+        Ok(Self::of(count, Box::new(HostBlock::new(len_bytes, align_of::<u128>())?), len_bytes))
     }
 
     /// Page-locked by the first of `backends` that can, and otherwise ordinary.
     fn page_locked(
         count: &StagingCount,
-        backends: [&dyn Backend; 2],
+        backends: &[&dyn Backend],
         len_bytes: u64,
     ) -> Result<Self> {
         for backend in backends {
@@ -78,6 +78,15 @@ pub(super) struct Slot {
     pub last_use: Option<Arc<dyn Fence>>,
 }
 
+impl Slot {
+    pub fn new(count: &StagingCount, backends: &[&dyn Backend]) -> Result<Self> {
+        Ok(Self {
+            memory: Arc::new(Staging::page_locked(count, backends, SLOT_BYTES)?),
+            last_use: None,
+        })
+    }
+}
+
 /// The slots through which other devices' data reaches one stream. Each slot is made when it is first needed.
 #[derive(Default)]
 pub(super) struct Ring {
@@ -94,8 +103,7 @@ impl Ring {
         backends: [&dyn Backend; 2],
     ) -> Result<()> {
         while (self.slots.len() as u64) < (self.next as u64 + chunks).min(SLOTS as u64) {
-            let memory = Arc::new(Staging::page_locked(count, backends, SLOT_BYTES)?);
-            self.slots.push(Slot { memory, last_use: None });
+            self.slots.push(Slot::new(count, &backends)?);
         }
         Ok(())
     }

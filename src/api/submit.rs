@@ -18,7 +18,9 @@ use crate::paging::{HostAccess, OperandUse};
 use crate::ranges::{
     Manner, Overwritten, Window, access_in_place, places_of, session_with_windows,
 };
-use crate::schedule::{Hold, Operation, Receipt, Session, Stride, Timeline, TimelineKind, Use};
+use crate::schedule::{
+    Hold, Operation, Receipt, Session, Stride, Timeline, TimelineKind, Use, Verdict,
+};
 use crate::space::{BufferId, Mapping, Origin};
 use crate::sync::Arc;
 
@@ -503,6 +505,27 @@ impl Submission<'_> {
             (runs, Access::Read),
             |_, _| Ok(()),
         )
+    }
+
+    /// Queues nothing, counts as changing some `runs` of an allocation, and fails if the verdict says so.
+    pub fn await_verdict(
+        &mut self,
+        allocation: Option<&Mapping>,
+        runs: &[Range<u64>],
+        verdict: &Verdict,
+    ) -> Result<()> {
+        let (timeline, operation) = (self.timeline, Operation::Ordering);
+        match allocation {
+            Some(it) => self.session.submit_over(
+                (timeline, operation),
+                it,
+                (runs, Access::ReadWrite),
+                |_, _| Ok(()),
+            ),
+            None => self.session.submit(timeline, operation, |_, _| Ok(())),
+        }?;
+        self.session.add_verdict(timeline, verdict.clone());
+        Ok(())
     }
 
     /// Waits for the queued commands, and reports only their own failure.

@@ -75,8 +75,8 @@ impl Host {
 
 /// A transfer that has been queued.
 pub(super) struct Queued {
-    fence: ProcessBound<Arc<dyn Fence>>,
-    receipt: Receipt,
+    pub fence: ProcessBound<Arc<dyn Fence>>,
+    pub receipt: Receipt,
     /// The receipts of the parts before its last submission.
     earlier: Vec<Receipt>,
 }

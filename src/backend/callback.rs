@@ -57,7 +57,7 @@ impl std::fmt::Debug for Callback {
 }
 
 /// Runs the user's `code`, and turns a panic into an error that calls it `what`.
-pub(super) fn catching(what: &str, code: impl FnOnce() -> Result<()>) -> Result<()> {
+pub(crate) fn catching(what: &str, code: impl FnOnce() -> Result<()>) -> Result<()> {
     catch_unwind(AssertUnwindSafe(code)).unwrap_or_else(|panic: Box<dyn Any + Send>| {
         let text = panic.downcast_ref::<String>().map(String::as_str);
         let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");

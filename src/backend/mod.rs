@@ -13,7 +13,7 @@
 //! does not need it says so through [`Backend::capabilities`].
 
 mod buffer;
-mod callback;
+pub(crate) mod callback;
 mod capabilities;
 pub(crate) mod cpu;
 #[cfg(feature = "cuda")]

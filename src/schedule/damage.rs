@@ -5,6 +5,7 @@
 
 use std::num::NonZeroU64;
 use std::ops::{Range, RangeInclusive};
+use std::sync::OnceLock;
 
 use parking_lot::Mutex;
 use rangemap::RangeMap;
@@ -20,12 +21,24 @@ pub(super) type Serial = Index;
 
 const NO_STREAM: Serial = Serial::MAX;
 
+/// A failure of work that no queue runs, such as an exchange between processes.
+#[derive(Clone)]
+pub(crate) struct Fault {
+    pub error: Error,
+    /// Whether the work has left its memory as it was. Once that has been reported, the memory no longer counts as damaged.
+    pub is_harmless: bool,
+}
+
+/// The outcome of such work, which is known before any submission that waits for it ends.
+pub(crate) type Verdict = Arc<OnceLock<Option<Fault>>>;
+
 /// One failure, shared by all that it has reached. Clones are equal.
 #[derive(Clone)]
 pub(super) struct Failure(Arc<Shared>);
 
 struct Shared {
     error: Error,
+    is_harmless: bool,
     origin: Serial,
     /// The timelines that have reported it, and when. Only used under the schedule lock.
     reports: Mutex<Vec<(Serial, Index)>>,
@@ -33,7 +46,11 @@ struct Shared {
 
 impl Failure {
     pub fn new(error: Error, origin: Serial) -> Self {
-        Self(Arc::new(Shared { error, origin, reports: Mutex::default() }))
+        Self::of(Fault { error, is_harmless: false }, origin)
+    }
+
+    pub fn of(Fault { error, is_harmless }: Fault, origin: Serial) -> Self {
+        Self(Arc::new(Shared { error, is_harmless, origin, reports: Mutex::default() }))
     }
 
     pub fn is_from(&self, timeline: Serial) -> bool {
@@ -150,6 +167,7 @@ impl Damage {
         damaged
             .filter(|damage| entry.access != Access::Write && damage.0 == entry.generation)
             .map(|damage| &damage.1)
+            .filter(|it| !(it.0.is_harmless && it.was_reported_before(it.0.origin, entry.index)))
     }
 
     /// Applies an operand of a submission that succeeded, or else had this failure.

@@ -42,7 +42,7 @@ mod transfers;
 mod uses;
 
 pub(crate) use copy_queues::CopyQueues;
-pub(crate) use damage::Stride;
+pub(crate) use damage::{Fault, Stride, Verdict};
 pub(crate) use in_turn::{Rest, broke_off, run_in_turn};
 pub(crate) use operation::{Launch, Operation};
 pub(crate) use scheduler::{Scheduler, Timeline};

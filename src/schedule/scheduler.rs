@@ -8,7 +8,7 @@ use super::state::{Chores, State};
 use super::track::{Deferred, Issuer, Marker, Receipt, TimelineKind};
 use super::uses::{Index, Stamp, TimelineId};
 use crate::backend::{Backend, Callback, Capabilities, Fence, Queue, Sharing};
-use crate::error::{Error, Result};
+use crate::error::{DeviceName, Error, Result};
 use crate::headroom::Headroom;
 use crate::heap::Heap;
 use crate::sync::{Arc, Condvar, LockRank, Mutex, MutexGuard, assert_may_wait};
@@ -257,6 +257,22 @@ impl Scheduler {
     /// The failure of a submission that has been waited for.
     pub fn take_own_failure(&self, receipt: &Receipt) -> Result<()> {
         own(receipt, &mut self.state.lock())
+    }
+
+    /// The failure of a submission that is known to have ended. Its timeline still has to report it.
+    pub fn outcome_of(&self, receipt: &Receipt) -> Result<()> {
+        if !receipt.is_settled() {
+            self.settle_through(receipt.stamp)?;
+        }
+        receipt
+            .outcome
+            .get()
+            .and_then(Option::as_ref)
+            .map_or(Ok(()), |(_, error)| Err(error.clone()))
+    }
+
+    pub fn device(&self) -> &DeviceName {
+        self.heap.device()
     }
 
     /// Blocks in `wait`, which ends with the submission even if it fails. `then` sees it settled.

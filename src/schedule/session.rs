@@ -5,7 +5,7 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use super::blocks::HeldClaim;
-use super::damage::{Entry, Failure, Stride};
+use super::damage::{Entry, Failure, Stride, Verdict};
 use super::in_turn::broke_off;
 use super::operation::Operation;
 use super::progress::FEW;
@@ -302,6 +302,12 @@ impl<'a> Session<'a> {
             (receipt, Arc::downgrade(issuer) as Weak<dyn Issuer>, issuer.heap.device().clone());
         let index = self.latest(timeline).index;
         self.state_mut().tracks[timeline.id()].imports.push_back((index, import));
+    }
+
+    /// Makes the timeline's latest submission fail if the verdict says so.
+    pub fn add_verdict(&mut self, timeline: &Timeline, verdict: Verdict) {
+        let track = &mut self.state_mut().tracks[timeline.id()];
+        track.verdicts.push_back((track.submitted, verdict));
     }
 
     /// Notes that the timeline's latest submission waits for another device.

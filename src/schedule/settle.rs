@@ -4,12 +4,12 @@
 //! too. Replaying the journals in the order of submission therefore damages and repairs memory as the device
 //! did. While nothing has failed, the journals are only thrown away.
 
-use super::damage::{Entry, Failure};
+use super::damage::{Entry, Failure, Fault};
 use super::state::{State, is_done};
 use super::track::{Import, Track, pop_if};
 use super::uses::{Index, TimelineId};
 use crate::addr::VAddr;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::heap::Heap;
 
 impl State {
@@ -21,6 +21,7 @@ impl State {
         for &timeline in &self.unsettled {
             let track = &mut self.tracks[timeline];
             track.collect_failures()?;
+            track.take_verdicts();
             if !track.timing.steps.is_empty() {
                 track.timing.finish((timeline, &*track.queue), track.done, &mut self.clocks, heap);
             }
@@ -101,6 +102,20 @@ impl State {
 }
 
 impl Track {
+    fn take_verdicts(&mut self) {
+        while let Some((index, verdict)) = pop_if(&mut self.verdicts, |it| it.0 <= self.done) {
+            // A queue that has failed may have ended without waiting.
+            let early = || {
+                let error =
+                    Error::new(ErrorKind::Execution, "the stream did not wait for a collective");
+                Some(Fault { error, is_harmless: false })
+            };
+            if let Some(fault) = verdict.get().cloned().unwrap_or_else(early) {
+                self.fail(index..index + 1, Failure::of(fault, self.serial));
+            }
+        }
+    }
+
     /// Takes over the failures of the imports that have ended. Returns the first that has no outcome yet.
     fn take_imports(&mut self) -> Option<(Index, Import)> {
         while let Some((index, import)) =

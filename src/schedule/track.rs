@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 
 use rangemap::RangeMap;
 
-use super::damage::{Entry, Failure, Serial};
+use super::damage::{Entry, Failure, Serial, Verdict};
 use super::timing::Timing;
 use super::uses::{Index, Stamp, TimelineId};
 use crate::backend::{Fence, Queue};
@@ -109,10 +109,11 @@ pub(super) struct Track {
     pub checkpoint: Index,
     pub since_checkpoint: u32,
 
-    /// The operands, receipts, imports and transfers of submissions after `settled`, oldest first.
+    /// The operands, receipts, imports, verdicts and transfers of submissions after `settled`, oldest first.
     pub journal: VecDeque<Entry>,
     pub receipts: VecDeque<Receipt>,
     pub imports: VecDeque<(Index, Import)>,
+    pub verdicts: VecDeque<(Index, Verdict)>,
     pub transfers: VecDeque<(Transfer, Completion)>,
     /// The submissions after `settled` that wait for another device, oldest first.
     pub peers: VecDeque<(Index, DeviceName)>,
@@ -142,6 +143,7 @@ impl Track {
             journal: VecDeque::new(),
             receipts: VecDeque::new(),
             imports: VecDeque::new(),
+            verdicts: VecDeque::new(),
             transfers: VecDeque::new(),
             peers: VecDeque::new(),
             failed: RangeMap::new(),

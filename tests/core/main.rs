@@ -23,6 +23,7 @@ mod peers;
 mod plain_backend;
 mod plans;
 mod pool;
+mod processes;
 mod pseudo_pointers;
 mod queued_transfers;
 mod range_faults;

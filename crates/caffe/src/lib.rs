@@ -18,8 +18,6 @@ mod data;
 mod files;
 mod kernels;
 mod layers;
-#[cfg(feature = "mpi")]
-mod mpi;
 mod net;
 mod pass;
 mod report;
@@ -33,12 +31,10 @@ use vaddr::{Error, ErrorKind};
 
 pub use data::{ConvertOptions, convert_idx, convert_images};
 pub use files::{FileUses, Outputs, abandon_outputs, array_paths, write_arrays};
-#[cfg(feature = "mpi")]
-pub use mpi::Mpi;
 pub use net::{LayerTime, Model, Net, NetOptions, Phase};
 pub use report::{Output, Tested};
 pub use solver::{
-    Action, Cluster, ExchangeTime, Progress, Solver, TrainOptions, Trained, time_exchange,
+    Action, ExchangeTime, Join, Progress, Solver, TrainOptions, Trained, time_exchange,
 };
 
 /// The `log` target of the warnings that put a whole run in doubt. A program with a long log should repeat them at its end.

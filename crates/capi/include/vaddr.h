@@ -204,7 +204,7 @@ typedef struct vaddr_device vaddr_device;
 typedef struct vaddr_event vaddr_event;
 
 // Streams on any mix of devices, which combine and spread buffers together. A collective works in place on
-// `count` elements, with one address for each stream, and is queued on them all. Every member gets the same bits.
+// `count` elements, with one address for each of this process's streams, and is queued on them all. Every member gets the same bits.
 typedef struct vaddr_group vaddr_group;
 
 // Host memory for transfers, page-locked where the driver offers that. One thread at a time may use the handle.
@@ -216,7 +216,7 @@ typedef struct vaddr_job vaddr_job;
 // A kernel of one device.
 typedef struct vaddr_kernel vaddr_kernel;
 
-// One member of a group, for one thread at a time. A call returns once every member has made its own and the collective is
+// One member of a group, for one thread at a time. A call returns once every member in this process has made its own and the collective is
 // queued, and all get the same outcome. Calls that differ in kind, count, type or operation fail.
 typedef struct vaddr_member vaddr_member;
 
@@ -429,6 +429,31 @@ typedef struct vaddr_place {
   // The cl_command_queue to enqueue on; NULL on the CPU.
   void *queue;
 } vaddr_place;
+
+// Carries messages between the processes of a group, as MPI_Isend, MPI_Irecv and MPI_Testall do. <vaddr/mpi.h> has one for MPI.
+//
+// The group calls its functions from various threads, one at a time, and each returns 0 for success. Messages between two
+// processes must arrive in order. Each has the length that its receiver expects, which is from 1 byte to 16 MiB. A function that
+// fails must leave no message under way, and should end the job, since the other processes would wait for ever.
+typedef struct vaddr_transport {
+  // The first argument of each function.
+  void *context;
+  // This process's number, from 0.
+  uint32_t rank;
+  // The number of processes.
+  uint32_t size;
+  // Null, or why the transport cannot serve a group. The creating thread then uses it only to tell the other processes.
+  const char *refusal;
+  // Starts to send.
+  int (*send)(void *context, uint32_t to, const void *bytes, uint64_t len_bytes);
+  // Starts to receive.
+  int (*receive)(void *context, uint32_t from, void *bytes, uint64_t len_bytes);
+  // Sets `is_done` to whether every message that was started has ended. The group polls, and pauses between its calls.
+  int (*test)(void *context, int *is_done);
+  // The last call, or null. It should not wait. A last message to and from each process may be under way, in static memory,
+  // and those that were sent must still arrive.
+  void (*release)(void *context);
+} vaddr_transport;
 
 #ifdef __cplusplus
 extern "C" {
@@ -691,7 +716,7 @@ int vaddr_group_create(uint32_t count,
                        struct vaddr_stream *const *streams,
                        struct vaddr_group **out);
 
-// Releases the group without waiting. Queued work still runs.
+// Releases the group without waiting. Queued work still runs, and the process then leaves the group.
 int vaddr_group_destroy(struct vaddr_group *group);
 
 // Leaves every buffer with the combination of all. `type` is a VADDR_TYPE_*, and `op` a VADDR_REDUCE_*.
@@ -807,7 +832,7 @@ int vaddr_launch_offset(struct vaddr_stream *stream,
                         uint32_t argc,
                         const struct vaddr_arg *args);
 
-// Fills `out` with a member for each of the group's streams, in the order of the ranks. A member works only with the
+// Fills `out` with a member for each of the group's streams in this process, in the order of the ranks. A member works only with the
 // others from the same call.
 int vaddr_group_members(struct vaddr_group *group,
                         struct vaddr_member **out);
@@ -1089,6 +1114,31 @@ int vaddr_host_buffer_wait(struct vaddr_host_buffer *buffer);
 
 // Releases the buffer without waiting. Queued transfers still complete.
 int vaddr_host_buffer_destroy(struct vaddr_host_buffer *buffer);
+
+// Makes a group of the streams of several processes, each of which must call this, and waits for them. If one fails, all do.
+// Ranks count by process, and then by stream. The group takes the transport over, also if this fails.
+//
+// All processes must make the same collectives in the same order, each with the addresses of its own streams. If another process
+// refuses one, asks for a different one, fails or has left, each stream reports that at its next sync or read.
+int vaddr_group_create_with_transport(uint32_t count,
+                                      struct vaddr_stream *const *streams,
+                                      const struct vaddr_transport *transport,
+                                      struct vaddr_group **out);
+
+// The number of members, in all processes.
+int vaddr_group_size(struct vaddr_group *group, uint32_t *out);
+
+// The rank of this process's first stream.
+int vaddr_group_first_rank(struct vaddr_group *group, uint32_t *out);
+
+// Stands in for a collective that this process cannot make, so that the other processes get `reason` as its error and do not wait.
+// The collectives do this themselves when they refuse their arguments.
+int vaddr_group_decline(struct vaddr_group *group,
+                        const char *reason);
+
+// Leaves every group that spans processes, after waiting for its queued collectives, and releases its transport. Later
+// collectives of those groups fail. <vaddr/mpi.h> has MPI_Finalize call this.
+int vaddr_group_leave_all(void);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -384,11 +384,13 @@ class stream : public detail::shared_handle<vaddr_stream, vaddr_stream_destroy>,
   vaddr::device device_;
 };
 
-inline group::group(const std::vector<stream>& streams) : size_(streams.size()) {
+template <class Create>
+group::group(const std::vector<stream>& streams, Create create) : streams_(streams.size()) {
   std::vector<vaddr_stream*> handles;
   for (const stream& member : streams) handles.push_back(member.raw());
-  const auto count = static_cast<std::uint32_t>(size_);
-  shared_handle::operator=(shared_handle(detail::output<vaddr_group*>(vaddr_group_create, count, handles.data())));
+  const auto count = static_cast<std::uint32_t>(streams_);
+  shared_handle::operator=(shared_handle(detail::output<vaddr_group*>(create, count, handles.data())));
+  size_ = detail::output<std::uint32_t>(vaddr_group_size, raw());
 }
 
 inline stream device::create_stream() const { return {*this, detail::output<vaddr_stream*>(vaddr_stream_create, raw())}; }

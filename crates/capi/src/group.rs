@@ -3,14 +3,14 @@
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
 
-use vaddr::{Error, Group, Reduce, Result, VAddr, VPtr};
+use vaddr::{Error, Group, Reduce, Result, Stream, VAddr, VPtr};
 
 use crate::status::{array, guard, produce, release, required};
 use crate::stream::{count as length, stream_of, vaddr_stream};
 use crate::vaddr_t;
 
 /// Streams on any mix of devices, which combine and spread buffers together. A collective works in place on
-/// `count` elements, with one address for each stream, and is queued on them all. Every member gets the same bits.
+/// `count` elements, with one address for each of this process's streams, and is queued on them all. Every member gets the same bits.
 pub struct vaddr_group(pub(crate) Group);
 
 /// float
@@ -53,16 +53,40 @@ fn typed<T>(addrs: &[vaddr_t]) -> Vec<VPtr<T>> {
     addrs.iter().map(|&addr| VAddr::new(addr).cast()).collect()
 }
 
+/// Runs a collective through a function whose outer error is a refusal of the arguments. The other processes hear of that,
+/// as they do of the library's refusals.
+///
 /// # Safety
 ///
 /// `addrs` has an address for each stream.
-unsafe fn members_of(
+unsafe fn collective(
     group: Option<&vaddr_group>,
     addrs: *const vaddr_t,
-) -> Result<(&Group, &[vaddr_t])> {
-    let vaddr_group(group) = required(group, "group")?;
-    // SAFETY: the caller promises an address for each stream.
-    Ok((group, unsafe { &*array(addrs, group.size() as u64, "addrs")? }))
+    prepare_and_run: impl FnOnce(&Group, &[vaddr_t]) -> Result<Result<()>>,
+) -> c_int {
+    guard(|| {
+        let vaddr_group(group) = required(group, "group")?;
+        let addrs = array(addrs, group.local_ranks().len() as u64, "addrs");
+        // SAFETY: the caller promises an address for each stream.
+        let outcome = addrs.and_then(|addrs| prepare_and_run(group, unsafe { &*addrs }));
+        outcome.inspect_err(|refusal| group.decline(refusal))?
+    })
+}
+
+/// # Safety
+///
+/// `streams` has `count` handles, each of which is null or live.
+pub(crate) unsafe fn streams_of(
+    count: u32,
+    streams: *const *mut vaddr_stream,
+) -> Result<Vec<Stream>> {
+    // SAFETY: the caller's promises are passed on.
+    unsafe {
+        (*array(streams, count.into(), "streams")?)
+            .iter()
+            .map(|stream| stream_of(stream.as_ref()).cloned())
+            .collect()
+    }
 }
 
 /// Evaluates `$body` with `$element` as the type that a VADDR_TYPE_* names.
@@ -103,18 +127,12 @@ pub unsafe extern "C" fn vaddr_group_create(
     out: Option<&mut MaybeUninit<Box<vaddr_group>>>,
 ) -> c_int {
     produce(out, || {
-        // SAFETY: the caller vouches for the array, and each handle in it is null or live.
-        let streams: Result<Vec<_>> = unsafe {
-            (*array(streams, count.into(), "streams")?)
-                .iter()
-                .map(|stream| stream_of(stream.as_ref()).cloned())
-                .collect()
-        };
-        Ok(Box::new(vaddr_group(Group::new(&streams?)?)))
+        // SAFETY: the caller vouches for the array.
+        Ok(Box::new(vaddr_group(Group::new(&unsafe { streams_of(count, streams) }?)?)))
     })
 }
 
-/// Releases the group without waiting. Queued work still runs.
+/// Releases the group without waiting. Queued work still runs, and the process then leaves the group.
 #[unsafe(no_mangle)]
 pub extern "C" fn vaddr_group_destroy(group: Option<Box<vaddr_group>>) -> c_int {
     release(group)
@@ -129,12 +147,12 @@ pub unsafe extern "C" fn vaddr_all_reduce(
     r#type: u32,
     op: u32,
 ) -> c_int {
-    guard(|| {
-        // SAFETY: the caller vouches for an address for each stream.
-        let ((group, addrs), len, op) =
-            (unsafe { members_of(group, addrs) }?, length(count)?, reduce_of(op)?);
-        with_type!(r#type, T => group.all_reduce(&typed::<T>(addrs), len, op))
-    })
+    let run = |group: &Group, addrs: &[vaddr_t]| {
+        let (len, op) = (length(count)?, reduce_of(op)?);
+        with_type!(r#type, T => Ok(group.all_reduce(&typed::<T>(addrs), len, op)))
+    };
+    // SAFETY: the caller vouches for an address for each stream.
+    unsafe { collective(group, addrs, run) }
 }
 
 /// Leaves each member's share with the combination of all, and partial results in the rest.
@@ -146,12 +164,12 @@ pub unsafe extern "C" fn vaddr_reduce_scatter(
     r#type: u32,
     op: u32,
 ) -> c_int {
-    guard(|| {
-        // SAFETY: the caller vouches for an address for each stream.
-        let ((group, addrs), len, op) =
-            (unsafe { members_of(group, addrs) }?, length(count)?, reduce_of(op)?);
-        with_type!(r#type, T => group.reduce_scatter(&typed::<T>(addrs), len, op))
-    })
+    let run = |group: &Group, addrs: &[vaddr_t]| {
+        let (len, op) = (length(count)?, reduce_of(op)?);
+        with_type!(r#type, T => Ok(group.reduce_scatter(&typed::<T>(addrs), len, op)))
+    };
+    // SAFETY: the caller vouches for an address for each stream.
+    unsafe { collective(group, addrs, run) }
 }
 
 /// The first of the `count` elements that are a member's share. A share ends where the next rank's starts, and the rank
@@ -176,11 +194,9 @@ pub unsafe extern "C" fn vaddr_all_gather(
     count: u64,
     element_bytes: u64,
 ) -> c_int {
-    guard(|| {
-        // SAFETY: the caller vouches for an address for each stream.
-        let ((group, addrs), len) = (unsafe { members_of(group, addrs) }?, length(count)?);
-        with_size!(element_bytes, T => group.all_gather(&typed::<T>(addrs), len))
-    })
+    let run = |group: &Group, addrs: &[vaddr_t]| with_size!(element_bytes, T => Ok(group.all_gather(&typed::<T>(addrs), length(count)?)));
+    // SAFETY: the caller vouches for an address for each stream.
+    unsafe { collective(group, addrs, run) }
 }
 
 /// Copies the buffer of the member `root` to all others.
@@ -191,9 +207,9 @@ pub unsafe extern "C" fn vaddr_broadcast(
     bytes: u64,
     root: u32,
 ) -> c_int {
-    guard(|| {
-        // SAFETY: the caller vouches for an address for each stream.
-        let (group, addrs) = unsafe { members_of(group, addrs) }?;
-        group.broadcast(&typed::<u8>(addrs), length(bytes)?, root as usize)
-    })
+    let run = |group: &Group, addrs: &[vaddr_t]| {
+        Ok(group.broadcast(&typed::<u8>(addrs), length(bytes)?, root as usize))
+    };
+    // SAFETY: the caller vouches for an address for each stream.
+    unsafe { collective(group, addrs, run) }
 }

@@ -24,6 +24,7 @@ mod span;
 mod status;
 mod stream;
 mod transfer;
+mod transport;
 
 /// An address. On the CPU it is the real pointer; on OpenCL the host cannot dereference it.
 /// Arithmetic is in bytes, and 0 is null.

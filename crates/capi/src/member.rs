@@ -9,11 +9,11 @@ use crate::status::{array, guard, release, required};
 use crate::stream::count as length;
 use crate::vaddr_t;
 
-/// One member of a group, for one thread at a time. A call returns once every member has made its own and the collective is
+/// One member of a group, for one thread at a time. A call returns once every member in this process has made its own and the collective is
 /// queued, and all get the same outcome. Calls that differ in kind, count, type or operation fail.
 pub struct vaddr_member(Member);
 
-/// Fills `out` with a member for each of the group's streams, in the order of the ranks. A member works only with the
+/// Fills `out` with a member for each of the group's streams in this process, in the order of the ranks. A member works only with the
 /// others from the same call.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vaddr_group_members(

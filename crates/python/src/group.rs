@@ -2,17 +2,22 @@
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
+use pyo3::types::PyRange;
 use vaddr::{Reduce, Reducible, VAddr, VPtr};
 
 use crate::arrays::BFLOAT;
 use crate::detached::Detached;
 use crate::errors::{invalid, released};
+use crate::mpi::Mpi;
 use crate::pointer::Pointer;
 use crate::stream::Stream;
 
 /// Streams on any mix of devices, which combine and spread buffers together. A member's rank is its place in `streams`.
 ///
 /// A collective works in place on `count` elements, with one pointer for each member, and every member gets the same bits.
+///
+/// With a `communicator` of mpi4py's the group spans its processes, which must all make it, and then the same collectives in the same
+/// order. Ranks count by process and then by stream, and a collective takes the pointers of this process's members.
 #[pyclass(module = "vaddr", frozen)]
 pub struct Group(Detached<vaddr::Group>);
 
@@ -43,6 +48,23 @@ impl<'a> Call<'a> {
 }
 
 impl Group {
+    /// Passes a refusal of the arguments on to the other processes, which would otherwise wait for the call.
+    fn checked<T>(&self, py: Python<'_>, argument: PyResult<T>) -> PyResult<T> {
+        argument.inspect_err(|refusal| {
+            let reason = vaddr::Error::invalid(refusal.to_string());
+            py.detach(|| self.0.decline(&reason));
+        })
+    }
+
+    fn call<'a>(
+        &self,
+        py: Python<'_>,
+        pointers: &'a Pointers<'_>,
+        count: Option<usize>,
+    ) -> PyResult<Call<'a>> {
+        self.checked(py, Call::new(py, pointers, count))
+    }
+
     fn combine(&self, py: Python<'_>, call: &Call<'_>, op: &str, gathers: bool) -> PyResult<()> {
         fn run<T: Reducible>(
             group: &vaddr::Group,
@@ -62,7 +84,12 @@ impl Group {
             "max" => Reduce::Max,
             "min" => Reduce::Min,
             "avg" => Reduce::Avg,
-            _ => return Err(invalid(format!("`op` is sum, avg, max or min, and not {op:?}"))),
+            _ => {
+                return self.checked(
+                    py,
+                    Err(invalid(format!("`op` is sum, avg, max or min, and not {op:?}"))),
+                );
+            }
         };
         let run = match (call.first.dtype.kind, call.first.dtype.len_bytes) {
             (b'f', 2) => run::<vaddr::f16>,
@@ -73,7 +100,7 @@ impl Group {
             (b'i', 8) => run::<i64>,
             (b'u', 4) => run::<u32>,
             (b'u', 8) => run::<u64>,
-            _ => return Err(call.refusal(py)),
+            _ => return self.checked(py, Err(call.refusal(py))),
         };
         released(py, || run(&self.0, call, op, gathers))
     }
@@ -82,14 +109,36 @@ impl Group {
 #[pymethods]
 impl Group {
     #[new]
-    fn new(py: Python<'_>, streams: Vec<Bound<'_, Stream>>) -> PyResult<Self> {
+    #[pyo3(signature = (streams, communicator = None))]
+    fn new(
+        py: Python<'_>,
+        streams: Vec<Bound<'_, Stream>>,
+        communicator: Option<Bound<'_, PyAny>>,
+    ) -> PyResult<Self> {
         let streams =
             Vec::from_iter(streams.iter().map(|it| vaddr::Stream::clone(&it.get().stream)));
-        released(py, || vaddr::Group::new(&streams)).map(|it| Self(it.into()))
+        let mpi = communicator.as_ref().map(Mpi::new).transpose()?;
+        let create = || match mpi {
+            Some(mpi) => vaddr::Group::with_transport(&streams, mpi),
+            None => vaddr::Group::new(&streams),
+        };
+        released(py, create).map(|it| Self(it.into()))
+    }
+
+    #[staticmethod]
+    fn _leave_all(py: Python<'_>) {
+        py.detach(vaddr::Group::leave_all);
     }
 
     fn __len__(&self) -> usize {
         self.0.size()
+    }
+
+    /// The ranks of this process's members.
+    #[getter]
+    fn local_ranks<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyRange>> {
+        let ranks = self.0.local_ranks();
+        PyRange::new(py, ranks.start as isize, ranks.end as isize)
     }
 
     /// The slice of `count` elements that is a member's share.
@@ -115,7 +164,7 @@ impl Group {
         count: Option<usize>,
         op: &str,
     ) -> PyResult<()> {
-        self.combine(py, &Call::new(py, &pointers, count)?, op, true)
+        self.combine(py, &self.call(py, &pointers, count)?, op, true)
     }
 
     /// Leaves each member's share with the combination of all, and partial results in the rest.
@@ -127,7 +176,7 @@ impl Group {
         count: Option<usize>,
         op: &str,
     ) -> PyResult<()> {
-        self.combine(py, &Call::new(py, &pointers, count)?, op, false)
+        self.combine(py, &self.call(py, &pointers, count)?, op, false)
     }
 
     /// Copies each member's share to the same place in all other buffers.
@@ -144,14 +193,14 @@ impl Group {
         ) -> vaddr::Result<()> {
             group.all_gather(&call.typed::<T>(), call.count)
         }
-        let call = Call::new(py, &pointers, count)?;
+        let call = self.call(py, &pointers, count)?;
         let run = match call.first.dtype.len_bytes {
             1 => run::<u8>,
             2 => run::<u16>,
             4 => run::<u32>,
             8 => run::<u64>,
             16 => run::<u128>,
-            _ => return Err(call.refusal(py)),
+            _ => return self.checked(py, Err(call.refusal(py))),
         };
         released(py, || run(&self.0, &call))
     }
@@ -165,7 +214,7 @@ impl Group {
         count: Option<usize>,
         root: usize,
     ) -> PyResult<()> {
-        let call = Call::new(py, &pointers, count)?;
+        let call = self.call(py, &pointers, count)?;
         released(py, || self.0.broadcast(&call.addrs, call.first.dtype.bytes_of(call.count), root))
     }
 }

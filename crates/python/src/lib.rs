@@ -13,6 +13,7 @@ mod event;
 mod graph;
 mod group;
 mod kernel;
+mod mpi;
 mod pointer;
 mod pyopencl;
 mod stream;

@@ -3,11 +3,14 @@
 //! - [`conformance`]: the checks that every device must pass. `vaddr check` runs them.
 //! - [`Sim`]: a stand-in device with opaque buffers, injected failures and a hazard detector.
 //! - [`Stall`]: holds a stream still.
+//! - [`Mailbox`]: lets threads stand for the processes of a group.
 
 pub mod conformance;
 
+mod mailbox;
 mod sim;
 mod stall;
 
+pub use mailbox::Mailbox;
 pub use sim::Sim;
 pub use stall::Stall;

@@ -60,6 +60,8 @@ struct State {
     completes: bool,
     spills: bool,
     waits: usize,
+    /// The fences that queues wait for and that are not the driver's.
+    foreign_fences: Vec<Arc<dyn Fence>>,
     next_analysis: Option<&'static Analysis>,
 }
 
@@ -175,6 +177,11 @@ impl Driver {
     /// How often a queue has been made to wait for another.
     pub fn waits(&self) -> usize {
         self.with(|state| state.waits)
+    }
+
+    /// The queues have no threads, so a model waits for these in their place.
+    pub fn take_foreign_fences(&self) -> Vec<Arc<dyn Fence>> {
+        self.with(|state| std::mem::take(&mut state.foreign_fences))
     }
 
     pub fn assert_no_hazard(&self) {
@@ -436,7 +443,11 @@ impl Queue for ModelQueue {
     }
 
     fn wait_for_foreign(&self, fence: &Arc<dyn Fence>) -> Result<()> {
-        self.wait_for(fence)
+        if (&**fence as &dyn Any).is::<ModelFence>() {
+            return self.wait_for(fence);
+        }
+        self.driver.with(|state| state.foreign_fences.push(fence.clone()));
+        Ok(())
     }
 
     fn begin_submission(&self, number: u64) {

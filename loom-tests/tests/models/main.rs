@@ -14,6 +14,7 @@ mod hazards;
 mod moves;
 mod paging;
 mod pieces;
+mod processes;
 mod ranges;
 mod spilled;
 mod streams;

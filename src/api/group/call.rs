@@ -4,10 +4,7 @@ use std::any::type_name;
 use std::fmt;
 use std::ops::Range;
 
-use super::reduce::{self, Reduce, Reducible};
-use crate::api::device::Device;
-use crate::api::kernel::Kernel;
-use crate::error::Result;
+use super::reduce::{Combiner, Reduce, Reducible};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Pattern {
@@ -17,8 +14,6 @@ pub(super) enum Pattern {
     Broadcast { root: usize },
 }
 
-type MakeKernel = fn(&Device, Reduce) -> Result<Kernel>;
-
 #[derive(Clone, Copy)]
 pub(super) struct Call {
     pub pattern: Pattern,
@@ -26,7 +21,7 @@ pub(super) struct Call {
     pub element: &'static str,
     pub element_bytes: u64,
     /// For a pattern that combines elements.
-    pub combiner: Option<(Reduce, MakeKernel)>,
+    pub combiner: Option<Combiner>,
 }
 
 impl Call {
@@ -41,12 +36,28 @@ impl Call {
     }
 
     pub fn reducing<T: Reducible>(pattern: fn(Reduce) -> Pattern, op: Reduce, len: usize) -> Self {
-        Self { combiner: Some((op, reduce::kernel::<T>)), ..Self::moving::<T>(pattern(op), len) }
+        Self { combiner: Some(Combiner::of::<T>(op)), ..Self::moving::<T>(pattern(op), len) }
     }
 
     pub fn agrees_with(&self, other: &Self) -> bool {
         let facts = |call: &Self| (call.pattern, call.len, call.element, call.element_bytes);
         facts(self) == facts(other)
+    }
+
+    /// What all processes must ask for. Languages name types differently, so elements that are only moved count by their size.
+    pub fn terms(&self) -> String {
+        match self.pattern {
+            Pattern::AllGather => {
+                format!("{} of {} elements of {} bytes", self.pattern, self.len, self.element_bytes)
+            }
+            Pattern::Broadcast { .. } => format!("{} of {} bytes", self.pattern, self.len_bytes()),
+            Pattern::AllReduce(_) | Pattern::ReduceScatter(_) => self.to_string(),
+        }
+    }
+
+    /// Whether it matters to the caller which member has which elements.
+    pub fn goes_by_shares(&self) -> bool {
+        matches!(self.pattern, Pattern::ReduceScatter(_) | Pattern::AllGather)
     }
 
     /// The size saturates, so that an overflow fails the check of the range.
@@ -55,15 +66,20 @@ impl Call {
     }
 }
 
-impl fmt::Display for Call {
+impl fmt::Display for Pattern {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.pattern {
+        match self {
             Pattern::AllReduce(op) => write!(f, "an all-reduce ({op:?})"),
             Pattern::ReduceScatter(op) => write!(f, "a reduce-scatter ({op:?})"),
             Pattern::AllGather => write!(f, "an all-gather"),
             Pattern::Broadcast { root } => write!(f, "a broadcast from member {root}"),
-        }?;
-        write!(f, " of {} {}", self.len, self.element)
+        }
+    }
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} of {} {}", self.pattern, self.len, self.element)
     }
 }
 

@@ -5,16 +5,16 @@ use std::fmt;
 use super::call::{Call, Pattern};
 use super::reduce::{Reduce, Reducible};
 use super::rendezvous::Rendezvous;
-use super::ring::Ring;
+use super::team::Team;
 use crate::addr::{AsVPtr, VAddr};
 use crate::api::stream::Stream;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::fork::ProcessBound;
 use crate::sync::Arc;
 
 /// One member of a [`Group`](crate::Group), with the group's calls for its own buffer.
 ///
-/// A call returns once every member has made its own, and the collective is queued. The call does not wait for the
+/// A call returns once every member in this process has made its own, and the collective is queued. The call does not wait for the
 /// devices. All members get the same outcome.
 ///
 /// ```
@@ -40,28 +40,29 @@ use crate::sync::Arc;
 /// calls of the others fail with `Execution`, also those that are waiting. So a thread that gives up must drop its
 /// member.
 pub struct Member {
-    rank: usize,
-    ring: Arc<Ring>,
+    /// Its place among the members in this process.
+    index: usize,
+    team: Arc<Team>,
     rendezvous: ProcessBound<Arc<Rendezvous<(Call, VAddr)>>>,
 }
 
 impl Member {
     pub(super) fn new(
-        rank: usize,
-        ring: Arc<Ring>,
+        index: usize,
+        team: Arc<Team>,
         rendezvous: Arc<Rendezvous<(Call, VAddr)>>,
     ) -> Self {
-        Self { rank, ring, rendezvous: ProcessBound::new(rendezvous) }
+        Self { index, team, rendezvous: ProcessBound::new(rendezvous) }
     }
 
     /// The member's place in the group.
     pub fn rank(&self) -> usize {
-        self.rank
+        self.team.local_ranks().start + self.index
     }
 
     /// The stream that it was made with.
     pub fn stream(&self) -> &Stream {
-        self.ring.stream(self.rank)
+        self.team.ring.stream(self.index)
     }
 
     /// As [`Group::all_reduce`](crate::Group::all_reduce).
@@ -96,15 +97,30 @@ impl Member {
 
     fn meet(&mut self, call: Call, ptr: impl AsVPtr) -> Result<()> {
         self.stream().device().check_process()?;
-        self.rendezvous.attend(self.rank, (call, ptr.as_vptr().addr()), |offers| {
+        let act = |offers: Vec<(Call, VAddr)>| {
             let (calls, addrs): (Vec<Call>, Vec<VAddr>) = offers.into_iter().unzip();
-            match calls.iter().position(|call| !call.agrees_with(&calls[0])) {
-                Some(rank) => Err(Error::invalid(format!(
-                    "member 0 asks for {}, and member {rank} for {}",
-                    calls[0], calls[rank]
-                ))),
-                None => self.ring.run(&call, &addrs),
-            }
+            let Some(index) = calls.iter().position(|call| !call.agrees_with(&calls[0])) else {
+                return self.team.run(&call, &addrs);
+            };
+            let first = self.team.local_ranks().start;
+            let error = Error::invalid(format!(
+                "member {first} asks for {}, and member {} for {}",
+                calls[0],
+                first + index,
+                calls[index]
+            ));
+            self.team.decline(&error);
+            Err(error)
+        };
+        let outcome = self.rendezvous.attend(self.index, (call, ptr.as_vptr().addr()), act);
+        outcome.unwrap_or_else(|absent| {
+            // The other processes would wait for this one for ever.
+            self.team.leave();
+            let rank = self.team.local_ranks().start + absent;
+            Err(Error::new(
+                ErrorKind::Execution,
+                format!("member {rank} of the group has been dropped"),
+            ))
         })
     }
 }
@@ -112,13 +128,13 @@ impl Member {
 impl Drop for Member {
     fn drop(&mut self) {
         if self.stream().device().check_process().is_ok() {
-            self.rendezvous.leave(self.rank);
+            self.rendezvous.leave(self.index);
         }
     }
 }
 
 impl fmt::Debug for Member {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Member").field("rank", &self.rank).field("stream", self.stream()).finish()
+        f.debug_struct("Member").field("rank", &self.rank()).field("stream", self.stream()).finish()
     }
 }

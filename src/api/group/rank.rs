@@ -43,24 +43,27 @@ impl Rank {
         })
     }
 
-    /// Checks this member's range, and returns the kernel that the call needs.
-    pub fn check(&self, call: &Call, addr: VAddr) -> Result<Option<Kernel>> {
+    pub fn check(&self, call: &Call, addr: VAddr) -> Result<()> {
         self.stream.check(addr, call.len_bytes())?;
-        let Some((op, make)) = call.combiner else { return Ok(None) };
-        if call.len == 0 {
-            return Ok(None);
-        }
-        if !addr.get().is_multiple_of(call.element_bytes) {
+        if call.combiner.is_some() && call.len > 0 && !addr.get().is_multiple_of(call.element_bytes)
+        {
             return Err(Error::new(
                 ErrorKind::Misaligned,
                 format!("{addr} is not aligned to {} bytes", call.element_bytes),
             ));
         }
-        if let Some(kernel) = self.kernels.get(&(call.element, op)) {
+        Ok(())
+    }
+
+    /// The kernel that a call needs, if any.
+    pub fn kernel(&self, call: &Call) -> Result<Option<Kernel>> {
+        let Some(combiner) = call.combiner.filter(|_| call.len > 0) else { return Ok(None) };
+        let key = (call.element, combiner.op);
+        if let Some(kernel) = self.kernels.get(&key) {
             return Ok(Some(kernel.clone()));
         }
-        let kernel = make(self.stream.device(), op)?;
-        Ok(Some(self.kernels.entry((call.element, op)).or_insert(kernel).clone()))
+        let kernel = combiner.kernel(self.stream.device())?;
+        Ok(Some(self.kernels.entry(key).or_insert(kernel).clone()))
     }
 
     /// Without `overlap` everything runs on the member's stream, which saves a small call the hops between streams.
@@ -81,18 +84,18 @@ impl Rank {
         })
     }
 
-    /// Orders the member's stream after the step streams. The join counts as a read of `result`, so the member's stream
+    /// Orders the member's stream after the step streams. The join counts as a read of `results`, so the member's stream
     /// reports any damage there.
-    pub fn join(&self, streams: &StepStreams, result: &Range<u64>) -> Result<()> {
+    pub fn join(&self, streams: &StepStreams, results: &[Range<u64>]) -> Result<()> {
         self.stream
             .shared()
             .scheduler
             .session()
             .follow(self.stream.timeline(), &streams.all().map(Stream::timeline))?;
-        if result.is_empty() {
+        if results.iter().all(Range::is_empty) {
             return Ok(());
         }
-        self.stream.read_over(std::slice::from_ref(result)).map(drop)
+        self.stream.read_over(results).map(drop)
     }
 }
 

@@ -1,6 +1,6 @@
 //! The kernels that combine two chunks.
 
-use bytemuck::Pod;
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
@@ -37,8 +37,16 @@ mod sealed {
         pub members: u32,
     }
 
+    /// Converts the bytes of 16-bit floats.
+    #[derive(Clone, Copy, Debug)]
+    pub struct Narrow {
+        pub widen: fn(&[u8], &mut [f32]),
+        pub round: fn(&[f32], &mut [u8]),
+    }
+
     pub trait Sealed: PartialOrd + Sized {
         const OPTIONS: &str;
+        const NARROW: Option<Narrow> = None;
 
         /// The host's form of `combine.cl`.
         fn combine(
@@ -51,10 +59,13 @@ mod sealed {
     }
 }
 
-use sealed::Sealed;
 pub(super) use sealed::Step;
+use sealed::{Narrow, Sealed};
 
 impl Step {
+    /// A step that is neither the first nor the last.
+    pub const MIDDLE: Self = Self { index: 1, members: u32::MAX };
+
     fn is_last(self) -> bool {
         self.index + 2 == self.members
     }
@@ -99,6 +110,10 @@ macro_rules! narrow {
 
         impl Sealed for $type {
             const OPTIONS: &str = concat!("-DT=ushort -DWIDE=float -DWRAPPING=float -D", $macro);
+            const NARROW: Option<Narrow> = Some(Narrow {
+                widen: |bytes, wide| cast_slice::<u8, Self>(bytes).convert_to_f32_slice(wide),
+                round: |wide, bytes| cast_slice_mut::<u8, Self>(bytes).convert_from_f32_slice(wide),
+            });
 
             fn combine(op: Reduce, step: Step, theirs: &[Self], ours: &mut [Self], partial: &mut [f32]) {
                 let (mut partials, mut widened, mut own) = (partial.chunks_mut(BLOCK), [0.0; BLOCK], [0.0; BLOCK]);
@@ -123,9 +138,38 @@ narrow! {
     bf16: "BFLOAT";
 }
 
+/// An operation on one type of element, for a device or for the host.
+#[derive(Clone, Copy)]
+pub(super) struct Combiner {
+    pub op: Reduce,
+    pub narrow: Option<Narrow>,
+    kernel: fn(&Device, Reduce) -> Result<Kernel>,
+    combine: CombineBytes,
+}
+
+type CombineBytes = fn(Reduce, Step, &[u8], &mut [u8], &mut [f32]);
+
+impl Combiner {
+    pub fn of<T: Reducible>(op: Reduce) -> Self {
+        let combine: CombineBytes = |op, step, theirs, ours, partial| {
+            T::combine(op, step, cast_slice(theirs), cast_slice_mut(ours), partial)
+        };
+        Self { op, narrow: T::NARROW, kernel: kernel::<T>, combine }
+    }
+
+    pub fn kernel(&self, device: &Device) -> Result<Kernel> {
+        (self.kernel)(device, self.op)
+    }
+
+    /// Takes a step on the host, as the kernel would. The bytes are aligned for the elements.
+    pub fn apply(&self, step: Step, theirs: &[u8], ours: &mut [u8], partial: &mut [f32]) {
+        (self.combine)(self.op, step, theirs, ours, partial);
+    }
+}
+
 /// A kernel `(len: u32, step: u32, members: u32, theirs, ours, partial)`, whose ranges must not overlap. `partial` has `len`
 /// floats if 16-bit elements take several steps, and else is null.
-pub(super) fn kernel<T: Reducible>(device: &Device, op: Reduce) -> Result<Kernel> {
+fn kernel<T: Reducible>(device: &Device, op: Reduce) -> Result<Kernel> {
     if device.properties().kernels != KernelSupport::Host {
         let run = if device.properties().is_cpu { CPU_RUN } else { 1 };
         let operation = match op {

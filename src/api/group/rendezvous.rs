@@ -2,7 +2,7 @@
 //!
 //! A member has one offer out at a time, so no new round can fill up before everyone has taken the last outcome.
 
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::Result;
 use crate::sync::{Condvar, LockRank, Mutex};
 
 pub(super) struct Rendezvous<T> {
@@ -28,12 +28,13 @@ impl<T> Rendezvous<T> {
         Self { state: Mutex::new(LockRank::Leaf, state), changed: Condvar::new() }
     }
 
+    /// Returns the outcome of `act`, or else the member that has left.
     pub fn attend(
         &self,
         rank: usize,
         offer: T,
         act: impl FnOnce(Vec<T>) -> Result<()>,
-    ) -> Result<()> {
+    ) -> Result<Result<()>, usize> {
         let mut state = self.state.lock();
         state.offers[rank] = Some(offer);
         if state.offers.iter().all(Option::is_some) {
@@ -47,14 +48,11 @@ impl<T> Rendezvous<T> {
         loop {
             // The outcome comes first, since a quicker member may have taken its own and left.
             if let Some(outcome) = state.outcomes[rank].take() {
-                return outcome;
+                return Ok(outcome);
             }
             if let Some(absent) = state.absent {
                 state.offers[rank] = None;
-                return Err(Error::new(
-                    ErrorKind::Execution,
-                    format!("member {absent} of the group has been dropped"),
-                ));
+                return Err(absent);
             }
             state = self.changed.wait(state);
         }

@@ -28,7 +28,12 @@ const WAVE: u64 = 4;
 const SMALL_BYTES: u64 = 64 << 10;
 const LEAST_CHUNK_BYTES: u64 = 1 << 10;
 
-pub(super) struct Ring(Vec<Rank>);
+/// The members in this process.
+pub(super) struct Ring {
+    ranks: Vec<Rank>,
+    /// The number of members in the processes before this one.
+    pub first_rank: usize,
+}
 
 /// A member during one call.
 struct Participant<'a> {
@@ -58,7 +63,7 @@ struct Plan<'a> {
     has_written: Cell<bool>,
 }
 
-fn blame(rank: usize, stream: &Stream) -> impl Fn(Error) -> Error {
+pub(super) fn blame(rank: usize, stream: &Stream) -> impl Fn(Error) -> Error {
     move |error| error.context(format_args!("member {rank} on {}", stream.device()))
 }
 
@@ -68,19 +73,30 @@ impl Ring {
             return Err(Error::invalid("a group needs at least one stream"));
         }
         let member = |(rank, stream)| Rank::new(stream).map_err(blame(rank, stream));
-        streams.iter().enumerate().map(member).collect::<Result<_>>().map(Self)
+        Ok(Self {
+            ranks: streams.iter().enumerate().map(member).collect::<Result<_>>()?,
+            first_rank: 0,
+        })
     }
 
     pub fn size(&self) -> usize {
-        self.0.len()
+        self.ranks.len()
+    }
+
+    pub fn rank(&self, index: usize) -> &Rank {
+        &self.ranks[index]
     }
 
     pub fn stream(&self, rank: usize) -> &Stream {
-        &self.0[rank].stream
+        &self.ranks[rank].stream
     }
 
     pub fn run(&self, call: &Call, addrs: &[VAddr]) -> Result<()> {
-        let queued = self.check(call, addrs).and_then(|kernels| {
+        let queued = self.check(call, addrs, self.size()).and_then(|()| {
+            let kernel = |(rank, member): (usize, &Rank)| {
+                member.kernel(call).map_err(blame(rank, &member.stream))
+            };
+            let kernels = self.ranks.iter().enumerate().map(kernel).collect::<Result<_>>()?;
             if self.size() > 1 && call.len_bytes() > 0 {
                 self.queue(&self.plan(call, addrs, kernels)?)
             } else {
@@ -90,30 +106,34 @@ impl Ring {
         queued.map_err(|error| error.context(call))
     }
 
-    fn check(&self, call: &Call, addrs: &[VAddr]) -> Result<Vec<Option<Kernel>>> {
-        let size = self.size();
+    /// `members` counts those of all processes.
+    pub fn check(&self, call: &Call, addrs: &[VAddr], members: usize) -> Result<()> {
+        let (size, place) =
+            (self.size(), if members > self.size() { " in this process" } else { "" });
         if addrs.len() != size {
             return Err(Error::invalid(format!(
-                "the group has {size} members, and got {} addresses",
+                "the group has {size} members{place}, and got {} addresses",
                 addrs.len()
             )));
-        } else if matches!(call.pattern, Pattern::Broadcast { root } if root >= size) {
-            return Err(Error::invalid(format!("the group has only {size} members")));
+        } else if matches!(call.pattern, Pattern::Broadcast { root } if root >= members) {
+            return Err(Error::invalid(format!("the group has only {members} members")));
         }
-        let check = |rank: usize| {
+        let check = |index: usize| {
             let shares_bytes = |other: &usize| {
-                self.stream(*other).device() == self.stream(rank).device()
-                    && addrs[*other].get().abs_diff(addrs[rank].get()) < call.len_bytes()
+                self.stream(*other).device() == self.stream(index).device()
+                    && addrs[*other].get().abs_diff(addrs[index].get()) < call.len_bytes()
             };
-            let kernel = self.0[rank].check(call, addrs[rank])?;
-            match (0..rank).find(shares_bytes) {
+            self.ranks[index].check(call, addrs[index])?;
+            match (0..index).find(shares_bytes).map(|other| self.first_rank + other) {
                 Some(other) => {
                     Err(Error::invalid(format!("its range overlaps that of member {other}")))
                 }
-                None => Ok(kernel),
+                None => Ok(()),
             }
         };
-        (0..size).map(|rank| check(rank).map_err(blame(rank, self.stream(rank)))).collect()
+        (0..size).try_for_each(|index| {
+            check(index).map_err(blame(self.first_rank + index, self.stream(index)))
+        })
     }
 
     /// Gets all the memory that the call needs, so that a shortage refuses it whole.
@@ -135,8 +155,8 @@ impl Ring {
             }
         };
         // A stream that has reported a failure reads its damage without complaint, and so would pass it on unnoticed.
-        let overlaps =
-            !is_small || self.0.iter().any(|member| member.stream.shared().scheduler.has_damage());
+        let overlaps = !is_small
+            || self.ranks.iter().any(|member| member.stream.shared().scheduler.has_damage());
         let participant = |((member, &addr), kernel): ((&'a Rank, _), _)| Participant {
             stream: &member.stream,
             addr,
@@ -147,7 +167,7 @@ impl Ring {
             scratch: None,
             resident: None,
         };
-        let participants = self.0.iter().zip(addrs).zip(kernels).map(participant).collect();
+        let participants = self.ranks.iter().zip(addrs).zip(kernels).map(participant).collect();
         let mut plan = Plan {
             call,
             participants,
@@ -157,7 +177,7 @@ impl Ring {
             has_written: Cell::new(false),
         };
 
-        let limits = self.0.iter().map(|member| member.stream.shared().heap.limits());
+        let limits = self.ranks.iter().map(|member| member.stream.shared().heap.limits());
         let most_bytes = limits
             .map(|it| it.max_buffer_bytes.min(it.budget_bytes() / WAVE) / 4)
             .fold(SLOT_BYTES, u64::min);
@@ -187,7 +207,7 @@ impl Ring {
     }
 
     fn queue(&self, plan: &Plan<'_>) -> Result<()> {
-        let members = || self.0.iter().zip(&plan.participants).enumerate();
+        let members = || self.ranks.iter().zip(&plan.participants).enumerate();
         // Within one device the receiver does the copying, so the sender's stream deals with the receiver's step
         // streams too.
         let neighbours_of = |rank: usize| {
@@ -205,11 +225,11 @@ impl Ring {
         // Every stream must wait for the queued steps, even after a failure.
         for (rank, (member, participant)) in members() {
             let joined = neighbours_of(rank)
-                .map(|streams| member.join(streams, &(0..0)))
+                .map(|streams| member.join(streams, &[]))
                 .fold(Ok(()), Result::and);
             outcome = outcome.and(
                 joined
-                    .and(member.join(&participant.streams, &plan.result_of(rank)))
+                    .and(member.join(&participant.streams, &[plan.result_of(rank)]))
                     .map_err(blame(rank, &member.stream)),
             );
         }

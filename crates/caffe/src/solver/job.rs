@@ -1,63 +1,68 @@
-//! The processes of a job, and this one's place among them.
+//! The processes of a job, this one's place among them, and the host's values that they exchange.
 
-use vaddr::Result;
+use bytemuck::Pod;
+use vaddr::{Device, Group, Reduce, Reducible, Result, Stream, VPtr};
 
-/// The processes of a job that spans several machines. All call the same methods in the same order.
-pub trait Cluster {
-    /// This process's number, from 0. Only process 0 tests, logs and writes snapshots.
-    fn rank(&self) -> usize;
+/// Makes a group of this process's streams and those of the job's other processes, as [`Group::with_transport`] does.
+pub type Join<'a> = &'a dyn Fn(&[Stream]) -> Result<Group>;
 
-    /// How many processes there are.
-    fn size(&self) -> usize;
+/// The most values that pass through the device at once.
+const CARRIED_LEN: usize = 64 << 10;
 
-    /// Replaces each value by its sum over all processes, which must be the same in all.
-    fn sum(&self, values: &mut [f32]) -> Result<()>;
-}
-
-#[derive(Clone, Copy)]
 pub struct Job<'a> {
-    cluster: Option<&'a dyn Cluster>,
+    pub join: Option<Join<'a>>,
+    /// One stream of each process. It is a group apart, so that a step's loss does not wait behind the gradients.
+    messenger: Option<(Group, Stream)>,
     /// The devices of the processes before this one.
     pub devices_before: u64,
     pub devices: u64,
 }
 
 impl<'a> Job<'a> {
-    pub fn join(cluster: Option<&'a dyn Cluster>, own_devices: usize) -> Result<Self> {
-        let (process, mut counts) =
-            cluster.map_or((0, vec![0.0]), |all| (all.rank(), vec![0.0; all.size()]));
-        counts[process] = own_devices as f32;
-        cluster.map_or(Ok(()), |cluster| cluster.sum(&mut counts))?;
-        let [devices_before, devices] =
-            [&counts[..process], &counts].map(|counts| counts.iter().sum::<f32>() as u64);
-        Ok(Self { cluster, devices_before, devices })
+    pub fn join(join: Option<Join<'a>>, devices: &[Device]) -> Result<Self> {
+        let mut job =
+            Self { join, messenger: None, devices_before: 0, devices: devices.len() as u64 };
+        if let Some(join) = join {
+            let stream = devices[0].stream()?;
+            let group = join(std::slice::from_ref(&stream))?;
+            let (process, mut counts) = (group.local_ranks().start, vec![0; group.size()]);
+            counts[process] = job.devices;
+            job.messenger = Some((group, stream));
+            job.sum(&mut counts)?;
+            (job.devices_before, job.devices) =
+                (counts[..process].iter().sum(), counts.iter().sum());
+        }
+        Ok(job)
     }
 
     pub fn is_root(&self) -> bool {
         self.devices_before == 0
     }
 
-    pub fn is_alone(&self) -> bool {
-        self.cluster.is_none()
-    }
-
     /// Replaces each value by its sum over all processes.
-    pub fn sum(&self, values: &mut [f32]) -> Result<()> {
-        self.cluster.map_or(Ok(()), |cluster| cluster.sum(values))
+    pub fn sum<T: Reducible>(&self, values: &mut [T]) -> Result<()> {
+        self.carry(values, |group, values, len| group.all_reduce(&[values], len, Reduce::Sum))
     }
 
-    /// The root's values, exactly.
-    pub fn share(&self, values: &mut [f32]) -> Result<()> {
-        if !self.is_root() {
-            // Adding this changes no number, not even a zero's sign.
-            values.fill(-0.0);
-        }
-        self.sum(values)
+    /// Replaces the values by the root's.
+    pub fn share<T: Pod>(&self, values: &mut [T]) -> Result<()> {
+        self.carry(values, |group, values, len| group.broadcast(&[values], len, 0))
     }
 
     /// The root's number.
-    pub fn share_number(&self, number: u64) -> Result<u64> {
-        let mut bytes = number.to_le_bytes().map(f32::from);
-        self.share(&mut bytes).map(|()| u64::from_le_bytes(bytes.map(|byte| byte as u8)))
+    pub fn share_number(&self, mut number: u64) -> Result<u64> {
+        self.share(std::slice::from_mut(&mut number)).map(|()| number)
+    }
+
+    fn carry<T: Pod>(
+        &self,
+        values: &mut [T],
+        collective: fn(&Group, VPtr<T>, usize) -> Result<()>,
+    ) -> Result<()> {
+        let Some((group, stream)) = &self.messenger else { return Ok(()) };
+        values.chunks_mut(CARRIED_LEN).try_for_each(|part| {
+            let copy = stream.upload(part)?;
+            collective(group, copy.ptr(), part.len()).and_then(|()| stream.read(part, &copy))
+        })
     }
 }

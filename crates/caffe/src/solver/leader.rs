@@ -30,7 +30,8 @@ pub struct Leader<'a> {
     test_outputs: Vec<Output>,
     recent_losses: VecDeque<f32>,
     last_display: (Instant, u64),
-    last_snapshot: Option<(u64, PathBuf)>,
+    saved_iteration: Option<u64>,
+    last_snapshot: Option<PathBuf>,
     /// With its iteration.
     resumed: Option<(u64, Snapshot)>,
     files: FileUses<'static>,
@@ -47,6 +48,7 @@ impl<'a> Leader<'a> {
             test_outputs: Vec::new(),
             recent_losses: VecDeque::new(),
             last_display: (Instant::now(), 0),
+            saved_iteration: None,
             last_snapshot: None,
             resumed: None,
             files: FileUses::default(),
@@ -71,11 +73,13 @@ impl<'a> Leader<'a> {
             {
                 self.test()?;
             }
-            if std::mem::take(&mut self.wants_snapshot) {
+            let [stops, saves] = self
+                .trainer
+                .vote([self.wants_to_stop, std::mem::take(&mut self.wants_snapshot)])?;
+            if stops || saves {
                 self.snapshot()?;
             }
-            if self.trainer.agree_to_stop(self.wants_to_stop)? {
-                self.snapshot()?;
+            if stops {
                 return self.finish(options, "Optimization stopped early.");
             }
             let found = self.trainer.step()?;
@@ -90,7 +94,8 @@ impl<'a> Leader<'a> {
             }
         }
         self.listen();
-        if given.snapshot_after_train() || self.wants_to_stop || self.wants_snapshot {
+        let [saves] = self.trainer.vote([self.wants_to_stop || self.wants_snapshot])?;
+        if given.snapshot_after_train() || saves {
             self.snapshot()?;
         }
         let iteration = self.trainer.iteration;
@@ -259,17 +264,18 @@ impl<'a> Leader<'a> {
 
     fn snapshot(&mut self) -> Result<()> {
         let iteration = self.trainer.iteration;
-        if self.trainer.job.is_root()
-            && self.last_snapshot.as_ref().is_none_or(|(last, _)| *last != iteration)
-        {
-            self.last_snapshot = Some((iteration, self.save()?));
+        if self.saved_iteration.replace(iteration) != Some(iteration) {
+            let history = self.trainer.gather_history()?;
+            if self.trainer.job.is_root() {
+                self.last_snapshot = Some(self.save(history)?);
+            }
         }
         Ok(())
     }
 
     /// Returns the path of the weights. A signal can ask for a snapshot whose name an input or a read-only file has,
     /// and neither may be lost.
-    fn save(&self) -> Result<PathBuf> {
+    fn save(&self, history: Vec<Vec<f32>>) -> Result<PathBuf> {
         let (prefix, iteration) = (&self.trainer.settings.snapshot_prefix, self.trainer.iteration);
         let is_taken = |path: &Path| {
             self.files.input_at(path).is_some()
@@ -279,7 +285,7 @@ impl<'a> Leader<'a> {
         loop {
             let snapshot = Snapshot::at(prefix, iteration, &suffix);
             if !snapshot.paths().into_iter().any(is_taken) {
-                return self.trainer.snapshot(&snapshot).map(|()| snapshot.weights);
+                return self.trainer.snapshot(&snapshot, history).map(|()| snapshot.weights);
             }
             // Before the first step, the snapshot that the run resumed from is still current.
             if let Some((_, resumed)) = self.resumed.as_ref().filter(|it| it.0 == iteration) {
@@ -297,7 +303,7 @@ impl<'a> Leader<'a> {
             }
             info!("{farewell}");
         }
-        let snapshot = self.last_snapshot.map(|(_, path)| path);
+        let snapshot = self.last_snapshot;
         Ok(Ending { iteration: self.trainer.iteration, test_outputs: self.test_outputs, snapshot })
     }
 }

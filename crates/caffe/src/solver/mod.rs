@@ -16,7 +16,7 @@ use std::path::Path;
 use vaddr::{Device, Result};
 use vaddr_tensor::Context;
 
-pub use job::Cluster;
+pub use job::Join;
 pub use run::{Action, Progress, TrainOptions, Trained};
 pub use timing::{ExchangeTime, time_exchange};
 
@@ -77,7 +77,7 @@ impl Solver {
             "give weights or a state to resume from, not both"
         );
         self.0.check_nets(&options.net)?;
-        let job = Job::join(options.cluster, devices.len())?;
+        let job = Job::join(options.join, devices)?;
         let build = |device: &Device| {
             let context = device.stream().and_then(|stream| Context::new(&stream));
             let net = context.and_then(|context| self.0.train.build(&options.net, &context, None));

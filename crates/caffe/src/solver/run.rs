@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use super::job::Cluster;
+use super::job::Join;
 use crate::net::{Net, NetOptions};
 use crate::report::Output;
 
@@ -20,8 +20,8 @@ pub struct TrainOptions<'a> {
     pub resume: Option<PathBuf>,
     /// The folder that gets the final parameters, as `<layer>.<i>.npy`.
     pub dump: Option<PathBuf>,
-    /// The other processes of the job.
-    pub cluster: Option<&'a dyn Cluster>,
+    /// For a job of several processes. Only process 0 tests, logs and writes snapshots.
+    pub join: Option<Join<'a>>,
 }
 
 /// Where a run stands, before a step or within a test.

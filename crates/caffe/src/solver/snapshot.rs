@@ -133,7 +133,11 @@ impl Restored {
 
 impl Trainer<'_> {
     /// Both files are whole before either gets its name. The weights get theirs first, so a state never lacks them.
-    pub fn snapshot(&self, Snapshot { weights, state }: &Snapshot) -> Result<()> {
+    pub fn snapshot(
+        &self,
+        Snapshot { weights, state }: &Snapshot,
+        history: Vec<Vec<f32>>,
+    ) -> Result<()> {
         let mut outputs = Outputs::default();
         info!("Snapshotting to binary proto file {}", weights.display());
         let weights_sha256 = {
@@ -142,12 +146,9 @@ impl Trainer<'_> {
             Some(Sha256::digest(bytes).to_vec())
         };
         info!("Snapshotting solver state to binary proto file {}", state.display());
-        let mut history = Vec::new();
-        for all in self.histories() {
-            for parameter in self.net().layout() {
-                history.push(blob_of(&parameter.shape, self.gather(&all, &parameter.range())?));
-            }
-        }
+        let parameters = history.into_iter().zip(self.net().layout().iter().cycle());
+        let history =
+            parameters.map(|(values, parameter)| blob_of(&parameter.shape, values)).collect();
         let ours =
             SolverState { seed: Some(self.net().pass.seed), weights_sha256, ..Default::default() };
         let caffes = SolverState {
@@ -187,14 +188,14 @@ impl Trainer<'_> {
                 method.histories,
                 parameters.len()
             );
-            let places = self
-                .histories()
-                .flat_map(|all| parameters.iter().map(move |parameter| (all.clone(), parameter)));
-            for (i, ((all, parameter), history)) in places.zip(&state.history).enumerate() {
-                let values = values_of(history, &parameter.shape)
-                    .map_err(|error| error.context(format_args!("history {i}")))?;
-                self.scatter(&all, &parameter.range(), &values)?;
-            }
+            let values = state.history.iter().zip(parameters.iter().cycle()).enumerate().map(
+                |(i, (history, parameter))| {
+                    values_of(history, &parameter.shape)
+                        .map(Vec::from)
+                        .map_err(|error| error.context(format_args!("history {i}")))
+                },
+            );
+            self.restored = values.collect::<Result<_>>()?;
             self.iteration = state.iter() as u64;
             self.team.nets[0].pass.seed = state.seed.unwrap_or(self.net().pass.seed);
             Restored::find(path, &state)

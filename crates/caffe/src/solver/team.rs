@@ -9,6 +9,7 @@ use std::thread;
 use vaddr::{Error, ErrorKind, Group, Reduce, Result, Stream, VPtr};
 use vaddr_tensor::Context;
 
+use super::job::Join;
 use crate::kernels::Kernels;
 use crate::net::Net;
 
@@ -29,9 +30,10 @@ pub struct Team<'a> {
     pub aside: Vec<Kernels>,
     /// In the order of the backward pass.
     pub buckets: Vec<Bucket>,
-    /// With several devices here.
+    /// With several devices here, or several processes.
     groups: Option<Groups>,
     names_devices: bool,
+    spans_processes: bool,
 }
 
 /// A bucket can be spread while later ones wait to be summed.
@@ -59,7 +61,7 @@ pub fn buckets_of(net: &Net) -> Vec<Bucket> {
 
 impl<'a> Team<'a> {
     /// `has_company` says whether the job has more than one device, here or elsewhere.
-    pub fn new(nets: &'a mut [Net], has_company: bool) -> Result<Self> {
+    pub fn new(nets: &'a mut [Net], has_company: bool, join: Option<Join<'_>>) -> Result<Self> {
         let new_stream = |net: &Net| {
             net.on.blas.device().stream().map_err(|error| error.context(net.on.blas.device()))
         };
@@ -69,26 +71,36 @@ impl<'a> Team<'a> {
         let aside =
             nets.iter().map(|net| context(net).map(Kernels::new)).collect::<Result<Vec<_>>>()?;
         let groups = || {
+            let group_of = join.unwrap_or(&Group::new);
             let summing_streams = nets.iter().map(new_stream).collect::<Result<Vec<_>>>()?;
-            let spreading =
-                Group::new(&Vec::from_iter(aside.iter().map(|on| on.stream().clone())))?;
+            let spreading = group_of(&Vec::from_iter(aside.iter().map(|on| on.stream().clone())))?;
             Ok::<_, Error>(Groups {
-                summing: Group::new(&summing_streams)?,
+                summing: group_of(&summing_streams)?,
                 summing_streams,
                 spreading,
             })
         };
-        let groups = (nets.len() > 1).then(groups).transpose()?;
-        Ok(Self { buckets: buckets_of(&nets[0]), nets, aside, groups, names_devices: has_company })
+        let spans_processes = join.is_some();
+        let groups = (nets.len() > 1 || spans_processes).then(groups).transpose()?;
+        Ok(Self {
+            buckets: buckets_of(&nets[0]),
+            nets,
+            aside,
+            groups,
+            names_devices: has_company,
+            spans_processes,
+        })
     }
 
     /// Names a device in its error, if there is more than one. Queued work can also fail while it waits for a neighbour in the ring.
     pub fn blame(&self, member: usize) -> impl Fn(Error) -> Error + use<> {
         let (size, names_devices) = (self.nets.len(), self.names_devices);
+        let spans_processes = self.spans_processes;
         let [own, before, after] =
             [0, size - 1, 1].map(|step| self.nets[(member + step) % size].on.blas.device().clone());
         move |error| match error.kind() {
             _ if !names_devices => error,
+            _ if spans_processes => error.context(&own),
             ErrorKind::Driver | ErrorKind::Execution if size == 2 => {
                 error.context(format_args!("{own}, which exchanges with {after}"))
             }
@@ -101,10 +113,10 @@ impl<'a> Team<'a> {
 
     /// The elements of a bucket that a device gets the sum of.
     pub fn share(&self, member: usize, bucket: &Range<usize>) -> Range<usize> {
-        let share = self
-            .groups
-            .as_ref()
-            .map_or(0..bucket.len(), |groups| groups.summing.share(member, bucket.len()));
+        let share_in =
+            |group: &Group| group.share(group.local_ranks().start + member, bucket.len());
+        let share =
+            self.groups.as_ref().map_or(0..bucket.len(), |groups| share_in(&groups.summing));
         bucket.start + share.start..bucket.start + share.end
     }
 
@@ -120,10 +132,14 @@ impl<'a> Team<'a> {
             }
             net.queue_forward().and_then(|()| net.start_backward()).map(|()| loss)
         })?;
-        for Bucket { nodes, elements } in self.buckets.clone() {
-            self.on_each(|net| net.backward_through(nodes.clone()))?;
+        // On CUDA a sum across processes makes this thread wait, so the whole pass is queued first.
+        let batch = if self.spans_processes { self.buckets.len() } else { 1 };
+        for buckets in self.buckets.clone().chunks(batch) {
+            for bucket in buckets {
+                self.on_each(|net| net.backward_through(bucket.nodes.clone()))?;
+            }
             if exchanges {
-                self.sum(&elements)?;
+                buckets.iter().try_for_each(|bucket| self.sum(&bucket.elements))?;
             }
         }
         Ok(losses)
@@ -144,7 +160,7 @@ impl<'a> Team<'a> {
         })
     }
 
-    /// Gives every device the first one's parameters.
+    /// Gives every device of the job the first one's parameters.
     pub fn copy_first(&self) -> Result<()> {
         self.groups.iter().try_for_each(|groups| {
             groups.spreading.broadcast(&self.weights(), self.nets[0].flat().len, 0)

@@ -31,7 +31,7 @@ pub fn time_exchange(nets: &mut [Net], steps: u32) -> Result<ExchangeTime> {
         nets.iter().all(|net| buckets_of(net) == buckets_of(&nets[0])),
         "the nets must be copies of one"
     );
-    let mut team = Team::new(nets, true)?;
+    let mut team = Team::new(nets, true, None)?;
     let mut time = |computes: bool, exchanges: bool| {
         let start = Instant::now();
         if computes {

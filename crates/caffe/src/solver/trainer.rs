@@ -15,9 +15,6 @@ use crate::pass::Pass;
 use crate::report::Output;
 use crate::{host_vec, require};
 
-/// The most elements that go to the other processes at once.
-const CARRIED_LEN: usize = 1 << 20;
-
 pub struct Trainer<'a> {
     pub settings: &'a Settings,
     pub job: Job<'a>,
@@ -27,6 +24,8 @@ pub struct Trainer<'a> {
     histories: Vec<Vec<Allocation<f32>>>,
     /// Each device's share of each bucket.
     shares: Vec<(usize, Range<usize>)>,
+    /// On the root, each history of each parameter from a snapshot, until the processes join.
+    pub restored: Vec<Vec<f32>>,
 }
 
 /// The loss and the outputs of a step, averaged over all devices.
@@ -40,13 +39,15 @@ fn overlap(a: &Range<usize>, b: &Range<usize>) -> Option<Range<usize>> {
     Some(a.start.max(b.start)..a.end.min(b.end)).filter(|both| !both.is_empty())
 }
 
-fn pieces(all: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {
-    all.clone().step_by(len).map(move |start| start..all.end.min(start + len))
+fn zeros(len: usize) -> Result<Vec<f32>> {
+    let mut values = host_vec(len)?;
+    values.resize(len, 0.0);
+    Ok(values)
 }
 
 impl<'a> Trainer<'a> {
     pub fn new(settings: &'a Settings, job: Job<'a>, nets: &'a mut [Net]) -> Result<Self> {
-        let team = Team::new(nets, job.devices > 1)?;
+        let team = Team::new(nets, job.devices > 1, job.join)?;
         let (members, len) = (0..team.nets.len(), team.buckets[0].elements.end);
         let shares_of = |bucket: Range<usize>| {
             Vec::from_iter(members.clone().map(|member| (member, team.share(member, &bucket))))
@@ -69,7 +70,7 @@ impl<'a> Trainer<'a> {
             members.clone().map(|member| history_on(member).map_err(team.blame(member))).collect()
         };
         let histories = (0..settings.method.histories).map(history).collect::<Result<_>>()?;
-        Ok(Self { settings, job, team, iteration: 0, histories, shares })
+        Ok(Self { settings, job, team, iteration: 0, histories, shares, restored: Vec::new() })
     }
 
     /// The first device's, which is the one that is tested and saved.
@@ -77,13 +78,29 @@ impl<'a> Trainer<'a> {
         &self.team.nets[0]
     }
 
-    pub fn histories(&self) -> impl Iterator<Item = Vec<VPtr<f32>>> {
-        self.histories.iter().map(|history| history.iter().map(Allocation::ptr).collect())
+    /// Each history of each parameter, in the order of a snapshot.
+    fn history_parts(&self) -> impl Iterator<Item = (Vec<VPtr<f32>>, &Parameter)> {
+        self.histories.iter().flat_map(|history| {
+            let all = Vec::from_iter(history.iter().map(Allocation::ptr));
+            self.net().layout().iter().map(move |parameter| (all.clone(), parameter))
+        })
+    }
+
+    /// Every process must call this, and the root gets the history.
+    pub fn gather_history(&self) -> Result<Vec<Vec<f32>>> {
+        let mut history = Vec::new();
+        for (all, parameter) in self.history_parts() {
+            let mut values = self.gather(&all, &parameter.range())?;
+            // All but one process have zeros there, so adding the bits keeps them.
+            self.job.sum::<u32>(bytemuck::cast_slice_mut(&mut values))?;
+            history.extend(self.job.is_root().then_some(values));
+        }
+        Ok(history)
     }
 
     /// Gives every device the root's parameters, history, iteration and seed.
     pub fn join(&mut self) -> Result<()> {
-        let (job, flat) = (self.job, self.net().flat());
+        let (job, flat) = (&self.job, self.team.nets[0].flat());
         let (here, roots) = (flat.len as u64, job.share_number(flat.len as u64)?);
         require!(here == roots, "the net has {here} parameters here, and {roots} on rank 0");
         self.iteration = job.share_number(self.iteration)?;
@@ -93,24 +110,20 @@ impl<'a> Trainer<'a> {
         for (net, rank) in self.team.nets.iter_mut().zip(job.devices_before..) {
             net.pass = Pass { seed, batch: first + rank, batch_step: job.devices };
         }
-        if !job.is_alone() {
-            for piece in pieces(0..flat.len, CARRIED_LEN) {
-                let stream = self.net().on.stream();
-                let mut values = stream.read_vec(flat.data + piece.start, piece.len())?;
-                job.share(&mut values)
-                    .and_then(|()| stream.write(flat.data + piece.start, &values))?;
-            }
-        }
-        for history in self.histories() {
-            self.carry(&history, &(0..self.team.buckets[0].elements.end), Job::share)?;
+        let mut restored = std::mem::take(&mut self.restored).into_iter();
+        let count = job.share_number(restored.len() as u64)?;
+        for (all, parameter) in self.history_parts().take(count as usize) {
+            let mut values = restored.next().map_or_else(|| zeros(parameter.range().len()), Ok)?;
+            job.share(&mut values)
+                .and_then(|()| self.scatter(&all, &parameter.range(), &values))?;
         }
         self.team.copy_first()
     }
 
-    /// Whether any process wants to stop.
-    pub fn agree_to_stop(&self, wants_to: bool) -> Result<bool> {
-        let mut votes = [f32::from(wants_to)];
-        self.job.sum(&mut votes).map(|()| votes[0] > 0.0)
+    /// Whether any process has each wish.
+    pub fn vote<const N: usize>(&self, wishes: [bool; N]) -> Result<[bool; N]> {
+        let mut votes = wishes.map(u32::from);
+        self.job.sum(&mut votes).map(|()| votes.map(|count| count > 0))
     }
 
     /// Waits only for the forward pass, so the next step is queued while the devices finish this one.
@@ -166,10 +179,9 @@ impl<'a> Trainer<'a> {
         self.team.sync()
     }
 
-    /// Reads some elements of `all` from the devices that they belong to. Statistics belong to none, and read as zero.
-    pub fn gather(&self, all: &[VPtr<f32>], range: &Range<usize>) -> Result<Vec<f32>> {
-        let mut values = host_vec(range.len())?;
-        values.resize(range.len(), 0.0);
+    /// Reads some elements of `all` from the devices that they belong to. Statistics and the shares of other processes read as zero.
+    fn gather(&self, all: &[VPtr<f32>], range: &Range<usize>) -> Result<Vec<f32>> {
+        let mut values = zeros(range.len())?;
         self.on_shares(range, |member, part| {
             self.team.aside[member].stream().read(
                 &mut values[part.start - range.start..][..part.len()],
@@ -180,7 +192,7 @@ impl<'a> Trainer<'a> {
     }
 
     /// The reverse of [`Self::gather`].
-    pub fn scatter(&self, all: &[VPtr<f32>], range: &Range<usize>, values: &[f32]) -> Result<()> {
+    fn scatter(&self, all: &[VPtr<f32>], range: &Range<usize>, values: &[f32]) -> Result<()> {
         self.on_shares(range, |member, part| {
             self.team.aside[member]
                 .stream()
@@ -200,28 +212,11 @@ impl<'a> Trainer<'a> {
         parts.try_for_each(|(member, part)| work(member, part).map_err(self.team.blame(member)))
     }
 
-    /// Combines some elements of `all` with those of the other processes.
-    fn carry(
-        &self,
-        all: &[VPtr<f32>],
-        range: &Range<usize>,
-        combine: fn(&Job<'a>, &mut [f32]) -> Result<()>,
-    ) -> Result<()> {
-        if self.job.is_alone() {
-            return Ok(());
-        }
-        pieces(range.clone(), CARRIED_LEN).try_for_each(|piece| {
-            let mut values = self.gather(all, &piece)?;
-            combine(&self.job, &mut values).and_then(|()| self.scatter(all, &piece, &values))
-        })
-    }
-
     /// The whole backward pass has been queued, and goes on while the first buckets are dealt with.
     fn descend(&self, gradients: &[VPtr<f32>]) -> Result<()> {
         let (scale, limit) = (1.0 / self.job.devices as f32, self.settings.given.clip_gradients());
         let mut buckets = self.team.buckets.iter().map(|bucket| &bucket.elements);
         for bucket in buckets.clone() {
-            self.carry(gradients, bucket, Job::sum)?;
             if limit >= 0.0 {
                 self.team.spread(gradients, bucket)
             } else {
@@ -239,7 +234,7 @@ impl<'a> Trainer<'a> {
 
     /// Kinds of device round a long sum differently, so all take the root's.
     fn norm(&self, gradients: VPtr<f32>) -> Result<f32> {
-        let mut squares = [0.0];
+        let mut squares = [0.0f32];
         for parameter in self
             .net()
             .layout()

@@ -1,9 +1,11 @@
 //! Nets that are large enough for several buckets, on several devices and in several processes.
 
-use std::sync::{Barrier, Mutex};
+use std::cell::RefCell;
+use std::path::PathBuf;
 
-use vaddr::{Device, ErrorKind};
-use vaddr_caffe::{Action, Cluster, Solver, TrainOptions};
+use vaddr::{Device, ErrorKind, Group, Stream};
+use vaddr_caffe::{Action, Solver, TrainOptions};
+use vaddr_testkit::Mailbox;
 
 use crate::training::data_set;
 use crate::{Folder, assert_close, assert_refused, specs, train, values};
@@ -72,52 +74,50 @@ fn a_state_resumes_with_its_statistics_and_only_under_its_own_kind_of_solver() {
     );
 }
 
-/// Two threads that stand for two processes.
-struct Rank<'a>(usize, &'a (Barrier, Mutex<[Vec<f32>; 2]>));
-
-impl Cluster for Rank<'_> {
-    fn rank(&self) -> usize {
-        self.0
-    }
-
-    fn size(&self) -> usize {
-        2
-    }
-
-    fn sum(&self, values: &mut [f32]) -> vaddr::Result<()> {
-        let (barrier, offers) = self.1;
-        offers.lock().unwrap()[self.0] = values.to_vec();
-        barrier.wait();
-        values
-            .iter_mut()
-            .zip(&offers.lock().unwrap()[1 - self.0])
-            .for_each(|(sum, theirs)| *sum += theirs);
-        barrier.wait();
-        Ok(())
-    }
+/// Trains on two threads that stand for processes, with two devices and one. Returns the parameters, which both must have.
+fn train_in_processes(
+    solver: &Solver,
+    resume: Option<PathBuf>,
+    wish: impl Fn(usize, u64) -> Action + Sync,
+) -> Vec<(String, Vec<f32>)> {
+    let run = |rank: usize, mailboxes: Vec<Mailbox>| {
+        let (mailboxes, mut options) = (RefCell::new(mailboxes), TrainOptions::default());
+        let join = |streams: &[Stream]| {
+            Group::with_transport(streams, mailboxes.borrow_mut().pop().unwrap())
+        };
+        options.join = Some(&join);
+        options.resume = resume.clone();
+        let devices = Vec::from_iter((rank..2).map(|_| Device::open("cpu").unwrap()));
+        let trained = solver.train(&devices, options, |progress| wish(rank, progress.iteration));
+        values(trained.unwrap().net.parameters())
+    };
+    let pair = |_| <[Mailbox; 2]>::try_from(Mailbox::connect(2)).unwrap().into();
+    let (firsts, seconds) = (0..3).map(pair).unzip();
+    std::thread::scope(|scope| {
+        let (second, first) = (scope.spawn(|| run(1, seconds)), run(0, firsts));
+        assert_eq!(first, second.join().unwrap());
+        first
+    })
 }
 
 #[test]
 fn processes_with_different_numbers_of_devices_agree_and_resume() {
-    let (folder, shared) = (data_set(), (Barrier::new(2), Mutex::default()));
-    let solver = solver(&folder, 4, "", "momentum: 0.9 display: 1");
+    let folder = data_set();
+    let solver = solver(&folder, 4, "", "type: 'Adam' momentum: 0.9 delta: 0.1 display: 1");
     let expected =
         values(train(&solver, &["cpu"; 3], TrainOptions::default()).unwrap().net.parameters());
-    let run = |rank: usize| {
-        let (cluster, mut options) = (Rank(rank, &shared), TrainOptions::default());
-        (options.cluster, options.resume) =
-            (Some(&cluster as &dyn Cluster), Some(folder.path("run_iter_2.solverstate")));
-        values(train(&solver, &["cpu"; 2][rank..], options).unwrap().net.parameters())
-    };
-    let (first, second) = std::thread::scope(|scope| {
-        let second = scope.spawn(|| run(1));
-        (run(0), second.join().unwrap())
+    let state = |iteration: u32| Some(folder.path(&format!("run_iter_{iteration}.solverstate")));
+    let resumed = train_in_processes(&solver, state(2), |_, _| Action::Continue);
+    // The second process asks for a snapshot, which the first must write with the history of both.
+    let unbroken = train_in_processes(&solver, None, |rank, iteration| {
+        if (rank, iteration) == (1, 3) { Action::Snapshot } else { Action::Continue }
     });
-    assert_eq!(first, second);
-    first
-        .iter()
-        .zip(expected)
-        .for_each(|((name, found), (_, expected))| assert_close(name, found, &expected));
+    assert_eq!(train_in_processes(&solver, state(3), |_, _| Action::Continue), unbroken);
+    for ((name, found), (_, expected)) in
+        resumed.iter().chain(&unbroken).zip(expected.iter().cycle())
+    {
+        assert_close(name, found, expected);
+    }
 }
 
 #[test]

@@ -58,13 +58,18 @@ class member {
   std::unique_ptr<vaddr_member, int (*)(vaddr_member*)> raw_;
 };
 
-// Each call takes a vector with one pointer for each stream.
+// Each call takes a vector with one pointer for each stream in this process.
 class group : public detail::shared_handle<vaddr_group, vaddr_group_destroy> {
  public:
   group() noexcept = default;
-  explicit group(const std::vector<stream>& streams);
+  explicit group(const std::vector<stream>& streams) : group(streams, vaddr_group_create) {}
+  // `create` is called as vaddr_group_create is.
+  template <class Create>
+  group(const std::vector<stream>& streams, Create create);
 
+  // The number of members in all processes, and the rank of this process's first.
   std::size_t size() const noexcept { return size_; }
+  std::uint32_t first_rank() const { return detail::output<std::uint32_t>(vaddr_group_first_rank, raw()); }
   // The first of a member's elements, and the one after its last.
   std::pair<std::uint64_t, std::uint64_t> share(std::uint32_t rank, std::uint64_t count) const {
     std::pair<std::uint64_t, std::uint64_t> ends{count, count};
@@ -74,9 +79,9 @@ class group : public detail::shared_handle<vaddr_group, vaddr_group_destroy> {
   }
   // One for each stream, in the order of the ranks.
   std::vector<member> members() const {
-    std::vector<vaddr_member*> handles(size_);
+    std::vector<vaddr_member*> handles(streams_);
     std::vector<member> all;
-    all.reserve(size_);
+    all.reserve(streams_);
     check(vaddr_group_members(raw(), handles.data()));
     for (vaddr_member* handle : handles) all.emplace_back(handle);
     return all;
@@ -102,13 +107,17 @@ class group : public detail::shared_handle<vaddr_group, vaddr_group_destroy> {
  private:
   template <class P>
   std::vector<vaddr_t> addresses(const std::vector<P>& pointers) const {
-    if (pointers.size() != size_) throw error(VADDR_ERROR_INVALID_INPUT, "a collective needs one pointer for each stream");
+    if (pointers.size() != streams_) {
+      const char* const reason = "a collective needs one pointer for each stream";
+      vaddr_group_decline(raw(), reason);
+      throw error(VADDR_ERROR_INVALID_INPUT, reason);
+    }
     std::vector<vaddr_t> all;
     for (const P& pointer : pointers) all.push_back(detail::destination(pointer));
     return all;
   }
 
-  std::size_t size_ = 0;
+  std::size_t streams_ = 0, size_ = 0;
 };
 
 }  // namespace vaddr

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use clap::Args;
-use vaddr_caffe::{Cluster, Solver, TrainOptions};
+use vaddr_caffe::{Join, Solver, TrainOptions};
 
 use super::devices::DeviceArgs;
 use super::signals::{Effect, Requests};
@@ -46,13 +46,17 @@ fn is_one_of_many() -> bool {
 
 pub fn train(out: &mut impl Write, args: TrainArgs) -> anyhow::Result<()> {
     logging::start();
-    if is_one_of_many() { under_mpi(out, args) } else { run(out, args, None) }
+    if is_one_of_many() { under_mpi(out, args) } else { run(out, args, true, None) }
 }
 
 #[cfg(feature = "mpi")]
 fn under_mpi(out: &mut impl Write, args: TrainArgs) -> anyhow::Result<()> {
-    let world = vaddr_caffe::Mpi::start()?;
-    if let Err(error) = run(out, args, Some(&world)) {
+    use vaddr::mpi::traits::Communicator;
+    let (universe, _) = vaddr::mpi::initialize_with_threading(vaddr::mpi::Threading::Multiple)
+        .expect("only this starts MPI");
+    let world = universe.world();
+    let join = |streams: &[vaddr::Stream]| vaddr::Group::with_mpi(streams, &world);
+    if let Err(error) = run(out, args, world.rank() == 0, Some(&join)) {
         eprintln!("vaddr: rank {}: {error:#}", world.rank());
         world.abort(1);
     }
@@ -64,13 +68,17 @@ fn under_mpi(_: &mut impl Write, _: TrainArgs) -> anyhow::Result<()> {
     anyhow::bail!("this build cannot join an MPI job; build it with `--features mpi`")
 }
 
-fn run(out: &mut impl Write, args: TrainArgs, cluster: Option<&dyn Cluster>) -> anyhow::Result<()> {
-    let is_root = cluster.is_none_or(|cluster| cluster.rank() == 0);
+fn run(
+    out: &mut impl Write,
+    args: TrainArgs,
+    is_root: bool,
+    join: Option<Join<'_>>,
+) -> anyhow::Result<()> {
     let requests = Requests::listen(args.sigint_effect, args.sighup_effect)?;
     let solver = Solver::open(&args.solver)?;
     let mut options = TrainOptions::default();
     (options.net, options.weights) = (args.net.into_options(), listed_files(args.weights));
-    (options.resume, options.dump, options.cluster) = (args.snapshot, args.dump, cluster);
+    (options.resume, options.dump, options.join) = (args.snapshot, args.dump, join);
     let devices = args.devices.open(solver.gpu(), &mut solver.inputs(&options))?;
 
     let bar = logging::Bar::new();
