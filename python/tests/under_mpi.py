@@ -33,16 +33,27 @@ for count in (3, 1_500_001):
     check(numbers, 59808)
     check(copies, 59872)
 
-for odd, cause in [("max", "Max"), ("product", "not .product")]:
-    with pytest.raises(vaddr.Error, match=cause):
-        group.all_reduce(numbers, op=odd if world.rank == 1 else "sum")
-        streams[0].sync()
+
+def assert_each_stream_reports(kind, cause):
+    for stream in streams:
+        with pytest.raises(kind, match=cause):
+            stream.sync()
+
+
+group.all_reduce(numbers, op="max" if world.rank == 1 else "sum")
+assert_each_stream_reports(vaddr.InvalidInputError, "Max")
+if world.rank == 1:
+    with pytest.raises(vaddr.InvalidInputError, match="product"):
+        group.all_reduce(numbers, op="product")
+else:
+    group.all_reduce(numbers)
+    assert_each_stream_reports(vaddr.ExecutionError, "process 1 has failed.*product")
+check(numbers, 59808)
 with pytest.raises(TypeError, match="intracommunicator"):
     vaddr.Group(streams, MPI.COMM_NULL)
 
 if world.rank < 2:
-    with pytest.raises(vaddr.ExecutionError, match="process 2 has left"):
-        group.all_reduce(numbers, 1)
-        streams[0].sync()
+    group.all_reduce(numbers, 1)
+    assert_each_stream_reports(vaddr.ExecutionError, "process 2 has left")
 if sys.argv[1:] == ["finalize"]:
     MPI.Finalize()
