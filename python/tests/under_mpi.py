@@ -42,12 +42,13 @@ def assert_each_stream_reports(kind, cause):
 
 group.all_reduce(numbers, op="max" if world.rank == 1 else "sum")
 assert_each_stream_reports(vaddr.InvalidInputError, "Max")
-if world.rank == 1:
-    with pytest.raises(vaddr.InvalidInputError, match="product"):
-        group.all_reduce(numbers, op="product")
-else:
-    group.all_reduce(numbers)
-    assert_each_stream_reports(vaddr.ExecutionError, "process 1 has failed.*product")
+for bad, cause in [({"op": "product"}, "product"), ({"count": -1}, "negative")]:
+    if world.rank == 1:
+        with pytest.raises(Exception, match=cause):
+            group.all_reduce(numbers, **bad)
+    else:
+        group.all_reduce(numbers)
+        assert_each_stream_reports(vaddr.ExecutionError, f"process 1 has failed.*{cause}")
 check(numbers, 59808)
 with pytest.raises(TypeError, match="intracommunicator"):
     vaddr.Group(streams, MPI.COMM_NULL)

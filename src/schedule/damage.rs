@@ -38,7 +38,8 @@ pub(super) struct Failure(Arc<Shared>);
 
 struct Shared {
     error: Error,
-    is_harmless: bool,
+    /// The submission that has failed without changing its memory. Those that depend on it do real damage.
+    harmless: Option<Index>,
     origin: Serial,
     /// The timelines that have reported it, and when. Only used under the schedule lock.
     reports: Mutex<Vec<(Serial, Index)>>,
@@ -46,11 +47,12 @@ struct Shared {
 
 impl Failure {
     pub fn new(error: Error, origin: Serial) -> Self {
-        Self::of(Fault { error, is_harmless: false }, origin)
+        Self(Arc::new(Shared { error, harmless: None, origin, reports: Mutex::default() }))
     }
 
-    pub fn of(Fault { error, is_harmless }: Fault, origin: Serial) -> Self {
-        Self(Arc::new(Shared { error, is_harmless, origin, reports: Mutex::default() }))
+    pub fn of(Fault { error, is_harmless }: Fault, origin: Serial, submission: Index) -> Self {
+        let harmless = is_harmless.then_some(submission);
+        Self(Arc::new(Shared { error, harmless, origin, reports: Mutex::default() }))
     }
 
     pub fn is_from(&self, timeline: Serial) -> bool {
@@ -147,8 +149,15 @@ impl Lost {
     }
 }
 
+#[derive(Clone, PartialEq, Eq)]
+struct Mark {
+    generation: u32,
+    failure: Failure,
+    is_harmless: bool,
+}
+
 #[derive(Default)]
-pub(super) struct Damage(RangeMap<u64, (u32, Failure)>);
+pub(super) struct Damage(RangeMap<u64, Mark>);
 
 impl Damage {
     #[inline]
@@ -162,12 +171,17 @@ impl Damage {
 
     /// The failures whose damage an operand reads.
     pub fn read_by<'a>(&'a self, entry: &'a Entry) -> impl Iterator<Item = &'a Failure> {
-        let damaged =
-            entry.runs().flat_map(|run| self.0.overlapping(run)).map(|(_, damage)| damage);
-        damaged
-            .filter(|damage| entry.access != Access::Write && damage.0 == entry.generation)
-            .map(|damage| &damage.1)
-            .filter(|it| !(it.0.is_harmless && it.was_reported_before(it.0.origin, entry.index)))
+        let marks = entry.runs().flat_map(|run| self.0.overlapping(run)).map(|(_, mark)| mark);
+        let is_over = |Mark { failure, is_harmless, .. }: &Mark| {
+            *is_harmless && failure.was_reported_before(failure.0.origin, entry.index)
+        };
+        marks
+            .filter(move |mark| {
+                entry.access != Access::Write
+                    && mark.generation == entry.generation
+                    && !is_over(mark)
+            })
+            .map(|mark| &mark.failure)
     }
 
     /// Applies an operand of a submission that succeeded, or else had this failure.
@@ -175,16 +189,26 @@ impl Damage {
         if !entry.access.writes() {
             return;
         }
+        let mark =
+            |failure, is_harmless| Mark { generation: entry.generation, failure, is_harmless };
         match failure {
             // The bytes are another allocation's. No stream has asked for them, so none may go on to read them.
             Some(failure) if entry.is_zeroing => {
                 let error = failure.0.error.clone().context("new storage was not zeroed");
-                let damage = (entry.generation, Failure::new(error, NO_STREAM));
-                self.0.insert(entry.addresses.clone(), damage);
+                self.0.insert(entry.addresses.clone(), mark(Failure::new(error, NO_STREAM), false));
             }
             None if entry.is_zeroing => {}
+            Some(failure) if failure.0.harmless == Some(entry.index) => {
+                let real = self
+                    .0
+                    .overlapping(&entry.addresses)
+                    .filter(|(_, it)| !it.is_harmless && it.generation == entry.generation);
+                let real = Vec::from_iter(real.map(|(run, mark)| (run.clone(), mark.clone())));
+                self.0.insert(entry.addresses.clone(), mark(failure.clone(), true));
+                self.0.extend(real);
+            }
             Some(failure) => {
-                entry.runs().for_each(|run| self.0.insert(run, (entry.generation, failure.clone())))
+                entry.runs().for_each(|run| self.0.insert(run, mark(failure.clone(), false)))
             }
             None => entry.runs().for_each(|run| self.0.remove(run)),
         }
@@ -193,6 +217,7 @@ impl Damage {
     /// Keeps the damage of the allocations that still exist.
     pub fn retain(&mut self, is_live: impl Fn(u64, u32) -> bool) {
         let all = std::mem::take(&mut self.0).into_iter();
-        self.0 = all.filter(|(addresses, damage)| is_live(addresses.start, damage.0)).collect();
+        self.0 =
+            all.filter(|(addresses, mark)| is_live(addresses.start, mark.generation)).collect();
     }
 }

@@ -111,7 +111,7 @@ impl Track {
                 Some(Fault { error, is_harmless: false })
             };
             if let Some(fault) = verdict.get().cloned().unwrap_or_else(early) {
-                self.fail(index..index + 1, Failure::of(fault, self.serial));
+                self.fail(index..index + 1, Failure::of(fault, self.serial, index));
             }
         }
     }

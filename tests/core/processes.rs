@@ -243,6 +243,19 @@ fn processes_that_disagree_all_get_an_error_and_keep_their_data() {
 }
 
 #[test]
+fn results_that_rest_on_a_refused_collective_stay_damaged() {
+    on_simulated(2, |rank, _, stream, group| {
+        let (x, y) = (stream.upload(&[1, 1]).unwrap(), stream.upload(&[0]).unwrap());
+        group.all_reduce(&[&x], 1 + rank, Reduce::Sum).unwrap();
+        stream.copy(&y, &x, 1).unwrap();
+        assert_refused(stream.sync(), ErrorKind::InvalidInput, "asks for");
+        let other = stream.device().stream().unwrap();
+        assert_eq!(other.get(&x).unwrap(), 1);
+        assert_refused(other.get(&y), ErrorKind::InvalidInput, "failed work on another stream");
+    });
+}
+
+#[test]
 fn a_refusal_in_one_process_reaches_the_others() {
     on_simulated(2, |rank, _, stream, group| {
         let x = stream.upload(&[1; 4][rank..]).unwrap();

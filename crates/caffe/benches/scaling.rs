@@ -55,12 +55,14 @@ fn sub_devices(folder: &Path) -> Result<()> {
     let (devices, start) =
         ([Device::open("opencl:0.0")?, Device::open("opencl:0.1")?], Instant::now());
     let time = |count| step_time(folder, &devices[..count], None, || start.elapsed().as_secs_f64());
-    alexnet(folder, "two sub-devices", 1.85, time)
+    alexnet(folder, "two sub-devices", BATCH, 1.85, time)
 }
 
 /// Each rank has one processor, and PoCL one thread there.
 fn ranks(folder: &Path) -> Result<()> {
-    for spec in ["cpu", "opencl"] {
+    for (spec, batch) in
+        [("cpu", BATCH), ("opencl", BATCH), ("cpu", 4 * BATCH), ("opencl", 4 * BATCH)]
+    {
         let time = |count: usize| {
             let mut mpirun =
                 Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/mpirun-alone"));
@@ -79,7 +81,7 @@ fn ranks(folder: &Path) -> Result<()> {
             assert!(ran.status.success(), "{ran:?}");
             Ok(String::from_utf8_lossy(&ran.stdout).parse().unwrap())
         };
-        alexnet(folder, &format!("two ranks of {spec}"), 1.8, time)?;
+        alexnet(folder, &format!("two ranks of {spec}"), batch, 1.8, time)?;
     }
     Ok(())
 }
@@ -101,17 +103,18 @@ fn as_rank(spec: &str, folder: &Path) -> Result<()> {
 fn alexnet(
     folder: &Path,
     place: &str,
+    batch: usize,
     least: f64,
     time: impl Fn(usize) -> Result<f64>,
 ) -> Result<()> {
-    write_solver(folder, nets::input(BATCH, 227) + &nets::alexnet(), 6)?;
+    write_solver(folder, nets::input(batch, 227) + &nets::alexnet(), 6)?;
     let mut rounds = (0..ROUNDS).map(|_| Ok([time(1)?, time(2)?])).collect::<Result<Vec<_>>>()?;
     let speedup = |[one, two]: [f64; 2]| 2.0 * one / two;
     rounds.sort_by(|a, b| speedup(*a).total_cmp(&speedup(*b)));
     let ([one, two], [low, high]) =
         (rounds[ROUNDS / 2], [0, ROUNDS - 1].map(|round| speedup(rounds[round])));
     println!(
-        "AlexNet on {place}: a step takes {two:.3} s against {one:.3}, {} ({low:.2} to {high:.2})",
+        "AlexNet on {place}, {batch} images each: a step takes {two:.3} s against {one:.3}, {} ({low:.2} to {high:.2})",
         verdict(speedup([one, two]), least)
     );
     Ok(())

@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use vaddr::{Member, VAddr};
+use vaddr::{Member, Result, VAddr};
 
 use crate::group::{reduce_of, vaddr_group, with_size, with_type};
 use crate::status::{array, guard, release, required};
@@ -37,6 +37,17 @@ pub extern "C" fn vaddr_member_destroy(member: Option<Box<vaddr_member>>) -> c_i
     release(member)
 }
 
+/// Runs a collective through a function whose outer error is a refusal of the arguments, which the other members then get too.
+fn collective(
+    member: Option<&mut vaddr_member>,
+    prepare_and_run: impl FnOnce(&mut Member) -> Result<Result<()>>,
+) -> c_int {
+    guard(|| {
+        let vaddr_member(member) = required(member, "member")?;
+        prepare_and_run(member).inspect_err(|refusal| member.decline(refusal))?
+    })
+}
+
 /// As vaddr_all_reduce.
 #[unsafe(no_mangle)]
 pub extern "C" fn vaddr_member_all_reduce(
@@ -46,10 +57,9 @@ pub extern "C" fn vaddr_member_all_reduce(
     r#type: u32,
     op: u32,
 ) -> c_int {
-    guard(|| {
-        let (member, len, op) =
-            (&mut required(member, "member")?.0, length(count)?, reduce_of(op)?);
-        with_type!(r#type, T => member.all_reduce(VAddr::new(addr).cast::<T>(), len, op))
+    collective(member, |member| {
+        let (len, op) = (length(count)?, reduce_of(op)?);
+        with_type!(r#type, T => Ok(member.all_reduce(VAddr::new(addr).cast::<T>(), len, op)))
     })
 }
 
@@ -62,10 +72,9 @@ pub extern "C" fn vaddr_member_reduce_scatter(
     r#type: u32,
     op: u32,
 ) -> c_int {
-    guard(|| {
-        let (member, len, op) =
-            (&mut required(member, "member")?.0, length(count)?, reduce_of(op)?);
-        with_type!(r#type, T => member.reduce_scatter(VAddr::new(addr).cast::<T>(), len, op))
+    collective(member, |member| {
+        let (len, op) = (length(count)?, reduce_of(op)?);
+        with_type!(r#type, T => Ok(member.reduce_scatter(VAddr::new(addr).cast::<T>(), len, op)))
     })
 }
 
@@ -77,10 +86,10 @@ pub extern "C" fn vaddr_member_all_gather(
     count: u64,
     element_bytes: u64,
 ) -> c_int {
-    guard(|| {
-        let (member, len) = (&mut required(member, "member")?.0, length(count)?);
-        with_size!(element_bytes, T => member.all_gather(VAddr::new(addr).cast::<T>(), len))
-    })
+    collective(
+        member,
+        |member| with_size!(element_bytes, T => Ok(member.all_gather(VAddr::new(addr).cast::<T>(), length(count)?))),
+    )
 }
 
 /// As vaddr_broadcast.
@@ -91,11 +100,7 @@ pub extern "C" fn vaddr_member_broadcast(
     bytes: u64,
     root: u32,
 ) -> c_int {
-    guard(|| {
-        required(member, "member")?.0.broadcast(
-            VAddr::new(addr).cast::<u8>(),
-            length(bytes)?,
-            root as usize,
-        )
+    collective(member, |member| {
+        Ok(member.broadcast(VAddr::new(addr).cast::<u8>(), length(bytes)?, root as usize))
     })
 }

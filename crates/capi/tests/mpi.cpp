@@ -83,6 +83,11 @@ void collectives() {
   CHECK(fails_with("of 7 i32", [&] { group.all_reduce(x.pointers, is_last ? 7 : 8); }));
   CHECK(fails_with("Min", [&] { group.all_reduce(x.pointers, 8, is_last ? vaddr::reduce::min : vaddr::reduce::sum); }));
   CHECK(fails_with("no VADDR_REDUCE", [&] { group.all_reduce(x.pointers, 8, vaddr::reduce(is_last ? 99 : 0)); }));
+  if (streams.size() == 1) {
+    CHECK(fails_with("no VADDR_REDUCE", [&] { group.members()[0].all_reduce(x.pointers[0], 8, vaddr::reduce(is_last ? 99 : 0)); }));
+  } else {
+    CHECK(fails_with("no VADDR_REDUCE", [&] { group.all_reduce(x.pointers, 8); }));
+  }
   CHECK(fails_with("one pointer for each", [&] { group.all_reduce(is_last ? std::vector<int*>() : x.pointers, 8); }));
   CHECK(fails_with("at least one stream", [&] { vaddr::mpi_group(is_last ? decltype(streams)() : streams, MPI_COMM_WORLD); }));
   CHECK(fails_with("MPI_COMM_NULL", [&] { vaddr::mpi_group(streams, MPI_COMM_NULL); }));

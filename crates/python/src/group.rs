@@ -21,88 +21,109 @@ use crate::stream::Stream;
 #[pyclass(module = "vaddr", frozen)]
 pub struct Group(Detached<vaddr::Group>);
 
-type Pointers<'py> = Vec<Bound<'py, Pointer>>;
+type Any<'py> = Bound<'py, PyAny>;
 
 /// The operands of a collective.
-struct Call<'a> {
-    first: &'a Pointer,
+struct Call<'py> {
+    first: Bound<'py, Pointer>,
     addrs: Vec<VAddr>,
     count: usize,
 }
 
-impl<'a> Call<'a> {
-    fn new(py: Python<'_>, pointers: &'a Pointers<'_>, count: Option<usize>) -> PyResult<Self> {
-        let first = pointers.first().ok_or_else(|| invalid("a collective needs pointers"))?.get();
-        pointers.iter().try_for_each(|it| first.dtype.check_same(py, &it.get().dtype))?;
-        let addrs = pointers.iter().map(|it| it.get().addr()).collect::<PyResult<_>>()?;
-        Ok(Self { first, addrs, count: count.unwrap_or(first.__len__()) })
-    }
+/// A collective whose arguments have been checked.
+type Prepared = Box<dyn FnOnce(&vaddr::Group) -> vaddr::Result<()> + Send>;
 
-    fn typed<T>(&self) -> Vec<VPtr<T>> {
-        self.addrs.iter().map(|addr| addr.cast()).collect()
-    }
-
-    fn refusal(&self, py: Python<'_>) -> PyErr {
-        PyTypeError::new_err(format!("this collective does not take {}", self.first.dtype.bind(py)))
-    }
+fn typed<T>(addrs: &[VAddr]) -> Vec<VPtr<T>> {
+    addrs.iter().map(|addr| addr.cast()).collect()
 }
 
-impl Group {
-    /// Passes a refusal of the arguments on to the other processes, which would otherwise wait for the call.
-    fn checked<T>(&self, py: Python<'_>, argument: PyResult<T>) -> PyResult<T> {
-        argument.inspect_err(|refusal| {
-            let reason = vaddr::Error::invalid(refusal.to_string());
-            py.detach(|| self.0.decline(&reason));
-        })
+impl<'py> Call<'py> {
+    fn new(pointers: &Any<'py>, count: Option<&Any<'py>>) -> PyResult<Self> {
+        let (py, pointers) = (pointers.py(), pointers.extract::<Vec<Bound<'py, Pointer>>>()?);
+        let first = pointers.first().ok_or_else(|| invalid("a collective needs pointers"))?.clone();
+        pointers.iter().try_for_each(|it| first.get().dtype.check_same(py, &it.get().dtype))?;
+        let addrs = pointers.iter().map(|it| it.get().addr()).collect::<PyResult<_>>()?;
+        let count = count.map_or(Ok(first.get().__len__()), PyAnyMethods::extract)?;
+        Ok(Self { first, addrs, count })
     }
 
-    fn call<'a>(
-        &self,
-        py: Python<'_>,
-        pointers: &'a Pointers<'_>,
-        count: Option<usize>,
-    ) -> PyResult<Call<'a>> {
-        self.checked(py, Call::new(py, pointers, count))
+    fn refusal(&self) -> PyErr {
+        let dtype = self.first.get().dtype.bind(self.first.py());
+        PyTypeError::new_err(format!("this collective does not take {dtype}"))
     }
 
-    fn combine(&self, py: Python<'_>, call: &Call<'_>, op: &str, gathers: bool) -> PyResult<()> {
-        fn run<T: Reducible>(
-            group: &vaddr::Group,
-            call: &Call<'_>,
+    fn combine(self, op: Option<&Any<'py>>, gathers: bool) -> PyResult<Prepared> {
+        fn of<T: Reducible>(
+            Call { addrs, count, .. }: Call<'_>,
             op: Reduce,
             gathers: bool,
-        ) -> vaddr::Result<()> {
-            let (ptrs, count) = (&call.typed::<T>(), call.count);
-            if gathers {
-                group.all_reduce(ptrs, count, op)
-            } else {
-                group.reduce_scatter(ptrs, count, op)
-            }
+        ) -> Prepared {
+            Box::new(move |group| {
+                let ptrs = &typed::<T>(&addrs);
+                if gathers {
+                    group.all_reduce(ptrs, count, op)
+                } else {
+                    group.reduce_scatter(ptrs, count, op)
+                }
+            })
         }
-        let op = match op {
+        let op = match op.map_or(Ok("sum"), PyAnyMethods::extract)? {
             "sum" => Reduce::Sum,
             "max" => Reduce::Max,
             "min" => Reduce::Min,
             "avg" => Reduce::Avg,
-            _ => {
-                return self.checked(
-                    py,
-                    Err(invalid(format!("`op` is sum, avg, max or min, and not {op:?}"))),
-                );
-            }
+            op => return Err(invalid(format!("`op` is sum, avg, max or min, and not {op:?}"))),
         };
-        let run = match (call.first.dtype.kind, call.first.dtype.len_bytes) {
-            (b'f', 2) => run::<vaddr::f16>,
-            (BFLOAT, _) => run::<vaddr::bf16>,
-            (b'f', 4) => run::<f32>,
-            (b'f', 8) => run::<f64>,
-            (b'i', 4) => run::<i32>,
-            (b'i', 8) => run::<i64>,
-            (b'u', 4) => run::<u32>,
-            (b'u', 8) => run::<u64>,
-            _ => return self.checked(py, Err(call.refusal(py))),
+        let dtype = &self.first.get().dtype;
+        let prepare = match (dtype.kind, dtype.len_bytes) {
+            (b'f', 2) => of::<vaddr::f16>,
+            (BFLOAT, _) => of::<vaddr::bf16>,
+            (b'f', 4) => of::<f32>,
+            (b'f', 8) => of::<f64>,
+            (b'i', 4) => of::<i32>,
+            (b'i', 8) => of::<i64>,
+            (b'u', 4) => of::<u32>,
+            (b'u', 8) => of::<u64>,
+            _ => return Err(self.refusal()),
         };
-        released(py, || run(&self.0, call, op, gathers))
+        Ok(prepare(self, op, gathers))
+    }
+
+    fn gather(self) -> PyResult<Prepared> {
+        fn of<T: vaddr::bytemuck::Pod>(Call { addrs, count, .. }: Call<'_>) -> Prepared {
+            Box::new(move |group| group.all_gather(&typed::<T>(&addrs), count))
+        }
+        let prepare = match self.first.get().dtype.len_bytes {
+            1 => of::<u8>,
+            2 => of::<u16>,
+            4 => of::<u32>,
+            8 => of::<u64>,
+            16 => of::<u128>,
+            _ => return Err(self.refusal()),
+        };
+        Ok(prepare(self))
+    }
+
+    fn broadcast(self, root: Option<&Any<'py>>) -> PyResult<Prepared> {
+        let (root, addrs) = (root.map_or(Ok(0), PyAnyMethods::extract)?, self.addrs);
+        let len_bytes = self.first.get().dtype.bytes_of(self.count);
+        Ok(Box::new(move |group| group.broadcast(&addrs, len_bytes, root)))
+    }
+}
+
+impl Group {
+    /// The arguments are converted here, so that the other processes hear of any refusal and do not wait for the call.
+    fn run<'py>(
+        &self,
+        pointers: &Any<'py>,
+        count: Option<&Any<'py>>,
+        prepare: impl FnOnce(Call<'py>) -> PyResult<Prepared>,
+    ) -> PyResult<()> {
+        let prepared = Call::new(pointers, count).and_then(prepare).inspect_err(|refusal| {
+            let reason = vaddr::Error::invalid(refusal.to_string());
+            pointers.py().detach(|| self.0.decline(&reason));
+        })?;
+        released(pointers.py(), || prepared(&self.0))
     }
 }
 
@@ -156,65 +177,41 @@ impl Group {
     }
 
     /// Leaves every buffer with the combination of all.
-    #[pyo3(signature = (pointers, count = None, *, op = "sum"))]
-    fn all_reduce(
+    #[pyo3(signature = (pointers, count = None, *, op = None), text_signature = "($self, pointers, count=None, *, op='sum')")]
+    fn all_reduce<'py>(
         &self,
-        py: Python<'_>,
-        pointers: Pointers<'_>,
-        count: Option<usize>,
-        op: &str,
+        pointers: &Any<'py>,
+        count: Option<&Any<'py>>,
+        op: Option<&Any<'py>>,
     ) -> PyResult<()> {
-        self.combine(py, &self.call(py, &pointers, count)?, op, true)
+        self.run(pointers, count, |call| call.combine(op, true))
     }
 
     /// Leaves each member's share with the combination of all, and partial results in the rest.
-    #[pyo3(signature = (pointers, count = None, *, op = "sum"))]
-    fn reduce_scatter(
+    #[pyo3(signature = (pointers, count = None, *, op = None), text_signature = "($self, pointers, count=None, *, op='sum')")]
+    fn reduce_scatter<'py>(
         &self,
-        py: Python<'_>,
-        pointers: Pointers<'_>,
-        count: Option<usize>,
-        op: &str,
+        pointers: &Any<'py>,
+        count: Option<&Any<'py>>,
+        op: Option<&Any<'py>>,
     ) -> PyResult<()> {
-        self.combine(py, &self.call(py, &pointers, count)?, op, false)
+        self.run(pointers, count, |call| call.combine(op, false))
     }
 
     /// Copies each member's share to the same place in all other buffers.
     #[pyo3(signature = (pointers, count = None))]
-    fn all_gather(
-        &self,
-        py: Python<'_>,
-        pointers: Pointers<'_>,
-        count: Option<usize>,
-    ) -> PyResult<()> {
-        fn run<T: vaddr::bytemuck::Pod>(
-            group: &vaddr::Group,
-            call: &Call<'_>,
-        ) -> vaddr::Result<()> {
-            group.all_gather(&call.typed::<T>(), call.count)
-        }
-        let call = self.call(py, &pointers, count)?;
-        let run = match call.first.dtype.len_bytes {
-            1 => run::<u8>,
-            2 => run::<u16>,
-            4 => run::<u32>,
-            8 => run::<u64>,
-            16 => run::<u128>,
-            _ => return self.checked(py, Err(call.refusal(py))),
-        };
-        released(py, || run(&self.0, &call))
+    fn all_gather<'py>(&self, pointers: &Any<'py>, count: Option<&Any<'py>>) -> PyResult<()> {
+        self.run(pointers, count, Call::gather)
     }
 
     /// Copies the buffer of the member `root` to all others.
-    #[pyo3(signature = (pointers, count = None, *, root = 0))]
-    fn broadcast(
+    #[pyo3(signature = (pointers, count = None, *, root = None), text_signature = "($self, pointers, count=None, *, root=0)")]
+    fn broadcast<'py>(
         &self,
-        py: Python<'_>,
-        pointers: Pointers<'_>,
-        count: Option<usize>,
-        root: usize,
+        pointers: &Any<'py>,
+        count: Option<&Any<'py>>,
+        root: Option<&Any<'py>>,
     ) -> PyResult<()> {
-        let call = self.call(py, &pointers, count)?;
-        released(py, || self.0.broadcast(&call.addrs, call.first.dtype.bytes_of(call.count), root))
+        self.run(pointers, count, |call| call.broadcast(root))
     }
 }

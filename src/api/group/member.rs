@@ -12,6 +12,9 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::fork::ProcessBound;
 use crate::sync::Arc;
 
+/// A member's call, or why it makes none.
+pub(super) type Offer = Result<(Call, VAddr)>;
+
 /// One member of a [`Group`](crate::Group), with the group's calls for its own buffer.
 ///
 /// A call returns once every member in this process has made its own, and the collective is queued. The call does not wait for the
@@ -38,20 +41,16 @@ use crate::sync::Arc;
 ///
 /// The errors of the group, and `InvalidInput` if the members' calls differ. Once a member has been dropped, the
 /// calls of the others fail with `Execution`, also those that are waiting. So a thread that gives up must drop its
-/// member.
+/// member. Other processes learn of that at the next call of a member here, or when the group has been dropped too.
 pub struct Member {
     /// Its place among the members in this process.
     index: usize,
     team: Arc<Team>,
-    rendezvous: ProcessBound<Arc<Rendezvous<(Call, VAddr)>>>,
+    rendezvous: ProcessBound<Arc<Rendezvous<Offer>>>,
 }
 
 impl Member {
-    pub(super) fn new(
-        index: usize,
-        team: Arc<Team>,
-        rendezvous: Arc<Rendezvous<(Call, VAddr)>>,
-    ) -> Self {
+    pub(super) fn new(index: usize, team: Arc<Team>, rendezvous: Arc<Rendezvous<Offer>>) -> Self {
         Self { index, team, rendezvous: ProcessBound::new(rendezvous) }
     }
 
@@ -95,24 +94,39 @@ impl Member {
         self.meet(Call::moving::<P::Element>(Pattern::Broadcast { root }, len), ptr)
     }
 
+    /// As [`Group::decline`](crate::Group::decline), and the other members in this process get the error too.
+    pub fn decline(&mut self, reason: &Error) {
+        let reason = reason.clone().context(format_args!("member {}", self.rank()));
+        // The outcome is an error, which the caller has already.
+        let _ = self.attend(Err(reason));
+    }
+
     fn meet(&mut self, call: Call, ptr: impl AsVPtr) -> Result<()> {
-        self.stream().device().check_process()?;
-        let act = |offers: Vec<(Call, VAddr)>| {
-            let (calls, addrs): (Vec<Call>, Vec<VAddr>) = offers.into_iter().unzip();
-            let Some(index) = calls.iter().position(|call| !call.agrees_with(&calls[0])) else {
-                return self.team.run(&call, &addrs);
-            };
-            let first = self.team.local_ranks().start;
-            let error = Error::invalid(format!(
+        self.attend(Ok((call, ptr.as_vptr().addr())))
+    }
+
+    /// The call that all offers make, and their addresses.
+    fn agreed(&self, offers: Vec<Offer>) -> Result<(Call, Vec<VAddr>)> {
+        let (calls, addrs): (Vec<Call>, _) = offers.into_iter().collect::<Result<_>>()?;
+        let first = self.team.local_ranks().start;
+        match calls.iter().position(|call| !call.agrees_with(&calls[0])) {
+            Some(index) => Err(Error::invalid(format!(
                 "member {first} asks for {}, and member {} for {}",
                 calls[0],
                 first + index,
                 calls[index]
-            ));
-            self.team.decline(&error);
-            Err(error)
-        };
-        let outcome = self.rendezvous.attend(self.index, (call, ptr.as_vptr().addr()), act);
+            ))),
+            None => Ok((calls[0], addrs)),
+        }
+    }
+
+    fn attend(&mut self, offer: Offer) -> Result<()> {
+        self.stream().device().check_process()?;
+        let outcome = self.rendezvous.attend(self.index, offer, |offers| {
+            let (call, addrs) =
+                self.agreed(offers).inspect_err(|error| self.team.decline(error))?;
+            self.team.run(&call, &addrs)
+        });
         outcome.unwrap_or_else(|absent| {
             // The other processes would wait for this one for ever.
             self.team.leave();

@@ -10,8 +10,8 @@ use super::transport::Transport;
 use crate::backend::callback::catching;
 use crate::error::{Error, ErrorKind, Result};
 
-/// A kind, and a text that is cut or filled with zeros. MPI sends so little without waiting for the receiver.
-const HEADER_BYTES: usize = 512;
+/// A kind, and a text that is cut or filled with zeros. Open MPI's send of any more waits for the receiver, which may have left.
+const HEADER_BYTES: usize = 256;
 
 const LEFT: u8 = 0;
 const READY: u8 = 1;
