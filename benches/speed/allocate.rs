@@ -127,11 +127,52 @@ fn two_streams(table: &mut Table, name: &str, spec: &str, script: &Script) {
     // Two devices share nothing, so they show the best that the machine's two threads can do.
     let unshared = &mut || on_two_threads(|| passes(&first), || passes(&apart));
     let peers = &mut [
-        Peer("one thread alone", Target::FasterBy(1.7), alone),
+        Peer("one thread alone", Target::FasterBy(1.8), alone),
         Peer("a device for each thread", Target::Report, unshared),
     ];
     let ours = &mut || on_two_threads(|| passes(&first), || passes(&second));
     table.compare(name, PASSES * PAIRS, ours, peers);
+}
+
+/// Tensors of 1 to 64 MiB, which no cache holds, in turn on each stream of a device. The pool has seen its peak.
+fn tensors(table: &mut Table, place: &str, spec: &str, streams: usize) {
+    const TENSORS: usize = 16;
+    let name = format!("allocate + free of 1 to 64 MiB on {streams} streams{place}");
+    if !table.wants(&name) {
+        return;
+    }
+    let (device, mut random) = (open(spec), fastrand::Rng::with_seed(4));
+    let streams = Vec::from_iter((0..streams).map(|_| device.stream().unwrap()));
+    let sizes = Vec::from_iter((0..TENSORS).map(|_| random.u32(1 << 20..64 << 20)));
+    // A step of a net frees each tensor, and asks for its size again.
+    let script = Vec::from_iter((0..4096).map(|_| random.usize(..TENSORS)));
+    let allocate = |index: usize| {
+        streams[index % streams.len()].allocate::<u8>(sizes[index] as usize).unwrap()
+    };
+    let mut live = Vec::from_iter((0..TENSORS).map(|index| Some(allocate(index))));
+    for (index, tensor) in live.iter().flatten().enumerate() {
+        streams[index % streams.len()].fill(tensor, 0, 1).unwrap();
+    }
+    device.sync().unwrap();
+    let mut ours = || {
+        for &index in &script {
+            live[index] = None;
+            live[index] = Some(allocate(index));
+        }
+    };
+    let peer = Mutex::new(Allocator::<u32>::new(u32::MAX));
+    let mut held = Vec::from_iter(sizes.iter().map(|&size| peer.lock().allocate(size).unwrap()));
+    let mut theirs = || {
+        for &index in &script {
+            peer.lock().free(held[index]);
+            held[index] = peer.lock().allocate(sizes[index]).unwrap();
+        }
+    };
+    let peers =
+        &mut [Peer("`Mutex<offset_allocator::Allocator>`", Target::TimeAtMost(2.0), &mut || {
+            timed(&mut theirs)
+        })];
+    table.compare(&name, script.len(), &mut || timed(&mut ours), peers);
 }
 
 pub fn run(table: &mut Table) {
@@ -155,5 +196,8 @@ pub fn run(table: &mut Table) {
         compare(table, &name("by address"), device, script, raw, Target::TimeAtMost(1.5));
 
         two_streams(table, &name("on two threads"), spec, script);
+        tensors(table, place, spec, 2);
     }
+    tensors(table, "", "opencl", 16);
+    tensors(table, " with `spill=on`", "opencl,spill=on", 2);
 }

@@ -146,7 +146,7 @@ pub fn run(table: &mut Table) {
     let alone = &mut || timed(|| decode_passes(work));
     let (name, peer) = (
         "decode beside an allocating thread, 10000 live",
-        Peer("one thread alone", Target::FasterBy(0.7), alone),
+        Peer("one thread alone", Target::FasterBy(0.8), alone),
     );
     table.compare(name, PASSES * ADDRESSES, &mut || beside_an_allocator(work), &mut [peer]);
 }

@@ -22,6 +22,15 @@ const BY_HAND: &str = "kernel void empty(global float *a, ulong i, global float 
 
 type Handle = *mut c_void;
 
+/// On one core the driver's threads cannot hide any of the library's time.
+fn most_over_raw() -> f64 {
+    if std::thread::available_parallelism().is_ok_and(|cores| cores.get() == 1) {
+        1.2
+    } else {
+        1.08
+    }
+}
+
 fn launches(stream: Stream) -> impl Fn() {
     let device = stream.device();
     let on_host =
@@ -71,7 +80,7 @@ pub fn run(table: &mut Table) {
         }
         command_queue::finish(queue).unwrap();
     };
-    let peers = &mut [Peer("raw OpenCL", Target::TimeAtMost(1.1), &mut || timed(raw))];
+    let peers = &mut [Peer("raw OpenCL", Target::TimeAtMost(most_over_raw()), &mut || timed(raw))];
     table.compare("launch", LAUNCHES, &mut || timed(&ours), peers);
 }
 
@@ -99,7 +108,7 @@ pub fn with_real_pointers(table: &mut Table) {
         }
         command_queue::finish(queue).unwrap();
     };
-    let peers = &mut [Peer("raw SVM", Target::TimeAtMost(1.1), &mut || timed(raw))];
+    let peers = &mut [Peer("raw SVM", Target::TimeAtMost(most_over_raw()), &mut || timed(raw))];
     table.compare("launch with `pointers=real`", LAUNCHES, &mut || timed(&ours), peers);
 }
 

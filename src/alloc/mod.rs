@@ -6,6 +6,7 @@ mod allocator;
 mod caching;
 mod free;
 mod growth;
+mod proportion;
 mod release;
 mod request;
 mod reuse;

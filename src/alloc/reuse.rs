@@ -27,17 +27,26 @@ impl Allocator {
     ) -> Option<Result<T>> {
         let mut session = self.scheduler.session();
         let shares_blocks = self.scheduler.capabilities.sharing != Sharing::WholeBuffers;
-        let mut lenders = self.heap.lock().pool.arenas().filter(|&arena| arena != request.arena);
+        let (limit_bytes, user) = (self.quarantine_limit(), timeline_of(request.arena));
+        let mut lenders =
+            self.heap.lock().pool.arenas().filter(|&arena| arena != request.arena).peekable();
         for _ in 0..BORROWS_TRIED {
             let taken =
                 self.take(|pool| pool.borrow(&mut lenders, request.padded_bytes, shares_blocks))?;
-            let is_busy = session.is_busy(taken.block, &taken.bytes, timeline_of(request.arena));
-            let mut state = self.heap.lock();
-            if !is_busy {
+            if !session.is_busy(taken.block, &taken.bytes, user) {
+                let mut state = self.heap.lock();
                 state.pool.rehome(taken.chunk, request.arena);
                 return Some(state.grant_taken(&self.heap, taken.chunk, request, grant));
             }
-            state.pool.release(taken.chunk);
+            // The rest of a small chunk's block is probably idle, and is found once the chunk is out of the way.
+            let is_set_aside = shares_blocks
+                && request.padded_bytes < self.heap.limits.usual_block_bytes() / 2
+                && session.quarantined_bytes() < limit_bytes
+                && session.quarantine_if_busy(&taken, user);
+            if !is_set_aside {
+                self.heap.lock().pool.release(taken.chunk);
+                lenders.next();
+            }
         }
         None
     }

@@ -20,6 +20,10 @@ const MOST_PAGE_WAITS: usize = 16;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Effort {
     MayWait,
+    /// The same, but stop before a block that would take the pool out of proportion.
+    InProportion,
+    /// The same, and a new block has room for twice the request. Sizes that keep rising then leave few blocks behind.
+    Generous,
     NeverWait,
 }
 
@@ -28,6 +32,8 @@ pub(crate) enum Grown<T> {
     Granted(T),
     /// Only moving memory could make space. This has the driver's error, if the driver refused a block.
     Short(Option<Error>),
+    /// See [`Effort::InProportion`].
+    Overshoots,
 }
 
 impl Allocator {
@@ -87,7 +93,19 @@ impl Allocator {
         let mut page_waits = 0..MOST_PAGE_WAITS;
         loop {
             let mut growth = self.growth();
-            if let Some(granted) = growth.allocate(request, grant) {
+            let mut granted = growth.reuse(request, grant);
+            if granted.is_none() {
+                let mut size = growth.make_way_for_block(request);
+                if effort == Effort::Generous {
+                    size = BlockSize::Several(request.padded_bytes.saturating_mul(2));
+                } else if effort == Effort::InProportion
+                    && self.heap.lock().overshoots(request.padded_bytes)
+                {
+                    return Ok(Grown::Overshoots);
+                }
+                granted = growth.extend(request, grant, size);
+            }
+            if let Some(granted) = granted {
                 if self.heap.limits.page_bytes.is_some() {
                     let excess_bytes = self.heap.lock().excess(0, 0);
                     growth.shed(excess_bytes, request.arena);
@@ -119,17 +137,20 @@ impl State {
 }
 
 impl Growth<'_> {
-    /// Tries all that needs no waiting, the cheapest first.
-    fn allocate<T>(
-        &mut self,
+    fn search<T>(
+        &self,
         request: &PoolRequest<'_>,
         grant: Granter<'_, T>,
+        scope: Search,
     ) -> Option<Result<T>> {
+        self.allocator
+            .allocate_with(request, grant, |pool| pool.search(scope, request.padded_bytes))
+    }
+
+    /// Looks for space in the blocks that there are, the cheapest first.
+    fn reuse<T>(&self, request: &PoolRequest<'_>, grant: Granter<'_, T>) -> Option<Result<T>> {
         let allocator @ Allocator { heap, scheduler, .. } = self.allocator;
-        let search = |request: &PoolRequest<'_>, scope| {
-            allocator.allocate_with(request, grant, |pool| pool.search(scope, request.padded_bytes))
-        };
-        let exact = &request.exact(&heap.limits);
+        let search = |request, scope| self.search(request, grant, scope);
         scheduler.session().release_idle_chunks(QUARANTINE_POLLS);
         heap.lock().drain_full_caches(heap);
         search(request, Search::Arena(request.arena))
@@ -147,21 +168,40 @@ impl Growth<'_> {
                 }
             })
             .or_else(|| {
-                let size = self.make_way_for_block(request);
-                // The space may have been there, and the budget too short for its pages.
-                search(request, Search::Arena(request.arena))
-                    .or_else(|| self.allocate_in_new_block(request, grant, size))
+                // Giving a block up for one of a better size frees nothing while the host is ahead of the device.
+                let state = heap.lock();
+                let is_wasteful = state.is_far_ahead() || state.overshoots(request.padded_bytes);
+                drop(state);
+                if is_wasteful { search(request, Search::AnyEmpty(request.arena)) } else { None }
             })
+    }
+
+    /// Adds a block of `size`, or else tries all that needs no waiting.
+    fn extend<T>(
+        &mut self,
+        request: &PoolRequest<'_>,
+        grant: Granter<'_, T>,
+        size: BlockSize,
+    ) -> Option<Result<T>> {
+        let Allocator { heap, scheduler, .. } = self.allocator;
+        let exact = &request.exact(&heap.limits);
+        // The space may have been there, and the budget too short for its pages.
+        self.search(request, grant, Search::Arena(request.arena))
+            .or_else(|| self.allocate_in_new_block(request, grant, size))
             .or_else(|| {
                 scheduler.session().end_quarantine();
                 heap.lock().cool_caches(heap);
                 // A dedicated request would keep all of a larger block that is empty.
                 let is_dedicated = heap.limits.is_dedicated(request.padded_bytes);
-                search(exact, if is_dedicated { Search::Everywhere } else { Search::LastResort })
+                self.search(
+                    exact,
+                    grant,
+                    if is_dedicated { Search::Everywhere } else { Search::LastResort },
+                )
             })
             .or_else(|| {
                 self.release_empty_blocks(Which::All);
-                search(exact, Search::LastResort)
+                self.search(exact, grant, Search::LastResort)
                     .or_else(|| self.allocate_in_new_block(exact, grant, BlockSize::Usual))
             })
     }

@@ -16,7 +16,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::heap::len_of;
 use crate::kernel::{Access, Arg, Args, Given, Grid, ParamKind, ValueClass};
 use crate::schedule::Reach;
-use crate::space::Mapping;
+use crate::space::{Mapping, is_in_any_buffer};
 
 impl Stream {
     /// Queues a kernel. Pointer arguments may point anywhere inside an allocation, or be null.
@@ -122,6 +122,37 @@ impl Stream {
         Ok(())
     }
 
+    /// Passes on a pointer that no device knows, where kernels take those. `None` if this device knows it.
+    fn bind_unknown(
+        &self,
+        &Operand { addr, reach, alignment, .. }: &Operand,
+    ) -> Result<Option<BoundArg<'static>>> {
+        let is_unchecked = reach == Reach::Allocation;
+        // Only an error needs the heaps, for its words.
+        if !is_unchecked || addr.is_pseudo() || is_in_any_buffer(addr.get()) {
+            let Err(error) = self.shared().heap.decode(addr, reach.stated_bytes()) else {
+                return Ok(None);
+            };
+            if addr.is_pseudo() {
+                return Err(error.context("the device cannot decode a pseudo-pointer"));
+            } else if error.kind() != ErrorKind::Unallocated {
+                return Err(error);
+            } else if !is_unchecked {
+                // Safe wrappers rest on stated extents.
+                return Err(
+                    error.context("an extent can be checked only in allocated or adopted memory")
+                );
+            }
+        }
+        if !addr.get().is_multiple_of(alignment) {
+            return Err(Error::new(
+                ErrorKind::Misaligned,
+                format!("{addr} is not aligned to {alignment} bytes"),
+            ));
+        }
+        Ok(Some(BoundArg::Unknown(addr)))
+    }
+
     /// Checks an argument against its parameter. A pointer is added to `operands`, and gets its place later.
     #[inline]
     fn bind<'a>(
@@ -149,9 +180,10 @@ impl Stream {
                     ..Operand::new(addr, 0, access)
                 };
                 if self.device().capabilities().unknown_pointers
-                    && let Err(error) = self.shared().heap.decode(addr, extent_bytes.unwrap_or(0))
+                    && self.shared().heap.decode_lock_free(addr).is_none()
+                    && let Some(unknown) = self.bind_unknown(&operand())?
                 {
-                    bind_unknown(error, &operand())?
+                    unknown
                 } else {
                     operands.push(operand());
                     let place = Place { buffer: RawHandle(0), offset: 0 };
@@ -306,26 +338,6 @@ fn fits(room: &Room, operands: &[Operand], mappings: &[Mapping]) -> bool {
     };
     let total_bytes = windows().fold(0u64, |sum, it| sum.saturating_add(len_of(&it)));
     room.holds([total_bytes]) || room.holds(joined(&Vec::from_iter(windows())))
-}
-
-/// Passes on a pointer that no device knows, where kernels take those. `error` says why it did not decode.
-fn bind_unknown(error: Error, operand: &Operand) -> Result<BoundArg<'static>> {
-    let Operand { addr, reach, alignment, .. } = *operand;
-    if addr.is_pseudo() {
-        Err(error.context("the device cannot decode a pseudo-pointer"))
-    } else if error.kind() != ErrorKind::Unallocated {
-        Err(error)
-    } else if reach != Reach::Allocation {
-        // Safe wrappers rest on stated extents.
-        Err(error.context("an extent can be checked only in allocated or adopted memory"))
-    } else if !addr.get().is_multiple_of(alignment) {
-        Err(Error::new(
-            ErrorKind::Misaligned,
-            format!("{addr} is not aligned to {alignment} bytes"),
-        ))
-    } else {
-        Ok(BoundArg::Unknown(addr))
-    }
 }
 
 #[inline]

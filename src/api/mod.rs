@@ -2,6 +2,7 @@
 
 mod adopt;
 mod allocation;
+mod bands;
 mod bound_launch;
 mod copy;
 mod device;

@@ -14,7 +14,7 @@ use crate::alloc::arena_of;
 use crate::backend::Rows;
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::Access;
-use crate::ranges::{Piece, pieces_of, range_at, release_unwritten, secure_storage};
+use crate::ranges::{Piece, coalesce, pieces_of, range_at, release_unwritten, secure_storage};
 use crate::schedule::{Rest, Verdict, run_in_turn};
 
 /// The bytes that one command of a call moves.
@@ -128,6 +128,13 @@ impl Stream {
         }
     }
 
+    /// Spares a long transfer a command for each of many tiny segments.
+    pub(super) fn coalesce(&self, addr: VAddr, len_bytes: u64) {
+        if let Some(range) = range_at(&self.shared().heap, addr) {
+            coalesce(&self.shared().pager, &range, &(addr.get()..addr.get() + len_bytes));
+        }
+    }
+
     /// Secures the storage of a checked destination, and divides the call.
     pub(super) fn parts_to_write<'a>(
         &'a self,
@@ -136,7 +143,13 @@ impl Stream {
         rows: Rows,
     ) -> Result<impl DoubleEndedIterator<Item = Part> + 'a> {
         let parts = || parts_of(Some((self, dst)), src, rows);
-        self.secure(dst, &rows, parts().nth(1).is_some())?;
+        let is_divided = parts().nth(1).is_some();
+        if is_divided {
+            let [dst_bytes, src_bytes] = rows.extents();
+            self.coalesce(dst, dst_bytes);
+            src.iter().for_each(|&(from, src)| from.coalesce(src, src_bytes));
+        }
+        self.secure(dst, &rows, is_divided)?;
         Ok(parts())
     }
 

@@ -1,11 +1,15 @@
 //! Two-dimensional copies. One is a single command where each side lies in one buffer and the backend has such a command.
-//! Otherwise it goes row by row.
+//! Otherwise it goes in bands of rows that do, or row by row.
+
+use std::ops::Range;
 
 use bytemuck::Pod;
 
 use super::allocation::Allocation;
+use super::bands::band_of;
 use super::operand::Operand;
 use super::stream::{Stream, blame_side};
+use super::submit::Submission;
 use super::transfer::{Host, Queued};
 use crate::addr::{AsVPtr, VAddr};
 use crate::backend::host_block::no_host_memory;
@@ -14,6 +18,10 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::Access;
 use crate::ranges::{gaps_in, pieces_of, range_at};
 use crate::schedule::{Operation, Stride};
+
+/// The bands in which a rectangle is tried again that a backend has refused.
+const BAND_BYTES: u64 = 2 << 20;
+const LEAST_BAND_ROWS: u64 = 16;
 
 impl Stream {
     /// Queues a copy of some rows within the device. The bytes between the rows stay as they are.
@@ -57,11 +65,35 @@ impl Stream {
                 it.limit_to_rows(&Stride::of(&rows));
                 Ok(())
             });
-            if !rows_may_do(&copied) {
+            // A backend may take smaller rectangles, which saves much where rows are short.
+            let is_refused =
+                copied.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unsupported);
+            let most_rows = BAND_BYTES / rows.width_bytes;
+            if is_refused && (LEAST_BAND_ROWS..rows.height).contains(&most_rows) {
+                let bands = (0..rows.height)
+                    .step_by(most_rows as usize)
+                    .map(|first| first..rows.height.min(first + most_rows));
+                return self.copy_bands([dst.addr, src.addr], &rows, bands.collect());
+            } else if !rows_may_do(&copied) {
                 return copied;
             }
         }
-        self.copy_rows_by_parts(dst, src, rows)
+        match self.bands([Some(dst), Some(src)], &rows) {
+            Some(bands) => self.copy_bands([dst, src], &rows, bands),
+            None => self.copy_rows_by_parts(dst, src, rows),
+        }
+    }
+
+    fn copy_bands(
+        &self,
+        [dst, src]: [VAddr; 2],
+        rows: &Rows,
+        bands: Vec<Range<u64>>,
+    ) -> Result<()> {
+        self.write_bands(dst, rows, bands, |[to, from], band| {
+            self.copy_2d(dst + to, src + from, band)
+        })
+        .map(drop)
     }
 
     /// Like [`Stream::write`], for some rows.
@@ -72,6 +104,14 @@ impl Stream {
     pub fn write_2d<P: AsVPtr>(&self, dst: P, src: &[P::Element], rows: Rows) -> Result<()> {
         let (dst, [dst_bytes, src_bytes]) = (dst.as_vptr().addr(), extents(&rows)?);
         self.check(dst, dst_bytes).and_then(|()| check_host(src, src_bytes))?;
+        if let Some(bands) = self.bands([Some(dst), None], &rows) {
+            let src = bytemuck::cast_slice::<_, u8>(src);
+            let write =
+                |[to, from]: [u64; 2], band| self.write_2d(dst + to, &src[from as usize..], band);
+            return self
+                .write_bands(dst, &rows, bands, write)?
+                .map_or(Ok(()), Submission::complete_alone);
+        }
         // SAFETY: `src` has its extent, and is borrowed until `complete_alone` has waited.
         let started = unsafe { self.start_rows(dst, Host::Source(src.as_ptr().cast()), &rows) }?;
         started.map_or(Ok(()), |write| self.complete_alone(&write))
@@ -85,6 +125,13 @@ impl Stream {
     pub fn read_2d<P: AsVPtr>(&self, dst: &mut [P::Element], src: P, rows: Rows) -> Result<()> {
         let (src, [dst_bytes, src_bytes]) = (src.as_vptr().addr(), extents(&rows)?);
         self.check(src, src_bytes).and_then(|()| check_host(dst, dst_bytes))?;
+        if let Some(bands) = self.bands([None, Some(src)], &rows) {
+            let dst = bytemuck::cast_slice_mut::<_, u8>(dst);
+            return bands.iter().try_for_each(|band| {
+                let ([to, from], band) = band_of(&rows, band);
+                self.read_2d(&mut dst[to as usize..], src + from, band)
+            });
+        }
         let host = Host::Destination(dst.as_mut_ptr().cast());
         // SAFETY: `dst` has its extent, takes any bytes, and is borrowed until `complete` has waited.
         let started = unsafe { self.start_rows(src, host, &rows) }?;

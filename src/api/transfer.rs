@@ -340,6 +340,7 @@ impl Stream {
             }
             Host::Destination(dst) => {
                 let mut gaps = Vec::new();
+                self.coalesce(addr, rows.extents()[1]);
                 let read = parts_of(None, Some((self, addr)), rows).try_for_each(|part| {
                     let (src, len_bytes) = (addr + part.src, part.len_bytes);
                     if !part.is_zero {

@@ -32,7 +32,7 @@ impl Pager {
         }
         Ok(match self.allocator.grow(request, &State::grant, Effort::NeverWait)? {
             Grown::Granted(grant) => Some(grant),
-            Grown::Short(_) => None,
+            Grown::Short(_) | Grown::Overshoots => None,
         })
     }
 
@@ -57,9 +57,16 @@ impl Pager {
             // The mover's end opens the pool, even if all of those allocations have been freed.
             self.with_mover(|mover| mover.recover(&mover.spilled_bases()))?;
         }
-        let refusal = match self.allocator.grow(request, grant, Effort::MayWait)? {
-            Grown::Granted(granted) => return Ok(granted),
-            Grown::Short(refusal) => refusal,
+        let mut effort = Effort::InProportion;
+        let refusal = loop {
+            match self.allocator.grow(request, grant, effort)? {
+                Grown::Granted(granted) => return Ok(granted),
+                Grown::Short(refusal) => break refusal,
+                Grown::Overshoots if self.restore_proportion(request.padded_bytes)? => {
+                    effort = Effort::MayWait
+                }
+                Grown::Overshoots => effort = Effort::Generous,
+            }
         };
         let request = &request.exact(&heap.limits);
         let short_bytes = heap.counts().shortage(request.padded_bytes);

@@ -6,6 +6,7 @@ use super::compaction::Run;
 use super::mover::{Mover, Step, WaitPolicy};
 use super::operands::{OperandUse, Operands};
 use super::pager::Pager;
+use super::proportion::Occasion;
 use super::quota::Quota;
 use super::relocation::Purpose;
 use super::victims::Wanted;
@@ -19,6 +20,10 @@ impl Pager {
     pub fn trim(&self) -> Result<()> {
         self.end_idle_plan();
         self.allocator.trim()?;
+        if self.heap.lock().has_stranded_space() {
+            self.try_moves(|mover| mover.gather_remnants(Occasion::Trim));
+            self.allocator.trim()?;
+        }
         self.trim_host();
         Ok(())
     }

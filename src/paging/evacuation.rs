@@ -148,7 +148,11 @@ impl<'a> Mover<'a> {
 
     /// Holds the allocations that can move out of a part of a block. It also takes and returns the free
     /// chunks there, so that nothing moves into them.
-    fn hold_run(&self, block: BufferId, bytes: &Range<u64>) -> (Vec<Held<'a>>, Vec<ChunkId>) {
+    pub(super) fn hold_run(
+        &self,
+        block: BufferId,
+        bytes: &Range<u64>,
+    ) -> (Vec<Held<'a>>, Vec<ChunkId>) {
         let (mut owners, mut blocked) = (Vec::new(), Vec::new());
         let is_within =
             |info: &ChunkInfo| overlaps(&(info.offset..info.offset + info.len_bytes), bytes);
@@ -170,7 +174,7 @@ impl<'a> Mover<'a> {
         self.await_transfers(owners.iter().map(|held| held.mapping.base), Direction::ToDevice)?;
         owners.retain(|held| held.has_chunk(&self.heap.lock()));
         owners.sort_by_key(|held| std::cmp::Reverse(held.padded_bytes));
-        let (moves, left) = self.take_chunks(owners, arena);
+        let (moves, left) = self.take_chunks(owners, (arena, BlockSize::Exact));
         self.relocate_whole(&moves, Purpose::Staging)?;
         let mut left = left?;
         if !left.is_empty() {
@@ -185,7 +189,7 @@ impl<'a> Mover<'a> {
         if staged.is_empty() {
             return Ok(());
         }
-        let (moves, left) = self.take_chunks(staged, arena);
+        let (moves, left) = self.take_chunks(staged, (arena, BlockSize::Exact));
         self.relocate_whole(&moves, Purpose::Staging)?;
         if !left?.is_empty() {
             let message = "could not allocate a new block after releasing one of the same size";
@@ -199,10 +203,10 @@ impl<'a> Mover<'a> {
 
     /// Takes chunks in gaps and in one new block, and also returns the allocations that found none. All are taken
     /// before anything moves, or the space that one allocation leaves could go to the next.
-    fn take_chunks(
+    pub(super) fn take_chunks(
         &mut self,
         owners: Vec<Held<'a>>,
-        arena: Arena,
+        (arena, size): (Arena, BlockSize),
     ) -> (Vec<Move<'a>>, Result<Vec<Held<'a>>>) {
         let limits = &self.heap.limits;
         let (mut moves, mut others) = (Vec::new(), Vec::new());
@@ -223,7 +227,7 @@ impl<'a> Mover<'a> {
             left.iter().map(|held| held.padded_bytes.max(1).next_multiple_of(limits.alignment));
         let added = match sizes.sum() {
             0 => Ok(None),
-            padded_bytes => self.growth.add_block(padded_bytes, arena, BlockSize::Exact),
+            padded_bytes => self.growth.add_block(padded_bytes, arena, size),
         };
         if let Ok(Some(chunk)) = added {
             self.heap.lock().pool.release(chunk);

@@ -18,6 +18,7 @@
 //! | `demotion.rs` | chooses between the host's memory and the folder |
 //! | `file_transfers.rs` | reads and writes files, and carries bytes between them and the device |
 //! | `budget.rs` | gives memory back to the driver on demand |
+//! | `proportion.rs` | keeps the reserved bytes near the live ones where there is no budget |
 //! | `on_host.rs` | reads, writes and fills spilled bytes where they are |
 
 mod allocation;
@@ -36,6 +37,7 @@ mod pager;
 mod planned;
 mod prefetch;
 mod pressure;
+mod proportion;
 mod quota;
 mod relocation;
 mod residence;
@@ -49,6 +51,7 @@ pub(crate) use on_host::HostAccess;
 pub(crate) use operands::{OperandUse, Operands};
 pub(crate) use pager::Pager;
 pub(crate) use pressure::Need;
+pub(crate) use proportion::Occasion;
 pub(crate) use relocation::{Purpose, Relocation, Source};
 pub(crate) use residence::{Call, Readiness};
 pub(crate) use victims::Wanted;

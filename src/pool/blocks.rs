@@ -57,6 +57,8 @@ pub(crate) struct Pool {
     /// The budget set aside for a block that the driver is making. Other threads may commit pages meanwhile.
     pub planned_bytes: u64,
     pub(super) peak_reserved_bytes: u64,
+    /// The reserved bytes that are left alone, however few are live, since an attempt to lower them has failed.
+    pub tolerated_bytes: u64,
     pub blocks_added: u64,
     pub blocks_released: u64,
     /// While memory is being moved, [`Self::take_good_fit`] finds nothing.
@@ -79,6 +81,7 @@ impl Pool {
             retired_bytes: 0,
             planned_bytes: 0,
             peak_reserved_bytes: 0,
+            tolerated_bytes: 0,
             blocks_added: 0,
             blocks_released: 0,
             is_closed: false,

@@ -1,5 +1,6 @@
 //! Finds and takes free space for a request.
 
+use std::iter::Peekable;
 use std::ops::Range;
 
 use super::blocks::Pool;
@@ -11,6 +12,8 @@ const LOOKED_AT: usize = 32;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Search {
     Arena(Arena),
+    /// In an empty block of the arena, however large.
+    AnyEmpty(Arena),
     Everywhere,
     /// Everywhere, and in any block regardless of its size and tier.
     LastResort,
@@ -42,6 +45,11 @@ impl Pool {
         let own = Tier::of(padded_bytes);
         match scope {
             Search::Arena(arena) => self.take_in(arena, &[own, Tier::Empty], padded_bytes),
+            Search::AnyEmpty(arena) => {
+                let units = self.limits.units(padded_bytes).filter(|_| own != Tier::Small)?;
+                let id = self.chunks.best_fit(arena, Tier::Empty, units, LOOKED_AT)?;
+                self.take(id, padded_bytes, units, self.limits.budget_bytes())
+            }
             Search::Everywhere => self
                 .chunks
                 .arenas()
@@ -59,17 +67,25 @@ impl Pool {
         }
     }
 
-    /// Takes space in the first of `lenders` that has some. Without `shares_blocks` it must be an empty block.
+    /// Takes space in the first of `lenders` that has some, and drops those before it. Without `shares_blocks` it must be an empty block.
     pub fn borrow(
         &mut self,
-        lenders: &mut impl Iterator<Item = Arena>,
+        lenders: &mut Peekable<impl Iterator<Item = Arena>>,
         padded_bytes: u64,
         shares_blocks: bool,
     ) -> Option<ChunkId> {
         let tiers = [Tier::Empty, Tier::of(padded_bytes)];
-        lenders.find_map(|arena| {
-            self.take_in(arena, &tiers[..1 + usize::from(shares_blocks)], padded_bytes)
-        })
+        loop {
+            let taken = self.take_in(
+                *lenders.peek()?,
+                &tiers[..1 + usize::from(shares_blocks)],
+                padded_bytes,
+            );
+            if taken.is_some() {
+                return taken;
+            }
+            lenders.next();
+        }
     }
 
     pub fn arenas(&self) -> impl Iterator<Item = Arena> + use<> {

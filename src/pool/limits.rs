@@ -190,7 +190,7 @@ impl Limits {
 
     /// One small survivor keeps a whole block, so a small budget gets small blocks.
     #[inline]
-    pub(super) fn usual_block_bytes(&self) -> u64 {
+    pub fn usual_block_bytes(&self) -> u64 {
         self.block_bytes.min(self.budget_bytes() / 16)
     }
 

@@ -8,7 +8,9 @@ use super::windows::{Window, cut_to_windows, locate};
 use crate::alloc::DEVICE_ARENA;
 use crate::heap::Direction;
 use crate::kernel::Access;
-use crate::paging::{Held, Mover, Need, OperandUse, Operands, Purpose, Relocation, Step, Wanted};
+use crate::paging::{
+    Held, Mover, Need, Occasion, OperandUse, Operands, Purpose, Relocation, Step, Wanted,
+};
 use crate::pool::ChunkId;
 use crate::schedule::Use;
 use crate::space::{BufferId, Mapping};
@@ -170,7 +172,12 @@ impl<'a> Mover<'a> {
         };
         let roomy = need(start..merge.capacity_end);
         let has_slack = merge.capacity_end > end;
-        let beside = if has_slack && !limits.spills {
+        if heap.lock().overshoots(roomy.padded_bytes) {
+            // The merge does not depend on this.
+            let _ = self.without_waiting(|mover| mover.gather_remnants(Occasion::Growth));
+            self.growth.settle_overshoot(roomy.padded_bytes);
+        }
+        let beside = if has_slack && !heap.lock().is_paging() {
             // A compaction would take the slack of other ranges, which would each have to move again.
             self.fit(roomy.padded_bytes, DEVICE_ARENA)?
         } else {

@@ -70,7 +70,12 @@ impl State {
         if is_clean { self.residency.copy_of(first.record) } else { None }
     }
 
-    fn room_bytes(&self) -> u64 {
+    /// Whether memory is spilled now. Until then slack must come from the free budget, as on a device that cannot spill.
+    pub(super) fn is_paging(&self) -> bool {
+        self.pool.limits.spills && self.residency.absent_bytes > 0
+    }
+
+    pub(super) fn room_bytes(&self) -> u64 {
         self.pool.limits.budget_bytes().saturating_sub(self.resident_bytes())
     }
 
@@ -85,7 +90,7 @@ impl State {
         }
         let free_bytes = u128::from(self.room_bytes() / 8 * 7);
         let share = free_bytes * u128::from(len_bytes) / u128::from(self.live_bytes.max(len_bytes));
-        let least = if limits.spills { len_bytes / 8 } else { 0 };
+        let least = if self.is_paging() { len_bytes / 8 } else { 0 };
         let slack_bytes = (share.min(len_bytes.into()) as u64).max(least);
         let largest = addresses.start - limits.padding(addresses.start) + limits.largest_bytes();
         let limit = range.boundary_after(addresses.end - 1).min(largest);

@@ -10,12 +10,14 @@
 //! | `zeroing.rs` | zeroes new storage before a command sees it |
 //! | `claims.rs` | lets streams work on one segment at once |
 //! | `merge_plan.rs`, `merge.rs` | join the segments that one operand needs in one buffer |
+//! | `coalesce.rs` | joins runs of tiny segments |
 //! | `pages.rs` | commits and releases the pages of real pointers |
 //! | `pieces.rs`, `secure.rs` | divide a long transfer, and secure its storage first |
 //! | `discard.rs` | gives storage back |
 
 mod allocations;
 mod claims;
+mod coalesce;
 mod discard;
 mod mapping;
 mod merge;
@@ -33,6 +35,7 @@ pub(crate) use allocations::{
     place_in,
 };
 pub(crate) use claims::narrows_claims;
+pub(crate) use coalesce::coalesce;
 pub(crate) use discard::discard_storage;
 pub(crate) use mapping::map_file;
 pub(crate) use pieces::{Piece, Seams, gaps_in, pieces_of, places_of, seams_in};

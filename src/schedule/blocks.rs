@@ -1,7 +1,7 @@
 //! A block as the driver sees it: its buffer, the sub-buffers that commands use, and who holds parts of it.
 
-use std::collections::BTreeMap;
-use std::ops::Range;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::{Range, RangeInclusive};
 
 use super::hazards::Hazards;
 use super::uses::{Claim, Reach, TimelineId, Use};
@@ -10,8 +10,9 @@ use crate::error::Result;
 use crate::pool::Limits;
 use crate::sync::Arc;
 
-/// A block drops its sub-buffers when it has this many. PoCL 7.1's launches slow down with their number.
-const SUB_BUFFERS_KEPT: usize = 64;
+/// A block drops its sub-buffers when it has the first of these many, since PoCL 7.1's launches slow down with their number. It keeps
+/// two more for each that it has had to make again.
+const SUB_BUFFERS_KEPT: RangeInclusive<usize> = 64..=1024;
 
 /// Which bytes of which driver object a block is, as (root, offset) pairs.
 pub(super) type Extent = Range<(u64, u64)>;
@@ -29,6 +30,9 @@ pub(super) struct HeldClaim {
 pub(super) struct Block {
     /// Keyed by their bytes. The sub-buffers come before `buffer`, so that they are released first.
     sub_buffers: BTreeMap<(u64, u64), Box<dyn Buffer>>,
+    /// The keys of those that were dropped lately, and how many are kept.
+    dropped: BTreeSet<(u64, u64)>,
+    most_sub_buffers: usize,
     /// The holder of the growth lock shares it, to commit and release pages outside the schedule lock.
     pub buffer: Arc<dyn Buffer>,
     pub handle: RawHandle,
@@ -44,6 +48,8 @@ impl Block {
     pub fn new(buffer: Box<dyn Buffer>, extent: Extent, is_adopted: bool) -> Self {
         Self {
             sub_buffers: BTreeMap::new(),
+            dropped: BTreeSet::new(),
+            most_sub_buffers: *SUB_BUFFERS_KEPT.start(),
             handle: buffer.handle(),
             buffer: buffer.into(),
             extent,
@@ -94,10 +100,13 @@ impl Block {
     /// Keeps the sub-buffers few. Call it between submissions, when only a lease's places can refer to one.
     #[inline]
     pub fn limit_sub_buffers(&mut self) {
-        if self.sub_buffers.len() >= SUB_BUFFERS_KEPT
+        if self.sub_buffers.len() >= self.most_sub_buffers
             && !self.holders.iter().any(|held| held.is_lease)
         {
-            self.sub_buffers.clear();
+            if self.dropped.len() >= *SUB_BUFFERS_KEPT.end() {
+                self.dropped.clear();
+            }
+            self.dropped.extend(std::mem::take(&mut self.sub_buffers).into_keys());
         }
     }
 
@@ -115,6 +124,10 @@ impl Block {
         let buffer = match self.sub_buffers.get(&(bytes.start, bytes.end)) {
             Some(buffer) => buffer.handle(),
             None => {
+                if self.dropped.remove(&(bytes.start, bytes.end)) {
+                    self.most_sub_buffers =
+                        (self.most_sub_buffers + 2).min(*SUB_BUFFERS_KEPT.end());
+                }
                 // SAFETY: the bytes are a claim in this live buffer, which `claim` has aligned.
                 let buffer = unsafe { backend.create_sub_buffer(self.handle, bytes.clone()) }?;
                 self.sub_buffers.entry((bytes.start, bytes.end)).or_insert(buffer).handle()

@@ -50,6 +50,14 @@ pub(crate) struct Receipt {
 }
 
 impl Marker {
+    pub fn index(&self) -> Index {
+        self.stamp.index
+    }
+
+    pub fn is_done(&self) -> Result<bool> {
+        self.fence.is_done()
+    }
+
     pub fn timeline(&self) -> TimelineId {
         self.stamp.timeline
     }

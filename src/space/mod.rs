@@ -25,6 +25,7 @@ pub(crate) use batch::AddressBatch;
 pub(crate) use layout::{MAX_ALIGNMENT, MAX_LEN_BYTES, zone_of};
 pub use mapping::BufferId;
 pub(crate) use mapping::{CacheId, Finding, Mapping, Origin, RecordId};
+pub(crate) use real::is_in_any_buffer;
 pub(crate) use table::Table;
 pub(crate) use writer::Space;
 pub(crate) use zone::closed_issuer;

@@ -1,14 +1,29 @@
 //! The writing side of a space of real pointers, which the driver has chosen. [`PageMap`] is its reading side.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{PoisonError, RwLock};
 
-use rangemap::RangeMap;
+use rangemap::{RangeMap, RangeSet};
 
 use super::batch::{AddressBatch, STRIPE};
 use super::mapping::{BufferId, Finding, Mapping, Origin, RecordId};
 use super::page_map::{PageMap, Tree};
 
+/// The addresses of every space's buffers, so that a foreign pointer can be told without locking any heap. Nothing is
+/// ordered by it, so it is not loom's.
+static ALL_BUFFERS: RwLock<BTreeMap<u64, RangeSet<u64>>> = RwLock::new(BTreeMap::new());
+
+/// Whether `addr` lies in a buffer of any device with real pointers, or at its end.
+pub(crate) fn is_in_any_buffer(addr: u64) -> bool {
+    let all = ALL_BUFFERS.read().unwrap_or_else(PoisonError::into_inner);
+    all.values().any(|buffers| buffers.contains(&addr) || buffers.contains(&addr.wrapping_sub(1)))
+}
+
 pub(super) struct RealSpace {
+    /// Its key in [`ALL_BUFFERS`].
+    key: u64,
     pub tree: Tree,
     /// The buffers, with the record of each adopted one. The tree lacks an adopted buffer's unaligned ends.
     buffers: RangeMap<u64, (BufferId, Option<RecordId>)>,
@@ -18,7 +33,16 @@ pub(super) struct RealSpace {
 
 impl RealSpace {
     pub fn new(alignment: u64) -> Self {
-        Self { tree: Tree::new(2 * alignment), buffers: RangeMap::new(), alignment, generation: 0 }
+        static NEXT_KEY: AtomicU64 = AtomicU64::new(0);
+        // Relaxed: the keys only have to differ.
+        let key = NEXT_KEY.fetch_add(1, Ordering::Relaxed);
+        Self {
+            key,
+            tree: Tree::new(2 * alignment),
+            buffers: RangeMap::new(),
+            alignment,
+            generation: 0,
+        }
     }
 
     /// `addresses` take in the gap after a created buffer, which the backend keeps clear of others.
@@ -28,7 +52,18 @@ impl RealSpace {
         buffer: BufferId,
         adopted: Option<RecordId>,
     ) {
+        self.change_listing(|listed| listed.insert(addresses.clone()));
         self.buffers.insert(addresses, (buffer, adopted));
+    }
+
+    fn change_listing(&self, change: impl FnOnce(&mut RangeSet<u64>)) {
+        change(
+            ALL_BUFFERS
+                .write()
+                .unwrap_or_else(PoisonError::into_inner)
+                .entry(self.key)
+                .or_default(),
+        );
     }
 
     pub fn overlaps(&self, addresses: &Range<u64>) -> bool {
@@ -40,6 +75,7 @@ impl RealSpace {
         if let Some((addresses, _)) =
             self.buffers.get_key_value(&start).filter(|it| it.1.0 == buffer)
         {
+            self.change_listing(|listed| listed.remove(addresses.clone()));
             self.buffers.remove(addresses.clone());
         }
     }
@@ -90,5 +126,11 @@ impl RealSpace {
             None if inside.is_none() => Finding::Outside,
             None => Finding::Freed(None),
         }
+    }
+}
+
+impl Drop for RealSpace {
+    fn drop(&mut self) {
+        ALL_BUFFERS.write().unwrap_or_else(PoisonError::into_inner).remove(&self.key);
     }
 }

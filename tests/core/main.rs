@@ -24,6 +24,7 @@ mod plain_backend;
 mod plans;
 mod pool;
 mod processes;
+mod proportion;
 mod pseudo_pointers;
 mod queued_transfers;
 mod range_faults;

@@ -241,3 +241,40 @@ fn every_reduction_runs_beside_the_cpu_and_real_pointers() {
 fn a_trace_has_the_moves() {
     crate::common::traces::assert_traces_paging(crate::try_open);
 }
+
+/// The rows of the first shape lie in one block, and are too many to be packed at once.
+#[test]
+fn rows_are_right_within_one_buffer_and_across_segments() {
+    let (device, mut random) = (Device::open("opencl").unwrap(), fastrand::Rng::with_seed(9));
+    let stream = device.stream().unwrap();
+    for round in 0..40 {
+        let (width, height) =
+            if round == 0 { (100, 50_000) } else { (random.usize(1..40), random.usize(2..300)) };
+        let [to, from] = [(); 2].map(|()| width + random.usize(..20));
+        let (middle, len) = (height * to, height * (to + from));
+        let mut model = Vec::from_iter((0..len).map(|_| random.u8(..)));
+        let memory = device.reserve::<u8>(len).unwrap();
+        let mut ends = Vec::from_iter((0..round % 7).map(|_| random.usize(..len)).chain([0, len]));
+        ends.sort();
+        // Each write that lies before the last makes a segment of its own.
+        ends.windows(2)
+            .rev()
+            .for_each(|it| stream.write(&memory + it[0], &model[it[0]..it[1]]).unwrap());
+        let rows = |to: usize, from: usize| vaddr::Rows {
+            width_bytes: width as u64,
+            height: height as u64,
+            dst_pitch_bytes: to as u64,
+            src_pitch_bytes: from as u64,
+        };
+        let (given, mut found) =
+            (Vec::from_iter((0..width * height).map(|_| random.u8(..))), vec![0; width * height]);
+        stream.write_2d(&memory + middle, &given, rows(from, width)).unwrap();
+        stream.copy_2d(&memory, &memory + middle, rows(to, from)).unwrap();
+        stream.read_2d(&mut found, &memory, rows(width, to)).unwrap();
+        for (row, bytes) in given.chunks(width).enumerate() {
+            model[row * to..][..width].copy_from_slice(bytes);
+            model[middle + row * from..][..width].copy_from_slice(bytes);
+        }
+        assert!(found == given && stream.read_vec(&memory, len).unwrap() == model, "round {round}");
+    }
+}

@@ -2,8 +2,9 @@
 
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
-use std::ops::Range;
+use std::rc::Rc;
 
+use rangemap::RangeMap;
 use vaddr::{Error, HostBuffer, Result, Stream, Transfer, VAddr};
 
 use crate::device::{device_of, vaddr_device};
@@ -16,15 +17,27 @@ pub struct vaddr_host_buffer {
     data: *mut c_void,
     /// The whole buffer is never dereferenced or transferred itself.
     whole: HostBuffer<u8>,
-    started: Vec<Started>,
+    started: Vec<Lane>,
 }
 
-/// A transfer that has not been waited for.
-struct Started {
-    bytes: Range<usize>,
+/// The transfers of one stream in one direction that have not been waited for. A stream runs in order, so the latest
+/// transfer of a byte stands for the earlier ones. The stream still reports a dropped transfer's failure.
+struct Lane {
+    stream: Stream,
     direction: Direction,
-    transfer: Transfer<u8>,
+    latest: RangeMap<usize, Started>,
 }
+
+#[derive(Clone)]
+struct Started(Rc<Transfer<u8>>);
+
+impl PartialEq for Started {
+    fn eq(&self, other: &Self) -> bool {
+        Rc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Started {}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Direction {
@@ -41,16 +54,18 @@ impl vaddr_host_buffer {
         direction: Direction,
     ) -> Result<()> {
         let bytes = count(offset)?..count(offset.saturating_add(bytes))?;
-        let overlaps = |it: &Started| it.bytes.start < bytes.end && bytes.start < it.bytes.end;
-        for earlier in self.started.iter().filter(|it| overlaps(it)) {
-            if [earlier.direction, direction].contains(&Direction::FromDevice)
-                && !earlier.transfer.is_done()?
-            {
-                let taken = &earlier.bytes;
-                return Err(Error::invalid(format!(
-                    "the host buffer's bytes {taken:?} are still in a transfer"
-                )));
+        let conflicts = |lane: &&mut Lane| {
+            !bytes.is_empty() && [lane.direction, direction].contains(&Direction::FromDevice)
+        };
+        for lane in self.started.iter_mut().filter(conflicts) {
+            for (taken, earlier) in lane.latest.overlapping(&bytes) {
+                if !earlier.0.is_done()? {
+                    return Err(Error::invalid(format!(
+                        "the host buffer's bytes {taken:?} are still in a transfer"
+                    )));
+                }
             }
+            lane.latest.remove(bytes.clone());
         }
         // SAFETY: the unfinished transfers that have some of these bytes only read them, and so does this one then.
         let part = unsafe { self.whole.share(bytes.clone()) }?;
@@ -58,9 +73,18 @@ impl vaddr_host_buffer {
             Direction::ToDevice => stream.write_async(VAddr::new(addr), part),
             Direction::FromDevice => stream.read_async(part, VAddr::new(addr)),
         }?;
-        // Bounds the list of a caller that never waits here. The stream still reports a dropped transfer's failure.
-        self.started.retain(|it| !(overlaps(it) && matches!(it.transfer.is_done(), Ok(true))));
-        self.started.push(Started { bytes, direction, transfer });
+        self.started.retain(|lane| !lane.latest.is_empty());
+        let own = self
+            .started
+            .iter()
+            .position(|lane| (&lane.stream, lane.direction) == (stream, direction));
+        let own = own.unwrap_or_else(|| {
+            self.started.push(Lane { stream: stream.clone(), direction, latest: RangeMap::new() });
+            self.started.len() - 1
+        });
+        if !bytes.is_empty() {
+            self.started[own].latest.insert(bytes, Started(Rc::new(transfer)));
+        }
         Ok(())
     }
 
@@ -184,9 +208,10 @@ pub extern "C" fn vaddr_host_buffer_is_done(
     out: Option<&mut MaybeUninit<c_int>>,
 ) -> c_int {
     produce(out, || {
-        let mut started = required(buffer, "buffer")?.started.iter();
+        let mut started =
+            required(buffer, "buffer")?.started.iter().flat_map(|lane| lane.latest.iter());
         Ok(started
-            .try_fold(true, |all, it| it.transfer.is_done().map(|is_done| all && is_done))?
+            .try_fold(true, |all, (_, it)| it.0.is_done().map(|is_done| all && is_done))?
             .into())
     })
 }
@@ -196,8 +221,10 @@ pub extern "C" fn vaddr_host_buffer_is_done(
 #[unsafe(no_mangle)]
 pub extern "C" fn vaddr_host_buffer_wait(buffer: Option<&mut vaddr_host_buffer>) -> c_int {
     guard(|| {
+        let started = required(buffer, "buffer")?.started.drain(..).flat_map(|lane| lane.latest);
+        // A transfer that a later one has divided is waited for at its last part.
         let outcomes =
-            required(buffer, "buffer")?.started.drain(..).map(|it| it.transfer.wait().map(drop));
+            started.filter_map(|(_, it)| Rc::into_inner(it.0)).map(|it| it.wait().map(drop));
         // Every transfer is waited for, even if another has failed.
         Ok(Vec::from_iter(outcomes).into_iter().collect::<Result<(), _>>()?)
     })

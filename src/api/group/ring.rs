@@ -144,13 +144,17 @@ impl Ring {
         kernels: Vec<Option<Kernel>>,
     ) -> Result<Plan<'a>> {
         let (size, len_bytes, unit_bytes) = (self.size(), call.len_bytes(), call.element_bytes);
-        // Two members send the same bytes if one of them takes all, and need half of the commands.
-        let is_small = size == 2 && len_bytes <= SMALL_BYTES;
-        let share_of = |rank| match call.pattern {
-            Pattern::AllReduce(_) if is_small => 0..len_bytes * rank as u64,
+        // Each share costs a command on every member, so a small all-reduce has fewer shares. The last members own them.
+        let owners = match call.pattern {
+            Pattern::AllReduce(_) => len_bytes.div_ceil(SMALL_BYTES).min(size as u64) as usize,
+            _ => size,
+        };
+        let is_small = len_bytes <= SMALL_BYTES && (size == 2 || owners == 1);
+        let share_of = |rank: usize| match call.pattern {
+            _ if rank + owners < size => 0..0,
             Pattern::Broadcast { root } => 0..if rank == root { len_bytes } else { 0 },
             _ => {
-                let Range { start, end } = share(rank, size, call.len);
+                let Range { start, end } = share(rank + owners - size, owners, call.len);
                 start as u64 * unit_bytes..end as u64 * unit_bytes
             }
         };

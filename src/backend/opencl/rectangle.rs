@@ -6,8 +6,12 @@ use std::sync::Arc;
 use super::cl::{self, CL_FALSE};
 use super::commands::OpenClQueue;
 use super::memory::root_of;
+use super::raw::ClMem;
 use crate::backend::{Fence, Place, Rows, Side};
 use crate::error::{Error, Result};
+
+const COPY: &str = "clEnqueueCopyBufferRect";
+const MOST_DETOUR_BYTES: u64 = 4 << 20;
 
 /// # Safety
 ///
@@ -36,12 +40,11 @@ pub(super) unsafe fn copy(
             (Side::Device(dst), Side::Device(src)) => {
                 let (dst, src) = (without_sub_buffer(queue, dst)?, without_sub_buffer(queue, src)?);
                 let ((dst, dst_at), (src, src_at)) = (locate(dst, to), locate(src, from));
-                if dst == src && to != from {
-                    return Err(Error::unsupported("rectangles in one buffer need the same pitch"));
-                }
-                let (src_at, dst_at) = (src_at.as_ptr(), dst_at.as_ptr());
-                (
-                    "clEnqueueCopyBufferRect",
+                let (mut src, mut src_at, mut from) = (src, src_at, from);
+                let copy = |[dst, src]: [_; 2],
+                            [dst_at, src_at]: [[usize; 3]; 2],
+                            [to, from]: [usize; 2]| {
+                    let (src_at, dst_at) = (src_at.as_ptr(), dst_at.as_ptr());
                     cl::enqueue_copy_buffer_rect(
                         handle,
                         src,
@@ -55,8 +58,18 @@ pub(super) unsafe fn copy(
                         0,
                         0,
                         ptr::null(),
-                    ),
-                )
+                    )
+                };
+                // Rectangles in one buffer must have the same pitch. The driver keeps the detour until its commands have ended.
+                let detour =
+                    (dst == src && to != from).then(|| detour_for(queue, rows)).transpose()?;
+                if let Some(detour) = &detour {
+                    let (packed, width) = (detour.0.cast(), rows.width_bytes as usize);
+                    let packing = copy([packed, src], [[0; 3], src_at], [width, from]);
+                    queue.track(COPY, refusing(COPY, packing)?)?;
+                    (src, src_at, from) = (packed, [0; 3], width);
+                }
+                (COPY, copy([dst, src], [dst_at, src_at], [to, from]))
             }
             (Side::Device(dst), Side::Host(src)) => {
                 let ((dst, at), src) = (locate(dst, to), src.cast());
@@ -105,11 +118,24 @@ pub(super) unsafe fn copy(
             (Side::Host(_), Side::Host(_)) => unreachable!("one side is on the device"),
         }
     };
-    // The library has checked the extents. Drivers may count whole pitches, or see an overlap where rows wrap round.
+    queue.track_transfer(call, refusing(call, queued)?)
+}
+
+/// The library has checked the extents. Drivers may count whole pitches, or see an overlap where rows wrap round.
+fn refusing<T>(call: &str, queued: Result<T, i32>) -> Result<Result<T, i32>> {
     if let Err(cl::CL_INVALID_VALUE | cl::CL_MEM_COPY_OVERLAP) = queued {
         return Err(Error::unsupported(format!("{call} refused the rectangle")));
     }
-    queue.track_transfer(call, queued)
+    Ok(queued)
+}
+
+/// A buffer for the packed rows. No budget counts it, so it is small.
+fn detour_for(queue: &OpenClQueue, rows: &Rows) -> Result<ClMem> {
+    let len_bytes = rows.width_bytes * rows.height;
+    if len_bytes > MOST_DETOUR_BYTES {
+        return Err(Error::unsupported("rectangles in one buffer need the same pitch"));
+    }
+    queue.context.create_buffer(cl::CL_MEM_READ_WRITE, len_bytes as usize)
 }
 
 /// PoCL 3.1 crashes on a rectangle between sub-buffers. Before version 7 it turns them into their parents anyway.

@@ -17,7 +17,7 @@ typedef struct {
 
 // A row is one channel of one slab. Each worker leaves its sums of a, and of a * min(b, ceiling), in `partials`.
 // Sixteen sums grow side by side, since a compiler may not reorder one.
-KERNEL(sum_products)(int count, Channels s, int is_centred, In centres, float ceiling, In a, In b, Out partials) {
+KERNEL(sum_slabs)(int count, Channels s, int is_centred, In centres, float ceiling, In a, In b, Out partials) {
     EACH_ROW(row) {
         int channel = row % s.channels, first = row / s.channels * s.slab, whole = s.inner / 16 * 16;
         float centre = is_centred ? centres[channel] : 0, sums[PARTS], products[PARTS], sum = 0, product = 0;
@@ -33,10 +33,19 @@ KERNEL(sum_products)(int count, Channels s, int is_centred, In centres, float ce
     }
 }
 
+// On a GPU, each lane adds its sums of all slabs to those of the first, which leaves `total` little to do.
+KERNEL(fold_slabs)(int count, Channels s, Out partials) {
+    EACH(i) {
+        float sum = 0;
+        for (int slab = 0; slab <= (s.outer - 1) / s.slab; slab++) sum += partials[slab * count + i];
+        partials[i] = sum;
+    }
+}
+
 // `which` is 0 for the plain sum, and 1 for that of the products.
 static inline float total(Channels s, In partials, int channel, int which) {
     float sum = 0;
-    for (int slab = 0; slab <= (s.outer - 1) / s.slab; slab++) {
+    for (int slab = 0; slab <= (LANES == 1 ? (s.outer - 1) / s.slab : 0); slab++) {
         for (int lane = 0; lane < LANES; lane++) sum += partials[2 * ((slab * s.channels + channel) * LANES + lane) + which];
     }
     return sum;

@@ -59,22 +59,66 @@ KERNEL(contrastive_loss)(int count, int len, float margin, int is_legacy, In a, 
 #define LABELLED(sample) ((sample) / inner * classes * inner + (sample) % inner + (uint)labels[sample] * inner)
 #define COUNTS(sample) (labels[sample] >= 0 && labels[sample] < classes && labels[sample] != ignored)
 
-KERNEL(softmax)(int count, int classes, int inner, In x, Out y) {
-    EACH_SAMPLE(i) {
-        float largest = -FLT_MAX, sum = 0;
-        EACH_CLASS(at, i) largest = x[at] > largest ? x[at] : largest;
-        EACH_CLASS(at, i) sum += y[at] = exp(x[at] - largest);
-        EACH_CLASS(at, i) y[at] /= sum;
+#define SOFTMAX                                                             \
+    EACH_SAMPLE(i) {                                                        \
+        float largest = -FLT_MAX, sum = 0;                                  \
+        EACH_CLASS(at, i) largest = x[at] > largest ? x[at] : largest;      \
+        EACH_CLASS(at, i) sum += y[at] = exp(x[at] - largest);              \
+        EACH_CLASS(at, i) y[at] /= sum;                                     \
     }
+
+#define SOFTMAX_BACK                                                        \
+    EACH_SAMPLE(i) {                                                        \
+        float sum = 0;                                                      \
+        EACH_CLASS(at, i) sum += dy[at] * y[at];                            \
+        EACH_CLASS(at, i) dx[at] = (dy[at] - sum) * y[at];                  \
+    }
+
+KERNEL(softmax_narrow)(int count, int classes, int inner, In x, Out y) { SOFTMAX }
+KERNEL(softmax_narrow_back)(int count, int classes, int inner, In y, In dy, Out dx) { SOFTMAX_BACK }
+
+#if LANES > 1
+// On a GPU a whole group takes a sample that has many classes.
+#define EACH_OWN_CLASS(at)                                                                                  \
+    for (uint sample_ = get_group_id(0), class_ = get_local_id(0), at = (sample_ / inner * classes + class_) * inner + sample_ % inner; \
+         class_ < (uint)classes; class_ += GROUP, at += GROUP * inner)
+
+// Replaces `value` in each work-item by the combination of all, where `a` and `b` are two of them.
+#define ACROSS_GROUP(value, combination)                                  \
+    shared[get_local_id(0)] = value;                                      \
+    for (uint apart = GROUP / 2; apart > 0; apart /= 2) {                 \
+        barrier(CLK_LOCAL_MEM_FENCE);                                     \
+        if (get_local_id(0) < apart) {                                    \
+            float a = shared[get_local_id(0)], b = shared[get_local_id(0) + apart]; \
+            shared[get_local_id(0)] = combination;                        \
+        }                                                                 \
+    }                                                                     \
+    barrier(CLK_LOCAL_MEM_FENCE);                                         \
+    value = shared[0];                                                    \
+    barrier(CLK_LOCAL_MEM_FENCE)
+
+KERNEL(softmax_wide)(int count, int classes, int inner, In x, Out y) {
+    local float shared[GROUP];
+    float largest = -FLT_MAX, sum = 0;
+    EACH_OWN_CLASS(at) largest = x[at] > largest ? x[at] : largest;
+    ACROSS_GROUP(largest, b > a ? b : a);
+    EACH_OWN_CLASS(at) sum += y[at] = exp(x[at] - largest);
+    ACROSS_GROUP(sum, a + b);
+    EACH_OWN_CLASS(at) y[at] /= sum;
 }
 
-KERNEL(softmax_back)(int count, int classes, int inner, In y, In dy, Out dx) {
-    EACH_SAMPLE(i) {
-        float sum = 0;
-        EACH_CLASS(at, i) sum += dy[at] * y[at];
-        EACH_CLASS(at, i) dx[at] = (dy[at] - sum) * y[at];
-    }
+KERNEL(softmax_wide_back)(int count, int classes, int inner, In y, In dy, Out dx) {
+    local float shared[GROUP];
+    float sum = 0;
+    EACH_OWN_CLASS(at) sum += dy[at] * y[at];
+    ACROSS_GROUP(sum, a + b);
+    EACH_OWN_CLASS(at) dx[at] = (dy[at] - sum) * y[at];
 }
+#else
+// On a CPU a group is one work-item.
+KERNEL(softmax_wide)(int count, int classes, int inner, In x, Out y) { SOFTMAX }
+KERNEL(softmax_wide_back)(int count, int classes, int inner, In y, In dy, Out dx) { SOFTMAX_BACK }
+#endif
 
 // `slopes` come as the softmax.
 KERNEL(log_loss)(int count, int classes, int inner, float ignored, In labels, Out slopes, Out counted, Out values) {

@@ -21,6 +21,9 @@ const SOURCE: &str = concat!(
     include_str!("windows.cl"),
 );
 
+/// The work-items in a group on a GPU.
+const GROUP: usize = 128;
+
 /// How work is cut up for a kind of device.
 #[derive(Clone, Copy)]
 pub struct Tuning {
@@ -55,8 +58,17 @@ impl Tuning {
             // A work-item is the least that a launch can be divided into, so none takes much more than a MiB of an array.
             return Grid::new([most.min((4 * self.cores.max(1)).max(count >> 18))]).with_local([1]);
         }
-        let workers = if over == Over::Rows { count * self.lanes } else { count };
-        Grid::new([workers.next_multiple_of(128)]).with_local([128])
+        let workers = match over {
+            Over::Items | Over::Samples => count,
+            Over::Rows => count * self.lanes,
+            Over::Groups => count * GROUP,
+        };
+        Grid::new([workers.next_multiple_of(GROUP)]).with_local([GROUP])
+    }
+
+    /// Whether kernels need many work-items, with little for each to do.
+    pub fn is_gpu(&self) -> bool {
+        self.lanes > 1
     }
 
     /// The rows of a kernel that adds to the pixels of `planes`.
@@ -105,9 +117,10 @@ enum Over {
     Items,
     Samples,
     Rows,
+    Groups,
 }
 
-/// `name(count over Items|Samples|Rows, parameters)`, with the extent in brackets after each pointer. An extent can use the
+/// `name(count over Items|Samples|Rows|Groups, parameters)`, with the extent in brackets after each pointer. An extent can use the
 /// [`Tuning`], by the name that comes first.
 macro_rules! kernels {
     ($tuning:ident; $($name:ident($count:ident over $over:ident $(, $arg:ident: $kind:ty $([$extent:expr])?)*);)*) => {
@@ -150,8 +163,9 @@ kernels! {
     spread(n over Rows, len: Int, period: Int, values: In[period], y: Out[n * len]);
     add_columns(bands over Rows, rows: Int, len: Int, x: In[rows * len], sums: Out[len]);
 
-    sum_products(n over Rows, s: Channels, is_centred: bool, centres: In[s.channels()], ceiling: f32,
+    sum_slabs(n over Rows, s: Channels, is_centred: bool, centres: In[s.channels()], ceiling: f32,
         a: In[s.elements()], b: In[s.elements()], partials: Out[s.partials(t.lanes)]);
+    fold_slabs(n over Items, s: Channels, partials: Out[s.partials(t.lanes)]);
     take_totals(n over Samples, s: Channels, which: Int, divisor: f32, adds: bool,
         partials: In[s.partials(t.lanes)], sums: Out[n]);
     scale_rows(n over Rows, s: Channels, has_factors: bool, factors: In[s.channels()], has_shifts: bool,
@@ -180,8 +194,11 @@ kernels! {
         values: Out[n]);
     contrastive_loss(n over Samples, len: Int, margin: f32, is_legacy: bool, a: In[n * len], b: In[n * len],
         similar: In[n], slopes: Out[n * len], counted: Out[n], values: Out[n]);
-    softmax(n over Samples, classes: Int, inner: Int, x: In[n * classes], y: Out[n * classes]);
-    softmax_back(n over Samples, classes: Int, inner: Int, y: In[n * classes], dy: In[n * classes],
+    softmax_wide(n over Groups, classes: Int, inner: Int, x: In[n * classes], y: Out[n * classes]);
+    softmax_wide_back(n over Groups, classes: Int, inner: Int, y: In[n * classes], dy: In[n * classes],
+        dx: Out[n * classes]);
+    softmax_narrow(n over Samples, classes: Int, inner: Int, x: In[n * classes], y: Out[n * classes]);
+    softmax_narrow_back(n over Samples, classes: Int, inner: Int, y: In[n * classes], dy: In[n * classes],
         dx: Out[n * classes]);
     log_loss(n over Samples, classes: Int, inner: Int, ignored: f32, labels: In[n], slopes: Out[n * classes],
         counted: Out[n], values: Out[n]);
@@ -209,6 +226,7 @@ kernels! {
 
     unfold_columns(n over Rows, w: Window, images: In[n.div_ceil(w.taps()) * w.inputs()],
         columns: Out[n * w.outputs()]);
+    unfold_elements(n over Items, w: Window, images: In[n.div_ceil(w.taps() * w.outputs()) * w.inputs()], columns: Out[n]);
     fold_columns(strips over Rows, planes: Int, w: Window, columns: Out[planes * w.taps() * w.outputs()],
         images: Out[planes * w.inputs()]);
     convolve_planes(n over Rows, filters: Int, each: Int, w: Window, adds: bool, weights: In[filters * w.taps()],
@@ -222,6 +240,8 @@ kernels! {
         y: Out[n * w.x.output as usize], winners: Out<i32>[n * w.x.output as usize]);
     unpool_largest(n over Rows, in_len: Int, out_len: Int, winners: In<i32>[n * out_len],
         dy: In[n * out_len], dx: Out[n * in_len]);
+    unpool_pixels(n over Items, w: Window, winners: In<i32>[n.div_ceil(w.inputs()) * w.outputs()],
+        dy: In[n.div_ceil(w.inputs()) * w.outputs()], dx: Out[n]);
     pool_mean(n over Rows, w: Window, x: In[n.div_ceil(w.y.output as usize) * w.inputs()],
         y: Out[n * w.x.output as usize]);
     unpool_mean(n over Rows, w: Window, dy: In[n.div_ceil(w.y.input as usize) * w.outputs()],
@@ -241,7 +261,11 @@ impl Kernels {
         let device = self.blas.device();
         let kernel = match device.properties().kernels {
             KernelSupport::Host => device.host_kernel(name, on_host),
-            _ => device.compile(SOURCE, &format!("-DLANES={}", self.tuning.lanes), name),
+            _ => device.compile(
+                SOURCE,
+                &format!("-DLANES={} -DGROUP={GROUP}", self.tuning.lanes),
+                name,
+            ),
         }?;
         Ok(slot.get_or_init(|| kernel))
     }
@@ -270,7 +294,67 @@ impl Kernels {
         b: VPtr<f32>,
         partials: VPtr<f32>,
     ) -> Result<()> {
-        self.sum_products(s.summed_rows(), s, false, a, f32::INFINITY, a, b, partials)
+        self.sum_products(s, None, f32::INFINITY, [a, b], partials)
+    }
+
+    /// The same, with `centres` taken from both, and with `b` cut off at `ceiling`.
+    pub fn sum_products(
+        &self,
+        s: Channels,
+        centres: Option<VPtr<f32>>,
+        ceiling: f32,
+        [a, b]: [VPtr<f32>; 2],
+        partials: VPtr<f32>,
+    ) -> Result<()> {
+        self.sum_slabs(
+            s.summed_rows(),
+            s,
+            centres.is_some(),
+            centres.unwrap_or(a),
+            ceiling,
+            a,
+            b,
+            partials,
+        )?;
+        if self.tuning.is_gpu() && s.summed_rows() > s.channels() {
+            self.fold_slabs(2 * self.tuning.lanes * s.channels(), s, partials)?;
+        }
+        Ok(())
+    }
+
+    /// Whether a sample's classes are worth a group. Where they lie apart, neighbouring samples read better side by side.
+    fn is_wide(&self, classes: usize, inner: usize) -> bool {
+        self.tuning.is_gpu() && classes >= GROUP / 4 && inner < GROUP / 4
+    }
+
+    pub fn softmax(
+        &self,
+        samples: usize,
+        classes: usize,
+        inner: usize,
+        x: VPtr<f32>,
+        y: VPtr<f32>,
+    ) -> Result<()> {
+        let kernel =
+            if self.is_wide(classes, inner) { Self::softmax_wide } else { Self::softmax_narrow };
+        kernel(self, samples, classes, inner, x, y)
+    }
+
+    pub fn softmax_back(
+        &self,
+        samples: usize,
+        classes: usize,
+        inner: usize,
+        y: VPtr<f32>,
+        dy: VPtr<f32>,
+        dx: VPtr<f32>,
+    ) -> Result<()> {
+        let kernel = if self.is_wide(classes, inner) {
+            Self::softmax_wide_back
+        } else {
+            Self::softmax_narrow_back
+        };
+        kernel(self, samples, classes, inner, y, dy, dx)
     }
 
     /// Adds the sum of each channel of `x` to `sums`.

@@ -84,6 +84,17 @@ KERNEL(unfold_columns)(int count, Window w, In images, Out columns) {
     }
 }
 
+// The same for a GPU, with a work-item for each element of the columns.
+KERNEL(unfold_elements)(int count, Window w, In images, Out columns) {
+    EACH(i) {
+        int line = i / w.x.out, row = line / w.y.out;
+        int x = i % w.x.out * w.x.stride + OFFSET(w.x, row % w.x.size);
+        int y = line % w.y.out * w.y.stride + OFFSET(w.y, row / w.x.size % w.y.size);
+        int is_inside = 0 <= x && x < w.x.in && 0 <= y && y < w.y.in;
+        columns[i] = is_inside ? images[(row / (w.x.size * w.y.size) * w.y.in + y) * w.x.in + x] : 0;
+    }
+}
+
 // This kernel clobbers `columns`.
 KERNEL(fold_columns)(int count, int planes, Window w, Out columns, Out images) {
     EACH_ROW(row) {
@@ -198,13 +209,35 @@ KERNEL(pool_largest)(int count, Window w, In x, Out y, global int *winners) {
     }
 }
 
+// This is for a CPU, where a row has one worker.
 KERNEL(unpool_largest)(int count, int in_len, int out_len, global const int *winners, In dy, Out dx) {
     EACH_ROW(plane) {
         ALONG(i, 0, in_len) dx[plane * in_len + i] = 0;
         for (int i = plane * out_len; i < (plane + 1) * out_len; i++) {
             uint winner = winners[i];
-            if (winner < (uint)in_len && winner % LANES == (uint)LANE) dx[plane * in_len + winner] += dy[i];
+            if (winner < (uint)in_len) dx[plane * in_len + winner] += dy[i];
         }
+    }
+}
+
+// Along one axis, the first and the last window that have a pixel.
+#define COVERING(slide, pixel, first, last)                                                                 \
+    int first = (pixel) + slide.pad < slide.size ? 0 : ((pixel) + slide.pad - slide.size) / slide.stride + 1; \
+    int last = min(((pixel) + slide.pad) / slide.stride, slide.out - 1)
+
+// The same for a GPU, where each pixel looks for the windows that it has won.
+KERNEL(unpool_pixels)(int count, Window w, global const int *winners, In dy, Out dx) {
+    EACH(i) {
+        int pixel = i % (w.y.in * w.x.in), start = i / (w.y.in * w.x.in) * w.y.out * w.x.out;
+        COVERING(w.y, pixel / w.x.in, top, bottom);
+        COVERING(w.x, pixel % w.x.in, left, right);
+        float sum = 0;
+        for (int out_y = top; out_y <= bottom; out_y++) {
+            for (int at = start + out_y * w.x.out + left; at <= start + out_y * w.x.out + right; at++) {
+                if (winners[at] == pixel) sum += dy[at];
+            }
+        }
+        dx[i] = sum;
     }
 }
 

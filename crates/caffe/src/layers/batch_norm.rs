@@ -49,7 +49,7 @@ impl Layer for BatchNorm {
         } else {
             on.sum_channels(s, x, x, partials)?;
             on.take_totals(s.channels(), s, 0, self.population(), false, partials, shifts)?;
-            on.sum_products(s.summed_rows(), s, true, shifts, f32::INFINITY, x, x, partials)?;
+            on.sum_products(s, Some(shifts), f32::INFINITY, [x, x], partials)?;
             on.note_batch(
                 s.channels(),
                 s,

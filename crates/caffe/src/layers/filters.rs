@@ -19,8 +19,8 @@ pub struct Filters {
     filters: usize,
     groups: usize,
     path: Path,
-    /// Whether the images of a run get derivatives of their own, behind their columns, which are then added up.
-    sums_apart: bool,
+    /// If given, runs of so many images get derivatives of their own, behind any columns, which are then added up.
+    apart_at_once: Option<usize>,
 }
 
 #[derive(Clone, Copy)]
@@ -56,14 +56,22 @@ impl Filters {
                 ((setup.tuning.working_set / columns).clamp(1, images), Path::Columns);
             setup.scratch_len = images_at_once * columns;
         }
-        let apart_len =
-            (filters * (channels / groups) * window.taps()).saturating_mul(images_at_once);
-        let sums_apart = matches!(path, Path::Columns)
-            && setup.tuning.has_dear_launches
-            && images_at_once > 2
-            && apart_len <= setup.tuning.working_set;
-        setup.scratch_len += if sums_apart { apart_len } else { 0 };
-        Ok(Self { window, images, images_at_once, channels, filters, groups, path, sums_apart })
+        let weights_len = filters * (channels / groups) * window.taps();
+        let apart_at_once = match path {
+            Path::Columns
+                if setup.tuning.has_dear_launches
+                    && weights_len.saturating_mul(images_at_once) <= setup.tuning.working_set =>
+            {
+                images_at_once
+            }
+            Path::Direct if setup.tuning.is_gpu() => {
+                images.min(setup.tuning.working_set / weights_len)
+            }
+            _ => 0,
+        };
+        let apart_at_once = (apart_at_once > 2).then_some(apart_at_once);
+        setup.scratch_len += apart_at_once.unwrap_or(0) * weights_len;
+        Ok(Self { window, images, images_at_once, channels, filters, groups, path, apart_at_once })
     }
 
     /// Overwrites the outputs, unless it `adds` to them.
@@ -176,11 +184,11 @@ impl Filters {
             return on.add_channels(lines, scratch, scratch + lines.elements(), sums);
         }
         let (output_dim, columns_dim) = (self.output_dim(), self.columns_dim());
-        for (first, count) in self.runs() {
+        for (first, count) in self.runs_of(self.apart_at_once.unwrap_or(self.images_at_once)) {
             let columns = self.columns(on, scratch, images + first * self.image_dim(), count)?;
-            if self.sums_apart {
+            if self.apart_at_once.is_some() {
                 let (apart, len) = (
-                    scratch + count * columns_dim,
+                    if columns == scratch { scratch + count * columns_dim } else { scratch },
                     self.filters * (self.channels / self.groups) * self.window.taps(),
                 );
                 for g in 0..self.groups {
@@ -223,9 +231,11 @@ impl Filters {
 
     /// The first image of each run, and how many it has.
     fn runs(&self) -> impl Iterator<Item = (usize, usize)> {
-        (0..self.images)
-            .step_by(self.images_at_once)
-            .map(|n| (n, self.images_at_once.min(self.images - n)))
+        self.runs_of(self.images_at_once)
+    }
+
+    fn runs_of(&self, at_once: usize) -> impl Iterator<Item = (usize, usize)> {
+        (0..self.images).step_by(at_once).map(move |n| (n, at_once.min(self.images - n)))
     }
 
     /// Group `g` of the weights, which serves every image.
@@ -251,7 +261,12 @@ impl Filters {
         if let Path::Direct = self.path {
             return Ok(images);
         }
-        on.unfold_columns(count * self.channels * self.window.taps(), self.window, images, scratch)
-            .map(|()| scratch)
+        let rows = count * self.channels * self.window.taps();
+        if on.tuning.is_gpu() {
+            on.unfold_elements(rows * self.window.outputs(), self.window, images, scratch)?;
+        } else {
+            on.unfold_columns(rows, self.window, images, scratch)?;
+        }
+        Ok(scratch)
     }
 }

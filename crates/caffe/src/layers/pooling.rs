@@ -71,7 +71,9 @@ impl Layer for Pooling {
 
     fn backward(&self, on: &Kernels, io: &Io) -> Result<()> {
         let (&Self { window, planes, .. }, dy, dx) = (self, io.tops[0].diff, io.bottoms[0].diff);
-        if self.takes_largest {
+        if self.takes_largest && on.tuning.is_gpu() {
+            on.unpool_pixels(planes * window.inputs(), window, io.kept[0].cast(), dy, dx)
+        } else if self.takes_largest {
             on.unpool_largest(planes, window.inputs(), window.outputs(), io.kept[0].cast(), dy, dx)
         } else {
             on.unpool_mean(planes * window.y.input as usize, window, dy, dx)

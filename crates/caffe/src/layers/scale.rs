@@ -140,7 +140,7 @@ impl Layer for Prelu {
     fn backward(&self, on: &Kernels, io: &Io) -> Result<()> {
         let (s, x, slopes, dy) = (self.0, io.bottoms[0], io.params[0], io.tops[0].diff);
         if let Some(diff) = slopes.wanted_diff() {
-            on.sum_products(s.summed_rows(), s, false, dy, 0.0, dy, x.data, io.scratch)?;
+            on.sum_products(s, None, 0.0, [dy, x.data], io.scratch)?;
             on.take_totals(s.channels(), s, 1, 1.0, true, io.scratch, diff)?;
         }
         x.wanted_diff().map_or(Ok(()), |dx| on.leak_rows(s.rows(), s, slopes.data, x.data, dy, dx))

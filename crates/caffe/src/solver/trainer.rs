@@ -235,14 +235,9 @@ impl<'a> Trainer<'a> {
     /// Kinds of device round a long sum differently, so all take the root's.
     fn norm(&self, gradients: VPtr<f32>) -> Result<f32> {
         let mut squares = [0.0f32];
-        for parameter in self
-            .net()
-            .layout()
-            .iter()
-            .filter(|parameter| self.job.is_root() && !parameter.is_statistic)
-        {
-            let gradient = Vector::new(gradients + parameter.offset, parameter.shape.count(..));
-            squares[0] += self.net().on.blas.dot(gradient, gradient)?;
+        if self.job.is_root() {
+            let all = Vector::new(gradients, self.team.buckets[0].elements.end);
+            squares[0] = self.net().on.blas.dot(all, all)?;
         }
         self.job.share(&mut squares).map(|()| squares[0].sqrt())
     }

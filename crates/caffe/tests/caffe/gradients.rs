@@ -372,3 +372,27 @@ fn accuracy_passes_nothing_back_and_gives_ties_to_the_higher_class() {
         assert!(net.input_gradient("x").is_err());
     }
 }
+
+/// A GPU has kernels of its own for many classes, for a 1×1 window on several images, and for sums over several slabs.
+#[test]
+fn larger_shapes_agree_on_every_device() {
+    let reshaped = |dims: &str| {
+        format!(
+            "layer {{ type: 'Reshape' bottom: 'x' top: 'r' reshape_param {{ shape {{ dim: [{dims}] }} }} }}"
+        )
+    };
+    let convolution = |kind: &str, top: &str, settings: &str| {
+        format!(
+            "layer {{ name: 'c' type: '{kind}' bottom: 'r' top: '{top}' convolution_param {{ num_output: 2 {settings} FILLED }} }}"
+        )
+    };
+    let softmax = "layer { type: 'Softmax' bottom: 'r' top: 'out' }";
+    for layers in [
+        reshaped("1, 160") + softmax,
+        reshaped("2, 40, 2") + softmax,
+        reshaped("5, 8, 2, 2") + &convolution("Convolution", "out", "kernel_size: 1"),
+        reshaped("4, 2, 4, 5") + &convolution("Deconvolution", "out", "kernel_size: 5 stride: 5"),
+    ] {
+        check(&layers);
+    }
+}

@@ -5,6 +5,7 @@ mod files;
 mod formats;
 mod gradients;
 mod images;
+mod launch_shapes;
 mod reference;
 mod snapshots;
 mod teams;

@@ -1,5 +1,7 @@
-// A group of 16 by 16 work-items computes 64 by 64 results, from slabs of a and b that are 16 deep.
+// A group of SIDE by SIDE work-items computes four times as many rows and columns, from slabs of a and b that are SIDE deep.
+#ifndef SIDE
 #define SIDE 16
+#endif
 #define EACH 4
 #define TILE (SIDE * EACH)
 

@@ -131,9 +131,21 @@ impl Method {
                 (compiled(FOR_CPUS, "gemm_registers")?, grid)
             }
             Self::Local => {
-                let grid = Grid::new([16 * n.div_ceil(64), 16 * m.div_ceil(64), count])
-                    .with_local([16, 16, 1]);
-                (compiled(PORTABLE, "gemm_local")?, grid)
+                // The order of a sum does not depend on the size of the groups.
+                let of_side = |key, side: usize| {
+                    let options = || format!("{} -DSIDE={side}", T::OPTIONS);
+                    kernels
+                        .get::<T>(key, || device.compile(PORTABLE, &options(), "gemm_local"))
+                        .map(|it| (it, side))
+                };
+                let is_enough = |items: Option<u64>| items.is_none_or(|items| items >= 256);
+                let large = is_enough(device.properties().max_group_items)
+                    .then(|| of_side("gemm_local", 16))
+                    .transpose()?;
+                let large = large.filter(|(kernel, _)| is_enough(kernel.max_group_items()));
+                let (kernel, side) = large.map_or_else(|| of_side("gemm_local_small", 8), Ok)?;
+                let [columns, rows] = [n, m].map(|len| side * len.div_ceil(4 * side));
+                (kernel, Grid::new([columns, rows, count]).with_local([side, side, 1]))
             }
         };
         let (shape, [a, b, c]) = (product.shape(), product.operands()?);

@@ -92,6 +92,31 @@ unsafe fn map_rows<T: Element>(
     }
 }
 
+/// Adds in the order of `SUM`.
+///
+/// # Safety
+///
+/// Each input has `len` elements, at its step.
+#[inline(always)]
+unsafe fn sum<T: Element>(
+    [(xs, x_step), (ys, y_step)]: [(*const T, isize); 2],
+    len: isize,
+    term: impl Fn(T, T) -> T,
+) -> T {
+    const LANES: isize = 16;
+    let add = |x_step: isize, y_step: isize| {
+        // SAFETY: the caller vouches for every step below `len`.
+        let term =
+            |step: isize| unsafe { term(*xs.offset(step * x_step), *ys.offset(step * y_step)) };
+        let mut sums = [T::ZERO; LANES as usize];
+        for turn in 0..len / LANES {
+            sums = std::array::from_fn(|lane| sums[lane].plus(term(turn * LANES + lane as isize)));
+        }
+        (len / LANES * LANES..len).map(term).chain(sums).fold(T::ZERO, T::plus)
+    };
+    if (x_step, y_step) == (1, 1) { add(1, 1) } else { add(x_step, y_step) }
+}
+
 pub(super) fn reduce<T: Element>(
     _: &Grid,
     op: u32,
@@ -108,14 +133,16 @@ pub(super) fn reduce<T: Element>(
             let at = indexer.locate(result);
             // SAFETY: see above.
             unsafe {
-                let x = |step: isize| *a.offset(at[1] + step * a_step);
-                let y = |step: isize| *b.offset(at[2] + step * b_step);
-                let steps = steps.clone();
+                let (xs, ys) = (
+                    a.offset(at[1] + steps.start * a_step),
+                    b.offset(at[2] + steps.start * b_step),
+                );
+                let (inputs, len) = ([(xs, a_step), (ys, b_step)], steps.len() as isize);
                 *out.add(part * indexer.count as usize + result as usize) = match op {
-                    0 => steps.map(x).fold(T::ZERO, T::plus),
-                    1 => steps.map(x).fold(x(start as isize), larger),
-                    2 => steps.map(|step| x(step).magnitude()).fold(T::ZERO, T::plus),
-                    _ => steps.map(|step| x(step).times(y(step))).fold(T::ZERO, T::plus),
+                    0 => sum(inputs, len, |x, _| x),
+                    1 => (1..len).map(|step| *xs.offset(step * a_step)).fold(*xs, larger),
+                    2 => sum(inputs, len, |x, _| x.magnitude()),
+                    _ => sum(inputs, len, T::times),
                 };
             }
         }

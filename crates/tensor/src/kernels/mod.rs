@@ -21,6 +21,9 @@ const SOURCE: &str = include_str!("strided.cl");
 /// The work-group size. It is fixed because PoCL compiles a kernel again for each new size.
 const GROUP: usize = 128;
 
+/// On a CPU, a work-item takes this many elements of a dense map, or of a reduction's inputs.
+const CPU_RUN: usize = 16 << 10;
+
 /// A reduction is a tree with this many branches at each level, which keeps rounding errors small.
 const FAN_IN: usize = 256;
 
@@ -73,6 +76,18 @@ fn grid(items: usize) -> Grid {
 }
 
 impl Context {
+    /// How many turns of `elements` each a work-item takes.
+    fn turns(&self, elements: usize) -> usize {
+        if self.device().properties().is_cpu { CPU_RUN / elements } else { 1 }
+    }
+
+    fn grid_in_turns(&self, items: usize, elements: usize) -> Grid {
+        match self.turns(elements) {
+            1 => grid(items),
+            turns => Grid::new([items.div_ceil(turns)]).with_local([1]),
+        }
+    }
+
     fn strided_kernel<T: Element, Params>(
         &self,
         name: &'static str,
@@ -83,7 +98,13 @@ impl Context {
             if self.is_host() {
                 device.host_kernel(name, on_host)
             } else {
-                device.compile(SOURCE, T::OPTIONS, name)
+                let options = format!(
+                    "{} -DRUN={} -DOUTPUTS={}",
+                    T::OPTIONS,
+                    self.turns(1),
+                    self.turns(FAN_IN)
+                );
+                device.compile(SOURCE, &options, name)
             }
         })
     }
@@ -102,12 +123,19 @@ impl Context {
             (Source::Scalar(scalar), _) => (VPtr::<T>::NULL.into(), out.relative(), scalar),
         };
         let indexer = Indexer::new([out.relative(), a.relative(), b_layout]);
-        let name = if indexer.is_dense() { "map_dense" } else { "map" };
-        let kernel = self.strided_kernel::<T, _>(name, host::map::<T>)?;
-        let args =
-            (op.code(), Arg::value(&indexer), out.writes(), a.reads(), b_arg, scalar.into_arg());
-        // SAFETY: the indexer stays within the three extents, and each element of `out` has one writer.
-        unsafe { self.stream().launch(&kernel, grid(out.layout.len()), args) }
+        let len = out.layout.len();
+        let (kernel, grid, shape) = if indexer.is_dense() && !self.is_host() {
+            (
+                self.strided_kernel::<T, _>("map_dense", host::map::<T>)?,
+                self.grid_in_turns(len, 1),
+                Arg::from(len as u64),
+            )
+        } else {
+            (self.strided_kernel::<T, _>("map", host::map::<T>)?, grid(len), Arg::value(&indexer))
+        };
+        let args = (op.code(), shape, out.writes(), a.reads(), b_arg, scalar.into_arg());
+        // SAFETY: the shape stays within the three extents, and each element of `out` has one writer.
+        unsafe { self.stream().launch(&kernel, grid, args) }
     }
 
     /// Launches a kernel that does nothing, so that a shortage shows as it would in a real launch on this memory.
@@ -163,6 +191,6 @@ impl Context {
         let (indexer, reduced) = (Arg::value(&indexer), Arg::value(&reduced));
         let args = (op as u32, indexer, reduced, Arg::writes(out, outputs), a.reads(), b.reads());
         // SAFETY: the indexer and the axis together stay within the inputs' extents, and each output has one writer.
-        unsafe { self.stream().launch(&kernel, grid(outputs), args) }
+        unsafe { self.stream().launch(&kernel, self.grid_in_turns(outputs, FAN_IN), args) }
     }
 }

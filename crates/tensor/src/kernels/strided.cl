@@ -58,23 +58,61 @@ kernel void map(uint op, Indexer indexer, global T *out, global const T *a, glob
     out[at[0]] = combine(op, op == 0 ? 0 : a[at[1]], b ? b[at[2]] : scalar, scalar);
 }
 
-kernel void map_dense(uint op, Indexer indexer, global T *out, global const T *a, global const T *b, T scalar) {
-    size_t i = get_global_id(0);
-    if (i < indexer.count) out[i] = combine(op, op == 0 ? 0 : a[i], b ? b[i] : scalar, scalar);
+// An input is either `out` itself or apart from it, which a compiler's own check for overlap would refuse.
+#if RUN > 1 && defined(__clang__)
+#pragma clang diagnostic ignored "-Wpass-failed"
+#define APART _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define APART
+#endif
+
+// A work-item takes RUN elements. Each operation has loops of its own, so that those can vectorise.
+#define DENSE(op)                                                                                      \
+    case op:                                                                                           \
+        if (b) { APART for (size_t i = first; i < end; i++) out[i] = combine(op, a[i], b[i], scalar); } \
+        else { APART for (size_t i = first; i < end; i++) out[i] = combine(op, a[i], scalar, scalar); } \
+        break;
+
+kernel void map_dense(uint op, ulong count, global T *out, global const T *a, global const T *b, T scalar) {
+    size_t first = get_global_id(0) * RUN, end = min((ulong)first + RUN, count);
+    switch (op) { DENSE(0) DENSE(1) DENSE(2) DENSE(3) DENSE(4) DENSE(5) DENSE(6) DENSE(7) }
 }
 
-kernel void reduce(uint op, Indexer indexer, ReducedAxis reduced, global T *out, global const T *a, global const T *b) {
-    ulong i = get_global_id(0), start = i / indexer.count * reduced.branches;
-    if (start >= reduced.len) return;
-    LOCATE(at, indexer, i % indexer.count)
-    T total = op == 1 ? a[at[1] + (long)start * reduced.strides[0]] : 0;
-    for (long step = start, end = min(reduced.len, start + reduced.branches); step < end; step++) {
-        T x = a[at[1] + step * reduced.strides[0]];
-        if (op == 2) x = x < 0 ? APPLY(0, -, x) : x;
-        if (op == 3) x = APPLY(x, *, b[at[2] + step * reduced.strides[1]]);
-        total = op == 1 ? larger(total, x) : APPLY(total, +, x);
+// A compiler may not reorder a sum, so LANES of them grow side by side, and are added at the end.
+#define LANES 16
+#define SUM(term, x_step, y_step)                                                             \
+    {                                                                                         \
+        for (long step = 0; step < whole; step += LANES) {                                    \
+            _Pragma("unroll") for (int lane = 0; lane < LANES; lane++) {                      \
+                T x = xs[(step + lane) * (x_step)], y = ys[(step + lane) * (y_step)];         \
+                sums[lane] = APPLY(sums[lane], +, term);                                      \
+            }                                                                                 \
+        }                                                                                     \
+        for (long step = whole; step < len; step++) {                                         \
+            T x = xs[step * (x_step)], y = ys[step * (y_step)];                               \
+            total = APPLY(total, +, term);                                                    \
+        }                                                                                     \
     }
-    out[i] = total;
+#define SUM_OF(term) if (x_step == 1 && y_step == 1) SUM(term, 1, 1) else SUM(term, x_step, y_step)
+
+kernel void reduce(uint op, Indexer indexer, ReducedAxis reduced, global T *out, global const T *a, global const T *b) {
+    for (ulong i = get_global_id(0) * OUTPUTS, left = OUTPUTS; left > 0; i++, left--) {
+        ulong part = indexer.count == 1 ? i : i / indexer.count, start = part * reduced.branches;
+        if (start >= reduced.len) return;
+        LOCATE(at, indexer, i - part * indexer.count)
+        long x_step = reduced.strides[0], y_step = reduced.strides[1];
+        long len = min(reduced.len - start, reduced.branches), whole = len / LANES * LANES;
+        global const T *xs = a + at[1] + (long)start * x_step, *ys = b + at[2] + (long)start * y_step;
+        T total = op == 1 ? xs[0] : 0, sums[LANES] = {0};
+        if (op == 1) for (long step = 1; step < len; step++) total = larger(total, xs[step * x_step]);
+        if (op == 0) { SUM_OF(x) }
+        if (op == 2) { SUM_OF(x < 0 ? APPLY(0, -, x) : x) }
+        if (op == 3) { SUM_OF(APPLY(x, *, y)) }
+        if (op != 1) {
+            _Pragma("unroll") for (int lane = 0; lane < LANES; lane++) total = APPLY(total, +, sums[lane]);
+        }
+        out[i] = total;
+    }
 }
 
 kernel void touch(global T *out, global const T *a, global const T *b, global T *temporary) {}
