@@ -199,3 +199,12 @@ def test_each_listed_device_opens():
     listed = vaddr.devices()
     assert "cpu:0" in listed and any(spec.startswith("opencl:") for spec in listed)
     assert [vaddr.Device(spec).properties.name for spec in listed] == [properties.name for properties in listed.values()]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint16", "int32", "uint64", "float16", "float32", "float64"])
+def test_a_fill_with_a_python_number_equals_numpys(dtype):
+    stream = vaddr.Device("cpu").stream()
+    pointer = stream.device.allocate(3, dtype)
+    for value in [0, 127, *([0.1, -0.0, 200, np.inf] if "float" in dtype else [])]:
+        stream.fill(pointer, value)
+        assert stream.read(pointer).tobytes() == np.full(3, value, dtype).tobytes()

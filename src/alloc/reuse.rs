@@ -4,6 +4,7 @@ use super::allocator::{Allocator, timeline_of};
 use super::request::{Granter, PoolRequest};
 use crate::backend::Sharing;
 use crate::error::Result;
+use crate::heap::Grant;
 use crate::pool::{ChunkId, Pool, Taken};
 
 /// Beyond this much in quarantine and in retired blocks, or an eighth of the budget, busy space is reused. A host that runs far ahead
@@ -49,6 +50,22 @@ impl Allocator {
             }
         }
         None
+    }
+
+    /// The usual case of [`Self::allocate_idle`], which takes each lock once and asks no driver.
+    #[inline]
+    pub(super) fn allocate_unshared(&self, request: &PoolRequest<'_>) -> Option<Grant> {
+        let session = self.scheduler.session();
+        let mut state = self.heap.lock();
+        (state.residency.planner.is_none() && session.quarantined_bytes() == 0).then_some(())?;
+        state.reserve_record(&self.heap.table)?;
+        let chunk = state.pool.take_good_fit(request.arena, request.padded_bytes)?;
+        let Taken { block, bytes, .. } = state.pool.taken(chunk);
+        if session.may_be_busy(block, &bytes, timeline_of(request.arena)) {
+            state.pool.release(chunk);
+            return None;
+        }
+        state.grant(&self.heap, chunk, request)
     }
 
     /// Allocates in free space that no other stream than the request's works on. `None` if the pool has none at hand.

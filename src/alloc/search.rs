@@ -41,7 +41,7 @@ impl Allocator {
     #[inline]
     pub fn allocate_at_once(&self, request: &PoolRequest<'_>) -> Option<Grant> {
         if self.scheduler.has_independent_streams() {
-            return None;
+            return self.allocate_unshared(request);
         }
         let mut state = self.heap.lock();
         state.residency.planner.is_none().then_some(())?;

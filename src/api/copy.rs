@@ -43,7 +43,7 @@ impl Stream {
             return if len_bytes == 0 { Ok(()) } else { Err(Error::invalid(message)) };
         }
         let pattern = shortest_period(pattern);
-        if self.is_reserved(dst) {
+        if self.needs_parts(dst, len_bytes) {
             self.fill_by_parts(dst, pattern, len_bytes)
         } else {
             self.fill_piece(dst, pattern, len_bytes)
@@ -132,7 +132,10 @@ impl Stream {
     }
 
     pub(super) fn copy_bytes(&self, dst: VAddr, src: VAddr, len_bytes: u64) -> Result<()> {
-        if len_bytes == 0 || dst == src || !(self.is_reserved(dst) || self.is_reserved(src)) {
+        if len_bytes == 0
+            || dst == src
+            || !(self.needs_parts(dst, len_bytes) || self.needs_parts(src, len_bytes))
+        {
             match self.copy_piece(dst, src, len_bytes) {
                 Err(error) if error.is_shortage() => {
                     // The attempt itself, or another thread, may have made a range already.

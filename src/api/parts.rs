@@ -14,7 +14,9 @@ use crate::alloc::arena_of;
 use crate::backend::Rows;
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::Access;
-use crate::ranges::{Piece, coalesce, pieces_of, range_at, release_unwritten, secure_storage};
+use crate::ranges::{
+    Piece, coalesce, is_settled_piece, pieces_of, range_at, release_unwritten, secure_storage,
+};
 use crate::schedule::{Rest, Verdict, run_in_turn};
 
 /// The bytes that one command of a call moves.
@@ -111,7 +113,15 @@ impl Route {
 }
 
 impl Stream {
-    /// Whether a call on `addr` must go by parts.
+    /// Whether a call on some bytes must go by parts.
+    #[inline]
+    pub(super) fn needs_parts(&self, addr: VAddr, len_bytes: u64) -> bool {
+        let addresses = addr.get()..addr.get().saturating_add(len_bytes);
+        self.is_reserved(addr)
+            && !(self.device().check_process().is_ok()
+                && is_settled_piece(&self.shared().heap, &addresses))
+    }
+
     #[inline]
     pub(super) fn is_reserved(&self, addr: VAddr) -> bool {
         range_at(&self.shared().heap, addr).is_some()

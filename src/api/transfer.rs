@@ -269,7 +269,7 @@ impl Stream {
         if len_bytes == 0 {
             return self.check(addr, 0).map(|()| None);
         }
-        if !self.is_reserved(addr) {
+        if !self.needs_parts(addr, len_bytes as u64) {
             // SAFETY: the caller's promises are passed on.
             return unsafe { self.start_one(addr, host, len_bytes, will_wait) }.map(Some);
         }
@@ -415,7 +415,7 @@ impl Stream {
         let host = Host::Source(staging.as_mut_ptr());
         // SAFETY: the memory is this long, and is kept until the write is done (O2).
         if let Some(write) = unsafe { self.start(dst, host, len_bytes as usize) }? {
-            self.shared().scheduler.keep(&write.receipt, Box::new(staging));
+            self.shared().scheduler.keep(&write.receipt, Box::new(staging), true);
         }
         Ok(())
     }
@@ -480,7 +480,13 @@ impl<T> Drop for Transfer<T> {
         if let (Some(buffer), Some(transfer)) = (self.buffer.take(), self.queued.take())
             && self.stream.device().check_process().is_ok()
         {
-            self.stream.shared().scheduler.keep(&transfer.receipt, Box::new(buffer.memory));
+            // Asking the driver what has ended is worth its time only if that may release memory.
+            let is_last = Arc::strong_count(&buffer.memory) == 1;
+            self.stream.shared().scheduler.keep(
+                &transfer.receipt,
+                Box::new(buffer.memory),
+                is_last,
+            );
         }
     }
 }

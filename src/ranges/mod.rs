@@ -38,7 +38,7 @@ pub(crate) use claims::narrows_claims;
 pub(crate) use coalesce::coalesce;
 pub(crate) use discard::discard_storage;
 pub(crate) use mapping::map_file;
-pub(crate) use pieces::{Piece, Seams, gaps_in, pieces_of, places_of, seams_in};
+pub(crate) use pieces::{Piece, Seams, gaps_in, is_settled_piece, pieces_of, places_of, seams_in};
 pub(crate) use reserve::{declare_region, decode_reserved, range_at, reserve_range, segments_near};
 pub(crate) use secure::{access_in_place, secure_storage, secure_windows};
 pub(crate) use supply::{Manner, release_unwritten, session_with_windows};

@@ -20,6 +20,20 @@ pub(crate) fn gaps_in(heap: &Heap, range: &Mapping, addresses: &Range<u64>) -> V
     state.ranges.get(range).map_or(Vec::new(), |range| range.gaps(&state.pool, addresses))
 }
 
+/// Whether some addresses of a range lie in one segment that stays on the device, so that one command surely reaches them.
+#[inline]
+pub(crate) fn is_settled_piece(heap: &Heap, addresses: &Range<u64>) -> bool {
+    if heap.limits.spills {
+        return false;
+    }
+    let state = heap.lock();
+    let segment =
+        state.ranges.segment_at(addresses.start).map(|id| state.ranges.segments[id].mapping);
+    state.residency.mapped_bytes == 0
+        && segment
+            .is_some_and(|it| it.buffer != BufferId::SPILLED && addresses.end <= it.addresses().end)
+}
+
 /// The places of the resident ones among some `addresses` of an allocation, as bytes of blocks.
 pub(crate) fn places_of(
     heap: &Heap,

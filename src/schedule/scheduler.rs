@@ -143,11 +143,11 @@ impl Scheduler {
         timeline.kind == TimelineKind::AdoptedStream || track.done < track.submitted
     }
 
-    /// Keeps `value` until the receipt's submission has ended.
-    pub fn keep(&self, receipt: &Receipt, value: Box<dyn Send>) {
+    /// Keeps `value` until the receipt's submission has ended. With `polls`, this also releases earlier values whose work has ended.
+    pub fn keep(&self, receipt: &Receipt, value: Box<dyn Send>, polls: bool) {
         let mut state = self.state.lock();
         state.defer(receipt.stamp, Deferred::Drop(value));
-        self.tidy(state, FEW);
+        self.tidy(state, if polls { FEW } else { 0 });
     }
 
     /// Has the timeline's next sync or read report a failure that left no memory wrong.

@@ -554,6 +554,24 @@ impl<'a> Session<'a> {
         self.work_on(block, bytes, user).is_some()
     }
 
+    /// Like [`Self::is_busy`], for work that is not known to have ended. It asks no driver.
+    #[inline]
+    pub fn may_be_busy(
+        &self,
+        block: BufferId,
+        bytes: &Range<u64>,
+        user: Option<TimelineId>,
+    ) -> bool {
+        let (state, mut is_busy) = (self.state(), false);
+        let hazards = &state.blocks[block.0 as usize].hazards;
+        if !user.is_some_and(|own| hazards.are_all_of(own)) {
+            hazards.conflicts(bytes, true, |stamp, _| {
+                is_busy |= Some(stamp.timeline) != user && !is_done(&state.tracks, stamp)
+            });
+        }
+        is_busy
+    }
+
     /// Whether a stream still works on some of `bytes`. A move does not count.
     pub fn is_in_use(&mut self, block: BufferId, bytes: &Range<u64>) -> bool {
         let (state, mut users) = (self.state_mut(), SmallVec::<[Stamp; 4]>::new());

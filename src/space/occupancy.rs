@@ -44,11 +44,22 @@ impl Occupancy {
         self.take_bits(number, 1) != 0
     }
 
-    /// Takes the entries of `batch`, which loses those that were not vacant.
-    pub fn take_batch(&mut self, batch: &mut AddressBatch) {
+    /// Takes the entries of `batch`, which loses those that were not vacant. With `keeps_apart` it also loses those [beside one](Self::beside_taken).
+    pub fn take_batch(&mut self, batch: &mut AddressBatch, keeps_apart: bool) {
         for (bits, first) in batch.left.iter_mut().zip((batch.first..).step_by(64)) {
+            if keeps_apart {
+                *bits &= !self.beside_taken(first);
+            }
             *bits = self.take_bits(first, *bits);
         }
+    }
+
+    /// Of the 64 entries from `first` on, those that share a line of memory with a taken one. Writing them would slow down the
+    /// threads that decode that.
+    fn beside_taken(&self, first: u64) -> u64 {
+        const EVEN: u64 = 0x5555_5555_5555_5555;
+        let taken = self.taken[self.locate(first).0];
+        (taken & EVEN) << 1 | (taken >> 1) & EVEN
     }
 
     #[inline]

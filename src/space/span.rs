@@ -29,6 +29,9 @@ const FIRST_CAPACITY: u64 = if cfg!(loom) { 2 } else { 256 };
 const COPIED_AT_ONCE: u64 = if cfg!(loom) { 2 } else { 128 };
 const SHRINKS_FROM: u64 = if cfg!(loom) { 8 } else { 1 << 14 };
 
+/// Pages of the smallest class with fewer entries are kept sparse enough for caches to avoid the lines of live entries.
+const SPARSE_BELOW: u64 = 1 << 17;
+
 /// How many stripes may wait for the cache that used them last, before others take its stripes over.
 const MOST_SET_ASIDE: usize = 8;
 
@@ -85,10 +88,11 @@ impl Span {
         }
     }
 
-    /// Whether taking `slots` more would fill over half of the page.
+    /// Whether taking `slots` more would fill over half of the page, or a quarter of one that costs little.
     #[inline]
     pub fn is_crowded(&self, slots: u64) -> bool {
-        (self.taken + slots) * 2 > self.occupancy.capacity
+        let is_small = !cfg!(loom) && self.class.0 == 0 && self.occupancy.capacity < SPARSE_BELOW;
+        (self.taken + slots) * if is_small { 4 } else { 2 } > self.occupancy.capacity
     }
 
     #[inline]
@@ -184,7 +188,9 @@ impl Span {
             let mut batch =
                 AddressBatch::starting_at(self.occupancy.next_vacant(self.cursor.passed));
             self.cursor.advance(batch.first + STRIPE, |resting| batch.remove(resting));
-            self.occupancy.take_batch(&mut batch);
+            // Half of the entries must stay in use, or addresses would recur too soon.
+            let is_sparse = !cfg!(loom) && self.taken * 4 <= self.occupancy.capacity;
+            self.occupancy.take_batch(&mut batch, is_sparse);
             self.taken += batch.len();
             let last_cache = self.occupancy.last_cache(batch.first);
             match self.set_aside.get_mut(last_cache) {
@@ -241,7 +247,7 @@ impl Span {
             Some(larger) => larger,
             none => {
                 let mut larger = Occupancy::new(capacity)?;
-                self.set_aside.values_mut().flatten().for_each(|batch| larger.take_batch(batch));
+                self.set_aside.values_mut().flatten().for_each(|batch| larger.take_batch(batch, false));
                 none.insert((larger, 0))
             }
         };

@@ -5,6 +5,8 @@ use numpy::prelude::*;
 use numpy::{PyArrayDescr, PyUntypedArray};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
+use pyo3::types::{PyFloat, PyInt};
+use smallvec::SmallVec;
 
 pub type Array<'py> = Bound<'py, PyUntypedArray>;
 
@@ -23,12 +25,45 @@ fn helpers(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
     py.import("vaddr._arrays")
 }
 
+/// Only the attribute looks into the fields of a struct.
+fn is_native(descr: &Bound<'_, PyArrayDescr>) -> PyResult<bool> {
+    if descr.has_fields() {
+        descr.getattr("isnative")?.is_truthy()
+    } else {
+        Ok(descr.is_native_byteorder() != Some(false))
+    }
+}
+
 impl Dtype {
+    /// The bytes of a Python number that this type holds as NumPy would, without the cost of an array.
+    pub fn bytes_of_number(&self, value: &Bound<'_, PyAny>) -> Option<SmallVec<[u8; 8]>> {
+        let is_integer = value.is_exact_instance_of::<PyInt>();
+        let float = || {
+            (value.is_exact_instance_of::<PyFloat>()).then(|| value.extract::<f64>().ok()).flatten()
+        };
+        let small =
+            || is_integer.then(|| value.extract::<u8>().ok().filter(|&it| it < 128)).flatten();
+        let bytes = |bytes: &[u8]| SmallVec::from_slice(bytes);
+        match (self.kind, self.len_bytes) {
+            // NumPy warns of an overflow.
+            (b'f', 4) => float()
+                .or(small().map(f64::from))
+                .map(|it| it as f32)
+                .filter(|it| it.is_finite())
+                .map(|it| bytes(&it.to_ne_bytes())),
+            (b'f', 8) => float().or(small().map(f64::from)).map(|it| bytes(&it.to_ne_bytes())),
+            (b'i' | b'u', len_bytes) if cfg!(target_endian = "little") => {
+                small().map(|it| bytes(&u64::from(it).to_le_bytes()[..len_bytes]))
+            }
+            _ => None,
+        }
+    }
+
     pub fn new(dtype: &Bound<'_, PyAny>) -> PyResult<Self> {
         let descr = PyArrayDescr::new(dtype.py(), dtype)?;
         let (kind, len_bytes) = (descr.kind(), descr.itemsize());
         let is_plain = b"biufcV".contains(&kind) && !descr.has_object() && !descr.has_subarray();
-        if !is_plain || len_bytes == 0 || !descr.getattr("isnative")?.is_truthy()? {
+        if !is_plain || len_bytes == 0 || !is_native(&descr)? {
             return Err(PyTypeError::new_err(format!(
                 "a device holds numbers and structs of them, in the host's byte order, and not {descr}"
             )));

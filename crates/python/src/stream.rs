@@ -105,13 +105,18 @@ impl Stream {
         value: &Bound<'_, PyAny>,
         count: Option<usize>,
     ) -> PyResult<()> {
-        let ((addr, len_bytes), array) =
-            (pointer.span(count)?, array_of(value, Some(&pointer.dtype))?);
+        let (addr, len_bytes) = pointer.span(count)?;
+        let fill = |pattern: &[u8]| {
+            released(value.py(), || self.stream.fill_bytes(addr, pattern, len_bytes as u64))
+        };
+        if let Some(pattern) = pointer.dtype.bytes_of_number(value) {
+            return fill(&pattern);
+        }
+        let array = array_of(value, Some(&pointer.dtype))?;
         if array.len() != 1 {
             return Err(invalid(format!("a fill takes one value, and not {}", array.len())));
         }
-        let pattern = bytes_in(&array);
-        released(value.py(), || self.stream.fill_bytes(addr, pattern, len_bytes as u64))
+        fill(bytes_in(&array))
     }
 
     /// Copies `count` elements, by default all of `src`. The two may overlap. If `src` is on another device, `source` is a

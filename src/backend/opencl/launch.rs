@@ -16,7 +16,7 @@ use super::signature::{Signature, Space};
 use super::svm::Svm;
 use crate::backend::{Analysis, BoundArg, Function, Place, Queue, RawHandle};
 use crate::error::{Error, ErrorKind, Result};
-use crate::kernel::{Grid, Param};
+use crate::kernel::{Grid, Param, ParamKind};
 
 /// How a kernel learns its pointers' offsets.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -34,30 +34,31 @@ pub(super) struct OpenClFunction {
     pub offsets: Offsets,
     pub signature: Signature,
     pub params: Vec<Param>,
-    pub bound: BoundBuffers,
+    pub bound: BoundArgs,
     pub max_group_items: u64,
     /// Why it gets sub-buffers, if it does.
     pub obstacle: Obstacle,
     pub analysis: Analysis,
 }
 
-/// The buffer that each argument was last set to. With pooling that rarely changes, and setting it
-/// again costs PoCL a heap allocation. Relaxed throughout: one thread at a time submits.
-pub(super) struct BoundBuffers {
+/// The buffer or the short value that each argument was last set to. With pooling a buffer rarely changes, and setting an
+/// argument again costs PoCL a heap allocation. Relaxed throughout: one thread at a time submits.
+pub(super) struct BoundArgs {
     epoch: AtomicU64,
     handles: Box<[AtomicU64]>,
     /// For [`Svm::expose`](super::svm::Svm::expose).
     told: AtomicU64,
 }
 
-impl BoundBuffers {
+impl BoundArgs {
     const UNKNOWN: u64 = u64::MAX;
 
+    /// Each of the kernel's own `args` may have an offset after them.
     pub fn new(args: usize) -> Self {
         Self {
             epoch: AtomicU64::new(0),
             told: AtomicU64::new(0),
-            handles: (0..args).map(|_| AtomicU64::new(Self::UNKNOWN)).collect(),
+            handles: (0..2 * args).map(|_| AtomicU64::new(Self::UNKNOWN)).collect(),
         }
     }
 
@@ -77,19 +78,37 @@ impl BoundBuffers {
             self.epoch.store(epoch, Relaxed);
             self.handles.iter().for_each(|handle| handle.store(Self::UNKNOWN, Relaxed));
         }
-        let handle = &self.handles[index];
-        if handle.load(Relaxed) != buffer.0 {
-            handle.store(Self::UNKNOWN, Relaxed);
-            // SAFETY: the caller's promises are passed on.
-            unsafe {
-                if is_address {
-                    set_kernel_arg_svm_pointer(kernel.0, index as u32, buffer.as_ptr())
-                        .called("clSetKernelArgSVMPointer")
-                } else {
-                    kernel.set_arg(index, &buffer.as_ptr())
-                }
-            }?;
-            handle.store(buffer.0, Relaxed);
+        // SAFETY: the caller's promises are passed on.
+        self.unless_set(index, buffer.0, || unsafe {
+            if is_address {
+                set_kernel_arg_svm_pointer(kernel.0, index as u32, buffer.as_ptr())
+                    .called("clSetKernelArgSVMPointer")
+            } else {
+                kernel.set_arg(index, &buffer.as_ptr())
+            }
+        })
+    }
+
+    /// # Safety
+    ///
+    /// As [`ClKernel::set_arg`].
+    #[inline]
+    unsafe fn set_value(&self, kernel: &ClKernel, index: usize, bytes: &[u8]) -> Result<()> {
+        let word = match *bytes {
+            [a, b, c, d] => u32::from_ne_bytes([a, b, c, d]).into(),
+            _ => bytes.try_into().map_or(Self::UNKNOWN, u64::from_ne_bytes),
+        };
+        // SAFETY: the caller's promises are passed on.
+        self.unless_set(index, word, || unsafe { kernel.set_arg(index, bytes) })
+    }
+
+    #[inline]
+    fn unless_set(&self, index: usize, word: u64, set: impl FnOnce() -> Result<()>) -> Result<()> {
+        let last = &self.handles[index];
+        if last.load(Relaxed) != word || word == Self::UNKNOWN {
+            last.store(Self::UNKNOWN, Relaxed);
+            set()?;
+            last.store(word, Relaxed);
         }
         Ok(())
     }
@@ -178,8 +197,16 @@ impl OpenClFunction {
                 )?;
                 match (self.offsets, facts.has_32_bit_addresses) {
                     (Offsets::SubBuffers | Offsets::None, _) => {}
-                    (_, true) => self.kernel.set_arg(offset_index, &(place.offset as u32))?,
-                    (_, false) => self.kernel.set_arg(offset_index, &place.offset)?,
+                    (_, true) => self.bound.set_value(
+                        &self.kernel,
+                        offset_index,
+                        &(place.offset as u32).to_ne_bytes(),
+                    )?,
+                    (_, false) => self.bound.set_value(
+                        &self.kernel,
+                        offset_index,
+                        &place.offset.to_ne_bytes(),
+                    )?,
                 }
             }
             offset_index += 1;
@@ -200,6 +227,10 @@ impl OpenClFunction {
         // SAFETY: the caller's promises are passed on, and local memory takes no value.
         unsafe {
             match *arg {
+                // The driver checks the size of a struct, which a value of another size must not escape.
+                BoundArg::Value(bytes) if self.has_stated_size(index) => {
+                    self.bound.set_value(&self.kernel, index, bytes)
+                }
                 BoundArg::Value(bytes) => self.kernel.set_arg(index, bytes),
                 BoundArg::Handle(handle) => self.kernel.set_arg(index, &handle.as_ptr()),
                 BoundArg::Local(len_bytes) => {
@@ -211,6 +242,11 @@ impl OpenClFunction {
                 }
             }
         }
+    }
+
+    #[inline]
+    fn has_stated_size(&self, index: usize) -> bool {
+        matches!(self.params[index].kind, ParamKind::Value { len_bytes: Some(_), .. })
     }
 
     /// # Safety

@@ -17,7 +17,7 @@ use super::build::Builder;
 use super::cl::CL_KERNEL_WORK_GROUP_SIZE;
 use super::context::Context;
 use super::exit::{self, LastTask};
-use super::launch::{BoundBuffers, Offsets, OpenClFunction};
+use super::launch::{BoundArgs, Offsets, OpenClFunction};
 use super::layout::Layout;
 use super::raw::{ClKernel, ClProgram};
 use super::reflection::{FirstBuild, Layouts, Reflection};
@@ -440,7 +440,7 @@ impl Program for Arc<OpenClProgram> {
         // A sub-buffer starts at its pointer, so such a kernel cannot take a window elsewhere.
         let unmovable = (offsets == Offsets::SubBuffers).then(|| obstacle.clone());
         let analysis = self.analysis(in_source, signature, (&params, &layouts), unmovable);
-        let (bound, signature) = (BoundBuffers::new(signature.args.len()), signature.clone());
+        let (bound, signature) = (BoundArgs::new(signature.args.len()), signature.clone());
         Ok(Box::new(OpenClFunction {
             kernel,
             offsets,

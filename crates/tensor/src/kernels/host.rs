@@ -112,7 +112,10 @@ unsafe fn sum<T: Element>(
         for turn in 0..len / LANES {
             sums = std::array::from_fn(|lane| sums[lane].plus(term(turn * LANES + lane as isize)));
         }
-        (len / LANES * LANES..len).map(term).chain(sums).fold(T::ZERO, T::plus)
+        for half in [8, 4, 2, 1] {
+            (0..half).for_each(|lane| sums[lane] = sums[lane].plus(sums[lane + half]));
+        }
+        (len / LANES * LANES..len).map(term).fold(T::ZERO, T::plus).plus(sums[0])
     };
     if (x_step, y_step) == (1, 1) { add(1, 1) } else { add(x_step, y_step) }
 }

@@ -93,6 +93,7 @@ kernel void map_dense(uint op, ulong count, global T *out, global const T *a, gl
             total = APPLY(total, +, term);                                                    \
         }                                                                                     \
     }
+#define FOLD(half_) _Pragma("unroll") for (int lane = 0; lane < half_; lane++) sums[lane] = APPLY(sums[lane], +, sums[lane + half_]);
 #define SUM_OF(term) if (x_step == 1 && y_step == 1) SUM(term, 1, 1) else SUM(term, x_step, y_step)
 
 kernel void reduce(uint op, Indexer indexer, ReducedAxis reduced, global T *out, global const T *a, global const T *b) {
@@ -109,7 +110,8 @@ kernel void reduce(uint op, Indexer indexer, ReducedAxis reduced, global T *out,
         if (op == 2) { SUM_OF(x < 0 ? APPLY(0, -, x) : x) }
         if (op == 3) { SUM_OF(APPLY(x, *, y)) }
         if (op != 1) {
-            _Pragma("unroll") for (int lane = 0; lane < LANES; lane++) total = APPLY(total, +, sums[lane]);
+            FOLD(8) FOLD(4) FOLD(2) FOLD(1)
+            total = APPLY(total, +, sums[0]);
         }
         out[i] = total;
     }

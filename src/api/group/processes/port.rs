@@ -48,7 +48,7 @@ unsafe fn transfer(
         let started = stream.start_command(host.operand(addr, len), None, |queue, at| unsafe {
             host.enqueue(queue, at, len)
         })?;
-        stream.shared().scheduler.keep(&started.receipt, Box::new(memory.clone()));
+        stream.shared().scheduler.keep(&started.receipt, Box::new(memory.clone()), false);
         queued = Some(started);
         Ok(())
     };
