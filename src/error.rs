@@ -1,6 +1,7 @@
 //! The one error type, and the names that its messages use.
 
-use std::fmt;
+use std::panic::AssertUnwindSafe;
+use std::{fmt, io};
 
 use crate::addr::VAddr;
 use crate::sync::Arc;
@@ -52,8 +53,32 @@ pub enum ErrorKind {
 #[derive(Clone)]
 pub struct Error {
     kind: ErrorKind,
-    context: Option<Box<str>>,
+    notes: Option<Box<Notes>>,
     detail: Detail,
+}
+
+/// The parts that few errors have. They are boxed, since every result has room for an error.
+#[derive(Clone, Default)]
+struct Notes {
+    context: Option<Box<str>>,
+    shortage: Option<Shortage>,
+    source: Option<std::sync::Arc<AssertUnwindSafe<io::Error>>>,
+}
+
+/// The numbers of a call that needed more than a device's budget or its largest buffer. [`Error::shortage`] gives them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Shortage {
+    /// The least that was lacking. It is 0 if the bytes would fit, but gaps, pins or the driver were in the way.
+    pub short_bytes: u64,
+    /// The largest buffer for `TooLarge`, and the budget for `OutOfMemory`.
+    pub limit_bytes: u64,
+    /// The live bytes that had storage, on the device or elsewhere. This count and the next two are 0 for `TooLarge`, where they do not matter.
+    pub live_bytes: u64,
+    /// The part of `live_bytes` that could not move.
+    pub pinned_bytes: u64,
+    /// The bytes that were held from the driver.
+    pub reserved_bytes: u64,
 }
 
 #[derive(Clone)]
@@ -92,12 +117,12 @@ pub(crate) struct AllocationName {
 impl Error {
     /// An error with a message of your own, for backends and libraries built on this one.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, context: None, detail: Detail::Message(message.into().into()) }
+        Self { kind, notes: None, detail: Detail::Message(message.into().into()) }
     }
 
     /// A failed driver call, with the driver's `code` and its name for that code.
     pub fn driver(kind: ErrorKind, call: &'static str, code: i32, meaning: &str) -> Self {
-        Self { kind, context: None, detail: Detail::Driver { call, code, meaning: meaning.into() } }
+        Self { kind, notes: None, detail: Detail::Driver { call, code, meaning: meaning.into() } }
     }
 
     /// An error of the kind `InvalidInput`.
@@ -124,13 +149,14 @@ impl Error {
     }
 
     pub(crate) fn at_address(kind: ErrorKind, fault: AddressFault) -> Self {
-        Self { kind, context: None, detail: Detail::Address(fault) }
+        Self { kind, notes: None, detail: Detail::Address(fault) }
     }
 
     /// Puts `context` and a colon before the message, and keeps the kind.
     #[must_use]
     pub fn context(mut self, context: impl fmt::Display) -> Self {
-        self.context = Some(match self.context {
+        let notes = self.notes.get_or_insert_default();
+        notes.context = Some(match &notes.context {
             Some(inner) => format!("{context}: {inner}").into(),
             None => context.to_string().into(),
         });
@@ -139,15 +165,47 @@ impl Error {
 
     /// Drops all context, for a library that describes the failed call in its own terms.
     #[must_use]
-    pub fn without_context(self) -> Self {
+    pub fn without_context(mut self) -> Self {
         // The context of a driver's error says what the driver was asked for.
         let is_driver = matches!(self.detail, Detail::Driver { .. });
-        if is_driver { self } else { Self { context: None, ..self } }
+        if let Some(notes) = self.notes.as_mut().filter(|_| !is_driver) {
+            notes.context = None;
+        }
+        self
     }
 
     /// Whether the call needed more memory than the device or one buffer has.
     pub fn is_shortage(&self) -> bool {
         matches!(self.kind, ErrorKind::OutOfMemory | ErrorKind::TooLarge)
+    }
+
+    /// The numbers of a shortage on the device. There are none if the host or the disk had no room, or for queued work.
+    pub fn shortage(&self) -> Option<Shortage> {
+        self.notes.as_ref()?.shortage
+    }
+
+    pub(crate) fn with_shortage(mut self, shortage: Shortage) -> Self {
+        self.notes.get_or_insert_default().shortage = Some(shortage);
+        self
+    }
+
+    /// `needed_bytes` were wanted in one buffer, which can have `limit_bytes`.
+    pub(crate) fn too_large(needed_bytes: u64, limit_bytes: u64, message: String) -> Self {
+        Self::new(ErrorKind::TooLarge, message).with_shortage(Shortage {
+            short_bytes: needed_bytes.saturating_sub(limit_bytes),
+            limit_bytes,
+            live_bytes: 0,
+            pinned_bytes: 0,
+            reserved_bytes: 0,
+        })
+    }
+
+    /// A failure of the system, whose message is `subject`, if there is one, and then the system's own.
+    pub(crate) fn system(kind: ErrorKind, subject: Option<String>, source: io::Error) -> Self {
+        let subject = subject.map_or(String::new(), |subject| subject + ": ");
+        let mut error = Self::new(kind, format!("{subject}{source}"));
+        error.notes.get_or_insert_default().source = Some(AssertUnwindSafe(source).into());
+        error
     }
 
     pub(crate) fn while_waiting_for(self, device: impl fmt::Display) -> Self {
@@ -178,7 +236,7 @@ impl Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if let Some(context) = &self.context {
+        if let Some(context) = self.notes.as_ref().and_then(|notes| notes.context.as_ref()) {
             write!(f, "{context}: ")?;
         }
         match &self.detail {
@@ -198,14 +256,19 @@ impl fmt::Debug for Error {
     }
 }
 
-impl std::error::Error for Error {}
+/// The source is the system's [`io::Error`], where a file has failed. The message includes it, since C and Python see only that.
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(&self.notes.as_ref()?.source.as_ref()?.0)
+    }
+}
 
 /// `Io`, unless the fault is in the data.
-impl From<std::io::Error> for Error {
-    fn from(error: std::io::Error) -> Self {
-        use std::io::ErrorKind::{InvalidData, InvalidInput, UnexpectedEof};
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        use io::ErrorKind::{InvalidData, InvalidInput, UnexpectedEof};
         let is_data = matches!(error.kind(), InvalidData | InvalidInput | UnexpectedEof);
-        Self::new(if is_data { ErrorKind::InvalidInput } else { ErrorKind::Io }, error.to_string())
+        Self::system(if is_data { ErrorKind::InvalidInput } else { ErrorKind::Io }, None, error)
     }
 }
 

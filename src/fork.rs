@@ -6,6 +6,7 @@
 use std::fmt::Display;
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use crate::error::{Error, Result};
@@ -96,5 +97,20 @@ impl<T> Drop for ProcessBound<T> {
             // SAFETY: nothing uses the value after this.
             unsafe { ManuallyDrop::drop(&mut self.value) }
         }
+    }
+}
+
+/// A static value that each forked child makes anew, since the parent's may have been locked.
+pub(crate) struct PerProcess<T>(OnceLock<Box<(Process, T, Self)>>);
+
+impl<T: Default> PerProcess<T> {
+    pub const fn new() -> Self {
+        Self(OnceLock::new())
+    }
+
+    pub fn get(&self) -> &T {
+        let (maker, value, in_child) =
+            &**self.0.get_or_init(|| Box::new((Process::current(), T::default(), Self::new())));
+        if maker.is_current() { value } else { in_child.get() }
     }
 }

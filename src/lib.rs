@@ -59,7 +59,7 @@ pub use backend::cpu::CpuBackend;
 pub use backend::{Addressing, External, KernelSupport, Properties, RawHandle, Rows};
 /// Elements are its `Pod` types.
 pub use bytemuck;
-pub use error::{DeviceId, Error, ErrorKind, Result};
+pub use error::{DeviceId, Error, ErrorKind, Result, Shortage};
 /// The 16-bit floats, which a launch tells from other elements and a group can combine.
 pub use half::{bf16, f16};
 pub use kernel::{

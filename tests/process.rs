@@ -132,6 +132,20 @@ fn a_host_without_memory_gives_an_error(spec: &str, more_bytes: u64) {
     assert!(passes_in_child(streams), "streams on {spec} in {more_bytes} bytes");
 }
 
+/// Another thread keeps adding and removing buffers, which every device with real pointers lists in one place.
+fn a_child_can_grow_while_its_parent_does() {
+    let device = Device::open("cpu,pool=off").unwrap();
+    let grow = |device: &Device| drop(device.allocate::<u8>(64).unwrap());
+    std::thread::scope(|scope| {
+        let forks = scope
+            .spawn(|| (0..200).all(|_| passes_in_child(|| grow(&Device::open("cpu").unwrap()))));
+        while !forks.is_finished() {
+            grow(&device);
+        }
+        assert!(forks.join().unwrap());
+    });
+}
+
 #[test]
 fn forks_and_shortages_of_host_memory_are_errors() {
     // First, while this process has not started a driver that its children would inherit.
@@ -140,6 +154,7 @@ fn forks_and_shortages_of_host_memory_are_errors() {
             a_host_without_memory_gives_an_error(spec, mebibytes << 20);
         }
     }
+    a_child_can_grow_while_its_parent_does();
     // Where the parent's threads are at the fork differs from run to run.
     for spec in ["cpu", "dmabuf"].repeat(20).into_iter().chain(["opencl"]) {
         an_inherited_device_is_refused_and_never_released(spec);

@@ -208,3 +208,16 @@ def test_a_fill_with_a_python_number_equals_numpys(dtype):
     for value in [0, 127, *([0.1, -0.0, 200, np.inf] if "float" in dtype else [])]:
         stream.fill(pointer, value)
         assert stream.read(pointer).tobytes() == np.full(3, value, dtype).tobytes()
+
+
+def test_a_shortage_has_numbers_and_peaks_can_be_reset():
+    device = vaddr.Device("opencl,budget=4MiB")
+    held = device.allocate(3 * MIB, "u1", alignment=4096)
+    assert held.address % 4096 == 0
+    with pytest.raises(vaddr.OutOfMemoryError) as raised:
+        device.allocate(2 * MIB, "u1")
+    assert raised.value.shortage[:3] == (MIB, 4 * MIB, 3 * MIB)
+    del held
+    assert device.stats()["peak_live_bytes"] == 3 * MIB
+    device.reset_peaks()
+    assert device.stats()["peak_live_bytes"] == 0

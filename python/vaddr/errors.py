@@ -1,8 +1,22 @@
 """An exception for each kind of error. An argument of the wrong Python type raises `TypeError` instead."""
 
+from typing import NamedTuple
+
+
+class Shortage(NamedTuple):
+    """The numbers of a call that needed more than `limit_bytes`, which is the budget or the largest buffer."""
+
+    short_bytes: int
+    limit_bytes: int
+    live_bytes: int
+    pinned_bytes: int
+    reserved_bytes: int
+
 
 class Error(RuntimeError):
     """A failed call. The message names the cause, with the address, the allocation and the device if those are known."""
+
+    shortage: Shortage | None = None
 
 
 class InvalidInputError(Error, ValueError):

@@ -19,5 +19,5 @@ pub(crate) use caching::Exit;
 pub(crate) use growth::Growth;
 pub(crate) use release::Which;
 pub(crate) use request::{Granter, PoolRequest};
-pub(crate) use search::{Effort, Grown};
+pub(crate) use search::{Effort, Grown, Miss};
 pub(crate) use shortage::{RESERVE_HINT, out_of_memory};

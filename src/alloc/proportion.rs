@@ -7,6 +7,9 @@ use crate::heap::State;
 /// The reserved bytes may be this many times the live ones, and two blocks more.
 const MOST_TIMES_LIVE: u64 = 2;
 
+/// Each tier of sizes has blocks of its own, so this many are never out of proportion.
+const LEAST_BLOCKS: u64 = 3;
+
 impl State {
     /// Where pages can be released, or memory is paged, other rules keep it in check.
     fn keeps_proportion(&self) -> bool {
@@ -31,17 +34,18 @@ impl State {
         let reserved_bytes =
             self.pool.reserved_bytes + padded_bytes.max(limits.usual_block_bytes());
         let most_bytes =
-            self.proportionate_bytes(self.peak_live_bytes.max(self.live_bytes + padded_bytes));
+            self.proportionate_bytes(self.most_live_bytes().max(self.live_bytes + padded_bytes));
         // One block is kept in hand for the remnants that are gathered.
         self.keeps_proportion()
             && reserved_bytes
                 > (most_bytes - limits.usual_block_bytes()).max(self.pool.tolerated_bytes)
+            && reserved_bytes > LEAST_BLOCKS * limits.usual_block_bytes()
             && reserved_bytes <= limits.budget_bytes()
     }
 
     /// Whether much memory waits for queued work in blocks that have been given up.
     pub(super) fn is_far_ahead(&self) -> bool {
-        self.keeps_proportion() && self.pool.retired_bytes > self.peak_live_bytes / 2
+        self.keeps_proportion() && self.pool.retired_bytes > self.most_live_bytes() / 2
     }
 
     /// Whether the remnants of ranges may be what keeps the pool out of proportion to the bytes that are live now.

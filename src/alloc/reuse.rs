@@ -2,6 +2,7 @@
 
 use super::allocator::{Allocator, timeline_of};
 use super::request::{Granter, PoolRequest};
+use super::search::Miss;
 use crate::backend::Sharing;
 use crate::error::Result;
 use crate::heap::Grant;
@@ -54,18 +55,19 @@ impl Allocator {
 
     /// The usual case of [`Self::allocate_idle`], which takes each lock once and asks no driver.
     #[inline]
-    pub(super) fn allocate_unshared(&self, request: &PoolRequest<'_>) -> Option<Grant> {
+    pub(super) fn allocate_unshared(&self, request: &PoolRequest<'_>) -> Result<Grant, Miss> {
         let session = self.scheduler.session();
+        if session.quarantined_bytes() > 0 {
+            return Err(Miss::Other);
+        }
         let mut state = self.heap.lock();
-        (state.residency.planner.is_none() && session.quarantined_bytes() == 0).then_some(())?;
-        state.reserve_record(&self.heap.table)?;
-        let chunk = state.pool.take_good_fit(request.arena, request.padded_bytes)?;
+        let chunk = state.take_at_once(&self.heap, request)?;
         let Taken { block, bytes, .. } = state.pool.taken(chunk);
         if session.may_be_busy(block, &bytes, timeline_of(request.arena)) {
             state.pool.release(chunk);
-            return None;
+            return Err(Miss::Other);
         }
-        state.grant(&self.heap, chunk, request)
+        state.grant(&self.heap, chunk, request).ok_or(Miss::Other)
     }
 
     /// Allocates in free space that no other stream than the request's works on. `None` if the pool has none at hand.

@@ -5,7 +5,7 @@ use super::growth::Growth;
 use super::release::Which;
 use super::request::{Granter, PoolRequest};
 use crate::error::{Error, Result};
-use crate::heap::{Grant, State};
+use crate::heap::{Grant, Heap, State};
 use crate::pool::{BlockSize, ChunkId, Pool, Search};
 use crate::schedule::Index;
 use crate::trace::Cause;
@@ -36,18 +36,23 @@ pub(crate) enum Grown<T> {
     Overshoots,
 }
 
+/// Why [`Allocator::allocate_at_once`] has granted nothing.
+pub(crate) enum Miss {
+    /// The arena has no free space at hand, so the pool must be searched or grow.
+    Full,
+    Other,
+}
+
 impl Allocator {
     /// The usual case of an allocation, in constant time. It returns no `Error`, since moving one took a tenth of its time.
     #[inline]
-    pub fn allocate_at_once(&self, request: &PoolRequest<'_>) -> Option<Grant> {
+    pub fn allocate_at_once(&self, request: &PoolRequest<'_>) -> Result<Grant, Miss> {
         if self.scheduler.has_independent_streams() {
             return self.allocate_unshared(request);
         }
         let mut state = self.heap.lock();
-        state.residency.planner.is_none().then_some(())?;
-        state.reserve_record(&self.heap.table)?;
-        let chunk = state.pool.take_good_fit(request.arena, request.padded_bytes)?;
-        state.grant(&self.heap, chunk, request)
+        let chunk = state.take_at_once(&self.heap, request)?;
+        state.grant(&self.heap, chunk, request).ok_or(Miss::Other)
     }
 
     /// Allocates in the free space of the request's arena. `None` if there is none at hand.
@@ -130,9 +135,21 @@ impl Allocator {
 }
 
 impl State {
+    #[inline]
+    pub(super) fn take_at_once(
+        &mut self,
+        heap: &Heap,
+        request: &PoolRequest<'_>,
+    ) -> Result<ChunkId, Miss> {
+        if self.residency.planner.is_some() || self.reserve_record(&heap.table).is_none() {
+            return Err(Miss::Other);
+        }
+        self.pool.take_good_fit(request.arena, request.padded_bytes).ok_or(Miss::Full)
+    }
+
     /// How much idle memory to release before `incoming_bytes` more are reserved, and `wanted_bytes` are live.
     fn excess(&mut self, wanted_bytes: u64, incoming_bytes: u64) -> u64 {
-        self.pool.excess(self.peak_live_bytes, wanted_bytes, incoming_bytes)
+        self.pool.excess(self.most_live_bytes(), wanted_bytes, incoming_bytes)
     }
 }
 
@@ -211,7 +228,7 @@ impl Growth<'_> {
         let Allocator { heap, scheduler, .. } = self.allocator;
         self.release_empty_blocks(Which::Spent);
         let mut state = heap.lock_settled();
-        let State { live_bytes, peak_live_bytes, .. } = *state;
+        let (live_bytes, peak_live_bytes) = (state.live_bytes, state.most_live_bytes());
         let size = state.pool.block_size(request.padded_bytes, peak_live_bytes);
         let plan = heap.limits.plan(request.padded_bytes, size, heap.limits.budget_bytes());
         let excess_bytes =

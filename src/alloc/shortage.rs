@@ -1,7 +1,7 @@
 //! The error for a device that has no memory left.
 
-use crate::error::{Error, ErrorKind};
-use crate::heap::Heap;
+use crate::error::{Error, ErrorKind, Shortage};
+use crate::heap::{Counts, Heap};
 
 /// For the error of an allocation that can never fit.
 pub(crate) const RESERVE_HINT: &str = "`reserve` gives a larger range, which is used by parts";
@@ -48,8 +48,16 @@ pub(crate) fn out_of_memory(
             count => format!("{name} ({} bytes in {count} allocations)", holder.live_bytes),
         };
     }
-    match refusal {
+    let error = match refusal {
         Some(refusal) => refusal.context(message),
         None => Error::new(ErrorKind::OutOfMemory, message),
-    }
+    };
+    let Counts { budget_bytes: limit_bytes, live_bytes, reserved_bytes, .. } = counts;
+    error.with_shortage(Shortage {
+        short_bytes,
+        limit_bytes,
+        live_bytes,
+        pinned_bytes,
+        reserved_bytes,
+    })
 }

@@ -10,14 +10,14 @@ use super::device::Device;
 use super::shared::Shared;
 use super::stream::Stream;
 use crate::addr::{AsVPtr, VAddr, VPtr, bytes_of};
-use crate::alloc::{Allocator, DEVICE_ARENA, Exit, PoolRequest, RESERVE_HINT, arena_of};
+use crate::alloc::{Allocator, DEVICE_ARENA, Exit, Miss, PoolRequest, RESERVE_HINT, arena_of};
 use crate::error::{Error, ErrorKind, Result};
 use crate::heap::{Grant, Holder, State};
 use crate::pool::Arena;
 use crate::ranges::{allocate_range, page_new_by_parts};
 use crate::space::{MAX_ALIGNMENT, MAX_LEN_BYTES, Origin, RecordId};
 
-/// The parameters of [`Device::allocate_raw`].
+/// The parameters of [`Device::allocate_with`] and [`Device::allocate_raw`].
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Request<'a> {
@@ -33,8 +33,9 @@ impl<'a> Request<'a> {
         Self { len_bytes, alignment: 1, label: None }
     }
 
+    /// `len` elements at the device's alignment, or at the type's if that is larger.
     #[inline]
-    fn array<T>(len: usize) -> Self {
+    pub fn array<T>(len: usize) -> Self {
         Self::bytes(bytes_of::<T>(len)).aligned(align_of::<T>() as u64)
     }
 
@@ -47,6 +48,24 @@ impl<'a> Request<'a> {
     /// Labels the allocation, for errors and reports.
     pub fn labelled(self, label: &'a str) -> Self {
         Self { label: Some(label), ..self }
+    }
+
+    /// The same request aligned for `T`, and its number of elements.
+    fn typed<T>(self) -> Result<(Self, usize)> {
+        let Self { len_bytes, alignment, .. } = self;
+        let len = len_bytes.checked_div(size_of::<T>() as u64).unwrap_or(0);
+        // `u64::MAX` stands for a size that has overflowed, which is refused as too large.
+        let len = usize::try_from(len)
+            .ok()
+            .filter(|&len| bytes_of::<T>(len) == len_bytes || len_bytes == u64::MAX);
+        let len = len.ok_or_else(|| {
+            Error::invalid(format!(
+                "{len_bytes} bytes are no array of {}",
+                std::any::type_name::<T>()
+            ))
+        })?;
+        let least = if alignment.is_power_of_two() { align_of::<T>() as u64 } else { 0 };
+        Ok((self.aligned(alignment.max(least)), len))
     }
 }
 
@@ -124,15 +143,16 @@ impl Shared {
 
     #[inline(always)]
     fn allocate_whole(&self, request: &PoolRequest<'_>) -> Result<Grant> {
-        if self.poison_timeline.is_none()
-            && let Some(grant) = self.pager.allocator.allocate_at_once(request)
-        {
-            self.heap.flush_outputs();
-            return Ok(grant);
-        }
         let grant = match &self.poison_timeline {
             Some(timeline) => self.allocate_poisoned(timeline, request),
-            None => self.pager.allocate(request, &State::grant),
+            None => match self.pager.allocator.allocate_at_once(request) {
+                Ok(grant) => {
+                    self.heap.flush_outputs();
+                    return Ok(grant);
+                }
+                Err(Miss::Full) => self.pager.allocate_beyond(request, &State::grant),
+                Err(Miss::Other) => self.pager.allocate(request, &State::grant),
+            },
         };
         self.heap.flush_outputs();
         grant
@@ -157,7 +177,7 @@ impl Shared {
         let message = format!(
             "{size} is too large for {device}, whose largest buffer is {limit} bytes; {RESERVE_HINT}"
         );
-        Error::new(ErrorKind::TooLarge, message)
+        Error::too_large(padded_bytes, limit, message)
     }
 }
 
@@ -174,6 +194,15 @@ impl Stream {
         let arena = arena_of(self.timeline().id());
         let grant = self.shared().allocate(Request::array::<T>(len), arena, Holder::Handle)?;
         Ok(Allocation::new(self.device(), grant, len))
+    }
+
+    /// Like [`Device::allocate_with`], from the blocks that [`Stream::allocate`] uses.
+    ///
+    /// # Errors
+    ///
+    /// As [`Device::allocate_with`].
+    pub fn allocate_with<T: Pod>(&self, request: Request<'_>) -> Result<Allocation<T>> {
+        self.device().allocate_typed(request, arena_of(self.timeline().id()))
     }
 
     /// Memory that a call writes before it reads it. `None` if there is no space without waiting.
@@ -215,6 +244,28 @@ impl Device {
         let request = Request::array::<T>(len);
         let grant = self.0.allocate(request, DEVICE_ARENA, Holder::Handle)?;
         Ok(Allocation::new(self, grant, len))
+    }
+
+    /// Like [`Device::allocate`], with an alignment or a label.
+    ///
+    /// # Errors
+    ///
+    /// As [`Device::allocate`], and `InvalidInput` for a bad alignment, or a size that is no whole number of elements.
+    ///
+    /// ```
+    /// # use vaddr::{Device, Request};
+    /// let device = Device::open("cpu")?;
+    /// let page = device.allocate_with::<f32>(Request::array::<f32>(100).aligned(4096).labelled("page"))?;
+    /// assert_eq!((page.addr().get() % 4096, page.len()), (0, 100));
+    /// # Ok::<(), vaddr::Error>(())
+    /// ```
+    pub fn allocate_with<T: Pod>(&self, request: Request<'_>) -> Result<Allocation<T>> {
+        self.allocate_typed(request, DEVICE_ARENA)
+    }
+
+    fn allocate_typed<T>(&self, request: Request<'_>, arena: Arena) -> Result<Allocation<T>> {
+        let (request, len) = request.typed::<T>()?;
+        Ok(Allocation::new(self, self.0.allocate(request, arena, Holder::Handle)?, len))
     }
 
     /// Allocates memory that stays until [`Device::free`], or until the device closes.

@@ -8,6 +8,7 @@ use crate::addr::VAddr;
 use crate::backend::Rows;
 use crate::error::Result;
 use crate::kernel::Access;
+use crate::ranges::clean_bytes_in;
 use crate::schedule::{Rest, run_in_turn};
 
 /// Where a band starts in the destination and in the source, and its rows.
@@ -18,7 +19,8 @@ pub(super) fn band_of(rows: &Rows, band: &Range<u64>) -> ([u64; 2], Rows) {
 
 impl Stream {
     /// The bands of checked rows, given the destination and the source where those are on the device. A row that lies across two
-    /// segments is a band by itself. `None` if there would be one band, or if some bytes have no storage.
+    /// segments is a band by itself. `None` if there would be one band, or if some bytes have no storage or are a mapped
+    /// file's, since a band needs the bytes between its rows too.
     pub(super) fn bands(&self, sides: [Option<VAddr>; 2], rows: &Rows) -> Option<Vec<Range<u64>>> {
         let (pitches, mut cuts) = ([rows.dst_pitch_bytes, rows.src_pitch_bytes], Vec::new());
         if rows.extents() == [rows.width_bytes * rows.height; 2] {
@@ -26,6 +28,10 @@ impl Stream {
         }
         for ((side, extent_bytes), pitch) in sides.into_iter().zip(rows.extents()).zip(pitches) {
             let Some(addr) = side.filter(|&addr| self.is_reserved(addr)) else { continue };
+            let extent = addr.get()..addr.get() + extent_bytes;
+            if clean_bytes_in(&self.shared().heap, &[extent]) > 0 {
+                return None;
+            }
             self.coalesce(addr, extent_bytes);
             let mut start = 0;
             for piece in self.pieces(addr, extent_bytes, Access::Read) {

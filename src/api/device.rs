@@ -177,7 +177,8 @@ impl Device {
     }
 
     /// Releases every empty block to the driver, and on the CPU every free page, waiting for their queued work. Also
-    /// empties the streams' caches, and shrinks the library's own tables.
+    /// empties the streams' caches, and shrinks the library's own tables. If small parts of ranges hold blocks that are mostly free,
+    /// it first moves those parts together.
     ///
     /// # Errors
     ///
@@ -199,6 +200,14 @@ impl Device {
         let counts = self.check_process().map(|()| (self.0.heap.counts(), self.0.staging.get()));
         let (counts, staging_bytes) = counts.unwrap_or_default();
         Stats::of(&counts, staging_bytes)
+    }
+
+    /// Sets the peaks in [`Stats`] to the current counts, so that you can measure one phase of a program. The pool still keeps as
+    /// much memory as it would have.
+    pub fn reset_peaks(&self) {
+        if self.check_process().is_ok() {
+            self.0.heap.reset_peaks();
+        }
     }
 
     /// Checks that this process opened the device. A forked child cannot use a device that it inherited:

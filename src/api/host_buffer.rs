@@ -39,6 +39,8 @@ impl Device {
     /// `OutOfMemory` if the host has no room.
     pub fn host_buffer<T: Pod>(&self, len: usize) -> Result<HostBuffer<T>> {
         self.check_process()?;
+        // Buffers that were dropped in several transfers wait for this.
+        self.0.scheduler.tidy_all();
         let (len_bytes, alignment) = (bytes_of::<T>(len), align_of::<T>().max(64));
         // With room to align it by hand, since drivers promise little.
         let size = isize::try_from(len_bytes.saturating_add(alignment as u64));

@@ -18,7 +18,7 @@ use crate::paging::Pager;
 use crate::pool::Limits;
 use crate::schedule::{Scheduler, TimelineKind};
 use crate::space::MAX_LEN_BYTES;
-use crate::spec::{DeviceSpec, Options, Output};
+use crate::spec::{CacheFolder, DeviceSpec, Options, Output};
 use crate::sync::{Arc, LockRank, Mutex};
 use crate::trace::{Quoted, Trace};
 
@@ -174,7 +174,15 @@ impl Device {
     /// without SVM, `NoDevice` if the driver or the device is missing, `Io` if an option's file cannot be created
     /// or its folder cannot be written.
     pub fn open(spec: &str) -> Result<Self> {
-        let spec: DeviceSpec = spec.parse()?;
+        Self::open_spec(&spec.parse()?)
+    }
+
+    /// Like [`Device::open`], for a spec that was built from typed values.
+    ///
+    /// # Errors
+    ///
+    /// As [`Device::open`].
+    pub fn open_spec(spec: &DeviceSpec) -> Result<Self> {
         let Some(kind) = KINDS.iter().find(|kind| kind.name == spec.kind()) else {
             let kinds = KINDS.map(|kind| kind.name).join(", ");
             return Err(Error::invalid(format!(
@@ -189,7 +197,7 @@ impl Device {
             own => Error::invalid(format!("{error} ({} also has {own})", kind.name)),
         })?;
         let context = |error: Error| error.context(format_args!("cannot open {}", spec.target()));
-        Self::with_backend(&common, kind.with_driver(|| (kind.open)(&spec)).map_err(context)?)
+        Self::with_backend(&common, kind.with_driver(|| (kind.open)(spec)).map_err(context)?)
     }
 
     /// Opens a device on your own [`Backend`]. `spec` gives its name and the options of
@@ -201,6 +209,11 @@ impl Device {
     /// pseudo-pointers are open already.
     pub fn with_backend(spec: &DeviceSpec, backend: Box<dyn Backend>) -> Result<Self> {
         let options = Options::with_environment(spec)?;
+        if !cfg!(feature = "disk-cache") && matches!(options.cache, CacheFolder::At(_)) {
+            return Err(Error::unsupported(
+                "cache=FOLDER needs a build of vaddr with the feature `disk-cache`",
+            ));
+        }
         let mut properties = backend.properties();
         let alignment = properties.alignment;
         if !alignment.is_power_of_two() || alignment > 64 << 10 {

@@ -31,12 +31,12 @@ stats! {
     /// The sizes of the live allocations, as requested, wherever their bytes are. A reserved range counts with the
     /// storage that it has.
     live_bytes = counts.live_bytes + counts.unstored_bytes,
-    /// The most that `live_bytes` has been.
+    /// The most that `live_bytes` has been, since the device opened or [`reset_peaks`](crate::Device::reset_peaks) was called.
     peak_live_bytes = counts.peak_live_bytes,
     /// The sizes of the driver buffers, including those that only wait for their work to end. On the CPU,
     /// pages that are unused or have been released do not count.
     reserved_bytes = counts.reserved_bytes,
-    /// The most that `reserved_bytes` has been.
+    /// The most that `reserved_bytes` has been, since the device opened or [`reset_peaks`](crate::Device::reset_peaks) was called.
     peak_reserved_bytes = counts.peak_reserved_bytes,
     /// The limit on `reserved_bytes`.
     budget_bytes = counts.budget_bytes,

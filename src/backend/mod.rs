@@ -18,6 +18,7 @@ mod capabilities;
 pub(crate) mod cpu;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
+#[cfg_attr(not(feature = "disk-cache"), path = "no_disk_cache.rs")]
 mod disk_cache;
 #[cfg(any(target_os = "linux", target_os = "android"))]
 pub(crate) mod dmabuf;

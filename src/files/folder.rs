@@ -68,7 +68,11 @@ impl Folder {
             Ok(file)
         };
         let file = create().map_err(|error| {
-            Error::new(ErrorKind::Io, format!("cannot use spill-dir {}: {error}", path.display()))
+            Error::system(
+                ErrorKind::Io,
+                Some(format!("cannot use spill-dir {}", path.display())),
+                error,
+            )
         })?;
         let (gaps, disk_bytes) = Default::default();
         let holes = Mutex::new(RangeSet::from_iter([FILE_BYTES]));
@@ -116,7 +120,7 @@ impl Folder {
         }
         self.grow(holes, lacking_bytes.max(self.disk_bytes() / GROWTH_PART))
             .or_else(|_| self.grow(holes, lacking_bytes))
-            .map_err(|error| self.error(&format!("find {lacking_bytes} more bytes in"), &error))
+            .map_err(|error| self.error(&format!("find {lacking_bytes} more bytes in"), error))
     }
 
     fn grow(&self, holes: &mut RangeSet<u64>, len_bytes: u64) -> io::Result<()> {
@@ -158,13 +162,17 @@ impl Folder {
         }
     }
 
-    fn error(&self, action: &str, error: &io::Error) -> Error {
+    fn error(&self, action: &str, error: io::Error) -> Error {
         use io::ErrorKind::{FileTooLarge, OutOfMemory, QuotaExceeded, StorageFull};
         let kind = match error.kind() {
             StorageFull | QuotaExceeded | FileTooLarge | OutOfMemory => ErrorKind::OutOfMemory,
             _ => ErrorKind::Io,
         };
-        Error::new(kind, format!("cannot {action} spill-dir {}: {error}", self.path.display()))
+        Error::system(
+            kind,
+            Some(format!("cannot {action} spill-dir {}", self.path.display())),
+            error,
+        )
     }
 }
 
@@ -211,12 +219,12 @@ impl Extent {
 
     pub fn read(&self, start: u64, bytes: &mut [u8]) -> Result<()> {
         self.for_each_run((start, bytes.len()), |mut file, part| file.read_exact(&mut bytes[part]))
-            .map_err(|error| self.folder.error("read from", &error))
+            .map_err(|error| self.folder.error("read from", error))
     }
 
     pub fn write(&self, start: u64, bytes: &[u8]) -> Result<()> {
         self.for_each_run((start, bytes.len()), |mut file, part| file.write_all(&bytes[part]))
-            .map_err(|error| self.folder.error("write to", &error))
+            .map_err(|error| self.folder.error("write to", error))
     }
 
     pub fn read_ahead(&self, len_bytes: u64) {

@@ -85,7 +85,7 @@ pub(crate) struct OpenFiles(Mutex<Vec<Weak<OpenFile>>>);
 impl OpenFiles {
     /// Opens the file, and checks that it has `len_bytes` at `offset`.
     pub fn open(&self, path: &Path, offset: u64, len_bytes: u64) -> Result<MappedFile> {
-        let failed = |error: io::Error| Error::new(ErrorKind::Io, error.to_string());
+        let failed = |error: io::Error| Error::system(ErrorKind::Io, None, error);
         // Opening a pipe would wait for its writer.
         if !path.metadata().map_err(failed)?.is_file() {
             return Err(Error::invalid("it is not a regular file"));
@@ -140,7 +140,11 @@ impl MappedFile {
             Err(io::Error::other("it has been shortened or changed since it was mapped"))
         });
         checked.map_err(|error| {
-            Error::new(ErrorKind::Io, format!("cannot read {}: {error}", self.path().display()))
+            Error::system(
+                ErrorKind::Io,
+                Some(format!("cannot read {}", self.path().display())),
+                error,
+            )
         })
     }
 

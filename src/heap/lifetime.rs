@@ -126,6 +126,11 @@ impl State {
         self.peak_live_bytes = self.peak_live_bytes.max(self.live_bytes + self.unstored_bytes);
     }
 
+    /// The peak that policies use. It ignores resets, so that measuring changes nothing.
+    pub fn most_live_bytes(&self) -> u64 {
+        self.peak_live_bytes.max(self.earlier_peak_bytes)
+    }
+
     /// Changes the size of a live record.
     pub fn set_len(&mut self, heap: &Heap, id: RecordId, len_bytes: u64) {
         let old_bytes = self.records[id].len_bytes;

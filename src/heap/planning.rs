@@ -84,6 +84,7 @@ impl State {
     /// Returns whether this thread should do the planner's chores before its next call.
     #[inline]
     pub fn poll_planner(&mut self) -> bool {
+        let peak_bytes = self.most_live_bytes();
         let (residency, limits) = (&mut self.residency, &self.pool.limits);
         let Some(planner) = &mut residency.planner else { return false };
         planner.poll(|| {
@@ -94,7 +95,7 @@ impl State {
                 aligned(most_bytes.saturating_sub(pinned_bytes.min(self.pinned_bytes)));
             let block_bytes = aligned(limits.largest_shared_bytes()).min(capacity_bytes);
             // A plan counts on room on the host for whatever it evicts.
-            let evicted_bytes = self.peak_live_bytes.saturating_sub(residency.clean_bytes);
+            let evicted_bytes = peak_bytes.saturating_sub(residency.clean_bytes);
             (block_bytes > 0 && evicted_bytes <= residency.host_budget_bytes)
                 .then_some(Space { capacity_bytes, block_bytes })
         })

@@ -49,7 +49,9 @@ pub(crate) struct State {
     /// These two are exact once every cache is closed.
     pub live_bytes: u64,
     pub live_allocations: u64,
+    /// The peak since the last reset, and the highest one before that.
     pub peak_live_bytes: u64,
+    pub earlier_peak_bytes: u64,
     /// The parts of ordinary allocations that have no segment yet. Users see them as live, and the paging policy does not.
     pub unstored_bytes: u64,
     pub adopted_bytes: u64,
@@ -87,6 +89,7 @@ impl Heap {
             roster: Roster::new(),
             live_bytes: 0,
             peak_live_bytes: 0,
+            earlier_peak_bytes: 0,
             live_allocations: 0,
             unstored_bytes: 0,
             adopted_bytes: 0,

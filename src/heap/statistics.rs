@@ -87,7 +87,7 @@ pub(crate) struct Inventory {
 
 impl State {
     fn counts(&mut self, heap: &Heap) -> Counts {
-        let peak_reserved_bytes = self.pool.note_peak();
+        self.pool.note_peak();
         let Self { pool, residency, .. } = self;
         Counts {
             live_allocations: self.live_allocations,
@@ -95,7 +95,7 @@ impl State {
             peak_live_bytes: self.peak_live_bytes,
             unstored_bytes: self.unstored_bytes,
             reserved_bytes: pool.reserved_bytes,
-            peak_reserved_bytes,
+            peak_reserved_bytes: pool.recent_peak_bytes,
             budget_bytes: pool.limits.budget_bytes(),
             adopted_bytes: self.adopted_bytes,
             pinned_bytes: self.pinned_bytes,
@@ -197,6 +197,14 @@ impl State {
 impl Heap {
     pub fn counts(&self) -> Counts {
         self.lock_settled().counts(self)
+    }
+
+    pub fn reset_peaks(&self) {
+        let mut state = self.lock_settled();
+        state.pool.note_peak();
+        state.earlier_peak_bytes = state.most_live_bytes();
+        state.peak_live_bytes = state.live_bytes + state.unstored_bytes;
+        state.pool.recent_peak_bytes = state.pool.reserved_bytes;
     }
 
     /// Whether guard bytes lie around the allocation. Adopted memory and sparse buffers have none.

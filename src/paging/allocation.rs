@@ -14,10 +14,18 @@ impl Pager {
         let planned = self.heap.limits.spills.then(|| self.allocate_as_planned(request, grant));
         let at_hand =
             planned.flatten().or_else(|| self.allocator.allocate_in_free_space(request, grant));
-        at_hand.unwrap_or_else(|| {
-            let granted = self.allocate_in_new_space(request, grant);
-            granted.inspect_err(|_| self.heap.lock().observers.refused(request.len_bytes))
-        })
+        at_hand.unwrap_or_else(|| self.allocate_beyond(request, grant))
+    }
+
+    /// Like [`Self::allocate`], once the request's arena has been found full.
+    #[cold]
+    pub fn allocate_beyond<T>(
+        &self,
+        request: &PoolRequest<'_>,
+        grant: Granter<'_, T>,
+    ) -> Result<T> {
+        let granted = self.allocate_in_new_space(request, grant);
+        granted.inspect_err(|_| self.heap.lock().observers.refused(request.len_bytes))
     }
 
     /// Like [`Self::allocate`]. `None` if there is no space without waiting for work or moving memory.

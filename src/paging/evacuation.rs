@@ -169,10 +169,16 @@ impl<'a> Mover<'a> {
         (owners, blocked)
     }
 
-    /// Moves each allocation elsewhere on the device, or else to the host. Returns those on the host.
-    fn clear_out(&mut self, mut owners: Vec<Held<'a>>, arena: Arena) -> Step<Vec<Held<'a>>> {
+    /// Waits for the transfers of `owners` (M4), and keeps those that then still have a chunk.
+    pub(super) fn await_arrivals(&self, owners: &mut Vec<Held<'a>>) -> Step<()> {
         self.await_transfers(owners.iter().map(|held| held.mapping.base), Direction::ToDevice)?;
         owners.retain(|held| held.has_chunk(&self.heap.lock()));
+        Ok(())
+    }
+
+    /// Moves each allocation elsewhere on the device, or else to the host. Returns those on the host.
+    fn clear_out(&mut self, mut owners: Vec<Held<'a>>, arena: Arena) -> Step<Vec<Held<'a>>> {
+        self.await_arrivals(&mut owners)?;
         owners.sort_by_key(|held| std::cmp::Reverse(held.padded_bytes));
         let (moves, left) = self.take_chunks(owners, (arena, BlockSize::Exact));
         self.relocate_whole(&moves, Purpose::Staging)?;

@@ -118,6 +118,25 @@ impl Pager {
             return Err(error);
         }
     }
+
+    /// Runs `moves` once, with a mover that gives up where it would wait. It does nothing while a call has a lease.
+    pub(super) fn with_mover_at_once(
+        &self,
+        moves: impl FnOnce(&mut Mover<'_>) -> Step<()>,
+    ) -> Step<()> {
+        let _wait = self.heap.wait(Cause::Paging);
+        let mut mover = Mover::new(self.allocator.growth(), WaitPolicy::GiveUp);
+        if !self.scheduler.session().try_begin_moves() {
+            return Ok(());
+        }
+        mover.begin();
+        let outcome = moves(&mut mover);
+        if outcome.is_err() {
+            mover.undo_exchange();
+        }
+        drop(mover.end());
+        outcome
+    }
 }
 
 fn await_obstacles(allocator: &Allocator, obstacles: &[Obstacle]) -> Result<()> {

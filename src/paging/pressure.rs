@@ -103,7 +103,8 @@ impl Mover<'_> {
             let short_bytes = counts.shortage(padded_bytes.max(need.victims.operands.absent_bytes));
             let is_estimate = self.growth.refusal.is_some();
             if is_estimate {
-                heap.lock().residency.most_planned_bytes = counts.peak_reserved_bytes;
+                let mut state = heap.lock();
+                state.residency.most_planned_bytes = state.pool.note_peak();
             }
             let limit_bytes = if is_estimate { counts.reserved_bytes } else { counts.budget_bytes };
             let target_bytes = limit_bytes.saturating_sub(block_bytes);

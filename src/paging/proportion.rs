@@ -45,12 +45,12 @@ impl Pager {
         Ok(true)
     }
 
-    /// Runs moves that only save memory or time. They are left undone if they fail, or if the work in their way takes long.
+    /// Runs moves that only save memory or time. They are left undone if they fail, or if a call or work in their way takes long.
     pub fn try_moves(&self, mut moves: impl FnMut(&mut Mover<'_>) -> Step<()>) {
         for _ in 0..TRIES {
-            let attempt =
-                self.with_mover(|mover| Ok(mover.without_waiting(&mut moves))).map(|it| it.0);
-            let Ok(Err(Interrupt::Wait(obstacles))) = attempt else { return };
+            let Err(Interrupt::Wait(obstacles)) = self.with_mover_at_once(&mut moves) else {
+                return;
+            };
             let work = obstacles.into_iter().filter_map(|obstacle| match obstacle {
                 Obstacle::Work(marker) => Some(marker),
                 _ => None,
@@ -88,8 +88,10 @@ impl Mover<'_> {
             arena = self.heap.lock().pool.arena_of(run.block);
         }
         let size = if occasion == Occasion::Trim { BlockSize::Exact } else { BlockSize::Usual };
-        let (moves, _) = self.take_chunks(owners, (arena, size));
-        let moved = self.relocate_whole(&moves, Purpose::Staging);
+        let moved = self.await_arrivals(&mut owners).and_then(|()| {
+            let (moves, _) = self.take_chunks(owners, (arena, size));
+            self.relocate_whole(&moves, Purpose::Staging)
+        });
         blocked.into_iter().for_each(|chunk| self.heap.lock().pool.release(chunk));
         moved
     }

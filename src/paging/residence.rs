@@ -10,7 +10,7 @@ use super::pressure::Need;
 use super::relocation::Purpose;
 use super::victims::Wanted;
 use crate::alloc::DEVICE_ARENA;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::heap::Direction;
 use crate::plan::Sample;
 use crate::pool::ChunkId;
@@ -172,7 +172,7 @@ impl Mover<'_> {
                 "{len_bytes} bytes of a mapped file are needed at once, and the largest buffer of {} is {most_bytes} bytes",
                 self.heap.device
             );
-            return Err(Error::new(ErrorKind::TooLarge, message).into());
+            return Err(Error::too_large(held.padded_bytes, most_bytes, message).into());
         }
         let needed_bytes = victims.operands.absent_bytes.max(held.mapping.len_bytes);
         let description = &format!("an operation needs {needed_bytes} bytes back from the host");

@@ -57,6 +57,8 @@ pub(crate) struct Pool {
     /// The budget set aside for a block that the driver is making. Other threads may commit pages meanwhile.
     pub planned_bytes: u64,
     pub(super) peak_reserved_bytes: u64,
+    /// The peak since the last reset, which is only reported.
+    pub recent_peak_bytes: u64,
     /// The reserved bytes that are left alone, however few are live, since an attempt to lower them has failed.
     pub tolerated_bytes: u64,
     pub blocks_added: u64,
@@ -81,6 +83,7 @@ impl Pool {
             retired_bytes: 0,
             planned_bytes: 0,
             peak_reserved_bytes: 0,
+            recent_peak_bytes: 0,
             tolerated_bytes: 0,
             blocks_added: 0,
             blocks_released: 0,
@@ -271,6 +274,7 @@ impl Pool {
     /// committed meanwhile have not been touched.
     pub fn note_peak(&mut self) -> u64 {
         self.peak_reserved_bytes = self.peak_reserved_bytes.max(self.reserved_bytes);
+        self.recent_peak_bytes = self.recent_peak_bytes.max(self.reserved_bytes);
         self.peak_reserved_bytes
     }
 }

@@ -31,6 +31,9 @@ impl Pool {
         let len_bytes = self.holes.missing(&pages);
         self.blocks[id.0 as usize].counted_bytes += len_bytes;
         self.reserved_bytes += len_bytes;
+        // Below the highest peak, pages are committed with no call of `note_peak`.
+        self.recent_peak_bytes =
+            self.recent_peak_bytes.max(self.reserved_bytes.min(self.peak_reserved_bytes));
         self.holes.remove(pages);
     }
 

@@ -45,7 +45,7 @@ pub(crate) fn map_file(pager: &Pager, range: &Mapping, file: MappedFile) -> Resu
 }
 
 /// The bytes of `runs` that take no room while they are a mapped file's, and will once they are written.
-pub(super) fn clean_bytes_in(heap: &Heap, runs: &[Range<u64>]) -> u64 {
+pub(crate) fn clean_bytes_in(heap: &Heap, runs: &[Range<u64>]) -> u64 {
     let state = heap.lock();
     let clean_bytes = |run: &Range<u64>| -> u64 {
         let segments = state.ranges.segments_in(run).into_iter();

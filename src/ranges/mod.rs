@@ -37,7 +37,7 @@ pub(crate) use allocations::{
 pub(crate) use claims::narrows_claims;
 pub(crate) use coalesce::coalesce;
 pub(crate) use discard::discard_storage;
-pub(crate) use mapping::map_file;
+pub(crate) use mapping::{clean_bytes_in, map_file};
 pub(crate) use pieces::{Piece, Seams, gaps_in, is_settled_piece, pieces_of, places_of, seams_in};
 pub(crate) use reserve::{declare_region, decode_reserved, range_at, reserve_range, segments_near};
 pub(crate) use secure::{access_in_place, secure_storage, secure_windows};

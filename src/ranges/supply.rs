@@ -12,7 +12,7 @@ use super::reserve::describe_bytes;
 use super::windows::{Lack, Window, locate};
 use super::zeroing::{Overwritten, zero_new_bytes};
 use crate::alloc::{PoolRequest, arena_of, out_of_memory};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::heap::{Heap, Location, Segment, len_of};
 use crate::paging::{Call, Mover, OperandUse, Pager, Readiness};
 use crate::plan::Effect;
@@ -154,7 +154,7 @@ fn check_window(heap: &Heap, window: &Window, new_bytes: u64) -> Result<()> {
         };
         let message =
             format!("{}{padding}, and the largest buffer of {device} is {limit} bytes", need());
-        return Err(Error::new(ErrorKind::TooLarge, message));
+        return Err(Error::too_large(padded_bytes, limit, message));
     }
     if len_of(run) > limits.budget_bytes() {
         return Err(out_of_memory(heap, &need(), len_of(run) - limits.budget_bytes(), None));

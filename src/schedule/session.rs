@@ -444,6 +444,11 @@ impl<'a> Session<'a> {
         }
     }
 
+    /// Like [`Self::begin_moves`], unless that would wait.
+    pub fn try_begin_moves(&mut self) -> bool {
+        (self.state().leases == 0).then(|| self.begin_moves()).is_some()
+    }
+
     pub fn end_moves(&mut self, checks_residency: bool) {
         (self.state_mut().is_moving, self.state_mut().checks_residency) = (false, checks_residency);
         self.scheduler.admitted.notify_all();

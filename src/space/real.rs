@@ -10,14 +10,15 @@ use rangemap::{RangeMap, RangeSet};
 use super::batch::{AddressBatch, STRIPE};
 use super::mapping::{BufferId, Finding, Mapping, Origin, RecordId};
 use super::page_map::{PageMap, Tree};
+use crate::fork::PerProcess;
 
 /// The addresses of every space's buffers, so that a foreign pointer can be told without locking any heap. Nothing is
 /// ordered by it, so it is not loom's.
-static ALL_BUFFERS: RwLock<BTreeMap<u64, RangeSet<u64>>> = RwLock::new(BTreeMap::new());
+static ALL_BUFFERS: PerProcess<RwLock<BTreeMap<u64, RangeSet<u64>>>> = PerProcess::new();
 
 /// Whether `addr` lies in a buffer of any device with real pointers, or at its end.
 pub(crate) fn is_in_any_buffer(addr: u64) -> bool {
-    let all = ALL_BUFFERS.read().unwrap_or_else(PoisonError::into_inner);
+    let all = ALL_BUFFERS.get().read().unwrap_or_else(PoisonError::into_inner);
     all.values().any(|buffers| buffers.contains(&addr) || buffers.contains(&addr.wrapping_sub(1)))
 }
 
@@ -59,6 +60,7 @@ impl RealSpace {
     fn change_listing(&self, change: impl FnOnce(&mut RangeSet<u64>)) {
         change(
             ALL_BUFFERS
+                .get()
                 .write()
                 .unwrap_or_else(PoisonError::into_inner)
                 .entry(self.key)
@@ -131,6 +133,6 @@ impl RealSpace {
 
 impl Drop for RealSpace {
     fn drop(&mut self) {
-        ALL_BUFFERS.write().unwrap_or_else(PoisonError::into_inner).remove(&self.key);
+        ALL_BUFFERS.get().write().unwrap_or_else(PoisonError::into_inner).remove(&self.key);
     }
 }

@@ -247,7 +247,10 @@ impl Span {
             Some(larger) => larger,
             none => {
                 let mut larger = Occupancy::new(capacity)?;
-                self.set_aside.values_mut().flatten().for_each(|batch| larger.take_batch(batch, false));
+                self.set_aside
+                    .values_mut()
+                    .flatten()
+                    .for_each(|batch| larger.take_batch(batch, false));
                 none.insert((larger, 0))
             }
         };

@@ -1,5 +1,6 @@
 //! Device specs, such as `opencl:0,budget=2GiB`.
 
+mod builder;
 mod environment;
 mod options;
 mod output;

@@ -29,6 +29,7 @@ mod pseudo_pointers;
 mod queued_transfers;
 mod range_faults;
 mod ranges;
+mod requests;
 mod spill_dir;
 mod tiers;
 mod traces;

@@ -245,3 +245,28 @@ fn without_spilling_resident_parts_outlast_a_change_and_a_compaction() {
         }
     }
 }
+
+#[test]
+fn a_column_needs_no_room_for_the_bytes_between_its_rows() {
+    let (files, bytes) = (Files::new(), contents(64 * LEN));
+    let path = files.create("matrix", &bytes);
+    let rows = |dst_pitch_bytes, src_pitch_bytes| vaddr::Rows {
+        width_bytes: 4,
+        height: 8,
+        dst_pitch_bytes,
+        src_pitch_bytes,
+    };
+    for stream in streams("budget=24MiB") {
+        let matrix = stream.device().map_file::<u8>(&path, 0, bytes.len()).unwrap();
+        let column = stream.allocate::<u8>(32).unwrap();
+        stream.copy_2d(&column, &matrix, rows(4, 8 << 20)).unwrap();
+        let expected = Vec::from_iter(bytes.chunks(8 << 20).flat_map(|row| row[..4].to_vec()));
+        assert_eq!(stream.read_vec(&column, 32).unwrap(), expected);
+        stream.write_2d(&matrix + 4, &[9; 32], rows(8 << 20, 4)).unwrap();
+        assert_eq!(
+            stream.read_vec(&matrix + (56 << 20), 8).unwrap(),
+            [&expected[28..], &[9; 4]].concat()
+        );
+        stream.device().allocate::<u8>(12 << 20).unwrap();
+    }
+}

@@ -46,7 +46,8 @@ fn every_kernel_compiles_for_cuda() {
             let text = String::from_utf8_lossy(&std::fs::read(&file).unwrap()).into_owned();
             // C joins neighbouring literals.
             let text = text.replace("\"\n    \"", "");
-            for source in sources(&text) {
+            let is_source = file.extension().is_some_and(|it| it == "cl");
+            for source in if is_source { vec![text] } else { sources(&text) } {
                 for rest in source.split("kernel void ").skip(1) {
                     let name = rest.split('(').next().unwrap();
                     device

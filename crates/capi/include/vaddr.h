@@ -430,6 +430,20 @@ typedef struct vaddr_place {
   void *queue;
 } vaddr_place;
 
+// The numbers of a call that needed more than a device's budget or its largest buffer.
+typedef struct vaddr_shortage {
+  // The least that was lacking, or 0 if gaps, pins or the driver were in the way.
+  uint64_t short_bytes;
+  // The budget, or for `VADDR_ERROR_TOO_LARGE` the largest buffer. The other counts are then 0.
+  uint64_t limit_bytes;
+  // The live bytes that had storage.
+  uint64_t live_bytes;
+  // The part of those that could not move.
+  uint64_t pinned_bytes;
+  // The bytes that were held from the driver.
+  uint64_t reserved_bytes;
+} vaddr_shortage;
+
 // Carries messages between the processes of a group, as MPI_Isend, MPI_Irecv and MPI_Testall do. <vaddr/mpi.h> has one for MPI.
 //
 // The group calls its functions from various threads, one at a time, and each returns 0 for success. Messages between two
@@ -649,7 +663,10 @@ int vaddr_device_stats(struct vaddr_device *device, struct vaddr_stats *out);
 // Waits for the work of all its streams, destroyed ones too, and reports the first failure of one of them.
 int vaddr_device_sync(struct vaddr_device *device);
 
-// Gives every empty block back to the driver, waiting for its queued work.
+// Sets the peaks of `vaddr_device_stats` to the current counts.
+int vaddr_device_reset_peaks(struct vaddr_device *device);
+
+// Gives every empty block back to the driver, waiting for its queued work. Small parts of ranges are first moved together.
 int vaddr_device_trim(struct vaddr_device *device);
 
 // Moves at most `most_bytes` out of sparse blocks, and gives those back with all empty ones. Addresses
@@ -1014,6 +1031,9 @@ const char *vaddr_version(void);
 
 // The message of this thread's last failure, or "". It stays valid until the thread's next one.
 const char *vaddr_last_error(void);
+
+// Gives the numbers of this thread's last failure and returns 1, if that was a shortage on a device. Otherwise it returns 0.
+int vaddr_last_shortage(struct vaddr_shortage *out);
 
 // Creates a stream.
 int vaddr_stream_create(struct vaddr_device *device, struct vaddr_stream **out);

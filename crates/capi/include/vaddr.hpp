@@ -113,6 +113,7 @@ class device : public detail::shared_handle<vaddr_device, vaddr_device_close> {
   vaddr_device_info info() const { return detail::output<vaddr_device_info>(vaddr_device_info_of, raw()); }
   void sync() const { check(vaddr_device_sync(raw())); }
   vaddr_stats stats() const { return detail::output<vaddr_stats>(vaddr_device_stats, raw()); }
+  void reset_peaks() const { check(vaddr_device_reset_peaks(raw())); }
   void trim() const { check(vaddr_device_trim(raw())); }
   std::uint64_t compact(std::uint64_t most_bytes = UINT64_MAX) const {
     return detail::output<std::uint64_t>(vaddr_device_compact, raw(), most_bytes);

@@ -236,7 +236,13 @@ pub extern "C" fn vaddr_device_sync(device: Option<&vaddr_device>) -> c_int {
     guard(|| device_of(device)?.sync())
 }
 
-/// Gives every empty block back to the driver, waiting for its queued work.
+/// Sets the peaks of `vaddr_device_stats` to the current counts.
+#[unsafe(no_mangle)]
+pub extern "C" fn vaddr_device_reset_peaks(device: Option<&vaddr_device>) -> c_int {
+    guard(|| device_of(device).map(|device| device.reset_peaks()))
+}
+
+/// Gives every empty block back to the driver, waiting for its queued work. Small parts of ranges are first moved together.
 #[unsafe(no_mangle)]
 pub extern "C" fn vaddr_device_trim(device: Option<&vaddr_device>) -> c_int {
     guard(|| device_of(device)?.trim())

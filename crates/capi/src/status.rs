@@ -1,12 +1,12 @@
 //! Status codes, the last error, and the checks that every function shares.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 
-use vaddr::{Error, ErrorKind, Result, VAddr};
+use vaddr::{Error, ErrorKind, Result, Shortage, VAddr};
 
 /// Success.
 pub const VADDR_OK: c_int = 0;
@@ -49,6 +49,23 @@ pub const VADDR_ERROR_IO: c_int = 18;
 
 thread_local! {
     static LAST_ERROR: RefCell<CString> = RefCell::default();
+    static LAST_SHORTAGE: Cell<Option<Shortage>> = const { Cell::new(None) };
+}
+
+/// The numbers of a call that needed more than a device's budget or its largest buffer.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct vaddr_shortage {
+    /// The least that was lacking, or 0 if gaps, pins or the driver were in the way.
+    pub short_bytes: u64,
+    /// The budget, or for `VADDR_ERROR_TOO_LARGE` the largest buffer. The other counts are then 0.
+    pub limit_bytes: u64,
+    /// The live bytes that had storage.
+    pub live_bytes: u64,
+    /// The part of those that could not move.
+    pub pinned_bytes: u64,
+    /// The bytes that were held from the driver.
+    pub reserved_bytes: u64,
 }
 
 fn status_of(kind: ErrorKind) -> c_int {
@@ -82,12 +99,15 @@ pub(crate) fn c_string(text: &str) -> CString {
 fn fail(status: c_int, message: &str) -> c_int {
     // In an `atexit` handler the thread's variables are already gone.
     let _ = LAST_ERROR.try_with(|last| last.replace(c_string(message)));
+    LAST_SHORTAGE.set(None);
     status
 }
 
 #[cold]
 fn report(error: Error) -> c_int {
-    fail(status_of(error.kind()), &error.to_string())
+    let status = fail(status_of(error.kind()), &error.to_string());
+    LAST_SHORTAGE.set(error.shortage());
+    status
 }
 
 /// Runs a function's body, and turns its error or panic into a status.
@@ -195,6 +215,22 @@ pub extern "C" fn vaddr_version() -> *const c_char {
 pub extern "C" fn vaddr_last_error() -> *const c_char {
     let gone = c"no message is kept while the thread or the process ends";
     LAST_ERROR.try_with(|last| last.borrow().as_ptr()).unwrap_or(gone.as_ptr())
+}
+
+/// Gives the numbers of this thread's last failure and returns 1, if that was a shortage on a device. Otherwise it returns 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn vaddr_last_shortage(out: Option<&mut MaybeUninit<vaddr_shortage>>) -> c_int {
+    let (Some(out), Some(shortage)) = (out, LAST_SHORTAGE.get()) else { return 0 };
+    let Shortage { short_bytes, limit_bytes, live_bytes, pinned_bytes, reserved_bytes, .. } =
+        shortage;
+    out.write(vaddr_shortage {
+        short_bytes,
+        limit_bytes,
+        live_bytes,
+        pinned_bytes,
+        reserved_bytes,
+    });
+    1
 }
 
 #[cfg(test)]

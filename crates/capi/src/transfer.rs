@@ -54,10 +54,10 @@ impl vaddr_host_buffer {
         direction: Direction,
     ) -> Result<()> {
         let bytes = count(offset)?..count(offset.saturating_add(bytes))?;
-        let conflicts = |lane: &&mut Lane| {
+        let conflicts = |lane: &Lane| {
             !bytes.is_empty() && [lane.direction, direction].contains(&Direction::FromDevice)
         };
-        for lane in self.started.iter_mut().filter(conflicts) {
+        for lane in self.started.iter().filter(|lane| conflicts(lane)) {
             for (taken, earlier) in lane.latest.overlapping(&bytes) {
                 if !earlier.0.is_done()? {
                     return Err(Error::invalid(format!(
@@ -65,7 +65,6 @@ impl vaddr_host_buffer {
                     )));
                 }
             }
-            lane.latest.remove(bytes.clone());
         }
         // SAFETY: the unfinished transfers that have some of these bytes only read them, and so does this one then.
         let part = unsafe { self.whole.share(bytes.clone()) }?;
@@ -73,6 +72,9 @@ impl vaddr_host_buffer {
             Direction::ToDevice => stream.write_async(VAddr::new(addr), part),
             Direction::FromDevice => stream.read_async(part, VAddr::new(addr)),
         }?;
+        for lane in self.started.iter_mut().filter(|lane| conflicts(lane)) {
+            lane.latest.remove(bytes.clone());
+        }
         self.started.retain(|lane| !lane.latest.is_empty());
         let own = self
             .started

@@ -107,7 +107,15 @@ static void test_memory(void) {
   OK(vaddr_free(device, aligned));
   OK(vaddr_device_trim(device));
   OK(vaddr_device_stats(device, &stats));
-  EXPECT(stats.reserved_bytes == 0 && stats.driver_frees == stats.driver_allocations);
+  EXPECT(stats.reserved_bytes == 0 && stats.driver_frees == stats.driver_allocations && stats.peak_live_bytes >= 32);
+  OK(vaddr_device_reset_peaks(device));
+  OK(vaddr_device_stats(device, &stats));
+  EXPECT(stats.peak_live_bytes == 0 && stats.peak_reserved_bytes == 0);
+
+  vaddr_shortage shortage;
+  EXPECT(vaddr_malloc_aligned(device, 1ull << 42, 1, &aligned) == VADDR_ERROR_TOO_LARGE);
+  EXPECT(vaddr_last_shortage(&shortage) == 1 && shortage.short_bytes + shortage.limit_bytes == 1ull << 42);
+  EXPECT(vaddr_device_trim(NULL) != VADDR_OK && vaddr_last_shortage(&shortage) == 0);
 }
 
 static void test_moves_and_reports(void) {

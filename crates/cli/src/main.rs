@@ -7,6 +7,7 @@ mod devices;
 mod input;
 mod interrupt;
 mod logging;
+mod message;
 mod opening;
 mod profile;
 mod replay;
@@ -99,7 +100,7 @@ fn main() -> ExitCode {
         .downcast_ref::<io::Error>()
         .is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe)
     {
-        let _ = writeln!(io::stderr(), "vaddr: {error:#}");
+        let _ = writeln!(io::stderr(), "vaddr: {}", message::of(&error));
     }
     ExitCode::from(if error.is::<WrongUsage>() { 2 } else { 1 })
 }

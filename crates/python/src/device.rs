@@ -135,16 +135,18 @@ impl Device {
         released(py, || self.device.compile(source, options, name)).map(|it| Kernel(it.into()))
     }
 
-    /// Allocates `count` elements with any contents. Errors, reports and traces use the label.
-    #[pyo3(signature = (count, dtype, *, label = None))]
+    /// Allocates `count` elements with any contents. Errors, reports and traces use the label. The alignment is in bytes.
+    #[pyo3(signature = (count, dtype, *, label = None, alignment = 1))]
     fn allocate(
         &self,
         count: usize,
         dtype: &Bound<'_, PyAny>,
         label: Option<&str>,
+        alignment: u64,
     ) -> PyResult<Pointer> {
         let (py, dtype) = (dtype.py(), Dtype::new(dtype)?);
-        let allocation = released(py, || self.device.allocate(dtype.bytes_of(count)))?;
+        let request = vaddr::Request::array::<u8>(dtype.bytes_of(count)).aligned(alignment);
+        let allocation = released(py, || self.device.allocate_with(request))?;
         Ok(Pointer::owning(allocation, label, dtype))
     }
 
@@ -188,6 +190,11 @@ impl Device {
     fn sync(&self, py: Python<'_>) -> PyResult<()> {
         let device = vaddr::Device::clone(&self.device);
         interruptible(py, move || device.sync())
+    }
+
+    /// Sets the peaks of `stats` to the current counts.
+    fn reset_peaks(&self, py: Python<'_>) {
+        py.detach(|| self.device.reset_peaks());
     }
 
     /// Gives unused memory back to the driver and the system.

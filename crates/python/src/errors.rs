@@ -8,10 +8,13 @@ pub fn exception(error: Error) -> PyErr {
     Python::attach(|py| {
         let errors = py.import("vaddr.errors")?;
         let class = errors.getattr(format!("{:?}Error", error.kind()));
-        class
-            .or_else(|_| errors.getattr("Error"))?
-            .call1((error.to_string(),))
-            .map(PyErr::from_value)
+        let raised = class.or_else(|_| errors.getattr("Error"))?.call1((error.to_string(),))?;
+        if let Some(it) = error.shortage() {
+            let numbers =
+                (it.short_bytes, it.limit_bytes, it.live_bytes, it.pinned_bytes, it.reserved_bytes);
+            raised.setattr("shortage", errors.getattr("Shortage")?.call1(numbers)?)?;
+        }
+        Ok(PyErr::from_value(raised))
     })
     .unwrap_or_else(|failure| failure)
 }

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::ffi::{CStr, CString, c_char};
 use std::ptr;
 
-use borsh::{BorshDeserialize, BorshSerialize};
 use cudarc::nvrtc::sys::nvrtcProgram;
 
 use super::nvrtc_loader::{self, Nvrtc};
@@ -12,7 +11,7 @@ use crate::backend::disk_cache::{DiskCache, Entry};
 use crate::error::{Error, ErrorKind, Result};
 
 /// NVRTC's output for one source.
-#[derive(BorshSerialize, BorshDeserialize)]
+#[cfg_attr(feature = "disk-cache", derive(borsh::BorshSerialize, borsh::BorshDeserialize))]
 pub(super) struct Compiled {
     /// The PTX text, with its terminating NUL.
     pub ptx: Vec<u8>,

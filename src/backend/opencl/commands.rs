@@ -33,6 +33,8 @@ pub(super) struct OpenClQueue {
     /// A queue with profiling, for timed events alone. The first such event creates it.
     pub clock: Mutex<Option<ClQueue>>,
     pub constants: Mutex<ConstantCopies>,
+    /// The buffer through which rectangles change their pitch, and its size.
+    pub detour: Mutex<Option<(ClMem, u64)>>,
     _watch: Option<Watch>,
     pub handle: ClQueue,
     pub context: Arc<Context>,
@@ -69,6 +71,7 @@ impl OpenClQueue {
             has_profiling: false,
             clock: Mutex::default(),
             constants: Mutex::default(),
+            detour: Mutex::default(),
             _watch,
             handle,
             context,

@@ -1,9 +1,7 @@
 //! The sizes and alignments of OpenCL C types: known for built-in ones, measured for the user's.
 
 use std::fmt::Write;
-use std::io;
 
-use borsh::{BorshDeserialize, BorshSerialize};
 use vaddr_clc::append;
 
 use super::build::Builder;
@@ -38,24 +36,38 @@ fn digit_name(type_index: usize, place: usize) -> String {
     format!("{LAYOUT_PROBE}{type_index}_{place}")
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "disk-cache", derive(borsh::BorshSerialize, borsh::BorshDeserialize))]
 pub(super) struct Layout {
     pub len_bytes: usize,
     pub alignment: u64,
-    #[borsh(serialize_with = "write_class", deserialize_with = "read_class")]
+    #[cfg_attr(
+        feature = "disk-cache",
+        borsh(serialize_with = "class::write", deserialize_with = "class::read")
+    )]
     pub class: ValueClass,
     pub is_pointer: bool,
 }
 
-const CLASSES: [ValueClass; 2] = [ValueClass::Integer, ValueClass::Float];
+/// Stores a `ValueClass`, whose public type must not depend on the cache's format.
+#[cfg(feature = "disk-cache")]
+mod class {
+    use std::io;
 
-fn write_class(class: &ValueClass, to: &mut impl io::Write) -> io::Result<()> {
-    CLASSES.iter().position(|it| it == class).serialize(to)
-}
+    use borsh::{BorshDeserialize, BorshSerialize};
 
-fn read_class(from: &mut impl io::Read) -> io::Result<ValueClass> {
-    let position = Option::<usize>::deserialize_reader(from)?;
-    Ok(position.and_then(|at| CLASSES.get(at).copied()).unwrap_or(ValueClass::Other))
+    use crate::kernel::ValueClass;
+
+    const CLASSES: [ValueClass; 2] = [ValueClass::Integer, ValueClass::Float];
+
+    pub fn write(class: &ValueClass, to: &mut impl io::Write) -> io::Result<()> {
+        CLASSES.iter().position(|it| it == class).serialize(to)
+    }
+
+    pub fn read(from: &mut impl io::Read) -> io::Result<ValueClass> {
+        let position = Option::<usize>::deserialize_reader(from)?;
+        Ok(position.and_then(|at| CLASSES.get(at).copied()).unwrap_or(ValueClass::Other))
+    }
 }
 
 impl Layout {

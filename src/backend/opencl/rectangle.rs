@@ -6,7 +6,6 @@ use std::sync::Arc;
 use super::cl::{self, CL_FALSE};
 use super::commands::OpenClQueue;
 use super::memory::root_of;
-use super::raw::ClMem;
 use crate::backend::{Fence, Place, Rows, Side};
 use crate::error::{Error, Result};
 
@@ -60,11 +59,11 @@ pub(super) unsafe fn copy(
                         ptr::null(),
                     )
                 };
-                // Rectangles in one buffer must have the same pitch. The driver keeps the detour until its commands have ended.
+                // Rectangles in one buffer must have the same pitch.
                 let detour =
                     (dst == src && to != from).then(|| detour_for(queue, rows)).transpose()?;
-                if let Some(detour) = &detour {
-                    let (packed, width) = (detour.0.cast(), rows.width_bytes as usize);
+                if let Some(detour) = detour {
+                    let (packed, width) = (detour.cast(), rows.width_bytes as usize);
                     let packing = copy([packed, src], [[0; 3], src_at], [width, from]);
                     queue.track(COPY, refusing(COPY, packing)?)?;
                     (src, src_at, from) = (packed, [0; 3], width);
@@ -129,13 +128,20 @@ fn refusing<T>(call: &str, queued: Result<T, i32>) -> Result<Result<T, i32>> {
     Ok(queued)
 }
 
-/// A buffer for the packed rows. No budget counts it, so it is small.
-fn detour_for(queue: &OpenClQueue, rows: &Rows) -> Result<ClMem> {
+/// The queue's buffer for packed rows, which its commands use in turn. No budget counts it, so it is small.
+fn detour_for(queue: &OpenClQueue, rows: &Rows) -> Result<cl::cl_mem> {
     let len_bytes = rows.width_bytes * rows.height;
     if len_bytes > MOST_DETOUR_BYTES {
         return Err(Error::unsupported("rectangles in one buffer need the same pitch"));
     }
-    queue.context.create_buffer(cl::CL_MEM_READ_WRITE, len_bytes as usize)
+    let mut detour = queue.detour.lock();
+    if let Some((buffer, _)) = detour.as_ref().filter(|it| it.1 >= len_bytes) {
+        return Ok(buffer.0);
+    }
+    // The driver keeps a smaller one until its commands have ended.
+    let len_bytes = len_bytes.next_power_of_two();
+    let buffer = queue.context.create_committed_buffer(len_bytes as usize)?;
+    Ok(detour.insert((buffer, len_bytes)).0.0)
 }
 
 /// PoCL 3.1 crashes on a rectangle between sub-buffers. Before version 7 it turns them into their parents anyway.

@@ -5,7 +5,6 @@
 
 use std::collections::BTreeMap;
 
-use borsh::{BorshDeserialize, BorshSerialize};
 use vaddr_clc::{EMPTY_PROBE, Shift, Target, Unit};
 
 use super::build::Builder;
@@ -15,7 +14,8 @@ use super::signature::{Signature, source_name};
 use crate::error::{Error, ErrorKind, Result};
 
 /// The driver's description of a source.
-#[derive(Clone, Default, BorshSerialize, BorshDeserialize)]
+#[derive(Clone, Default)]
+#[cfg_attr(feature = "disk-cache", derive(borsh::BorshSerialize, borsh::BorshDeserialize))]
 pub(super) struct Reflection {
     /// Keyed by the kernel's name in the source. The value has the driver's name for the kernel.
     pub kernels: BTreeMap<String, (String, Signature)>,

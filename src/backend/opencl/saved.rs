@@ -9,8 +9,6 @@ use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
-use borsh::{BorshDeserialize, BorshSerialize};
-
 use super::build::Builder;
 use super::context::Context;
 use super::raw::ClProgram;
@@ -26,7 +24,7 @@ const UNUSED_KERNELS: usize = 16;
 /// A build without the probes takes less time than the code for more than this many.
 const PROBES_KEPT: usize = 3;
 
-#[derive(BorshSerialize, BorshDeserialize)]
+#[cfg_attr(feature = "disk-cache", derive(borsh::BorshSerialize, borsh::BorshDeserialize))]
 pub(super) struct Saved {
     pub reflection: Reflection,
     pub layouts: Layouts,

@@ -2,7 +2,6 @@
 
 use std::collections::HashSet;
 
-use borsh::{BorshDeserialize, BorshSerialize};
 use vaddr_clc::{
     Attribute, OFFSET_PREFIX, PointerParam, RENAMED_PREFIX, Target, reported_attributes,
 };
@@ -14,7 +13,8 @@ use crate::error::{Error, Result};
 use crate::kernel::{Access, Param, ParamKind, ValueClass};
 
 /// The address space that a parameter points into, or the kind of value that it is.
-#[derive(Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+#[derive(Clone, PartialEq, Eq)]
+#[cfg_attr(feature = "disk-cache", derive(borsh::BorshSerialize, borsh::BorshDeserialize))]
 pub(super) enum Space {
     Global,
     Constant,
@@ -24,7 +24,8 @@ pub(super) enum Space {
     Handle(String),
 }
 
-#[derive(Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+#[derive(Clone, PartialEq, Eq)]
+#[cfg_attr(feature = "disk-cache", derive(borsh::BorshSerialize, borsh::BorshDeserialize))]
 pub(super) struct ArgInfo {
     pub name: String,
     pub type_name: String,
@@ -32,7 +33,8 @@ pub(super) struct ArgInfo {
     points_to_const: bool,
 }
 
-#[derive(Clone, BorshSerialize, BorshDeserialize)]
+#[derive(Clone)]
+#[cfg_attr(feature = "disk-cache", derive(borsh::BorshSerialize, borsh::BorshDeserialize))]
 pub(super) struct Signature {
     pub args: Vec<ArgInfo>,
     /// The `__local` variables of its body. Some drivers add a few bytes to every kernel.

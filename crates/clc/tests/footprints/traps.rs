@@ -303,3 +303,70 @@ fn the_driver_chooses_the_local_size() {
     assert_eq!(found.footprints[0].bytes, 0..1024);
     assert!(analysis.check_divisible(&found).unwrap_err().contains("local size"));
 }
+
+#[test]
+fn a_scalar_from_a_vector_still_short_circuits() {
+    for test in [
+        "length(z) < 1",
+        "dot(z, z) < 1",
+        "fract(z.x, &w) < 0.5f",
+        "sincos(z, &y).s0 < 0",
+        "hypot(z, z).s0 < 1",
+    ] {
+        for choice in [
+            "TEST || (k = 100)",
+            "TEST && (k = 100)",
+            "TEST ? k++ : (k += 100)",
+            "n > 0 && TEST && (k = 100)",
+        ] {
+            let choice = choice.replace("TEST", test);
+            let text = format!(
+                "float2 y, z = (float2)(get_global_id(0), 0); float w; int k = 0; {choice}; p[k] = 0;"
+            );
+            assert_covers(&footprint(&text, 1), if choice.contains('?') { 4..404 } else { 0..404 });
+        }
+    }
+    assert_exact(
+        "int i = get_global_id(0); global float4 *v = (global float4 *)p; if (i < n && dot(v[i], v[i]) > 0) q[i] = 1;",
+        10,
+        0..160,
+    );
+}
+
+#[test]
+fn the_minimum_of_narrow_integers_is_narrow() {
+    assert_covers(
+        &footprint("short s = get_global_id(0), m = n; p[abs(min(s, m)) - 4] = 1;", 10),
+        -16..28,
+    );
+    assert_covers(
+        &footprint("short s = get_global_id(0), m = n; if (abs(max(s, m)) - 12 < 0) p[s] = 1;", 10),
+        0..48,
+    );
+    assert_covers(
+        &footprint(
+            "uchar c = get_global_id(0), l = 1, h = 5; p[abs_diff(clamp(c, l, h), max(l, h)) - 3] = 1;",
+            0,
+        ),
+        -12..8,
+    );
+    assert_covers(
+        &footprint("ushort s = 56000, m = 60000; p[mul_hi(min(s, m), max(s, m)) / 64] = 1;", 0),
+        3204..3208,
+    );
+    assert_exact("short s = get_global_id(0), m = n; p[min(s, m)] = 1;", 10, 0..44);
+}
+
+#[test]
+fn operands_have_their_effects_in_the_compilers_order() {
+    let next =
+        "typedef struct { int a, b; } S; S next(int *k) { *k += 10; S s = {0, 0}; return s; }";
+    assert_exact(&format!("{next} @ int k = 0; ((global S *)p)[k] = next(&k);"), 0, 0..8);
+    for target in ["*(advance(&p) + p)", "advance(&p)[p]"] {
+        assert_exact(
+            &format!("int advance(global float **r) {{ *r += 20; return 0; }} @ {target} = 1;"),
+            0,
+            80..84,
+        );
+    }
+}

@@ -57,7 +57,7 @@ fn under_mpi(out: &mut impl Write, args: TrainArgs) -> anyhow::Result<()> {
     let world = universe.world();
     let join = |streams: &[vaddr::Stream]| vaddr::Group::with_mpi(streams, &world);
     if let Err(error) = run(out, args, world.rank() == 0, Some(&join)) {
-        eprintln!("vaddr: rank {}: {error:#}", world.rank());
+        eprintln!("vaddr: rank {}: {}", world.rank(), crate::message::of(&error));
         world.abort(1);
     }
     Ok(())

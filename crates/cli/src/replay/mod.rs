@@ -158,7 +158,7 @@ impl ReplayArgs {
     fn conclude(&self, played: Result<Totals>, drawing: Option<Drawing<'_>>) -> Result<Totals> {
         if let Some((path, drawing)) = self.html.as_ref().zip(drawing) {
             let title = self.file.file_name().unwrap_or_default().to_string_lossy();
-            let failure = played.as_ref().err().map(|error| format!("{error:#}"));
+            let failure = played.as_ref().err().map(crate::message::of);
             let mut outputs = Outputs::default();
             outputs.write(path, drawing.finish(&title, failure).as_bytes())?;
             outputs.commit()?;

@@ -113,7 +113,12 @@ impl<'a> Builder<'a> {
         let has_one_type = args.windows(2).all(|it| it[0].ty.shape() == it[1].ty.shape());
         let is_wide = args.iter().all(|it| it.ty.int().is_some_and(|int| int.bits >= 32));
         let pair = |operator, args| exactly(args, at).map(|[a, b]| self.binary(operator, a, b, at));
-        Ok(match name {
+        // Operators promote a narrow type, and these functions do not.
+        let own_type = args
+            .first()
+            .map(|it| it.ty.clone())
+            .filter(|_| has_one_type && !is_wide && matches!(name, "min" | "max" | "clamp"));
+        let result = match name {
             "get_global_linear_id" => self.linear_id(true, at),
             "get_local_linear_id" => self.linear_id(false, at),
             "get_sub_group_id" | "get_sub_group_local_id" => self.below_group_size(at),
@@ -170,6 +175,10 @@ impl<'a> Builder<'a> {
                 }
                 _ => self.other_function(name, args, at),
             },
+        };
+        Ok(match own_type {
+            Some(ty) => self.converted(result, &ty, at),
+            None => result,
         })
     }
 
@@ -189,6 +198,9 @@ impl<'a> Builder<'a> {
             name.starts_with("read_image") || args.iter().any(|it| it.ty.may_be_vector());
         let ty = self.conversion_target(name).unwrap_or_else(|| match name {
             "any" | "all" => IntType::INT.into(),
+            "dot" | "length" | "distance" | "fast_length" | "fast_distance" => {
+                Kind::Float(None).into()
+            }
             _ if has_float && !may_be_vector => Kind::Float(None).into(),
             _ => Kind::Unknown { may_be_vector }.into(),
         });

@@ -18,6 +18,17 @@ fn unknown_value(kind: Kind, at: At) -> Typed {
     Typed::unknown([], kind.into(), Overflow::Passes, Reason::Value.at(at))
 }
 
+/// An operand that vectors always evaluate and scalars may skip, where the type could be either.
+fn perhaps(operand: Typed, at: At) -> Expr {
+    let unknown = |operands: Vec<Expr>, ty: Type| {
+        Typed::unknown(operands, ty, Overflow::Passes, Reason::Value.at(at)).expr
+    };
+    let either = Expr::Truth(Box::new(unknown(Vec::new(), IntType::INT.into())), at);
+    let [evaluated, skipped] = [vec![operand.expr], Vec::new()]
+        .map(|it| unknown(it, Kind::Unknown { may_be_vector: true }.into()));
+    Expr::Choose(Box::new([either, evaluated, skipped]))
+}
+
 /// A literal with the first type that holds it. `None` for a type whose width depends on the compiler.
 fn literal(Integer { base, number, suffix }: &Integer) -> Option<Typed> {
     let radix = match base {
@@ -194,6 +205,25 @@ impl<'a> Builder<'a> {
         let (written, at) = (&operation.operator.node, self.at(&operation.operator));
         let (left, right) = (self.operand(&operation.lhs)?, self.value(&operation.rhs)?);
         let (operator, assigns) = match written {
+            // The pointer is followed first, and the operands must keep the order of their effects.
+            B::Index | B::Plus if right.ty.pointee().is_some() && left.ty().int().is_some() => {
+                let mut first = Vec::new();
+                let index = self.kept(self.load(left, at), &mut first, at);
+                let pointer = self.offset(right, index, 1, at).after(first);
+                return if *written == B::Index {
+                    self.dereference(pointer, at)
+                } else {
+                    Ok(Operand::Value(pointer))
+                };
+            }
+            // Clang's C finds a struct's place before its value, and C++ does not.
+            B::Assign
+                if matches!(left.ty().kind, Kind::Record(_)) && !self.program.dialect.is_cuda =>
+            {
+                let mut first = Vec::new();
+                let target = self.reusable(left, &mut first, at);
+                return Ok(Operand::Value(self.store(target, right, at)?.after(first)));
+            }
             B::Index => return self.subscript(left, right, at),
             B::Assign => return self.store(left, right, at).map(Operand::Value),
             B::LogicalAnd | B::LogicalOr => {
@@ -260,11 +290,11 @@ impl<'a> Builder<'a> {
     }
 
     fn logical(&self, is_or: bool, left: Typed, right: Typed, at: At) -> Typed {
-        // On vectors both sides are evaluated, and truth is -1.
+        // On vectors truth is -1.
         if left.ty.may_be_vector() || right.ty.may_be_vector() {
             let ty = Kind::Unknown { may_be_vector: true }.into();
             return Typed::unknown(
-                [left.expr, right.expr],
+                [left.expr, perhaps(right, at)],
                 ty,
                 Overflow::Passes,
                 Reason::Value.at(at),
@@ -282,15 +312,9 @@ impl<'a> Builder<'a> {
         let (then, otherwise) =
             (self.value(&parts.then_expression)?, self.value(&parts.else_expression)?);
         if condition.ty.may_be_vector() {
-            let (operands, ty) =
-                ([condition, then, otherwise], Kind::Unknown { may_be_vector: true });
-            let cause = Reason::Value.at(at);
-            return Ok(Typed::unknown(
-                operands.map(|it| it.expr),
-                ty.into(),
-                Overflow::Passes,
-                cause,
-            ));
+            let operands = [condition.expr, perhaps(then, at), perhaps(otherwise, at)];
+            let ty = Kind::Unknown { may_be_vector: true }.into();
+            return Ok(Typed::unknown(operands, ty, Overflow::Passes, Reason::Value.at(at)));
         }
         let is_void_pointer =
             |ty: &Type| ty.pointee().is_some_and(|it| matches!(it.kind, Kind::Void));
