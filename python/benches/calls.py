@@ -19,7 +19,7 @@ def prepare(count: int, crowd: int) -> tuple[vaddr.Stream, Calls, object]:
     stream, reserved = device.stream(), device.reserve(count + 100 * crowd * 128, np.float32)
     streams = [device.stream() for _ in range(1, crowd)]
     others = [device.allocate(1000, np.uint8) for _ in range(100 * crowd)]
-    for other_stream, other in zip(streams, others):
+    for other_stream, other in zip(streams, others, strict=False):
         other_stream.fill(other, 0)
     for segment in range(100 * crowd):
         stream.fill(reserved + count + 64 + 128 * segment, 0, 64)

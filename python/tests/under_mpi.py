@@ -15,11 +15,12 @@ assert len(group) == 4 and group.local_ranks == [range(2), range(2, 3), range(3,
 
 
 def filled(count, dtype):
-    return [stream.upload(np.full(count, 60000 - 64 * rank, dtype)) for rank, stream in zip(group.local_ranks, streams)]
+    members = zip(group.local_ranks, streams, strict=True)
+    return [stream.upload(np.full(count, 60000 - 64 * rank, dtype)) for rank, stream in members]
 
 
 def check(pointers, expected):
-    for stream, pointer in zip(streams, pointers):
+    for stream, pointer in zip(streams, pointers, strict=True):
         assert (stream.read(pointer) == expected).all()
 
 
