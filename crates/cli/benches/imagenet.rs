@@ -1,5 +1,5 @@
-//! The large nets beside real Caffe, on one core each: the time of a step, and the peak of resident memory.
-//! The nets read a database of random images. `scripts/bench --bench imagenet` installs Caffe.
+//! The large nets beside real Caffe and PyTorch, on one core each: the time of a step, and the peak of resident memory.
+//! The nets read a database of random images. `scripts/bench --bench imagenet` installs both peers.
 
 #[path = "../../caffe/benches/common/nets.rs"]
 mod nets;
@@ -33,6 +33,18 @@ fn run(folder: &Path, words: &[&str], marker: &str) -> (f64, Vec<f64>) {
     )
 }
 
+/// The milliseconds of a step of the folder's net in PyTorch.
+fn in_torch(folder: &Path, batch: usize, side: usize) -> f64 {
+    let output = Command::new("../../scripts/with-torch")
+        .args(["taskset", "-c", "0", "python3", "benches/in_torch.py"])
+        .arg(folder.join("net"))
+        .args([batch, side].map(|it| it.to_string()))
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8_lossy(&output.stdout).trim().parse().unwrap()
+}
+
 fn median(values: impl Iterator<Item = f64>) -> f64 {
     let mut sorted: Vec<f64> = values.collect();
     sorted.sort_by(f64::total_cmp);
@@ -62,7 +74,7 @@ fn main() {
     let folder = folder.path();
     make_database(folder);
     println!(
-        "| Net | Batch | Caffe, ms | On the CPU | On PoCL | Caffe's peak, MiB | Peak on the CPU |\n|---|---|---|---|---|---|---|"
+        "| Net | Batch | Caffe, ms | On the CPU | On PoCL | Caffe's peak, MiB | Peak on the CPU | PyTorch, ms | On the CPU, over PyTorch |\n|---|---|---|---|---|---|---|---|---|"
     );
     for (name, net, batch, side, targets) in [
         ("AlexNet", nets::alexnet(), 8, 227, [0.85, 1.0]),
@@ -114,7 +126,8 @@ fn main() {
             (VADDR, &["--device", "cpu"]),
             (VADDR, &["--device", "opencl:0.0"]),
         ];
-        let rounds = [(); ROUNDS].map(|()| contenders.map(measure));
+        let (rounds, torch): (Vec<_>, Vec<_>) =
+            (0..ROUNDS).map(|_| (contenders.map(measure), in_torch(folder, batch, side))).unzip();
         let over_caffe = |who: usize, what: usize, most: f64| {
             let ratio = median(rounds.iter().map(|round| round[who][what] / round[0][what]));
             format!("{ratio:.2}× ({most}: {})", if ratio <= most { "met" } else { "MISSED" })
@@ -122,6 +135,10 @@ fn main() {
         let [ms, peak] = [0, 1].map(|what| median(rounds.iter().map(|round| round[0][what])));
         let (cpu, pocl, memory) =
             (over_caffe(1, 0, targets[0]), over_caffe(2, 0, targets[1]), over_caffe(1, 1, 1.0));
-        println!("| {name} | {batch} | {ms:.0} | {cpu} | {pocl} | {peak:.0} | {memory} |");
+        let over_torch = median(rounds.iter().zip(&torch).map(|(round, ms)| round[1][0] / ms));
+        let torch = median(torch.into_iter());
+        println!(
+            "| {name} | {batch} | {ms:.0} | {cpu} | {pocl} | {peak:.0} | {memory} | {torch:.0} | {over_torch:.2}× |"
+        );
     }
 }
