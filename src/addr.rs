@@ -11,7 +11,7 @@ use bytemuck::Pod;
 
 /// A byte address in device memory.
 ///
-/// On CUDA and the CPU its value is the real pointer. On OpenCL it is a pseudo-pointer that the host
+/// By default its value is the real pointer on CUDA and the CPU. On OpenCL it is a pseudo-pointer that the host
 /// cannot dereference. Operators step by bytes, wrap, and never panic.
 ///
 /// ```

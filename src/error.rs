@@ -165,6 +165,7 @@ impl Error {
 
     /// Drops all context, for a library that describes the failed call in its own terms.
     #[must_use]
+    #[doc(hidden)]
     pub fn without_context(mut self) -> Self {
         // The context of a driver's error says what the driver was asked for.
         let is_driver = matches!(self.detail, Detail::Driver { .. });

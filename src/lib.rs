@@ -1,7 +1,7 @@
 //! Pointer arithmetic on device memory, with one address type for OpenCL, CUDA and the CPU.
 //!
 //! A [`Device`] hands out addresses ([`VAddr`], or the typed [`VPtr`]) that you may offset freely.
-//! On CUDA and the CPU they are real pointers. On OpenCL they are pseudo-pointers, which a [`Stream`]
+//! By default they are real pointers on CUDA and the CPU. On OpenCL they are pseudo-pointers, which a [`Stream`]
 //! decodes to a `cl_mem` and an offset when it moves memory or launches a [`Kernel`].
 //!
 //! ```

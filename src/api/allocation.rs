@@ -251,6 +251,7 @@ impl Device {
     /// # Errors
     ///
     /// As [`Device::allocate`], and `InvalidInput` for a bad alignment, or a size that is no whole number of elements.
+    /// Memory that is aligned beyond the device's alignment is never paged by parts, and so must fit the largest buffer.
     ///
     /// ```
     /// # use vaddr::{Device, Request};

@@ -16,7 +16,7 @@ use crate::sync::Arc;
 
 /// A device with its own address space and pool. Clones share it.
 ///
-/// The device closes when the last handle made from it is dropped: clones, streams, kernels, events and allocations.
+/// The device closes when the last handle made from it is dropped: a clone, or a stream, an allocation or the like.
 /// Closing waits for queued work, and frees the remaining allocations.
 ///
 /// ```
@@ -40,7 +40,7 @@ pub struct Resolved {
     pub len_bytes: u64,
     /// The driver buffer that holds it, or [`BufferId::SPILLED`] or [`BufferId::RESERVED`].
     pub buffer: BufferId,
-    /// The byte offset of the address itself in that buffer, or in its reserved range.
+    /// The byte offset of the address itself in that buffer, or in its reserved range. It means nothing for spilled memory.
     pub offset: u64,
 }
 

@@ -15,6 +15,7 @@ pub struct Room {
     pub part_bytes: u64,
     /// Whether parts of that size are sure to find room: memory is spilled with no limit or to a disk with ample space, and little
     /// is pinned.
+    #[doc(hidden)]
     pub is_assured: bool,
 }
 

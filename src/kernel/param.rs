@@ -112,6 +112,7 @@ impl ParamKind {
     /// Whether a value of this size and class passes for this kind. A 16-bit integer passes for a 16-bit float and the
     /// reverse, since many languages and devices can hold those only as bits.
     #[inline]
+    #[doc(hidden)]
     pub fn accepts(self, given_bytes: usize, given: ValueClass) -> bool {
         let Self::Value { len_bytes, class } = self else { return false };
         let is_either = |it| class == it || given == it;

@@ -5,7 +5,7 @@ use std::path::Path;
 use super::syntax::DeviceSpec;
 use crate::error::{Error, Result};
 
-/// Each `with_` method sets the option of its name, and replaces an earlier value. [`Device::open`](crate::Device::open) describes
+/// Each `with_` method sets one option, and replaces an earlier value. [`Device::open`](crate::Device::open) describes
 /// the options. A path may hold commas here, but must be UTF-8, or the method fails with `InvalidInput`.
 ///
 /// ```

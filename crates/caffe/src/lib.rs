@@ -30,7 +30,10 @@ use std::fmt::Display;
 use vaddr::{Error, ErrorKind};
 
 pub use data::{ConvertOptions, convert_idx, convert_images};
-pub use files::{FileUses, Outputs, abandon_outputs, array_paths, write_arrays};
+pub use files::write_arrays;
+// Only the `vaddr` command needs these.
+#[doc(hidden)]
+pub use files::{FileUses, Outputs, abandon_outputs, array_paths};
 pub use net::{LayerTime, Model, Net, NetOptions, Phase};
 pub use report::{Output, Tested};
 pub use solver::{

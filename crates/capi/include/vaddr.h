@@ -229,7 +229,7 @@ typedef struct vaddr_span vaddr_span;
 // An in-order queue of work on one device.
 typedef struct vaddr_stream vaddr_stream;
 
-// An address. On the CPU it is the real pointer; on OpenCL the host cannot dereference it.
+// An address. By default it is the real pointer on the CPU and CUDA, and on OpenCL the host cannot dereference it.
 // Arithmetic is in bytes, and 0 is null.
 typedef uint64_t vaddr_t;
 

@@ -26,6 +26,6 @@ mod stream;
 mod transfer;
 mod transport;
 
-/// An address. On the CPU it is the real pointer; on OpenCL the host cannot dereference it.
+/// An address. By default it is the real pointer on the CPU and CUDA, and on OpenCL the host cannot dereference it.
 /// Arithmetic is in bytes, and 0 is null.
 pub type vaddr_t = u64;

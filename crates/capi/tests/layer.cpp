@@ -53,6 +53,12 @@ static void test_launches(const vaddr::stream& stream) {
   THROWS(stream.launch(axpy, 1, 1, 1, x, y, Shift{}, scratch), INVALID_INPUT, "found an integer")
   THROWS(stream.launch(axpy, 1, 1, 1.0f, vaddr::reads(x + 3, 4), y, Shift{}, scratch), OUT_OF_BOUNDS, "argument 2")
   THROWS(stream.launch(axpy, vaddr::grid(1).with_local(0), 1, 1.0f, x, y, Shift{}, scratch), INVALID_INPUT, "zero")
+  try {
+    stream.allocate<char>(1ull << 42);
+    EXPECT(!"an exception");
+  } catch (const vaddr::error& failure) {
+    EXPECT(failure.shortage() && failure.shortage()->short_bytes + failure.shortage()->limit_bytes == 1ull << 42);
+  }
   THROWS(vaddr::grid(64).with_local(8, 8), INVALID_INPUT, "more dimensions")
   THROWS(vaddr::grid(2, -1), INVALID_INPUT, "negative")
   THROWS(stream.launch(axpy, 1), INVALID_INPUT, "expected 6")

@@ -66,12 +66,17 @@ impl Group {
     ///
     /// # Errors
     ///
-    /// `Unsupported` unless MPI was started with `Threading::Multiple`.
+    /// `Unsupported` unless MPI was started with `Threading::Multiple`, and `InvalidInput` for an intercommunicator.
     #[cfg(feature = "mpi")]
     pub fn with_mpi(
         streams: &[Stream],
         communicator: &impl mpi::traits::Communicator,
     ) -> Result<Self> {
+        if communicator.test_inter() {
+            return Err(crate::Error::invalid(
+                "a group cannot span an intercommunicator; merge it first",
+            ));
+        }
         Self::with_transport(streams, processes::Mpi::new(communicator))
     }
 

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <limits>
+#include <optional>
 #include <stdexcept>
 #include <type_traits>
 
@@ -14,16 +15,22 @@ namespace vaddr {
 // A failed call. status() is one of VADDR_ERROR_*.
 class error : public std::runtime_error {
  public:
-  error(int status, const char* message) : std::runtime_error(message), status_(status) {}
+  error(int status, const char* message, std::optional<vaddr_shortage> shortage = {})
+      : std::runtime_error(message), status_(status), shortage_(shortage) {}
   int status() const noexcept { return status_; }
+  // The numbers of a shortage on the device.
+  const std::optional<vaddr_shortage>& shortage() const noexcept { return shortage_; }
 
  private:
   int status_;
+  std::optional<vaddr_shortage> shortage_;
 };
 
 // Throws if a C call failed.
 inline void check(int status) {
-  if (status != VADDR_OK) throw error(status, vaddr_last_error());
+  if (status == VADDR_OK) return;
+  vaddr_shortage numbers;
+  throw error(status, vaddr_last_error(), vaddr_last_shortage(&numbers) ? std::optional(numbers) : std::nullopt);
 }
 
 // The bits of a 16-bit float. A launch tells pointers to these from others, and a group combines them.

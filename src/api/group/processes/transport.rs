@@ -10,7 +10,7 @@ use crate::error::Result;
 /// Before the group drops its transport, it starts a last message to and from each process, in static memory, and does not wait for
 /// those. The ones that it sends must still arrive.
 ///
-/// An error ends the group in this process, and must leave no message under way. A transport should then end the job or
+/// An error or a panic ends the group in this process, and must leave no message under way. A transport should then end the job or
 /// fail in the other processes too, since they would wait for ever. The same goes for a process that dies.
 pub trait Transport: Send + 'static {
     /// This process's number, from 0.
