@@ -108,9 +108,15 @@ fn weights_load_in_the_old_shapes_and_as_we_save_them() {
 
 /// The same seed draws the same weights, crops and masks, and so does the one that a snapshot holds.
 #[test]
-fn a_database_and_a_snapshot_of_the_release_give_its_results() {
-    let (folder, mut seeded, mut resumed) =
-        (Path::new("tests/released"), TrainOptions::default(), TrainOptions::default());
+fn the_files_of_each_release_give_its_results() {
+    ["tests/released", "tests/released/df85fab"]
+        .map(Path::new)
+        .into_iter()
+        .for_each(assert_repeats);
+}
+
+fn assert_repeats(folder: &Path) {
+    let (mut seeded, mut resumed) = (TrainOptions::default(), TrainOptions::default());
     (seeded.net.seed, resumed.resume) = (Some(9), Some(folder.join("run_iter_5.solverstate")));
     for options in [seeded, resumed] {
         let trained =
