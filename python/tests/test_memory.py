@@ -218,6 +218,6 @@ def test_a_shortage_has_numbers_and_peaks_can_be_reset():
         device.allocate(2 * MIB, "u1")
     assert raised.value.shortage[:3] == (MIB, 4 * MIB, 3 * MIB)
     del held
-    assert device.stats()["peak_live_bytes"] == 3 * MIB
+    assert device.stats().peak_live_bytes == 3 * MIB
     device.reset_peaks()
-    assert device.stats()["peak_live_bytes"] == 0
+    assert device.stats().peak_live_bytes == 0

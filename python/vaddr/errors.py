@@ -16,7 +16,12 @@ class Shortage(NamedTuple):
 class Error(RuntimeError):
     """A failed call. The message names the cause, with the address, the allocation and the device if those are known."""
 
-    shortage: Shortage | None = None
+    _shortage: Shortage | None = None
+
+    @property
+    def shortage(self) -> Shortage | None:
+        """The numbers of a shortage on the device, if that was the cause."""
+        return self._shortage
 
 
 class InvalidInputError(Error, ValueError):

@@ -12,7 +12,7 @@ pub fn exception(error: Error) -> PyErr {
         if let Some(it) = error.shortage() {
             let numbers =
                 (it.short_bytes, it.limit_bytes, it.live_bytes, it.pinned_bytes, it.reserved_bytes);
-            raised.setattr("shortage", errors.getattr("Shortage")?.call1(numbers)?)?;
+            raised.setattr("_shortage", errors.getattr("Shortage")?.call1(numbers)?)?;
         }
         Ok(PyErr::from_value(raised))
     })
