@@ -44,7 +44,8 @@ impl Call {
         facts(self) == facts(other)
     }
 
-    /// What all processes must ask for. Languages name types differently, so elements that are only moved count by their size.
+    /// The description of a call, on which all processes must agree.
+    /// Languages name types differently, so elements that are only moved count by their size.
     pub fn terms(&self) -> String {
         match self.pattern {
             Pattern::AllGather => {
