@@ -81,7 +81,7 @@ impl Unit {
         operands.any(|words| is_off(words[2].trim_matches('"')))
     }
 
-    /// The source, with `__shared__` on each variable in local memory, and with OpenCL C's layouts.
+    /// The source, with `__shared__` on each variable in local memory, and with OpenCL C's layouts and integers.
     /// `definitions` are the lines that will be compiled in front of it.
     ///
     /// # Errors
@@ -104,7 +104,14 @@ impl Unit {
         if let Some(at) = words.iter().position(|word| is_outside_subset(word)) {
             return refuse(at, &format!("the type `{}`", words[at]));
         }
-        let (mut edits, mut at) = (self.layout_edits(source), 0);
+        if let Some(at) = self.empty_record() {
+            return refuse(at, "an empty struct or union, which has one byte there,");
+        }
+        let (mut edits, mut at) = (self.shift_edits(), 0);
+        if std::ffi::c_char::MIN == 0 {
+            edits.extend(self.char_edits());
+        }
+        edits.extend(self.layout_edits(source));
         while at < words.len() {
             if is_local(&words[at]) {
                 let mut before =
@@ -139,11 +146,23 @@ impl Unit {
         }
         self.check_spelling(edits.keys()).map_err(|obstacle| {
             Error::Unsupported(format!(
-                "a macro with a local variable or a type's attribute must be spelled out for CUDA, \
+                "a macro with a local variable, a shift or a type's attribute must be spelled out for CUDA, \
                  but {obstacle}"
             ))
         })?;
         Ok(self.apply(source, &edits))
+    }
+
+    /// The first struct or union with no members. In C++ for OpenCL one has a byte, as it has on CUDA.
+    fn empty_record(&self) -> Option<usize> {
+        let words = &self.expansion.words;
+        let is_empty = |at: usize| {
+            let next = self.outline.skip_attributes(words, at + 1);
+            let brace = next + usize::from(lex::is_name(self.word(next)));
+            self.word(brace) == "{" && self.word(brace + 1) == "}"
+        };
+        (0..words.len())
+            .find(|&at| !self.is_cpp && matches!(self.word(at), "struct" | "union") && is_empty(at))
     }
 
     /// How many pointers, and how many other things, are declared from `start` to the semicolon.

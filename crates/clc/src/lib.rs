@@ -23,6 +23,7 @@
 
 mod attributes;
 mod condition;
+mod cuda_integers;
 mod cuda_layout;
 mod declarations;
 mod edit;

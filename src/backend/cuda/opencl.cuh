@@ -41,6 +41,26 @@ typedef unsigned long ulong;
 typedef long intptr_t;
 typedef unsigned long uintptr_t;
 
+// A shift wraps its count. cuda_integers.rs writes `a << b` as `a << vaddr_shift() << b`, and `a <<= b` as
+// `a <<= vaddr_count<...>() = b`. A class with shifts of its own passes through both unchanged.
+struct vaddr_shift {};
+template <class T> struct vaddr_shifted {
+  T value;
+  static constexpr int mask = 8 * sizeof(T) - 1;
+  template <class Count> constexpr T operator<<(Count count) const { return value << (count & mask); }
+  template <class Count> constexpr T operator>>(Count count) const { return value >> (count & mask); }
+};
+#define VADDR_SHIFTED(T) constexpr vaddr_shifted<T> operator<<(T value, vaddr_shift) { return {value}; }
+VADDR_SHIFTED(int) VADDR_SHIFTED(uint) VADDR_SHIFTED(long) VADDR_SHIFTED(ulong) VADDR_SHIFTED(long long) VADDR_SHIFTED(unsigned long long)
+template <class T, class = int T::*> constexpr T &operator<<(T &value, vaddr_shift) { return value; }
+template <class T, class = int T::*> constexpr T &&operator<<(T &&value, vaddr_shift) { return static_cast<T &&>(value); }
+template <class> struct vaddr_count {
+  template <class Count> constexpr Count &&operator=(Count &&count) const { return static_cast<Count &&>(count); }
+};
+template <class T> struct vaddr_count<vaddr_shifted<T>> {
+  template <class Count> constexpr int operator=(Count count) const { return count & vaddr_shifted<T>::mask; }
+};
+
 #define VADDR_INLINE static __device__ __forceinline__
 #define VADDR_PICK(dim, x, y, z, beyond) (dim == 0 ? x : dim == 1 ? y : dim == 2 ? z : beyond)
 

@@ -363,6 +363,57 @@ fn signatures_are_read_as_on_opencl() {
 }
 
 #[test]
+fn a_shift_wraps_its_count() {
+    let source = "#define ROTATE(x, n) ((x) << (n) | (x) >> (32 - (n)))
+    #define WIDTH (1 << (1 + 1))
+    #if WIDTH == 4
+    enum { ONE = 1, TWO = ONE << ONE };
+    #endif
+    typedef struct __attribute__((packed)) { char pad; uint word; } odd;
+    kernel void k(global long *p, int n) {
+        uint words[WIDTH] = {5, 5, 5, 5}, *next = words;
+        uchar byte = 1;
+        odd o = {0, 3};
+        p[0] = ROTATE(7u, n - 33) + (1 << 33);
+        p[1] = 1L << n + 32 << n;
+        p[2] = -64 >> -n + 2;
+        p[3] = byte << n + 8;
+        if (n) *next++ <<= n; else do (*next) >>= n; while (0);
+        for (int i = 0; i < 1; i++) words[TWO >> n] >>= n, words[2] <<= words[3] >>= n;
+        switch (n) { case (16 << ONE) + 1: o.word <<= n; }
+        p[4] = words[0] * 1000 + words[1] * 100 + words[2] + (next - words);
+        p[5] = o.word;
+        p[6] <<= n;
+    }";
+    on_both(|stream| {
+        let found = run(stream, (source, ""), 1, &[1i64; 7], &[33.into()]);
+        assert_eq!(found, [9, 1 << 34, -32, 512, 10_221, 6, 1 << 33], "{}", stream.device());
+    });
+}
+
+#[test]
+fn templates_and_classes_keep_their_own_angle_brackets() {
+    let source = "template <class T> struct box { T value; };
+    struct wide {
+        long bits;
+        wide operator<<(int n) const { return {bits + n}; }
+        void operator>>=(int n) { bits -= n; }
+    };
+    kernel void k(global long *p, int n) {
+        box<box<int>> a = {{8}};
+        box<box<box<int>>> b = {a};
+        wide w = {0};
+        w >>= 3 * n;
+        p[0] = (w << n << n).bits;
+        p[1] = n < b.value.value.value >> n ? 0 : static_cast<box<int>>(a.value).value >> n;
+    }";
+    with_driver(|| {
+        let found = run(&open().1, (source, cpp_forms::OPTIONS), 1, &[0i64; 2], &[33.into()]);
+        assert_eq!(found, [-33, 4]);
+    });
+}
+
+#[test]
 fn infinity_is_a_constant() {
     let source = "constant float limits[] = {-INFINITY, HUGE_VALF};
         kernel void k(global float *p) { p[get_global_id(0)] = limits[get_global_id(0)]; }";
@@ -378,6 +429,7 @@ fn what_is_outside_the_subset_is_refused_with_its_line() {
         let device = open().0;
         for (body, kind, naming) in [
             ("float3 v;", Unsupported, "line 3: the type `float3`"),
+            ("struct none {} v;", Unsupported, "line 3: an empty struct"),
             ("double4 v;", Unsupported, "line 3: the type `double4`"),
             (
                 "typedef float v __attribute__((ext_vector_type(4)));",

@@ -252,7 +252,7 @@ pub(super) struct Variable {
 pub struct Dialect {
     /// The width of `size_t` and of pointers: 32 or 64.
     pub address_bits: u8,
-    /// Whether the source is compiled as CUDA C++, which masks no shift count and takes the sign of `char` from the host.
+    /// Whether the source is compiled as CUDA C++, which orders the parts of an assignment differently.
     pub is_cuda: bool,
 }
 

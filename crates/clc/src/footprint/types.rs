@@ -109,9 +109,6 @@ impl Type {
         let (base, is_signed) = scalar.strip_prefix('u').map_or((scalar, true), |it| (it, false));
         let int = |bits| Kind::Int(IntType { bits, is_signed });
         let kind = match (base, scalar) {
-            (_, "char") if dialect.is_cuda && scalar == name => {
-                Kind::Int(IntType { bits: 8, is_signed: std::ffi::c_char::MIN != 0 })
-            }
             ("char", _) => int(8),
             ("short", _) => int(16),
             ("int", _) => int(32),

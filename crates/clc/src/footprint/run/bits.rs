@@ -26,7 +26,7 @@ impl Machine<'_> {
         let (bits, mut counts) = (i128::from(ty.bits), self.tight(&count));
         let trace = self.trace_of(&[&count]);
         let is_in_range = Interval::new(0, bits - 1).contains(counts);
-        if trace != Trace::default() || !is_in_range && self.program.dialect.is_cuda {
+        if trace != Trace::default() {
             return self.undefined(ty, &[&value, &count], at);
         } else if !is_in_range {
             // OpenCL C masks the count.
