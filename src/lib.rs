@@ -82,7 +82,9 @@ pub use spec::DeviceSpec;
 #[doc = include_str!("../docs/files.md")]
 #[doc = include_str!("../docs/streams.md")]
 #[doc = include_str!("../docs/kernels.md")]
+#[doc = include_str!("../docs/footprints.md")]
 #[doc = include_str!("../docs/collectives.md")]
+#[doc = include_str!("../docs/timeline.md")]
 #[doc = include_str!("../docs/dmabuf.md")]
 #[doc = include_str!("../docs/debugging.md")]
 struct Manual;
