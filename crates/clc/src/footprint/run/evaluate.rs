@@ -1,8 +1,7 @@
 //! Evaluates expressions and runs statements.
 
-use std::rc::Rc;
-
 use super::machine::{Machine, State};
+use super::slots::Slots;
 use crate::footprint::cause::{At, Cause, Reason};
 use crate::footprint::form::{Form, Interval};
 use crate::footprint::ir::{
@@ -33,10 +32,7 @@ impl<'a> Machine<'a> {
             } else {
                 MOST_STEPS_FOR_ANY_LAUNCH
             }),
-            state: State {
-                variables: Rc::new(vec![Value::Undefined; variables]),
-                path: Path::default(),
-            },
+            state: State { variables: Slots::undefined(variables), path: Path::default() },
             jumped: Default::default(),
             queries: Vec::new(),
             settled: Default::default(),

@@ -3,8 +3,8 @@
 use std::cell::Cell;
 use std::collections::HashMap;
 use std::ops::Range;
-use std::rc::Rc;
 
+use super::slots::Slots;
 use crate::footprint::cause::{At, Cause, Reason};
 use crate::footprint::form::{Form, Interval, Symbol};
 use crate::footprint::ir::{IntType, Label, Program, Query, Slot};
@@ -15,8 +15,7 @@ use crate::footprint::value::{Base, Block, Target, Trace, Value};
 /// The values and the facts at one point of the kernel.
 #[derive(Clone)]
 pub(super) struct State {
-    /// Branches share them until one assigns.
-    pub variables: Rc<Vec<Value>>,
+    pub variables: Slots,
     pub path: Path,
 }
 
@@ -84,10 +83,10 @@ impl Machine<'_> {
     }
 
     pub fn set(&mut self, slot: Slot, value: Value) {
-        if Rc::strong_count(&self.state.variables) > 1 {
+        if self.state.variables.is_shared() {
             self.symbols.spend(self.state.variables.len() / 8);
         }
-        Rc::make_mut(&mut self.state.variables)[slot] = value;
+        self.state.variables.set(slot, value);
     }
 
     pub fn clear(&mut self, slots: Range<Slot>) {
@@ -203,10 +202,11 @@ impl Machine<'_> {
             return theirs;
         }
         let mut bounds = Vec::new();
-        if !Rc::ptr_eq(&self.state.variables, &other.variables) {
+        if !self.state.variables.is_same_as(&other.variables) {
             self.symbols.spend(other.variables.len() / 8);
-            for (slot, theirs) in other.variables.iter().enumerate() {
-                if *theirs != self.state.variables[slot] && *theirs != Value::Undefined {
+            for slot in other.variables.differences(&self.state.variables) {
+                let theirs = &other.variables[slot];
+                if *theirs != Value::Undefined {
                     let ours = self.state.variables[slot].clone();
                     let joined = self.either(&ours, theirs, &other.path, &mut bounds);
                     self.set(slot, joined);

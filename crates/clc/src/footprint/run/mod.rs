@@ -8,6 +8,7 @@ mod grid;
 mod loops;
 mod machine;
 mod memory;
+mod slots;
 mod variables;
 
 pub(super) use evaluate::{constant_of, run, run_item};
