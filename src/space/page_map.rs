@@ -8,7 +8,7 @@
 //! ```
 //!
 //! - R4: the tree is only a hint, and the entry that it leads to decides. So a reader may follow stale slots and
-//!   reused nodes, and an empty slot can read as record 0. The slots above a live allocation do not change.
+//!   reused nodes, and an unused slot can name any record. The slots above a live allocation do not change.
 //!
 //! The root spans no more addresses than it must, and only the holder of the heap lock changes the tree.
 
@@ -51,7 +51,7 @@ impl Default for Node {
 unsafe impl Zero for Node {}
 // SAFETY: as above.
 unsafe impl SharedZero for Node {
-    /// Only an empty node is given up.
+    /// Only a node with no nodes below it is given up, and stale records do no harm (R4).
     fn clear(&self) {}
 }
 
@@ -195,14 +195,16 @@ impl Tree {
         }
     }
 
-    /// Sets or empties the slots for `units`, which `level` spans.
+    /// Sets or gives up the slots for `units`, which `level` spans. A slot that is given up keeps its stale record (R4).
     fn fill(&mut self, map: &PageMap, level: Level, units: Range<u64>, record: Option<RecordId>) {
         let (slots, mask) = (level.slots(map), (1 << level.shift) - 1);
         let whole = units.start.saturating_add(mask) & !mask..units.end & !mask;
         let count = (whole.end.saturating_sub(whole.start) >> level.shift) as usize;
-        for slot in &slots[level.index(whole.start)..][..count] {
-            // Release: pairs with the load of a slot in `hint`.
-            slot.store(record.unwrap_or(0), Ordering::Release);
+        if let Some(record) = record {
+            for slot in &slots[level.index(whole.start)..][..count] {
+                // Release: pairs with the load of a slot in `hint`.
+                slot.store(record, Ordering::Release);
+            }
         }
         let used = &mut self.used[level.node];
         *used = if record.is_some() { *used + count as u16 } else { *used - count as u16 };
