@@ -137,7 +137,8 @@ impl Device {
 
     /// Declares `len` elements of a reserved range to be one region, for as long as the range lives. Errors and reports
     /// use its label, and segments tend to end where it does. It does not limit what a kernel can reach, except
-    /// that on CUDA a pointer with no extent and an unknown footprint commits only its region's pages.
+    /// that with the real pointers of the CPU and CUDA, a pointer with no extent and an unknown footprint commits only its
+    /// region's pages.
     ///
     /// # Errors
     ///

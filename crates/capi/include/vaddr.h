@@ -919,8 +919,8 @@ int vaddr_map_file(struct vaddr_device *device,
                    vaddr_t *out);
 
 // Declares a part of a reserved range to be one region, which must overlap no other. A region does not limit what a
-// kernel can reach, except that on CUDA a pointer with no extent and an unknown footprint commits only its region's
-// pages. `label` is for errors and reports. It is copied, and may be NULL.
+// kernel can reach, except that with the real pointers of the CPU and CUDA, a pointer with no extent and an unknown
+// footprint commits only its region's pages. `label` is for errors and reports. It is copied, and may be NULL.
 int vaddr_set_region(struct vaddr_device *device,
                      vaddr_t addr,
                      uint64_t bytes,

@@ -86,8 +86,8 @@ pub unsafe extern "C" fn vaddr_map_file(
 }
 
 /// Declares a part of a reserved range to be one region, which must overlap no other. A region does not limit what a
-/// kernel can reach, except that on CUDA a pointer with no extent and an unknown footprint commits only its region's
-/// pages. `label` is for errors and reports. It is copied, and may be NULL.
+/// kernel can reach, except that with the real pointers of the CPU and CUDA, a pointer with no extent and an unknown
+/// footprint commits only its region's pages. `label` is for errors and reports. It is copied, and may be NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vaddr_set_region(
     device: Option<&vaddr_device>,
