@@ -219,10 +219,7 @@ fn dialects_differ() {
             .swap_remove(0)
             .bytes
     };
-    assert_eq!(
-        bytes("p[1 << n] = 0;", Dialect { is_cuda: true, ..DIALECT }, 33),
-        Footprint::EVERYTHING
-    );
+    assert_eq!(bytes("p[1 << n] = 0;", Dialect { is_cuda: true, ..DIALECT }, 33), 8..12);
     let narrow = Dialect { address_bits: 32, ..DIALECT };
     assert_eq!(bytes("p[(uint)n] = 0;", narrow, -1), -4..0);
     assert_eq!(bytes("p[n] = 0;", narrow, 1 << 30), Footprint::EVERYTHING);
