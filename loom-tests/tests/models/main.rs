@@ -44,20 +44,24 @@ struct Rig {
     swapped: bool,
 }
 
+trait Body: Fn(&Arc<Rig>) + Clone + Send + Sync + 'static {}
+impl<T: Fn(&Arc<Rig>) + Clone + Send + Sync + 'static> Body for T {}
+
 /// Explores a model twice, with either side of its race on the main thread. Loom remembers only the
 /// last access to an atomic, so a writer that loads before it stores hides an earlier reader.
 fn model(options: &'static str, body: fn(&Arc<Rig>)) {
     bounded_model(options, None, body);
 }
 
-fn bounded_model(options: &'static str, preemptions: Option<usize>, body: fn(&Arc<Rig>)) {
+fn bounded_model(options: &'static str, preemptions: Option<usize>, body: impl Body) {
     model_of(Kind::OpenCl, options, preemptions, body);
 }
 
-fn model_of(kind: Kind, options: &'static str, preemptions: Option<usize>, body: fn(&Arc<Rig>)) {
+fn model_of(kind: Kind, options: &'static str, preemptions: Option<usize>, body: impl Body) {
     let mut builder = loom::model::Builder::new();
     (builder.preemption_bound, builder.max_branches) = (preemptions, 30_000);
     for swapped in [false, true] {
+        let body = body.clone();
         let run = move || {
             let driver = Driver::new(kind);
             let device = driver.open(options);
@@ -69,7 +73,7 @@ fn model_of(kind: Kind, options: &'static str, preemptions: Option<usize>, body:
             drop(rig);
             driver.assert_no_hazard();
         };
-        builder.check(move || spawn(run).join().unwrap());
+        builder.check(move || spawn(run.clone()).join().unwrap());
     }
 }
 

@@ -4,6 +4,7 @@
 //! The driver follows only the first byte of each command, so every read is of a segment's first byte.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use vaddr::{Access, Arg, BufferId, ErrorKind, Result, VAddr};
 
@@ -167,4 +168,41 @@ fn a_write_on_the_host_racing_an_arrival_is_not_lost() {
         rig.race(move |rig| rig.streams[0].write(base, &[9; 10]).unwrap(), bring_back);
         assert_eq!(rig.streams[0].get(base).unwrap(), 9);
     });
+}
+
+/// Races a launch on the first byte of `prepare`'s range with `tidy`, whose mover gives up where it would wait.
+fn tidying_model(prepare: fn(&Rig) -> VAddr, tidy: fn(&Rig, VAddr)) {
+    let has_moved = Arc::new(AtomicBool::new(false));
+    let noted = has_moved.clone();
+    bounded_model("", Some(1), move |rig| {
+        let base = prepare(rig);
+        rig.device.sync().unwrap();
+        rig.race(move |rig| tidy(rig, base), move |rig| launch(rig, base));
+        noted.fetch_or(rig.device.stats().moved_bytes > 0, Relaxed);
+        assert_eq!(rig.streams[0].get(base).unwrap(), KERNEL);
+    });
+    assert!(has_moved.load(Relaxed), "the mover gave up in every interleaving");
+}
+
+/// Fails if a join does not hold the segments that it copies.
+#[test]
+fn a_join_racing_a_launch_keeps_what_the_kernel_wrote() {
+    let backwards = |rig: &Rig| {
+        let base = rig.device.reserve_raw(1 << 20).unwrap();
+        (0..16).rev().for_each(|row| rig.streams[0].fill(base + row * 4, OLD, 4).unwrap());
+        base
+    };
+    tidying_model(backwards, |rig, base| rig.streams[1].fill(base + 1, 9u8, 63).unwrap());
+}
+
+/// Fails if remnants are gathered without telling calls that memory moves.
+#[test]
+fn gathering_remnants_racing_a_launch_keeps_what_the_kernel_wrote() {
+    let remnants = |rig: &Rig| {
+        let bases = [(); 3].map(|()| rig.device.reserve_raw(1 << 20).unwrap());
+        bases.iter().for_each(|&base| rig.streams[0].fill(base, OLD, 3000).unwrap());
+        bases.iter().for_each(|&base| rig.streams[0].discard(base + 10, 2990).unwrap());
+        bases[0]
+    };
+    tidying_model(remnants, |rig, _| rig.device.trim().unwrap());
 }
