@@ -2,46 +2,78 @@
 //!
 //! The edits name types that the CUDA backend's `opencl.cuh` defines.
 
+use std::collections::HashSet;
+
 use crate::edit::Edits;
 use crate::lex::is_name;
+use crate::outline::is_attribute;
 use crate::unit::Unit;
 
 impl Unit {
     /// Makes each shift wrap its count. The added operand has the shift's own precedence, so no expression has to be parsed.
+    /// A source that overloads a shift stays as it is, since the added operand would hide the overload.
     pub(crate) fn shift_edits(&self) -> Edits {
-        let edit = |(at, operator): (usize, &String)| {
-            let text = match operator.as_str() {
-                "<<" | ">>" | "<<=" | ">>=" if self.is_harmless(at) => return None,
-                "<<" | ">>" => format!("<< vaddr_shift() {operator}"),
-                "<<=" | ">>=" => {
-                    let target = self.expansion.words[self.target_of(at)..at].join(" ");
-                    format!("{operator} vaddr_count<decltype(({target}) << vaddr_shift())>() =")
-                }
-                _ => return None,
-            };
-            Some((at, text))
+        let words = &self.expansion.words;
+        let shifts =
+            (0..words.len()).filter(|&at| matches!(self.word(at), "<<" | ">>" | "<<=" | ">>="));
+        let templates = self.template_names();
+        if self.is_cpp && shifts.clone().any(|at| self.word_before(at) == "operator") {
+            return Edits::new();
+        }
+        let edit = |at: usize| match self.word(at) {
+            operator @ ("<<" | ">>") => (at, format!("<< vaddr_shift() {operator}")),
+            operator => {
+                let target = words[self.target_of(at)..at].join(" ");
+                (at, format!("{operator} vaddr_count<decltype(({target}) << vaddr_shift())>() ="))
+            }
         };
-        self.expansion.words.iter().enumerate().filter_map(edit).collect()
+        let is_fold = |at: usize| [self.word_before(at), self.word(at + 1)].contains(&"...");
+        shifts
+            .filter(|&at| {
+                !(self.has_small_count(at) || is_fold(at) || self.closes_templates(at, &templates))
+            })
+            .map(edit)
+            .collect()
     }
 
-    /// Whether the shift at `at` has a count that fits every type, or is no shift at all.
-    fn is_harmless(&self, at: usize) -> bool {
+    fn word_before(&self, at: usize) -> &str {
+        self.word(at.wrapping_sub(1))
+    }
+
+    /// Whether the count of the shift at `at` is a number that fits every type.
+    fn has_small_count(&self, at: usize) -> bool {
         let count = self.word(at + 1).trim_end_matches(['u', 'U', 'l', 'L']).parse::<u8>();
-        let is_whole_count = !matches!(self.word(at + 2), "+" | "-" | "*" | "/" | "%" | "[");
+        let is_whole_count = match self.word(at + 2) {
+            ";" | "," | ")" | "]" => true,
+            "+" | "-" | "*" | "/" | "%" | "[" => false,
+            _ => !self.word(at).ends_with('='),
+        };
         count.is_ok_and(|count| count < 32) && is_whole_count
-            || self.is_cpp
-                && (self.word(at.wrapping_sub(1)) == "operator" || self.closes_templates(at))
+    }
+
+    /// The names that C++'s templates and casts have, and some more.
+    fn template_names(&self) -> HashSet<&str> {
+        let (mut names, mut is_in_head) = (HashSet::new(), false);
+        for (at, word) in self.expansion.words.iter().enumerate().filter(|_| self.is_cpp) {
+            is_in_head = word == "template" || is_in_head && word != "{" && word != ";";
+            let is_declared =
+                matches!(self.word_before(at), "struct" | "class" | "union" | "template")
+                    || matches!(self.word(at + 1), "(" | "=");
+            if is_in_head && is_declared || word == "template" || word.ends_with("_cast") {
+                names.insert(word.as_str());
+            }
+        }
+        names
     }
 
     /// Whether the word at `at` is a `>>` that follows two open lists of template arguments.
-    fn closes_templates(&self, at: usize) -> bool {
-        let ends_list = |word: &str| matches!(word, ";" | "{" | "}" | "&&" | "||" | "?");
-        let words = self.outer_words_before(at).map(|at| (at, self.word(at)));
+    fn closes_templates(&self, at: usize, templates: &HashSet<&str>) -> bool {
         let mut open = 0;
+        let mut statement = self.outer_words_before(at).take_while(|&at| self.word(at) != ";");
         self.word(at) == ">>"
-            && words.take_while(|(_, word)| !ends_list(word)).any(|(at, word)| {
-                open += match word {
-                    "<" if is_name(self.word(at.wrapping_sub(1))) => 1,
+            && statement.any(|at| {
+                open += match self.word(at) {
+                    "<" if templates.contains(self.word_before(at)) => 1,
                     ">" => -1,
                     ">>" => -2,
                     _ => 0,
@@ -53,10 +85,14 @@ impl Unit {
     /// Where the left operand of the assignment at `at` starts.
     fn target_of(&self, at: usize) -> usize {
         let is_part = |&at: &usize| match self.word(at) {
-            "(" => !matches!(self.word(at.wrapping_sub(1)), "if" | "while" | "for" | "switch"),
-            "else" | "do" | "return" => false,
+            "(" => {
+                let before = self.word_before(at);
+                !(matches!(before, "if" | "constexpr" | "while" | "for" | "switch")
+                    || is_attribute(before))
+            }
             word => {
-                is_name(word) || matches!(word, "[" | "." | "->" | "*" | "&" | "++" | "--" | "::")
+                !(matches!(word, ";" | "{" | "," | "?" | ":" | "else" | "do" | "return")
+                    || word.ends_with('='))
             }
         };
         self.outer_words_before(at).take_while(is_part).last().unwrap_or(at)
@@ -67,8 +103,8 @@ impl Unit {
         let mut depth = 0;
         let with_depth = (0..at).rev().map(move |at| {
             depth += match self.word(at) {
-                ")" | "]" => 1,
-                "(" | "[" => -1,
+                ")" | "]" | "}" => 1,
+                "(" | "[" | "{" => -1,
                 _ => 0,
             };
             (at, depth)

@@ -6,7 +6,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::lex::{Line, Role, Token};
+use crate::lex::{Line, Role, Token, without_digraph};
 use crate::macros::{Macro, Macros, Obstacle};
 
 const MAX_DEPTH: usize = 128;
@@ -129,15 +129,17 @@ impl Expansion {
                 expander.scan(vec![expander.word(token)], Scope::Source).ok_or_else(|| {
                     format!("the macro at {location} nests too deeply, or expands to too much")
                 })?;
-            for Word { text, .. } in &words {
-                if expander.macros.get(text).is_some() {
+            for (at, Word { text, .. }) in words.iter().enumerate() {
+                let may_be_called = words.get(at + 1).is_none_or(|next| next.text == "(");
+                if expander.macros.get(text).is_some_and(|it| it.params.is_none() || may_be_called)
+                {
                     expander.ambiguity.get_or_insert(Ambiguity::Leftover);
                 } else if text == "__COUNTER__" {
                     expander.mark_ambiguous("uses `__COUNTER__`");
+                } else if text.starts_with('"') && text.contains("pop_macro") {
+                    expander.lose_track(|| format!("{location} has a `pop_macro` pragma"));
                 } else if text.starts_with('"') && text.contains("pack") {
                     expander.has_packing = true;
-                } else if text.starts_with("\"pop_macro") {
-                    expander.lose_track(|| format!("{location} has a `pop_macro` pragma"));
                 }
             }
             let first = all.len();
@@ -146,6 +148,12 @@ impl Expansion {
             sites.push(Site { span, words, location, ambiguity: expander.ambiguity });
         }
         Ok(Self { words: all, sites, macros: expander.macros, has_packing: expander.has_packing })
+    }
+
+    /// The sites that some words come from, and those between them that gave no word.
+    pub fn sites_of(&self, words: &Range<usize>) -> &[Site] {
+        let end = self.sites.partition_point(|site| site.words.start < words.end);
+        &self.sites[self.site_of(words.start)..end]
     }
 
     pub fn site_of(&self, word: usize) -> usize {
@@ -205,7 +213,7 @@ impl Expander {
 
     fn obey(&mut self, line: &Line) {
         match (line.role(), line.word(1)) {
-            (Role::Define, _) => self.macros.define(&line.tokens[2..], false),
+            (Role::Define, _) => self.macros.define(&line.tokens[2..], None),
             (Role::Undef, _) => self.macros.undefine(line.word(2)),
             (Role::Opaque, name) => {
                 let location = self.location(&line.tokens[0]);
@@ -274,8 +282,8 @@ impl Expander {
             }
             if self.macros.incomplete.is_some() {
                 self.ambiguity = Some(Ambiguity::Incomplete);
-            } else if definition.is_ambiguous {
-                self.mark_ambiguous("uses a `-D` option with quotes or backslashes");
+            } else if let Some(reason) = definition.ambiguity {
+                self.mark_ambiguous(reason);
             }
             replacement.iter_mut().for_each(|made| made.line = last_line);
             if let Some(first) = replacement.first_mut() {
@@ -342,8 +350,9 @@ impl Expander {
     }
 
     fn substitute(&mut self, definition: &Macro, args: &[Vec<Word>]) -> Option<Vec<Word>> {
+        let params = definition.params.as_deref().unwrap_or_default();
         let argument = |name: &String| {
-            let index = definition.params.as_ref()?.iter().position(|param| param == name)?;
+            let index = params.iter().position(|param| param == name)?;
             Some(args.get(index).cloned().unwrap_or_default())
         };
         let mut output: Vec<Word> = Vec::new();
@@ -374,7 +383,13 @@ impl Expander {
                 first.after_space = token.after_space;
             }
             let is_empty = words.is_empty();
-            if pasting && !left_is_empty {
+            let is_rest = definition.variadic && params.last() == Some(text);
+            if pasting && !left_is_empty && is_rest && is_empty {
+                // GNU's `, ## __VA_ARGS__` drops the comma. Compilers agree on that only where the argument is left out.
+                if output.pop_if(|last| last.text == ",").is_some() && args.len() >= params.len() {
+                    self.mark_ambiguous("pastes a comma to an empty list of arguments");
+                }
+            } else if pasting && !left_is_empty {
                 self.paste(&mut output, &mut words);
             }
             (left_is_empty, pasting) = (is_empty && (left_is_empty || !pasting), false);
@@ -409,13 +424,11 @@ impl Expander {
     fn paste(&mut self, left: &mut Vec<Word>, right: &mut [Word]) {
         let Some(last) = left.pop() else { return };
         match right.first_mut() {
-            // The GNU form `, ## __VA_ARGS__` keeps its comma only before an argument.
-            None if last.text == "," => {}
             Some(first) if last.text != "," => {
                 if last.may_be_replaced() || first.may_be_replaced() {
                     self.mark_ambiguous("applies `##` to what may be one of the driver's macros");
                 }
-                let text = format!("{}{}", last.text, first.text);
+                let text = without_digraph(format!("{}{}", last.text, first.text));
                 *first = Word { text, frozen: false, prescanned: false, ..last };
             }
             _ => left.push(last),

@@ -32,7 +32,7 @@ pub fn likely_branches(source: &str, predefined: &str, options: &str) -> Vec<Str
     let (mut taken, mut branch) = (Vec::new(), 0);
     for line in lex::lines(source) {
         match line.role() {
-            Role::Define if is_active => macros.define(&line.tokens[2..], false),
+            Role::Define if is_active => macros.define(&line.tokens[2..], None),
             Role::Undef if is_active => macros.undefine(line.word(2)),
             Role::EndIf => is_active = open.pop().is_none_or(|(around, _)| around),
             role @ (Role::If | Role::Else) => {

@@ -113,7 +113,7 @@ impl<E> Includer<'_, E> {
     fn flatten(&mut self, source: &str, file: &str) -> Result<(), E> {
         let (mut copied, mut lines_moved) = (0, false);
         for (line, next_number) in lex::numbered_lines(source) {
-            if line.role() == Role::Code {
+            if line.role() == Role::Code && !is_pragma_once(&line) {
                 continue;
             }
             let start = line.tokens[0].span.start;
@@ -121,7 +121,7 @@ impl<E> Includer<'_, E> {
             copied = line.end;
             let is_replaced = match line.word(1) {
                 "include" => self.include(source, &line)?,
-                _ => is_pragma_once(&line) && !self.open.is_empty(),
+                _ => is_pragma_once(&line) && self.define_guard(),
             };
             if !is_replaced {
                 self.text += &source[start..line.end];
@@ -141,12 +141,18 @@ impl<E> Includer<'_, E> {
         Ok(())
     }
 
+    /// Stands for `#pragma once`, in its own branch. Returns false outside a header.
+    fn define_guard(&mut self) -> bool {
+        let guard = self.once.iter().position(|known| Some(known) == self.open.last());
+        guard.inspect(|guard| _ = write!(self.text, "#define {ONCE}{guard}")).is_some()
+    }
+
     /// Keeps track of a directive that stays in the text.
     fn note(&mut self, line: &Line) {
         match line.role() {
             Role::If => self.conditionals += 1,
             Role::EndIf => self.conditionals = self.conditionals.saturating_sub(1),
-            Role::Define => self.macros.define(&line.tokens[2..], false),
+            Role::Define => self.macros.define(&line.tokens[2..], None),
             Role::Undef => self.macros.undefine(line.word(2)),
             Role::Opaque => self.met_opaque = true,
             _ => {}
@@ -182,7 +188,7 @@ impl<E> Includer<'_, E> {
             let known = self.once.iter().position(|known| *known == path);
             let guard = known.unwrap_or(self.once.len());
             self.once.extend(known.is_none().then(|| path.clone()));
-            let _ = write!(self.text, "#ifndef {ONCE}{guard}\n#define {ONCE}{guard}\n");
+            let _ = writeln!(self.text, "#ifndef {ONCE}{guard}");
             self.conditionals += 1;
         }
         let name = path.file_name().unwrap_or_default().to_string_lossy();
@@ -249,4 +255,5 @@ impl<E> Includer<'_, E> {
 
 fn is_pragma_once(line: &Line) -> bool {
     [line.word(0), line.word(1), line.word(2)] == ["#", "pragma", "once"]
+        || line.tokens.iter().map(|token| &token.text).eq(["_Pragma", "(", "\"once\"", ")"])
 }

@@ -88,9 +88,11 @@ fn splice(source: &str) -> Vec<(usize, char)> {
             continue;
         }
         // Compilers accept spaces between the backslash and the line break.
-        let rest = (c == '\\').then(|| source[position + 1..].trim_start_matches([' ', '\t']));
-        let next_line =
-            rest.and_then(|rest| rest.strip_prefix("\r\n").or(rest.strip_prefix(['\n', '\r'])));
+        let rest = (c == '\\')
+            .then(|| source[position + 1..].trim_start_matches([' ', '\t', '\x0b', '\x0c']));
+        let next_line = rest.and_then(|rest| {
+            ["\r\n", "\n\r", "\n", "\r"].iter().find_map(|end| rest.strip_prefix(end))
+        });
         match next_line {
             Some(next_line) => resume = source.len() - next_line.len(),
             None => spliced.push((position, c)),
@@ -149,7 +151,7 @@ pub(crate) fn numbered_lines(source: &str) -> impl Iterator<Item = (Line, usize)
     })
 }
 
-fn without_digraph(token: String) -> String {
+pub(crate) fn without_digraph(token: String) -> String {
     match token.as_str() {
         "%:%:" => "##",
         "%:" => "#",

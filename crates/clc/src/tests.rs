@@ -41,6 +41,11 @@ fn macros_expand_as_in_c() {
         ),
         ("#define T(a, b, c) < a##b##c >\nT(1,,3) T(,,3) T(,,)", "< 13 > < 3 > < >"),
         ("#define V(a, ...) a(__VA_ARGS__)\nV(f, 1, (2, 3)) V(g)", "f ( 1 , ( 2 , 3 ) ) g ( )"),
+        (
+            "#define G(a, ...) f(a,##__VA_ARGS__)\n#define H(a, b) a,##b\nG(1) G(1, 2) H(1,)",
+            "f ( 1 ) f ( 1 , 2 ) 1 ,",
+        ),
+        ("#define P(a, b) a##b\nP(<, :) // \\\n\rx\n// \\\x0c\ny\nz", "[ z"),
         ("#define O (x)\nO\n#undef O\nO", "( x ) O"),
         (
             "#define S(...) #__VA_ARGS__\n#define Q(x) S(<x>)\n#define N 4\nS( a  +b,\n'\"' \"\\n\") S() S(N) Q( N )",
@@ -75,6 +80,7 @@ fn ambiguous_macros_are_never_spelled_out() {
         ("#define S(x) #x\n#define Q(x) S(x)", "printf(Q(CHAR_BIT));"),
         ("", "*p = __COUNTER__;"),
         ("_Pragma(\"pop_macro(\\\"V\\\")\")", "*p = V;"),
+        ("_Pragma(\" pop_macro(\\\"V\\\")\")", "*p = V;"),
         ("#define CAT(a, b) a##b\n#define J(a, b) CAT(a, b)", "*p = J(v, CHAR_BIT);"),
     ] {
         assert_eq!(rewritten(&make(prelude, body), &["p"]), None, "{prelude} {body}");

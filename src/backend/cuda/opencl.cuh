@@ -42,23 +42,18 @@ typedef long intptr_t;
 typedef unsigned long uintptr_t;
 
 // A shift wraps its count. cuda_integers.rs writes `a << b` as `a << vaddr_shift() << b`, and `a <<= b` as
-// `a <<= vaddr_count<...>() = b`. A class with shifts of its own passes through both unchanged.
+// `a <<= vaddr_count<...>() = b`. A left shift is unsigned, since C++17 has no constant that shifts into the sign.
 struct vaddr_shift {};
 template <class T> struct vaddr_shifted {
   T value;
   static constexpr int mask = 8 * sizeof(T) - 1;
-  template <class Count> constexpr T operator<<(Count count) const { return value << (count & mask); }
+  template <class Count> constexpr T operator<<(Count count) const { return (T)((ulong)value << (count & mask)); }
   template <class Count> constexpr T operator>>(Count count) const { return value >> (count & mask); }
 };
 #define VADDR_SHIFTED(T) constexpr vaddr_shifted<T> operator<<(T value, vaddr_shift) { return {value}; }
 VADDR_SHIFTED(int) VADDR_SHIFTED(uint) VADDR_SHIFTED(long) VADDR_SHIFTED(ulong) VADDR_SHIFTED(long long) VADDR_SHIFTED(unsigned long long)
-template <class T, class = int T::*> constexpr T &operator<<(T &value, vaddr_shift) { return value; }
-template <class T, class = int T::*> constexpr T &&operator<<(T &&value, vaddr_shift) { return static_cast<T &&>(value); }
-template <class> struct vaddr_count {
-  template <class Count> constexpr Count &&operator=(Count &&count) const { return static_cast<Count &&>(count); }
-};
-template <class T> struct vaddr_count<vaddr_shifted<T>> {
-  template <class Count> constexpr int operator=(Count count) const { return count & vaddr_shifted<T>::mask; }
+template <class Shifted> struct vaddr_count {
+  template <class Count> constexpr int operator=(Count count) const { return count & Shifted::mask; }
 };
 
 #define VADDR_INLINE static __device__ __forceinline__

@@ -367,7 +367,8 @@ fn a_shift_wraps_its_count() {
     let source = "#define ROTATE(x, n) ((x) << (n) | (x) >> (32 - (n)))
     #define WIDTH (1 << (1 + 1))
     #if WIDTH == 4
-    enum { ONE = 1, TWO = ONE << ONE };
+    enum { ONE = 1, TWO = ONE << ONE, MASK = ~0 << (4) };
+    #define most(a, b) a
     #endif
     typedef struct __attribute__((packed)) { char pad; uint word; } odd;
     kernel void k(global long *p, int n) {
@@ -383,33 +384,38 @@ fn a_shift_wraps_its_count() {
         switch (n) { case (16 << ONE) + 1: o.word <<= n; }
         p[4] = words[0] * 1000 + words[1] * 100 + words[2] + (next - words);
         p[5] = o.word;
-        p[6] <<= n;
+        6[p] <<= n;
+        int most = 3;
+        most <<= 1 | 32;
+        p[7] = ROTATE(most, n) + MASK;
     }";
     on_both(|stream| {
-        let found = run(stream, (source, ""), 1, &[1i64; 7], &[33.into()]);
-        assert_eq!(found, [9, 1 << 34, -32, 512, 10_221, 6, 1 << 33], "{}", stream.device());
+        let found = run(stream, (source, ""), 1, &[1i64; 8], &[33.into()]);
+        assert_eq!(found, [9, 1 << 34, -32, 512, 10_221, 6, 1 << 33, -4], "{}", stream.device());
     });
 }
 
 #[test]
-fn templates_and_classes_keep_their_own_angle_brackets() {
-    let source = "template <class T> struct box { T value; };
-    struct wide {
-        long bits;
-        wide operator<<(int n) const { return {bits + n}; }
-        void operator>>=(int n) { bits -= n; }
-    };
+fn templates_and_overloads_keep_their_own_angle_brackets() {
+    let templates = "template <class T> struct box { T value; };
+    template <bool B> struct flag { int value = B; };
+    template <class T> T &at(global long *p, int i) { return ((T *)p)[i]; }
+    template <class... T> int fold(T... counts) { return (1 << ... << counts); }
+    int second(int, int b) { return b; }
     kernel void k(global long *p, int n) {
-        box<box<int>> a = {{8}};
-        box<box<box<int>>> b = {a};
-        wide w = {0};
-        w >>= 3 * n;
-        p[0] = (w << n << n).bits;
-        p[1] = n < b.value.value.value >> n ? 0 : static_cast<box<int>>(a.value).value >> n;
+        box<box<box<int>>> b = {{{8}}};
+        box<flag<true && true>> f;
+        at<long>(p, 0) <<= n + 7;
+        if constexpr (true) *reinterpret_cast<global uint *>(p + 1) <<= n;
+        p[2] = static_cast<box<int>>(b.value.value).value >> n + f.value.value;
+        p[3] = second(n < 1, n < 256 >> n) + fold(1, 2);
     }";
+    let overloads = "enum E { A, B }; E operator<<(E, int n) { return E(n); }
+    kernel void k(global long *p, int n) { p[0] = A << n - 32; }";
     with_driver(|| {
-        let found = run(&open().1, (source, cpp_forms::OPTIONS), 1, &[0i64; 2], &[33.into()]);
-        assert_eq!(found, [-33, 4]);
+        let run =
+            |source| run(&open().1, (source, cpp_forms::OPTIONS), 1, &[3i64; 4], &[33.into()]);
+        assert_eq!((run(templates), run(overloads)[0]), (vec![3 << 40, 6, 2, 9], 1));
     });
 }
 

@@ -231,6 +231,20 @@ fn included_files_are_followed() {
 }
 
 #[test]
+fn a_header_is_read_once_only_if_its_pragma_is_reached() {
+    let headers = [
+        ("twice.h", "#ifdef ONCE\n#pragma once\n#endif\n+ 1"),
+        ("once.h", "_Pragma(\"once\")\n+ 10"),
+    ];
+    let (_folder, options) = with_headers(&headers);
+    let includes = "#include \"twice.h\"\n#include \"once.h\"\n".repeat(2);
+    let source = format!(
+        "typedef char check[0\n{includes} == 12 ? 1 : -1];\nkernel void k(global int *x, global int *y) {BODY}"
+    );
+    assert_adds(&open(""), &source, &options);
+}
+
+#[test]
 fn names_that_clash_with_built_ins_or_with_the_rewrite() {
     assert_all_work(
         &[LOCAL_BODY],

@@ -221,16 +221,16 @@ impl Unit {
     }
 
     fn spell(&self, item: &Item, text: &mut Text) -> Result<(), Cause> {
+        let mut sites = self.expansion.sites_of(&item.words).iter();
+        if let Some(site) =
+            sites.find(|it| !matches!(it.ambiguity, None | Some(Ambiguity::Leftover)))
+        {
+            let reason = Reason::Syntax("a macro that drivers may read differently");
+            return Err(reason.at(site.words.start as At));
+        }
         let (mut at, mut understood) = (item.words.start, Vec::new());
         while at < item.words.end {
             let word = self.word(at);
-            // The driver may have expanded such a macro differently.
-            let site = &self.expansion.sites[self.expansion.site_of(at)];
-            if !matches!(site.ambiguity, None | Some(Ambiguity::Leftover)) {
-                return Err(
-                    Reason::Syntax("a macro that drivers may read differently").at(at as At)
-                );
-            }
             if matches!(word, "struct" | "union")
                 && let Some(attribute) = self.packed_attribute(at)
             {

@@ -272,6 +272,24 @@ fn a_macro_belongs_to_the_driver() {
     assert_unknown("p[__OPENCL_VERSION__] = 0;", 5, "a value that vaddr does not follow");
 }
 
+#[test]
+fn a_macro_that_drivers_expand_differently_is_not_trusted() {
+    let pick = "#define SECOND(a, b, ...) b\n#define PICK(...) SECOND(__VA_ARGS__)\n";
+    let when = "#define CAT(a, b) a##b\n#define JOIN(a, b) CAT(a, b)\n#define ON_1 ~,\n\
+                #define WHEN(c, code) PICK(JOIN(ON_, c) code,,)\n";
+    for (macros, options, body) in [
+        ("#define N(...) PICK(0,##__VA_ARGS__, 1)\n", "", "p[N() + 0] = 0;"),
+        ("#define N(a, ...) PICK(a,##__VA_ARGS__, 1)\n", "", "p[N(0,) + 0] = 0;"),
+        (when, "", "p[0] = 0; WHEN(__ENDIAN_LITTLE__, p[100] = 0;)"),
+        ("", "-DCHAR_BIT=3", "p[CHAR_BIT] = 0;"),
+        ("", "-Dmin(a,b)=a", "p[min(9, 5)] = 0;"),
+    ] {
+        let unit = Unit::new(&source_of(&format!("{pick}{macros}@{body}")), options, &[]).unwrap();
+        let obstacle = Analysis::new(unit.into(), "k", DIALECT).unwrap_err();
+        assert!(obstacle.contains("drivers may read differently"), "{body}: {obstacle}");
+    }
+}
+
 fn piece(text: &str, items: std::ops::Range<u64>, n: i32) -> std::ops::Range<i64> {
     let analysis = kernel(text);
     assert!(analysis.sees_whole_grid());
