@@ -12,7 +12,8 @@ import vaddr
 def test_the_manuals_examples_run():
     examples = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/python.md").read_text(), re.DOTALL)
     assert len(examples) == 2
-    exec("\n".join(examples), {})
+    for example in examples:
+        exec(example, {})
 
 
 def test_the_docstrings_example_runs():

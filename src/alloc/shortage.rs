@@ -48,6 +48,9 @@ pub(crate) fn out_of_memory(
             count => format!("{name} ({} bytes in {count} allocations)", holder.live_bytes),
         };
     }
+    if !heap.limits.spills && counts.mapped_bytes == 0 && short_bytes > 0 {
+        message += "; a device with pseudo-pointers and spill=on can hold more than its budget";
+    }
     let error = match refusal {
         Some(refusal) => refusal.context(message),
         None => Error::new(ErrorKind::OutOfMemory, message),

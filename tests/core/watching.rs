@@ -34,6 +34,7 @@ fn a_report_and_a_shortage_name_the_largest_holders() {
         for part in [
             "900000 bytes requested",
             "budget of 1048576",
+            "spill=on can hold more",
             "holders are \"b\" (300000 bytes in 2 allocations",
         ] {
             assert!(message.contains(part), "{message}");
