@@ -63,6 +63,14 @@ pub(super) struct Usage {
 // SAFETY: the fields are integers, `bool`s, and an enum whose first variant is 0.
 unsafe impl Zero for Usage {}
 
+/// The part of a [`Usage`] that a merged segment takes over.
+pub(crate) struct Past {
+    position: Position,
+    history: u8,
+    time: u64,
+    used_at: u64,
+}
+
 /// A resident allocation that could be spilled.
 pub(crate) struct Idle {
     pub base: u64,
@@ -159,6 +167,19 @@ impl Forecast {
         if usage.stage == Stage::Leaving {
             self.leaving_bytes = self.leaving_bytes + len_bytes - old_bytes;
         }
+    }
+
+    /// Takes the past of a segment that a merge is about to replace. Its removal would else say that such bytes are never used again.
+    pub fn take_past(&mut self, id: UsageId) -> Past {
+        let Usage { ref mut position, history, time, used_at, .. } = self.usages[id];
+        Past { position: std::mem::take(position), history, time, used_at }
+    }
+
+    pub fn set_past(&mut self, id: UsageId, Past { position, history, time, used_at }: Past) {
+        let usage = &mut self.usages[id];
+        (usage.position, usage.history, usage.time, usage.used_at) =
+            (position, history, time, used_at);
+        self.note_changed(id);
     }
 
     fn unlist(&mut self, id: UsageId) {

@@ -222,6 +222,19 @@ impl<'a> Merge<'a> {
         if !parts.is_empty() {
             range.merged.insert(addresses.clone());
         }
+        let is_main_part = |id: &&SegmentId| {
+            let part = state.ranges.segments[**id].mapping.addresses();
+            chunk.is_some()
+                && overlap(&part, addresses) == part
+                && 2 * len_of(&part) > len_of(addresses)
+        };
+        let main_usage = parts.iter().find(is_main_part).map(|&id| state.record_of(id).usage);
+        let past = state
+            .residency
+            .forecast
+            .as_mut()
+            .zip(main_usage)
+            .map(|(it, usage)| it.take_past(usage));
         for &id in &parts[self.is_in_place.into()..] {
             state.trim_segment(heap, id, addresses);
         }
@@ -237,6 +250,14 @@ impl<'a> Merge<'a> {
                 id
             }
         };
+        let usage = state.record_of(id).usage;
+        state
+            .residency
+            .forecast
+            .as_mut()
+            .zip(past)
+            .into_iter()
+            .for_each(|(it, past)| it.set_past(usage, past));
         let segment = &mut state.ranges.segments[id];
         debug_assert!(segment.mapping.buffer != BufferId::SPILLED, "it has a chunk");
         if undoes_cut {

@@ -108,6 +108,27 @@ fn clean_parts_are_dropped_and_read_again_whatever_the_windows() {
     }
 }
 
+/// A decoder reads one row of its token table, then its layers, and then the whole table.
+#[test]
+fn a_table_that_was_merged_is_not_taken_for_dead() {
+    const LAYER: usize = 128 << 10;
+    const TABLE: usize = 17 * LAYER;
+    let (files, bytes) = (Files::new(), contents(TABLE + 18 * LAYER));
+    let path = files.create("weights", &bytes);
+    for stream in streams("budget=4MiB,spill=on") {
+        let x = stream.device().map_file::<u8>(&path, 0, bytes.len()).unwrap();
+        let pass = |row: usize| {
+            let layers = (0..18).map(|layer| (TABLE + layer * LAYER, LAYER));
+            let all = [(row * 4096, 4096)].into_iter().chain(layers).chain([(0, TABLE)]);
+            all.for_each(|(start, len)| drop(stream.pin(&x + start, len, Access::Read).unwrap()));
+            stream.device().stats().restored_bytes
+        };
+        let restored = Vec::from_iter((0..20).map(pass));
+        let per_pass = (restored[19] - restored[9]) / 10;
+        assert!(per_pass < TABLE as u64 / 2, "{per_pass} on {}", stream.device());
+    }
+}
+
 #[test]
 fn a_write_that_has_no_room_is_refused_whole() {
     let (files, bytes) = (Files::new(), contents(4 * LEN));
