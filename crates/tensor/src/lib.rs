@@ -48,4 +48,5 @@ pub use tensor::{Operand, Tensor, ViewMut, read_npy};
 /// Runs the manual's examples.
 #[cfg(all(doctest, not(loom)))]
 #[doc = include_str!("../../../docs/tensors.md")]
+#[doc = include_str!("../../../docs/blas-by-parts.md")]
 struct Manual;
